@@ -1,0 +1,24 @@
+//! The change batch: rows in source order, each with what it does to its key.
+
+use arrow::array::RecordBatch;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Upsert,
+    /// Only the columns that identify the row are sure to be filled in.
+    Delete,
+    /// The old image of the row that follows it. It is a delete if their keys differ, else nothing.
+    Before,
+}
+
+#[derive(Clone, Debug)]
+pub struct ChangeBatch {
+    pub rows: RecordBatch,
+    pub ops: Vec<Op>,
+}
+
+impl ChangeBatch {
+    pub fn uniform(op: Op, rows: RecordBatch) -> Self {
+        Self { ops: vec![op; rows.num_rows()], rows }
+    }
+}

@@ -1,0 +1,106 @@
+//! One memory budget for a job, and the backpressure that timely lacks.
+//!
+//! Only sources wait for room. Everything after them always takes what it is sent, and a stream writer
+//! flushes once it holds most of its share, so the oldest open checkpoint can always go on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Waker;
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    /// Read from a source, and not yet at a stream writer.
+    InFlight,
+    /// Buffered or being flushed.
+    Buffered,
+    Index,
+    /// Held by a merge.
+    Merge,
+}
+
+pub struct Budget {
+    limit: usize,
+    workers: usize,
+    used: Mutex<[usize; 4]>,
+    released: Condvar,
+    writers: Mutex<Vec<Waker>>,
+}
+
+impl Budget {
+    pub fn new(limit: usize, workers: usize) -> Arc<Self> {
+        Arc::new(Self { limit, workers, used: Mutex::default(), released: Condvar::new(), writers: Mutex::default() })
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// How much a source reads at a time. Larger chunks would leave the processor's cache.
+    pub fn chunk_bytes(&self) -> usize {
+        (self.limit / 64).clamp(1, 1 << 20)
+    }
+
+    pub fn reserve(self: &Arc<Self>, purpose: Use, bytes: usize) -> Reservation {
+        let mut reservation = Reservation { budget: self.clone(), purpose, bytes: 0 };
+        reservation.resize(bytes);
+        reservation
+    }
+
+    /// Half of what is left, because encoding a buffer and the allocator's slack take memory too.
+    fn buffer_room(&self, used: &[usize; 4]) -> usize {
+        (self.limit.saturating_sub(used[Use::Index as usize] + used[Use::Merge as usize]) / 2).max(self.limit / 16)
+    }
+
+    pub fn add_writer(&self, waker: Waker) {
+        self.writers.lock().push(waker);
+    }
+
+    /// How much a stream writer may hold before it flushes early.
+    pub fn flush_threshold(&self) -> usize {
+        let writers = self.writers.lock().len().max(1);
+        self.buffer_room(&self.used.lock()) / writers * 3 / 4
+    }
+
+    pub fn index_fits(&self) -> bool {
+        self.used.lock()[Use::Index as usize] <= self.limit / 4 * 3
+    }
+
+    /// Whether a source may read another chunk. Waits up to `patience` for that.
+    pub fn wait_for_room(&self, patience: Duration) -> bool {
+        let in_flight_room = (self.limit / 8).min(self.workers * (12 << 20));
+        let buffers_fit = |used: &[usize; 4]| used[Use::Buffered as usize] <= self.buffer_room(used);
+        let is_full = |used: &mut [usize; 4]| used[Use::InFlight as usize] > in_flight_room || !buffers_fit(used);
+        if !buffers_fit(&self.used.lock()) {
+            // The room may have shrunk since the writers last looked.
+            self.writers.lock().iter().for_each(Waker::wake);
+        }
+        !self.released.wait_while_for(&mut self.used.lock(), is_full, patience).timed_out()
+    }
+}
+
+/// Bytes that count against the budget until this is dropped.
+pub struct Reservation {
+    budget: Arc<Budget>,
+    purpose: Use,
+    bytes: usize,
+}
+
+impl Reservation {
+    pub fn resize(&mut self, bytes: usize) {
+        let used = &mut self.budget.used.lock()[self.purpose as usize];
+        *used = *used - self.bytes + bytes;
+        if bytes < self.bytes {
+            self.budget.released.notify_all();
+        }
+        self.bytes = bytes;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}

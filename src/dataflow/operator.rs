@@ -1,0 +1,175 @@
+//! Timely operators whose messages go to a worker of the sender's choice, by pointer.
+//!
+//! An output holds one capability, which its operator advances by hand. Inputs therefore imply nothing
+//! about outputs, and a loop back from the coordinator never holds up the checkpoints it reports on.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use timely::Accountable;
+use timely::communication::Push;
+use timely::dataflow::Stream;
+use timely::dataflow::channels::pact::DistributorPact;
+use timely::dataflow::channels::pushers::exchange::Distributor;
+use timely::dataflow::channels::{ContainerBytes, Message, pushers};
+use timely::dataflow::operators::Capability;
+use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
+use timely::progress::Stamp;
+use timely::scheduling::Activator;
+
+use super::{Checkpoint, Waker};
+
+pub type Scope<'scope> = timely::dataflow::Scope<'scope, Checkpoint>;
+pub type Flow<'scope, M> = Stream<'scope, Checkpoint, Parcel<M>>;
+
+/// The oldest checkpoint that may still get messages. `None` once none will.
+pub type Frontier = Option<Checkpoint>;
+
+pub fn earliest(frontiers: impl IntoIterator<Item = Frontier>) -> Frontier {
+    frontiers.into_iter().flatten().min()
+}
+
+/// One message, with the worker it is for.
+#[derive(Clone)]
+pub struct Parcel<M>(Option<(usize, M)>);
+
+impl<M> Default for Parcel<M> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<M> Accountable for Parcel<M> {
+    fn record_count(&self) -> i64 {
+        self.0.is_some().into()
+    }
+}
+
+/// Timely asks this of every container, but uses it only between processes, and a job is one process.
+impl<M> ContainerBytes for Parcel<M> {
+    fn from_bytes(_: timely::bytes::arc::Bytes) -> Self {
+        unreachable!("workers are threads of one process")
+    }
+
+    fn length_in_bytes(&self) -> usize {
+        unreachable!("workers are threads of one process")
+    }
+
+    fn into_bytes<W: std::io::Write>(&self, _: &mut W) {
+        unreachable!("workers are threads of one process")
+    }
+}
+
+struct ByAddress;
+
+impl<M> Distributor<Parcel<M>> for ByAddress {
+    fn partition<T: Clone, P: Push<Message<T, Parcel<M>>>>(&mut self, parcel: &mut Parcel<M>, stamp: &Stamp<T>, pushers: &mut [P]) {
+        if let Some((worker, _)) = parcel.0 {
+            Message::push_at(parcel, stamp.clone(), &mut pushers[worker]);
+        }
+    }
+
+    fn flush<T: Clone, P: Push<Message<T, Parcel<M>>>>(&mut self, _: &Stamp<T>, _: &mut [P]) {}
+}
+
+type SharedCapability = Rc<RefCell<Option<Capability<Checkpoint>>>>;
+
+pub struct Operator<'scope> {
+    builder: OperatorBuilder<'scope, Checkpoint>,
+    scope: Scope<'scope>,
+    frontiers: Vec<Rc<Cell<Frontier>>>,
+    capabilities: Vec<SharedCapability>,
+}
+
+impl<'scope> Operator<'scope> {
+    pub fn new(name: &str, scope: Scope<'scope>) -> Self {
+        Self { builder: OperatorBuilder::new(name.into(), scope), scope, frontiers: Vec::new(), capabilities: Vec::new() }
+    }
+
+    pub fn input<M: Send + 'static>(&mut self, flow: Flow<'scope, M>) -> Input<M> {
+        let mut handle = self.builder.new_input_connection(flow, DistributorPact(|_| ByAddress), []);
+        let frontier = Rc::new(Cell::new(Some(0)));
+        self.frontiers.push(frontier.clone());
+        let receive = move || {
+            let mut messages = Vec::new();
+            handle.for_each(|time, parcel: &mut Parcel<M>| messages.extend(time.least().copied().zip(parcel.0.take().map(|(_, m)| m))));
+            messages
+        };
+        Input { receive: Box::new(receive), frontier }
+    }
+
+    pub fn output<M: 'static>(&mut self) -> (Output<M>, Flow<'scope, M>) {
+        let (pusher, flow) = self.builder.new_output_connection([]);
+        let capability = SharedCapability::default();
+        self.capabilities.push(capability.clone());
+        (Output { pusher, capability, workers: self.scope.peers() }, flow)
+    }
+
+    /// Schedules the operator from its own thread.
+    pub fn activator(&self) -> Activator {
+        self.scope.activator_for(self.builder.operator_info().address)
+    }
+
+    /// Schedules the operator from any thread.
+    pub fn waker(&self) -> Waker {
+        Waker::new(self.scope.worker().sync_activator_for(self.builder.operator_info().address.to_vec()))
+    }
+
+    /// `logic` runs at the start, and then when a message arrives, a frontier moves or it is woken.
+    pub fn build(self, mut logic: impl FnMut() + 'static) {
+        let Self { builder, frontiers, capabilities, .. } = self;
+        builder.build(move |initial| {
+            capabilities.iter().zip(initial).for_each(|(shared, capability)| *shared.borrow_mut() = Some(capability));
+            move |current| {
+                frontiers.iter().zip(current).for_each(|(shared, input)| shared.set(input.frontier().first().copied()));
+                logic();
+            }
+        });
+    }
+}
+
+pub struct Input<M> {
+    receive: Box<dyn FnMut() -> Vec<(Checkpoint, M)>>,
+    frontier: Rc<Cell<Frontier>>,
+}
+
+impl<M> Input<M> {
+    /// The messages of one sender keep their order.
+    pub fn receive(&mut self) -> Vec<(Checkpoint, M)> {
+        (self.receive)()
+    }
+
+    pub fn frontier(&self) -> Frontier {
+        self.frontier.get()
+    }
+}
+
+pub struct Output<M: 'static> {
+    pusher: pushers::Output<Checkpoint, Parcel<M>>,
+    capability: SharedCapability,
+    workers: usize,
+}
+
+impl<M> Output<M> {
+    /// The output must not have advanced past `checkpoint`.
+    pub fn send(&mut self, checkpoint: Checkpoint, worker: usize, message: M) {
+        let capability = self.capability.borrow().as_ref().expect("the output is open").delayed(&checkpoint);
+        self.pusher.activate().give(&capability, &mut Parcel(Some((worker, message))));
+    }
+
+    pub fn broadcast(&mut self, checkpoint: Checkpoint, message: M)
+    where
+        M: Clone,
+    {
+        (0..self.workers).for_each(|worker| self.send(checkpoint, worker, message.clone()));
+    }
+
+    /// Promises to send nothing before `frontier`: the barrier of every earlier checkpoint.
+    pub fn advance(&mut self, frontier: Frontier) {
+        let mut held = self.capability.borrow_mut();
+        match (held.as_mut(), frontier) {
+            (Some(capability), Some(checkpoint)) => capability.downgrade(&checkpoint),
+            _ => *held = None,
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Where one record of a text file ends and the next begins.
+
+use super::csv::Dialect;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    /// One JSON object on each line.
+    Lines,
+    /// JSON objects in an array, or spread over several lines.
+    Objects,
+    Csv(Dialect),
+}
+
+impl Framing {
+    /// Tells from the start of a JSON file. `None` if too little of it is there to tell.
+    pub fn of_json(head: &[u8]) -> Option<Self> {
+        let head = head.trim_ascii_start();
+        let (first, rest) = head.split_first()?;
+        let blank = &rest[..rest.len() - rest.trim_ascii_start().len()];
+        Some(match (first, rest.trim_ascii_start().first()) {
+            (b'[' | b'{', None) => return None,
+            (b'[', Some(b'{' | b']')) => Self::Objects,
+            (b'{', _) if blank.contains(&b'\n') => Self::Objects,
+            _ => Self::Lines,
+        })
+    }
+
+    /// The length of the first record with its terminator, if all of it is there.
+    #[inline]
+    pub fn record_end(self, text: &[u8]) -> Option<usize> {
+        match self {
+            Self::Lines => memchr::memchr(b'\n', text).map(|newline| newline + 1),
+            Self::Objects => object_end(text),
+            Self::Csv(dialect) => dialect.record_end(text),
+        }
+    }
+
+    /// Where a record's content lies: without its terminator, or what separates it from the one before.
+    pub fn content(self, record: &[u8]) -> std::ops::Range<usize> {
+        let start = match self {
+            Self::Csv(_) => return 0..record.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1),
+            Self::Objects => record.iter().position(|byte| !is_separator(byte)).unwrap_or(record.len()),
+            // Files that were joined have a byte-order mark at each seam.
+            Self::Lines => record.len() - record.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(record).trim_ascii_start().len(),
+        };
+        start..record.trim_ascii_end().len().max(start)
+    }
+
+    /// How many line ends are in whole records.
+    pub fn lines(self, text: &[u8]) -> u64 {
+        let lone_returns = || memchr::memchr_iter(b'\r', text).filter(|at| text.get(at + 1) != Some(&b'\n')).count();
+        (memchr::memchr_iter(b'\n', text).count() + if matches!(self, Self::Csv(_)) { lone_returns() } else { 0 }) as u64
+    }
+
+    /// Whether the unterminated text at the end of a file is a whole record. Only JSON can show that by
+    /// itself; CSV counts as whole when the file is taken to be finished.
+    pub fn is_whole(self, tail: &[u8], is_finished: bool) -> bool {
+        match self {
+            Self::Lines => object_end(&tail[self.content(tail)]).is_some() || tail.trim_ascii() == b"null",
+            Self::Objects => false,
+            Self::Csv(_) => is_finished,
+        }
+    }
+}
+
+fn is_separator(byte: &u8) -> bool {
+    byte.is_ascii_whitespace() || b",[]".contains(byte)
+}
+
+/// Anything but an object runs to the end of its line, and fails when it is decoded.
+fn object_end(text: &[u8]) -> Option<usize> {
+    let mut at = text.iter().position(|byte| !is_separator(byte))?;
+    if text[at] != b'{' {
+        return memchr::memchr(b'\n', &text[at..]).map(|newline| at + newline + 1);
+    }
+    let mut depth = 0usize;
+    loop {
+        at += memchr::memchr3(b'{', b'}', b'"', text.get(at..)?)? + 1;
+        match text[at - 1] {
+            b'{' => depth += 1,
+            b'}' if depth == 1 => return Some(at),
+            b'}' => depth -= 1,
+            _ => loop {
+                at += memchr::memchr2(b'"', b'\\', text.get(at..)?)? + 1;
+                if text[at - 1] == b'"' {
+                    break;
+                }
+                at += 1;
+            },
+        }
+    }
+}

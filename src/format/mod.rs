@@ -1,0 +1,146 @@
+//! Bytes to change batches, with one set of value conversions for every source.
+//!
+//! Invariant: a value is stored exactly or its record is rejected with the reason. Where text can be
+//! read in two ways, nothing is guessed.
+
+mod column;
+pub mod csv;
+mod debezium;
+pub mod framing;
+mod from_arrow;
+mod json;
+mod number;
+pub mod render;
+mod temporal;
+mod text;
+pub mod types;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::timezone::Tz;
+use bytes::Bytes;
+use serde::Deserialize;
+
+pub use self::from_arrow::ArrowDecoder;
+pub use self::text::{Syntax, TextDecoder};
+use crate::change::ChangeBatch;
+use crate::error::Result;
+
+/// How a source writes values that can be written in several ways. `None` is unknown.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conventions {
+    pub decimal_mark: Option<DecimalMark>,
+    /// The file looks as if it came from a place where `1.234` means 1234.
+    pub point_may_group: bool,
+    pub date_order: Option<DateOrder>,
+    pub timezone: Option<Tz>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum DecimalMark {
+    #[serde(rename = ".")]
+    Point,
+    #[serde(rename = ",")]
+    Comma,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DateOrder {
+    Dmy,
+    Mdy,
+}
+
+/// A stretch of a source, decoded.
+pub struct Decoded {
+    pub changes: ChangeBatch,
+    pub origins: Origins,
+    pub rejects: Vec<Reject>,
+}
+
+/// A record that cannot be stored exactly.
+#[derive(Clone)]
+pub struct Reject {
+    pub origin: Origin,
+    pub reason: String,
+    /// The record as it was written, or else as JSON.
+    pub raw: String,
+}
+
+impl Decoded {
+    /// A row that was decoded, but that a table cannot take.
+    pub fn reject(&self, row: usize, reason: String) -> Result<Reject> {
+        let origin = self.origins.rows[row].clone();
+        let raw = match &self.origins.text {
+            Some(text) => escaped(&text[origin.span.start as usize..origin.span.end as usize]),
+            None => render::json_text(&self.changes.rows, row)?,
+        };
+        Ok(Reject { origin, reason, raw })
+    }
+}
+
+/// Where in its source each row was.
+pub struct Origins {
+    /// A file, for example.
+    pub name: Arc<str>,
+    /// The records as written, where they are text.
+    pub text: Option<Bytes>,
+    pub rows: Vec<Origin>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Origin {
+    /// The line, or else the row or event, counted from 1.
+    pub number: u64,
+    /// With the name, this is unique and the same on every reading.
+    pub id: u64,
+    /// Within [`Origins::text`].
+    pub span: Range<u32>,
+}
+
+impl Origin {
+    pub fn numbered(number: u64) -> Self {
+        Self { number, id: number, span: 0..0 }
+    }
+}
+
+impl Origins {
+    /// For rows that follow `before` others.
+    pub fn numbered(name: Arc<str>, before: u64, rows: usize) -> Self {
+        Self { name, text: None, rows: (1..=rows as u64).map(|row| Origin::numbered(before + row)).collect() }
+    }
+
+    pub fn place(&self, origin: &Origin) -> String {
+        format!("{}{}{}", self.name, if self.text.is_some() { ":" } else { ", row " }, origin.number)
+    }
+}
+
+/// Bytes that are not UTF-8 stay recoverable, as `\xNN`.
+fn escaped(bytes: &[u8]) -> String {
+    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+}
+
+/// A name without what people vary: letter case, and the spaces, hyphens or underscores between words.
+fn normal_name(name: &str) -> String {
+    name.chars().filter(|c| !c.is_whitespace() && !"_-\u{feff}".contains(*c)).flat_map(char::to_lowercase).collect()
+}
+
+/// The place of `name` among `known`: an exact match, or else the only loose one.
+fn find_name<'a>(known: impl Iterator<Item = &'a str> + Clone, name: &str) -> Option<usize> {
+    known.clone().position(|candidate| candidate == name).or_else(|| {
+        let wanted = normal_name(name);
+        let mut loose = known.enumerate().filter(|(_, candidate)| normal_name(candidate) == wanted);
+        loose.next().filter(|_| loose.next().is_none()).map(|(index, _)| index)
+    })
+}
+
+/// A value short enough for a message, with control characters made visible.
+fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{:?}…", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+const NOT_UTF8: &str = "the text is not UTF-8; name its encoding in the source, for example `encoding: windows-1252`";

@@ -1,0 +1,97 @@
+//! Rows as JSON that this module's decoders read back exactly.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, StructArray};
+use arrow::datatypes::{DataType, Field, FieldRef, Float32Type, Float64Type};
+use arrow::error::ArrowError;
+use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use crate::error::Result;
+
+/// Calls `each` with every value that is not null, as JSON.
+fn each_json(array: &dyn Array, mut each: impl FnMut(Option<&[u8]>)) -> Result<()> {
+    let field = Arc::new(Field::new("", array.data_type().clone(), true));
+    let options = EncoderOptions::default().with_explicit_nulls(true).with_encoder_factory(Arc::new(Exact));
+    let mut encoder = make_encoder(&field, array, &options)?;
+    let mut json = Vec::new();
+    for row in 0..array.len() {
+        json.clear();
+        if !encoder.is_null(row) {
+            encoder.encode(row, &mut json);
+        }
+        each(Some(&json[..]).filter(|json| !json.is_empty()));
+    }
+    Ok(())
+}
+
+/// One object on each line.
+pub fn json_lines(rows: &RecordBatch) -> Result<Vec<u8>> {
+    let mut lines = Vec::new();
+    each_json(&StructArray::from(rows.clone()), |json| {
+        lines.extend_from_slice(json.unwrap_or_default());
+        lines.push(b'\n');
+    })?;
+    Ok(lines)
+}
+
+pub fn json_text(rows: &RecordBatch, row: usize) -> Result<String> {
+    Ok(String::from_utf8_lossy(json_lines(&rows.slice(row, 1))?.trim_ascii_end()).into_owned())
+}
+
+/// For CSV and the terminal: nested values become JSON text, and binary ones base64.
+pub fn flatten(rows: &RecordBatch) -> Result<RecordBatch> {
+    let flat = |column: &ArrayRef| -> Result<ArrayRef> {
+        if !column.data_type().is_nested() && column.data_type() != &DataType::Binary {
+            return Ok(column.clone());
+        }
+        let mut texts = Vec::new();
+        each_json(column, |json| texts.push(json.map(|json| String::from_utf8_lossy(json).trim_matches('"').to_owned())))?;
+        Ok(Arc::new(StringArray::from(texts)))
+    };
+    let columns = rows.schema_ref().fields().iter().zip(rows.columns()).map(|(field, column)| Ok((field.name(), flat(column)?, true)));
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.collect::<Result<Vec<_>>>()?)?)
+}
+
+/// Arrow's own encoders write NaN and the infinities as null, and binary values in hex.
+#[derive(Debug)]
+struct Exact;
+
+impl EncoderFactory for Exact {
+    fn make_default_encoder<'a>(
+        &self,
+        _field: &'a FieldRef,
+        array: &'a dyn Array,
+        _options: &'a EncoderOptions,
+    ) -> Result<Option<NullableEncoder<'a>>, ArrowError> {
+        let float = |value: f64, shortest: String| match value {
+            f64::INFINITY => "\"Infinity\"".into(),
+            f64::NEG_INFINITY => "\"-Infinity\"".into(),
+            _ if value.is_nan() => "\"NaN\"".into(),
+            _ => shortest,
+        };
+        let text: Box<dyn Fn(usize) -> String + 'a> = match array.data_type() {
+            DataType::Binary => Box::new(|row| format!("\"{}\"", BASE64.encode(array.as_binary::<i32>().value(row)))),
+            DataType::Float32 => Box::new(move |row| {
+                let value = array.as_primitive::<Float32Type>().value(row);
+                float(value.into(), format!("{value:?}"))
+            }),
+            DataType::Float64 => Box::new(move |row| {
+                let value = array.as_primitive::<Float64Type>().value(row);
+                float(value, format!("{value:?}"))
+            }),
+            _ => return Ok(None),
+        };
+        Ok(Some(NullableEncoder::new(Box::new(Formatted(text)), array.nulls().cloned())))
+    }
+}
+
+struct Formatted<'a>(Box<dyn Fn(usize) -> String + 'a>);
+
+impl Encoder for Formatted<'_> {
+    fn encode(&mut self, row: usize, out: &mut Vec<u8>) {
+        out.extend_from_slice((self.0)(row).as_bytes());
+    }
+}

@@ -1,0 +1,242 @@
+//! Column types as a pipeline file declares them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+
+use crate::hudi::schema::{UTC, list_of, map_of, map_value, type_name};
+
+const MAX_DEPTH: usize = 16;
+const KNOWN: &str = "boolean, int, bigint, float, double, decimal(p,s), string, binary, date, time, timestamp(p), \
+                     timestamptz(p), array<T>, map<string,T> and struct<a T, …>";
+
+pub type Columns = Vec<(String, Type)>;
+
+/// A `digits` is the digits of a second, which also gives the unit of a bare integer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Type {
+    Boolean,
+    Int,
+    Bigint,
+    Float,
+    Double,
+    Decimal { precision: u8, scale: u8 },
+    String,
+    Binary,
+    Date,
+    Time { digits: u8 },
+    Timestamp { digits: u8, zoned: bool },
+    Array(Box<Type>),
+    Map(Box<Type>),
+    Struct(Columns),
+}
+
+pub fn arrow_schema(columns: &Columns) -> SchemaRef {
+    Arc::new(Schema::new(columns.iter().map(|(name, ty)| ty.field(name)).collect::<Vec<_>>()))
+}
+
+pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> {
+    let column = |field: &Arc<Field>| {
+        let ty = Type::holding(field.data_type()).map_err(|why| format!("column `{}`: {why}", field.name()))?;
+        Ok((field.name().clone(), ty))
+    };
+    fields.iter().map(column).collect()
+}
+
+impl Type {
+    pub fn field(&self, name: &str) -> Field {
+        Field::new(name, self.arrow(), true)
+    }
+
+    pub fn arrow(&self) -> DataType {
+        match self {
+            Self::Boolean => DataType::Boolean,
+            Self::Int => DataType::Int32,
+            Self::Bigint => DataType::Int64,
+            Self::Float => DataType::Float32,
+            Self::Double => DataType::Float64,
+            Self::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
+            Self::String => DataType::Utf8,
+            Self::Binary => DataType::Binary,
+            Self::Date => DataType::Date32,
+            Self::Time { .. } => DataType::Time64(TimeUnit::Microsecond),
+            Self::Timestamp { digits, zoned } => {
+                let unit = if *digits <= 3 { TimeUnit::Millisecond } else { TimeUnit::Microsecond };
+                DataType::Timestamp(unit, zoned.then(|| UTC.into()))
+            }
+            Self::Array(element) => list_of(element.field("")),
+            Self::Map(value) => map_of(value.field("")),
+            Self::Struct(fields) => DataType::Struct(arrow_schema(fields).fields().clone()),
+        }
+    }
+
+    /// The narrowest type for values of an Arrow type.
+    pub fn holding(data_type: &DataType) -> Result<Self, String> {
+        use DataType::*;
+        Ok(match data_type {
+            Boolean => Self::Boolean,
+            Int8 | Int16 | Int32 | UInt8 | UInt16 => Self::Int,
+            Int64 | UInt32 => Self::Bigint,
+            UInt64 => Self::Decimal { precision: 20, scale: 0 },
+            Float16 | Float32 => Self::Float,
+            Float64 => Self::Double,
+            Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) if *s >= 0 => Self::Decimal { precision: *p, scale: *s as u8 },
+            Null | Utf8 | LargeUtf8 | Utf8View => Self::String,
+            Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => Self::Binary,
+            Date32 | Date64 => Self::Date,
+            Time32(_) | Time64(_) => Self::Time { digits: 6 },
+            Timestamp(unit, zone) => Self::Timestamp { digits: *unit as u8 * 3, zoned: zone.is_some() },
+            List(element) => Self::Array(Self::holding(element.data_type())?.into()),
+            Map(entries, _) => Self::Map(Self::holding(map_value(entries).data_type())?.into()),
+            Struct(fields) if !fields.is_empty() => Self::Struct(columns_of(fields)?),
+            Dictionary(_, values) => Self::holding(values)?,
+            other => return Err(format!("a table cannot hold the type {other}")),
+        })
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&type_name(&self.arrow()))
+    }
+}
+
+impl std::str::FromStr for Type {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parser = Parser(text);
+        let ty = parser.parse(0)?;
+        match parser.0.trim() {
+            "" => Ok(ty),
+            rest => Err(format!("`{rest}` follows the type; the types are {KNOWN}")),
+        }
+    }
+}
+
+struct Parser<'a>(&'a str);
+
+impl<'a> Parser<'a> {
+    fn word(&mut self) -> &'a str {
+        let text = self.0.trim_start();
+        let (word, rest) = text.split_at(text.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(text.len()));
+        self.0 = rest;
+        word
+    }
+
+    fn eat(&mut self, token: &str) -> bool {
+        let text = self.0.trim_start();
+        let found = text.get(..token.len()).is_some_and(|start| start.eq_ignore_ascii_case(token));
+        if found {
+            self.0 = &text[token.len()..];
+        }
+        found
+    }
+
+    fn expect(&mut self, token: &str) -> Result<(), String> {
+        match (self.eat(token), self.0.trim()) {
+            (true, _) => Ok(()),
+            (false, "") => Err(format!("the type lacks a `{token}` at its end")),
+            (false, rest) => Err(format!("the type lacks a `{token}` before `{rest}`")),
+        }
+    }
+
+    fn numbers(&mut self) -> Result<Vec<u32>, String> {
+        let mut numbers = Vec::new();
+        if self.eat("(") {
+            while numbers.is_empty() || self.eat(",") {
+                numbers.push(self.word().parse().map_err(|_| "the type lacks a number in its brackets")?);
+            }
+            self.expect(")")?;
+        }
+        Ok(numbers)
+    }
+
+    fn parse(&mut self, depth: usize) -> Result<Type, String> {
+        if depth > MAX_DEPTH {
+            return Err(format!("types nest at most {MAX_DEPTH} deep"));
+        }
+        let name = self.word().to_lowercase();
+        let _second_word = self.eat("precision") || self.eat("varying");
+        let numbers = self.numbers()?;
+        let digits = || match numbers[..] {
+            [] => Ok(6),
+            [digits @ 0..=9] => Ok(digits as u8),
+            _ => Err(format!("{name}(p) takes the digits of a second, from 0 to 9")),
+        };
+        Ok(match name.as_str() {
+            "boolean" | "bool" => Type::Boolean,
+            "int" | "integer" | "int4" | "int32" | "smallint" | "int2" | "tinyint" => Type::Int,
+            "bigint" | "int8" | "int64" | "long" => Type::Bigint,
+            "float" | "real" | "float4" | "float32" if numbers.is_empty() => Type::Float,
+            "double" | "float8" | "float64" => Type::Double,
+            "decimal" | "numeric" | "dec" => match (numbers.first(), numbers.get(1).unwrap_or(&0)) {
+                (Some(precision @ 1..=38), scale) if scale <= precision && numbers.len() <= 2 => {
+                    Type::Decimal { precision: *precision as u8, scale: *scale as u8 }
+                }
+                _ => return Err("a decimal needs a precision from 1 to 38 and a scale no greater, as in decimal(12,2)".into()),
+            },
+            "string" | "text" | "varchar" | "char" | "character" | "uuid" | "json" | "jsonb" => Type::String,
+            "binary" | "bytes" | "varbinary" | "bytea" | "blob" => Type::Binary,
+            "date" => Type::Date,
+            "time" => Type::Time { digits: digits()? },
+            "timestamp" | "datetime" | "timestamp_ntz" => {
+                let zoned = !self.eat("without time zone") && (self.eat("with time zone") || self.eat("with local time zone"));
+                Type::Timestamp { digits: digits()?, zoned }
+            }
+            "timestamptz" | "timestamp_ltz" => Type::Timestamp { digits: digits()?, zoned: true },
+            "array" | "list" | "map" | "struct" | "row" => {
+                self.expect("<")?;
+                let nested = self.parse_nested(&name, depth + 1)?;
+                self.expect(">")?;
+                nested
+            }
+            _ => return Err(format!("`{name}` is not a type; the types are {KNOWN}")),
+        })
+    }
+
+    fn parse_nested(&mut self, kind: &str, depth: usize) -> Result<Type, String> {
+        match kind {
+            "array" | "list" => Ok(Type::Array(self.parse(depth)?.into())),
+            "map" if self.parse(depth)? != Type::String => Err("a map's keys must be strings, as in map<string,int>".into()),
+            "map" => self.expect(",").and_then(|()| Ok(Type::Map(self.parse(depth)?.into()))),
+            _ => {
+                let mut fields = Columns::new();
+                while fields.is_empty() || self.eat(",") {
+                    let name = self.word().to_owned();
+                    self.eat(":");
+                    fields.push((name, self.parse(depth)?));
+                }
+                Ok(Type::Struct(fields))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn aliases_name_the_same_types() {
+        for (alias, name) in [
+            ("VARCHAR(20)", "string"),
+            ("double precision", "double"),
+            ("numeric(5)", "decimal(5,0)"),
+            ("timestamp(3) with time zone", "timestamptz(3)"),
+            ("TIMESTAMP WITHOUT TIME ZONE", "timestamp(6)"),
+            ("row<a: list<long>, b map<text, bool>>", "struct<a array<bigint>, b map<string,boolean>>"),
+        ] {
+            assert_eq!(alias.parse::<Type>().unwrap().to_string(), name);
+        }
+    }
+
+    #[test]
+    fn bad_types_are_refused_with_the_reason() {
+        let deep = "array<".repeat(100_000);
+        for (text, reason) in [("decimal", "precision"), ("map<int,int>", "keys"), ("array<int", "`>`"), (&deep, "16 deep")] {
+            assert!(text.parse::<Type>().unwrap_err().contains(reason), "{reason}");
+        }
+    }
+}

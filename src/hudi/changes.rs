@@ -1,0 +1,287 @@
+//! The streaming reader: what each commit changed.
+//!
+//! Invariant: a commit's changes, one for each key, turn the snapshot before it into the snapshot after
+//! it. In a table with buckets a key is unique only in its partition, and the pair counts as the key.
+//!
+//! The logs of a commit that is marked as resolved are its changes, so reading them costs in proportion
+//! to the commit. For any other commit, each file group it touched is compared with its previous state.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::SchemaRef;
+use parking_lot::Mutex;
+
+use super::file_name::FileName;
+use super::history::History;
+use super::keygen::KeyHash;
+use super::merge::SliceReader;
+use super::metadata::{CommitMetadata, RestoreMetadata, WriteStat};
+use super::progress::RESOLVED_KEY;
+use super::scan::{in_parallel, retained_view};
+use super::schema::{COMMIT_TIME, PARTITION_PATH, RECORD_KEY, TableSchema, conform, extended};
+use super::table::Table;
+use super::time::InstantTime;
+use super::timeline::{Action, Instant};
+use super::view::{DataFile, FileSlice, GroupId};
+use super::{Batches, Stream, lazily};
+use crate::change::{ChangeBatch, Op};
+use crate::error::{Error, Result};
+use crate::storage::join;
+
+type KeySet = foldhash::HashSet<KeyHash>;
+
+/// The completion time up to which a reader of this timeline has seen everything.
+pub fn latest_cursor(table: &Table) -> InstantTime {
+    let horizon = version_6_horizon(table);
+    table.timeline.writes().filter_map(Instant::completed).filter(|at| *at < horizon).max().unwrap_or(InstantTime::MIN)
+}
+
+/// Version 6 has only requested times, so reading past a pending write would skip it for good.
+fn version_6_horizon(table: &Table) -> InstantTime {
+    let pending = table.timeline.pending().find(|instant| table.config.version == 6 && instant.action.is_write());
+    pending.map_or(InstantTime::MAX, |instant| instant.requested)
+}
+
+/// The cursor just after the commit requested at `time`, or else `time` itself.
+pub fn cursor_at(table: &Table, time: InstantTime) -> Result<InstantTime> {
+    let archived = if table.timeline.is_archived(time) { History::load(table)?.instants_from(time)? } else { Vec::new() };
+    let commit = table.timeline.writes().chain(&archived).find(|write| write.requested == time && write.action.is_write());
+    Ok(commit.and_then(Instant::completed).unwrap_or(time))
+}
+
+/// The writes that completed after `since` and up to `until`, in that order.
+pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> Result<Vec<Instant>> {
+    let mut instants: BTreeMap<_, _> = table.timeline.instants().map(|i| ((i.requested, i.action.name()), i.clone())).collect();
+    if table.timeline.commits().next().and_then(Instant::completed).is_some_and(|first| since < first) {
+        if table.config.version == 6 && !table.storage.list(&table.config.history_folder())?.is_empty() {
+            return Err(too_late(table, since));
+        }
+        let archived = History::load(table)?.instants_from(InstantTime::MIN)?;
+        instants.extend(archived.into_iter().filter(|i| table.timeline.get(i.requested).is_none()).map(|i| ((i.requested, i.action.name()), i)));
+    }
+    for restore in instants.values().filter(|i| i.action == Action::Restore && i.completed().is_none_or(|at| at > since)) {
+        let undid_what_was_read = |done: RestoreMetadata| {
+            done.instants_to_rollback.iter().filter_map(|time| InstantTime::parse(time)).any(|undone| undone <= since)
+        };
+        if restore.completed().is_none() || undid_what_was_read(table.read(restore)?) {
+            return Err(table.refusal(format!(
+                "was restored at {} to a state before {since}, so changes since then no longer apply; start again from `earliest`",
+                restore.requested
+            )));
+        }
+    }
+    let until = until.min(version_6_horizon(table));
+    let in_range = |instant: &Instant| instant.action.is_write() && instant.completed().is_some_and(|at| since < at && at <= until);
+    let mut writes: Vec<_> = instants.into_values().filter(in_range).collect();
+    writes.sort_by_key(Instant::completed);
+    Ok(writes)
+}
+
+fn too_late(table: &Table, time: InstantTime) -> Error {
+    table.refusal(format!(
+        "no longer has the changes at {time}: they were cleaned or archived. Start again from `earliest`, \
+         and let the table's `cleaning` keep more"
+    ))
+}
+
+#[derive(Clone)]
+pub struct ChangeReader {
+    table: Arc<Table>,
+    schema: TableSchema,
+    output: SchemaRef,
+    /// What a delete holds. Its other columns are null.
+    delete_columns: SchemaRef,
+    needs_old_rows: bool,
+}
+
+/// One commit's changes, ready to be read. A moved row is still both a delete and an upsert.
+#[derive(Default)]
+pub struct CommitChanges {
+    deletes: Vec<Batches>,
+    upserts: Vec<Batches>,
+}
+
+impl ChangeReader {
+    /// A delete holds the key columns and, from the old row, those named in `in_deletes`.
+    pub fn new(table: Arc<Table>, schema: TableSchema, output: SchemaRef, in_deletes: &[String]) -> Result<Self> {
+        if !table.config.has_meta_columns() {
+            return Err(table.refusal("has no meta columns (hoodie.populate.meta.fields=false), so its changes cannot be told"));
+        }
+        let layout = &table.config.layout;
+        let mut names: BTreeSet<_> = layout.key.iter().chain(in_deletes).map(String::as_str).collect();
+        let needs_old_rows = names.len() > layout.key.len();
+        if layout.buckets.is_some() {
+            names.extend(layout.partition_by.iter().map(String::as_str));
+        }
+        if layout.key.is_empty() {
+            names.extend(schema.columns().fields().iter().map(|field| field.name().as_str()));
+        }
+        names.retain(|name| schema.stored().column_with_name(name).is_some());
+        names.extend([RECORD_KEY, PARTITION_PATH]);
+        Ok(Self { delete_columns: schema.select(names)?, table, schema, output, needs_old_rows })
+    }
+
+    /// Fails now if any file that the commit's changes need is gone.
+    pub fn plan(&self, commit: &Instant) -> Result<CommitChanges> {
+        let metadata: CommitMetadata = self.table.read(commit)?;
+        if metadata.is_service() {
+            return Ok(CommitChanges::default());
+        }
+        let mut written: BTreeMap<GroupId, Vec<&WriteStat>> = BTreeMap::new();
+        for stat in metadata.stats().filter(|stat| FileName::parse(stat.file_name()).is_some()) {
+            written.entry(GroupId::of(stat)).or_default().push(stat);
+        }
+        written.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), Vec::new())));
+        let planned = match metadata.extra(RESOLVED_KEY).is_some() && !self.needs_old_rows {
+            true => self.plan_resolved(commit.requested, written),
+            false => self.plan_comparison(commit.requested, written),
+        };
+        planned.map_err(|error| if error.is_not_found() { too_late(&self.table, commit.requested) } else { error })
+    }
+
+    fn reader(&self, table: Arc<Table>) -> Result<SliceReader> {
+        let needed = self.schema.select([RECORD_KEY, PARTITION_PATH, COMMIT_TIME])?;
+        SliceReader::new(table, &self.schema, extended(&self.output, needed.fields()))
+    }
+
+    fn plan_resolved(&self, instant: InstantTime, written: BTreeMap<GroupId, Vec<&WriteStat>>) -> Result<CommitChanges> {
+        let reader = self.reader(self.table.clone())?;
+        let mut changes = CommitChanges::default();
+        for (group, stats) in written {
+            let mut slice = FileSlice::empty(group);
+            for stat in &stats {
+                let path = join(stat.partition(), stat.file_name());
+                self.table.storage.open(&path)?;
+                let file = DataFile { path: path.into(), size: stat.size(), instant, placed_at: instant };
+                if stat.log_version.is_some() { slice.logs.push(file) } else { slice.base = Some(file) }
+            }
+            // A group that this commit began had no rows to delete.
+            if slice.base.is_none() && stats.iter().any(|stat| stat.num_deletes != Some(0)) {
+                let (this, reader, slice) = (self.clone(), reader.clone(), slice.clone());
+                changes.deletes.push(lazily(move || {
+                    let keys = reader.deleted_keys(&reader.blocks(&slice.logs)?)?;
+                    Ok(Box::new(std::iter::once(this.rows_of_keys(keys, &slice.group))))
+                }));
+            }
+            changes.upserts.push(reader.read(slice));
+        }
+        Ok(changes)
+    }
+
+    fn rows_of_keys(&self, keys: StringArray, group: &GroupId) -> Result<RecordBatch> {
+        let mut columns = self.table.config.key_generator().key_columns(&keys, self.schema.columns())?;
+        columns.push((PARTITION_PATH.into(), Arc::new(StringArray::new_repeated(&group.partition, keys.len())) as ArrayRef));
+        columns.push((RECORD_KEY.into(), Arc::new(keys)));
+        Ok(RecordBatch::try_from_iter(columns)?)
+    }
+
+    fn plan_comparison(&self, instant: InstantTime, written: BTreeMap<GroupId, Vec<&WriteStat>>) -> Result<CommitChanges> {
+        let folders: BTreeSet<_> =
+            written.keys().flat_map(|id| id.partition.match_indices('/').map(|(end, _)| &id.partition[..end]).chain([&*id.partition])).collect();
+        let mut table = self.table.clone();
+        let view = retained_view(&mut table, Some(instant), &|folder| folders.contains(folder))?;
+        let after_reader = self.reader(table)?.as_of(instant);
+        let before_reader = after_reader.as_of(instant.just_before()).with_output(self.delete_columns.clone());
+        let mut changes = CommitChanges::default();
+        for (group, stats) in &written {
+            let slice = |as_of| view.slice(group, as_of).unwrap_or_else(|| FileSlice::empty(group.clone()));
+            let (before, after) = (slice(instant.just_before()), slice(instant));
+            let is_whole = |stat: &&WriteStat| {
+                let previous = stat.prev_commit.as_deref().and_then(InstantTime::parse).filter(|previous| *previous < instant);
+                after.files().any(|file| file.name() == stat.file_name()) && previous <= before.base_instant()
+            };
+            if view.group(group).is_none() || !stats.iter().all(is_whole) {
+                return Err(too_late(&self.table, instant));
+            }
+            let key_column = self.schema.select([RECORD_KEY])?;
+            let keys = |reader: &SliceReader, slice: &FileSlice| reader.with_output(key_column.clone()).read(slice.clone());
+            if before.base_instant().is_some() {
+                let (kept, old_rows) = (keys(&after_reader, &after), before_reader.read(before.clone()));
+                changes.deletes.push(lazily(move || {
+                    let kept = key_set(kept)?;
+                    Ok(Box::new(old_rows.map(move |rows| keep_rows(&rows?, |key, _| !kept.contains(&KeyHash::of(key))))))
+                }));
+            }
+            // By Hudi's merge rules, a log row can bring back an older base row that a delete had hidden.
+            let may_return = !before.logs.is_empty() && !self.table.config.layout.ordering.is_empty();
+            let (known, new_rows) = (may_return.then(|| keys(&before_reader, &before)), after_reader.read(after));
+            changes.upserts.push(lazily(move || {
+                let (known, instant) = (known.map(key_set).transpose()?, instant.to_string());
+                let returns = move |key: &str| known.as_ref().is_some_and(|known| !known.contains(&KeyHash::of(key)));
+                Ok(Box::new(new_rows.map(move |rows| {
+                    let rows = rows?;
+                    let times = rows[COMMIT_TIME].as_string::<i32>();
+                    keep_rows(&rows, |key, row| times.value(row) == instant || returns(key))
+                })))
+            }));
+        }
+        Ok(changes)
+    }
+
+    /// The last change of each key over consecutive commits, given oldest first. Memory holds one commit's
+    /// deletes and, over several commits, a hash of each changed key.
+    pub fn read(&self, commits: Vec<CommitChanges>) -> Stream<ChangeBatch> {
+        let by_partition = self.table.config.layout.buckets.is_some();
+        let (output, last) = (self.output.clone(), commits.len().saturating_sub(1));
+        let mut seen = KeySet::default();
+        let newest_first = commits.into_iter().rev().enumerate();
+        let changes = newest_first.flat_map(move |(age, commit)| commit.net(by_partition).map(move |change| (age, change)));
+        let unseen = changes.map(move |(age, change)| {
+            let (op, mut rows) = change?;
+            if last > 0 {
+                let partitions = rows[PARTITION_PATH].as_string::<i32>().clone();
+                rows = keep_rows(&rows, |key, row| {
+                    let hash = if by_partition { KeyHash::of(&format!("{}\0{key}", partitions.value(row))) } else { KeyHash::of(key) };
+                    if age < last { seen.insert(hash) } else { !seen.contains(&hash) }
+                })?;
+            }
+            Ok(ChangeBatch::uniform(op, conform(&rows, &output)?))
+        });
+        Box::new(unseen.filter(|change| !matches!(change, Ok(ChangeBatch { ops, .. }) if ops.is_empty())))
+    }
+}
+
+impl CommitChanges {
+    /// Drops the deletes of keys that were written elsewhere.
+    fn net(self, by_partition: bool) -> Stream<(Op, RecordBatch)> {
+        let tagged = |op, rows: Batches| rows.map(move |rows| Ok((op, rows?)));
+        lazily(move || {
+            if by_partition {
+                let upserts = lazily(|| Ok(in_parallel(self.upserts)));
+                return Ok(Box::new(tagged(Op::Delete, in_parallel(self.deletes)).chain(tagged(Op::Upsert, upserts))));
+            }
+            let deletes = in_parallel(self.deletes).collect::<Result<Vec<_>>>()?;
+            let gone = Arc::new(Mutex::new(key_set(deletes.iter().cloned().map(Ok))?));
+            let still_gone = gone.clone();
+            let upserts = in_parallel(self.upserts).inspect(move |rows| {
+                let mut gone = gone.lock();
+                if let (Ok(rows), false) = (rows, gone.is_empty()) {
+                    KeyHash::of_all(rows[RECORD_KEY].as_string()).iter().for_each(|key| _ = gone.remove(key));
+                }
+            });
+            let deletes = deletes.into_iter().map(move |rows| {
+                let mut gone = still_gone.lock();
+                keep_rows(&rows, |key, _| gone.remove(&KeyHash::of(key)))
+            });
+            Ok(Box::new(tagged(Op::Upsert, Box::new(upserts)).chain(tagged(Op::Delete, Box::new(deletes)))))
+        })
+    }
+}
+
+fn key_set(batches: impl Iterator<Item = Result<RecordBatch>>) -> Result<KeySet> {
+    let mut keys = KeySet::default();
+    for batch in batches {
+        keys.extend(KeyHash::of_all(batch?[RECORD_KEY].as_string()));
+    }
+    Ok(keys)
+}
+
+/// `keep` gets each row's record key and index.
+fn keep_rows(rows: &RecordBatch, mut keep: impl FnMut(&str, usize) -> bool) -> Result<RecordBatch> {
+    let keys = rows[RECORD_KEY].as_string::<i32>();
+    let mask: Vec<_> = (0..keys.len()).map(|row| keep(keys.value(row), row)).collect();
+    Ok(filter_record_batch(rows, &BooleanArray::from(mask))?)
+}

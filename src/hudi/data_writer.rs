@@ -1,0 +1,251 @@
+//! Writes the base files and log files of one instant, each after its marker.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray, StringBuilder};
+use arrow::datatypes::SchemaRef;
+
+use super::base_file::parquet_writer;
+use super::file_name::FileName;
+use super::log::{Deletes, delete_blocks, parquet_block};
+use super::metadata::WriteStat;
+use super::properties::Properties;
+use super::schema::{COMMIT_SEQNO, COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, TableSchema};
+use super::table::Table;
+use super::time::InstantTime;
+use super::view::{DataFile, FileSlice, FileView, GroupId, PARTITION_METADATA};
+use crate::error::Result;
+use crate::storage::{NewFile, SCRATCH, join};
+
+/// Java holds a block in one array, and so do we.
+const MAX_BLOCK_BYTES: u64 = 32 << 20;
+
+pub const MARKERS: &str = ".hoodie/.temp";
+
+/// An open instant, with the table as it stood when the instant began.
+#[derive(Clone)]
+pub struct DataWriter {
+    pub instant: InstantTime,
+    pub table: Arc<Table>,
+    pub view: Arc<FileView>,
+    pub schema: TableSchema,
+    rows_stamped: Arc<AtomicU64>,
+}
+
+/// What a write did to the keys of a file group.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+}
+
+impl std::fmt::Display for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} inserts, {} updates, {} deletes", self.inserts, self.updates, self.deletes)
+    }
+}
+
+impl Counts {
+    pub fn of<'a>(stats: impl IntoIterator<Item = &'a WriteStat>) -> Self {
+        let count = |field: Option<i64>| field.unwrap_or_default().max(0) as u64;
+        let mut total = Self::default();
+        for stat in stats {
+            total.add(Self { inserts: count(stat.num_inserts), updates: count(stat.num_update_writes), deletes: count(stat.num_deletes) });
+        }
+        total
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.inserts += other.inserts;
+        self.updates += other.updates;
+        self.deletes += other.deletes;
+    }
+
+    pub fn record_in(self, stat: &mut WriteStat) {
+        stat.num_inserts = Some(self.inserts as i64);
+        stat.num_update_writes = Some(self.updates as i64);
+        stat.num_deletes = Some(self.deletes as i64);
+    }
+}
+
+impl DataWriter {
+    pub fn new(instant: InstantTime, table: Arc<Table>, view: Arc<FileView>, schema: TableSchema) -> Self {
+        Self { instant, table, view, schema, rows_stamped: Arc::default() }
+    }
+
+    /// The columns that rows bring to the writing methods: all but the two that a file has one value for.
+    pub fn carried_columns(&self) -> Result<SchemaRef> {
+        let names = self.schema.stored().fields().iter().map(|field| field.name());
+        self.schema.select(names.filter(|name| ![PARTITION_PATH, FILE_NAME].contains(&name.as_str())))
+    }
+
+    /// Marks rows as written by this instant. They have the record key and the table's columns.
+    pub fn stamp(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let count = rows.num_rows();
+        let first = self.rows_stamped.fetch_add(count as u64, Ordering::Relaxed);
+        let mut seqnos = StringBuilder::with_capacity(count, count * 28);
+        let (mut seqno, mut digits) = (format!("{}_0_", self.instant), itoa::Buffer::new());
+        let prefix = seqno.len();
+        for number in first..first + count as u64 {
+            seqno.truncate(prefix);
+            seqno.push_str(digits.format(number));
+            seqnos.append_value(&seqno);
+        }
+        let own = [(COMMIT_TIME, repeated(&self.instant.to_string(), count)), (COMMIT_SEQNO, Arc::new(seqnos.finish()))];
+        assemble(self.carried_columns()?, &own, rows)
+    }
+
+    fn stored(&self, group: &GroupId, file_name: &str, rows: &RecordBatch) -> Result<RecordBatch> {
+        let own = [(PARTITION_PATH, &*group.partition), (FILE_NAME, file_name)];
+        assemble(self.schema.stored().clone(), &own.map(|(name, value)| (name, repeated(value, rows.num_rows()))), rows)
+    }
+
+    /// Writes the base file that follows `previous`, taking batches until it has about `max_bytes`.
+    pub fn write_base(
+        &self,
+        previous: &FileSlice,
+        rows: &mut impl Iterator<Item = Result<RecordBatch>>,
+        max_bytes: u64,
+    ) -> Result<WriteStat> {
+        let group = &previous.group;
+        let name = FileName::base(&group.file_id, self.instant);
+        let file = self.create(group, &name, if previous.base.is_some() { "MERGE" } else { "CREATE" })?;
+        let mut rows = rows.map(|batch| self.stored(group, &name, &batch?));
+        let first = rows.next().transpose()?.unwrap_or_else(|| RecordBatch::new_empty(self.schema.stored().clone()));
+        let mut writer = parquet_writer(file, &self.schema, &first)?;
+        let mut count = 0;
+        for batch in std::iter::once(Ok(first)).chain(rows) {
+            let batch = batch?;
+            count += batch.num_rows();
+            writer.write(&batch)?;
+            // What is still buffered is not compressed yet, so its size is known only once it is written.
+            if (writer.bytes_written() + writer.in_progress_size()) as u64 >= max_bytes {
+                writer.flush()?;
+                if writer.bytes_written() as u64 >= max_bytes - max_bytes / 8 {
+                    break;
+                }
+            }
+        }
+        Ok(WriteStat {
+            prev_commit: Some(previous.base_instant().map_or("null".into(), String::from)),
+            prev_base_file: previous.base.as_ref().map(|base| base.name().to_owned()),
+            ..stat(group, &name, count, writer.into_inner()?.finish()?)
+        })
+    }
+
+    /// Writes logs from `first_version` on, rolling over at about `max_bytes`. No key may occur twice.
+    pub fn write_logs(
+        &self,
+        group: &GroupId,
+        first_version: u32,
+        rows: impl Iterator<Item = Result<RecordBatch>>,
+        deletes: &Deletes,
+        max_bytes: u64,
+    ) -> Result<Vec<WriteStat>> {
+        let mut blocks = self.blocks(group, rows, deletes, max_bytes)?.peekable();
+        let mut stats = Vec::new();
+        while blocks.peek().is_some() {
+            let version = first_version + stats.len() as u32;
+            let name = FileName::log(&group.file_id, self.instant, version);
+            let mut file = self.create(group, &name, "CREATE")?;
+            let mut count = 0;
+            while let Some(block) = blocks.next_if(|next| {
+                file.size() == 0 || !next.as_ref().is_ok_and(|(bytes, _)| file.size() + bytes.len() as u64 > max_bytes)
+            }) {
+                let (bytes, rows) = block?;
+                file.append(&bytes)?;
+                count += rows;
+            }
+            stats.push(WriteStat {
+                prev_commit: Some(self.instant.to_string()),
+                log_version: Some(version as i32),
+                log_offset: Some(0),
+                base_file: Some(String::new()),
+                log_files: Some(vec![name.clone()]),
+                ..stat(group, &name, count, file.finish()?)
+            });
+        }
+        Ok(stats)
+    }
+
+    /// Writes a log that is no part of the table, to be merged later in this instant.
+    pub fn spill(&self, group: &GroupId, rows: impl Iterator<Item = Result<RecordBatch>>, deletes: &Deletes) -> Result<Option<DataFile>> {
+        let path = self.scratch_path();
+        let mut file = self.table.storage.create(&path)?;
+        for block in self.blocks(group, rows, deletes, MAX_BLOCK_BYTES)? {
+            file.append(&block?.0)?;
+        }
+        if file.size() == 0 {
+            return Ok(None);
+        }
+        Ok(Some(DataFile { path: path.into(), size: file.finish()?, instant: self.instant, placed_at: self.instant }))
+    }
+
+    pub fn scratch_path(&self) -> String {
+        format!("{SCRATCH}/{}", uuid::Uuid::new_v4())
+    }
+
+    /// Each encoded block, with its count of rows.
+    fn blocks<'a>(
+        &'a self,
+        group: &'a GroupId,
+        rows: impl Iterator<Item = Result<RecordBatch>> + 'a,
+        deletes: &Deletes,
+        max_bytes: u64,
+    ) -> Result<impl Iterator<Item = Result<(Vec<u8>, usize)>> + 'a> {
+        let ordering = self.table.config.layout.ordering.first().and_then(|name| self.schema.columns().column_with_name(name));
+        let deletes = delete_blocks(self.instant, &self.schema, &group.partition, deletes, ordering.map(|(_, f)| f.data_type()))?;
+        let mut rows = rows.map(|batch| self.stored(group, &group.file_id, &batch?)).fuse();
+        let data = move || parquet_block(self.instant, &self.schema, &mut rows, max_bytes.min(MAX_BLOCK_BYTES)).transpose();
+        Ok(std::iter::from_fn(data).chain((!deletes.is_empty()).then_some(Ok((deletes, 0)))))
+    }
+
+    fn create(&self, group: &GroupId, name: &str, marker: &str) -> Result<NewFile> {
+        let storage = &self.table.storage;
+        let metafile = join(&group.partition, PARTITION_METADATA);
+        if !self.view.has_partition(&group.partition) && storage.get_if_exists(&metafile)?.is_none() {
+            let mut properties = Properties::default();
+            properties.set("commitTime", self.instant);
+            properties.set("partitionDepth", group.partition.split_terminator('/').count());
+            storage.put(&metafile, &properties.to_bytes())?;
+        }
+        let path = join(&group.partition, name);
+        storage.touch(&format!("{MARKERS}/{}/{path}.marker.{marker}", self.instant))?;
+        storage.create(&path)
+    }
+}
+
+/// The columns of rows on their way to [`DataWriter::stamp`].
+pub fn keyed_columns(schema: &TableSchema) -> Result<SchemaRef> {
+    schema.select(std::iter::once(RECORD_KEY).chain(schema.columns().fields().iter().map(|field| field.name().as_str())))
+}
+
+fn assemble(schema: SchemaRef, own: &[(&str, ArrayRef)], rows: &RecordBatch) -> Result<RecordBatch> {
+    let columns = schema.fields().iter().map(|field| match own.iter().find(|(name, _)| name == field.name()) {
+        Some((_, column)) => Ok(column.clone()),
+        None => rows.schema_ref().index_of(field.name()).map(|index| rows.column(index).clone()),
+    });
+    let columns = columns.collect::<Result<_, _>>()?;
+    Ok(RecordBatch::try_new(schema, columns)?)
+}
+
+fn repeated(value: &str, count: usize) -> ArrayRef {
+    Arc::new(StringArray::new_repeated(value, count))
+}
+
+fn stat(group: &GroupId, name: &str, rows: usize, size: u64) -> WriteStat {
+    let mut stat = WriteStat {
+        file_id: Some(group.file_id.to_string()),
+        partition_path: Some(group.partition.to_string()),
+        path: Some(join(&group.partition, name)),
+        num_writes: Some(rows as i64),
+        total_write_bytes: Some(size as i64),
+        total_write_errors: Some(0),
+        file_size_in_bytes: Some(size as i64),
+        ..WriteStat::default()
+    };
+    Counts::default().record_in(&mut stat);
+    stat
+}

@@ -1,0 +1,329 @@
+//! Record keys and partition paths, spelled as Hudi's key generators spell them.
+//!
+//! Invariant: two rows get the same record key only if their key columns are equal. A value that
+//! would break this is refused.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, StringBuilder};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int64Type, Schema, TimeUnit};
+
+use super::schema::conform_array;
+use crate::error::{Error, Result};
+
+const NULL: &str = "__null__";
+const EMPTY: &str = "__empty__";
+const DEFAULT_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
+const MAX_FOLDER_NAME: usize = 255;
+
+/// The choices in which Hudi's writers differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spelling {
+    /// A key of one field is `id:42`, not `42`.
+    pub prefix_single_field: bool,
+    /// Dates in keys are day numbers, and timestamps are milliseconds.
+    pub flink_times: bool,
+    pub hive_style: bool,
+    pub url_encode: bool,
+}
+
+/// Stands for a record key in indexes and tombstone files, which thus hold no key's text.
+///
+/// The function is part of the stored format. Finding two keys with one hash takes some 2^64 tries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KeyHash(pub [u32; 4]);
+
+impl KeyHash {
+    pub fn of(key: &str) -> Self {
+        Self::from_bytes(siphasher::sip128::SipHasher13::new().hash(key.as_bytes()).as_bytes())
+    }
+
+    pub fn of_all(keys: &StringArray) -> Vec<Self> {
+        (0..keys.len()).map(|row| Self::of(keys.value(row))).collect()
+    }
+
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(std::array::from_fn(|word| u32::from_le_bytes(bytes.as_chunks().0[word])))
+    }
+
+    pub fn to_bytes(self) -> [u8; 16] {
+        std::array::from_fn(|byte| self.0[byte / 4].to_le_bytes()[byte % 4])
+    }
+
+    /// The worker that owns the key.
+    pub fn worker(self, workers: usize) -> usize {
+        ((u64::from(self.0[3]) * workers as u64) >> 32) as usize
+    }
+}
+
+/// A row that cannot be stored, by its index, with the reason.
+pub type BadRow = (usize, String);
+
+#[derive(Clone, Debug)]
+pub struct KeyGenerator {
+    key: Vec<String>,
+    partition_by: Vec<String>,
+    spelling: Spelling,
+}
+
+/// The distinct partition paths of a batch, and which of them each row has.
+#[derive(Clone, Default)]
+pub struct Partitions {
+    pub paths: Vec<Arc<str>>,
+    pub of_row: Vec<u32>,
+}
+
+impl KeyGenerator {
+    pub fn new(key: &[String], partition_by: &[String], spelling: Spelling) -> Self {
+        Self { key: key.to_vec(), partition_by: partition_by.to_vec(), spelling }
+    }
+
+    pub fn can_be_key(data_type: &DataType) -> bool {
+        Self::can_partition(data_type) || matches!(data_type, DataType::Decimal128(..) | DataType::Timestamp(..) | DataType::Time64(_))
+    }
+
+    pub fn can_partition(data_type: &DataType) -> bool {
+        matches!(data_type, DataType::Utf8 | DataType::Int32 | DataType::Int64 | DataType::Boolean | DataType::Date32)
+    }
+
+    fn is_bare(&self) -> bool {
+        self.key.len() == 1 && !self.spelling.prefix_single_field
+    }
+
+    /// A bad row gets an empty key.
+    pub fn keys(&self, rows: &RecordBatch, bad: &mut Vec<BadRow>) -> Result<StringArray> {
+        let columns = texts(rows, &self.key, self.spelling.flink_times)?;
+        if self.is_bare() {
+            let missing = columns[0].iter().enumerate().filter(|(_, value)| value.is_none_or(str::is_empty));
+            bad.extend(missing.map(|(row, value)| {
+                (row, format!("the key column `{}` is {}; every row needs a key", self.key[0], if value.is_some() { "empty" } else { "null" }))
+            }));
+            return Ok(columns[0].clone());
+        }
+        let separators: Vec<_> = self.key.iter().map(|name| format!(",{name}:")).collect();
+        let mut keys = StringBuilder::with_capacity(rows.num_rows(), rows.num_rows() * 24);
+        let mut key = String::new();
+        for row in 0..rows.num_rows() {
+            key.clear();
+            let mut spell = || {
+                let mut has_value = false;
+                for (field, (name, column)) in self.key.iter().zip(&columns).enumerate() {
+                    let value = column.is_valid(row).then(|| column.value(row));
+                    let mimics = |text: &str| text == NULL || text == EMPTY || separators.get(field + 1).is_some_and(|next| text.contains(next));
+                    if let Some(text) = value.filter(|text| mimics(text)) {
+                        return Err(format!("the key column `{name}` is {text:?}, which Hudi's `field:value` keys cannot tell from another key"));
+                    }
+                    has_value |= value.is_some_and(|text| !text.is_empty());
+                    key.push_str(&separators[field][usize::from(field == 0)..]);
+                    key.push_str(value.map_or(NULL, |text| if text.is_empty() { EMPTY } else { text }));
+                }
+                if has_value { Ok(()) } else { Err(format!("the key ({}) is null or empty throughout; every row needs a key", self.key.join(", "))) }
+            };
+            if let Err(reason) = spell() {
+                bad.push((row, reason));
+                key.clear();
+            }
+            keys.append_value(&key);
+        }
+        Ok(keys.finish())
+    }
+
+    /// The key columns, with the types they have in `schema`, that these record keys were made from.
+    pub fn key_columns(&self, keys: &StringArray, schema: &Schema) -> Result<Vec<(String, ArrayRef)>> {
+        let mut rests: Vec<&str> = keys.iter().map(Option::unwrap_or_default).collect();
+        let mut columns = Vec::new();
+        for (field, name) in self.key.iter().enumerate() {
+            let (prefix, next) = (format!("{name}:"), self.key.get(field + 1).map(|next| format!(",{next}:")));
+            let values = rests.iter_mut().map(|rest| {
+                if self.is_bare() {
+                    return Some(*rest);
+                }
+                let text = rest.strip_prefix(&prefix).unwrap_or(rest);
+                let end = next.as_ref().and_then(|next| text.find(next)).unwrap_or(text.len());
+                *rest = text.get(end + 1..).unwrap_or_default();
+                Some(&text[..end]).filter(|value| *value != NULL).map(|value| if value == EMPTY { "" } else { value })
+            });
+            let text: ArrayRef = Arc::new(values.collect::<StringArray>());
+            let data_type = schema.field_with_name(name)?.data_type();
+            let number = match data_type {
+                DataType::Date32 if self.spelling.flink_times => conform_array(&text, &DataType::Int32)?,
+                DataType::Timestamp(_, zone) if self.spelling.flink_times => {
+                    cast(&conform_array(&text, &DataType::Int64)?, &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()))?
+                }
+                DataType::Timestamp(..) | DataType::Time64(_) => conform_array(&text, &DataType::Int64)?,
+                _ => text,
+            };
+            columns.push((name.clone(), conform_array(&number, data_type)?));
+        }
+        Ok(columns)
+    }
+
+    pub fn partitions(&self, rows: &RecordBatch, bad: &mut Vec<BadRow>) -> Result<Partitions> {
+        let columns = texts(rows, &self.partition_by, false)?;
+        let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.num_rows()) };
+        let mut known: hashbrown::HashMap<Vec<&str>, Result<u32, String>> = Default::default();
+        let mut values = Vec::new();
+        for row in 0..rows.num_rows() {
+            values.clear();
+            values.extend(columns.iter().map(|column| if column.is_valid(row) { column.value(row) } else { "" }));
+            let found = known.entry_ref(&values[..]).or_insert_with(|| {
+                partitions.paths.push(self.path(&values)?.into());
+                Ok(partitions.paths.len() as u32 - 1)
+            });
+            partitions.of_row.push(*found.as_ref().unwrap_or_else(|reason| {
+                bad.push((row, reason.clone()));
+                &0
+            }));
+        }
+        Ok(partitions)
+    }
+
+    fn path(&self, values: &[&str]) -> Result<String, String> {
+        let segment = |(name, value): (&String, &&str)| {
+            let mut segment = if self.spelling.hive_style { format!("{name}=") } else { String::new() };
+            for c in if value.is_empty() { DEFAULT_PARTITION } else { value }.chars() {
+                match self.spelling.url_encode && (c.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(c)) {
+                    true => drop(write!(segment, "%{:02X}", c as u32)),
+                    false => segment.push(c),
+                }
+            }
+            let is_folder = |name: &str| !matches!(name, "" | "." | "..") && !name.starts_with(".hoodie") && !name.contains('\0');
+            let problem = if segment.split('/').any(|folder| folder.len() > MAX_FOLDER_NAME) {
+                format!("too long for a folder name ({MAX_FOLDER_NAME} bytes)")
+            } else if !segment.split('/').all(is_folder) {
+                "no possible folder name".to_owned()
+            } else {
+                return Ok(segment);
+            };
+            Err(format!("the partition column `{name}` is {:?}, which is {problem}", value.chars().take(80).collect::<String>()))
+        };
+        Ok(self.partition_by.iter().zip(values).map(segment).collect::<Result<Vec<_>, _>>()?.join("/"))
+    }
+
+    /// The values that a partition path, or its first folders, stand for. The default partition tells nothing.
+    pub fn partition_values(&self, path: &str) -> Vec<(&str, String)> {
+        if !self.spelling.url_encode && path.split('/').count() != self.partition_by.len() {
+            return Vec::new();
+        }
+        let value = |name: &String, folder: &str| {
+            let text = if self.spelling.hive_style { folder.strip_prefix(name)?.strip_prefix('=')? } else { folder };
+            let text = if self.spelling.url_encode { url_decode(text)? } else { text.to_owned() };
+            (text != DEFAULT_PARTITION && text != "default").then_some(text)
+        };
+        let folders = self.partition_by.iter().zip(path.split('/'));
+        folders.filter_map(|(name, folder)| Some((name.as_str(), value(name, folder)?))).collect()
+    }
+
+    /// Whether a `/` in a value is kept out of the path, so that each folder is one whole value.
+    pub fn encodes_paths(&self) -> bool {
+        self.spelling.url_encode
+    }
+}
+
+fn url_decode(text: &str) -> Option<String> {
+    let mut parts = text.split('%');
+    let mut decoded = parts.next()?.to_owned();
+    for part in parts {
+        decoded.push(u8::from_str_radix(part.get(..2)?, 16).ok()?.into());
+        decoded.push_str(&part[2..]);
+    }
+    Some(decoded)
+}
+
+fn texts(rows: &RecordBatch, names: &[String], flink_times: bool) -> Result<Vec<StringArray>> {
+    names.iter().map(|name| text(name, rows.column(rows.schema_ref().index_of(name)?), flink_times)).collect()
+}
+
+fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray> {
+    let plain = match column.data_type() {
+        DataType::Decimal128(_, scale) => {
+            return Ok(column.as_primitive::<Decimal128Type>().iter().map(|v| v.map(|v| java_decimal(v, *scale))).collect());
+        }
+        DataType::Date32 if !flink_times => {
+            let day = |days| Date32Type::to_naive_date_opt(days).map(|date| date.to_string());
+            return Ok(column.as_primitive::<Date32Type>().iter().map(|days| days.and_then(day)).collect());
+        }
+        DataType::Timestamp(TimeUnit::Microsecond, _) if flink_times => {
+            let micros = cast(column, &DataType::Int64)?;
+            let millis = |micros: i64| match micros % 1000 {
+                0 => Ok(micros / 1000),
+                _ => Err(Error::Input(format!("the key column `{name}` has a fraction of a millisecond, which Flink's keys drop"))),
+            };
+            Arc::new(micros.as_primitive::<Int64Type>().try_unary::<_, Int64Type, _>(millis)?)
+        }
+        temporal if temporal.is_temporal() => cast(column, &DataType::Int64)?,
+        _ => column.clone(),
+    };
+    if let Some(numbers) = plain.as_primitive_opt::<Int64Type>() {
+        let (mut text, mut digits) = (StringBuilder::with_capacity(numbers.len(), numbers.len() * 8), itoa::Buffer::new());
+        numbers.iter().for_each(|number| text.append_option(number.map(|number| digits.format(number))));
+        return Ok(text.finish());
+    }
+    Ok(cast(&plain, &DataType::Utf8)?.as_string().clone())
+}
+
+/// `BigDecimal.toString`, which turns to an exponent below 10^-6.
+fn java_decimal(unscaled: i128, scale: i8) -> String {
+    let (sign, digits) = (if unscaled < 0 { "-" } else { "" }, unscaled.unsigned_abs().to_string());
+    let exponent = digits.len() as i32 - 1 - i32::from(scale);
+    let (digits, fraction_digits, suffix) = match exponent < -6 {
+        true => (digits.clone(), digits.len() - 1, format!("E{exponent}")),
+        false => (format!("{digits:0>width$}", width = scale as usize + 1), scale as usize, String::new()),
+    };
+    let (whole, fraction) = digits.split_at(digits.len() - fraction_digits);
+    format!("{sign}{whole}{}{fraction}{suffix}", if fraction.is_empty() { "" } else { "." })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OURS: Spelling = Spelling { prefix_single_field: false, flink_times: false, hive_style: true, url_encode: true };
+
+    fn rows(a: Vec<Option<&str>>, b: Vec<Option<&str>>) -> RecordBatch {
+        let column = |values| Arc::new(StringArray::from(values)) as ArrayRef;
+        RecordBatch::try_from_iter([("a", column(a)), ("b", column(b))]).unwrap()
+    }
+
+    #[test]
+    fn composite_keys_never_merge_and_read_back() {
+        let generator = KeyGenerator::new(&["a".into(), "b".into()], &[], OURS);
+        let good = rows(vec![Some("1,x:2"), None, Some("")], vec![Some("y,b:"), Some("v"), Some("v")]);
+        let mut bad = Vec::new();
+        let keys = generator.keys(&good, &mut bad).unwrap();
+        assert_eq!(keys, StringArray::from(vec!["a:1,x:2,b:y,b:", "a:__null__,b:v", "a:__empty__,b:v"]));
+        assert!(bad.is_empty());
+        let columns = generator.key_columns(&keys, &good.schema()).unwrap();
+        assert_eq!(RecordBatch::try_from_iter(columns).unwrap(), good);
+
+        let refused = rows(vec![Some("__null__"), Some("1,b:2"), None], vec![Some("v"), Some("v"), Some("")]);
+        generator.keys(&refused, &mut bad).unwrap();
+        assert_eq!(bad.iter().map(|(row, _)| *row).collect::<Vec<_>>(), [0, 1, 2]);
+    }
+
+    #[test]
+    fn partition_values_are_encoded_once() {
+        let generator = KeyGenerator::new(&[], &["a".into(), "b".into()], OURS);
+        let path = generator.path(&["é? 50%/", ""]).unwrap();
+        assert_eq!(path, "a=é%3F 50%25%2F/b=__HIVE_DEFAULT_PARTITION__");
+        assert_eq!(generator.partition_values(&path), [("a", "é? 50%/".to_owned())]);
+
+        let raw = KeyGenerator::new(&[], &["a".into()], Spelling { hive_style: false, url_encode: false, ..OURS });
+        assert!(["../x", "/x", ".hoodie", "x/"].iter().all(|value| raw.path(&[value]).is_err()));
+    }
+
+    #[test]
+    fn the_stored_hash_never_changes() {
+        assert_eq!(u128::from_le_bytes(KeyHash::of("id:42").to_bytes()), 0);
+    }
+
+    #[test]
+    fn decimals_are_spelled_as_java_does() {
+        let cases = [(1230, 2, "12.30"), (-5, 3, "-0.005"), (7, 0, "7"), (1, 8, "1E-8"), (12, 8, "1.2E-7"), (0, 8, "0E-8")];
+        for (unscaled, scale, text) in cases {
+            assert_eq!(java_decimal(unscaled, scale), text);
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! The content of a delete block: one Avro datum whose schema is fixed and not stored.
+
+use arrow::array::{Array, StringArray, StringBuilder};
+use arrow::datatypes::{DataType, TimeUnit};
+
+use crate::error::{Error, Result};
+use crate::hudi::ordering::{OrderingColumn, OrderingValue, OwnedOrdering, decimal_order, float_order};
+
+/// The branches of the union that holds a delete's ordering value.
+mod branch {
+    pub const NULL: i64 = 0;
+    pub const BOOLEAN: i64 = 1;
+    pub const INT: i64 = 2;
+    pub const LONG: i64 = 3;
+    pub const FLOAT: i64 = 4;
+    pub const DOUBLE: i64 = 5;
+    pub const BYTES: i64 = 6;
+    pub const STRING: i64 = 7;
+    pub const DATE: i64 = 8;
+    pub const DECIMAL: i64 = 9;
+    pub const TIME: i64 = 10;
+    pub const TIMESTAMP: i64 = 11;
+    /// Inside an array, this branch is a date instead.
+    pub const ARRAY: i64 = 12;
+}
+const WRAPPED_DECIMAL_SCALE: i8 = 15;
+
+#[derive(Clone)]
+pub struct Deletes {
+    pub keys: StringArray,
+    /// A delete without a value always wins.
+    pub ordering: Vec<OrderingColumn>,
+}
+
+impl Deletes {
+    pub fn unordered(keys: StringArray) -> Self {
+        Self { keys, ordering: Vec::new() }
+    }
+
+    /// Whether a delete can carry ordering values of this type so that all of Hudi's readers compare them.
+    pub fn can_carry(data_type: &DataType) -> bool {
+        branch_for(data_type).is_some()
+    }
+
+    /// One datum for the deletes with an ordering value and one for those without: hudi-rs refuses a mix.
+    pub(super) fn encode(&self, partition: &str, ordering_type: Option<&DataType>) -> Result<Vec<Vec<u8>>> {
+        let value = |row| self.ordering.first().and_then(|column| column.get(row));
+        let (ordered, unordered): (Vec<_>, Vec<_>) = (0..self.keys.len()).partition(|row| value(*row).is_some());
+        let encode = |rows: Vec<usize>| {
+            let mut datum = Vec::new();
+            put_long(&mut datum, rows.len() as i64);
+            for row in rows {
+                for text in [self.keys.value(row), partition] {
+                    put_long(&mut datum, 1);
+                    put_bytes(&mut datum, text.as_bytes());
+                }
+                let (branch, value) = match (value(row), ordering_type.and_then(branch_for)) {
+                    (None, _) => (branch::INT, OrderingValue::Int(0)),
+                    (Some(value), Some(branch)) => (branch, value),
+                    (Some(_), None) => return Err(Error::internal("a delete cannot carry its ordering value")),
+                };
+                put_long(&mut datum, branch);
+                match value {
+                    OrderingValue::Int(number) => put_long(&mut datum, number),
+                    OrderingValue::Bytes(bytes) => put_bytes(&mut datum, bytes),
+                }
+            }
+            put_long(&mut datum, 0);
+            Ok(datum)
+        };
+        [ordered, unordered].into_iter().filter(|rows| !rows.is_empty()).map(encode).collect()
+    }
+
+    /// `types` are those of the table's ordering columns.
+    pub(super) fn decode(datum: &[u8], types: &[DataType]) -> Option<Self> {
+        let mut datum = Datum(datum);
+        let mut keys = StringBuilder::new();
+        let mut values: Vec<Vec<Option<OwnedOrdering>>> = Vec::new();
+        datum.array(|datum| {
+            keys.append_value(std::str::from_utf8(datum.optional_bytes()?).ok()?);
+            datum.optional_bytes()?;
+            let mut fields = Vec::new();
+            match datum.long()? {
+                branch::ARRAY if datum.long()? == 0 => {}
+                branch::ARRAY => datum.array(|datum| {
+                    let branch = datum.long()?;
+                    fields.push(datum.wrapped(branch, types.get(fields.len()))?);
+                    Some(())
+                })?,
+                branch => match datum.wrapped(branch, types.first())? {
+                    Some(OwnedOrdering::Int(0)) if branch == branch::INT => {}
+                    value => fields.push(value),
+                },
+            }
+            values.push(fields);
+            Some(())
+        })?;
+        let column = |field| OrderingColumn::from_values(values.iter().map(move |row| row.get(field).and_then(Option::as_ref).map(OwnedOrdering::value)));
+        Some(Self { keys: keys.finish(), ordering: (0..types.len()).map(column).collect() })
+    }
+}
+
+fn branch_for(data_type: &DataType) -> Option<i64> {
+    match data_type {
+        DataType::Int32 => Some(branch::INT),
+        DataType::Int64 | DataType::Timestamp(TimeUnit::Microsecond, _) => Some(branch::LONG),
+        DataType::Utf8 => Some(branch::STRING),
+        _ => None,
+    }
+}
+
+fn put_long(out: &mut Vec<u8>, value: i64) {
+    let mut zigzag = ((value << 1) ^ (value >> 63)) as u64;
+    while zigzag >= 0x80 {
+        out.push(zigzag as u8 | 0x80);
+        zigzag >>= 7;
+    }
+    out.push(zigzag as u8);
+}
+
+fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    put_long(out, bytes.len() as i64);
+    out.extend_from_slice(bytes);
+}
+
+struct Datum<'a>(&'a [u8]);
+
+impl<'a> Datum<'a> {
+    fn long(&mut self) -> Option<i64> {
+        let mut zigzag = 0u64;
+        for shift in (0..64).step_by(7) {
+            let byte = *self.0.split_off_first()?;
+            zigzag |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
+            }
+        }
+        None
+    }
+
+    fn bytes(&mut self) -> Option<&'a [u8]> {
+        let length = usize::try_from(self.long()?).ok()?;
+        self.0.split_off(..length)
+    }
+
+    fn optional_bytes(&mut self) -> Option<&'a [u8]> {
+        if self.long()? == 0 { Some(&[]) } else { self.bytes() }
+    }
+
+    fn array(&mut self, mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
+        loop {
+            let count = self.long()?;
+            match count {
+                0 => return Some(()),
+                ..0 => drop(self.long()?),
+                _ => {}
+            }
+            (0..count.unsigned_abs()).try_for_each(|_| item(self))?;
+        }
+    }
+
+    /// Reads a value, and brings it to the unit or scale of its column.
+    fn wrapped(&mut self, branch: i64, column: Option<&DataType>) -> Option<Option<OwnedOrdering>> {
+        use OwnedOrdering::{Bytes, Int};
+        Some(Some(match branch {
+            branch::NULL => return Some(None),
+            branch::BOOLEAN => Int((*self.0.split_off_first()?).into()),
+            branch::TIMESTAMP if matches!(column, Some(DataType::Timestamp(TimeUnit::Millisecond, _))) => {
+                Int(self.long()?.div_euclid(1000))
+            }
+            branch::INT | branch::LONG | branch::DATE | branch::TIME | branch::TIMESTAMP | branch::ARRAY => Int(self.long()?),
+            branch::FLOAT => Int(float_order(f32::from_le_bytes(self.0.split_off(..4)?.try_into().ok()?).into())),
+            branch::DOUBLE => Int(float_order(f64::from_le_bytes(self.0.split_off(..8)?.try_into().ok()?))),
+            branch::BYTES | branch::STRING => Bytes(self.bytes()?.into()),
+            branch::DECIMAL => {
+                let bytes = self.bytes()?;
+                let sign = if *bytes.first()? >= 0x80 { -1 } else { 0 };
+                let unscaled = bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte));
+                let scale = if let Some(DataType::Decimal128(_, scale)) = column { *scale } else { WRAPPED_DECIMAL_SCALE };
+                let factor = 10i128.checked_pow(scale.abs_diff(WRAPPED_DECIMAL_SCALE).into())?;
+                let rescaled = if scale > WRAPPED_DECIMAL_SCALE { unscaled.checked_mul(factor)? } else { unscaled / factor };
+                Bytes(decimal_order(rescaled).into())
+            }
+            _ => return None,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    #[test]
+    fn an_unordered_delete_has_the_bytes_that_hudi_writes() {
+        let datums = Deletes::unordered(StringArray::from(vec!["TXN-002"])).encode("2024/01/15/11", None).unwrap();
+        assert_eq!(datums, [b"\x02\x02\x0eTXN-002\x02\x1a2024/01/15/11\x04\x00\x00"]);
+    }
+
+    #[test]
+    fn a_long_zero_is_an_ordering_value_and_an_int_zero_is_not() {
+        let ordering = vec![OrderingColumn::Int(Int64Array::from(vec![Some(0), None, Some(-70_000)]))];
+        let deletes = Deletes { keys: StringArray::from(vec!["a", "b", "c"]), ordering };
+        let datums = deletes.encode("", Some(&DataType::Int64)).unwrap();
+        let [ordered, unordered] = [0, 1].map(|i| Deletes::decode(&datums[i], &[DataType::Int64]).unwrap());
+        assert_eq!([0, 1].map(|row| ordered.ordering[0].get(row)), [0, -70_000].map(|v| Some(OrderingValue::Int(v))));
+        assert_eq!((unordered.keys.value(0), unordered.ordering[0].get(0)), ("b", None));
+        assert!(Deletes::decode(&datums[0][..5], &[]).is_none());
+    }
+}

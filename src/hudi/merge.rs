@@ -1,0 +1,228 @@
+//! Merges a file slice into its rows.
+//!
+//! Logs are first folded by key and ordering value alone. The base file then streams past the winners,
+//! and the winners that remain follow it. Memory holds the logs' encoded bytes and their keys.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch, StringArray};
+use arrow::compute::{concat_batches, filter_record_batch};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+
+use super::base_file::{BATCH_ROWS, ParquetFile};
+use super::fold::Fold;
+use super::log::{Block, read_logs};
+use super::ordering::OrderingColumn;
+use super::schema::{IS_DELETED, OPERATION, RECORD_KEY, TableSchema, conform, conform_array, extended, text_field};
+use super::table::Table;
+use super::time::InstantTime;
+use super::view::{DataFile, FileSlice};
+use super::{Batches, lazily, partial};
+use crate::error::Result;
+
+/// Says for each row group of a file whether it may hold a wanted row.
+pub type RowGroupFilter = Arc<dyn Fn(&ParquetFile) -> Vec<bool> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct SliceReader {
+    table: Arc<Table>,
+    /// The key column, then the ordering columns.
+    identity: SchemaRef,
+    output: SchemaRef,
+    as_of: InstantTime,
+    row_groups: Option<RowGroupFilter>,
+}
+
+/// What a merge needs to know about some rows.
+pub struct Identities {
+    pub keys: StringArray,
+    pub ordering: Vec<OrderingColumn>,
+    pub deleted: Vec<bool>,
+}
+
+impl SliceReader {
+    pub fn new(table: Arc<Table>, schema: &TableSchema, output: SchemaRef) -> Result<Self> {
+        let layout = &table.config.layout;
+        let key = match (table.config.has_meta_columns(), &layout.key[..]) {
+            (false, [only]) => only,
+            (false, _) if table.config.is_merge_on_read() => {
+                return Err(table.refusal("has neither meta columns nor a single key column, so its logs cannot be merged"));
+            }
+            _ => RECORD_KEY,
+        };
+        // Flink names an ordering field by default, even if the table has no such column.
+        let ordering = layout.ordering.iter().filter_map(|name| schema.columns().fields().find(name)).map(|(_, f)| f.clone());
+        if let Some(nested) = layout.ordering.iter().find(|name| name.contains('.')).filter(|_| table.config.is_merge_on_read()) {
+            return Err(table.refusal(format!("is ordered by the nested field {nested}, which lakerace cannot merge by")));
+        }
+        let identity = Arc::new(Schema::new(std::iter::once(text_field(key)).chain(ordering).collect::<Vec<_>>()));
+        Ok(Self { table, identity, output, as_of: InstantTime::MAX, row_groups: None })
+    }
+
+    /// Hides log blocks of later instants.
+    pub fn as_of(&self, as_of: InstantTime) -> Self {
+        Self { as_of, ..self.clone() }
+    }
+
+    pub fn with_output(&self, output: SchemaRef) -> Self {
+        Self { output, ..self.clone() }
+    }
+
+    /// Rows of row groups that the filter rules out may be left out.
+    pub fn with_row_groups(self, row_groups: Option<RowGroupFilter>) -> Self {
+        Self { row_groups, ..self }
+    }
+
+    pub fn output(&self) -> &SchemaRef {
+        &self.output
+    }
+
+    pub fn read(&self, slice: FileSlice) -> Batches {
+        let reader = self.clone();
+        lazily(move || reader.merge(slice.base.as_ref(), reader.blocks(&slice.logs)?))
+    }
+
+    pub fn blocks(&self, logs: &[DataFile]) -> Result<Vec<Block>> {
+        let types: Vec<_> = self.identity.fields()[1..].iter().map(|field| field.data_type().clone()).collect();
+        read_logs(&self.table, logs, self.as_of, &types)
+    }
+
+    pub fn merge(&self, base: Option<&DataFile>, blocks: Vec<Block>) -> Result<Batches> {
+        let base = base.map(|file| ParquetFile::open(self.table.storage.open(&file.path)?)).transpose()?;
+        if blocks.iter().any(|block| matches!(block, Block::Partial(_))) {
+            return partial::merge(self, base, &blocks);
+        }
+        if blocks.is_empty() {
+            let read = |file: ParquetFile| file.read_row_groups(&self.output, self.row_groups(&file).0);
+            return base.map_or(Ok(Box::new(std::iter::empty())), read);
+        }
+        let (fold, deleted) = self.fold(&blocks)?;
+        let mut merge = Merge { reader: self.clone(), fold, deleted, blocks, base: None, winners: None };
+        if let Some(file) = base {
+            let (wanted, skipped) = self.row_groups(&file);
+            // A skipped row can still beat a log row by its ordering value.
+            if self.identity.fields().len() > 1 && !skipped.is_empty() {
+                for batch in file.read_row_groups(&self.identity, skipped)? {
+                    merge.meet_base(&batch?)?;
+                }
+            }
+            merge.base = Some(file.read_row_groups(&extended(&self.output, self.identity.fields()), wanted)?);
+        }
+        Ok(Box::new(merge))
+    }
+
+    /// The keys whose last change in `blocks` is a delete.
+    pub fn deleted_keys(&self, blocks: &[Block]) -> Result<StringArray> {
+        let mut keys = Vec::new();
+        if blocks.iter().any(|block| matches!(block, Block::Deletes(_))) {
+            let (fold, _) = self.fold(blocks)?;
+            for (block, wins) in blocks.iter().zip(&fold.wins) {
+                if let Block::Deletes(deletes) = block {
+                    keys.extend(deletes.keys.iter().zip(wins).filter(|(_, wins)| **wins).map(|(key, _)| key));
+                }
+            }
+        }
+        Ok(keys.into())
+    }
+
+    fn fold(&self, blocks: &[Block]) -> Result<(Fold, Vec<Vec<bool>>)> {
+        let identities = blocks.iter().map(|block| self.identities(block)).collect::<Result<Vec<_>>>()?;
+        let mut fold = Fold::with_capacity(identities.iter().map(|block| block.keys.len()).sum());
+        let mut deleted = Vec::new();
+        for block in identities {
+            fold.add(block.keys, block.ordering, |_, _| {});
+            deleted.push(block.deleted);
+        }
+        Ok((fold, deleted))
+    }
+
+    pub(super) fn identities(&self, block: &Block) -> Result<Identities> {
+        let marks = vec![text_field(OPERATION), Arc::new(Field::new(IS_DELETED, DataType::Boolean, true))];
+        let columns = extended(&self.identity, &marks.into());
+        let rows = match block {
+            Block::Deletes(deletes) => {
+                let deleted = vec![true; deletes.keys.len()];
+                return Ok(Identities { keys: deletes.keys.clone(), ordering: deletes.ordering.clone(), deleted });
+            }
+            Block::Parquet(file) => concat_batches(&columns, &file.read(&columns)?.collect::<Result<Vec<_>>>()?)?,
+            Block::Rows(rows) | Block::Partial(rows) => conform(rows, &columns)?,
+        };
+        let (operations, flags) = (rows[OPERATION].as_string::<i32>(), rows[IS_DELETED].as_boolean());
+        let deleted = operations.iter().zip(flags).map(|(op, flag)| matches!(op, Some("D" | "-U")) || flag == Some(true));
+        let (keys, ordering) = self.keys_and_ordering(&rows)?;
+        Ok(Identities { keys, ordering, deleted: deleted.collect() })
+    }
+
+    fn keys_and_ordering(&self, rows: &RecordBatch) -> Result<(StringArray, Vec<OrderingColumn>)> {
+        let fields = self.identity.fields();
+        let keys = conform_array(&rows[fields[0].name()], &DataType::Utf8)?.as_string().clone();
+        Ok((keys, fields[1..].iter().map(|field| OrderingColumn::new(&rows[field.name()])).collect::<Result<_>>()?))
+    }
+
+    /// The row groups to read, and the others.
+    fn row_groups(&self, file: &ParquetFile) -> (Vec<usize>, Vec<usize>) {
+        let wanted = self.row_groups.as_ref().map(|filter| filter(file));
+        (0..file.metadata().num_row_groups()).partition(|group| wanted.as_ref().is_none_or(|wanted| wanted[*group]))
+    }
+
+    /// The rows of a block that `keep` marks.
+    fn kept_rows(&self, block: Block, keep: Vec<bool>) -> Result<Batches> {
+        let rows: Batches = match block {
+            Block::Parquet(file) if keep.contains(&true) && !self.row_groups(&file).0.is_empty() => file.read(&self.output)?,
+            Block::Rows(rows) => Box::new(in_batches(conform(&rows, &self.output)?).map(Ok)),
+            _ => Box::new(std::iter::empty()),
+        };
+        let (keep, mut start) = (BooleanArray::from(keep), 0);
+        Ok(Box::new(rows.map(move |batch| {
+            let batch = batch?;
+            start += batch.num_rows();
+            Ok(filter_record_batch(&batch, &keep.slice(start - batch.num_rows(), batch.num_rows()))?)
+        })))
+    }
+}
+
+pub fn in_batches(rows: RecordBatch) -> impl Iterator<Item = RecordBatch> {
+    (0..rows.num_rows()).step_by(BATCH_ROWS).map(move |start| rows.slice(start, BATCH_ROWS.min(rows.num_rows() - start)))
+}
+
+struct Merge {
+    reader: SliceReader,
+    fold: Fold,
+    deleted: Vec<Vec<bool>>,
+    blocks: Vec<Block>,
+    base: Option<Batches>,
+    winners: Option<Batches>,
+}
+
+impl Merge {
+    fn meet_base(&mut self, batch: &RecordBatch) -> Result<BooleanArray> {
+        let (keys, ordering) = self.reader.keys_and_ordering(batch)?;
+        Ok(self.fold.meet_base(&keys, &ordering).into())
+    }
+
+    fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        if let Some(batch) = self.base.as_mut().and_then(Iterator::next).transpose()? {
+            let stays = self.meet_base(&batch)?;
+            return Ok(Some(filter_record_batch(&conform(&batch, &self.reader.output)?, &stays)?));
+        }
+        let winners = self.winners.get_or_insert_with(|| {
+            let wins = std::mem::replace(&mut self.fold, Fold::with_capacity(0)).wins;
+            let blocks = std::mem::take(&mut self.blocks).into_iter().zip(wins).zip(std::mem::take(&mut self.deleted));
+            let reader = self.reader.clone();
+            Box::new(blocks.flat_map(move |((block, wins), deleted)| {
+                let keep = wins.iter().zip(deleted).map(|(wins, deleted)| *wins && !deleted).collect();
+                let reader = reader.clone();
+                lazily(move || reader.kept_rows(block, keep))
+            }))
+        });
+        winners.next().transpose()
+    }
+}
+
+impl Iterator for Merge {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        std::iter::from_fn(|| self.next_batch().transpose()).find(|batch| !matches!(batch, Ok(rows) if rows.num_rows() == 0))
+    }
+}

@@ -1,0 +1,46 @@
+//! The Apache Hudi table format: versions 6, 8 and 9 on read, 8 and 9 on write.
+//!
+//! This module knows nothing of timely or YAML. Its calls block on storage.
+
+pub mod base_file;
+pub mod bucket;
+pub mod changes;
+pub mod committer;
+pub mod config;
+pub mod data_writer;
+pub mod file_name;
+pub mod fold;
+pub mod history;
+pub mod keygen;
+pub mod log;
+pub mod merge;
+pub mod metadata;
+pub mod ordering;
+mod partial;
+pub mod progress;
+pub mod properties;
+pub mod readers;
+mod rollback;
+pub mod savepoint;
+pub mod scan;
+pub mod schema;
+pub mod table;
+pub mod time;
+pub mod timeline;
+pub mod tombstones;
+pub mod view;
+
+use arrow::array::RecordBatch;
+
+use crate::error::Result;
+
+/// What lakerace keeps beside a table. Other engines ignore it.
+pub const AUX: &str = ".hoodie/.aux/lakerace";
+
+pub type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
+pub type Batches = Stream<RecordBatch>;
+
+/// A stream that does no work until it is first read.
+pub fn lazily<T: Send + 'static>(open: impl FnOnce() -> Result<Stream<T>> + Send + 'static) -> Stream<T> {
+    Box::new(std::iter::once_with(open).flat_map(|opened| opened.unwrap_or_else(|e| Box::new(std::iter::once(Err(e))))))
+}

@@ -1,0 +1,137 @@
+//! Ordering values in two comparable forms, whatever their column's type. Tombstone files store these forms.
+
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OrderingValue<'a> {
+    Int(i64),
+    Bytes(&'a [u8]),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OwnedOrdering {
+    Int(i64),
+    Bytes(Box<[u8]>),
+}
+
+impl OwnedOrdering {
+    pub fn value(&self) -> OrderingValue<'_> {
+        match self {
+            Self::Int(number) => OrderingValue::Int(*number),
+            Self::Bytes(bytes) => OrderingValue::Bytes(bytes),
+        }
+    }
+}
+
+impl From<OrderingValue<'_>> for OwnedOrdering {
+    fn from(value: OrderingValue<'_>) -> Self {
+        match value {
+            OrderingValue::Int(number) => Self::Int(number),
+            OrderingValue::Bytes(bytes) => Self::Bytes(bytes.into()),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum OrderingColumn {
+    Int(Int64Array),
+    Bytes(BinaryArray),
+}
+
+impl OrderingColumn {
+    pub fn new(array: &ArrayRef) -> Result<Self> {
+        Ok(match array.data_type() {
+            DataType::Float32 | DataType::Float64 => {
+                Self::Int(cast(array, &DataType::Float64)?.as_primitive::<Float64Type>().unary(float_order))
+            }
+            DataType::Decimal128(..) => {
+                Self::Bytes(array.as_primitive::<Decimal128Type>().iter().map(|v| v.map(decimal_order)).collect())
+            }
+            other if is_bytes(other) => Self::Bytes(cast(array, &DataType::Binary)?.as_binary().clone()),
+            other if other.is_nested() => return Err(Error::Refused(format!("values of {other} cannot order rows"))),
+            _ => Self::Int(cast(array, &DataType::Int64)?.as_primitive().clone()),
+        })
+    }
+
+    pub fn of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Self>> {
+        names.iter().map(|name| Self::new(batch.column(batch.schema_ref().index_of(name)?))).collect()
+    }
+
+    /// All values must be of one form.
+    pub fn from_values<'a>(values: impl Iterator<Item = Option<OrderingValue<'a>>> + Clone) -> Self {
+        let int = |value| if let Some(OrderingValue::Int(int)) = value { Some(int) } else { None };
+        let bytes = |value| if let Some(OrderingValue::Bytes(bytes)) = value { Some(bytes) } else { None };
+        match values.clone().any(|value| bytes(value).is_some()) {
+            true => Self::Bytes(values.map(bytes).collect()),
+            false => Self::Int(values.map(int).collect()),
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, row: usize) -> Option<OrderingValue<'_>> {
+        match self {
+            Self::Int(values) => values.is_valid(row).then(|| OrderingValue::Int(values.value(row))),
+            Self::Bytes(values) => values.is_valid(row).then(|| OrderingValue::Bytes(values.value(row))),
+        }
+    }
+
+    /// A value of this column's form that no other is below.
+    pub fn least(&self) -> OrderingValue<'static> {
+        match self {
+            Self::Int(_) => OrderingValue::Int(i64::MIN),
+            Self::Bytes(_) => OrderingValue::Bytes(&[]),
+        }
+    }
+}
+
+/// Whether a change loses to an earlier one. A tie, or a missing value on either side, goes to the later.
+#[inline]
+pub fn is_stale(later: &[OrderingColumn], later_row: usize, earlier: &[OrderingColumn], earlier_row: usize) -> bool {
+    for (new, old) in later.iter().zip(earlier) {
+        match (new.get(later_row), old.get(earlier_row)) {
+            (Some(new), Some(old)) if new == old => {}
+            (Some(new), Some(old)) => return new < old,
+            _ => return false,
+        }
+    }
+    false
+}
+
+/// The value that Debezium fills into a delete when it does not know the real one.
+pub fn filler(data_type: &DataType) -> OrderingValue<'static> {
+    const DECIMAL_ZERO: [u8; 16] = decimal_order(0);
+    match data_type {
+        DataType::Decimal128(..) => OrderingValue::Bytes(&DECIMAL_ZERO),
+        other if is_bytes(other) => OrderingValue::Bytes(&[]),
+        _ => OrderingValue::Int(0),
+    }
+}
+
+fn is_bytes(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Utf8 | DataType::Binary | DataType::FixedSizeBinary(_))
+}
+
+/// Java's `Double.compare`: -0 before 0, and NaN last.
+pub fn float_order(value: f64) -> i64 {
+    let bits = if value.is_nan() { f64::NAN.abs() } else { value }.to_bits() as i64;
+    if bits < 0 { bits ^ i64::MAX } else { bits }
+}
+
+pub const fn decimal_order(unscaled: i128) -> [u8; 16] {
+    (unscaled ^ i128::MIN).to_be_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_keep_the_order_of_signed_numbers() {
+        assert!([f64::NEG_INFINITY, -2.5, -0.0, 0.0, 1e-300, 3.0, f64::NAN].map(float_order).is_sorted_by(|a, b| a < b));
+        assert!([i128::MIN, -256, -1, 0, 1, 256].map(decimal_order).is_sorted_by(|a, b| a < b));
+    }
+}

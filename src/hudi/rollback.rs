@@ -1,0 +1,136 @@
+//! Undoes what a crash left half done.
+//!
+//! Invariant: an instant's data files go before its timeline files. Files without a pending instant
+//! would pass for committed once the timeline is archived past them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::committer::Committer;
+use super::data_writer::MARKERS;
+use super::metadata::{InstantInfo, RollbackMetadata, RollbackPartitionMetadata, RollbackPlan, RollbackRequest, encode};
+use super::progress::Progress;
+use super::time::InstantTime;
+use super::timeline::{Action, Instant};
+use super::tombstones;
+use super::view::DataFile;
+use crate::error::{Error, Result};
+
+impl Committer {
+    /// Leaves only compactions and cleans pending, which their services take up again.
+    pub fn recover(&mut self) -> Result<()> {
+        if let Some(restore) = self.pending(|action| action == Action::Restore).first() {
+            self.finish_restore(restore)?;
+        }
+        self.check_timeline_is_whole()?;
+        self.roll_back_failed_writes()?;
+        for abandoned in self.pending(|action| matches!(action, Action::Savepoint | Action::Indexing)) {
+            self.remove_pending(&abandoned)?;
+        }
+        // Only the output of a pending compaction is left.
+        for (_, file) in &self.view.uncommitted {
+            self.storage().delete(&file.path)?;
+        }
+        std::sync::Arc::make_mut(&mut self.view).uncommitted.clear();
+        let mut leftovers = self.storage().list(MARKERS)?.into_iter().filter(|entry| entry.is_folder);
+        leftovers.try_for_each(|folder| self.storage().delete_folder(&format!("{MARKERS}/{}", folder.name)))
+    }
+
+    /// No crash leaves these states, and a rollback would turn the loss of a timeline file into a loss of rows.
+    fn check_timeline_is_whole(&self) -> Result<()> {
+        let timeline = &self.table.timeline;
+        if let Some((_, file)) = self.view.uncommitted.iter().find(|(_, file)| timeline.get(file.instant).is_none()) {
+            return Err(self.table.refusal(format!(
+                "holds {}, but its timeline has no instant {}; put back that instant's files, or delete this one",
+                file.path, file.instant
+            )));
+        }
+        if let Some(pending) = self.pending(Action::is_write).first()
+            && Progress::last_commit(&self.table)?.is_some_and(|(last, _)| last > pending.requested)
+        {
+            let path = self.storage().full_path(&timeline.path(pending));
+            return Err(self.table.refusal(format!("has later commits than {path}, whose completed file is missing; put it back")));
+        }
+        Ok(())
+    }
+
+    fn pending(&self, wanted: impl Fn(Action) -> bool) -> Vec<Instant> {
+        self.table.timeline.pending().filter(|instant| wanted(instant.action)).cloned().collect()
+    }
+
+    /// No write may be running.
+    pub fn roll_back_failed_writes(&mut self) -> Result<()> {
+        let is_failed_write = |action: Action| action.is_commit() && action != Action::Compaction;
+        if self.pending(|action| is_failed_write(action) || action == Action::Rollback).is_empty() {
+            return Ok(());
+        }
+        self.reload()?;
+        for rollback in self.pending(|action| action == Action::Rollback) {
+            self.finish_rollback(&rollback)?;
+        }
+        for failed in self.pending(is_failed_write).iter().rev() {
+            let request = |(partition_path, files_to_be_deleted)| RollbackRequest {
+                partition_path,
+                file_id: Some(String::new()),
+                latest_base_instant: Some(String::new()),
+                files_to_be_deleted,
+                log_blocks_to_be_deleted: Some(HashMap::new()),
+            };
+            let plan = RollbackPlan {
+                instant_to_rollback: Some(failed.into()),
+                rollback_requests: Some(self.uncommitted_paths(failed.requested).into_iter().map(request).collect()),
+                version: Some(1),
+            };
+            let rollback = self.request(Action::Rollback, &encode(&plan)?)?;
+            self.finish_rollback(&rollback)?;
+            log::info!("{}: rolled back the unfinished {} {}", self.table.config.name, failed.action.name(), failed.requested);
+        }
+        Ok(())
+    }
+
+    fn finish_rollback(&mut self, rollback: &Instant) -> Result<()> {
+        let plan: RollbackPlan = self.table.read_plan(rollback)?;
+        let target = plan.instant_to_rollback.unwrap_or_default();
+        let time = InstantTime::parse(&target.commit_time)
+            .ok_or_else(|| Error::damaged(self.storage().full_path(&self.table.timeline.path(rollback)), "it names no instant"))?;
+        let rollback = self.start(rollback)?;
+        let done = self.undo(time, target, rollback.requested)?;
+        self.complete(&rollback, &encode(&done)?).map(drop)
+    }
+
+    /// Removes everything of an instant that is not completed.
+    pub(super) fn undo(&mut self, time: InstantTime, target: InstantInfo, started: InstantTime) -> Result<RollbackMetadata> {
+        let mut done = RollbackMetadata {
+            start_rollback_time: started.to_string(),
+            commits_rollback: vec![time.to_string()],
+            version: Some(1),
+            instants_rollback: vec![target],
+            ..RollbackMetadata::default()
+        };
+        let Some(pending) = self.table.timeline.get(time).filter(|instant| instant.completed().is_none()).cloned() else {
+            return Ok(done);
+        };
+        for (partition_path, success_delete_files) in self.uncommitted_paths(time) {
+            done.total_files_deleted += success_delete_files.len() as i32;
+            let partition = RollbackPartitionMetadata { partition_path, success_delete_files, failed_delete_files: Vec::new() };
+            done.partition_metadata.insert(partition.partition_path.clone(), partition);
+        }
+        self.uncommitted_files(time).try_for_each(|(_, file)| self.storage().delete(&file.path))?;
+        std::sync::Arc::make_mut(&mut self.view).uncommitted.retain(|(_, file)| file.instant != time);
+        tombstones::delete_instant(self.storage(), time)?;
+        self.storage().delete_folder(&format!("{MARKERS}/{time}"))?;
+        self.remove_pending(&pending)?;
+        Ok(done)
+    }
+
+    fn uncommitted_files(&self, time: InstantTime) -> impl Iterator<Item = (&str, &DataFile)> {
+        self.view.uncommitted.iter().filter(move |(_, file)| file.instant == time).map(|(id, file)| (&*id.partition, file))
+    }
+
+    fn uncommitted_paths(&self, time: InstantTime) -> BTreeMap<String, Vec<String>> {
+        let mut paths: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (partition, file) in self.uncommitted_files(time) {
+            paths.entry(partition.to_owned()).or_default().push(self.storage().full_path(&file.path));
+        }
+        paths
+    }
+}

@@ -1,0 +1,97 @@
+//! Snapshots: which slices to read while a writer, a compactor and a cleaner may be at work.
+
+use std::sync::Arc;
+use std::sync::mpsc::sync_channel;
+
+use arrow::datatypes::SchemaRef;
+use parking_lot::Mutex;
+
+use super::merge::{RowGroupFilter, SliceReader};
+use super::schema::TableSchema;
+use super::table::Table;
+use super::time::InstantTime;
+use super::timeline::Action;
+use super::view::FileView;
+use super::{Batches, Stream};
+use crate::error::{Error, Result};
+
+/// Says whether a partition, or a folder above some, may hold a wanted row.
+pub type PartitionFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// What a scan may skip. Rows that are not wanted can still come through.
+#[derive(Clone, Default)]
+pub struct Pruning {
+    pub partitions: Option<PartitionFilter>,
+    pub row_groups: Option<RowGroupFilter>,
+}
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub table: Arc<Table>,
+    pub schema: TableSchema,
+    /// A requested time, inclusive. `None` is the latest state.
+    as_of: Option<InstantTime>,
+    /// Base files only.
+    pub read_optimized: bool,
+}
+
+impl Snapshot {
+    pub fn new(table: Arc<Table>, as_of: Option<InstantTime>) -> Result<Self> {
+        Ok(Self { schema: table.schema_as_of(as_of.unwrap_or(InstantTime::MAX))?, table, as_of, read_optimized: false })
+    }
+
+    /// One stream for each file slice.
+    pub fn scan(&self, output: SchemaRef, pruning: &Pruning) -> Result<Vec<Batches>> {
+        let wanted = |path: &str| pruning.partitions.as_ref().is_none_or(|wanted| wanted(path));
+        // Without URL-encoding a folder may be only part of a value, so nothing is ruled out while listing.
+        let whole_values = self.table.config.key_generator().encodes_paths();
+        let mut table = self.table.clone();
+        let view = retained_view(&mut table, self.as_of, &|folder| !whole_values || wanted(folder))?;
+        let as_of = self.as_of.unwrap_or(InstantTime::MAX);
+        let reader = SliceReader::new(table, &self.schema, output)?.as_of(as_of).with_row_groups(pruning.row_groups.clone());
+        let slices = view.slices(as_of).filter(|slice| wanted(&slice.group.partition)).map(|mut slice| {
+            if self.read_optimized {
+                slice.logs.clear();
+            }
+            reader.read(slice)
+        });
+        Ok(slices.collect())
+    }
+}
+
+/// Lists files, and makes sure that the cleaner has taken none of the snapshot at `as_of`: a listing alone
+/// would just miss them. `table` moves on to a newer timeline if the listing has to be repeated.
+pub fn retained_view(table: &mut Arc<Table>, as_of: Option<InstantTime>, wanted: &dyn Fn(&str) -> bool) -> Result<FileView> {
+    let last_clean = |table: &Table| table.timeline.instants().rfind(|i| i.action == Action::Clean).map(|i| i.requested);
+    loop {
+        let view = FileView::load_where(table, wanted)?;
+        let later = Table::open(&table.storage)?;
+        if let Some(as_of) = as_of {
+            later.check_retained(as_of)?;
+        }
+        // A new clean may have taken the inputs of a compaction that `table` does not know has completed.
+        let newest = table.timeline.commits().next_back().map(|commit| commit.requested);
+        let was_settled = || table.timeline.pending().all(|instant| instant.action != Action::Compaction);
+        if last_clean(&later) <= last_clean(table) || (was_settled() && Some(later.clean_horizon()?) <= newest) {
+            return Ok(view);
+        }
+        *table = Arc::new(later);
+    }
+}
+
+/// Reads streams on up to one thread for each core, a few items ahead of the caller, in no set order.
+pub fn in_parallel<T: Send + 'static>(streams: Vec<Stream<T>>) -> Stream<T> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(streams.len());
+    if threads <= 1 {
+        return Box::new(streams.into_iter().flatten());
+    }
+    let queue = Arc::new(Mutex::new(streams.into_iter()));
+    let (sender, receiver) = sync_channel(2 * threads);
+    let spawn = |_| {
+        let (queue, sender) = (queue.clone(), sender.clone());
+        std::thread::spawn(move || std::iter::from_fn(|| queue.lock().next()).flatten().try_for_each(|item| sender.send(item).ok()))
+    };
+    let handles: Vec<_> = (0..threads).map(spawn).collect();
+    let panics = handles.into_iter().filter_map(|handle| handle.join().err().map(|_| Err(Error::internal("a reader panicked"))));
+    Box::new(receiver.into_iter().chain(panics))
+}

@@ -1,0 +1,131 @@
+//! A table's schema in its three forms: Avro in commits and log headers, Parquet in files, Arrow in memory.
+
+mod avro;
+mod conform;
+mod evolve;
+mod physical;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+use parquet::schema::types::SchemaDescriptor;
+
+pub use self::avro::is_avro_name;
+pub use self::conform::{conform, conform_array};
+pub use self::evolve::{evolve, type_name};
+use crate::error::{Error, Result};
+
+pub const COMMIT_TIME: &str = "_hoodie_commit_time";
+pub const COMMIT_SEQNO: &str = "_hoodie_commit_seqno";
+pub const RECORD_KEY: &str = "_hoodie_record_key";
+pub const PARTITION_PATH: &str = "_hoodie_partition_path";
+pub const FILE_NAME: &str = "_hoodie_file_name";
+pub const META_COLUMNS: [&str; 5] = [COMMIT_TIME, COMMIT_SEQNO, RECORD_KEY, PARTITION_PATH, FILE_NAME];
+/// Flink's sixth meta column, in changelog mode.
+pub const OPERATION: &str = "_hoodie_operation";
+pub const IS_DELETED: &str = "_hoodie_is_deleted";
+
+pub const UTC: &str = "UTC";
+
+/// Every column is nullable, and nested fields have the names that [`list_of`] and [`map_of`] give them.
+#[derive(Clone, Debug)]
+pub struct TableSchema(Arc<Forms>);
+
+#[derive(Debug)]
+struct Forms {
+    columns: SchemaRef,
+    stored: SchemaRef,
+    avro: String,
+    stored_avro: String,
+    record_name: String,
+}
+
+impl TableSchema {
+    pub fn new(table_name: &str, columns: &Fields) -> Result<Self> {
+        let name = avro::sanitize(table_name);
+        Self::named(format!("hoodie.{name}.{name}_record"), columns).map_err(Error::Internal)
+    }
+
+    /// The error completes "a schema with …".
+    pub fn parse(avro: &str) -> Result<Self, String> {
+        let (record_name, fields) = avro::parse(avro)?;
+        let is_meta = |name: &str| META_COLUMNS.contains(&name) || name == OPERATION;
+        Self::named(record_name, &fields.iter().filter(|field| !is_meta(field.name())).cloned().collect())
+    }
+
+    /// The same record with other columns.
+    pub fn with_columns(&self, columns: &Fields) -> Result<Self> {
+        Self::named(self.0.record_name.clone(), columns).map_err(Error::Internal)
+    }
+
+    fn named(record_name: String, columns: &Fields) -> Result<Self, String> {
+        let stored: Fields = META_COLUMNS.map(text_field).into_iter().chain(columns.iter().cloned()).collect();
+        Ok(Self(Arc::new(Forms {
+            avro: avro::render(&record_name, columns)?,
+            stored_avro: avro::render(&record_name, &stored)?,
+            columns: Arc::new(Schema::new(columns.clone())),
+            stored: Arc::new(Schema::new(stored)),
+            record_name,
+        })))
+    }
+
+    /// Without the meta columns.
+    pub fn columns(&self) -> &SchemaRef {
+        &self.0.columns
+    }
+
+    /// The meta columns, then the others.
+    pub fn stored(&self) -> &SchemaRef {
+        &self.0.stored
+    }
+
+    pub fn avro(&self) -> &str {
+        &self.0.avro
+    }
+
+    pub fn stored_avro(&self) -> &str {
+        &self.0.stored_avro
+    }
+
+    pub fn parquet(&self) -> Result<SchemaDescriptor> {
+        physical::descriptor(&self.0.record_name, self.stored().fields())
+    }
+
+    /// The named columns, meta columns too, in the order given.
+    pub fn select<S: AsRef<str>>(&self, names: impl IntoIterator<Item = S>) -> Result<SchemaRef> {
+        let indices = names.into_iter().map(|name| self.stored().index_of(name.as_ref()));
+        Ok(Arc::new(self.stored().project(&indices.collect::<Result<Vec<_>, _>>()?)?))
+    }
+}
+
+/// `schema` followed by those of `more` that it lacks.
+pub fn extended(schema: &Schema, more: &Fields) -> SchemaRef {
+    let missing = more.iter().filter(|field| schema.column_with_name(field.name()).is_none());
+    Arc::new(Schema::new(schema.fields().iter().chain(missing).cloned().collect::<Fields>()))
+}
+
+pub fn text_field(name: &str) -> FieldRef {
+    Arc::new(Field::new(name, DataType::Utf8, true))
+}
+
+pub fn list_of(element: Field) -> DataType {
+    DataType::List(Arc::new(element.with_name("element").with_nullable(true)))
+}
+
+pub fn map_of(value: Field) -> DataType {
+    let pair = vec![Field::new("key", DataType::Utf8, false), value.with_name("value").with_nullable(true)];
+    DataType::Map(Arc::new(Field::new("key_value", DataType::Struct(pair.into()), false)), false)
+}
+
+/// The value field of a map's entries.
+pub fn map_value(entries: &Field) -> &Field {
+    match entries.data_type() {
+        DataType::Struct(pair) if pair.len() == 2 => &pair[1],
+        _ => entries,
+    }
+}
+
+/// The fewest bytes that hold every decimal of this precision.
+fn decimal_bytes(precision: u8) -> i32 {
+    (1..16).find(|bytes| 1u128 << (8 * bytes - 1) >= 10u128.pow(precision.into())).unwrap_or(16)
+}

@@ -1,0 +1,120 @@
+//! A table as one listing of its timeline shows it.
+
+use serde::de::DeserializeOwned;
+
+use super::config::TableConfig;
+use super::history::History;
+use super::metadata::{self, CleanerPlan, CommitMetadata};
+use super::schema::TableSchema;
+use super::time::InstantTime;
+use super::timeline::{Action, Instant, State, Timeline};
+use crate::error::{Error, Result};
+use crate::storage::Storage;
+
+#[derive(Clone)]
+pub struct Table {
+    pub storage: Storage,
+    pub config: TableConfig,
+    pub timeline: Timeline,
+}
+
+impl Table {
+    pub fn open(storage: &Storage) -> Result<Self> {
+        Self::open_if_exists(storage)?.ok_or_else(|| {
+            Error::Refused(format!("{} is not a Hudi table: it has no .hoodie/hoodie.properties", storage.root()))
+        })
+    }
+
+    pub fn open_if_exists(storage: &Storage) -> Result<Option<Self>> {
+        let Some(config) = TableConfig::load(storage)? else { return Ok(None) };
+        let timeline = Timeline::load(storage, &config.timeline_folder(), config.is_merge_on_read())?;
+        Ok(Some(Self { storage: storage.clone(), config, timeline }))
+    }
+
+    /// The body of an instant's furthest file, also if it has been archived since the listing.
+    pub fn read<T: DeserializeOwned + Default>(&self, instant: &Instant) -> Result<T> {
+        let path = self.timeline.path(instant);
+        let bytes = match self.storage.get(&path) {
+            Err(error) if error.is_not_found() => History::load(self)?.body(instant)?.ok_or(error)?,
+            other => other?,
+        };
+        metadata::decode(&self.storage.full_path(&path), &bytes)
+    }
+
+    pub fn read_plan<T: DeserializeOwned + Default>(&self, instant: &Instant) -> Result<T> {
+        self.read(&instant.in_state(State::Requested))
+    }
+
+    /// The first answer that `pick` gives, asking about each completed instant from the newest back,
+    /// the archived ones included.
+    pub fn find_latest<T>(&self, mut pick: impl FnMut(&Instant) -> Result<Option<T>>) -> Result<Option<T>> {
+        let mut first_answer = |instants: Vec<Instant>| {
+            instants.iter().rev().filter(|i| i.completed().is_some()).find_map(|i| pick(i).transpose()).transpose()
+        };
+        match first_answer(self.timeline.instants().cloned().collect())? {
+            None => first_answer(History::load(self)?.instants_from(InstantTime::MIN)?),
+            found => Ok(found),
+        }
+    }
+
+    pub fn schema(&self) -> Result<TableSchema> {
+        self.schema_as_of(InstantTime::MAX)
+    }
+
+    pub fn schema_as_of(&self, as_of: InstantTime) -> Result<TableSchema> {
+        // A compaction may hold the schema from before a write that it overlapped.
+        let committed = self.find_latest(|instant| {
+            if !instant.action.is_write() || instant.requested > as_of {
+                return Ok(None);
+            }
+            let commit: CommitMetadata = self.read(instant)?;
+            if commit.extra("latest_schema").is_some() {
+                return Err(self.refusal("uses schema-on-read (hoodie.schema.on.read.enable), which lakerace cannot read"));
+            }
+            Ok(commit.extra("schema").filter(|avro| avro.starts_with('{')).map(str::to_owned))
+        })?;
+        match committed.as_deref().or(self.config.create_schema()) {
+            Some(avro) => TableSchema::parse(avro).map_err(|why| self.refusal(format!("has a schema with {why}"))),
+            None if self.timeline.commits().next().is_none() => TableSchema::new(&self.config.name, &Default::default()),
+            None => Err(self.refusal("states its schema neither in a commit nor in its properties")),
+        }
+    }
+
+    /// Snapshots before this time may have lost files to the cleaner.
+    pub fn clean_horizon(&self) -> Result<InstantTime> {
+        let horizon = |instant: &Instant| {
+            if instant.action != Action::Clean {
+                return Ok(None);
+            }
+            let plan: CleanerPlan = self.read_plan(instant)?;
+            // A policy that counts file versions names no horizon, so only its own time is safe.
+            let stated = plan.earliest_instant_to_retain.and_then(|earliest| InstantTime::parse(&earliest.timestamp));
+            Ok(stated.or(InstantTime::parse(&plan.last_completed_commit_timestamp)).or(Some(instant.requested)))
+        };
+        let pending = self.timeline.pending().rev().find_map(|instant| horizon(instant).transpose()).transpose()?;
+        Ok(pending.max(self.find_latest(horizon)?).unwrap_or(InstantTime::MIN))
+    }
+
+    /// Fails unless every file of the snapshot at `as_of` is still there.
+    pub fn check_retained(&self, as_of: InstantTime) -> Result<()> {
+        let shown = self.timeline.writes().rfind(|write| write.requested <= as_of).map(|write| write.requested);
+        let is_saved = |at| Some(at) >= shown && at <= as_of && shown.is_some();
+        if self.timeline.commits().all(|commit| commit.requested <= as_of)
+            || self.timeline.savepoints().any(|savepoint| is_saved(savepoint.requested))
+        {
+            return Ok(());
+        }
+        match self.clean_horizon()? {
+            horizon if as_of < horizon => Err(self.refusal(format!(
+                "has been cleaned up to {horizon}, so its state at {as_of} is gone; use a later time, \
+                 and a savepoint or a longer `cleaning` to keep more"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// An error that says `<table> <what>`.
+    pub fn refusal(&self, what: impl std::fmt::Display) -> Error {
+        Error::Refused(format!("{} {what}", self.storage.root()))
+    }
+}

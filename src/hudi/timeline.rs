@@ -1,0 +1,236 @@
+//! The active timeline: which actions happened, as told by the names of its files.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::time::InstantTime;
+use crate::error::Result;
+use crate::storage::Storage;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Commit,
+    DeltaCommit,
+    ReplaceCommit,
+    Compaction,
+    LogCompaction,
+    Clustering,
+    Clean,
+    Rollback,
+    Savepoint,
+    Restore,
+    Indexing,
+}
+
+const ACTIONS: [(Action, &str); 11] = [
+    (Action::Commit, "commit"),
+    (Action::DeltaCommit, "deltacommit"),
+    (Action::ReplaceCommit, "replacecommit"),
+    (Action::Compaction, "compaction"),
+    (Action::LogCompaction, "logcompaction"),
+    (Action::Clustering, "clustering"),
+    (Action::Clean, "clean"),
+    (Action::Rollback, "rollback"),
+    (Action::Savepoint, "savepoint"),
+    (Action::Restore, "restore"),
+    (Action::Indexing, "indexing"),
+];
+
+impl Action {
+    pub fn parse(name: &str) -> Option<Self> {
+        ACTIONS.iter().find(|(_, known)| *known == name).map(|(action, _)| *action)
+    }
+
+    pub fn name(self) -> &'static str {
+        ACTIONS[self as usize].1
+    }
+
+    /// The action that names the completed file.
+    pub fn when_completed(self) -> Self {
+        match self {
+            Self::Compaction => Self::Commit,
+            Self::LogCompaction => Self::DeltaCommit,
+            Self::Clustering => Self::ReplaceCommit,
+            other => other,
+        }
+    }
+
+    /// Writes data files.
+    pub fn is_commit(self) -> bool {
+        matches!(self.when_completed(), Self::Commit | Self::DeltaCommit | Self::ReplaceCommit)
+    }
+
+    /// May change rows, as opposed to rearranging them.
+    pub fn is_write(self) -> bool {
+        matches!(self, Self::Commit | Self::DeltaCommit | Self::ReplaceCommit)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    Requested,
+    Inflight,
+    /// With the completion time. Version 6 has none, and its requested time stands in.
+    Completed(InstantTime),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Instant {
+    pub requested: InstantTime,
+    pub action: Action,
+    pub state: State,
+    /// The name of the furthest file.
+    file: String,
+}
+
+impl Instant {
+    pub fn new(requested: InstantTime, action: Action, state: State) -> Self {
+        let file = match (state, action) {
+            (State::Requested, _) => format!("{requested}.{}.requested", action.name()),
+            (State::Inflight, Action::Commit) => format!("{requested}.inflight"),
+            (State::Inflight, _) => format!("{requested}.{}.inflight", action.name()),
+            (State::Completed(at), _) => format!("{requested}_{at}.{}", action.when_completed().name()),
+        };
+        Self { requested, action, state, file }
+    }
+
+    fn parse(file: &str) -> Option<Self> {
+        let (times, rest) = file.split_once('.')?;
+        let (requested, completed) = times.split_once('_').unwrap_or((times, times));
+        let (action, state) = match rest.split_once('.') {
+            None if rest == "inflight" => ("commit", State::Inflight),
+            None => (rest, State::Completed(InstantTime::parse(completed)?)),
+            Some((action, "requested")) => (action, State::Requested),
+            Some((action, "inflight")) => (action, State::Inflight),
+            Some(_) => return None,
+        };
+        Some(Self { requested: InstantTime::parse(requested)?, action: Action::parse(action)?, state, file: file.into() })
+    }
+
+    pub fn completed(&self) -> Option<InstantTime> {
+        match self.state {
+            State::Completed(at) => Some(at),
+            _ => None,
+        }
+    }
+
+    pub fn in_state(&self, state: State) -> Self {
+        Self::new(self.requested, self.action, state)
+    }
+
+    /// A savepoint shares its time with the commit it saves.
+    fn key(&self) -> (InstantTime, bool) {
+        (self.requested, self.action == Action::Savepoint)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Timeline {
+    folder: String,
+    instants: BTreeMap<(InstantTime, bool), Instant>,
+}
+
+impl Timeline {
+    pub fn load(storage: &Storage, folder: &str, merge_on_read: bool) -> Result<Self> {
+        // A listing is no snapshot: one that overlaps a change can miss a file older than one it
+        // shows. Once a second listing agrees up to the first one's newest file, that part is sure.
+        let list = || Ok(storage.list(folder)?.into_iter().filter_map(|entry| Instant::parse(&entry.name)).collect());
+        let names = |files: &[Instant]| files.iter().map(|file| file.file.clone()).collect::<BTreeSet<_>>();
+        let time_of = |file: &Instant| file.completed().unwrap_or(file.requested);
+        let mut files: Vec<Instant> = list()?;
+        loop {
+            let again: Result<Vec<Instant>> = list();
+            let again = again?;
+            let newest = files.iter().map(time_of).max();
+            let overlap: Vec<_> = again.iter().filter(|file| Some(time_of(file)) <= newest).cloned().collect();
+            if names(&overlap) == names(&files) {
+                break;
+            }
+            files = again;
+        }
+
+        let mut timeline = Self { folder: folder.to_owned(), instants: BTreeMap::new() };
+        files.sort_by_key(|file| file.state);
+        for mut file in files {
+            if let Some(earlier) = timeline.instants.get(&file.key()) {
+                file.action = earlier.action;
+            } else if merge_on_read && file.action == Action::Commit && file.completed().is_some() {
+                file.action = Action::Compaction;
+            }
+            timeline.insert(file);
+        }
+        Ok(timeline)
+    }
+
+    pub fn path(&self, instant: &Instant) -> String {
+        format!("{}/{}", self.folder, instant.file)
+    }
+
+    /// Oldest first.
+    pub fn instants(&self) -> impl DoubleEndedIterator<Item = &Instant> {
+        self.instants.values()
+    }
+
+    pub fn get(&self, requested: InstantTime) -> Option<&Instant> {
+        self.instants.get(&(requested, false))
+    }
+
+    pub fn insert(&mut self, instant: Instant) {
+        self.instants.insert(instant.key(), instant);
+    }
+
+    pub fn remove(&mut self, instant: &Instant) {
+        self.instants.remove(&instant.key());
+    }
+
+    pub fn pending(&self) -> impl DoubleEndedIterator<Item = &Instant> {
+        self.instants().filter(|instant| instant.completed().is_none())
+    }
+
+    /// Completed instants that wrote data files, compactions included.
+    pub fn commits(&self) -> impl DoubleEndedIterator<Item = &Instant> {
+        self.instants().filter(|instant| instant.action.is_commit() && instant.completed().is_some())
+    }
+
+    /// Completed instants that may have changed rows.
+    pub fn writes(&self) -> impl DoubleEndedIterator<Item = &Instant> {
+        self.commits().filter(|instant| instant.action.is_write())
+    }
+
+    pub fn savepoints(&self) -> impl Iterator<Item = &Instant> {
+        self.instants().filter(|instant| instant.action == Action::Savepoint)
+    }
+
+    /// Whether the time lies before every active commit. Hudi takes such files for committed.
+    pub fn is_archived(&self, time: InstantTime) -> bool {
+        self.instants().find(|instant| instant.action.is_commit()).is_some_and(|first| time < first.requested)
+    }
+
+    pub fn is_committed(&self, time: InstantTime) -> bool {
+        self.get(time).map_or_else(|| self.is_archived(time), |instant| instant.completed().is_some())
+    }
+
+    /// The greatest requested or completion time.
+    pub fn newest_time(&self) -> InstantTime {
+        let times = self.instants().map(|instant| instant.completed().unwrap_or(instant.requested).max(instant.requested));
+        times.max().unwrap_or(InstantTime::MIN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_file_name_reads_back_as_its_instant() {
+        let time = InstantTime::parse("20260101000000000").unwrap();
+        for (action, name) in ACTIONS {
+            assert_eq!(action.name(), name);
+            for state in [State::Requested, State::Inflight, State::Completed(time.next())] {
+                let parsed = Instant::parse(&Instant::new(time, action, state).file).unwrap();
+                let named = if parsed.completed().is_some() { action.when_completed() } else { action };
+                assert_eq!((parsed.requested, parsed.action, parsed.state), (time, named, state));
+            }
+        }
+        assert_eq!(Instant::parse(".20260101000000000.commit.crc"), None);
+    }
+}

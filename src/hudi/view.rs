@@ -1,0 +1,224 @@
+//! The file view: committed files by file group, and the slice that each group shows at a time.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::file_name::FileName;
+use super::history::History;
+use super::metadata::{CommitMetadata, WriteStat};
+use super::table::Table;
+use super::time::InstantTime;
+use super::timeline::{Action, Instant};
+use crate::error::Result;
+use crate::storage::{Entry, join};
+
+pub const PARTITION_METADATA: &str = ".hoodie_partition_metadata";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId {
+    pub partition: Arc<str>,
+    pub file_id: Arc<str>,
+}
+
+impl GroupId {
+    pub fn new(partition: &str, file_id: &str) -> Self {
+        Self { partition: partition.into(), file_id: file_id.into() }
+    }
+
+    pub fn of(stat: &WriteStat) -> Self {
+        Self::new(stat.partition(), stat.file_id.as_deref().unwrap_or_default())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DataFile {
+    /// Relative to the table.
+    pub path: Arc<str>,
+    pub size: u64,
+    /// The instant in the name.
+    pub instant: InstantTime,
+    /// A log belongs to the newest base file that is no later than this.
+    pub placed_at: InstantTime,
+}
+
+impl DataFile {
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+/// Both lists are in read order.
+#[derive(Clone, Debug, Default)]
+pub struct FileGroup {
+    pub bases: Vec<DataFile>,
+    pub logs: Vec<DataFile>,
+    pub replaced_at: Option<InstantTime>,
+}
+
+/// What a reader merges. While a compaction is pending, that is the old base with old and new logs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileSlice {
+    pub group: GroupId,
+    pub base: Option<DataFile>,
+    pub logs: Vec<DataFile>,
+}
+
+impl FileSlice {
+    pub fn empty(group: GroupId) -> Self {
+        Self { group, base: None, logs: Vec::new() }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &DataFile> {
+        self.base.iter().chain(&self.logs)
+    }
+
+    pub fn base_instant(&self) -> Option<InstantTime> {
+        self.files().next().map(|file| file.instant)
+    }
+
+    pub fn base_bytes(&self) -> u64 {
+        self.base.as_ref().map_or(0, |base| base.size)
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.logs.iter().map(|log| log.size).sum()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FileView {
+    groups: BTreeMap<GroupId, Arc<FileGroup>>,
+    /// Files of instants that had not completed when the table was listed.
+    pub uncommitted: Vec<(GroupId, DataFile)>,
+}
+
+impl FileView {
+    pub fn load(table: &Table) -> Result<Self> {
+        Self::load_where(table, &|_| true)
+    }
+
+    /// Lists the folders that `wanted` accepts. It is asked about a partition's parent folders too.
+    pub fn load_where(table: &Table, wanted: &dyn Fn(&str) -> bool) -> Result<Self> {
+        let mut view = Self::default();
+        let mut folders = vec![String::new()];
+        while let Some(folder) = folders.pop() {
+            let entries = table.storage.list(&folder)?;
+            if entries.iter().any(|entry| entry.name.starts_with(PARTITION_METADATA)) {
+                view.add_listing(table, &folder, &entries);
+            }
+            let inner = entries.iter().filter(|entry| entry.is_folder && entry.name != ".hoodie");
+            folders.extend(inner.map(|entry| join(&folder, &entry.name)).filter(|path| wanted(path)));
+        }
+        view.place_archived_logs(table)?;
+        for instant in table.timeline.commits().filter(|i| i.action.when_completed() == Action::ReplaceCommit) {
+            for (partition, file_id) in table.read::<CommitMetadata>(instant)?.replaced() {
+                if let Some(group) = view.groups.get_mut(&GroupId::new(partition, file_id)) {
+                    Arc::make_mut(group).replaced_at.get_or_insert(instant.requested);
+                }
+            }
+        }
+        Ok(view)
+    }
+
+    fn add_listing(&mut self, table: &Table, partition: &str, entries: &[Entry]) {
+        let mut files: Vec<_> = entries.iter().filter_map(|entry| Some((FileName::parse(&entry.name)?, entry))).collect();
+        files.sort_by_key(|(name, _)| (name.instant, name.log_version, name.write_token));
+        for (name, entry) in files {
+            let id = GroupId::new(partition, name.file_id);
+            let path = join(partition, &entry.name).into();
+            let mut file = DataFile { path, size: entry.size, instant: name.instant, placed_at: name.instant };
+            let instant = table.timeline.get(name.instant);
+            let is_log = name.log_version.is_some();
+            // A version 6 log is named after its slice, which a pending compaction may have opened.
+            let named_after_plan =
+                is_log && table.config.version == 6 && instant.is_some_and(|i| i.action == Action::Compaction);
+            if !named_after_plan && !table.timeline.is_committed(name.instant) {
+                self.uncommitted.push((id, file));
+                continue;
+            }
+            if is_log {
+                file.placed_at = instant.and_then(Instant::completed).unwrap_or(name.instant);
+            }
+            self.add(id, file, is_log);
+        }
+    }
+
+    fn add(&mut self, id: GroupId, file: DataFile, is_log: bool) {
+        let group = Arc::make_mut(self.groups.entry(id).or_default());
+        if is_log {
+            group.logs.push(file);
+        } else {
+            group.bases.retain(|base| base.instant != file.instant);
+            group.bases.insert(group.bases.partition_point(|base| base.instant < file.instant), file);
+        }
+    }
+
+    /// A log that started before a base file and completed after it belongs to that base file.
+    fn place_archived_logs(&mut self, table: &Table) -> Result<()> {
+        let in_doubt = |group: &FileGroup, log: &DataFile| {
+            table.timeline.is_archived(log.instant) && group.bases.last().is_some_and(|base| base.instant > log.instant)
+        };
+        let doubtful = self.groups.values().flat_map(|group| group.logs.iter().filter(|log| in_doubt(group, log)));
+        let Some(oldest) = doubtful.map(|log| log.instant).min().filter(|_| table.config.version > 6) else {
+            return Ok(());
+        };
+        let archived = History::load(table)?.instants_from(oldest)?;
+        let completed: HashMap<_, _> = archived.iter().filter_map(|i| Some((i.requested, i.completed()?))).collect();
+        for log in self.groups.values_mut().flat_map(|group| &mut Arc::make_mut(group).logs) {
+            log.placed_at = completed.get(&log.instant).copied().unwrap_or(log.placed_at);
+        }
+        Ok(())
+    }
+
+    /// Adds the files of a commit of ours. Each group's logs come in the order they were written.
+    pub fn add_commit(&mut self, completed: InstantTime, commit: &CommitMetadata) {
+        for stat in commit.stats() {
+            if let Some(name) = FileName::parse(stat.file_name()) {
+                let is_log = name.log_version.is_some();
+                let placed_at = if is_log { completed } else { name.instant };
+                let path = join(stat.partition(), stat.file_name()).into();
+                self.add(GroupId::of(stat), DataFile { path, size: stat.size(), instant: name.instant, placed_at }, is_log);
+            }
+        }
+    }
+
+    pub fn remove_file(&mut self, partition: &str, name: &str) {
+        let Some(id) = FileName::parse(name).map(|parsed| GroupId::new(partition, parsed.file_id)) else { return };
+        if let Some(group) = self.groups.get_mut(&id).map(Arc::make_mut) {
+            group.bases.retain(|file| file.name() != name);
+            group.logs.retain(|file| file.name() != name);
+            if group.bases.is_empty() && group.logs.is_empty() {
+                self.groups.remove(&id);
+            }
+        }
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = (&GroupId, &FileGroup)> {
+        self.groups.iter().map(|(id, group)| (id, &**group))
+    }
+
+    pub fn group(&self, id: &GroupId) -> Option<&FileGroup> {
+        self.groups.get(id).map(Arc::as_ref)
+    }
+
+    pub fn has_partition(&self, partition: &str) -> bool {
+        self.groups.range(GroupId::new(partition, "")..).next().is_some_and(|(id, _)| &*id.partition == partition)
+    }
+
+    /// The group as the instants requested up to `as_of` left it.
+    pub fn slice(&self, id: &GroupId, as_of: InstantTime) -> Option<FileSlice> {
+        let group = self.groups.get(id).filter(|group| group.replaced_at.is_none_or(|at| at > as_of))?;
+        let base = group.bases.iter().rfind(|base| base.instant <= as_of).cloned();
+        let start = base.as_ref().map_or(InstantTime::MIN, |base| base.instant);
+        let logs = group.logs.iter().filter(|log| log.placed_at >= start && log.instant <= as_of).cloned().collect();
+        Some(FileSlice { group: id.clone(), base, logs }).filter(|slice| slice.base_instant().is_some())
+    }
+
+    pub fn slices(&self, as_of: InstantTime) -> impl Iterator<Item = FileSlice> {
+        self.groups.keys().filter_map(move |id| self.slice(id, as_of))
+    }
+
+    pub fn latest_slices(&self) -> impl Iterator<Item = FileSlice> {
+        self.slices(InstantTime::MAX)
+    }
+}

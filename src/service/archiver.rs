@@ -1,0 +1,41 @@
+//! Archiving: moves the oldest instants out of the active timeline.
+//!
+//! Invariant: what moves is an unbroken oldest run of completed instants, because readers take
+//! everything before the active timeline for committed.
+
+use crate::error::Result;
+use crate::hudi::history::History;
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::hudi::timeline::{Instant, State, Timeline};
+use crate::hudi::view::FileView;
+
+/// How many commits the active timeline has beyond those it must keep, at least and in each run.
+const SLACK: usize = 10;
+
+/// `needed` is how many commits other services count. Nothing from `spared_from` on moves.
+pub fn due_instants(timeline: &Timeline, view: &FileView, needed: usize, spared_from: Option<InstantTime>) -> Vec<Instant> {
+    let keep = needed.saturating_add(SLACK);
+    let Some(first_kept) = timeline.commits().nth_back(keep - 1) else { return Vec::new() };
+    let before_pending = timeline.pending().next().map(|pending| {
+        timeline.commits().rfind(|commit| commit.requested < pending.requested).map_or(InstantTime::MIN, |commit| commit.requested)
+    });
+    let bounds = [
+        Some(first_kept.requested),
+        before_pending,
+        timeline.writes().next_back().map(|write| write.requested),
+        timeline.savepoints().next().map(|savepoint| savepoint.requested),
+        // Without its replacecommit, a replaced group that is not cleaned yet would show again.
+        view.groups().filter_map(|(_, group)| group.replaced_at).min(),
+        spared_from,
+    ];
+    let end = bounds.into_iter().flatten().min().unwrap_or(InstantTime::MIN);
+    let due: Vec<_> = timeline.instants().take_while(|instant| instant.requested < end).cloned().collect();
+    if due.iter().filter(|instant| instant.action.is_commit()).count() > SLACK { due } else { Vec::new() }
+}
+
+pub fn archive(table: &Table, instants: &[Instant]) -> Result<()> {
+    History::load(table)?.append(table, instants)?;
+    let unfinished = instants.iter().flat_map(|instant| [State::Requested, State::Inflight].map(|state| instant.in_state(state)));
+    unfinished.chain(instants.iter().cloned()).try_for_each(|file| table.storage.delete(&table.timeline.path(&file)))
+}

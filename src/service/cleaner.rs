@@ -1,0 +1,102 @@
+//! Cleaning: deletes the file slices that no retained snapshot needs.
+//!
+//! Invariant: a group's latest slice stays, and with it the inputs of a pending compaction. So does
+//! every slice of a savepoint.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::error::{Error, Result};
+use crate::hudi::metadata::{ActionInstant, CleanFileInfo, CleanMetadata, CleanPartitionMetadata, CleanerPlan};
+use crate::hudi::progress::Retention;
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::hudi::timeline::Timeline;
+use crate::hudi::view::FileView;
+use crate::storage::join;
+
+const POLICY: &str = "KEEP_LATEST_COMMITS";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Keep {
+    History(Retention),
+    /// Not even what the last commit replaced, and whatever streaming readers need.
+    LatestOnly,
+}
+
+/// The oldest snapshot to keep. `None` keeps all.
+pub fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<InstantTime> {
+    let Keep::History(retention) = keep else {
+        return timeline.commits().next_back().map(|commit| commit.requested);
+    };
+    let by_count = timeline.commits().nth_back(retention.commits.saturating_sub(1))?.requested;
+    let horizon = if retention.duration.is_zero() { by_count } else { by_count.min(now.minus(retention.duration)) };
+    Some(timeline.commits().rfind(|commit| commit.requested <= horizon).map_or(horizon, |commit| commit.requested))
+}
+
+/// The paths to delete, by partition.
+pub fn obsolete_files(timeline: &Timeline, view: &FileView, keep: Keep, horizon: InstantTime) -> HashMap<String, Vec<String>> {
+    // The changes of the oldest retained write are told from the snapshot before it.
+    let is_write = timeline.get(horizon).is_none_or(|instant| instant.action.is_write());
+    let oldest = if is_write && matches!(keep, Keep::History(_)) { horizon.just_before() } else { horizon };
+    let mut obsolete: HashMap<String, Vec<String>> = HashMap::new();
+    for (id, group) in view.groups() {
+        let first_needed = match group.replaced_at {
+            Some(replaced) if replaced <= oldest => InstantTime::MAX,
+            _ => group.bases.iter().rfind(|base| base.instant <= oldest).map_or(InstantTime::MIN, |base| base.instant),
+        };
+        let mut older = group.bases.iter().chain(&group.logs).filter(|file| file.placed_at < first_needed).peekable();
+        if older.peek().is_none() {
+            continue;
+        }
+        let saved: Vec<_> = timeline.savepoints().filter_map(|savepoint| view.slice(id, savepoint.requested)).collect();
+        let saved: HashSet<_> = saved.iter().flat_map(|slice| slice.files()).map(|file| &file.path).collect();
+        for file in older.filter(|file| !saved.contains(&file.path)) {
+            obsolete.entry(id.partition.to_string()).or_default().push(file.path.to_string());
+        }
+    }
+    obsolete
+}
+
+pub fn plan(table: &Table, horizon: InstantTime, obsolete: HashMap<String, Vec<String>>) -> CleanerPlan {
+    let file = |path: String| CleanFileInfo { file_path: Some(table.storage.full_path(&path)), is_bootstrap_base_file: Some(false) };
+    let last = table.timeline.commits().next_back();
+    let action = table.timeline.get(horizon).or(last).map_or("commit", |instant| instant.action.when_completed().name());
+    CleanerPlan {
+        earliest_instant_to_retain: Some(ActionInstant { timestamp: horizon.into(), action: action.into(), state: "COMPLETED".into() }),
+        last_completed_commit_timestamp: last.map(|commit| commit.requested.into()).unwrap_or_default(),
+        policy: POLICY.into(),
+        files_to_be_deleted_per_partition: Some(HashMap::new()),
+        version: Some(2),
+        file_paths_to_be_deleted_per_partition: Some(obsolete.into_iter().map(|(partition, paths)| (partition, paths.into_iter().map(file).collect())).collect()),
+        partitions_to_be_deleted: Some(Vec::new()),
+    }
+}
+
+/// Takes only names from the plan, so that a table which was copied never deletes from its original.
+pub fn clean(table: &Table, time: InstantTime, plan: CleanerPlan) -> Result<CleanMetadata> {
+    let mut done = CleanMetadata {
+        start_clean_time: time.into(),
+        earliest_commit_to_retain: plan.earliest_instant_to_retain.map(|earliest| earliest.timestamp).unwrap_or_default(),
+        last_completed_commit_timestamp: plan.last_completed_commit_timestamp,
+        version: Some(2),
+        ..CleanMetadata::default()
+    };
+    for (partition, files) in plan.file_paths_to_be_deleted_per_partition.into_iter().flatten() {
+        if partition.starts_with('/') || partition.split('/').any(|folder| folder == "..") {
+            return Err(Error::damaged(format!("the plan of the clean {time} in {}", table.storage.root()), "it leads outside the table"));
+        }
+        let names: Vec<_> = files.iter().filter_map(|file| Some(file.file_path.as_ref()?.rsplit('/').next()?.to_owned())).collect();
+        names.iter().try_for_each(|name| table.storage.delete(&join(&partition, name)))?;
+        done.total_files_deleted += names.len() as i32;
+        let cleaned = CleanPartitionMetadata {
+            partition_path: partition.clone(),
+            policy: plan.policy.clone(),
+            delete_path_patterns: names.clone(),
+            success_delete_files: names,
+            failed_delete_files: Vec::new(),
+            is_partition_deleted: Some(false),
+        };
+        done.partition_metadata.insert(partition, cleaned);
+    }
+    Ok(done)
+}

@@ -1,0 +1,87 @@
+//! Compaction: merges a slice's logs into a new base file.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use crate::error::Result;
+use crate::hudi::data_writer::DataWriter;
+use crate::hudi::merge::SliceReader;
+use crate::hudi::metadata::{CompactionOperation, CompactionPlan, WriteStat};
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::hudi::timeline::{Action, Timeline};
+use crate::hudi::view::{FileSlice, FileView, GroupId};
+
+/// Logs below this size are cheap to merge on read, however small their base file is.
+const LOG_FLOOR_BYTES: u64 = 1 << 20;
+
+/// A slice is due when any of the triggers that are set says so.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CompactionPolicy {
+    /// Every slice with logs, after this many commits.
+    pub delta_commits: Option<usize>,
+    /// A slice whose oldest log has this age.
+    pub interval: Option<Duration>,
+    /// A slice whose logs have this share of its base file's size.
+    pub log_ratio: Option<f64>,
+}
+
+impl CompactionPolicy {
+    pub const USUAL: Self = Self { delta_commits: None, interval: Some(Duration::from_secs(600)), log_ratio: Some(0.5) };
+    pub const EVERYTHING: Self = Self { delta_commits: Some(0), interval: None, log_ratio: None };
+
+    pub fn due_slices(&self, timeline: &Timeline, view: &FileView, now: InstantTime) -> Vec<FileSlice> {
+        let commits = timeline.commits().rev().take_while(|commit| commit.action != Action::Compaction).count();
+        let is_due = |slice: &FileSlice| {
+            let Some(oldest) = slice.logs.first() else { return false };
+            let is_large = |ratio| slice.log_bytes() > LOG_FLOOR_BYTES.max((slice.base_bytes() as f64 * ratio) as u64);
+            self.delta_commits.is_some_and(|enough| commits >= enough)
+                || self.interval.is_some_and(|age| now.since(oldest.instant) >= age)
+                || self.log_ratio.is_some_and(is_large)
+        };
+        view.latest_slices().filter(is_due).collect()
+    }
+}
+
+pub fn plan(slices: &[FileSlice]) -> CompactionPlan {
+    let operation = |slice: &FileSlice| {
+        let (read, written) = (((slice.base_bytes() + slice.log_bytes()) >> 20) as f64, (slice.base_bytes() >> 20) as f64);
+        let metrics = [
+            ("TOTAL_LOG_FILES", slice.logs.len() as f64),
+            ("TOTAL_LOG_FILES_SIZE", slice.log_bytes() as f64),
+            ("TOTAL_IO_READ_MB", read),
+            ("TOTAL_IO_WRITE_MB", written),
+            ("TOTAL_IO_MB", read + written),
+        ];
+        CompactionOperation {
+            base_instant_time: slice.base_instant().map(String::from),
+            delta_file_paths: Some(slice.logs.iter().map(|log| log.name().to_owned()).collect()),
+            data_file_path: slice.base.as_ref().map(|base| base.name().to_owned()),
+            file_id: Some(slice.group.file_id.to_string()),
+            partition_path: Some(slice.group.partition.to_string()),
+            metrics: Some(metrics.into_iter().map(|(name, value)| (name.to_owned(), value)).collect::<HashMap<_, _>>()),
+        }
+    };
+    CompactionPlan { operations: Some(slices.iter().map(operation).collect()), version: Some(2) }
+}
+
+/// The slices of a stored plan. A file that is missing stops the compaction, which would make its loss final.
+pub fn planned_slices(table: &Table, view: &FileView, time: InstantTime, plan: CompactionPlan) -> Result<Vec<FileSlice>> {
+    let slice = |operation: CompactionOperation| {
+        let group = GroupId::new(&operation.partition_path.unwrap_or_default(), &operation.file_id.unwrap_or_default());
+        let mut slice = view.slice(&group, time.just_before()).unwrap_or_else(|| FileSlice::empty(group));
+        slice.logs.retain(|log| log.placed_at < time);
+        let present: HashSet<_> = slice.files().map(|file| file.name()).collect();
+        let mut planned = operation.data_file_path.iter().chain(operation.delta_file_paths.iter().flatten());
+        match planned.find(|path| !present.contains(path.rsplit('/').next().unwrap_or_default())) {
+            Some(missing) => Err(table.refusal(format!("lacks {missing}, which the compaction {time} needs; put it back"))),
+            None => Ok(slice.clone()),
+        }
+    };
+    plan.operations.into_iter().flatten().map(slice).collect()
+}
+
+pub fn compact(writer: &DataWriter, slice: FileSlice) -> Result<WriteStat> {
+    let reader = SliceReader::new(writer.table.clone(), &writer.schema, writer.carried_columns()?)?;
+    writer.write_base(&slice.clone(), &mut reader.read(slice), u64::MAX)
+}

@@ -1,0 +1,73 @@
+//! How a command asks the job that holds a table to act on it: by files beside the table.
+//!
+//! The asker holds a lock of its own while it waits, so a request whose asker has gone is never carried out.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+use crate::hudi::AUX;
+use crate::hudi::committer::try_lock;
+use crate::hudi::progress::{read_json, to_json};
+use crate::storage::{Lock, Storage};
+
+/// What was done, or why not.
+type Reply = Result<String, Refusal>;
+
+#[derive(Serialize, serde::Deserialize)]
+struct Refusal {
+    message: String,
+    is_usage: bool,
+}
+
+pub enum Outcome {
+    Answered(String),
+    /// No job holds the table any more, and the request is the asker's to carry out.
+    TableFree(Lock),
+}
+
+fn folder() -> String {
+    format!("{AUX}/requests")
+}
+
+pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<Outcome> {
+    let path = format!("{}/{}", folder(), uuid::Uuid::new_v4());
+    let [asked, answered, alive] = ["request", "reply", "lock"].map(|ending| format!("{path}.{ending}"));
+    let _alive = storage.try_lock(&alive)?;
+    storage.put_unlocked(&asked, &to_json(request)?)?;
+    let wait = || loop {
+        let table_lock = try_lock(storage)?;
+        match (read_json::<Reply>(storage, &answered)?, table_lock) {
+            (Some(Ok(message)), _) => return Ok(Outcome::Answered(message)),
+            (Some(Err(Refusal { message, is_usage })), _) => return Err(if is_usage { Error::Usage(message) } else { Error::Refused(message) }),
+            (None, Some(lock)) if storage.get_if_exists(&asked)?.is_some() => return Ok(Outcome::TableFree(lock)),
+            (None, Some(_)) => return Err(Error::Refused("the job that held the table ended in the middle of this; run the command again".into())),
+            (None, None) => std::thread::sleep(Duration::from_millis(50)),
+        }
+    };
+    let outcome = wait();
+    [&asked, &answered, &alive].into_iter().try_for_each(|path| storage.delete(path))?;
+    outcome
+}
+
+/// The requests that wait, each as the stem of its files.
+pub fn waiting(storage: &Storage) -> Result<Vec<String>> {
+    let entries = storage.list(&folder())?;
+    Ok(entries.iter().filter_map(|entry| Some(format!("{}/{}", folder(), entry.name.strip_suffix(".request")?))).collect())
+}
+
+pub fn answer<R: DeserializeOwned>(storage: &Storage, stem: &str, carry_out: impl FnOnce(R) -> Result<String>) -> Result<()> {
+    let [asked, answered, alive] = ["request", "reply", "lock"].map(|ending| format!("{stem}.{ending}"));
+    let request = read_json(storage, &asked).transpose();
+    storage.delete(&asked)?;
+    match (request, storage.try_lock(&alive)?) {
+        (Some(request), None) => {
+            let refusal = |error: Error| Refusal { message: error.to_string(), is_usage: matches!(error, Error::Usage(_)) };
+            let reply: Reply = request.and_then(carry_out).map_err(refusal);
+            storage.put_unlocked(&answered, &to_json(&reply)?)
+        }
+        _ => storage.delete(&alive),
+    }
+}

@@ -1,0 +1,192 @@
+//! A table in a local folder.
+//!
+//! Invariant: a file appears by a rename, after its bytes are synced, and the rename is synced too.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::{Entry, Lock, Object, OpenFile, Store, Upload};
+use crate::error::{Error, Result};
+
+pub struct LocalStore {
+    root: PathBuf,
+}
+
+impl LocalStore {
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+}
+
+impl Store for LocalStore {
+    fn open(&self, path: &str) -> io::Result<Arc<dyn Object>> {
+        LocalFile::open(&self.root.join(path))
+    }
+
+    fn create(&self, path: &str, staging: &str) -> io::Result<Box<dyn Upload>> {
+        let staging = self.root.join(staging);
+        create_synced_folder(&staging)?;
+        let staged = staging.join(uuid::Uuid::new_v4().simple().to_string());
+        let file = BufWriter::with_capacity(256 << 10, File::create_new(&staged)?);
+        Ok(Box::new(LocalUpload { file, staged, target: self.root.join(path) }))
+    }
+
+    fn touch(&self, path: &str) -> io::Result<()> {
+        let path = self.root.join(path);
+        fs::create_dir_all(parent(&path))?;
+        File::create(path).map(drop)
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<Entry>> {
+        let Some(listing) = unless_missing(fs::read_dir(self.root.join(folder)))? else {
+            return Ok(Vec::new());
+        };
+        let mut entries = Vec::new();
+        for entry in listing {
+            let entry = entry?;
+            if let Some(metadata) = unless_missing(fs::metadata(entry.path()))? {
+                let name = entry.file_name().to_string_lossy().into_owned();
+                entries.push(Entry { name, size: metadata.len(), is_folder: metadata.is_dir() });
+            }
+        }
+        Ok(entries)
+    }
+
+    fn delete(&self, path: &str) -> io::Result<()> {
+        let path = self.root.join(path);
+        delete_checksum(&path)?;
+        match unless_missing(fs::remove_file(&path))? {
+            Some(()) => sync_folder(parent(&path)),
+            None => Ok(()),
+        }
+    }
+
+    fn create_folder(&self, folder: &str) -> io::Result<()> {
+        create_synced_folder(&self.root.join(folder))
+    }
+
+    fn delete_folder(&self, folder: &str) -> io::Result<()> {
+        unless_missing(fs::remove_dir_all(self.root.join(folder))).map(drop)
+    }
+
+    fn try_lock(&self, path: &str) -> io::Result<Option<Lock>> {
+        let path = self.root.join(path);
+        create_synced_folder(parent(&path))?;
+        let file = File::options().create(true).append(true).open(path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Box::new(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+impl OpenFile {
+    /// A file outside any table.
+    pub fn local(path: &Path) -> Result<Self> {
+        let object = LocalFile::open(path).map_err(|e| Error::storage("read", path.display(), e))?;
+        Ok(Self { object, path: path.to_string_lossy().into() })
+    }
+}
+
+struct LocalFile {
+    file: Mutex<File>,
+    size: u64,
+}
+
+impl LocalFile {
+    fn open(path: &Path) -> io::Result<Arc<dyn Object>> {
+        let file = File::open(path)?;
+        Ok(Arc::new(Self { size: file.metadata()?.len(), file: Mutex::new(file) }))
+    }
+}
+
+impl Object for LocalFile {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
+        let length = range.end - range.start;
+        let mut bytes = Vec::with_capacity(length as usize);
+        let mut file = self.file.lock();
+        file.seek(SeekFrom::Start(range.start))?;
+        if Read::by_ref(&mut *file).take(length).read_to_end(&mut bytes)? as u64 != length {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        Ok(bytes.into())
+    }
+}
+
+struct LocalUpload {
+    file: BufWriter<File>,
+    staged: PathBuf,
+    target: PathBuf,
+}
+
+impl Write for LocalUpload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl Upload for LocalUpload {
+    fn finish(mut self: Box<Self>) -> io::Result<()> {
+        self.file.flush()?;
+        self.file.get_ref().sync_data()?;
+        let folder = parent(&self.target);
+        create_synced_folder(folder)?;
+        delete_checksum(&self.target)?;
+        fs::rename(&self.staged, &self.target)?;
+        sync_folder(folder)
+    }
+}
+
+impl Drop for LocalUpload {
+    fn drop(&mut self) {
+        // Already gone after a finish. What cannot be removed now goes at the next start.
+        let _ = fs::remove_file(&self.staged);
+    }
+}
+
+/// Hadoop keeps a checksum beside each local file it writes, and fails a read that no longer matches.
+fn delete_checksum(path: &Path) -> io::Result<()> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    unless_missing(fs::remove_file(path.with_file_name(format!(".{name}.crc")))).map(drop)
+}
+
+fn create_synced_folder(folder: &Path) -> io::Result<()> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    create_synced_folder(parent(folder))?;
+    match fs::create_dir(folder) {
+        Err(error) if !folder.is_dir() => Err(error),
+        _ => sync_folder(parent(folder)),
+    }
+}
+
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new("."))
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,159 @@
+//! A store in memory that fails on request, for simulations.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::{Entry, Lock, Object, Storage, Store, Upload};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    /// Which call fails, counted from 0.
+    pub call: usize,
+    /// The call does its work and only the reply is lost.
+    pub after_effect: bool,
+    /// Every later call fails too, as if the process had died.
+    pub lasting: bool,
+}
+
+#[derive(Default)]
+struct State {
+    files: BTreeMap<String, Bytes>,
+    calls: usize,
+    fault: Option<Fault>,
+    /// Changes to paths with this ending fail, this many times.
+    denied: (String, usize),
+    lock: Arc<()>,
+}
+
+#[derive(Clone, Default)]
+pub struct MemoryStore(Arc<Mutex<State>>);
+
+impl MemoryStore {
+    pub fn storage(&self) -> Storage {
+        Storage::new(Arc::new(self.clone()), "/memory")
+    }
+
+    /// An independent store with the same files.
+    pub fn fork(&self) -> Self {
+        Self(Arc::new(Mutex::new(State { files: self.files(), ..State::default() })))
+    }
+
+    pub fn files(&self) -> BTreeMap<String, Bytes> {
+        self.0.lock().files.clone()
+    }
+
+    /// Starts counting calls afresh, and returns the count so far.
+    pub fn arm(&self, fault: Option<Fault>) -> usize {
+        let mut state = self.0.lock();
+        state.fault = fault;
+        std::mem::take(&mut state.calls)
+    }
+
+    pub fn deny(&self, ending: &str, times: usize) {
+        self.0.lock().denied = (ending.to_owned(), times);
+    }
+
+    fn call<T>(&self, effect: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
+        let mut state = self.0.lock();
+        let call = state.calls;
+        state.calls += 1;
+        match state.fault {
+            Some(fault) if call == fault.call || (fault.lasting && call > fault.call) => {
+                if fault.after_effect && call == fault.call {
+                    let _ = effect(&mut state);
+                }
+                Err(io::Error::other("injected fault"))
+            }
+            _ => effect(&mut state),
+        }
+    }
+
+    fn insert(&self, path: &str, content: Bytes) -> io::Result<()> {
+        self.call(|state| {
+            if state.denied.1 > 0 && path.ends_with(&state.denied.0) {
+                state.denied.1 -= 1;
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
+            state.files.insert(path.to_owned(), content);
+            Ok(())
+        })
+    }
+}
+
+impl Store for MemoryStore {
+    fn open(&self, path: &str) -> io::Result<Arc<dyn Object>> {
+        let bytes = self.call(|state| state.files.get(path).cloned().ok_or(io::ErrorKind::NotFound.into()))?;
+        Ok(Arc::new(bytes))
+    }
+
+    fn create(&self, path: &str, _staging: &str) -> io::Result<Box<dyn Upload>> {
+        Ok(Box::new(MemoryUpload { store: self.clone(), path: path.to_owned(), content: Vec::new() }))
+    }
+
+    fn touch(&self, path: &str) -> io::Result<()> {
+        self.insert(path, Bytes::new())
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<Entry>> {
+        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        self.call(|state| {
+            let mut entries = BTreeMap::new();
+            for (path, bytes) in &state.files {
+                if let Some(rest) = path.strip_prefix(&prefix) {
+                    let (name, is_folder) = rest.split_once('/').map_or((rest, false), |(name, _)| (name, true));
+                    entries.insert(name, Entry { name: name.to_owned(), size: bytes.len() as u64, is_folder });
+                }
+            }
+            Ok(entries.into_values().collect())
+        })
+    }
+
+    fn delete(&self, path: &str) -> io::Result<()> {
+        self.call(|state| {
+            state.files.remove(path);
+            Ok(())
+        })
+    }
+
+    fn create_folder(&self, _folder: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn delete_folder(&self, folder: &str) -> io::Result<()> {
+        let prefix = format!("{folder}/");
+        self.call(|state| {
+            state.files.retain(|path, _| !path.starts_with(&prefix));
+            Ok(())
+        })
+    }
+
+    fn try_lock(&self, _path: &str) -> io::Result<Option<Lock>> {
+        self.call(|state| Ok((Arc::strong_count(&state.lock) == 1).then(|| Box::new(state.lock.clone()) as Lock)))
+    }
+}
+
+struct MemoryUpload {
+    store: MemoryStore,
+    path: String,
+    content: Vec<u8>,
+}
+
+impl Write for MemoryUpload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.content.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for MemoryUpload {
+    fn finish(self: Box<Self>) -> io::Result<()> {
+        self.store.insert(&self.path, self.content.into())
+    }
+}

@@ -1,0 +1,248 @@
+//! The bucket assigner: decides for each change whether it counts, and which file groups it goes to.
+//!
+//! Invariant: it takes the changes of a key in source order, and with the record index passes on only
+//! those that win. A key is thus stored in one group, and a move is a delete and an insert in one checkpoint.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+
+use super::bootstrap::Stored;
+use super::index::{KeyIndex, KeyState};
+use super::keyed::Fate;
+use super::messages::{Assigned, Change, Notice, Piece, Report, Share, TableId};
+use super::placement::Placement;
+use super::{Target, Targets};
+use crate::dataflow::{Budget, Checkpoint, Context, Flow, Operator, Reservation, Use, earliest};
+use crate::hudi::keygen::KeyHash;
+use crate::hudi::ordering::{OrderingValue, OwnedOrdering};
+use crate::hudi::tombstones::Tombstone;
+
+/// Without an ordering column all values tie, and the later change wins.
+const NO_ORDERING: OrderingValue = OrderingValue::Int(0);
+
+/// Returns the assigned rows, and reports of tables that must stop.
+pub fn bucket_assigner<'scope>(
+    pieces: Flow<'scope, Piece<Share>>,
+    stored: Flow<'scope, (TableId, Stored)>,
+    notices: Flow<'scope, Notice>,
+    context: &Context,
+    targets: &Targets,
+    leader: usize,
+) -> (Flow<'scope, Assigned>, Flow<'scope, Report>) {
+    let scope = pieces.scope();
+    let mut operator = Operator::new("BucketAssigner", scope);
+    let (mut pieces, mut stored, mut notices) = (operator.input(pieces), operator.input(stored), operator.input(notices));
+    let ((mut output, assigned), (mut failures, reports)) = (operator.output(), operator.output());
+    let new = |target: &Arc<Target>| Some(Assigner::new(target.clone(), &context.budget, scope.index(), scope.peers()));
+    let mut assigners: Vec<_> = targets.iter().map(new).collect();
+    let (mut waiting, mut next) = (BTreeMap::new(), 0);
+    operator.build(move || {
+        let mut attempt = |table: TableId, checkpoint, work: &mut dyn FnMut(&mut Assigner) -> Result<(), String>| {
+            if let Some(Err(reason)) = assigners[table].as_mut().map(|assigner| work(assigner).and_then(|()| assigner.account())) {
+                assigners[table] = None;
+                failures.send(checkpoint, leader, Report::Failed(table, reason));
+            }
+        };
+        for (checkpoint, (table, message)) in stored.receive() {
+            attempt(table, checkpoint, &mut |assigner| assigner.load(&message));
+        }
+        waiting.extend(pieces.receive().into_iter().map(|(checkpoint, piece)| (piece.sequence, (checkpoint, piece))));
+        while stored.frontier().is_none()
+            && let Some((checkpoint, piece)) = waiting.remove(&next)
+        {
+            next += 1;
+            for (table, share) in &piece.tables {
+                attempt(*table, checkpoint, &mut |assigner| {
+                    let routed = assigner.assign(*table, share.as_ref()?, checkpoint, &piece.held);
+                    routed.into_iter().for_each(|(worker, rows)| output.send(checkpoint, worker, rows));
+                    Ok(())
+                });
+            }
+        }
+        for (_, notice) in notices.receive() {
+            match notice {
+                Notice::BytesPerRow(table, bytes) => assigners[table].iter_mut().for_each(|a| a.placement.measure(bytes)),
+                Notice::Sweep(table, sweep) if let Some(assigner) = &mut assigners[table] => {
+                    assigner.placement.close(&sweep.closed);
+                    assigner.index.sweep(sweep.settled, sweep.elapsed, assigner.target.spec.remember_for.unwrap_or_default());
+                }
+                _ => {}
+            }
+        }
+        let frontier = earliest([pieces.frontier(), stored.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
+        if frontier.is_none() {
+            assigners.fill_with(|| None);
+        }
+        output.advance(frontier);
+        failures.advance(frontier);
+    });
+    (assigned, reports)
+}
+
+/// One table on one worker.
+struct Assigner {
+    target: Arc<Target>,
+    worker: usize,
+    index: KeyIndex,
+    placement: Placement,
+    budget: Arc<Budget>,
+    held: Reservation,
+    index_bytes: usize,
+}
+
+#[derive(Default)]
+struct Routes {
+    rows: foldhash::HashMap<u32, Vec<(u32, Change)>>,
+    tombstones: Vec<Tombstone>,
+}
+
+impl Routes {
+    #[inline]
+    fn add(&mut self, group: u32, row: u32, change: Change) {
+        self.rows.entry(group).or_default().push((row, change));
+    }
+}
+
+impl Assigner {
+    fn new(target: Arc<Target>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
+        let (placement, held) = (Placement::new(target.clone(), worker, workers), budget.reserve(Use::Index, 0));
+        Self { target, worker, index: KeyIndex::new(), placement, budget: budget.clone(), held, index_bytes: 0 }
+    }
+
+    /// Only an index that has just grown is blamed for the budget.
+    fn account(&mut self) -> Result<(), String> {
+        let before = std::mem::replace(&mut self.index_bytes, self.index.bytes());
+        self.held.resize(self.index_bytes);
+        if self.index_bytes <= before || self.budget.index_fits() {
+            return Ok(());
+        }
+        Err(format!(
+            "its key index has outgrown `runtime.memory` ({} MiB) at {} keys on one worker; raise that, or use \
+             `index: {{buckets: N}}` or `drop_duplicates: {{within: …}}`, which need less",
+            self.budget.limit() >> 20,
+            self.index.keys()
+        ))
+    }
+
+    fn load(&mut self, stored: &Stored) -> Result<(), String> {
+        match stored {
+            Stored::Keys { group, keys, ordering, rows } => {
+                for &(row, key) in rows {
+                    if let Some((KeyState::Stored(other), _)) = self.index.get(key).filter(|_| self.target.spec.has_record_index()) {
+                        return Err(self.found_twice(keys.value(row as usize), [other, *group]));
+                    }
+                    let value = ordering.as_ref().map_or(NO_ORDERING, |column| column.get(row as usize).unwrap_or(column.least()));
+                    self.index.put(key, KeyState::Stored(*group), value);
+                }
+            }
+            Stored::Remembered(keys) => {
+                for (key, state, ordering) in keys {
+                    let is_newest = |(known, value)| !matches!(known, KeyState::Stored(_)) && (value, known) < (ordering.value(), *state);
+                    if self.index.get(*key).is_none_or(is_newest) {
+                        self.index.put(*key, *state, ordering.value());
+                    }
+                }
+            }
+            Stored::Counted { group, rows } => self.placement.set_rows(*group, *rows),
+            Stored::BytesPerRow(bytes) => self.placement.measure(*bytes),
+            Stored::Failed(reason) => return Err(reason.clone()),
+        }
+        Ok(())
+    }
+
+    fn found_twice(&self, key: &str, groups: [u32; 2]) -> String {
+        let [first, second] = groups.map(|group| &self.placement.groups[group as usize].id).map(|id| crate::storage::join(&id.partition, &id.file_id));
+        format!(
+            "the key {key:?} is stored twice, in the file groups {first} and {second}, so it cannot be upserted; \
+             remove the rows with `lakerace delete`, or load the table again with `drop_duplicates: true`"
+        )
+    }
+
+    /// The rows for each stream writer that gets any.
+    fn assign(&mut self, table: TableId, share: &Share, checkpoint: Checkpoint, held: &Arc<Reservation>) -> BTreeMap<usize, Assigned> {
+        let (batch, target) = (&share.batch, self.target.clone());
+        self.placement.estimate(batch.row_bytes());
+        let partitions: Vec<_> = batch.partitions.paths.iter().map(|path| self.placement.partition(path)).collect();
+        let keys = batch.rows.column(0).as_string::<i32>();
+        let mut routes = Routes::default();
+        for &row in &share.rows {
+            let at = row as usize;
+            let (key, is_delete) = (batch.hashes[at], batch.fates[at] == Fate::Delete);
+            let partition = || partitions[batch.partitions.of_row[at] as usize];
+            if target.spec.has_record_index() {
+                match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {
+                    (Some(ordering), false) => self.upsert(&mut routes, row, key, ordering, partition()),
+                    (ordering, _) => self.delete(&mut routes, row, key, ordering, checkpoint),
+                }
+            } else if !target.spec.drop_duplicates || self.is_first(key, checkpoint) {
+                let change = match (is_delete, target.spec.operation) {
+                    (true, _) => Change::Delete,
+                    (false, super::Operation::Upsert) => Change::Update,
+                    (false, _) => Change::Insert,
+                };
+                routes.add(self.placement.place(partition(), keys.value(at)), row, change);
+            }
+        }
+
+        let mut routed = BTreeMap::new();
+        let empty = || Assigned { table, batch: batch.clone(), groups: Vec::new(), tombstones: Vec::new(), _held: held.clone() };
+        for (group, rows) in routes.rows {
+            let group = &self.placement.groups[group as usize];
+            routed.entry(group.home).or_insert_with(empty).groups.push((group.id.clone(), rows));
+        }
+        if !routes.tombstones.is_empty() {
+            routed.entry(self.worker).or_insert_with(empty).tombstones = routes.tombstones;
+        }
+        routed
+    }
+
+    #[inline]
+    fn upsert(&mut self, routes: &mut Routes, row: u32, key: KeyHash, ordering: OrderingValue, partition: u32) {
+        let stored_in = match self.index.get(key) {
+            Some((_, known)) if ordering < known => return,
+            Some((KeyState::Stored(group), _)) => Some(group),
+            _ => None,
+        };
+        let group = match stored_in {
+            Some(group) if self.placement.partition_of(group) == partition => group,
+            _ => self.placement.place(partition, ""),
+        };
+        if let Some(old) = stored_in.filter(|old| *old != group) {
+            routes.add(old, row, Change::Delete);
+            self.placement.remove_row(old);
+        }
+        routes.add(group, row, if stored_in == Some(group) { Change::Update } else { Change::Insert });
+        self.index.put(key, KeyState::Stored(group), ordering);
+    }
+
+    /// A delete without an ordering value takes the stored row's.
+    fn delete(&mut self, routes: &mut Routes, row: u32, key: KeyHash, ordering: Option<OrderingValue>, checkpoint: Checkpoint) {
+        let (state, ordering) = match (self.index.get(key), ordering) {
+            (Some((_, known)), Some(ordering)) if ordering < known => return,
+            (known, Some(ordering)) => (known.map(|(state, _)| state), OwnedOrdering::from(ordering)),
+            (Some((state @ KeyState::Stored(_), known)), None) => (Some(state), known.into()),
+            (_, None) => return,
+        };
+        if let Some(KeyState::Stored(group)) = state {
+            routes.add(group, row, Change::Delete);
+            self.placement.remove_row(group);
+        }
+        if self.target.spec.keeps_tombstones() {
+            self.index.put(key, KeyState::recent(checkpoint), ordering.value());
+            routes.tombstones.push(Tombstone { key, ordering });
+        } else {
+            self.index.remove(key);
+        }
+    }
+
+    fn is_first(&mut self, key: KeyHash, checkpoint: Checkpoint) -> bool {
+        let is_first = self.index.get(key).is_none();
+        if is_first {
+            let state = if self.target.spec.remember_for.is_some() { KeyState::recent(checkpoint) } else { KeyState::Stored(0) };
+            self.index.put(key, state, NO_ORDERING);
+        }
+        is_first
+    }
+}

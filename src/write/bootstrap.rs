@@ -1,0 +1,144 @@
+//! Index bootstrap: reads the keys a table already holds, and sends each to the assigner that owns it.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, RecordBatch, StringArray};
+
+use super::index::KeyState;
+use super::{TableId, Target, Targets};
+use crate::dataflow::{Context, Flow, Operator, Scope, Tasks};
+use crate::error::Result;
+use crate::hudi::base_file::ParquetFile;
+use crate::hudi::keygen::KeyHash;
+use crate::hudi::merge::SliceReader;
+use crate::hudi::ordering::{OrderingColumn, OwnedOrdering};
+use crate::hudi::schema::{COMMIT_TIME, RECORD_KEY};
+use crate::hudi::time::InstantTime;
+use crate::hudi::tombstones;
+use crate::hudi::view::FileSlice;
+
+/// In a smaller file, the footer would distort the size of a row.
+pub const ROWS_TO_MEASURE: u64 = 500;
+
+pub enum Stored {
+    Keys { group: u32, keys: StringArray, ordering: Option<OrderingColumn>, rows: Vec<(u32, KeyHash)> },
+    /// Keys that are deleted, or were seen lately.
+    Remembered(Vec<(KeyHash, KeyState, OwnedOrdering)>),
+    Counted { group: u32, rows: u64 },
+    BytesPerRow(f64),
+    Failed(String),
+}
+
+pub fn index_bootstrap<'scope>(scope: Scope<'scope>, context: &Context, targets: &Targets) -> Flow<'scope, (TableId, Stored)> {
+    let (worker, workers) = (scope.index(), scope.peers());
+    let mut operator = Operator::new("IndexBootstrap", scope);
+    let (mut output, stored) = operator.output();
+    let mut tasks = Tasks::new(&operator, context);
+    let mut unread: Vec<_> = targets.iter().cloned().enumerate().filter(|(_, target)| target.spec.layout.buckets.is_none() || target.spec.drop_duplicates).collect();
+    operator.build(move || {
+        for (table, result) in tasks.results() {
+            let (owner, message) = result.unwrap_or_else(|error| (worker, Stored::Failed(error.to_string())));
+            output.send(0, owner, (table, message));
+        }
+        if tasks.running() == 0 {
+            match unread.pop() {
+                Some((table, target)) => tasks.spawn_stream(table, move |send| Loader { target, worker, workers, send }.load()),
+                None => output.advance(None),
+            }
+        }
+    });
+    stored
+}
+
+struct Loader<'a> {
+    target: Arc<Target>,
+    worker: usize,
+    workers: usize,
+    send: &'a dyn Fn((usize, Stored)),
+}
+
+impl Loader<'_> {
+    fn load(&self) -> Result<()> {
+        let (target, spec) = (&self.target, &self.target.spec);
+        for (group, (slice, _)) in target.slices.iter().enumerate().filter(|(_, (_, home))| *home == self.worker) {
+            let may_be_filled = !spec.is_bulk() && slice.base_bytes() < spec.file_size.small;
+            let newest = slice.files().last().map_or(InstantTime::MIN, |file| file.instant);
+            let rows = match spec.remember_for {
+                _ if spec.has_record_index() => self.load_keys(group as u32, slice)?,
+                None if spec.drop_duplicates => self.load_keys(group as u32, slice)?,
+                Some(_) if spec.drop_duplicates && self.remembered(newest).is_some() => self.load_recent_keys(slice)?,
+                _ if may_be_filled => self.scan(slice, &[], |_| Ok(()))?,
+                _ => continue,
+            };
+            (self.send)((self.worker, Stored::Counted { group: group as u32, rows }));
+        }
+        let largest = target.slices.iter().filter_map(|(slice, _)| slice.base.as_ref()).max_by_key(|base| base.size);
+        if let Some(base) = largest {
+            let rows = ParquetFile::open(spec.storage.open(&base.path)?)?.rows() as u64;
+            if rows >= ROWS_TO_MEASURE {
+                (self.send)((self.worker, Stored::BytesPerRow(base.size as f64 / rows as f64)));
+            }
+        }
+        if spec.keeps_tombstones() { self.load_tombstones() } else { Ok(()) }
+    }
+
+    /// Returns the number of rows.
+    fn scan(&self, slice: &FileSlice, columns: &[&str], mut each: impl FnMut(RecordBatch) -> Result<()>) -> Result<u64> {
+        let schema = &self.target.schema;
+        let mut rows = 0;
+        for batch in SliceReader::new(self.target.table.clone(), schema, schema.select(columns)?)?.read(slice.clone()) {
+            let batch = batch?;
+            rows += batch.num_rows() as u64;
+            each(batch)?;
+        }
+        Ok(rows)
+    }
+
+    fn load_keys(&self, group: u32, slice: &FileSlice) -> Result<u64> {
+        let spec = &self.target.spec;
+        let ordering = if spec.has_record_index() { &spec.layout.ordering[..] } else { &[] };
+        let columns: Vec<_> = ordering.iter().map(String::as_str).chain([RECORD_KEY]).collect();
+        self.scan(slice, &columns, |batch| {
+            let (keys, ordering) = (batch[RECORD_KEY].as_string::<i32>(), OrderingColumn::of(&batch, ordering)?.pop());
+            let rows = (0..keys.len()).map(|row| (row as u32, KeyHash::of(keys.value(row))));
+            self.scatter(rows, |(_, key)| *key, |rows| Stored::Keys { group, keys: keys.clone(), ordering: ordering.clone(), rows });
+            Ok(())
+        })
+    }
+
+    fn load_recent_keys(&self, slice: &FileSlice) -> Result<u64> {
+        let columns: Vec<_> = self.target.spec.key.iter().map(String::as_str).chain([COMMIT_TIME]).collect();
+        self.scan(slice, &columns, |batch| {
+            let keys = self.target.generator.keys(&batch, &mut Vec::new())?;
+            let recent = batch[COMMIT_TIME].as_string::<i32>().iter().enumerate().filter_map(|(row, time)| {
+                Some((KeyHash::of(keys.value(row)), self.remembered(InstantTime::parse(time?)?)?, OwnedOrdering::Int(0)))
+            });
+            self.scatter(recent, |(key, ..)| *key, Stored::Remembered);
+            Ok(())
+        })
+    }
+
+    fn load_tombstones(&self) -> Result<()> {
+        let storage = &self.target.spec.storage;
+        // Every worker must get the same list, so only files from before the table was opened count.
+        let files = tombstones::list(storage)?.into_iter().filter(|file| self.target.table.timeline.is_committed(file.newest));
+        for file in files.skip(self.worker).step_by(self.workers).filter(|file| self.remembered(file.newest).is_some()) {
+            let rows = tombstones::read(storage, &file)?.into_iter();
+            let recent = rows.filter_map(|(instant, tombstone)| Some((tombstone.key, self.remembered(instant)?, tombstone.ordering)));
+            self.scatter(recent, |(key, ..)| *key, Stored::Remembered);
+        }
+        Ok(())
+    }
+
+    /// The state of a key that `instant` began to remember, unless its retention has passed.
+    fn remembered(&self, instant: InstantTime) -> Option<KeyState> {
+        let age = self.target.opened_at.since(tombstones::committed_at(&self.target.table, instant));
+        self.target.spec.remember_for?.checked_sub(age).map(KeyState::until)
+    }
+
+    fn scatter<T>(&self, items: impl Iterator<Item = T>, key: impl Fn(&T) -> KeyHash, message: impl Fn(Vec<T>) -> Stored) {
+        let mut shares: Vec<_> = (0..self.workers).map(|_| Vec::new()).collect();
+        items.for_each(|item| shares[key(&item).worker(self.workers)].push(item));
+        shares.into_iter().enumerate().for_each(|(owner, share)| (self.send)((owner, message(share))));
+    }
+}

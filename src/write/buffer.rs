@@ -1,0 +1,121 @@
+//! What one stream writer holds of one table in one checkpoint.
+//!
+//! Incoming batches are shared with other workers and span many file groups. They are staged as they are,
+//! and then gathered into each group's own batches, so that flushing a group really frees memory.
+
+use std::sync::Arc;
+
+use arrow::compute::interleave_record_batch;
+use foldhash::HashMap;
+
+use super::flush::{Flush, GroupFiles, Run};
+use super::keyed::KeyedBatch;
+use super::messages::{Assigned, Change};
+use crate::error::Result;
+use crate::hudi::data_writer::DataWriter;
+use crate::hudi::tombstones::Tombstone;
+use crate::hudi::view::GroupId;
+
+/// What an Arrow array takes beside its values.
+const ARRAY_OVERHEAD: usize = 200;
+/// What a staged row takes beside its columns: its hash, its partition and its place in a group.
+const KEYING_BYTES: usize = 40;
+
+struct GroupBuffer {
+    /// Rows of the staged batches, with what each does.
+    staged: (Vec<(usize, usize)>, Vec<Change>),
+    runs: Vec<Run>,
+    bytes: usize,
+    /// `None` while a flush has it, which keeps a group's flushes in order.
+    files: Option<GroupFiles>,
+}
+
+#[derive(Default)]
+pub struct Buffer {
+    pub writer: Option<DataWriter>,
+    pub has_asked: bool,
+    /// The flushes that have not reported yet.
+    pub flushing: usize,
+    staged: Vec<Arc<KeyedBatch>>,
+    staged_bytes: usize,
+    groups: HashMap<GroupId, GroupBuffer>,
+    gathered_bytes: usize,
+    tombstones: Vec<Tombstone>,
+}
+
+impl Buffer {
+    pub fn add(&mut self, assigned: Assigned) {
+        self.tombstones.extend(assigned.tombstones);
+        let row_bytes = assigned.batch.row_bytes() + KEYING_BYTES;
+        for (id, rows) in assigned.groups {
+            let new = |id: &GroupId| GroupBuffer { staged: Default::default(), runs: Vec::new(), bytes: 0, files: Some(GroupFiles::new(id.clone())) };
+            let (places, changes) = &mut self.groups.entry(id).or_insert_with_key(new).staged;
+            places.extend(rows.iter().map(|(row, _)| (self.staged.len(), *row as usize)));
+            changes.extend(rows.iter().map(|(_, change)| *change));
+        }
+        // All of the batch stays in memory, however few of its rows are ours.
+        self.staged_bytes += row_bytes * assigned.batch.rows.num_rows();
+        self.staged.push(assigned.batch);
+    }
+
+    pub fn staged_bytes(&self) -> usize {
+        self.staged_bytes
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.staged_bytes + self.gathered_bytes + self.tombstone_bytes()
+    }
+
+    fn tombstone_bytes(&self) -> usize {
+        self.tombstones.len() * size_of::<Tombstone>()
+    }
+
+    pub fn gather(&mut self) -> Result<()> {
+        if self.staged.is_empty() {
+            return Ok(());
+        }
+        let batches: Vec<_> = self.staged.iter().map(|batch| &batch.rows).collect();
+        for group in self.groups.values_mut().filter(|group| !group.staged.0.is_empty()) {
+            let (places, changes) = std::mem::take(&mut group.staged);
+            let rows = interleave_record_batch(&batches, &places)?;
+            let bytes = rows.get_array_memory_size() + changes.len() + rows.num_columns() * ARRAY_OVERHEAD;
+            group.bytes += bytes;
+            self.gathered_bytes += bytes;
+            group.runs.push(Run { rows, changes });
+        }
+        self.staged.clear();
+        self.staged_bytes = 0;
+        Ok(())
+    }
+
+    /// Takes out the largest gathered part that no flush is working on, with its size. At the barrier
+    /// that includes groups which only have spills left to merge.
+    pub fn take_largest(&mut self, is_final: bool) -> Option<(Flush, usize)> {
+        let has_work = |group: &&mut GroupBuffer| group.files.as_ref().is_some_and(|files| group.bytes > 0 || (is_final && files.has_spills()));
+        let tombstone_bytes = self.tombstone_bytes();
+        let taken = match self.groups.values_mut().filter(has_work).max_by_key(|group| group.bytes) {
+            Some(group) if group.bytes >= tombstone_bytes => {
+                self.gathered_bytes -= group.bytes;
+                (Flush::Group { files: group.files.take()?, runs: std::mem::take(&mut group.runs), is_final }, std::mem::take(&mut group.bytes))
+            }
+            _ if tombstone_bytes > 0 => (Flush::Tombstones(std::mem::take(&mut self.tombstones)), tombstone_bytes),
+            _ => return None,
+        };
+        self.flushing += 1;
+        Some(taken)
+    }
+
+    pub fn give_back(&mut self, files: GroupFiles) {
+        if let Some(group) = self.groups.get_mut(files.group()) {
+            group.files = Some(files);
+        }
+    }
+
+    pub fn discard(&mut self) {
+        *self = Self { flushing: self.flushing, ..Self::default() };
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.flushing == 0 && self.bytes() == 0 && self.groups.values().all(|group| group.files.as_ref().is_none_or(|files| !files.has_spills()))
+    }
+}

@@ -1,0 +1,77 @@
+//! The coordinator operator: routes reports and service results to each table's coordinator, and their
+//! notices and jobs to the workers. It does its work on one worker.
+
+use std::time::{Duration, Instant};
+
+use super::messages::{Notice, Report, TableId};
+use super::held::Held;
+use super::table_coordinator::{Outbox, TableCoordinator};
+use crate::dataflow::{Context, Flow, Operator, Scope, Tasks, earliest};
+use crate::error::Result;
+use crate::service::{Done, Job, Service};
+
+/// How often a quiet table looks for requests and for services that have come due.
+const TICK: Duration = Duration::from_millis(500);
+
+type Results<'scope> = Flow<'scope, (TableId, Result<Done>)>;
+
+/// Returns the notices, and the jobs of each service in the order of `results`.
+pub fn coordinator<'scope>(
+    scope: Scope<'scope>,
+    reports: [Flow<'scope, Report>; 3],
+    results: impl Iterator<Item = (Service, Results<'scope>)>,
+    context: &Context,
+    held: Vec<Held>,
+) -> (Flow<'scope, Notice>, Vec<Flow<'scope, (TableId, Job)>>) {
+    let mut operator = Operator::new("Coordinator", scope);
+    let mut reports = reports.map(|flow| operator.input(flow));
+    let mut results: Vec<_> = results.map(|(service, flow)| (service, operator.input(flow))).collect();
+    let (mut notices, announced) = operator.output();
+    let (mut jobs, job_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
+    let (mut steps, activator) = (Tasks::new(&operator, context), operator.activator());
+    let mut tables: Vec<_> = held.into_iter().enumerate().map(|(id, held)| TableCoordinator::new(id, held, context.stop.clone())).collect();
+    let (workers, mut jobs_sent, mut settled, mut next_tick) = (scope.peers(), 0, 0, Instant::now());
+    operator.build(move || {
+        if tables.is_empty() {
+            notices.advance(None);
+            return jobs.iter_mut().for_each(|jobs| jobs.advance(None));
+        }
+        let mut outbox = Outbox::default();
+        for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
+            let (Report::Cut(table, _) | Report::Wants(table) | Report::Written(table, _) | Report::Failed(table, _)) = report;
+            tables[table].hear(checkpoint, report, &mut outbox);
+        }
+        for (service, input) in &mut results {
+            input.receive().into_iter().for_each(|(_, (table, result))| tables[table].hear_result(*service, result));
+        }
+        for (table, outcome) in steps.results() {
+            TableCoordinator::take_outcome(&mut tables[table], outcome, &mut outbox);
+        }
+        if Instant::now() >= next_tick {
+            next_tick = Instant::now() + TICK;
+            activator.activate_after(TICK);
+            tables.iter_mut().for_each(TableCoordinator::tick);
+        }
+
+        let frontier = earliest(reports.iter().map(|input| input.frontier()));
+        for (id, table) in tables.iter_mut().enumerate() {
+            if let Some(step) = table.next_step(frontier) {
+                steps.spawn(id, step);
+            }
+        }
+        if let Some(oldest) = earliest(tables.iter().map(TableCoordinator::oldest_open).chain([frontier])).filter(|oldest| *oldest > settled) {
+            settled = oldest;
+            outbox.notices.push(Notice::Settled(settled));
+        }
+        outbox.notices.into_iter().for_each(|notice| notices.broadcast(0, notice));
+        for (table, job) in outbox.jobs {
+            jobs_sent += 1;
+            jobs[job.service() as usize].send(0, jobs_sent % workers, (table, job));
+        }
+        if frontier.is_none() && tables.iter().all(TableCoordinator::is_finished) {
+            tables.clear();
+            activator.activate();
+        }
+    });
+    (announced, job_flows)
+}

@@ -1,0 +1,129 @@
+//! The steps that a coordinator takes on a table it holds. They block, so they run as background tasks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Target;
+use super::bootstrap::ROWS_TO_MEASURE;
+use super::messages::{Notice, Sweep, TableId};
+use crate::dataflow::Frontier;
+use crate::error::Result;
+use crate::hudi::data_writer::{Counts, DataWriter};
+use crate::hudi::metadata::WriteStat;
+use crate::hudi::progress::Position;
+use crate::service::{Done, Job, Ledger, Service, mailbox};
+
+/// Answers the request with this stem in the mailbox.
+pub type RequestHandler = fn(&mut Ledger, &str) -> Result<()>;
+
+pub type Confirm = Box<dyn Fn(&Position) -> Result<()> + Send>;
+
+/// A table whose lock the job holds.
+pub struct Held {
+    pub target: Arc<Target>,
+    pub ledger: Ledger,
+    /// The name under which the position is stored.
+    pub source: String,
+    /// Tells the source that a position is durable.
+    pub confirm: Confirm,
+    pub answer: RequestHandler,
+    pub summary: Arc<Mutex<Summary>>,
+    /// When the assigners last swept their indexes, since the table was opened.
+    pub swept_at: Duration,
+}
+
+/// What a job has done to a table.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub commits: u64,
+    pub counts: Counts,
+    pub error: Option<String>,
+}
+
+/// What a step has to tell. A failure of a service is no failure of the step.
+#[derive(Default)]
+pub struct Outcome {
+    pub opened: Option<DataWriter>,
+    pub notices: Vec<Notice>,
+    pub jobs: Vec<Job>,
+    pub service_error: Option<String>,
+}
+
+impl Held {
+    /// Without a `writer` the checkpoint changed no row, and only its position is stored.
+    pub(super) fn commit(&mut self, id: TableId, writer: Option<DataWriter>, stats: Vec<WriteStat>, position: Position) -> Result<Outcome> {
+        let spec = &self.target.spec;
+        let has_moved = self.ledger.progress.positions.insert(self.source.clone(), position.clone()).as_ref() != Some(&position);
+        let notices = row_size(id, stats.iter()).into_iter().collect();
+        match writer {
+            Some(writer) => {
+                let (instant, counts) = (writer.instant, Counts::of(&stats));
+                let resolved = spec.layout.buckets.is_none();
+                self.ledger.step(|ledger| ledger.commit_write(writer, spec.operation.hudi_name(), stats, resolved))?;
+                log::info!("{}: committed {instant}: {counts}", spec.name);
+                let mut summary = self.summary.lock();
+                summary.commits += 1;
+                summary.counts.add(counts);
+            }
+            None if has_moved => self.ledger.step(|ledger| ledger.save_progress())?,
+            None => return Ok(Outcome::default()),
+        }
+        if let Err(error) = (self.confirm)(&position) {
+            log::warn!("{}: its source could not be told how far it has been read: {error}", spec.name);
+        }
+        Ok(Outcome { notices, ..Outcome::default() })
+    }
+
+    pub(super) fn finish_jobs(&mut self, id: TableId, results: Vec<(Service, Result<Done>)>) -> Outcome {
+        let compacted = results.iter().filter_map(|(_, result)| if let Ok(Done::Compacted(stat)) = result { Some(&**stat) } else { None });
+        let mut outcome = Outcome { notices: row_size(id, compacted).into_iter().collect(), ..Outcome::default() };
+        for (service, result) in results {
+            if let Err(error) = self.ledger.finish(service, result) {
+                outcome.service_error.get_or_insert(error.to_string());
+            }
+        }
+        outcome
+    }
+
+    /// Answers requests and plans services. The checkpoints before `settled` are committed.
+    pub(super) fn between_writes(&mut self, id: TableId, plans: bool, settled: Frontier) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        outcome.notices.extend(settled.and_then(|settled| self.sweep(settled)).map(|sweep| Notice::Sweep(id, sweep)));
+        let requests = mailbox::waiting(&self.target.spec.storage)?;
+        if !requests.is_empty() && !self.ledger.is_idle() {
+            // A request has the table to itself, so nothing new starts until the running jobs are done.
+            return Ok(outcome);
+        }
+        requests.iter().try_for_each(|stem| (self.answer)(&mut self.ledger, stem))?;
+        let policy = self.target.spec.policy();
+        for service in [Service::Compactor, Service::Cleaner, Service::Archiver].into_iter().filter(|_| plans) {
+            match self.ledger.step(|ledger| ledger.plan(service, &policy)) {
+                Ok(jobs) => outcome.jobs.extend(jobs),
+                Err(error) => outcome.service_error = Some(error.to_string()),
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// A sweep visits every key, so it comes only a few times in each retention period.
+    fn sweep(&mut self, settled: u64) -> Option<Sweep> {
+        let (target, now) = (&self.target, self.ledger.committer.now());
+        let retention = target.spec.remember_for.filter(|_| target.spec.keeps_tombstones() || target.spec.drop_duplicates)?;
+        let elapsed = now.since(target.opened_at);
+        if elapsed.saturating_sub(self.swept_at) < retention / 8 {
+            return None;
+        }
+        self.swept_at = elapsed;
+        let closed = self.ledger.committer.view.latest_slices().filter(|slice| target.is_closed(slice, now)).map(|slice| slice.group);
+        Some(Sweep { settled, elapsed, closed: Arc::new(closed.collect()) })
+    }
+}
+
+/// What a row takes on disk, by the largest of these base files.
+fn row_size<'a>(id: TableId, stats: impl Iterator<Item = &'a WriteStat>) -> Option<Notice> {
+    let largest = stats.filter(|stat| stat.log_version.is_none()).max_by_key(|stat| stat.size())?;
+    let rows = largest.num_writes.filter(|rows| *rows as u64 >= ROWS_TO_MEASURE)?;
+    Some(Notice::BytesPerRow(id, largest.size() as f64 / rows as f64))
+}

@@ -1,0 +1,114 @@
+//! Gives rows their record key, partition and ordering value, and finds those that cannot be stored.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
+use arrow::compute::nullif;
+
+use super::{Operation, Target};
+use crate::change::{ChangeBatch, Op};
+use crate::error::Result;
+use crate::hudi::keygen::{BadRow, KeyHash, Partitions};
+use crate::hudi::ordering::{OrderingColumn, filler};
+use crate::hudi::schema::conform;
+
+/// Changes in a table's columns.
+pub struct Unkeyed {
+    pub changes: ChangeBatch,
+    /// Which rows pass the table's filter. One that does not is deleted, if it is stored.
+    pub matches: Option<Vec<bool>>,
+    /// The rows that are already known to be bad.
+    pub bad: Vec<BadRow>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    Upsert,
+    Delete,
+    Skip,
+}
+
+pub struct KeyedBatch {
+    /// The record key, then the table's columns.
+    pub rows: RecordBatch,
+    pub(super) fates: Vec<Fate>,
+    /// Of the columns that identify a row, or else of its generated key.
+    pub(super) hashes: Vec<KeyHash>,
+    /// Null for a delete that takes the stored row's value.
+    pub(super) ordering: Option<OrderingColumn>,
+    pub(super) partitions: Partitions,
+}
+
+impl KeyedBatch {
+    /// `position_key` names a row by its place in the source. Bad rows are skipped, and returned in order.
+    pub fn new(target: &Target, unkeyed: Unkeyed, position_key: impl Fn(usize) -> String) -> Result<(Self, Vec<BadRow>)> {
+        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, mut bad } = unkeyed;
+        let (spec, count) = (&target.spec, ops.len());
+        let rows = conform(&rows, target.schema.columns())?;
+        let mut fates: Vec<_> = ops.iter().map(|op| if *op == Op::Upsert { Fate::Upsert } else { Fate::Delete }).collect();
+        let is_unmatched = |row: usize| ops[row] == Op::Upsert && matches.as_ref().is_some_and(|matches| !matches[row]);
+        for row in 0..count {
+            match (spec.operation, ops[row]) {
+                (Operation::Upsert, _) if is_unmatched(row) => fates[row] = Fate::Delete,
+                (Operation::Upsert, _) => {}
+                (_, Op::Delete) => bad.push((row, format!("the record is a delete, which the table {} can take only with `operation: upsert`", spec.name))),
+                (_, op) if op == Op::Before || is_unmatched(row) => fates[row] = Fate::Skip,
+                _ => {}
+            }
+        }
+
+        let (mut keyless, mut homeless) = (Vec::new(), Vec::new());
+        let generated = || StringArray::from_iter_values((0..count).map(&position_key));
+        let identities = if spec.key.is_empty() { generated() } else { target.generator.keys(&rows, &mut keyless)? };
+        let partitions = target.generator.partitions(&rows, &mut homeless)?;
+        // The record index finds a delete's partition by its key.
+        homeless.retain(|(row, _)| fates[*row] == Fate::Upsert || spec.layout.buckets.is_some());
+        for (row, reason) in keyless.into_iter().chain(homeless) {
+            match ops[row] == Op::Before || is_unmatched(row) {
+                true => fates[row] = Fate::Skip,
+                false => bad.push((row, reason)),
+            }
+        }
+        for row in (1..count).filter(|row| ops[row - 1] == Op::Before) {
+            let same_partition = spec.layout.buckets.is_none() || partitions.of_row[row - 1] == partitions.of_row[row];
+            if identities.value(row - 1) == identities.value(row) && same_partition {
+                fates[row - 1] = Fate::Skip;
+            }
+        }
+
+        let mut columns = rows.columns().to_vec();
+        let mut ordering = None;
+        if let Some(name) = spec.layout.ordering.first() {
+            let column = &mut columns[rows.schema_ref().index_of(name)?];
+            *column = without_fillers(column, &ops)?;
+            let unordered = (0..count).filter(|row| fates[*row] == Fate::Upsert && column.is_null(*row));
+            bad.extend(unordered.map(|row| (row, format!("the ordering column `{name}` is null; every row needs a value there"))));
+            ordering = Some(OrderingColumn::new(column)?);
+        }
+
+        bad.sort_by_key(|(row, _)| *row);
+        bad.dedup_by_key(|(row, _)| *row);
+        for (row, _) in &bad {
+            // An old image and its row are one record, which applies whole or not at all.
+            let first = if *row > 0 && ops[row - 1] == Op::Before { row - 1 } else { *row };
+            fates[first..=row + usize::from(ops[*row] == Op::Before)].fill(Fate::Skip);
+        }
+        let hashes = KeyHash::of_all(&identities);
+        let keys = if spec.layout.key == spec.key { identities } else { generated() };
+        columns.insert(0, Arc::new(keys));
+        let rows = RecordBatch::try_new(target.keyed_columns.clone(), columns)?;
+        Ok((Self { rows, fates, hashes, ordering, partitions }, bad))
+    }
+
+    /// What a row takes in memory, on average.
+    pub(super) fn row_bytes(&self) -> usize {
+        let bytes = |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+        self.rows.columns().iter().map(bytes).sum::<usize>().div_ceil(self.fates.len().max(1))
+    }
+}
+
+fn without_fillers(column: &ArrayRef, ops: &[Op]) -> Result<ArrayRef> {
+    let (values, filler) = (OrderingColumn::new(column)?, filler(column.data_type()));
+    let is_filler: Vec<_> = ops.iter().enumerate().map(|(row, op)| *op != Op::Upsert && values.get(row) == Some(filler)).collect();
+    Ok(if is_filler.contains(&true) { nullif(column, &BooleanArray::from(is_filler))? } else { column.clone() })
+}

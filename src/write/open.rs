@@ -1,0 +1,119 @@
+//! Opens a table for a job: checks the pipeline against it, then creates, recovers, adopts or evolves it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::adoption::Adoption;
+use super::placement::deal;
+use super::{TableSpec, Target};
+use crate::error::{Error, Result};
+use crate::hudi::committer::{Committer, create_table, try_lock};
+use crate::hudi::config::TableConfig;
+use crate::hudi::data_writer::keyed_columns;
+use crate::hudi::keygen::KeyGenerator;
+use crate::hudi::schema::{TableSchema, evolve};
+use crate::hudi::table::Table;
+use crate::service::Ledger;
+use crate::storage::{Clock, Lock};
+
+/// A command that holds the lock is usually done within this time.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What opening a table would change in it.
+pub struct Checked {
+    schema: TableSchema,
+    adoption: Option<Adoption>,
+}
+
+/// Writes nothing. `None` if there is no table yet.
+pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
+    let Some(table) = Table::open_if_exists(&spec.storage)? else {
+        return match spec.storage.list("")?.iter().find(|entry| !entry.name.starts_with('.') && entry.name != "lost+found") {
+            Some(entry) => Err(Error::Usage(format!(
+                "{} holds {} but is no Hudi table; give the table {} an empty folder",
+                spec.storage.root(),
+                entry.name,
+                spec.name
+            ))),
+            None => Ok(None),
+        };
+    };
+    let contradiction = |what: String| {
+        let root = spec.storage.root();
+        Error::Usage(format!("the pipeline contradicts the table {} at {root}: {what}. Change the pipeline, or write to a new table", spec.name))
+    };
+    if let Some(feature) = table.config.unwritable_feature() {
+        return Err(table.refusal(format!("cannot be written by lakerace, because it uses {feature}")));
+    }
+    let stored = table.schema()?;
+    let (has, wants) = (&table.config.layout, &spec.layout);
+    let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { format!("[{}]", names.join(", ")) };
+    let index = |buckets: Option<u32>| buckets.map_or("record".to_owned(), |count| format!("{{buckets: {count}}}"));
+    let settings = [
+        ("type", has.table_type.to_string(), wants.table_type.to_string()),
+        ("key", list(&has.key), list(&wants.key)),
+        ("partition_by", list(&has.partition_by), list(&wants.partition_by)),
+        ("ordering", list(&has.ordering), list(&wants.ordering)),
+        // Another engine's table does not record its index, which adoption finds out from its files.
+        ("index", index(if table.config.is_ours() { has.buckets } else { wants.buckets }), index(wants.buckets)),
+    ];
+    if let Some((key, has, wants)) = settings.into_iter().find(|(_, has, wants)| has != wants) {
+        let hint = if key == "key" && spec.key != spec.layout.key { " (this `operation` stores rows under keys made from their source position)" } else { "" };
+        return Err(contradiction(format!("`{key}` is {wants}{hint}, but the table has {has}")));
+    }
+    let schema = stored.with_columns(&evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?)?;
+    let adoption = Adoption::plan(spec, &table, &stored)?;
+    match &adoption {
+        Some(adoption) if !spec.adopt => Err(Error::Usage(adoption.consent_needed(spec))),
+        _ => Ok(Some(Checked { schema, adoption })),
+    }
+}
+
+pub fn lock(spec: &TableSpec) -> Result<Lock> {
+    let start = std::time::Instant::now();
+    loop {
+        match try_lock(&spec.storage)? {
+            Some(lock) => return Ok(lock),
+            None if start.elapsed() < LOCK_PATIENCE => std::thread::sleep(Duration::from_millis(50)),
+            None => return Err(Error::Refused(format!("another process is writing to {}; a table has one writer, so stop that one first", spec.storage.root()))),
+        }
+    }
+}
+
+pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(Target, Ledger)> {
+    // Checked again, as the table may have changed before the lock was ours.
+    let Checked { schema, adoption } = match check(&spec)? {
+        Some(checked) => checked,
+        None => {
+            let schema = TableSchema::new(&spec.name, &spec.columns)?;
+            create_table(&spec.storage, &TableConfig::new(&spec.name, &spec.layout, &schema))?;
+            Checked { schema, adoption: None }
+        }
+    };
+    let committer = Committer::open(&spec.storage, lock, clock.clone())?;
+    let mut ledger = match &adoption {
+        Some(adoption) => adoption.carry_out(&spec, committer)?,
+        None => Ledger::open(committer)?,
+    };
+    ledger.progress.retention = spec.retention;
+    if adoption.is_some() || schema.avro() != ledger.schema.avro() {
+        // Readers must know the new schema before any file has it, be that a compaction's.
+        ledger.schema = schema.clone();
+        let writer = ledger.begin_write()?;
+        ledger.commit_write(writer, "ALTER_SCHEMA", Vec::new(), false)?;
+    }
+    for dropped in schema.columns().fields().iter().filter(|field| spec.columns.find(field.name()).is_none()) {
+        log::warn!("{}: the pipeline has no column `{}`, so the rows it writes have null there", spec.name, dropped.name());
+    }
+    let Committer { table, view, .. } = &ledger.committer;
+    let target = Target {
+        keyed_columns: keyed_columns(&schema)?,
+        generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
+        table: Arc::clone(table),
+        opened_at: ledger.committer.now(),
+        slices: deal(view.latest_slices(), workers),
+        schema,
+        spec,
+    };
+    Ok((target, ledger))
+}

@@ -1,0 +1,202 @@
+//! Which file group a new key goes to.
+//!
+//! Each group has one home worker, and only that worker's assigner fills it, so assigners need no
+//! agreement. An assigner opens a group only when none of its own in that partition is small.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::Target;
+use crate::hudi::bucket::{bucket_of, bucket_of_file, file_id_of};
+use crate::hudi::file_name::new_file_id;
+use crate::hudi::keygen::KeyHash;
+use crate::hudi::view::{FileSlice, GroupId};
+
+/// What the meta columns add to a stored row.
+const META_BYTES: usize = 16;
+const ROWS_BEFORE_SKEW_CHECK: u64 = 10_000;
+
+/// Deals each partition's groups out to the workers, smallest first, so that each gets a small one.
+pub fn deal(slices: impl Iterator<Item = FileSlice>, workers: usize) -> Vec<(FileSlice, usize)> {
+    let mut slices: Vec<_> = slices.collect();
+    slices.sort_by_cached_key(|slice| (slice.group.partition.clone(), slice.base_bytes() + slice.log_bytes()));
+    let partitions = slices.chunk_by(|a, b| a.group.partition == b.group.partition);
+    let homes = |groups: &[FileSlice]| {
+        let first = home_of(&groups[0].group.partition, workers);
+        (0..groups.len()).map(move |place| (first + place) % workers)
+    };
+    let homes: Vec<_> = partitions.flat_map(homes).collect();
+    slices.into_iter().zip(homes).collect()
+}
+
+fn home_of(partition: &str, workers: usize) -> usize {
+    KeyHash::of(partition).worker(workers)
+}
+
+pub struct Group {
+    pub id: GroupId,
+    pub home: usize,
+    /// As far as this assigner knows.
+    rows: u64,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Partition {
+    path: Arc<str>,
+    /// The groups at home here.
+    own: Vec<u32>,
+    filling: Option<u32>,
+    buckets: HashMap<u32, u32>,
+}
+
+pub struct Placement {
+    target: Arc<Target>,
+    worker: usize,
+    workers: usize,
+    /// Those of [`Target::slices`] first, so that their numbers are the same on every worker.
+    pub groups: Vec<Group>,
+    partitions: Vec<Partition>,
+    partition_numbers: HashMap<Arc<str>, u32>,
+    /// Which partition each group is in.
+    partition_of: Vec<u32>,
+    bytes_per_row: f64,
+    is_measured: bool,
+    bucket_rows: HashMap<u32, u64>,
+    bucketed_rows: u64,
+}
+
+impl Placement {
+    pub fn new(target: Arc<Target>, worker: usize, workers: usize) -> Self {
+        let mut placement = Self {
+            target: target.clone(),
+            worker,
+            workers,
+            groups: Vec::new(),
+            partitions: Vec::new(),
+            partition_numbers: HashMap::default(),
+            partition_of: Vec::new(),
+            bytes_per_row: 1.0,
+            is_measured: false,
+            bucket_rows: HashMap::default(),
+            bucketed_rows: 0,
+        };
+        for (slice, home) in &target.slices {
+            let partition = placement.partition(&slice.group.partition);
+            // Full until the index bootstrap has counted its rows.
+            let group = Group { id: slice.group.clone(), home: *home, rows: u64::MAX / 2, is_closed: target.is_closed(slice, target.opened_at) };
+            let number = placement.add(partition, group);
+            if let Some(bucket) = target.spec.layout.buckets.and(bucket_of_file(&slice.group.file_id)) {
+                placement.partitions[partition as usize].buckets.insert(bucket, number);
+            }
+        }
+        placement
+    }
+
+    fn add(&mut self, partition: u32, group: Group) -> u32 {
+        let number = self.groups.len() as u32;
+        if group.home == self.worker {
+            self.partitions[partition as usize].own.push(number);
+        }
+        self.groups.push(group);
+        self.partition_of.push(partition);
+        number
+    }
+
+    fn open(&mut self, partition: u32, file_id: &str, home: usize) -> u32 {
+        let id = GroupId { partition: self.partitions[partition as usize].path.clone(), file_id: file_id.into() };
+        self.add(partition, Group { id, home, rows: 0, is_closed: false })
+    }
+
+    /// The number that stands for a partition path.
+    pub fn partition(&mut self, path: &Arc<str>) -> u32 {
+        *self.partition_numbers.entry(path.clone()).or_insert_with(|| {
+            self.partitions.push(Partition { path: path.clone(), ..Partition::default() });
+            self.partitions.len() as u32 - 1
+        })
+    }
+
+    pub fn partition_of(&self, group: u32) -> u32 {
+        self.partition_of[group as usize]
+    }
+
+    pub fn set_rows(&mut self, group: u32, rows: u64) {
+        self.groups[group as usize].rows = rows;
+    }
+
+    /// Rows are taken to be as large on disk as in memory until a file shows their size.
+    pub fn estimate(&mut self, bytes_in_memory: usize) {
+        if !self.is_measured {
+            self.bytes_per_row = (bytes_in_memory + META_BYTES) as f64;
+        }
+    }
+
+    pub fn measure(&mut self, bytes_per_row: f64) {
+        (self.bytes_per_row, self.is_measured) = (bytes_per_row, true);
+    }
+
+    pub fn close(&mut self, closed: &HashSet<GroupId>) {
+        self.groups.iter_mut().for_each(|group| group.is_closed = closed.contains(&group.id));
+    }
+
+    /// The group for a new row.
+    #[inline]
+    pub fn place(&mut self, partition: u32, record_key: &str) -> u32 {
+        let spec = &self.target.spec;
+        if let Some(buckets) = spec.layout.buckets {
+            return self.bucket(partition, bucket_of(record_key, buckets), buckets);
+        }
+        let state = &self.partitions[partition as usize];
+        let is_under = |group: &u32, bytes: u64| {
+            let group = &self.groups[*group as usize];
+            !group.is_closed && (group.rows as f64 * self.bytes_per_row) < bytes as f64
+        };
+        let group = if spec.is_bulk() {
+            // One writer sorts the whole partition, and cuts it into files itself.
+            let (filling, home) = (state.filling, home_of(&state.path, self.workers));
+            filling.unwrap_or_else(|| self.open(partition, "", home))
+        } else {
+            let filling = state.filling.filter(|group| is_under(group, spec.file_size.max));
+            let found = filling.or_else(|| state.own.iter().copied().find(|group| is_under(group, spec.file_size.small)));
+            found.unwrap_or_else(|| self.open(partition, &new_file_id(), self.worker))
+        };
+        self.partitions[partition as usize].filling = Some(group);
+        self.groups[group as usize].rows += 1;
+        group
+    }
+
+    pub fn remove_row(&mut self, group: u32) {
+        let rows = &mut self.groups[group as usize].rows;
+        *rows = rows.saturating_sub(1);
+    }
+
+    fn bucket(&mut self, partition: u32, bucket: u32, buckets: u32) -> u32 {
+        self.watch_skew(bucket, buckets);
+        let state = &self.partitions[partition as usize];
+        if let Some(group) = state.buckets.get(&bucket) {
+            return *group;
+        }
+        let group = self.open(partition, &file_id_of(bucket), (home_of(&state.path, self.workers) + bucket as usize) % self.workers);
+        self.partitions[partition as usize].buckets.insert(bucket, group);
+        group
+    }
+
+    fn watch_skew(&mut self, bucket: u32, buckets: u32) {
+        if self.worker != 0 || self.bucketed_rows >= ROWS_BEFORE_SKEW_CHECK {
+            return;
+        }
+        *self.bucket_rows.entry(bucket).or_default() += 1;
+        self.bucketed_rows += 1;
+        let fullest = || self.bucket_rows.values().max().map_or(0.0, |rows| *rows as f64 / ROWS_BEFORE_SKEW_CHECK as f64);
+        if self.bucketed_rows == ROWS_BEFORE_SKEW_CHECK && buckets > 1 && fullest() > (4.0 / f64::from(buckets)).clamp(0.01, 0.9) {
+            log::warn!(
+                "{}: {:.0}% of the first changes go to one of {buckets} buckets. Hudi hashes only parts of a key \
+                 that holds both `:` and `,`; `index: record` has no such skew",
+                self.target.spec.name,
+                fullest() * 100.0
+            );
+        }
+    }
+}

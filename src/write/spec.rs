@@ -1,0 +1,104 @@
+//! What the pipeline asks of a table, and what the operators know of it once it is open.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::datatypes::{Fields, SchemaRef};
+use serde::Deserialize;
+
+use crate::hudi::config::Layout;
+use crate::hudi::keygen::KeyGenerator;
+use crate::hudi::progress::Retention;
+use crate::hudi::schema::TableSchema;
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::hudi::view::FileSlice;
+use crate::service::{CompactionPolicy, Keep, Policy};
+use crate::storage::Storage;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    #[default]
+    Upsert,
+    Insert,
+    BulkInsert,
+}
+
+impl Operation {
+    pub fn hudi_name(self) -> &'static str {
+        match self {
+            Self::Upsert => "UPSERT",
+            Self::Insert => "INSERT",
+            Self::BulkInsert => "BULK_INSERT",
+        }
+    }
+}
+
+/// Files under `small` are filled first, up to `max`.
+#[derive(Clone, Copy, Debug)]
+pub struct FileSize {
+    pub max: u64,
+    pub small: u64,
+}
+
+#[derive(Clone)]
+pub struct TableSpec {
+    pub name: String,
+    pub storage: Storage,
+    pub columns: Fields,
+    pub layout: Layout,
+    /// The columns that identify a row. They are the layout's key unless equal values may be stored twice.
+    pub key: Vec<String>,
+    pub operation: Operation,
+    pub file_size: FileSize,
+    pub compaction: CompactionPolicy,
+    pub retention: Retention,
+    pub drop_duplicates: bool,
+    /// How long after its commit a deleted key, or with `drop_duplicates` a seen key, is remembered.
+    pub remember_for: Option<Duration>,
+    pub adopt: bool,
+}
+
+impl TableSpec {
+    /// Whether the bucket assigner knows where each key is stored.
+    pub fn has_record_index(&self) -> bool {
+        self.operation == Operation::Upsert && self.layout.buckets.is_none()
+    }
+
+    pub fn keeps_tombstones(&self) -> bool {
+        self.has_record_index() && !self.layout.ordering.is_empty()
+    }
+
+    /// Whether files are cut by size at the end of a checkpoint, rather than assigned row by row.
+    pub fn is_bulk(&self) -> bool {
+        self.operation == Operation::BulkInsert && self.layout.buckets.is_none()
+    }
+
+    pub fn policy(&self) -> Policy {
+        let delete_retention = self.remember_for.filter(|_| self.keeps_tombstones());
+        Policy { compaction: self.compaction, cleaning: Some(Keep::History(self.retention)), delete_retention }
+    }
+}
+
+pub struct Target {
+    pub spec: TableSpec,
+    pub schema: TableSchema,
+    /// The record key, then the table's columns.
+    pub keyed_columns: SchemaRef,
+    pub generator: KeyGenerator,
+    /// The table when it was opened.
+    pub table: Arc<Table>,
+    pub opened_at: InstantTime,
+    /// Its file groups then, each with the worker that fills and writes it.
+    pub slices: Vec<(FileSlice, usize)>,
+}
+
+impl Target {
+    /// Whether a slice must get no new keys. A delete in its logs may have been forgotten by the index,
+    /// and by Hudi's rules an older row for that key would then bring back the row in the base file.
+    pub fn is_closed(&self, slice: &FileSlice, now: InstantTime) -> bool {
+        let retention = self.spec.remember_for.filter(|_| self.spec.keeps_tombstones());
+        slice.logs.first().zip(retention).is_some_and(|(oldest, retention)| now.since(oldest.instant) >= retention)
+    }
+}

@@ -1,0 +1,168 @@
+//! The stream writer: buffers changes by file group, and flushes them under memory pressure or at the barrier.
+//!
+//! Invariant: it holds a checkpoint back until every file of it is durable and reported. It writes only
+//! under an instant that the coordinator has opened, so while one checkpoint commits, the next just buffers.
+
+use std::collections::BTreeMap;
+
+use super::buffer::Buffer;
+use super::flush::GroupFiles;
+use super::messages::{Assigned, Notice, Report, TableId};
+use super::Targets;
+use crate::dataflow::{Checkpoint, Context, Flow, Frontier, Operator, Output, Tasks, Use, earliest};
+use crate::error::Result;
+use crate::hudi::metadata::WriteStat;
+
+/// Large flushes are bound by the processor and hold memory. Small ones mostly wait for the disk.
+const LARGE_FLUSHES: usize = 2;
+const SMALL_FLUSHES: usize = 8;
+const SMALL_FLUSH_BYTES: usize = 2 << 20;
+const MAX_STAGED_BYTES: usize = 16 << 20;
+
+type Key = (Checkpoint, TableId);
+
+struct StreamWriter {
+    targets: Targets,
+    leader: usize,
+    output: Output<Report>,
+    buffers: BTreeMap<Key, Buffer>,
+    /// For each table, the first checkpoint that it will not commit.
+    stopped_at: Vec<Checkpoint>,
+    /// Labelled with their buffer and the bytes they took from it.
+    flushes: Tasks<(Key, usize), (Option<GroupFiles>, Vec<WriteStat>)>,
+    flushing_bytes: usize,
+}
+
+pub fn stream_writer<'scope>(
+    assigned: Flow<'scope, Assigned>,
+    notices: Flow<'scope, Notice>,
+    context: &Context,
+    targets: &Targets,
+    leader: usize,
+) -> Flow<'scope, Report> {
+    let mut operator = Operator::new("StreamWriter", assigned.scope());
+    let (mut input, mut notices) = (operator.input(assigned), operator.input(notices));
+    let (output, reports) = operator.output();
+    let budget = context.budget.clone();
+    budget.add_writer(operator.waker());
+    let mut held = budget.reserve(Use::Buffered, 0);
+    let mut writer = StreamWriter {
+        targets: targets.clone(),
+        leader,
+        output,
+        buffers: BTreeMap::new(),
+        stopped_at: vec![Checkpoint::MAX; targets.len()],
+        flushes: Tasks::new(&operator, context),
+        flushing_bytes: 0,
+    };
+    operator.build(move || {
+        let threshold = budget.flush_threshold();
+        notices.receive().into_iter().for_each(|(_, notice)| writer.hear(notice));
+        for (checkpoint, assigned) in input.receive() {
+            writer.buffer(checkpoint, assigned, MAX_STAGED_BYTES.min(threshold / 4));
+        }
+        writer.collect_flushes();
+        writer.start_flushes(input.frontier(), threshold);
+        held.resize(writer.buffered_bytes() + writer.flushing_bytes);
+        let oldest = writer.buffers.keys().next().map(|(checkpoint, _)| *checkpoint);
+        writer.output.advance(earliest([input.frontier(), oldest]));
+    });
+    reports
+}
+
+impl StreamWriter {
+    fn hear(&mut self, notice: Notice) {
+        match notice {
+            Notice::Opened(table, checkpoint, writer) if let Some(buffer) = self.buffers.get_mut(&(checkpoint, table)) => {
+                buffer.writer = Some(writer);
+            }
+            Notice::Stopped(table, checkpoint) => self.stop(table, checkpoint),
+            _ => {}
+        }
+    }
+
+    /// A running flush keeps its checkpoint open, so that the rollback finds all its files.
+    fn stop(&mut self, table: TableId, from: Checkpoint) {
+        self.stopped_at[table] = self.stopped_at[table].min(from);
+        for (_, buffer) in self.buffers.range_mut((from, 0)..).filter(|((_, held), _)| *held == table) {
+            buffer.discard();
+        }
+    }
+
+    fn fail_on(&mut self, (checkpoint, table): Key, result: Result<()>) {
+        if let Err(error) = result {
+            self.output.send(checkpoint, self.leader, Report::Failed(table, error.to_string()));
+            self.stop(table, checkpoint);
+        }
+    }
+
+    fn buffer(&mut self, checkpoint: Checkpoint, assigned: Assigned, max_staged_bytes: usize) {
+        let key = (checkpoint, assigned.table);
+        if checkpoint < self.stopped_at[assigned.table] {
+            let buffer = self.buffers.entry(key).or_default();
+            buffer.add(assigned);
+            if buffer.staged_bytes() > max_staged_bytes {
+                let gathered = buffer.gather();
+                self.fail_on(key, gathered);
+            }
+        }
+    }
+
+    fn buffered_bytes(&self) -> usize {
+        self.buffers.values().map(Buffer::bytes).sum()
+    }
+
+    fn collect_flushes(&mut self) {
+        for ((key, bytes), result) in self.flushes.results() {
+            self.flushing_bytes -= bytes;
+            let Some(buffer) = self.buffers.get_mut(&key) else { continue };
+            buffer.flushing -= 1;
+            let reported = result.map(|(files, stats)| {
+                files.into_iter().for_each(|files| buffer.give_back(files));
+                self.output.send(key.0, self.leader, Report::Written(key.1, stats));
+            });
+            self.fail_on(key, reported);
+        }
+    }
+
+    fn start_flushes(&mut self, frontier: Frontier, threshold: usize) {
+        let is_complete = |checkpoint| frontier.is_none_or(|open| checkpoint < open);
+        let mut excess = self.buffered_bytes().saturating_sub(threshold);
+        // Complete checkpoints first and oldest first, then the largest buffers.
+        let mut keys: Vec<_> = self.buffers.keys().copied().collect();
+        keys.sort_by_key(|key| (key.0, std::cmp::Reverse(self.buffers[key].bytes())));
+        for key in keys {
+            if is_complete(key.0) || excess > 0 {
+                let started = self.flush(key, is_complete(key.0), &mut excess);
+                self.fail_on(key, started);
+            }
+        }
+        self.buffers.retain(|(checkpoint, _), buffer| !(is_complete(*checkpoint) && buffer.is_done()));
+    }
+
+    fn flush(&mut self, key: Key, is_final: bool, excess: &mut usize) -> Result<()> {
+        let Some(buffer) = self.buffers.get_mut(&key).filter(|buffer| !buffer.is_done()) else { return Ok(()) };
+        let Some(writer) = buffer.writer.clone() else {
+            if !std::mem::replace(&mut buffer.has_asked, true) {
+                self.output.send(key.0, self.leader, Report::Wants(key.1));
+            }
+            *excess = excess.saturating_sub(buffer.bytes());
+            return Ok(());
+        };
+        let target = &self.targets[key.1];
+        let only_appends = writer.table.config.is_merge_on_read() && !target.spec.is_bulk();
+        while is_final || *excess > 0 {
+            let limit = if only_appends && self.flushing_bytes < SMALL_FLUSH_BYTES { SMALL_FLUSHES } else { LARGE_FLUSHES };
+            if self.flushes.running() >= limit {
+                break;
+            }
+            buffer.gather()?;
+            let Some((flush, bytes)) = buffer.take_largest(is_final) else { break };
+            self.flushing_bytes += bytes;
+            *excess = excess.saturating_sub(bytes);
+            let (target, writer) = (target.clone(), writer.clone());
+            self.flushes.spawn((key, bytes), move || flush.run(&target, &writer));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! One table's coordinator: decides the next step of its ledger, and runs one step at a time.
+//!
+//! Invariant: an instant completes only after the barrier of its checkpoint, when every stream writer has
+//! reported, and the source position is in that same commit. A restart finds both or neither.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::held::{Held, Outcome, Summary};
+use super::messages::{Notice, Report, TableId};
+use super::Target;
+use crate::dataflow::{Checkpoint, Flag, Frontier};
+use crate::error::Result;
+use crate::hudi::data_writer::DataWriter;
+use crate::hudi::metadata::WriteStat;
+use crate::hudi::progress::Position;
+use crate::service::{Done, Job, Ledger, Service};
+
+/// How often services are planned while nothing is committed.
+const PLANNING_PERIOD: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(if cfg!(test) { 0 } else { 250 });
+const LAST_RETRY: Duration = Duration::from_secs(60);
+/// A job that has read its whole source gives a failing service this many tries.
+const TRIES_AT_THE_END: u32 = 3;
+
+#[derive(Default)]
+pub struct Outbox {
+    pub notices: Vec<Notice>,
+    pub jobs: Vec<(TableId, Job)>,
+}
+
+#[derive(Default)]
+struct OpenCheckpoint {
+    is_wanted: bool,
+    writer: Option<DataWriter>,
+    stats: Vec<WriteStat>,
+    position: Option<Position>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Open(Checkpoint),
+    Commit(Checkpoint),
+    RollBack,
+    FinishJobs,
+    Plan,
+    /// For requests only.
+    Look,
+}
+
+type Work = Box<dyn FnOnce(&mut Held) -> Result<Outcome> + Send>;
+
+pub struct TableCoordinator {
+    id: TableId,
+    target: Arc<Target>,
+    held: Arc<Mutex<Held>>,
+    summary: Arc<Mutex<Summary>>,
+    stop: Flag,
+    running: Option<Step>,
+    checkpoints: BTreeMap<Checkpoint, OpenCheckpoint>,
+    /// The first checkpoint that will not be committed.
+    failed_at: Option<Checkpoint>,
+    results: Vec<(Service, Result<Done>)>,
+    jobs_out: usize,
+    should_plan: bool,
+    should_look: bool,
+    plan_after: Instant,
+    next_planning: Instant,
+    service_failures: u32,
+    last_service_error: String,
+}
+
+impl TableCoordinator {
+    pub fn new(id: TableId, held: Held, stop: Flag) -> Self {
+        Self {
+            id,
+            target: held.target.clone(),
+            summary: held.summary.clone(),
+            held: Arc::new(Mutex::new(held)),
+            stop,
+            running: None,
+            checkpoints: BTreeMap::new(),
+            failed_at: None,
+            results: Vec::new(),
+            jobs_out: 0,
+            should_plan: true,
+            should_look: false,
+            plan_after: Instant::now(),
+            next_planning: Instant::now(),
+            service_failures: 0,
+            last_service_error: String::new(),
+        }
+    }
+
+    pub fn hear(&mut self, checkpoint: Checkpoint, report: Report, outbox: &mut Outbox) {
+        if self.failed_at.is_some_and(|failed| checkpoint >= failed) {
+            return;
+        }
+        let open = self.checkpoints.entry(checkpoint).or_default();
+        match report {
+            Report::Cut(_, position) => open.position = Some(position),
+            Report::Written(_, stats) => open.stats.extend(stats),
+            Report::Failed(_, reason) => self.fail(checkpoint, reason, outbox),
+            Report::Wants(_) => {
+                open.is_wanted = true;
+                outbox.notices.extend(open.writer.clone().map(|writer| Notice::Opened(self.id, checkpoint, writer)));
+            }
+        }
+    }
+
+    pub fn hear_result(&mut self, service: Service, result: Result<Done>) {
+        self.jobs_out -= 1;
+        self.results.push((service, result));
+    }
+
+    pub fn tick(&mut self) {
+        self.should_look = true;
+        self.should_plan |= Instant::now() >= self.next_planning;
+    }
+
+    fn fail(&mut self, checkpoint: Checkpoint, reason: String, outbox: &mut Outbox) {
+        log::error!("the table {} has stopped: {reason}", self.target.spec.name);
+        self.summary.lock().error = Some(reason);
+        self.failed_at = Some(checkpoint);
+        self.checkpoints.retain(|open, _| *open <= checkpoint);
+        self.checkpoints.entry(checkpoint).or_default();
+        outbox.notices.push(Notice::Stopped(self.id, checkpoint));
+    }
+
+    pub fn take_outcome(&mut self, outcome: Result<Outcome>, outbox: &mut Outbox) {
+        let step = self.running.take();
+        let mut outcome = match (outcome, step) {
+            (Ok(outcome), _) => outcome,
+            (Err(error), Some(Step::Open(checkpoint) | Step::Commit(checkpoint))) => return self.fail(checkpoint, error.to_string(), outbox),
+            (Err(error), Some(Step::RollBack)) => return log::warn!("{}: the next start will roll back, as this failed: {error}", self.target.spec.name),
+            (Err(error), _) => Outcome { service_error: Some(error.to_string()), ..Outcome::default() },
+        };
+        if let (Some(Step::Open(checkpoint)), Some(writer)) = (step, outcome.opened) {
+            self.checkpoints.entry(checkpoint).or_default().writer = Some(writer.clone());
+            outcome.notices.push(Notice::Opened(self.id, checkpoint, writer));
+        }
+        match outcome.service_error {
+            Some(error) => self.retry_services(error),
+            // Nothing is left to try again.
+            None if step == Some(Step::Plan) && outcome.jobs.len() + self.jobs_out + self.results.len() == 0 => self.service_failures = 0,
+            None => {}
+        }
+        self.jobs_out += outcome.jobs.len();
+        outbox.jobs.extend(outcome.jobs.into_iter().map(|job| (self.id, job)));
+        outbox.notices.extend(outcome.notices);
+    }
+
+    fn retry_services(&mut self, error: String) {
+        self.should_plan = true;
+        if self.stop.is_raised() || Instant::now() < self.plan_after {
+            return;
+        }
+        let pause = FIRST_RETRY.saturating_mul(1 << self.service_failures.min(16)).min(LAST_RETRY);
+        log::warn!("{}: a table service failed, and will be tried again: {error}", self.target.spec.name);
+        self.plan_after = Instant::now() + pause;
+        self.service_failures += 1;
+        self.last_service_error = error;
+    }
+
+    /// The oldest checkpoint that is neither committed nor given up.
+    pub fn oldest_open(&self) -> Frontier {
+        let committing = if let Some(Step::Commit(checkpoint)) = self.running { Some(checkpoint) } else { None };
+        committing.or(self.checkpoints.keys().next().copied())
+    }
+
+    /// Once the source has ended.
+    pub fn is_finished(&self) -> bool {
+        let is_quiet = self.running.is_none() && self.checkpoints.is_empty() && self.jobs_out == 0 && self.results.is_empty();
+        is_quiet && !(self.should_plan && self.runs_services())
+    }
+
+    fn runs_services(&self) -> bool {
+        self.failed_at.is_none() && !self.stop.is_raised()
+    }
+
+    pub fn next_step(&mut self, frontier: Frontier) -> Option<impl FnOnce() -> Result<Outcome> + Send + use<>> {
+        if self.running.is_some() {
+            return None;
+        }
+        let (step, work) = self.choose(frontier)?;
+        self.running = Some(step);
+        let held = self.held.clone();
+        Some(move || work(&mut held.lock()))
+    }
+
+    fn choose(&mut self, frontier: Frontier) -> Option<(Step, Work)> {
+        let has_passed = |checkpoint| frontier.is_none_or(|open| checkpoint < open);
+        if let Some(oldest) = self.checkpoints.first_entry().filter(|oldest| has_passed(*oldest.key())) {
+            let (checkpoint, OpenCheckpoint { writer, stats, position, .. }) = oldest.remove_entry();
+            let Some(position) = position.filter(|_| self.failed_at != Some(checkpoint)) else {
+                let roll_back = |held: &mut Held| held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes()).map(|()| Outcome::default());
+                return Some((Step::RollBack, Box::new(roll_back)));
+            };
+            self.should_plan = true;
+            let id = self.id;
+            return Some((Step::Commit(checkpoint), Box::new(move |held| held.commit(id, writer, stats, position))));
+        }
+        if !self.results.is_empty() {
+            self.should_plan = true;
+            let (id, results) = (self.id, std::mem::take(&mut self.results));
+            return Some((Step::FinishJobs, Box::new(move |held| Ok(held.finish_jobs(id, results)))));
+        }
+        if frontier.is_none() && self.should_plan && self.service_failures >= TRIES_AT_THE_END && self.failed_at.is_none() {
+            self.summary.lock().error = Some(format!("every row is committed, but a table service keeps failing: {}", self.last_service_error));
+            self.failed_at = Some(Checkpoint::MAX);
+        }
+        // Services start after the index bootstrap, whose files they could otherwise take away.
+        let is_between_writes = has_passed(0) && self.checkpoints.values().all(|open| open.writer.is_none());
+        let plans = self.should_plan && Instant::now() >= self.plan_after;
+        if is_between_writes && self.runs_services() && (plans || self.should_look) {
+            (self.should_plan, self.should_look) = (self.should_plan && !plans, false);
+            if plans {
+                let interval = self.target.spec.compaction.interval.unwrap_or(Duration::MAX);
+                self.next_planning = Instant::now() + PLANNING_PERIOD.min(interval / 2);
+            }
+            let (id, settled) = (self.id, crate::dataflow::earliest([frontier, self.oldest_open()]));
+            return Some((if plans { Step::Plan } else { Step::Look }, Box::new(move |held| held.between_writes(id, plans, settled))));
+        }
+        let (&checkpoint, oldest) = self.checkpoints.first_key_value()?;
+        let may_open = oldest.is_wanted && oldest.writer.is_none() && frontier == Some(checkpoint) && self.failed_at != Some(checkpoint);
+        let open = |held: &mut Held| Ok(Outcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..Outcome::default() });
+        may_open.then(|| (Step::Open(checkpoint), Box::new(open) as Work))
+    }
+}
