@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use self::budget::{Budget, Reservation, Use};
-pub use self::operator::{Flow, Frontier, Input, Operator, Output, Scope, earliest};
+pub use self::operator::{Flow, Frontier, Operator, Output, Scope, earliest};
 pub use self::tasks::{Tasks, Waker};
 
 /// The timestamp of every dataflow. Checkpoint 0 is the start-up, and holds no changes.

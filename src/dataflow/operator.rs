@@ -63,7 +63,12 @@ impl<M> ContainerBytes for Parcel<M> {
 struct ByAddress;
 
 impl<M> Distributor<Parcel<M>> for ByAddress {
-    fn partition<T: Clone, P: Push<Message<T, Parcel<M>>>>(&mut self, parcel: &mut Parcel<M>, stamp: &Stamp<T>, pushers: &mut [P]) {
+    fn partition<T: Clone, P: Push<Message<T, Parcel<M>>>>(
+        &mut self,
+        parcel: &mut Parcel<M>,
+        stamp: &Stamp<T>,
+        pushers: &mut [P],
+    ) {
         if let Some((worker, _)) = parcel.0 {
             Message::push_at(parcel, stamp.clone(), &mut pushers[worker]);
         }
@@ -83,7 +88,12 @@ pub struct Operator<'scope> {
 
 impl<'scope> Operator<'scope> {
     pub fn new(name: &str, scope: Scope<'scope>) -> Self {
-        Self { builder: OperatorBuilder::new(name.into(), scope), scope, frontiers: Vec::new(), capabilities: Vec::new() }
+        Self {
+            builder: OperatorBuilder::new(name.into(), scope),
+            scope,
+            frontiers: Vec::new(),
+            capabilities: Vec::new(),
+        }
     }
 
     pub fn input<M: Send + 'static>(&mut self, flow: Flow<'scope, M>) -> Input<M> {
@@ -92,7 +102,9 @@ impl<'scope> Operator<'scope> {
         self.frontiers.push(frontier.clone());
         let receive = move || {
             let mut messages = Vec::new();
-            handle.for_each(|time, parcel: &mut Parcel<M>| messages.extend(time.least().copied().zip(parcel.0.take().map(|(_, m)| m))));
+            handle.for_each(|time, parcel: &mut Parcel<M>| {
+                messages.extend(time.least().copied().zip(parcel.0.take().map(|(_, m)| m)))
+            });
             messages
         };
         Input { receive: Box::new(receive), frontier }

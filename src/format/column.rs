@@ -143,7 +143,9 @@ impl Column {
         };
         match (&self.ty, &mut self.values) {
             (Type::String, Values::Bytes(_, bytes)) => bytes.extend_from_slice(text.as_bytes()),
-            _ => self.convert(text, matches!(scalar, Scalar::Number(_)), conventions).map_err(|why| self.refusal(text, &why))?,
+            _ => self
+                .convert(text, matches!(scalar, Scalar::Number(_)), conventions)
+                .map_err(|why| self.refusal(text, &why))?,
         }
         self.end_value(true);
         Ok(())
@@ -169,7 +171,9 @@ impl Column {
             (_, Values::Double(values)) => values.push(number::float(&plain(false)?)?),
             (Type::Decimal { precision, scale }, Values::Decimal(values)) => {
                 let value = match encoding {
-                    Encoding::Decimal { scale: written } if !is_number => number::scaled(&packed_decimal(text, written)?, *scale)?,
+                    Encoding::Decimal { scale: written } if !is_number => {
+                        number::scaled(&packed_decimal(text, written)?, *scale)?
+                    }
                     _ => number::scaled(&plain(*scale == 0)?, *scale)?,
                 };
                 if value.unsigned_abs() >= 10u128.pow((*precision).into()) {
@@ -182,18 +186,27 @@ impl Column {
                 "false" | "f" | "no" | "n" | "0" => false,
                 _ => return Err("is neither true nor false".into()),
             }),
-            (Type::Date, Values::Int(values)) if is_number => values.push(temporal::date_from_days(number::scaled(text, 0)?)?),
+            (Type::Date, Values::Int(values)) if is_number => {
+                values.push(temporal::date_from_days(number::scaled(text, 0)?)?)
+            }
             (Type::Date, Values::Int(values)) => values.push(temporal::date(text, conventions)?),
             (Type::Time { digits }, Values::Long(values)) => {
-                values.push(temporal::stored_time(if is_number { counted_nanos(*digits)? } else { temporal::time(text)? })?);
+                values.push(temporal::stored_time(if is_number {
+                    counted_nanos(*digits)?
+                } else {
+                    temporal::time(text)?
+                })?);
             }
             (Type::Timestamp { digits, zoned }, Values::Long(values)) => {
                 // Eight digits of text may be a date, so they are never taken for a count.
                 let counts = is_number || (is_count() && text.len() != 8);
-                let nanos = if counts { counted_nanos(*digits)? } else { temporal::timestamp(text, *zoned, conventions)? };
+                let nanos =
+                    if counts { counted_nanos(*digits)? } else { temporal::timestamp(text, *zoned, conventions)? };
                 values.push(temporal::stored_timestamp(nanos, *digits)?);
             }
-            (Type::Binary, Values::Bytes(_, bytes)) if !is_number => bytes.extend(binary(text).ok_or("is neither base64 nor \\x and hex digits")?),
+            (Type::Binary, Values::Bytes(_, bytes)) if !is_number => {
+                bytes.extend(binary(text).ok_or("is neither base64 nor \\x and hex digits")?)
+            }
             _ => return Err("does not fit".into()),
         }
         Ok(())
@@ -225,7 +238,8 @@ impl Column {
     pub fn finish(self) -> Result<ArrayRef> {
         let nulls = self.valid.contains(&false).then(|| NullBuffer::from(self.valid));
         let data_type = self.ty.arrow();
-        let typed = |plain: &dyn Array| Ok(make_array(plain.to_data().into_builder().data_type(data_type.clone()).build()?));
+        let typed =
+            |plain: &dyn Array| Ok(make_array(plain.to_data().into_builder().data_type(data_type.clone()).build()?));
         let offsets = |offsets: Vec<i32>| OffsetBuffer::new(offsets.into());
         Ok(match (self.values, &data_type) {
             (Values::Boolean(values), _) => Arc::new(BooleanArray::new(values.into(), nulls)),
@@ -234,16 +248,26 @@ impl Column {
             (Values::Float(values), _) => Arc::new(Float32Array::new(values.into(), nulls)),
             (Values::Double(values), _) => Arc::new(Float64Array::new(values.into(), nulls)),
             (Values::Decimal(values), _) => return typed(&Decimal128Array::new(values.into(), nulls)),
-            (Values::Bytes(ends, bytes), DataType::Utf8) => Arc::new(StringArray::try_new(offsets(ends), bytes.into(), nulls)?),
+            (Values::Bytes(ends, bytes), DataType::Utf8) => {
+                Arc::new(StringArray::try_new(offsets(ends), bytes.into(), nulls)?)
+            }
             (Values::Bytes(ends, bytes), _) => Arc::new(BinaryArray::try_new(offsets(ends), bytes.into(), nulls)?),
             (Values::List(ends, items), DataType::List(element)) => {
                 Arc::new(ListArray::try_new(element.clone(), offsets(ends), items.finish()?, nulls)?)
             }
-            (Values::Map(ends, pair), DataType::Map(entries, _)) if let DataType::Struct(fields) = entries.data_type() => {
-                let pairs = StructArray::try_new(fields.clone(), (*pair).map(Self::finish).into_iter().collect::<Result<_>>()?, None)?;
+            (Values::Map(ends, pair), DataType::Map(entries, _))
+                if let DataType::Struct(fields) = entries.data_type() =>
+            {
+                let pairs = StructArray::try_new(
+                    fields.clone(),
+                    (*pair).map(Self::finish).into_iter().collect::<Result<_>>()?,
+                    None,
+                )?;
                 Arc::new(MapArray::try_new(entries.clone(), offsets(ends), pairs, nulls, false)?)
             }
-            (Values::Struct(record), DataType::Struct(fields)) => Arc::new(StructArray::try_new(fields.clone(), record.finish()?, nulls)?),
+            (Values::Struct(record), DataType::Struct(fields)) => {
+                Arc::new(StructArray::try_new(fields.clone(), record.finish()?, nulls)?)
+            }
             _ => return Err(Error::internal("a builder does not match its type")),
         })
     }
@@ -257,7 +281,12 @@ fn binary(text: &str) -> Option<Vec<u8>> {
 }
 
 fn packed_decimal(text: &str, scale: i32) -> Result<String, Reason> {
-    let bytes = BASE64.decode(text).ok().filter(|bytes| (1..=16).contains(&bytes.len())).ok_or("is no decimal in base64")?;
+    let bytes =
+        BASE64.decode(text).ok().filter(|bytes| (1..=16).contains(&bytes.len())).ok_or("is no decimal in base64")?;
     let sign = if bytes[0] >= 0x80 { -1 } else { 0 };
-    Ok(format!("{}e{}", bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte)), -i64::from(scale)))
+    Ok(format!(
+        "{}e{}",
+        bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte)),
+        -i64::from(scale)
+    ))
 }

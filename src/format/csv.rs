@@ -78,7 +78,11 @@ impl Dialect {
             match text[at] {
                 b'\n' => return Some(at + 1),
                 b'\r' => return Some(at + 1 + usize::from(*text.get(at + 1)? == b'\n')),
-                _ if text[..at].iter().rfind(|byte| **byte != b' ' || **byte == self.delimiter).is_none_or(|byte| *byte == self.delimiter) => {
+                _ if text[..at]
+                    .iter()
+                    .rfind(|byte| **byte != b' ' || **byte == self.delimiter)
+                    .is_none_or(|byte| *byte == self.delimiter) =>
+                {
                     at += 2 + self.quoted_length(&text[at + 1..])?;
                 }
                 _ => at += 1,
@@ -94,13 +98,17 @@ impl Dialect {
             let end = match unpadded.strip_prefix(char::from(self.quote)) {
                 Some(quoted) => {
                     let length = self.quoted_length(quoted.as_bytes());
-                    let length = length.ok_or_else(|| format!("the quote that opens {} is never closed", excerpt(quoted)))?;
+                    let length =
+                        length.ok_or_else(|| format!("the quote that opens {} is never closed", excerpt(quoted)))?;
                     let (value, quote) = (&quoted[..length], char::from(self.quote));
                     let unescape = || value.replace(&format!("{quote}{quote}"), &quote.to_string()).into();
                     fields.push((if value.contains(quote) { unescape() } else { value.into() }, true));
                     let after = self.skip_padding(&quoted.as_bytes()[length + 1..]);
                     if after.first().is_some_and(|byte| *byte != self.delimiter) {
-                        return Err(format!("text follows the closing quote of {}; a quote inside quotes is doubled", excerpt(value)));
+                        return Err(format!(
+                            "text follows the closing quote of {}; a quote inside quotes is doubled",
+                            excerpt(value)
+                        ));
                     }
                     rest.len() - after.len()
                 }
@@ -152,7 +160,9 @@ impl CsvLayout {
         let (mut start, mut lines) = (0, 0);
         while start < head.len() && lines <= MAX_LINES_ABOVE_HEADER {
             let unquoted = Dialect { delimiter: b'\n', quote: b'\n' };
-            let Some(length) = unquoted.record_end(&head[start..]).or(is_all.then_some(head.len() - start)) else { break };
+            let Some(length) = unquoted.record_end(&head[start..]).or(is_all.then_some(head.len() - start)) else {
+                break;
+            };
             let line = String::from_utf8_lossy(&head[start..start + length]);
             (start, lines) = (start + length, lines + 1);
             for &delimiter in &delimiters {
@@ -160,9 +170,15 @@ impl CsvLayout {
                 if found.dialect.split(line.trim_end_matches(['\r', '\n']), &mut names).is_err() {
                     continue;
                 }
-                found.targets = names.iter().map(|(name, _)| find_name(columns.iter().map(|(name, _)| name.as_str()), name)).collect();
+                found.targets = names
+                    .iter()
+                    .map(|(name, _)| find_name(columns.iter().map(|(name, _)| name.as_str()), name))
+                    .collect();
                 let count = |column| found.targets.iter().filter(|target| **target == Some(column)).count();
-                let missing: Vec<_> = (0..columns.len()).filter(|column| count(*column) == 0).map(|column| columns[column].0.as_str()).collect();
+                let missing: Vec<_> = (0..columns.len())
+                    .filter(|column| count(*column) == 0)
+                    .map(|column| columns[column].0.as_str())
+                    .collect();
                 if !missing.is_empty() {
                     if missing.len() < closest.as_ref().map_or(columns.len(), |(_, fewest)| fewest.len()) {
                         closest = Some((lines, missing));
@@ -170,16 +186,27 @@ impl CsvLayout {
                     continue;
                 }
                 if let Some(twice) = (0..columns.len()).find(|column| count(*column) > 1) {
-                    return Err(format!("{lines}: the header names the column `{}` twice; rename one", columns[twice].0));
+                    return Err(format!(
+                        "{lines}: the header names the column `{}` twice; rename one",
+                        columns[twice].0
+                    ));
                 }
-                let unknown = names.iter().zip(&found.targets).filter(|((name, _), target)| target.is_none() && !name.trim().is_empty());
+                let unknown = names
+                    .iter()
+                    .zip(&found.targets)
+                    .filter(|((name, _), target)| target.is_none() && !name.trim().is_empty());
                 found.ignored = unknown.map(|((name, _), _)| name.trim().to_owned()).collect();
-                found.padded = (names.len() > 1 && names[1..].iter().all(|(name, _)| name.starts_with(' ')), line.trim_end_matches(['\r', '\n']).ends_with(' '));
+                found.padded = (
+                    names.len() > 1 && names[1..].iter().all(|(name, _)| name.starts_with(' ')),
+                    line.trim_end_matches(['\r', '\n']).ends_with(' '),
+                );
                 return Ok(Some(found));
             }
         }
         match closest {
-            Some((line, missing)) => Err(format!("{line}: the header lacks `{}`; add it, or take it out of `schema`", missing.join("`, `"))),
+            Some((line, missing)) => {
+                Err(format!("{line}: the header lacks `{}`; add it, or take it out of `schema`", missing.join("`, `")))
+            }
             None if head.trim_ascii().is_empty() || (!is_all && lines < 5) => Ok(None),
             None if head.contains(&0) => Err(format!("1: {NOT_UTF8}")),
             None => Err(format!(
@@ -207,7 +234,9 @@ impl CsvLayout {
         conventions: &Conventions,
     ) -> Result<bool, String> {
         self.dialect.split(simdutf8::basic::from_utf8(text).or(Err(NOT_UTF8))?, fields)?;
-        let Some(last_filled) = fields.iter().rposition(|(value, _)| !value.trim().is_empty()) else { return Ok(false) };
+        let Some(last_filled) = fields.iter().rposition(|(value, _)| !value.trim().is_empty()) else {
+            return Ok(false);
+        };
         let needed = self.targets.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         if last_filled >= self.targets.len() || fields.len() < needed {
             return Err(format!(
@@ -230,14 +259,20 @@ impl CsvLayout {
                 Ok(())
             } else if matches!(column.values, Values::List(..) | Values::Map(..) | Values::Struct(_)) {
                 let mut jiter = parser(value.as_bytes());
-                let pushed = jiter.peek().map_err(Into::into).and_then(|peek| column.push_json(&mut jiter, peek, conventions));
+                let pushed =
+                    jiter.peek().map_err(Into::into).and_then(|peek| column.push_json(&mut jiter, peek, conventions));
                 pushed.and_then(|()| Ok(jiter.finish()?)).map_err(|error| error.describe(value.as_bytes()))
             } else {
                 column.push(Scalar::Text(value), conventions)
             };
             pushed.map_err(|reason| {
-                let means_null = ["null", "\\n", "na", "n/a", "none", "-"].contains(&value.trim().to_lowercase().as_str());
-                let hint = if means_null { format!("; if it means null, set `csv: {{null: '{value}'}}`") } else { String::new() };
+                let means_null =
+                    ["null", "\\n", "na", "n/a", "none", "-"].contains(&value.trim().to_lowercase().as_str());
+                let hint = if means_null {
+                    format!("; if it means null, set `csv: {{null: '{value}'}}`")
+                } else {
+                    String::new()
+                };
                 format!("column `{}`: {reason}{hint}", record.names[target])
             })?;
         }

@@ -30,7 +30,14 @@ impl<'a> Debezium<'a> {
     /// `text` is all that will be decoded.
     pub fn new(conventions: &'a Conventions, in_deletes: &'a [bool], identifying: &'a [bool], text: &[u8]) -> Self {
         let may_lack_values = memchr::memmem::find(text, UNAVAILABLE).is_some();
-        Self { conventions, in_deletes, identifying, may_lack_values, schema: Vec::new(), spans: vec![0..0; identifying.len()] }
+        Self {
+            conventions,
+            in_deletes,
+            identifying,
+            may_lack_values,
+            schema: Vec::new(),
+            spans: vec![0..0; identifying.len()],
+        }
     }
 
     /// Adds the event's rows to `record` and their operations to `ops`.
@@ -73,7 +80,13 @@ impl<'a> Debezium<'a> {
                 _ if is_after => {
                     let start = jiter.current_index();
                     self.spans.fill(0..0);
-                    record.push_object(&mut jiter, row, self.conventions, |_| true, |column, span| self.spans[column] = span)?;
+                    record.push_object(
+                        &mut jiter,
+                        row,
+                        self.conventions,
+                        |_| true,
+                        |column, span| self.spans[column] = span,
+                    )?;
                     after = Some(&text[start..jiter.current_index()]);
                 }
                 _ if is_op => op = Some(&text[skip(&mut jiter)?]),
@@ -102,11 +115,24 @@ impl<'a> Debezium<'a> {
             }
             // A logical message carries no row.
             (Some(b"\"m\""), None, None) => {}
-            (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), ..) => return refuse("the event writes a row, but its `after` is null"),
-            (Some(b"\"d\""), ..) => return refuse("the delete has no `before`, so its key is unknown; give the table a replica identity"),
-            (Some(b"\"t\""), ..) => return refuse("the event truncates the table, which a files source cannot do; load a new table"),
-            (Some(op), ..) => return refuse(&format!("`op` is {}, not c, r, u or d", String::from_utf8_lossy(&op[..op.len().min(80)]))),
-            (None, ..) => return refuse("the record has no `op`, so it is no Debezium event; plain records need `format: json`"),
+            (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), ..) => {
+                return refuse("the event writes a row, but its `after` is null");
+            }
+            (Some(b"\"d\""), ..) => {
+                return refuse("the delete has no `before`, so its key is unknown; give the table a replica identity");
+            }
+            (Some(b"\"t\""), ..) => {
+                return refuse("the event truncates the table, which a files source cannot do; load a new table");
+            }
+            (Some(op), ..) => {
+                return refuse(&format!(
+                    "`op` is {}, not c, r, u or d",
+                    String::from_utf8_lossy(&op[..op.len().min(80)])
+                ));
+            }
+            (None, ..) => {
+                return refuse("the record has no `op`, so it is no Debezium event; plain records need `format: json`");
+            }
         }
         Ok(())
     }
@@ -132,7 +158,8 @@ impl<'a> Debezium<'a> {
     }
 
     fn check_whole(&self, event: &[u8], record: &Record) -> Result<(), JsonError> {
-        let lacks = |span: &Range<usize>| memchr::memmem::find(&event[span.clone()], UNAVAILABLE).is_some_and(|at| at <= 2);
+        let lacks =
+            |span: &Range<usize>| memchr::memmem::find(&event[span.clone()], UNAVAILABLE).is_some_and(|at| at <= 2);
         match self.may_lack_values.then(|| self.spans.iter().position(lacks)).flatten() {
             Some(column) => Err(format!(
                 "column `{}`: the value \"__debezium_unavailable_value\" stands for one that the database left out; \
@@ -149,21 +176,28 @@ impl<'a> Debezium<'a> {
         if text == self.schema {
             return Ok(());
         }
-        let schema = if text.is_empty() { Value::Null } else { serde_json::from_slice(text).map_err(|e| format!("its `schema` is bad: {e}"))? };
+        let schema = if text.is_empty() {
+            Value::Null
+        } else {
+            serde_json::from_slice(text).map_err(|e| format!("its `schema` is bad: {e}"))?
+        };
         let fields = |schema: &'_ Value| schema["fields"].as_array().cloned().unwrap_or_default();
         record.columns.iter_mut().for_each(|column| column.encoding = Encoding::Plain);
         for field in fields(&schema).iter().filter(|image| image["field"] == "after").flat_map(fields) {
-            let Some(column) = find_name(record.names.iter().map(String::as_str), field["field"].as_str().unwrap_or_default()) else {
+            let Some(column) =
+                find_name(record.names.iter().map(String::as_str), field["field"].as_str().unwrap_or_default())
+            else {
                 continue;
             };
             let scale = field["parameters"]["scale"].as_str().and_then(|scale| scale.parse().ok());
-            record.columns[column].encoding = match (field["name"].as_str().and_then(|name| name.rsplit('.').next()), scale) {
-                (Some("Decimal"), Some(scale)) => Encoding::Decimal { scale },
-                (Some("Time" | "Timestamp"), _) => Encoding::Ticks(1_000_000),
-                (Some("MicroTime" | "MicroTimestamp"), _) => Encoding::Ticks(1000),
-                (Some("NanoTime" | "NanoTimestamp"), _) => Encoding::Ticks(1),
-                _ => Encoding::Plain,
-            };
+            record.columns[column].encoding =
+                match (field["name"].as_str().and_then(|name| name.rsplit('.').next()), scale) {
+                    (Some("Decimal"), Some(scale)) => Encoding::Decimal { scale },
+                    (Some("Time" | "Timestamp"), _) => Encoding::Ticks(1_000_000),
+                    (Some("MicroTime" | "MicroTimestamp"), _) => Encoding::Ticks(1000),
+                    (Some("NanoTime" | "NanoTimestamp"), _) => Encoding::Ticks(1),
+                    _ => Encoding::Plain,
+                };
         }
         self.schema = text.to_vec();
         Ok(())

@@ -38,10 +38,14 @@ impl Framing {
     /// Where a record's content lies: without its terminator, or what separates it from the one before.
     pub fn content(self, record: &[u8]) -> std::ops::Range<usize> {
         let start = match self {
-            Self::Csv(_) => return 0..record.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1),
+            Self::Csv(_) => {
+                return 0..record.iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1);
+            }
             Self::Objects => record.iter().position(|byte| !is_separator(byte)).unwrap_or(record.len()),
             // Files that were joined have a byte-order mark at each seam.
-            Self::Lines => record.len() - record.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(record).trim_ascii_start().len(),
+            Self::Lines => {
+                record.len() - record.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(record).trim_ascii_start().len()
+            }
         };
         start..record.trim_ascii_end().len().max(start)
     }
@@ -49,7 +53,8 @@ impl Framing {
     /// How many line ends are in whole records.
     pub fn lines(self, text: &[u8]) -> u64 {
         let lone_returns = || memchr::memchr_iter(b'\r', text).filter(|at| text.get(at + 1) != Some(&b'\n')).count();
-        (memchr::memchr_iter(b'\n', text).count() + if matches!(self, Self::Csv(_)) { lone_returns() } else { 0 }) as u64
+        (memchr::memchr_iter(b'\n', text).count() + if matches!(self, Self::Csv(_)) { lone_returns() } else { 0 })
+            as u64
     }
 
     /// Whether the unterminated text at the end of a file is a whole record. Only JSON can show that by

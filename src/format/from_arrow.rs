@@ -63,7 +63,11 @@ impl ArrowDecoder {
         let (mut keep_op, mut keep_origin) = (good.iter(), good.iter());
         ops.retain(|_| keep_op.next() == Some(&true));
         origins.rows.retain(|_| keep_origin.next() == Some(&true));
-        Ok(Decoded { changes: ChangeBatch { rows: filter_record_batch(&rows, &BooleanArray::from(good))?, ops }, origins, rejects })
+        Ok(Decoded {
+            changes: ChangeBatch { rows: filter_record_batch(&rows, &BooleanArray::from(good))?, ops },
+            origins,
+            rejects,
+        })
     }
 }
 
@@ -76,7 +80,9 @@ fn without_loss(array: &ArrayRef, ty: &Type) -> Option<ArrayRef> {
         (from, DataType::Int32 | DataType::Int64) if from.is_integer() => true,
         (DataType::Float32, DataType::Float64) => true,
         (DataType::Decimal128(_, from), DataType::Decimal128(_, to)) => from <= to,
-        (DataType::Timestamp(unit, from), DataType::Timestamp(_, to)) if from.is_some() == to.is_some() && *unit != TimeUnit::Second => {
+        (DataType::Timestamp(unit, from), DataType::Timestamp(_, to))
+            if from.is_some() == to.is_some() && *unit != TimeUnit::Second =>
+        {
             let converted = conform_array(array, &target).ok()?;
             return (conform_array(&converted, array.data_type()).ok()? == array.clone()).then_some(converted);
         }
@@ -110,7 +116,9 @@ impl Column {
                 }
             }
             (Values::Bytes(_, bytes), DataType::Binary | DataType::FixedSizeBinary(_)) => {
-                let value = array.as_binary_opt::<i32>().map_or_else(|| array.as_fixed_size_binary().value(row), |all| all.value(row));
+                let value = array
+                    .as_binary_opt::<i32>()
+                    .map_or_else(|| array.as_fixed_size_binary().value(row), |all| all.value(row));
                 if self.ty == Type::String && std::str::from_utf8(value).is_err() {
                     return Err(self.refusal(&value.escape_ascii().to_string(), "is not UTF-8"));
                 }

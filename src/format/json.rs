@@ -40,7 +40,10 @@ impl JsonError {
         match self {
             Self::Value(reason) => reason,
             Self::Syntax(_) if std::str::from_utf8(text).is_err() => NOT_UTF8.into(),
-            Self::Syntax(JiterError { error_type: JiterErrorType::JsonError(JsonErrorType::RecursionLimitExceeded), .. }) => {
+            Self::Syntax(JiterError {
+                error_type: JiterErrorType::JsonError(JsonErrorType::RecursionLimitExceeded),
+                ..
+            }) => {
                 format!("the JSON nests more than {MAX_NESTING} deep")
             }
             Self::Syntax(JiterError { error_type, index }) => {
@@ -93,7 +96,9 @@ impl Record {
             match self.column_for(name, likely) {
                 Some(index) => {
                     (likely, found) = (index + 1, found + 1);
-                    if !each(jiter, index, &mut self.columns[index]).map_err(|error| error.within(&self.names[index]))? {
+                    if !each(jiter, index, &mut self.columns[index])
+                        .map_err(|error| error.within(&self.names[index]))?
+                    {
                         break;
                     }
                 }
@@ -125,7 +130,11 @@ impl Record {
             Ok(true)
         })?;
         if found == 0 {
-            return Err(format!("the record has none of the columns ({}); check `schema` and `format`", self.names.join(", ")).into());
+            return Err(format!(
+                "the record has none of the columns ({}); check `schema` and `format`",
+                self.names.join(", ")
+            )
+            .into());
         }
         self.end_row(row);
         Ok(())
@@ -134,7 +143,13 @@ impl Record {
 
 impl Column {
     #[inline]
-    fn push_field(&mut self, jiter: &mut Jiter, peek: Peek, row: usize, conventions: &Conventions) -> Result<(), JsonError> {
+    fn push_field(
+        &mut self,
+        jiter: &mut Jiter,
+        peek: Peek,
+        row: usize,
+        conventions: &Conventions,
+    ) -> Result<(), JsonError> {
         if self.len() > row {
             return Err("the record gives it twice".to_owned().into());
         }
@@ -154,7 +169,9 @@ impl Column {
                 let digits = jiter.known_number_bytes(peek)?;
                 match (&self.ty, &mut self.values, small_integer(digits)) {
                     (Type::Bigint, Values::Long(values), Some(number)) => values.push(number),
-                    (Type::Int, Values::Int(values), Some(number)) if let Ok(number) = number.try_into() => values.push(number),
+                    (Type::Int, Values::Int(values), Some(number)) if let Ok(number) = number.try_into() => {
+                        values.push(number)
+                    }
                     _ => return Ok(self.push(Scalar::Number(&String::from_utf8_lossy(digits)), conventions)?),
                 }
                 self.end_value(true);

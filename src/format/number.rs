@@ -8,7 +8,8 @@ use super::{Conventions, DecimalMark};
 pub type Reason = Cow<'static, str>;
 
 const NOT_A_NUMBER: Reason = Cow::Borrowed("is not a number");
-const AMBIGUOUS: &str = "could have a decimal mark or a thousands separator; set `decimal_mark` in the source to \".\" or \",\"";
+const AMBIGUOUS: &str =
+    "could have a decimal mark or a thousands separator; set `decimal_mark` in the source to \".\" or \",\"";
 
 /// Rewrites a number as people write it (`1.234,5`, `1 234`, `−7`) in the form that programs do.
 pub fn plain<'a>(text: &'a str, conventions: &Conventions, is_whole: bool) -> Result<Cow<'a, str>, Reason> {
@@ -27,7 +28,8 @@ pub fn plain<'a>(text: &'a str, conventions: &Conventions, is_whole: bool) -> Re
         (Some(DecimalMark::Comma), _) => ',',
         (None, Some(last)) => {
             let (before, mark, after) = (&digits[..last], char::from(digits.as_bytes()[last]), &digits[last + 1..]);
-            let could_group = after.len() == 3 && (1..=3).contains(&before.len()) && !before.starts_with('0') && exponent.is_empty();
+            let could_group =
+                after.len() == 3 && (1..=3).contains(&before.len()) && !before.starts_with('0') && exponent.is_empty();
             match (before.contains(mark), mark) {
                 (true, '.') => ',',
                 (true, _) => '.',
@@ -58,7 +60,9 @@ pub fn scaled(text: &str, scale: u8) -> Result<i128, Reason> {
         match byte {
             b'0' => zeros += u32::from(digits != 0),
             b'1'..=b'9' => {
-                digits = times_ten(digits, zeros + 1).and_then(|d| d.checked_add((byte - b'0').into())).ok_or("has too many digits")?;
+                digits = times_ten(digits, zeros + 1)
+                    .and_then(|d| d.checked_add((byte - b'0').into()))
+                    .ok_or("has too many digits")?;
                 zeros = 0;
             }
             b'.' if !in_fraction => {
@@ -116,7 +120,9 @@ mod tests {
 
     #[test]
     fn spellings_of_one_amount_agree() {
-        for text in ["1234.5", "1234,50", "1,234.50", "1.234,5", "1 234,5", "1'234.500", "+1.2345e3", "123450E-2", "01234.5"] {
+        for text in
+            ["1234.5", "1234,50", "1,234.50", "1.234,5", "1 234,5", "1'234.500", "+1.2345e3", "123450E-2", "01234.5"]
+        {
             assert_eq!(cents(text, Conventions::default()), Ok(123_450), "{text}");
         }
         assert_eq!(cents("−1.234.567", Conventions::default()), Ok(-123_456_700));
@@ -127,7 +133,10 @@ mod tests {
     fn what_could_be_read_two_ways_needs_the_mark() {
         let marked = |mark| Conventions { decimal_mark: Some(mark), ..Conventions::default() };
         assert_eq!(cents("1,230", Conventions::default()), Err(AMBIGUOUS.into()));
-        assert_eq!(cents("1.230", Conventions { point_may_group: true, ..Conventions::default() }), Err(AMBIGUOUS.into()));
+        assert_eq!(
+            cents("1.230", Conventions { point_may_group: true, ..Conventions::default() }),
+            Err(AMBIGUOUS.into())
+        );
         assert_eq!(cents("1,230", marked(DecimalMark::Point)), Ok(123_000));
         assert_eq!(cents("1,230", marked(DecimalMark::Comma)), Ok(123));
         assert_eq!(cents("1.5", marked(DecimalMark::Comma)), Err(NOT_A_NUMBER));
@@ -138,7 +147,9 @@ mod tests {
         for text in ["1.005", "1e40", "", ".", "-", "1..2", "1e", "12 34", "1e99999999999", "é"] {
             assert!(cents(text, Conventions::default()).is_err(), "{text}");
         }
-        assert!(integer::<i32>("2147483648").is_err() && float::<f32>("1e39").is_err() && float::<f64>("1e-999").is_err());
+        assert!(
+            integer::<i32>("2147483648").is_err() && float::<f32>("1e39").is_err() && float::<f64>("1e-999").is_err()
+        );
         assert_eq!(integer::<i64>("-9223372036854775808.0"), Ok(i64::MIN));
     }
 }

@@ -48,10 +48,17 @@ pub fn flatten(rows: &RecordBatch) -> Result<RecordBatch> {
             return Ok(column.clone());
         }
         let mut texts = Vec::new();
-        each_json(column, |json| texts.push(json.map(|json| String::from_utf8_lossy(json).trim_matches('"').to_owned())))?;
+        each_json(column, |json| {
+            texts.push(json.map(|json| String::from_utf8_lossy(json).trim_matches('"').to_owned()))
+        })?;
         Ok(Arc::new(StringArray::from(texts)))
     };
-    let columns = rows.schema_ref().fields().iter().zip(rows.columns()).map(|(field, column)| Ok((field.name(), flat(column)?, true)));
+    let columns = rows
+        .schema_ref()
+        .fields()
+        .iter()
+        .zip(rows.columns())
+        .map(|(field, column)| Ok((field.name(), flat(column)?, true)));
     Ok(RecordBatch::try_from_iter_with_nullable(columns.collect::<Result<Vec<_>>>()?)?)
 }
 

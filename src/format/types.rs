@@ -81,7 +81,9 @@ impl Type {
             UInt64 => Self::Decimal { precision: 20, scale: 0 },
             Float16 | Float32 => Self::Float,
             Float64 => Self::Double,
-            Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) if *s >= 0 => Self::Decimal { precision: *p, scale: *s as u8 },
+            Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) if *s >= 0 => {
+                Self::Decimal { precision: *p, scale: *s as u8 }
+            }
             Null | Utf8 | LargeUtf8 | Utf8View => Self::String,
             Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => Self::Binary,
             Date32 | Date64 => Self::Date,
@@ -175,14 +177,19 @@ impl<'a> Parser<'a> {
                 (Some(precision @ 1..=38), scale) if scale <= precision && numbers.len() <= 2 => {
                     Type::Decimal { precision: *precision as u8, scale: *scale as u8 }
                 }
-                _ => return Err("a decimal needs a precision from 1 to 38 and a scale no greater, as in decimal(12,2)".into()),
+                _ => {
+                    return Err(
+                        "a decimal needs a precision from 1 to 38 and a scale no greater, as in decimal(12,2)".into()
+                    );
+                }
             },
             "string" | "text" | "varchar" | "char" | "character" | "uuid" | "json" | "jsonb" => Type::String,
             "binary" | "bytes" | "varbinary" | "bytea" | "blob" => Type::Binary,
             "date" => Type::Date,
             "time" => Type::Time { digits: digits()? },
             "timestamp" | "datetime" | "timestamp_ntz" => {
-                let zoned = !self.eat("without time zone") && (self.eat("with time zone") || self.eat("with local time zone"));
+                let zoned =
+                    !self.eat("without time zone") && (self.eat("with time zone") || self.eat("with local time zone"));
                 Type::Timestamp { digits: digits()?, zoned }
             }
             "timestamptz" | "timestamp_ltz" => Type::Timestamp { digits: digits()?, zoned: true },
@@ -199,7 +206,9 @@ impl<'a> Parser<'a> {
     fn parse_nested(&mut self, kind: &str, depth: usize) -> Result<Type, String> {
         match kind {
             "array" | "list" => Ok(Type::Array(self.parse(depth)?.into())),
-            "map" if self.parse(depth)? != Type::String => Err("a map's keys must be strings, as in map<string,int>".into()),
+            "map" if self.parse(depth)? != Type::String => {
+                Err("a map's keys must be strings, as in map<string,int>".into())
+            }
             "map" => self.expect(",").and_then(|()| Ok(Type::Map(self.parse(depth)?.into()))),
             _ => {
                 let mut fields = Columns::new();
@@ -235,7 +244,9 @@ mod tests {
     #[test]
     fn bad_types_are_refused_with_the_reason() {
         let deep = "array<".repeat(100_000);
-        for (text, reason) in [("decimal", "precision"), ("map<int,int>", "keys"), ("array<int", "`>`"), (&deep, "16 deep")] {
+        for (text, reason) in
+            [("decimal", "precision"), ("map<int,int>", "keys"), ("array<int", "`>`"), (&deep, "16 deep")]
+        {
             assert!(text.parse::<Type>().unwrap_err().contains(reason), "{reason}");
         }
     }

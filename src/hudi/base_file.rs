@@ -39,7 +39,8 @@ impl ParquetFile {
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let metadata = decoding(file.path(), || ArrowReaderMetadata::load(&Chunks(file.clone()), options))?;
         let row_bytes = metadata.metadata().row_groups().iter().map(|group| {
-            let plain = group.columns().iter().map(|c| c.unencoded_byte_array_data_bytes().unwrap_or(c.uncompressed_size()));
+            let plain =
+                group.columns().iter().map(|c| c.unencoded_byte_array_data_bytes().unwrap_or(c.uncompressed_size()));
             plain.sum::<i64>() / group.num_rows().max(1)
         });
         let batch_rows = (BATCH_BYTES / row_bytes.max().unwrap_or(1).max(1)).clamp(1, BATCH_ROWS as i64) as usize;
@@ -70,7 +71,8 @@ impl ParquetFile {
     pub fn read_row_groups(&self, schema: &SchemaRef, row_groups: Vec<usize>) -> Result<Batches> {
         let roots = schema.fields().iter().filter_map(|field| self.schema().index_of(field.name()).ok());
         let mask = ProjectionMask::roots(self.metadata.parquet_schema(), roots);
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(Chunks(self.file.clone()), self.metadata.clone());
+        let builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(Chunks(self.file.clone()), self.metadata.clone());
         let builder = builder.with_projection(mask).with_row_groups(row_groups).with_batch_size(self.batch_rows);
         let mut reader = Some(decoding(self.file.path(), || builder.build())?);
         let (file, schema) = (self.file.clone(), schema.clone());
@@ -83,9 +85,17 @@ impl ParquetFile {
     }
 }
 
+thread_local! {
+    /// While this is set, a panic becomes an error and needs no report of its own.
+    pub static IS_DECODING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// Blames the file for whatever goes wrong. The decoders panic on some damage.
 pub fn decoding<T, E: std::fmt::Display>(path: &str, decode: impl FnOnce() -> Result<T, E>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(decode)) {
+    IS_DECODING.set(true);
+    let outcome = catch_unwind(AssertUnwindSafe(decode));
+    IS_DECODING.set(false);
+    match outcome {
         Ok(result) => result.map_err(|reason| Error::damaged(path, reason)),
         Err(_) => Err(Error::damaged(path, "its data cannot be decoded")),
     }

@@ -1,7 +1,8 @@
 //! Hudi's bucket index. It hashes the text of the record key as Java does, quirks included.
 
 pub fn bucket_of(record_key: &str, buckets: u32) -> u32 {
-    let string_hash = |text: &str| text.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+    let string_hash =
+        |text: &str| text.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
     let mut hash = 1i32;
     hashed_values(record_key, |value| hash = hash.wrapping_mul(31).wrapping_add(string_hash(value)));
     (hash & i32::MAX) as u32 % buckets

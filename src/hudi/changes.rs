@@ -47,22 +47,32 @@ fn version_6_horizon(table: &Table) -> InstantTime {
 
 /// The cursor just after the commit requested at `time`, or else `time` itself.
 pub fn cursor_at(table: &Table, time: InstantTime) -> Result<InstantTime> {
-    let archived = if table.timeline.is_archived(time) { History::load(table)?.instants_from(time)? } else { Vec::new() };
-    let commit = table.timeline.writes().chain(&archived).find(|write| write.requested == time && write.action.is_write());
+    let archived =
+        if table.timeline.is_archived(time) { History::load(table)?.instants_from(time)? } else { Vec::new() };
+    let commit =
+        table.timeline.writes().chain(&archived).find(|write| write.requested == time && write.action.is_write());
     Ok(commit.and_then(Instant::completed).unwrap_or(time))
 }
 
 /// The writes that completed after `since` and up to `until`, in that order.
 pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> Result<Vec<Instant>> {
-    let mut instants: BTreeMap<_, _> = table.timeline.instants().map(|i| ((i.requested, i.action.name()), i.clone())).collect();
+    let mut instants: BTreeMap<_, _> =
+        table.timeline.instants().map(|i| ((i.requested, i.action.name()), i.clone())).collect();
     if table.timeline.commits().next().and_then(Instant::completed).is_some_and(|first| since < first) {
         if table.config.version == 6 && !table.storage.list(&table.config.history_folder())?.is_empty() {
             return Err(too_late(table, since));
         }
         let archived = History::load(table)?.instants_from(InstantTime::MIN)?;
-        instants.extend(archived.into_iter().filter(|i| table.timeline.get(i.requested).is_none()).map(|i| ((i.requested, i.action.name()), i)));
+        instants.extend(
+            archived
+                .into_iter()
+                .filter(|i| table.timeline.get(i.requested).is_none())
+                .map(|i| ((i.requested, i.action.name()), i)),
+        );
     }
-    for restore in instants.values().filter(|i| i.action == Action::Restore && i.completed().is_none_or(|at| at > since)) {
+    for restore in
+        instants.values().filter(|i| i.action == Action::Restore && i.completed().is_none_or(|at| at > since))
+    {
         let undid_what_was_read = |done: RestoreMetadata| {
             done.instants_to_rollback.iter().filter_map(|time| InstantTime::parse(time)).any(|undone| undone <= since)
         };
@@ -74,7 +84,9 @@ pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> 
         }
     }
     let until = until.min(version_6_horizon(table));
-    let in_range = |instant: &Instant| instant.action.is_write() && instant.completed().is_some_and(|at| since < at && at <= until);
+    let in_range = |instant: &Instant| {
+        instant.action.is_write() && instant.completed().is_some_and(|at| since < at && at <= until)
+    };
     let mut writes: Vec<_> = instants.into_values().filter(in_range).collect();
     writes.sort_by_key(Instant::completed);
     Ok(writes)
@@ -108,7 +120,9 @@ impl ChangeReader {
     /// A delete holds the key columns and, from the old row, those named in `in_deletes`.
     pub fn new(table: Arc<Table>, schema: TableSchema, output: SchemaRef, in_deletes: &[String]) -> Result<Self> {
         if !table.config.has_meta_columns() {
-            return Err(table.refusal("has no meta columns (hoodie.populate.meta.fields=false), so its changes cannot be told"));
+            return Err(
+                table.refusal("has no meta columns (hoodie.populate.meta.fields=false), so its changes cannot be told")
+            );
         }
         let layout = &table.config.layout;
         let mut names: BTreeSet<_> = layout.key.iter().chain(in_deletes).map(String::as_str).collect();
@@ -147,7 +161,11 @@ impl ChangeReader {
         SliceReader::new(table, &self.schema, extended(&self.output, needed.fields()))
     }
 
-    fn plan_resolved(&self, instant: InstantTime, written: BTreeMap<GroupId, Vec<&WriteStat>>) -> Result<CommitChanges> {
+    fn plan_resolved(
+        &self,
+        instant: InstantTime,
+        written: BTreeMap<GroupId, Vec<&WriteStat>>,
+    ) -> Result<CommitChanges> {
         let reader = self.reader(self.table.clone())?;
         let mut changes = CommitChanges::default();
         for (group, stats) in written {
@@ -173,14 +191,23 @@ impl ChangeReader {
 
     fn rows_of_keys(&self, keys: StringArray, group: &GroupId) -> Result<RecordBatch> {
         let mut columns = self.table.config.key_generator().key_columns(&keys, self.schema.columns())?;
-        columns.push((PARTITION_PATH.into(), Arc::new(StringArray::new_repeated(&group.partition, keys.len())) as ArrayRef));
+        columns.push((
+            PARTITION_PATH.into(),
+            Arc::new(StringArray::new_repeated(&group.partition, keys.len())) as ArrayRef,
+        ));
         columns.push((RECORD_KEY.into(), Arc::new(keys)));
         Ok(RecordBatch::try_from_iter(columns)?)
     }
 
-    fn plan_comparison(&self, instant: InstantTime, written: BTreeMap<GroupId, Vec<&WriteStat>>) -> Result<CommitChanges> {
-        let folders: BTreeSet<_> =
-            written.keys().flat_map(|id| id.partition.match_indices('/').map(|(end, _)| &id.partition[..end]).chain([&*id.partition])).collect();
+    fn plan_comparison(
+        &self,
+        instant: InstantTime,
+        written: BTreeMap<GroupId, Vec<&WriteStat>>,
+    ) -> Result<CommitChanges> {
+        let folders: BTreeSet<_> = written
+            .keys()
+            .flat_map(|id| id.partition.match_indices('/').map(|(end, _)| &id.partition[..end]).chain([&*id.partition]))
+            .collect();
         let mut table = self.table.clone();
         let view = retained_view(&mut table, Some(instant), &|folder| folders.contains(folder))?;
         let after_reader = self.reader(table)?.as_of(instant);
@@ -190,19 +217,23 @@ impl ChangeReader {
             let slice = |as_of| view.slice(group, as_of).unwrap_or_else(|| FileSlice::empty(group.clone()));
             let (before, after) = (slice(instant.just_before()), slice(instant));
             let is_whole = |stat: &&WriteStat| {
-                let previous = stat.prev_commit.as_deref().and_then(InstantTime::parse).filter(|previous| *previous < instant);
+                let previous =
+                    stat.prev_commit.as_deref().and_then(InstantTime::parse).filter(|previous| *previous < instant);
                 after.files().any(|file| file.name() == stat.file_name()) && previous <= before.base_instant()
             };
             if view.group(group).is_none() || !stats.iter().all(is_whole) {
                 return Err(too_late(&self.table, instant));
             }
             let key_column = self.schema.select([RECORD_KEY])?;
-            let keys = |reader: &SliceReader, slice: &FileSlice| reader.with_output(key_column.clone()).read(slice.clone());
+            let keys =
+                |reader: &SliceReader, slice: &FileSlice| reader.with_output(key_column.clone()).read(slice.clone());
             if before.base_instant().is_some() {
                 let (kept, old_rows) = (keys(&after_reader, &after), before_reader.read(before.clone()));
                 changes.deletes.push(lazily(move || {
                     let kept = key_set(kept)?;
-                    Ok(Box::new(old_rows.map(move |rows| keep_rows(&rows?, |key, _| !kept.contains(&KeyHash::of(key))))))
+                    Ok(Box::new(
+                        old_rows.map(move |rows| keep_rows(&rows?, |key, _| !kept.contains(&KeyHash::of(key)))),
+                    ))
                 }));
             }
             // By Hudi's merge rules, a log row can bring back an older base row that a delete had hidden.
@@ -228,13 +259,18 @@ impl ChangeReader {
         let (output, last) = (self.output.clone(), commits.len().saturating_sub(1));
         let mut seen = KeySet::default();
         let newest_first = commits.into_iter().rev().enumerate();
-        let changes = newest_first.flat_map(move |(age, commit)| commit.net(by_partition).map(move |change| (age, change)));
+        let changes =
+            newest_first.flat_map(move |(age, commit)| commit.net(by_partition).map(move |change| (age, change)));
         let unseen = changes.map(move |(age, change)| {
             let (op, mut rows) = change?;
             if last > 0 {
                 let partitions = rows[PARTITION_PATH].as_string::<i32>().clone();
                 rows = keep_rows(&rows, |key, row| {
-                    let hash = if by_partition { KeyHash::of(&format!("{}\0{key}", partitions.value(row))) } else { KeyHash::of(key) };
+                    let hash = if by_partition {
+                        KeyHash::of(&format!("{}\0{key}", partitions.value(row)))
+                    } else {
+                        KeyHash::of(key)
+                    };
                     if age < last { seen.insert(hash) } else { !seen.contains(&hash) }
                 })?;
             }

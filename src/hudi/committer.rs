@@ -125,7 +125,8 @@ impl Committer {
         mut extra: HashMap<String, String>,
     ) -> Result<()> {
         let stored = TableConfig::load(self.storage())?;
-        let instant = self.table.timeline.get(writer.instant).filter(|instant| instant.state == State::Inflight).cloned();
+        let instant =
+            self.table.timeline.get(writer.instant).filter(|instant| instant.state == State::Inflight).cloned();
         let unchanged = stored.is_some_and(|now| now.version == self.table.config.version && !now.has_metadata_table());
         let Some(instant) = instant.filter(|_| unchanged) else {
             return Err(self.table.refusal("was changed by another writer meanwhile; stop that writer and run again"));

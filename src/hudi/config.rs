@@ -13,7 +13,8 @@ use crate::storage::Storage;
 
 const PATH: &str = ".hoodie/hoodie.properties";
 const BACKUP: &str = ".hoodie/hoodie.properties.backup";
-const METADATA_PARTITIONS: [&str; 2] = ["hoodie.table.metadata.partitions", "hoodie.table.metadata.partitions.inflight"];
+const METADATA_PARTITIONS: [&str; 2] =
+    ["hoodie.table.metadata.partitions", "hoodie.table.metadata.partitions.inflight"];
 const COMPLEX_ENCODING: &str = "hoodie.table.complex.keygenerator.encoding";
 const HIVE_STYLE: &str = "hoodie.datasource.write.hive_style_partitioning";
 const URL_ENCODE: &str = "hoodie.datasource.write.partitionpath.urlencode";
@@ -100,7 +101,8 @@ impl TableConfig {
                 properties.set(key, value);
             }
         }
-        let mut config = Self { name: name.into(), version: 8, layout: layout.clone(), zone: TimelineZone::Utc, properties };
+        let mut config =
+            Self { name: name.into(), version: 8, layout: layout.clone(), zone: TimelineZone::Utc, properties };
         config.take_over(layout.buckets, config.spelling());
         config
     }
@@ -115,9 +117,8 @@ impl TableConfig {
     }
 
     fn parse(storage: &Storage, properties: Properties) -> Result<Self> {
-        let required = |key| {
-            properties.get(key).ok_or_else(|| Error::damaged(storage.full_path(PATH), format!("it lacks {key}")))
-        };
+        let required =
+            |key| properties.get(key).ok_or_else(|| Error::damaged(storage.full_path(PATH), format!("it lacks {key}")));
         let refuse = |what: String| Error::Refused(format!("{} {what}, which lakerace cannot read", storage.root()));
         let version = match required("hoodie.table.version")? {
             "6" => 6,
@@ -202,7 +203,8 @@ impl TableConfig {
 
     /// Whether keys and partition paths are just the values of their columns.
     pub fn has_plain_generator(&self) -> bool {
-        let name = self.generator_name().to_lowercase().replace('_', "").replace("avro", "").replace("keygenerator", "");
+        let name =
+            self.generator_name().to_lowercase().replace('_', "").replace("avro", "").replace("keygenerator", "");
         matches!(name.as_str(), "" | "simple" | "complex" | "nonpartition" | "nonpartitioned")
     }
 
@@ -274,9 +276,8 @@ fn merge_rule(properties: &Properties) -> MergeRule {
     let payload = properties.get("hoodie.compaction.payload.class");
     match (properties.get("hoodie.record.merge.mode"), payload.and_then(|class| class.rsplit('.').next())) {
         (Some("COMMIT_TIME_ORDERING"), _) | (None, Some("OverwriteWithLatestAvroPayload")) => MergeRule::CommitTime,
-        (Some("EVENT_TIME_ORDERING"), _) | (None, None | Some("DefaultHoodieRecordPayload" | "EventTimeAvroPayload")) => {
-            MergeRule::EventTime
-        }
+        (Some("EVENT_TIME_ORDERING"), _)
+        | (None, None | Some("DefaultHoodieRecordPayload" | "EventTimeAvroPayload")) => MergeRule::EventTime,
         (mode, _) => MergeRule::Custom(payload.or(mode).unwrap_or_default().to_owned()),
     }
 }

@@ -52,7 +52,11 @@ impl Counts {
         let count = |field: Option<i64>| field.unwrap_or_default().max(0) as u64;
         let mut total = Self::default();
         for stat in stats {
-            total.add(Self { inserts: count(stat.num_inserts), updates: count(stat.num_update_writes), deletes: count(stat.num_deletes) });
+            total.add(Self {
+                inserts: count(stat.num_inserts),
+                updates: count(stat.num_update_writes),
+                deletes: count(stat.num_deletes),
+            });
         }
         total
     }
@@ -93,7 +97,8 @@ impl DataWriter {
             seqno.push_str(digits.format(number));
             seqnos.append_value(&seqno);
         }
-        let own = [(COMMIT_TIME, repeated(&self.instant.to_string(), count)), (COMMIT_SEQNO, Arc::new(seqnos.finish()))];
+        let own =
+            [(COMMIT_TIME, repeated(&self.instant.to_string(), count)), (COMMIT_SEQNO, Arc::new(seqnos.finish()))];
         assemble(self.carried_columns()?, &own, rows)
     }
 
@@ -171,7 +176,12 @@ impl DataWriter {
     }
 
     /// Writes a log that is no part of the table, to be merged later in this instant.
-    pub fn spill(&self, group: &GroupId, rows: impl Iterator<Item = Result<RecordBatch>>, deletes: &Deletes) -> Result<Option<DataFile>> {
+    pub fn spill(
+        &self,
+        group: &GroupId,
+        rows: impl Iterator<Item = Result<RecordBatch>>,
+        deletes: &Deletes,
+    ) -> Result<Option<DataFile>> {
         let path = self.scratch_path();
         let mut file = self.table.storage.create(&path)?;
         for block in self.blocks(group, rows, deletes, MAX_BLOCK_BYTES)? {
@@ -195,10 +205,13 @@ impl DataWriter {
         deletes: &Deletes,
         max_bytes: u64,
     ) -> Result<impl Iterator<Item = Result<(Vec<u8>, usize)>> + 'a> {
-        let ordering = self.table.config.layout.ordering.first().and_then(|name| self.schema.columns().column_with_name(name));
-        let deletes = delete_blocks(self.instant, &self.schema, &group.partition, deletes, ordering.map(|(_, f)| f.data_type()))?;
+        let ordering =
+            self.table.config.layout.ordering.first().and_then(|name| self.schema.columns().column_with_name(name));
+        let deletes =
+            delete_blocks(self.instant, &self.schema, &group.partition, deletes, ordering.map(|(_, f)| f.data_type()))?;
         let mut rows = rows.map(|batch| self.stored(group, &group.file_id, &batch?)).fuse();
-        let data = move || parquet_block(self.instant, &self.schema, &mut rows, max_bytes.min(MAX_BLOCK_BYTES)).transpose();
+        let data =
+            move || parquet_block(self.instant, &self.schema, &mut rows, max_bytes.min(MAX_BLOCK_BYTES)).transpose();
         Ok(std::iter::from_fn(data).chain((!deletes.is_empty()).then_some(Ok((deletes, 0)))))
     }
 
@@ -219,7 +232,8 @@ impl DataWriter {
 
 /// The columns of rows on their way to [`DataWriter::stamp`].
 pub fn keyed_columns(schema: &TableSchema) -> Result<SchemaRef> {
-    schema.select(std::iter::once(RECORD_KEY).chain(schema.columns().fields().iter().map(|field| field.name().as_str())))
+    schema
+        .select(std::iter::once(RECORD_KEY).chain(schema.columns().fields().iter().map(|field| field.name().as_str())))
 }
 
 fn assemble(schema: SchemaRef, own: &[(&str, ArrayRef)], rows: &RecordBatch) -> Result<RecordBatch> {

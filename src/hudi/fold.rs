@@ -64,7 +64,8 @@ impl Fold {
         let Self { runs, winners, hasher, wins } = self;
         let stays = |row| {
             let key = keys.value(row);
-            let found = winners.find(hasher.hash_one(key), |at| runs[at.run as usize].keys.value(at.row as usize) == key);
+            let found =
+                winners.find(hasher.hash_one(key), |at| runs[at.run as usize].keys.value(at.row as usize) == key);
             let Some(&At { run, row: log_row }) = found else { return true };
             let stale = is_stale(&runs[run as usize].ordering, log_row as usize, ordering, row);
             if stale {

@@ -78,7 +78,13 @@ impl History {
         let stated = history.storage.get_if_exists(&history.path("_version_"))?;
         history.version = match stated.and_then(|text| std::str::from_utf8(&text).ok()?.trim().parse().ok()) {
             Some(version) => version,
-            None => history.storage.list(&history.folder)?.iter().filter_map(|e| manifest_version(&e.name)).max().unwrap_or(0),
+            None => history
+                .storage
+                .list(&history.folder)?
+                .iter()
+                .filter_map(|e| manifest_version(&e.name))
+                .max()
+                .unwrap_or(0),
         };
         if history.version > 0 {
             history.manifest = history.read_manifest(history.version)?;
@@ -156,7 +162,8 @@ impl History {
         for level in 0.. {
             let (mut inputs, others): (Vec<_>, Vec<_>) =
                 self.manifest.files.iter().cloned().partition(|file| file.extent().2 == level);
-            if inputs.len() < FILES_IN_LEVEL || inputs.iter().map(|file| file.file_len).sum::<u64>() > MAX_MERGED_BYTES {
+            if inputs.len() < FILES_IN_LEVEL || inputs.iter().map(|file| file.file_len).sum::<u64>() > MAX_MERGED_BYTES
+            {
                 break;
             }
             inputs.sort_by_key(HistoryFile::extent);
@@ -178,12 +185,14 @@ impl History {
         rows: impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<HistoryFile> {
         let file_name = format!("{least}_{greatest}_{level}.parquet");
-        let properties = writer_properties(AVRO).set_dictionary_enabled(false).set_statistics_enabled(EnabledStatistics::None);
+        let properties =
+            writer_properties(AVRO).set_dictionary_enabled(false).set_statistics_enabled(EnabledStatistics::None);
         let options = ArrowWriterOptions::new()
             .with_properties(properties.build())
             .with_skip_arrow_metadata(true)
             .with_schema_root(RECORD.into());
-        let mut writer = ArrowWriter::try_new_with_options(self.storage.create(&self.path(&file_name))?, SCHEMA.clone(), options)?;
+        let mut writer =
+            ArrowWriter::try_new_with_options(self.storage.create(&self.path(&file_name))?, SCHEMA.clone(), options)?;
         for batch in rows {
             writer.write(&batch?)?;
         }
@@ -205,7 +214,8 @@ impl History {
                 false => self.storage.delete(&self.path(&entry.name))?,
             }
         }
-        let mut unneeded = entries.iter().filter(|entry| entry.name.ends_with(".parquet") && !needed.contains(&entry.name));
+        let mut unneeded =
+            entries.iter().filter(|entry| entry.name.ends_with(".parquet") && !needed.contains(&entry.name));
         unneeded.try_for_each(|entry| self.storage.delete(&self.path(&entry.name)))
     }
 }

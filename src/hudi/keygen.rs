@@ -81,7 +81,8 @@ impl KeyGenerator {
     }
 
     pub fn can_be_key(data_type: &DataType) -> bool {
-        Self::can_partition(data_type) || matches!(data_type, DataType::Decimal128(..) | DataType::Timestamp(..) | DataType::Time64(_))
+        Self::can_partition(data_type)
+            || matches!(data_type, DataType::Decimal128(..) | DataType::Timestamp(..) | DataType::Time64(_))
     }
 
     pub fn can_partition(data_type: &DataType) -> bool {
@@ -98,7 +99,14 @@ impl KeyGenerator {
         if self.is_bare() {
             let missing = columns[0].iter().enumerate().filter(|(_, value)| value.is_none_or(str::is_empty));
             bad.extend(missing.map(|(row, value)| {
-                (row, format!("the key column `{}` is {}; every row needs a key", self.key[0], if value.is_some() { "empty" } else { "null" }))
+                (
+                    row,
+                    format!(
+                        "the key column `{}` is {}; every row needs a key",
+                        self.key[0],
+                        if value.is_some() { "empty" } else { "null" }
+                    ),
+                )
             }));
             return Ok(columns[0].clone());
         }
@@ -111,15 +119,25 @@ impl KeyGenerator {
                 let mut has_value = false;
                 for (field, (name, column)) in self.key.iter().zip(&columns).enumerate() {
                     let value = column.is_valid(row).then(|| column.value(row));
-                    let mimics = |text: &str| text == NULL || text == EMPTY || separators.get(field + 1).is_some_and(|next| text.contains(next));
+                    let mimics = |text: &str| {
+                        text == NULL
+                            || text == EMPTY
+                            || separators.get(field + 1).is_some_and(|next| text.contains(next))
+                    };
                     if let Some(text) = value.filter(|text| mimics(text)) {
-                        return Err(format!("the key column `{name}` is {text:?}, which Hudi's `field:value` keys cannot tell from another key"));
+                        return Err(format!(
+                            "the key column `{name}` is {text:?}, which Hudi's `field:value` keys cannot tell from another key"
+                        ));
                     }
                     has_value |= value.is_some_and(|text| !text.is_empty());
                     key.push_str(&separators[field][usize::from(field == 0)..]);
                     key.push_str(value.map_or(NULL, |text| if text.is_empty() { EMPTY } else { text }));
                 }
-                if has_value { Ok(()) } else { Err(format!("the key ({}) is null or empty throughout; every row needs a key", self.key.join(", "))) }
+                if has_value {
+                    Ok(())
+                } else {
+                    Err(format!("the key ({}) is null or empty throughout; every row needs a key", self.key.join(", ")))
+                }
             };
             if let Err(reason) = spell() {
                 bad.push((row, reason));
@@ -149,9 +167,10 @@ impl KeyGenerator {
             let data_type = schema.field_with_name(name)?.data_type();
             let number = match data_type {
                 DataType::Date32 if self.spelling.flink_times => conform_array(&text, &DataType::Int32)?,
-                DataType::Timestamp(_, zone) if self.spelling.flink_times => {
-                    cast(&conform_array(&text, &DataType::Int64)?, &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()))?
-                }
+                DataType::Timestamp(_, zone) if self.spelling.flink_times => cast(
+                    &conform_array(&text, &DataType::Int64)?,
+                    &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()),
+                )?,
                 DataType::Timestamp(..) | DataType::Time64(_) => conform_array(&text, &DataType::Int64)?,
                 _ => text,
             };
@@ -189,7 +208,8 @@ impl KeyGenerator {
                     false => segment.push(c),
                 }
             }
-            let is_folder = |name: &str| !matches!(name, "" | "." | "..") && !name.starts_with(".hoodie") && !name.contains('\0');
+            let is_folder =
+                |name: &str| !matches!(name, "" | "." | "..") && !name.starts_with(".hoodie") && !name.contains('\0');
             let problem = if segment.split('/').any(|folder| folder.len() > MAX_FOLDER_NAME) {
                 format!("too long for a folder name ({MAX_FOLDER_NAME} bytes)")
             } else if !segment.split('/').all(is_folder) {
@@ -197,7 +217,10 @@ impl KeyGenerator {
             } else {
                 return Ok(segment);
             };
-            Err(format!("the partition column `{name}` is {:?}, which is {problem}", value.chars().take(80).collect::<String>()))
+            Err(format!(
+                "the partition column `{name}` is {:?}, which is {problem}",
+                value.chars().take(80).collect::<String>()
+            ))
         };
         Ok(self.partition_by.iter().zip(values).map(segment).collect::<Result<Vec<_>, _>>()?.join("/"))
     }
@@ -239,7 +262,11 @@ fn texts(rows: &RecordBatch, names: &[String], flink_times: bool) -> Result<Vec<
 fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray> {
     let plain = match column.data_type() {
         DataType::Decimal128(_, scale) => {
-            return Ok(column.as_primitive::<Decimal128Type>().iter().map(|v| v.map(|v| java_decimal(v, *scale))).collect());
+            return Ok(column
+                .as_primitive::<Decimal128Type>()
+                .iter()
+                .map(|v| v.map(|v| java_decimal(v, *scale)))
+                .collect());
         }
         DataType::Date32 if !flink_times => {
             let day = |days| Date32Type::to_naive_date_opt(days).map(|date| date.to_string());
@@ -249,7 +276,9 @@ fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray>
             let micros = cast(column, &DataType::Int64)?;
             let millis = |micros: i64| match micros % 1000 {
                 0 => Ok(micros / 1000),
-                _ => Err(Error::Input(format!("the key column `{name}` has a fraction of a millisecond, which Flink's keys drop"))),
+                _ => Err(Error::Input(format!(
+                    "the key column `{name}` has a fraction of a millisecond, which Flink's keys drop"
+                ))),
             };
             Arc::new(micros.as_primitive::<Int64Type>().try_unary::<_, Int64Type, _>(millis)?)
         }
@@ -257,7 +286,8 @@ fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray>
         _ => column.clone(),
     };
     if let Some(numbers) = plain.as_primitive_opt::<Int64Type>() {
-        let (mut text, mut digits) = (StringBuilder::with_capacity(numbers.len(), numbers.len() * 8), itoa::Buffer::new());
+        let (mut text, mut digits) =
+            (StringBuilder::with_capacity(numbers.len(), numbers.len() * 8), itoa::Buffer::new());
         numbers.iter().for_each(|number| text.append_option(number.map(|number| digits.format(number))));
         return Ok(text.finish());
     }
@@ -280,7 +310,8 @@ fn java_decimal(unscaled: i128, scale: i8) -> String {
 mod tests {
     use super::*;
 
-    const OURS: Spelling = Spelling { prefix_single_field: false, flink_times: false, hive_style: true, url_encode: true };
+    const OURS: Spelling =
+        Spelling { prefix_single_field: false, flink_times: false, hive_style: true, url_encode: true };
 
     fn rows(a: Vec<Option<&str>>, b: Vec<Option<&str>>) -> RecordBatch {
         let column = |values| Arc::new(StringArray::from(values)) as ArrayRef;
@@ -321,7 +352,8 @@ mod tests {
 
     #[test]
     fn decimals_are_spelled_as_java_does() {
-        let cases = [(1230, 2, "12.30"), (-5, 3, "-0.005"), (7, 0, "7"), (1, 8, "1E-8"), (12, 8, "1.2E-7"), (0, 8, "0E-8")];
+        let cases =
+            [(1230, 2, "12.30"), (-5, 3, "-0.005"), (7, 0, "7"), (1, 8, "1E-8"), (12, 8, "1.2E-7"), (0, 8, "0E-8")];
         for (unscaled, scale, text) in cases {
             assert_eq!(java_decimal(unscaled, scale), text);
         }

@@ -46,14 +46,21 @@ impl SliceReader {
         let key = match (table.config.has_meta_columns(), &layout.key[..]) {
             (false, [only]) => only,
             (false, _) if table.config.is_merge_on_read() => {
-                return Err(table.refusal("has neither meta columns nor a single key column, so its logs cannot be merged"));
+                return Err(
+                    table.refusal("has neither meta columns nor a single key column, so its logs cannot be merged")
+                );
             }
             _ => RECORD_KEY,
         };
         // Flink names an ordering field by default, even if the table has no such column.
-        let ordering = layout.ordering.iter().filter_map(|name| schema.columns().fields().find(name)).map(|(_, f)| f.clone());
-        if let Some(nested) = layout.ordering.iter().find(|name| name.contains('.')).filter(|_| table.config.is_merge_on_read()) {
-            return Err(table.refusal(format!("is ordered by the nested field {nested}, which lakerace cannot merge by")));
+        let ordering =
+            layout.ordering.iter().filter_map(|name| schema.columns().fields().find(name)).map(|(_, f)| f.clone());
+        if let Some(nested) =
+            layout.ordering.iter().find(|name| name.contains('.')).filter(|_| table.config.is_merge_on_read())
+        {
+            return Err(
+                table.refusal(format!("is ordered by the nested field {nested}, which lakerace cannot merge by"))
+            );
         }
         let identity = Arc::new(Schema::new(std::iter::once(text_field(key)).chain(ordering).collect::<Vec<_>>()));
         Ok(Self { table, identity, output, as_of: InstantTime::MAX, row_groups: None })
@@ -148,7 +155,8 @@ impl SliceReader {
             Block::Rows(rows) | Block::Partial(rows) => conform(rows, &columns)?,
         };
         let (operations, flags) = (rows[OPERATION].as_string::<i32>(), rows[IS_DELETED].as_boolean());
-        let deleted = operations.iter().zip(flags).map(|(op, flag)| matches!(op, Some("D" | "-U")) || flag == Some(true));
+        let deleted =
+            operations.iter().zip(flags).map(|(op, flag)| matches!(op, Some("D" | "-U")) || flag == Some(true));
         let (keys, ordering) = self.keys_and_ordering(&rows)?;
         Ok(Identities { keys, ordering, deleted: deleted.collect() })
     }
@@ -168,7 +176,9 @@ impl SliceReader {
     /// The rows of a block that `keep` marks.
     fn kept_rows(&self, block: Block, keep: Vec<bool>) -> Result<Batches> {
         let rows: Batches = match block {
-            Block::Parquet(file) if keep.contains(&true) && !self.row_groups(&file).0.is_empty() => file.read(&self.output)?,
+            Block::Parquet(file) if keep.contains(&true) && !self.row_groups(&file).0.is_empty() => {
+                file.read(&self.output)?
+            }
             Block::Rows(rows) => Box::new(in_batches(conform(&rows, &self.output)?).map(Ok)),
             _ => Box::new(std::iter::empty()),
         };
@@ -182,7 +192,9 @@ impl SliceReader {
 }
 
 pub fn in_batches(rows: RecordBatch) -> impl Iterator<Item = RecordBatch> {
-    (0..rows.num_rows()).step_by(BATCH_ROWS).map(move |start| rows.slice(start, BATCH_ROWS.min(rows.num_rows() - start)))
+    (0..rows.num_rows())
+        .step_by(BATCH_ROWS)
+        .map(move |start| rows.slice(start, BATCH_ROWS.min(rows.num_rows() - start)))
 }
 
 struct Merge {
@@ -223,6 +235,7 @@ impl Iterator for Merge {
     type Item = Result<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        std::iter::from_fn(|| self.next_batch().transpose()).find(|batch| !matches!(batch, Ok(rows) if rows.num_rows() == 0))
+        std::iter::from_fn(|| self.next_batch().transpose())
+            .find(|batch| !matches!(batch, Ok(rows) if rows.num_rows() == 0))
     }
 }

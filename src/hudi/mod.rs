@@ -10,6 +10,7 @@ pub mod config;
 pub mod data_writer;
 pub mod file_name;
 pub mod fold;
+pub mod follow;
 pub mod history;
 pub mod keygen;
 pub mod log;

@@ -131,7 +131,9 @@ mod tests {
 
     #[test]
     fn both_forms_keep_the_order_of_signed_numbers() {
-        assert!([f64::NEG_INFINITY, -2.5, -0.0, 0.0, 1e-300, 3.0, f64::NAN].map(float_order).is_sorted_by(|a, b| a < b));
+        assert!(
+            [f64::NEG_INFINITY, -2.5, -0.0, 0.0, 1e-300, 3.0, f64::NAN].map(float_order).is_sorted_by(|a, b| a < b)
+        );
         assert!([i128::MIN, -256, -1, 0, 1, 256].map(decimal_order).is_sorted_by(|a, b| a < b));
     }
 }

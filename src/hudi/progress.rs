@@ -31,6 +31,14 @@ pub struct Retention {
     pub duration: Duration,
 }
 
+impl Retention {
+    /// `None` if neither is given.
+    pub fn of(commits: Option<usize>, duration: Option<Duration>) -> Option<Self> {
+        (commits.is_some() || duration.is_some())
+            .then(|| Self { commits: commits.unwrap_or(1), duration: duration.unwrap_or_default() })
+    }
+}
+
 impl Default for Retention {
     fn default() -> Self {
         Self { commits: 30, duration: Duration::from_secs(3600) }
@@ -68,12 +76,25 @@ impl Progress {
                 return Ok(None);
             }
             let commit: CommitMetadata = table.read(instant)?;
-            let damaged = |why: &dyn std::fmt::Display| Error::damaged(table.storage.full_path(&table.timeline.path(instant)), why);
+            let damaged = |why: &dyn std::fmt::Display| {
+                Error::damaged(table.storage.full_path(&table.timeline.path(instant)), why)
+            };
             if commit.operation_type.is_none() {
                 return Err(damaged(&"it is empty"));
             }
-            commit.extra(KEY).map(|json| Ok((instant.requested, serde_json::from_str(json).map_err(|e| damaged(&e))?))).transpose()
+            commit
+                .extra(KEY)
+                .map(|json| Ok((instant.requested, serde_json::from_str(json).map_err(|e| damaged(&e))?)))
+                .transpose()
         })
+    }
+
+    /// Whether no other engine has written since lakerace created or adopted the table.
+    pub fn is_last_writer(table: &Table) -> Result<bool> {
+        let last_write = table.timeline.writes().next_back().map(|write| write.requested);
+        Ok(table.config.is_ours()
+            && !table.config.has_metadata_table()
+            && Self::last_commit(table)?.map(|(time, _)| time) >= last_write)
     }
 
     /// The keys to add to a commit.
@@ -96,7 +117,8 @@ fn idle_path() -> String {
 }
 
 pub fn read_json<T: DeserializeOwned>(storage: &Storage, path: &str) -> Result<Option<T>> {
-    let parse = |bytes: bytes::Bytes| serde_json::from_slice(&bytes).map_err(|e| Error::damaged(storage.full_path(path), e));
+    let parse =
+        |bytes: bytes::Bytes| serde_json::from_slice(&bytes).map_err(|e| Error::damaged(storage.full_path(path), e));
     storage.get_if_exists(path)?.map(parse).transpose()
 }
 

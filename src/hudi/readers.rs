@@ -26,7 +26,8 @@ fn path(name: &str) -> String {
 
 /// Replaces an earlier registration of the same name.
 pub fn register(storage: &Storage, clock: &Clock, name: &str, cursor: InstantTime, lifetime: Duration) -> Result<()> {
-    let expires_at_ms = clock.now().timestamp_millis().saturating_add(lifetime.as_millis().try_into().unwrap_or(i64::MAX));
+    let expires_at_ms =
+        clock.now().timestamp_millis().saturating_add(lifetime.as_millis().try_into().unwrap_or(i64::MAX));
     storage.put_unlocked(&path(name), &to_json(&Registration { name: name.to_owned(), cursor, expires_at_ms })?)
 }
 

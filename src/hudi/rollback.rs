@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::committer::Committer;
 use super::data_writer::MARKERS;
-use super::metadata::{InstantInfo, RollbackMetadata, RollbackPartitionMetadata, RollbackPlan, RollbackRequest, encode};
+use super::metadata::{
+    InstantInfo, RollbackMetadata, RollbackPartitionMetadata, RollbackPlan, RollbackRequest, encode,
+};
 use super::progress::Progress;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
@@ -48,7 +50,9 @@ impl Committer {
             && Progress::last_commit(&self.table)?.is_some_and(|(last, _)| last > pending.requested)
         {
             let path = self.storage().full_path(&timeline.path(pending));
-            return Err(self.table.refusal(format!("has later commits than {path}, whose completed file is missing; put it back")));
+            return Err(self
+                .table
+                .refusal(format!("has later commits than {path}, whose completed file is missing; put it back")));
         }
         Ok(())
     }
@@ -82,7 +86,12 @@ impl Committer {
             };
             let rollback = self.request(Action::Rollback, &encode(&plan)?)?;
             self.finish_rollback(&rollback)?;
-            log::info!("{}: rolled back the unfinished {} {}", self.table.config.name, failed.action.name(), failed.requested);
+            log::info!(
+                "{}: rolled back the unfinished {} {}",
+                self.table.config.name,
+                failed.action.name(),
+                failed.requested
+            );
         }
         Ok(())
     }
@@ -90,15 +99,21 @@ impl Committer {
     fn finish_rollback(&mut self, rollback: &Instant) -> Result<()> {
         let plan: RollbackPlan = self.table.read_plan(rollback)?;
         let target = plan.instant_to_rollback.unwrap_or_default();
-        let time = InstantTime::parse(&target.commit_time)
-            .ok_or_else(|| Error::damaged(self.storage().full_path(&self.table.timeline.path(rollback)), "it names no instant"))?;
+        let time = InstantTime::parse(&target.commit_time).ok_or_else(|| {
+            Error::damaged(self.storage().full_path(&self.table.timeline.path(rollback)), "it names no instant")
+        })?;
         let rollback = self.start(rollback)?;
         let done = self.undo(time, target, rollback.requested)?;
         self.complete(&rollback, &encode(&done)?).map(drop)
     }
 
     /// Removes everything of an instant that is not completed.
-    pub(super) fn undo(&mut self, time: InstantTime, target: InstantInfo, started: InstantTime) -> Result<RollbackMetadata> {
+    pub(super) fn undo(
+        &mut self,
+        time: InstantTime,
+        target: InstantInfo,
+        started: InstantTime,
+    ) -> Result<RollbackMetadata> {
         let mut done = RollbackMetadata {
             start_rollback_time: started.to_string(),
             commits_rollback: vec![time.to_string()],
@@ -106,12 +121,14 @@ impl Committer {
             instants_rollback: vec![target],
             ..RollbackMetadata::default()
         };
-        let Some(pending) = self.table.timeline.get(time).filter(|instant| instant.completed().is_none()).cloned() else {
+        let Some(pending) = self.table.timeline.get(time).filter(|instant| instant.completed().is_none()).cloned()
+        else {
             return Ok(done);
         };
         for (partition_path, success_delete_files) in self.uncommitted_paths(time) {
             done.total_files_deleted += success_delete_files.len() as i32;
-            let partition = RollbackPartitionMetadata { partition_path, success_delete_files, failed_delete_files: Vec::new() };
+            let partition =
+                RollbackPartitionMetadata { partition_path, success_delete_files, failed_delete_files: Vec::new() };
             done.partition_metadata.insert(partition.partition_path.clone(), partition);
         }
         self.uncommitted_files(time).try_for_each(|(_, file)| self.storage().delete(&file.path))?;
@@ -123,7 +140,11 @@ impl Committer {
     }
 
     fn uncommitted_files(&self, time: InstantTime) -> impl Iterator<Item = (&str, &DataFile)> {
-        self.view.uncommitted.iter().filter(move |(_, file)| file.instant == time).map(|(id, file)| (&*id.partition, file))
+        self.view
+            .uncommitted
+            .iter()
+            .filter(move |(_, file)| file.instant == time)
+            .map(|(id, file)| (&*id.partition, file))
     }
 
     fn uncommitted_paths(&self, time: InstantTime) -> BTreeMap<String, Vec<String>> {

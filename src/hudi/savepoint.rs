@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use super::committer::Committer;
 use super::history::History;
-use super::metadata::{InstantInfo, RestoreMetadata, RestorePlan, SavepointMetadata, SavepointPartitionMetadata, encode};
+use super::metadata::{
+    InstantInfo, RestoreMetadata, RestorePlan, SavepointMetadata, SavepointPartitionMetadata, encode,
+};
 use super::progress::Progress;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant, State};
@@ -14,8 +16,11 @@ use crate::error::{Error, Result};
 impl Committer {
     /// Saves the last write that was requested up to `at`, and returns its time.
     pub fn savepoint(&mut self, at: InstantTime) -> Result<InstantTime> {
-        let Some(time) = self.table.timeline.writes().rfind(|write| write.requested <= at).map(|write| write.requested) else {
-            return Err(self.table.refusal("has no commit up to that time in its active timeline; `lakerace timeline` lists them"));
+        let Some(time) = self.table.timeline.writes().rfind(|write| write.requested <= at).map(|write| write.requested)
+        else {
+            return Err(self
+                .table
+                .refusal("has no commit up to that time in its active timeline; `lakerace timeline` lists them"));
         };
         if self.table.timeline.savepoints().any(|saved| saved.requested == time && saved.completed().is_some()) {
             return Ok(time);
@@ -24,7 +29,8 @@ impl Committer {
         let mut partitions = HashMap::new();
         for slice in self.view.slices(time) {
             let partition_path = slice.group.partition.to_string();
-            let empty = SavepointPartitionMetadata { partition_path: partition_path.clone(), savepoint_data_file: Vec::new() };
+            let empty =
+                SavepointPartitionMetadata { partition_path: partition_path.clone(), savepoint_data_file: Vec::new() };
             let partition = partitions.entry(partition_path).or_insert(empty);
             partition.savepoint_data_file.extend(slice.files().map(|file| file.name().to_owned()));
         }
@@ -51,7 +57,8 @@ impl Committer {
     fn find_savepoint(&self, at: InstantTime) -> Result<Instant> {
         let timeline = &self.table.timeline;
         let write = timeline.writes().rfind(|write| write.requested <= at).map(|write| write.requested);
-        let found = timeline.savepoints().filter(|saved| Some(saved.requested) >= write && saved.requested <= at).last();
+        let found =
+            timeline.savepoints().filter(|saved| Some(saved.requested) >= write && saved.requested <= at).last();
         found.cloned().ok_or_else(|| {
             let known: Vec<_> = timeline.savepoints().map(|saved| saved.requested.to_string()).collect();
             let known = if known.is_empty() { "none".into() } else { known.join(", ") };
@@ -73,7 +80,8 @@ impl Committer {
         }
         let instants_to_rollback: Vec<_> = self.commits_after(target).iter().map(InstantInfo::from).collect();
         let count = instants_to_rollback.len();
-        let plan = RestorePlan { instants_to_rollback, version: Some(2), savepoint_to_restore_timestamp: Some(target.into()) };
+        let plan =
+            RestorePlan { instants_to_rollback, version: Some(2), savepoint_to_restore_timestamp: Some(target.into()) };
         let restore = self.request(Action::Restore, &encode(&plan)?)?;
         self.finish_restore(&restore)?;
         Ok((target, count))

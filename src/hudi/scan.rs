@@ -25,6 +25,12 @@ pub struct Pruning {
     pub row_groups: Option<RowGroupFilter>,
 }
 
+impl Pruning {
+    pub fn wants_partition(&self, path: &str) -> bool {
+        self.partitions.as_ref().is_none_or(|wanted| wanted(path))
+    }
+}
+
 #[derive(Clone)]
 pub struct Snapshot {
     pub table: Arc<Table>,
@@ -40,15 +46,20 @@ impl Snapshot {
         Ok(Self { schema: table.schema_as_of(as_of.unwrap_or(InstantTime::MAX))?, table, as_of, read_optimized: false })
     }
 
+    pub fn with_schema(self, schema: TableSchema) -> Self {
+        Self { schema, ..self }
+    }
+
     /// One stream for each file slice.
     pub fn scan(&self, output: SchemaRef, pruning: &Pruning) -> Result<Vec<Batches>> {
-        let wanted = |path: &str| pruning.partitions.as_ref().is_none_or(|wanted| wanted(path));
+        let wanted = |path: &str| pruning.wants_partition(path);
         // Without URL-encoding a folder may be only part of a value, so nothing is ruled out while listing.
         let whole_values = self.table.config.key_generator().encodes_paths();
         let mut table = self.table.clone();
         let view = retained_view(&mut table, self.as_of, &|folder| !whole_values || wanted(folder))?;
         let as_of = self.as_of.unwrap_or(InstantTime::MAX);
-        let reader = SliceReader::new(table, &self.schema, output)?.as_of(as_of).with_row_groups(pruning.row_groups.clone());
+        let reader =
+            SliceReader::new(table, &self.schema, output)?.as_of(as_of).with_row_groups(pruning.row_groups.clone());
         let slices = view.slices(as_of).filter(|slice| wanted(&slice.group.partition)).map(|mut slice| {
             if self.read_optimized {
                 slice.logs.clear();
@@ -61,8 +72,13 @@ impl Snapshot {
 
 /// Lists files, and makes sure that the cleaner has taken none of the snapshot at `as_of`: a listing alone
 /// would just miss them. `table` moves on to a newer timeline if the listing has to be repeated.
-pub fn retained_view(table: &mut Arc<Table>, as_of: Option<InstantTime>, wanted: &dyn Fn(&str) -> bool) -> Result<FileView> {
-    let last_clean = |table: &Table| table.timeline.instants().rfind(|i| i.action == Action::Clean).map(|i| i.requested);
+pub fn retained_view(
+    table: &mut Arc<Table>,
+    as_of: Option<InstantTime>,
+    wanted: &dyn Fn(&str) -> bool,
+) -> Result<FileView> {
+    let last_clean =
+        |table: &Table| table.timeline.instants().rfind(|i| i.action == Action::Clean).map(|i| i.requested);
     loop {
         let view = FileView::load_where(table, wanted)?;
         let later = Table::open(&table.storage)?;
@@ -89,9 +105,12 @@ pub fn in_parallel<T: Send + 'static>(streams: Vec<Stream<T>>) -> Stream<T> {
     let (sender, receiver) = sync_channel(2 * threads);
     let spawn = |_| {
         let (queue, sender) = (queue.clone(), sender.clone());
-        std::thread::spawn(move || std::iter::from_fn(|| queue.lock().next()).flatten().try_for_each(|item| sender.send(item).ok()))
+        std::thread::spawn(move || {
+            std::iter::from_fn(|| queue.lock().next()).flatten().try_for_each(|item| sender.send(item).ok())
+        })
     };
     let handles: Vec<_> = (0..threads).map(spawn).collect();
-    let panics = handles.into_iter().filter_map(|handle| handle.join().err().map(|_| Err(Error::internal("a reader panicked"))));
+    let panics =
+        handles.into_iter().filter_map(|handle| handle.join().err().map(|_| Err(Error::internal("a reader panicked"))));
     Box::new(receiver.into_iter().chain(panics))
 }

@@ -69,13 +69,17 @@ impl Table {
             }
             let commit: CommitMetadata = self.read(instant)?;
             if commit.extra("latest_schema").is_some() {
-                return Err(self.refusal("uses schema-on-read (hoodie.schema.on.read.enable), which lakerace cannot read"));
+                return Err(
+                    self.refusal("uses schema-on-read (hoodie.schema.on.read.enable), which lakerace cannot read")
+                );
             }
             Ok(commit.extra("schema").filter(|avro| avro.starts_with('{')).map(str::to_owned))
         })?;
         match committed.as_deref().or(self.config.create_schema()) {
             Some(avro) => TableSchema::parse(avro).map_err(|why| self.refusal(format!("has a schema with {why}"))),
-            None if self.timeline.commits().next().is_none() => TableSchema::new(&self.config.name, &Default::default()),
+            None if self.timeline.commits().next().is_none() => {
+                TableSchema::new(&self.config.name, &Default::default())
+            }
             None => Err(self.refusal("states its schema neither in a commit nor in its properties")),
         }
     }

@@ -122,11 +122,15 @@ impl std::str::FromStr for PointInTime {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let time = if text.bytes().all(|b| b.is_ascii_digit()) {
-            InstantTime::parse(text).filter(|time| *time == InstantTime::MIN || time.is_calendar_time()).map(Self::Instant)
+            InstantTime::parse(text)
+                .filter(|time| *time == InstantTime::MIN || time.is_calendar_time())
+                .map(Self::Instant)
         } else {
             arrow::compute::kernels::cast_utils::string_to_datetime(&Utc, text).ok().map(Self::Clock)
         };
-        time.ok_or_else(|| format!("{text:?} is neither an instant (20260131120000000) nor an ISO time (2026-01-31T12:00:00Z)"))
+        time.ok_or_else(|| {
+            format!("{text:?} is neither an instant (20260131120000000) nor an ISO time (2026-01-31T12:00:00Z)")
+        })
     }
 }
 

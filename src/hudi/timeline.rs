@@ -103,7 +103,12 @@ impl Instant {
             Some((action, "inflight")) => (action, State::Inflight),
             Some(_) => return None,
         };
-        Some(Self { requested: InstantTime::parse(requested)?, action: Action::parse(action)?, state, file: file.into() })
+        Some(Self {
+            requested: InstantTime::parse(requested)?,
+            action: Action::parse(action)?,
+            state,
+            file: file.into(),
+        })
     }
 
     pub fn completed(&self) -> Option<InstantTime> {
@@ -211,7 +216,8 @@ impl Timeline {
 
     /// The greatest requested or completion time.
     pub fn newest_time(&self) -> InstantTime {
-        let times = self.instants().map(|instant| instant.completed().unwrap_or(instant.requested).max(instant.requested));
+        let times =
+            self.instants().map(|instant| instant.completed().unwrap_or(instant.requested).max(instant.requested));
         times.max().unwrap_or(InstantTime::MIN)
     }
 }

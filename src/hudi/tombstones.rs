@@ -25,7 +25,12 @@ const SMALL_FILE_BYTES: u64 = 2 << 20;
 const MAX_SMALL_FILES: usize = 16;
 
 static SCHEMA: LazyLock<SchemaRef> = LazyLock::new(|| {
-    let columns = [("key_hash", DataType::Binary), ("instant", DataType::Utf8), ("int", DataType::Int64), ("bytes", DataType::Binary)];
+    let columns = [
+        ("key_hash", DataType::Binary),
+        ("instant", DataType::Utf8),
+        ("int", DataType::Int64),
+        ("bytes", DataType::Binary),
+    ];
     Arc::new(Schema::new(columns.map(|(name, data_type)| Field::new(name, data_type, true)).to_vec()))
 });
 
@@ -55,15 +60,18 @@ pub fn write(storage: &Storage, instant: InstantTime, tombstones: Vec<Tombstone>
 
 fn write_dated(storage: &Storage, rows: &[(InstantTime, Tombstone)]) -> Result<()> {
     let Some(newest) = rows.iter().map(|(instant, _)| *instant).max() else { return Ok(()) };
-    let (ints, bytes): (ArrayRef, ArrayRef) = match OrderingColumn::from_values(rows.iter().map(|(_, t)| Some(t.ordering.value()))) {
-        OrderingColumn::Int(ints) => (Arc::new(ints), new_null_array(&DataType::Binary, rows.len())),
-        OrderingColumn::Bytes(bytes) => (Arc::new(Int64Array::new_null(rows.len())), Arc::new(bytes)),
-    };
+    let (ints, bytes): (ArrayRef, ArrayRef) =
+        match OrderingColumn::from_values(rows.iter().map(|(_, t)| Some(t.ordering.value()))) {
+            OrderingColumn::Int(ints) => (Arc::new(ints), new_null_array(&DataType::Binary, rows.len())),
+            OrderingColumn::Bytes(bytes) => (Arc::new(Int64Array::new_null(rows.len())), Arc::new(bytes)),
+        };
     let keys = BinaryArray::from_iter_values(rows.iter().map(|(_, tombstone)| tombstone.key.to_bytes()));
     let instants = StringArray::from_iter_values(rows.iter().map(|(instant, _)| instant.to_string()));
     let batch = RecordBatch::try_new(SCHEMA.clone(), vec![Arc::new(keys), Arc::new(instants), ints, bytes])?;
 
-    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(Default::default())).set_dictionary_enabled(false);
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::ZSTD(Default::default()))
+        .set_dictionary_enabled(false);
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
     let file = storage.create(&format!("{AUX}/deletes/{newest}_{}", uuid::Uuid::new_v4().simple()))?;
     let mut writer = ArrowWriter::try_new_with_options(file, SCHEMA.clone(), options)?;
@@ -82,7 +90,11 @@ pub fn read(storage: &Storage, file: &TombstoneFile) -> Result<Vec<(InstantTime,
             let (Ok(key), Some(instant)) = (keys.value(row).try_into(), InstantTime::parse(instants.value(row))) else {
                 return Err(Error::damaged(storage.full_path(&file.path), "it holds a row that is no tombstone"));
             };
-            let ordering = if ints.is_valid(row) { OwnedOrdering::Int(ints.value(row)) } else { OwnedOrdering::Bytes(bytes.value(row).into()) };
+            let ordering = if ints.is_valid(row) {
+                OwnedOrdering::Int(ints.value(row))
+            } else {
+                OwnedOrdering::Bytes(bytes.value(row).into())
+            };
             rows.push((instant, Tombstone { key: KeyHash::from_bytes(key), ordering }));
         }
     }
@@ -127,7 +139,11 @@ pub fn forget_after(storage: &Storage, instant: InstantTime) -> Result<()> {
 }
 
 /// A crash in between leaves tombstones twice, which does no harm.
-fn rewrite(storage: &Storage, files: &[TombstoneFile], edit: impl FnOnce(&mut Vec<(InstantTime, Tombstone)>)) -> Result<()> {
+fn rewrite(
+    storage: &Storage,
+    files: &[TombstoneFile],
+    edit: impl FnOnce(&mut Vec<(InstantTime, Tombstone)>),
+) -> Result<()> {
     let mut rows = Vec::new();
     for file in files {
         rows.extend(read(storage, file)?);

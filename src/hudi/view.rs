@@ -121,7 +121,8 @@ impl FileView {
     }
 
     fn add_listing(&mut self, table: &Table, partition: &str, entries: &[Entry]) {
-        let mut files: Vec<_> = entries.iter().filter_map(|entry| Some((FileName::parse(&entry.name)?, entry))).collect();
+        let mut files: Vec<_> =
+            entries.iter().filter_map(|entry| Some((FileName::parse(&entry.name)?, entry))).collect();
         files.sort_by_key(|(name, _)| (name.instant, name.log_version, name.write_token));
         for (name, entry) in files {
             let id = GroupId::new(partition, name.file_id);
@@ -177,7 +178,11 @@ impl FileView {
                 let is_log = name.log_version.is_some();
                 let placed_at = if is_log { completed } else { name.instant };
                 let path = join(stat.partition(), stat.file_name()).into();
-                self.add(GroupId::of(stat), DataFile { path, size: stat.size(), instant: name.instant, placed_at }, is_log);
+                self.add(
+                    GroupId::of(stat),
+                    DataFile { path, size: stat.size(), instant: name.instant, placed_at },
+                    is_log,
+                );
             }
         }
     }

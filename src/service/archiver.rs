@@ -14,11 +14,19 @@ use crate::hudi::view::FileView;
 const SLACK: usize = 10;
 
 /// `needed` is how many commits other services count. Nothing from `spared_from` on moves.
-pub fn due_instants(timeline: &Timeline, view: &FileView, needed: usize, spared_from: Option<InstantTime>) -> Vec<Instant> {
+pub fn due_instants(
+    timeline: &Timeline,
+    view: &FileView,
+    needed: usize,
+    spared_from: Option<InstantTime>,
+) -> Vec<Instant> {
     let keep = needed.saturating_add(SLACK);
     let Some(first_kept) = timeline.commits().nth_back(keep - 1) else { return Vec::new() };
     let before_pending = timeline.pending().next().map(|pending| {
-        timeline.commits().rfind(|commit| commit.requested < pending.requested).map_or(InstantTime::MIN, |commit| commit.requested)
+        timeline
+            .commits()
+            .rfind(|commit| commit.requested < pending.requested)
+            .map_or(InstantTime::MIN, |commit| commit.requested)
     });
     let bounds = [
         Some(first_kept.requested),
@@ -36,6 +44,7 @@ pub fn due_instants(timeline: &Timeline, view: &FileView, needed: usize, spared_
 
 pub fn archive(table: &Table, instants: &[Instant]) -> Result<()> {
     History::load(table)?.append(table, instants)?;
-    let unfinished = instants.iter().flat_map(|instant| [State::Requested, State::Inflight].map(|state| instant.in_state(state)));
+    let unfinished =
+        instants.iter().flat_map(|instant| [State::Requested, State::Inflight].map(|state| instant.in_state(state)));
     unfinished.chain(instants.iter().cloned()).try_for_each(|file| table.storage.delete(&table.timeline.path(&file)))
 }

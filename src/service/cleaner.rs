@@ -34,7 +34,12 @@ pub fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<Inst
 }
 
 /// The paths to delete, by partition.
-pub fn obsolete_files(timeline: &Timeline, view: &FileView, keep: Keep, horizon: InstantTime) -> HashMap<String, Vec<String>> {
+pub fn obsolete_files(
+    timeline: &Timeline,
+    view: &FileView,
+    keep: Keep,
+    horizon: InstantTime,
+) -> HashMap<String, Vec<String>> {
     // The changes of the oldest retained write are told from the snapshot before it.
     let is_write = timeline.get(horizon).is_none_or(|instant| instant.action.is_write());
     let oldest = if is_write && matches!(keep, Keep::History(_)) { horizon.just_before() } else { horizon };
@@ -58,16 +63,26 @@ pub fn obsolete_files(timeline: &Timeline, view: &FileView, keep: Keep, horizon:
 }
 
 pub fn plan(table: &Table, horizon: InstantTime, obsolete: HashMap<String, Vec<String>>) -> CleanerPlan {
-    let file = |path: String| CleanFileInfo { file_path: Some(table.storage.full_path(&path)), is_bootstrap_base_file: Some(false) };
+    let file = |path: String| CleanFileInfo {
+        file_path: Some(table.storage.full_path(&path)),
+        is_bootstrap_base_file: Some(false),
+    };
     let last = table.timeline.commits().next_back();
-    let action = table.timeline.get(horizon).or(last).map_or("commit", |instant| instant.action.when_completed().name());
+    let action =
+        table.timeline.get(horizon).or(last).map_or("commit", |instant| instant.action.when_completed().name());
     CleanerPlan {
-        earliest_instant_to_retain: Some(ActionInstant { timestamp: horizon.into(), action: action.into(), state: "COMPLETED".into() }),
+        earliest_instant_to_retain: Some(ActionInstant {
+            timestamp: horizon.into(),
+            action: action.into(),
+            state: "COMPLETED".into(),
+        }),
         last_completed_commit_timestamp: last.map(|commit| commit.requested.into()).unwrap_or_default(),
         policy: POLICY.into(),
         files_to_be_deleted_per_partition: Some(HashMap::new()),
         version: Some(2),
-        file_paths_to_be_deleted_per_partition: Some(obsolete.into_iter().map(|(partition, paths)| (partition, paths.into_iter().map(file).collect())).collect()),
+        file_paths_to_be_deleted_per_partition: Some(
+            obsolete.into_iter().map(|(partition, paths)| (partition, paths.into_iter().map(file).collect())).collect(),
+        ),
         partitions_to_be_deleted: Some(Vec::new()),
     }
 }
@@ -76,16 +91,23 @@ pub fn plan(table: &Table, horizon: InstantTime, obsolete: HashMap<String, Vec<S
 pub fn clean(table: &Table, time: InstantTime, plan: CleanerPlan) -> Result<CleanMetadata> {
     let mut done = CleanMetadata {
         start_clean_time: time.into(),
-        earliest_commit_to_retain: plan.earliest_instant_to_retain.map(|earliest| earliest.timestamp).unwrap_or_default(),
+        earliest_commit_to_retain: plan
+            .earliest_instant_to_retain
+            .map(|earliest| earliest.timestamp)
+            .unwrap_or_default(),
         last_completed_commit_timestamp: plan.last_completed_commit_timestamp,
         version: Some(2),
         ..CleanMetadata::default()
     };
     for (partition, files) in plan.file_paths_to_be_deleted_per_partition.into_iter().flatten() {
         if partition.starts_with('/') || partition.split('/').any(|folder| folder == "..") {
-            return Err(Error::damaged(format!("the plan of the clean {time} in {}", table.storage.root()), "it leads outside the table"));
+            return Err(Error::damaged(
+                format!("the plan of the clean {time} in {}", table.storage.root()),
+                "it leads outside the table",
+            ));
         }
-        let names: Vec<_> = files.iter().filter_map(|file| Some(file.file_path.as_ref()?.rsplit('/').next()?.to_owned())).collect();
+        let names: Vec<_> =
+            files.iter().filter_map(|file| Some(file.file_path.as_ref()?.rsplit('/').next()?.to_owned())).collect();
         names.iter().try_for_each(|name| table.storage.delete(&join(&partition, name)))?;
         done.total_files_deleted += names.len() as i32;
         let cleaned = CleanPartitionMetadata {

@@ -27,7 +27,8 @@ pub struct CompactionPolicy {
 }
 
 impl CompactionPolicy {
-    pub const USUAL: Self = Self { delta_commits: None, interval: Some(Duration::from_secs(600)), log_ratio: Some(0.5) };
+    pub const USUAL: Self =
+        Self { delta_commits: None, interval: Some(Duration::from_secs(600)), log_ratio: Some(0.5) };
     pub const EVERYTHING: Self = Self { delta_commits: Some(0), interval: None, log_ratio: None };
 
     pub fn due_slices(&self, timeline: &Timeline, view: &FileView, now: InstantTime) -> Vec<FileSlice> {
@@ -45,7 +46,8 @@ impl CompactionPolicy {
 
 pub fn plan(slices: &[FileSlice]) -> CompactionPlan {
     let operation = |slice: &FileSlice| {
-        let (read, written) = (((slice.base_bytes() + slice.log_bytes()) >> 20) as f64, (slice.base_bytes() >> 20) as f64);
+        let (read, written) =
+            (((slice.base_bytes() + slice.log_bytes()) >> 20) as f64, (slice.base_bytes() >> 20) as f64);
         let metrics = [
             ("TOTAL_LOG_FILES", slice.logs.len() as f64),
             ("TOTAL_LOG_FILES_SIZE", slice.log_bytes() as f64),
@@ -66,7 +68,12 @@ pub fn plan(slices: &[FileSlice]) -> CompactionPlan {
 }
 
 /// The slices of a stored plan. A file that is missing stops the compaction, which would make its loss final.
-pub fn planned_slices(table: &Table, view: &FileView, time: InstantTime, plan: CompactionPlan) -> Result<Vec<FileSlice>> {
+pub fn planned_slices(
+    table: &Table,
+    view: &FileView,
+    time: InstantTime,
+    plan: CompactionPlan,
+) -> Result<Vec<FileSlice>> {
     let slice = |operation: CompactionOperation| {
         let group = GroupId::new(&operation.partition_path.unwrap_or_default(), &operation.file_id.unwrap_or_default());
         let mut slice = view.slice(&group, time.just_before()).unwrap_or_else(|| FileSlice::empty(group));
@@ -74,7 +81,9 @@ pub fn planned_slices(table: &Table, view: &FileView, time: InstantTime, plan: C
         let present: HashSet<_> = slice.files().map(|file| file.name()).collect();
         let mut planned = operation.data_file_path.iter().chain(operation.delta_file_paths.iter().flatten());
         match planned.find(|path| !present.contains(path.rsplit('/').next().unwrap_or_default())) {
-            Some(missing) => Err(table.refusal(format!("lacks {missing}, which the compaction {time} needs; put it back"))),
+            Some(missing) => {
+                Err(table.refusal(format!("lacks {missing}, which the compaction {time} needs; put it back")))
+            }
             None => Ok(slice.clone()),
         }
     };

@@ -7,9 +7,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::archiver;
 use super::cleaner::{self, Keep};
 use super::compaction::{self, CompactionPolicy};
-use super::archiver;
 use crate::error::{Error, Result};
 use crate::hudi::committer::Committer;
 use crate::hudi::data_writer::DataWriter;
@@ -72,8 +72,12 @@ impl Job {
         Ok(match self {
             Self::Compact(writer, slice) => Done::Compacted(compaction::compact(&writer, slice)?.into()),
             Self::Clean(table, time, plan) => Done::Cleaned(time, cleaner::clean(&table, time, plan)?),
-            Self::TidyTombstones { table, expired_before, settled } => tombstones::tidy(&table, expired_before, settled).map(|()| Done::Tidied)?,
-            Self::Archive(table, instants) => archiver::archive(&table, &instants).map(|()| Done::Archived(instants))?,
+            Self::TidyTombstones { table, expired_before, settled } => {
+                tombstones::tidy(&table, expired_before, settled).map(|()| Done::Tidied)?
+            }
+            Self::Archive(table, instants) => {
+                archiver::archive(&table, &instants).map(|()| Done::Archived(instants))?
+            }
         })
     }
 }
@@ -133,7 +137,13 @@ impl Ledger {
     }
 
     /// Completes a write, with [`Self::progress`] in it.
-    pub fn commit_write(&mut self, writer: DataWriter, operation: &str, stats: Vec<WriteStat>, resolved: bool) -> Result<()> {
+    pub fn commit_write(
+        &mut self,
+        writer: DataWriter,
+        operation: &str,
+        stats: Vec<WriteStat>,
+        resolved: bool,
+    ) -> Result<()> {
         let instant = writer.instant;
         self.committer.commit(writer, operation, stats, self.progress.to_extra(resolved)?)?;
         self.last_commit = Some(instant);
@@ -193,7 +203,9 @@ impl Ledger {
     }
 
     fn commit_compaction_if_whole(&mut self) -> Result<()> {
-        let Some(Compaction { writer, stats, planned }) = self.compaction.take_if(|done| done.stats.len() == done.planned) else {
+        let Some(Compaction { writer, stats, planned }) =
+            self.compaction.take_if(|done| done.stats.len() == done.planned)
+        else {
             return Ok(());
         };
         self.committer.commit(writer, "COMPACT", stats, HashMap::new())?;
@@ -207,7 +219,9 @@ impl Ledger {
             None => {
                 let Some(keep) = policy.cleaning else { return Ok(None) };
                 let Committer { table, view, clock, .. } = &self.committer;
-                let Some(mut horizon) = cleaner::horizon(&table.timeline, keep, self.committer.now()) else { return Ok(None) };
+                let Some(mut horizon) = cleaner::horizon(&table.timeline, keep, self.committer.now()) else {
+                    return Ok(None);
+                };
                 let mut obsolete = cleaner::obsolete_files(&table.timeline, view, keep, horizon);
                 if !obsolete.is_empty()
                     && matches!(keep, Keep::History(_))
@@ -258,7 +272,13 @@ impl Ledger {
                 ledger.commit_compaction_if_whole()
             }
             Done::Cleaned(time, done) => {
-                let instant = ledger.committer.table.timeline.get(time).cloned().ok_or_else(|| Error::internal("a clean vanished"))?;
+                let instant = ledger
+                    .committer
+                    .table
+                    .timeline
+                    .get(time)
+                    .cloned()
+                    .ok_or_else(|| Error::internal("a clean vanished"))?;
                 let view = Arc::make_mut(&mut ledger.committer.view);
                 for (partition, cleaned) in &done.partition_metadata {
                     cleaned.success_delete_files.iter().for_each(|name| view.remove_file(partition, name));
@@ -271,6 +291,11 @@ impl Ledger {
                 Ok(())
             }
         })
+    }
+
+    /// Finishes a pending compaction, and compacts every slice that still has logs. Returns how many it did.
+    pub fn compact_all(&mut self) -> Result<usize> {
+        self.run_now(Service::Compactor, &Policy { compaction: CompactionPolicy::EVERYTHING, ..Policy::default() })
     }
 
     /// Runs a service here and now until nothing is due. Returns how many slices or files it dealt with.

@@ -41,9 +41,15 @@ pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<Outcome> {
         let table_lock = try_lock(storage)?;
         match (read_json::<Reply>(storage, &answered)?, table_lock) {
             (Some(Ok(message)), _) => return Ok(Outcome::Answered(message)),
-            (Some(Err(Refusal { message, is_usage })), _) => return Err(if is_usage { Error::Usage(message) } else { Error::Refused(message) }),
+            (Some(Err(Refusal { message, is_usage })), _) => {
+                return Err(if is_usage { Error::Usage(message) } else { Error::Refused(message) });
+            }
             (None, Some(lock)) if storage.get_if_exists(&asked)?.is_some() => return Ok(Outcome::TableFree(lock)),
-            (None, Some(_)) => return Err(Error::Refused("the job that held the table ended in the middle of this; run the command again".into())),
+            (None, Some(_)) => {
+                return Err(Error::Refused(
+                    "the job that held the table ended in the middle of this; run the command again".into(),
+                ));
+            }
             (None, None) => std::thread::sleep(Duration::from_millis(50)),
         }
     };
@@ -55,16 +61,24 @@ pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<Outcome> {
 /// The requests that wait, each as the stem of its files.
 pub fn waiting(storage: &Storage) -> Result<Vec<String>> {
     let entries = storage.list(&folder())?;
-    Ok(entries.iter().filter_map(|entry| Some(format!("{}/{}", folder(), entry.name.strip_suffix(".request")?))).collect())
+    Ok(entries
+        .iter()
+        .filter_map(|entry| Some(format!("{}/{}", folder(), entry.name.strip_suffix(".request")?)))
+        .collect())
 }
 
-pub fn answer<R: DeserializeOwned>(storage: &Storage, stem: &str, carry_out: impl FnOnce(R) -> Result<String>) -> Result<()> {
+pub fn answer<R: DeserializeOwned>(
+    storage: &Storage,
+    stem: &str,
+    carry_out: impl FnOnce(R) -> Result<String>,
+) -> Result<()> {
     let [asked, answered, alive] = ["request", "reply", "lock"].map(|ending| format!("{stem}.{ending}"));
     let request = read_json(storage, &asked).transpose();
     storage.delete(&asked)?;
     match (request, storage.try_lock(&alive)?) {
         (Some(request), None) => {
-            let refusal = |error: Error| Refusal { message: error.to_string(), is_usage: matches!(error, Error::Usage(_)) };
+            let refusal =
+                |error: Error| Refusal { message: error.to_string(), is_usage: matches!(error, Error::Usage(_)) };
             let reply: Reply = request.and_then(carry_out).map_err(refusal);
             storage.put_unlocked(&answered, &to_json(&reply)?)
         }

@@ -19,7 +19,7 @@ use crate::hudi::schema::{IS_DELETED, RECORD_KEY, TableSchema};
 use crate::hudi::table::Table;
 use crate::hudi::time::TimelineZone;
 use crate::hudi::view::{FileSlice, FileView, GroupId};
-use crate::service::{CompactionPolicy, Ledger, Policy, Service};
+use crate::service::Ledger;
 
 const SAMPLED_SLICES: usize = 16;
 
@@ -33,11 +33,11 @@ impl Adoption {
     /// `None` if lakerace was the table's last writer.
     pub fn plan(spec: &TableSpec, table: &Table, schema: &TableSchema) -> Result<Option<Self>> {
         let config = &table.config;
-        let last_write = table.timeline.writes().next_back().map(|write| write.requested);
-        if config.is_ours() && !config.has_metadata_table() && Progress::last_commit(table)?.map(|(time, _)| time) >= last_write {
+        if Progress::is_last_writer(table)? {
             return Ok(None);
         }
-        let has_any = |folder| Ok::<_, Error>(!table.storage.list(&format!(".hoodie/.bucket_index/{folder}"))?.is_empty());
+        let has_any =
+            |folder| Ok::<_, Error>(!table.storage.list(&format!(".hoodie/.bucket_index/{folder}"))?.is_empty());
         if has_any("consistent_hashing_metadata")? || has_any("partition_bucket_index_meta")? {
             return Err(table.refusal("has buckets by consistent hashing or by partition, which lakerace cannot write"));
         }
@@ -46,15 +46,20 @@ impl Adoption {
         }
         let slices: Vec<_> = FileView::load(table)?.latest_slices().collect();
         let samples = sample(table, schema, &slices)?;
-        check_index(spec, &slices, &samples).map_err(|why| Error::Usage(format!("the table {} at {} {why}", spec.name, spec.storage.root())))?;
+        check_index(spec, &slices, &samples)
+            .map_err(|why| Error::Usage(format!("the table {} at {} {why}", spec.name, spec.storage.root())))?;
 
         let pending = table.timeline.pending().count();
         let logged = slices.iter().filter(|slice| !slice.logs.is_empty()).count();
         let effects = [
-            config.has_metadata_table().then(|| "delete its metadata table, and with it any record index, secondary index and column statistics".into()),
+            config.has_metadata_table().then(|| {
+                "delete its metadata table, and with it any record index, secondary index and column statistics".into()
+            }),
             (pending > 0).then(|| format!("roll back or finish {pending} pending instants")),
             (logged > 0).then(|| format!("compact the {logged} file slices that have logs")),
-            (config.zone == TimelineZone::Local).then(|| "name instants in this process's time zone (TZ), which must be that of the other writer".into()),
+            (config.zone == TimelineZone::Local).then(|| {
+                "name instants in this process's time zone (TZ), which must be that of the other writer".into()
+            }),
             Some("make every column nullable, and clean and archive by this pipeline's settings".into()),
         ];
         Ok(Some(Self { spelling: find_spelling(table, &samples)?, effects: effects.into_iter().flatten().collect() }))
@@ -81,7 +86,7 @@ impl Adoption {
         committer.reload()?;
         let mut ledger = Ledger::open(committer)?;
         // We know nothing of the deletes in these logs, and could write a row that one of them would undo.
-        ledger.run_now(Service::Compactor, &Policy { compaction: CompactionPolicy::EVERYTHING, ..Policy::default() })?;
+        ledger.compact_all()?;
         log::info!("{}: adopted", spec.name);
         Ok(ledger)
     }
@@ -90,10 +95,13 @@ impl Adoption {
 /// The first rows of slices from all over the table, with their record key and the columns it is made of.
 fn sample(table: &Table, schema: &TableSchema, slices: &[FileSlice]) -> Result<Vec<(GroupId, RecordBatch)>> {
     let layout = &table.config.layout;
-    let names: HashSet<_> = layout.key.iter().chain(&layout.partition_by).map(String::as_str).chain([RECORD_KEY]).collect();
+    let names: HashSet<_> =
+        layout.key.iter().chain(&layout.partition_by).map(String::as_str).chain([RECORD_KEY]).collect();
     let reader = SliceReader::new(Arc::new(table.clone()), schema, schema.select(names)?)?;
     let chosen = slices.iter().step_by(slices.len().div_ceil(SAMPLED_SLICES).max(1));
-    chosen.filter_map(|slice| Some(reader.read(slice.clone()).next()?.map(|rows| (slice.group.clone(), rows)))).collect()
+    chosen
+        .filter_map(|slice| Some(reader.read(slice.clone()).next()?.map(|rows| (slice.group.clone(), rows))))
+        .collect()
 }
 
 fn find_spelling(table: &Table, samples: &[(GroupId, RecordBatch)]) -> Result<Spelling> {
@@ -105,7 +113,9 @@ fn find_spelling(table: &Table, samples: &[(GroupId, RecordBatch)]) -> Result<Sp
             let stored = rows[RECORD_KEY].as_string::<i32>();
             if !layout.key.is_empty() {
                 let Ok(keys) = generator.keys(rows, &mut Vec::new()) else { return Ok(Some("its keys".into())) };
-                if let Some(row) = (0..stored.len()).find(|row| !keys.value(*row).is_empty() && keys.value(*row) != stored.value(*row)) {
+                if let Some(row) =
+                    (0..stored.len()).find(|row| !keys.value(*row).is_empty() && keys.value(*row) != stored.value(*row))
+                {
                     return Ok(Some(format!("the record key {:?}", stored.value(row))));
                 }
             }
@@ -116,7 +126,11 @@ fn find_spelling(table: &Table, samples: &[(GroupId, RecordBatch)]) -> Result<Sp
         Ok(None)
     };
     for (other_prefix, other_times) in [(false, false), (true, false), (false, true), (true, true)] {
-        let spelling = Spelling { prefix_single_field: stated.prefix_single_field ^ other_prefix, flink_times: stated.flink_times ^ other_times, ..stated };
+        let spelling = Spelling {
+            prefix_single_field: stated.prefix_single_field ^ other_prefix,
+            flink_times: stated.flink_times ^ other_times,
+            ..stated
+        };
         if misfit(spelling)?.is_none() {
             return Ok(spelling);
         }
@@ -127,15 +141,24 @@ fn find_spelling(table: &Table, samples: &[(GroupId, RecordBatch)]) -> Result<Sp
 
 /// The error completes "the table …".
 fn check_index(spec: &TableSpec, slices: &[FileSlice], samples: &[(GroupId, RecordBatch)]) -> Result<(), String> {
-    let buckets: Vec<_> = slices.iter().map(|slice| bucket_of_file(&slice.group.file_id).filter(|_| slice.group.file_id.starts_with("000"))).collect();
+    let buckets: Vec<_> = slices
+        .iter()
+        .map(|slice| bucket_of_file(&slice.group.file_id).filter(|_| slice.group.file_id.starts_with("000")))
+        .collect();
     let highest = buckets.iter().copied().collect::<Option<Vec<_>>>().and_then(|all| all.into_iter().max());
     match (spec.layout.buckets, highest) {
-        (None, Some(highest)) => Err(format!("uses the bucket index with more than {highest} buckets; set `index: {{buckets: N}}` as its writer did")),
+        (None, Some(highest)) => Err(format!(
+            "uses the bucket index with more than {highest} buckets; set `index: {{buckets: N}}` as its writer did"
+        )),
         (Some(_), None) if !slices.is_empty() => Err("does not use the bucket index; set `index: record`".into()),
         (None, None) => Ok(()),
         (Some(count), _) => {
             let fits = |(group, rows): &(GroupId, RecordBatch)| {
-                rows[RECORD_KEY].as_string::<i32>().iter().flatten().all(|key| Some(bucket_of(key, count)) == bucket_of_file(&group.file_id))
+                rows[RECORD_KEY]
+                    .as_string::<i32>()
+                    .iter()
+                    .flatten()
+                    .all(|key| Some(bucket_of(key, count)) == bucket_of_file(&group.file_id))
             };
             let distinct: HashSet<_> = slices.iter().map(|slice| &slice.group.partition).zip(&buckets).collect();
             if distinct.len() < slices.len() {
@@ -143,7 +166,9 @@ fn check_index(spec: &TableSpec, slices: &[FileSlice], samples: &[(GroupId, Reco
             } else if highest < Some(count) && samples.iter().all(fits) {
                 Ok(())
             } else {
-                Err(format!("does not have {count} buckets that hash its whole key; set `index: {{buckets: N}}` as its writer did"))
+                Err(format!(
+                    "does not have {count} buckets that hash its whole key; set `index: {{buckets: N}}` as its writer did"
+                ))
             }
         }
     }

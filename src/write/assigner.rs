@@ -33,14 +33,17 @@ pub fn bucket_assigner<'scope>(
 ) -> (Flow<'scope, Assigned>, Flow<'scope, Report>) {
     let scope = pieces.scope();
     let mut operator = Operator::new("BucketAssigner", scope);
-    let (mut pieces, mut stored, mut notices) = (operator.input(pieces), operator.input(stored), operator.input(notices));
+    let (mut pieces, mut stored, mut notices) =
+        (operator.input(pieces), operator.input(stored), operator.input(notices));
     let ((mut output, assigned), (mut failures, reports)) = (operator.output(), operator.output());
     let new = |target: &Arc<Target>| Some(Assigner::new(target.clone(), &context.budget, scope.index(), scope.peers()));
     let mut assigners: Vec<_> = targets.iter().map(new).collect();
     let (mut waiting, mut next) = (BTreeMap::new(), 0);
     operator.build(move || {
         let mut attempt = |table: TableId, checkpoint, work: &mut dyn FnMut(&mut Assigner) -> Result<(), String>| {
-            if let Some(Err(reason)) = assigners[table].as_mut().map(|assigner| work(assigner).and_then(|()| assigner.account())) {
+            if let Some(Err(reason)) =
+                assigners[table].as_mut().map(|assigner| work(assigner).and_then(|()| assigner.account()))
+            {
                 assigners[table] = None;
                 failures.send(checkpoint, leader, Report::Failed(table, reason));
             }
@@ -63,15 +66,25 @@ pub fn bucket_assigner<'scope>(
         }
         for (_, notice) in notices.receive() {
             match notice {
-                Notice::BytesPerRow(table, bytes) => assigners[table].iter_mut().for_each(|a| a.placement.measure(bytes)),
+                Notice::BytesPerRow(table, bytes) => {
+                    assigners[table].iter_mut().for_each(|a| a.placement.measure(bytes))
+                }
                 Notice::Sweep(table, sweep) if let Some(assigner) = &mut assigners[table] => {
                     assigner.placement.close(&sweep.closed);
-                    assigner.index.sweep(sweep.settled, sweep.elapsed, assigner.target.spec.remember_for.unwrap_or_default());
+                    assigner.index.sweep(
+                        sweep.settled,
+                        sweep.elapsed,
+                        assigner.target.spec.remember_for.unwrap_or_default(),
+                    );
                 }
                 _ => {}
             }
         }
-        let frontier = earliest([pieces.frontier(), stored.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
+        let frontier = earliest([
+            pieces.frontier(),
+            stored.frontier(),
+            waiting.values().next().map(|(checkpoint, _)| *checkpoint),
+        ]);
         if frontier.is_none() {
             assigners.fill_with(|| None);
         }
@@ -130,16 +143,22 @@ impl Assigner {
         match stored {
             Stored::Keys { group, keys, ordering, rows } => {
                 for &(row, key) in rows {
-                    if let Some((KeyState::Stored(other), _)) = self.index.get(key).filter(|_| self.target.spec.has_record_index()) {
+                    if let Some((KeyState::Stored(other), _)) =
+                        self.index.get(key).filter(|_| self.target.spec.has_record_index())
+                    {
                         return Err(self.found_twice(keys.value(row as usize), [other, *group]));
                     }
-                    let value = ordering.as_ref().map_or(NO_ORDERING, |column| column.get(row as usize).unwrap_or(column.least()));
+                    let value = ordering
+                        .as_ref()
+                        .map_or(NO_ORDERING, |column| column.get(row as usize).unwrap_or(column.least()));
                     self.index.put(key, KeyState::Stored(*group), value);
                 }
             }
             Stored::Remembered(keys) => {
                 for (key, state, ordering) in keys {
-                    let is_newest = |(known, value)| !matches!(known, KeyState::Stored(_)) && (value, known) < (ordering.value(), *state);
+                    let is_newest = |(known, value)| {
+                        !matches!(known, KeyState::Stored(_)) && (value, known) < (ordering.value(), *state)
+                    };
                     if self.index.get(*key).is_none_or(is_newest) {
                         self.index.put(*key, *state, ordering.value());
                     }
@@ -153,7 +172,9 @@ impl Assigner {
     }
 
     fn found_twice(&self, key: &str, groups: [u32; 2]) -> String {
-        let [first, second] = groups.map(|group| &self.placement.groups[group as usize].id).map(|id| crate::storage::join(&id.partition, &id.file_id));
+        let [first, second] = groups
+            .map(|group| &self.placement.groups[group as usize].id)
+            .map(|id| crate::storage::join(&id.partition, &id.file_id));
         format!(
             "the key {key:?} is stored twice, in the file groups {first} and {second}, so it cannot be upserted; \
              remove the rows with `lakerace delete`, or load the table again with `drop_duplicates: true`"
@@ -161,7 +182,13 @@ impl Assigner {
     }
 
     /// The rows for each stream writer that gets any.
-    fn assign(&mut self, table: TableId, share: &Share, checkpoint: Checkpoint, held: &Arc<Reservation>) -> BTreeMap<usize, Assigned> {
+    fn assign(
+        &mut self,
+        table: TableId,
+        share: &Share,
+        checkpoint: Checkpoint,
+        held: &Arc<Reservation>,
+    ) -> BTreeMap<usize, Assigned> {
         let (batch, target) = (&share.batch, self.target.clone());
         self.placement.estimate(batch.row_bytes());
         let partitions: Vec<_> = batch.partitions.paths.iter().map(|path| self.placement.partition(path)).collect();
@@ -187,7 +214,13 @@ impl Assigner {
         }
 
         let mut routed = BTreeMap::new();
-        let empty = || Assigned { table, batch: batch.clone(), groups: Vec::new(), tombstones: Vec::new(), _held: held.clone() };
+        let empty = || Assigned {
+            table,
+            batch: batch.clone(),
+            groups: Vec::new(),
+            tombstones: Vec::new(),
+            _held: held.clone(),
+        };
         for (group, rows) in routes.rows {
             let group = &self.placement.groups[group as usize];
             routed.entry(group.home).or_insert_with(empty).groups.push((group.id.clone(), rows));
@@ -218,7 +251,14 @@ impl Assigner {
     }
 
     /// A delete without an ordering value takes the stored row's.
-    fn delete(&mut self, routes: &mut Routes, row: u32, key: KeyHash, ordering: Option<OrderingValue>, checkpoint: Checkpoint) {
+    fn delete(
+        &mut self,
+        routes: &mut Routes,
+        row: u32,
+        key: KeyHash,
+        ordering: Option<OrderingValue>,
+        checkpoint: Checkpoint,
+    ) {
         let (state, ordering) = match (self.index.get(key), ordering) {
             (Some((_, known)), Some(ordering)) if ordering < known => return,
             (known, Some(ordering)) => (known.map(|(state, _)| state), OwnedOrdering::from(ordering)),
@@ -240,7 +280,11 @@ impl Assigner {
     fn is_first(&mut self, key: KeyHash, checkpoint: Checkpoint) -> bool {
         let is_first = self.index.get(key).is_none();
         if is_first {
-            let state = if self.target.spec.remember_for.is_some() { KeyState::recent(checkpoint) } else { KeyState::Stored(0) };
+            let state = if self.target.spec.remember_for.is_some() {
+                KeyState::recent(checkpoint)
+            } else {
+                KeyState::Stored(0)
+            };
             self.index.put(key, state, NO_ORDERING);
         }
         is_first

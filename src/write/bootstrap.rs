@@ -21,20 +21,37 @@ use crate::hudi::view::FileSlice;
 pub const ROWS_TO_MEASURE: u64 = 500;
 
 pub enum Stored {
-    Keys { group: u32, keys: StringArray, ordering: Option<OrderingColumn>, rows: Vec<(u32, KeyHash)> },
+    Keys {
+        group: u32,
+        keys: StringArray,
+        ordering: Option<OrderingColumn>,
+        rows: Vec<(u32, KeyHash)>,
+    },
     /// Keys that are deleted, or were seen lately.
     Remembered(Vec<(KeyHash, KeyState, OwnedOrdering)>),
-    Counted { group: u32, rows: u64 },
+    Counted {
+        group: u32,
+        rows: u64,
+    },
     BytesPerRow(f64),
     Failed(String),
 }
 
-pub fn index_bootstrap<'scope>(scope: Scope<'scope>, context: &Context, targets: &Targets) -> Flow<'scope, (TableId, Stored)> {
+pub fn index_bootstrap<'scope>(
+    scope: Scope<'scope>,
+    context: &Context,
+    targets: &Targets,
+) -> Flow<'scope, (TableId, Stored)> {
     let (worker, workers) = (scope.index(), scope.peers());
     let mut operator = Operator::new("IndexBootstrap", scope);
     let (mut output, stored) = operator.output();
     let mut tasks = Tasks::new(&operator, context);
-    let mut unread: Vec<_> = targets.iter().cloned().enumerate().filter(|(_, target)| target.spec.layout.buckets.is_none() || target.spec.drop_duplicates).collect();
+    let mut unread: Vec<_> = targets
+        .iter()
+        .cloned()
+        .enumerate()
+        .filter(|(_, target)| target.spec.layout.buckets.is_none() || target.spec.drop_duplicates)
+        .collect();
     operator.build(move || {
         for (table, result) in tasks.results() {
             let (owner, message) = result.unwrap_or_else(|error| (worker, Stored::Failed(error.to_string())));
@@ -42,7 +59,9 @@ pub fn index_bootstrap<'scope>(scope: Scope<'scope>, context: &Context, targets:
         }
         if tasks.running() == 0 {
             match unread.pop() {
-                Some((table, target)) => tasks.spawn_stream(table, move |send| Loader { target, worker, workers, send }.load()),
+                Some((table, target)) => {
+                    tasks.spawn_stream(table, move |send| Loader { target, worker, workers, send }.load())
+                }
                 None => output.advance(None),
             }
         }
@@ -83,7 +102,12 @@ impl Loader<'_> {
     }
 
     /// Returns the number of rows.
-    fn scan(&self, slice: &FileSlice, columns: &[&str], mut each: impl FnMut(RecordBatch) -> Result<()>) -> Result<u64> {
+    fn scan(
+        &self,
+        slice: &FileSlice,
+        columns: &[&str],
+        mut each: impl FnMut(RecordBatch) -> Result<()>,
+    ) -> Result<u64> {
         let schema = &self.target.schema;
         let mut rows = 0;
         for batch in SliceReader::new(self.target.table.clone(), schema, schema.select(columns)?)?.read(slice.clone()) {
@@ -101,7 +125,11 @@ impl Loader<'_> {
         self.scan(slice, &columns, |batch| {
             let (keys, ordering) = (batch[RECORD_KEY].as_string::<i32>(), OrderingColumn::of(&batch, ordering)?.pop());
             let rows = (0..keys.len()).map(|row| (row as u32, KeyHash::of(keys.value(row))));
-            self.scatter(rows, |(_, key)| *key, |rows| Stored::Keys { group, keys: keys.clone(), ordering: ordering.clone(), rows });
+            self.scatter(
+                rows,
+                |(_, key)| *key,
+                |rows| Stored::Keys { group, keys: keys.clone(), ordering: ordering.clone(), rows },
+            );
             Ok(())
         })
     }
@@ -111,7 +139,11 @@ impl Loader<'_> {
         self.scan(slice, &columns, |batch| {
             let keys = self.target.generator.keys(&batch, &mut Vec::new())?;
             let recent = batch[COMMIT_TIME].as_string::<i32>().iter().enumerate().filter_map(|(row, time)| {
-                Some((KeyHash::of(keys.value(row)), self.remembered(InstantTime::parse(time?)?)?, OwnedOrdering::Int(0)))
+                Some((
+                    KeyHash::of(keys.value(row)),
+                    self.remembered(InstantTime::parse(time?)?)?,
+                    OwnedOrdering::Int(0),
+                ))
             });
             self.scatter(recent, |(key, ..)| *key, Stored::Remembered);
             Ok(())
@@ -121,10 +153,14 @@ impl Loader<'_> {
     fn load_tombstones(&self) -> Result<()> {
         let storage = &self.target.spec.storage;
         // Every worker must get the same list, so only files from before the table was opened count.
-        let files = tombstones::list(storage)?.into_iter().filter(|file| self.target.table.timeline.is_committed(file.newest));
-        for file in files.skip(self.worker).step_by(self.workers).filter(|file| self.remembered(file.newest).is_some()) {
+        let files =
+            tombstones::list(storage)?.into_iter().filter(|file| self.target.table.timeline.is_committed(file.newest));
+        for file in files.skip(self.worker).step_by(self.workers).filter(|file| self.remembered(file.newest).is_some())
+        {
             let rows = tombstones::read(storage, &file)?.into_iter();
-            let recent = rows.filter_map(|(instant, tombstone)| Some((tombstone.key, self.remembered(instant)?, tombstone.ordering)));
+            let recent = rows.filter_map(|(instant, tombstone)| {
+                Some((tombstone.key, self.remembered(instant)?, tombstone.ordering))
+            });
             self.scatter(recent, |(key, ..)| *key, Stored::Remembered);
         }
         Ok(())
@@ -136,7 +172,12 @@ impl Loader<'_> {
         self.target.spec.remember_for?.checked_sub(age).map(KeyState::until)
     }
 
-    fn scatter<T>(&self, items: impl Iterator<Item = T>, key: impl Fn(&T) -> KeyHash, message: impl Fn(Vec<T>) -> Stored) {
+    fn scatter<T>(
+        &self,
+        items: impl Iterator<Item = T>,
+        key: impl Fn(&T) -> KeyHash,
+        message: impl Fn(Vec<T>) -> Stored,
+    ) {
         let mut shares: Vec<_> = (0..self.workers).map(|_| Vec::new()).collect();
         items.for_each(|item| shares[key(&item).worker(self.workers)].push(item));
         shares.into_iter().enumerate().for_each(|(owner, share)| (self.send)((owner, message(share))));

@@ -48,7 +48,12 @@ impl Buffer {
         self.tombstones.extend(assigned.tombstones);
         let row_bytes = assigned.batch.row_bytes() + KEYING_BYTES;
         for (id, rows) in assigned.groups {
-            let new = |id: &GroupId| GroupBuffer { staged: Default::default(), runs: Vec::new(), bytes: 0, files: Some(GroupFiles::new(id.clone())) };
+            let new = |id: &GroupId| GroupBuffer {
+                staged: Default::default(),
+                runs: Vec::new(),
+                bytes: 0,
+                files: Some(GroupFiles::new(id.clone())),
+            };
             let (places, changes) = &mut self.groups.entry(id).or_insert_with_key(new).staged;
             places.extend(rows.iter().map(|(row, _)| (self.staged.len(), *row as usize)));
             changes.extend(rows.iter().map(|(_, change)| *change));
@@ -91,12 +96,17 @@ impl Buffer {
     /// Takes out the largest gathered part that no flush is working on, with its size. At the barrier
     /// that includes groups which only have spills left to merge.
     pub fn take_largest(&mut self, is_final: bool) -> Option<(Flush, usize)> {
-        let has_work = |group: &&mut GroupBuffer| group.files.as_ref().is_some_and(|files| group.bytes > 0 || (is_final && files.has_spills()));
+        let has_work = |group: &&mut GroupBuffer| {
+            group.files.as_ref().is_some_and(|files| group.bytes > 0 || (is_final && files.has_spills()))
+        };
         let tombstone_bytes = self.tombstone_bytes();
         let taken = match self.groups.values_mut().filter(has_work).max_by_key(|group| group.bytes) {
             Some(group) if group.bytes >= tombstone_bytes => {
                 self.gathered_bytes -= group.bytes;
-                (Flush::Group { files: group.files.take()?, runs: std::mem::take(&mut group.runs), is_final }, std::mem::take(&mut group.bytes))
+                (
+                    Flush::Group { files: group.files.take()?, runs: std::mem::take(&mut group.runs), is_final },
+                    std::mem::take(&mut group.bytes),
+                )
             }
             _ if tombstone_bytes > 0 => (Flush::Tombstones(std::mem::take(&mut self.tombstones)), tombstone_bytes),
             _ => return None,
@@ -116,6 +126,8 @@ impl Buffer {
     }
 
     pub fn is_done(&self) -> bool {
-        self.flushing == 0 && self.bytes() == 0 && self.groups.values().all(|group| group.files.as_ref().is_none_or(|files| !files.has_spills()))
+        self.flushing == 0
+            && self.bytes() == 0
+            && self.groups.values().all(|group| group.files.as_ref().is_none_or(|files| !files.has_spills()))
     }
 }

@@ -31,7 +31,9 @@ impl SortKey {
         let schema = &target.keyed_columns;
         let mut columns = target.spec.key.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?;
         columns.extend(columns.is_empty().then_some(0));
-        let converter = RowConverter::new(columns.iter().map(|index| SortField::new(schema.field(*index).data_type().clone())).collect())?;
+        let converter = RowConverter::new(
+            columns.iter().map(|index| SortField::new(schema.field(*index).data_type().clone())).collect(),
+        )?;
         Ok(Self { columns, converter })
     }
 
@@ -44,11 +46,15 @@ impl SortKey {
 pub fn sort(target: &Target, batches: Vec<RecordBatch>) -> Result<Batches> {
     let sort_key = SortKey::new(target)?;
     let keys = batches.iter().map(|batch| sort_key.of(batch)).collect::<Result<Vec<_>>>()?;
-    let mut order: Vec<_> = keys.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row))).collect();
+    let mut order: Vec<_> =
+        keys.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row))).collect();
     order.sort_by_key(|(batch, row)| keys[*batch].row(*row));
     let starts = (0..order.len()).step_by(SORTED_BATCH_ROWS);
     Ok(Box::new(starts.map(move |start| {
-        Ok(interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &order[start..order.len().min(start + SORTED_BATCH_ROWS)])?)
+        Ok(interleave_record_batch(
+            &batches.iter().collect::<Vec<_>>(),
+            &order[start..order.len().min(start + SORTED_BATCH_ROWS)],
+        )?)
     })))
 }
 
@@ -58,10 +64,21 @@ pub fn spill(target: &Target, writer: &DataWriter, sorted: Batches) -> Result<Da
     for batch in sorted {
         stream.write(&batch?)?;
     }
-    Ok(DataFile { path: path.into(), size: stream.into_inner()?.finish()?, instant: writer.instant, placed_at: writer.instant })
+    Ok(DataFile {
+        path: path.into(),
+        size: stream.into_inner()?.finish()?,
+        instant: writer.instant,
+        placed_at: writer.instant,
+    })
 }
 
-pub fn write_files(target: &Target, writer: &DataWriter, partition: &str, spills: &[DataFile], last: Batches) -> Result<Vec<WriteStat>> {
+pub fn write_files(
+    target: &Target,
+    writer: &DataWriter,
+    partition: &str,
+    spills: &[DataFile],
+    last: Batches,
+) -> Result<Vec<WriteStat>> {
     let sorted = if spills.is_empty() {
         last
     } else {
@@ -69,7 +86,8 @@ pub fn write_files(target: &Target, writer: &DataWriter, partition: &str, spills
             let batches = StreamReader::try_new(writer.table.storage.open(&spill.path)?.reader_at(0), None)?;
             Ok(Box::new(batches.map(|batch| Ok(batch?))))
         };
-        let mut merge = Merge::new(SortKey::new(target)?, spills.iter().map(open).chain([Ok(last)]).collect::<Result<_>>()?)?;
+        let mut merge =
+            Merge::new(SortKey::new(target)?, spills.iter().map(open).chain([Ok(last)]).collect::<Result<_>>()?)?;
         Box::new(std::iter::from_fn(move || merge.next_batch().transpose()))
     };
     let mut rows = sorted.map(|batch| writer.stamp(&batch?)).peekable();
@@ -95,7 +113,8 @@ struct Merge {
 
 impl Merge {
     fn new(sort_key: SortKey, streams: Vec<Batches>) -> Result<Self> {
-        let mut merge = Self { sort_key, current: streams.iter().map(|_| None).collect(), streams, heap: BinaryHeap::new() };
+        let mut merge =
+            Self { sort_key, current: streams.iter().map(|_| None).collect(), streams, heap: BinaryHeap::new() };
         (0..merge.streams.len()).try_for_each(|stream| merge.refill(stream))?;
         Ok(merge)
     }
@@ -129,6 +148,8 @@ impl Merge {
                 self.refill(stream)?;
             }
         }
-        Ok((!picks.is_empty()).then(|| interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &picks)).transpose()?)
+        Ok((!picks.is_empty())
+            .then(|| interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &picks))
+            .transpose()?)
     }
 }

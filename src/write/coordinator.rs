@@ -3,8 +3,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::messages::{Notice, Report, TableId};
 use super::held::Held;
+use super::messages::{Notice, Report, TableId};
 use super::table_coordinator::{Outbox, TableCoordinator};
 use crate::dataflow::{Context, Flow, Operator, Scope, Tasks, earliest};
 use crate::error::Result;
@@ -29,7 +29,8 @@ pub fn coordinator<'scope>(
     let (mut notices, announced) = operator.output();
     let (mut jobs, job_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
     let (mut steps, activator) = (Tasks::new(&operator, context), operator.activator());
-    let mut tables: Vec<_> = held.into_iter().enumerate().map(|(id, held)| TableCoordinator::new(id, held, context.stop.clone())).collect();
+    let mut tables: Vec<_> =
+        held.into_iter().enumerate().map(|(id, held)| TableCoordinator::new(id, held, context.stop.clone())).collect();
     let (workers, mut jobs_sent, mut settled, mut next_tick) = (scope.peers(), 0, 0, Instant::now());
     operator.build(move || {
         if tables.is_empty() {
@@ -38,7 +39,8 @@ pub fn coordinator<'scope>(
         }
         let mut outbox = Outbox::default();
         for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
-            let (Report::Cut(table, _) | Report::Wants(table) | Report::Written(table, _) | Report::Failed(table, _)) = report;
+            let (Report::Cut(table, _) | Report::Wants(table) | Report::Written(table, _) | Report::Failed(table, _)) =
+                report;
             tables[table].hear(checkpoint, report, &mut outbox);
         }
         for (service, input) in &mut results {
@@ -59,7 +61,9 @@ pub fn coordinator<'scope>(
                 steps.spawn(id, step);
             }
         }
-        if let Some(oldest) = earliest(tables.iter().map(TableCoordinator::oldest_open).chain([frontier])).filter(|oldest| *oldest > settled) {
+        if let Some(oldest) = earliest(tables.iter().map(TableCoordinator::oldest_open).chain([frontier]))
+            .filter(|oldest| *oldest > settled)
+        {
             settled = oldest;
             outbox.notices.push(Notice::Settled(settled));
         }

@@ -37,7 +37,9 @@ pub enum Flush {
 impl Flush {
     pub fn run(self, target: &Target, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
         match self {
-            Self::Tombstones(all) => tombstones::write(&target.spec.storage, writer.instant, all).map(|()| (None, Vec::new())),
+            Self::Tombstones(all) => {
+                tombstones::write(&target.spec.storage, writer.instant, all).map(|()| (None, Vec::new()))
+            }
             Self::Group { mut files, runs, is_final } => {
                 let stats = match (target.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
                     (true, _) => files.load_in_bulk(target, writer, runs, is_final)?,
@@ -63,15 +65,20 @@ impl Net {
         // With the record index the assigner has already compared ordering values.
         let ordering = if target.spec.has_record_index() { &[] } else { &target.spec.layout.ordering[..] };
         // Whether the key was new to the group when this flush first met it.
-        let mut is_new: Vec<Vec<_>> = runs.iter().map(|run| run.changes.iter().map(|change| *change == Change::Insert).collect()).collect();
+        let mut is_new: Vec<Vec<_>> =
+            runs.iter().map(|run| run.changes.iter().map(|change| *change == Change::Insert).collect()).collect();
         let wins = if target.spec.operation == Operation::Insert {
             is_new.clone()
         } else {
             let mut fold = Fold::with_capacity(is_new.iter().map(Vec::len).sum());
             for run in &runs {
-                fold.add(run.rows.column(0).as_string().clone(), OrderingColumn::of(&run.rows, ordering)?, |old, new| {
-                    is_new[new.run as usize][new.row as usize] = is_new[old.run as usize][old.row as usize];
-                });
+                fold.add(
+                    run.rows.column(0).as_string().clone(),
+                    OrderingColumn::of(&run.rows, ordering)?,
+                    |old, new| {
+                        is_new[new.run as usize][new.row as usize] = is_new[old.run as usize][old.row as usize];
+                    },
+                );
             }
             fold.wins
         };
@@ -81,9 +88,16 @@ impl Net {
             let mask = |wanted: fn(Change, bool) -> bool| -> BooleanArray {
                 (0..wins.len()).map(|row| wins[row] && wanted(run.changes[row], is_new[row])).collect::<Vec<_>>().into()
             };
-            let (written, gone) = (mask(|change, _| change != Change::Delete), mask(|change, is_new| change == Change::Delete && !is_new));
+            let (written, gone) = (
+                mask(|change, _| change != Change::Delete),
+                mask(|change, is_new| change == Change::Delete && !is_new),
+            );
             let inserts = mask(|change, is_new| change != Change::Delete && is_new).true_count() as u64;
-            counts.add(Counts { inserts, updates: written.true_count() as u64 - inserts, deletes: gone.true_count() as u64 });
+            counts.add(Counts {
+                inserts,
+                updates: written.true_count() as u64 - inserts,
+                deletes: gone.true_count() as u64,
+            });
             if gone.true_count() > 0 {
                 deleted.push(filter_record_batch(&run.rows, &gone)?);
             }
@@ -92,7 +106,8 @@ impl Net {
             }
         }
         let deleted = concat_batches(&target.keyed_columns, &deleted)?;
-        let deletes = Deletes { keys: deleted.column(0).as_string().clone(), ordering: OrderingColumn::of(&deleted, ordering)? };
+        let deletes =
+            Deletes { keys: deleted.column(0).as_string().clone(), ordering: OrderingColumn::of(&deleted, ordering)? };
         Ok(Self { rows, deletes, counts })
     }
 }
@@ -139,7 +154,13 @@ impl GroupFiles {
         if !self.has_base && writer.view.group(&self.group).is_none() {
             return self.begin_group(writer, net);
         }
-        let mut stats = writer.write_logs(&self.group, self.logs + 1, stamped(writer, net.rows), &net.deletes, target.spec.file_size.max)?;
+        let mut stats = writer.write_logs(
+            &self.group,
+            self.logs + 1,
+            stamped(writer, net.rows),
+            &net.deletes,
+            target.spec.file_size.max,
+        )?;
         self.logs += stats.len() as u32;
         stats.last_mut().into_iter().for_each(|last| net.counts.record_in(last));
         Ok(stats)
@@ -150,7 +171,8 @@ impl GroupFiles {
         if net.rows.is_empty() {
             return Ok(Vec::new());
         }
-        let mut stat = writer.write_base(&FileSlice::empty(self.group.clone()), &mut stamped(writer, net.rows), u64::MAX)?;
+        let mut stat =
+            writer.write_base(&FileSlice::empty(self.group.clone()), &mut stamped(writer, net.rows), u64::MAX)?;
         Counts { inserts: net.counts.inserts + net.counts.updates, ..Counts::default() }.record_in(&mut stat);
         self.has_base = true;
         Ok(vec![stat])
@@ -179,7 +201,13 @@ impl GroupFiles {
         Ok(vec![stat])
     }
 
-    fn load_in_bulk(&mut self, target: &Target, writer: &DataWriter, runs: Vec<Run>, is_final: bool) -> Result<Vec<WriteStat>> {
+    fn load_in_bulk(
+        &mut self,
+        target: &Target,
+        writer: &DataWriter,
+        runs: Vec<Run>,
+        is_final: bool,
+    ) -> Result<Vec<WriteStat>> {
         let sorted = bulk::sort(target, runs.into_iter().map(|run| run.rows).collect())?;
         if !is_final {
             self.spills.push(bulk::spill(target, writer, sorted)?);

@@ -23,15 +23,15 @@ pub type Confirm = Box<dyn Fn(&Position) -> Result<()> + Send>;
 /// A table whose lock the job holds.
 pub struct Held {
     pub target: Arc<Target>,
-    pub ledger: Ledger,
+    pub(super) ledger: Ledger,
     /// The name under which the position is stored.
-    pub source: String,
+    source: String,
     /// Tells the source that a position is durable.
-    pub confirm: Confirm,
-    pub answer: RequestHandler,
+    confirm: Confirm,
+    answer: RequestHandler,
     pub summary: Arc<Mutex<Summary>>,
     /// When the assigners last swept their indexes, since the table was opened.
-    pub swept_at: Duration,
+    swept_at: Duration,
 }
 
 /// What a job has done to a table.
@@ -52,10 +52,29 @@ pub struct Outcome {
 }
 
 impl Held {
+    pub fn new(target: Target, ledger: Ledger, source: String, confirm: Confirm, answer: RequestHandler) -> Self {
+        Self {
+            target: Arc::new(target),
+            ledger,
+            source,
+            confirm,
+            answer,
+            summary: Arc::default(),
+            swept_at: Duration::ZERO,
+        }
+    }
+
     /// Without a `writer` the checkpoint changed no row, and only its position is stored.
-    pub(super) fn commit(&mut self, id: TableId, writer: Option<DataWriter>, stats: Vec<WriteStat>, position: Position) -> Result<Outcome> {
+    pub(super) fn commit(
+        &mut self,
+        id: TableId,
+        writer: Option<DataWriter>,
+        stats: Vec<WriteStat>,
+        position: Position,
+    ) -> Result<Outcome> {
         let spec = &self.target.spec;
-        let has_moved = self.ledger.progress.positions.insert(self.source.clone(), position.clone()).as_ref() != Some(&position);
+        let has_moved =
+            self.ledger.progress.positions.insert(self.source.clone(), position.clone()).as_ref() != Some(&position);
         let notices = row_size(id, stats.iter()).into_iter().collect();
         match writer {
             Some(writer) => {
@@ -77,7 +96,9 @@ impl Held {
     }
 
     pub(super) fn finish_jobs(&mut self, id: TableId, results: Vec<(Service, Result<Done>)>) -> Outcome {
-        let compacted = results.iter().filter_map(|(_, result)| if let Ok(Done::Compacted(stat)) = result { Some(&**stat) } else { None });
+        let compacted = results
+            .iter()
+            .filter_map(|(_, result)| if let Ok(Done::Compacted(stat)) = result { Some(&**stat) } else { None });
         let mut outcome = Outcome { notices: row_size(id, compacted).into_iter().collect(), ..Outcome::default() };
         for (service, result) in results {
             if let Err(error) = self.ledger.finish(service, result) {
@@ -110,13 +131,20 @@ impl Held {
     /// A sweep visits every key, so it comes only a few times in each retention period.
     fn sweep(&mut self, settled: u64) -> Option<Sweep> {
         let (target, now) = (&self.target, self.ledger.committer.now());
-        let retention = target.spec.remember_for.filter(|_| target.spec.keeps_tombstones() || target.spec.drop_duplicates)?;
+        let retention =
+            target.spec.remember_for.filter(|_| target.spec.keeps_tombstones() || target.spec.drop_duplicates)?;
         let elapsed = now.since(target.opened_at);
         if elapsed.saturating_sub(self.swept_at) < retention / 8 {
             return None;
         }
         self.swept_at = elapsed;
-        let closed = self.ledger.committer.view.latest_slices().filter(|slice| target.is_closed(slice, now)).map(|slice| slice.group);
+        let closed = self
+            .ledger
+            .committer
+            .view
+            .latest_slices()
+            .filter(|slice| target.is_closed(slice, now))
+            .map(|slice| slice.group);
         Some(Sweep { settled, elapsed, closed: Arc::new(closed.collect()) })
     }
 }

@@ -41,17 +41,28 @@ pub struct KeyedBatch {
 
 impl KeyedBatch {
     /// `position_key` names a row by its place in the source. Bad rows are skipped, and returned in order.
-    pub fn new(target: &Target, unkeyed: Unkeyed, position_key: impl Fn(usize) -> String) -> Result<(Self, Vec<BadRow>)> {
+    pub fn new(
+        target: &Target,
+        unkeyed: Unkeyed,
+        position_key: impl Fn(usize) -> String,
+    ) -> Result<(Self, Vec<BadRow>)> {
         let Unkeyed { changes: ChangeBatch { rows, ops }, matches, mut bad } = unkeyed;
         let (spec, count) = (&target.spec, ops.len());
         let rows = conform(&rows, target.schema.columns())?;
-        let mut fates: Vec<_> = ops.iter().map(|op| if *op == Op::Upsert { Fate::Upsert } else { Fate::Delete }).collect();
+        let mut fates: Vec<_> =
+            ops.iter().map(|op| if *op == Op::Upsert { Fate::Upsert } else { Fate::Delete }).collect();
         let is_unmatched = |row: usize| ops[row] == Op::Upsert && matches.as_ref().is_some_and(|matches| !matches[row]);
         for row in 0..count {
             match (spec.operation, ops[row]) {
                 (Operation::Upsert, _) if is_unmatched(row) => fates[row] = Fate::Delete,
                 (Operation::Upsert, _) => {}
-                (_, Op::Delete) => bad.push((row, format!("the record is a delete, which the table {} can take only with `operation: upsert`", spec.name))),
+                (_, Op::Delete) => bad.push((
+                    row,
+                    format!(
+                        "the record is a delete, which the table {} can take only with `operation: upsert`",
+                        spec.name
+                    ),
+                )),
                 (_, op) if op == Op::Before || is_unmatched(row) => fates[row] = Fate::Skip,
                 _ => {}
             }
@@ -82,7 +93,10 @@ impl KeyedBatch {
             let column = &mut columns[rows.schema_ref().index_of(name)?];
             *column = without_fillers(column, &ops)?;
             let unordered = (0..count).filter(|row| fates[*row] == Fate::Upsert && column.is_null(*row));
-            bad.extend(unordered.map(|row| (row, format!("the ordering column `{name}` is null; every row needs a value there"))));
+            bad.extend(
+                unordered
+                    .map(|row| (row, format!("the ordering column `{name}` is null; every row needs a value there"))),
+            );
             ordering = Some(OrderingColumn::new(column)?);
         }
 
@@ -102,13 +116,16 @@ impl KeyedBatch {
 
     /// What a row takes in memory, on average.
     pub(super) fn row_bytes(&self) -> usize {
-        let bytes = |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+        let bytes = |column: &ArrayRef| {
+            column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size())
+        };
         self.rows.columns().iter().map(bytes).sum::<usize>().div_ceil(self.fates.len().max(1))
     }
 }
 
 fn without_fillers(column: &ArrayRef, ops: &[Op]) -> Result<ArrayRef> {
     let (values, filler) = (OrderingColumn::new(column)?, filler(column.data_type()));
-    let is_filler: Vec<_> = ops.iter().enumerate().map(|(row, op)| *op != Op::Upsert && values.get(row) == Some(filler)).collect();
+    let is_filler: Vec<_> =
+        ops.iter().enumerate().map(|(row, op)| *op != Op::Upsert && values.get(row) == Some(filler)).collect();
     Ok(if is_filler.contains(&true) { nullif(column, &BooleanArray::from(is_filler))? } else { column.clone() })
 }

@@ -32,11 +32,11 @@ use std::sync::Arc;
 
 use timely::dataflow::operators::{ConnectLoop, Feedback};
 
+pub use self::held::{Held, Summary};
 pub use self::keyed::{KeyedBatch, Unkeyed};
 pub use self::messages::{Notice, Piece, Report, TableId};
 pub use self::open::{check, lock, open};
 pub use self::spec::{FileSize, Operation, TableSpec, Target};
-pub use self::held::{Confirm, Held, Summary};
 use crate::dataflow::{Context, Flow, Scope};
 use crate::service::{Service, service};
 
@@ -58,12 +58,14 @@ pub fn chain<'scope>(
     let (notice_loop, notices) = scope.feedback(1);
     let (pieces, cuts) = source(notices.clone());
     let stored = bootstrap::index_bootstrap(scope, context, targets);
-    let (assigned, refusals) = assigner::bucket_assigner(shuffle::shuffle(pieces), stored, notices.clone(), context, targets, leader);
+    let (assigned, refusals) =
+        assigner::bucket_assigner(shuffle::shuffle(pieces), stored, notices.clone(), context, targets, leader);
     let written = stream_writer::stream_writer(assigned, notices, context, targets, leader);
 
     let services = [Service::Compactor, Service::Cleaner, Service::Archiver];
     let (result_loops, results): (Vec<_>, Vec<_>) = services.iter().map(|_| scope.feedback(1)).unzip();
-    let (announced, jobs) = coordinator::coordinator(scope, [cuts, refusals, written], services.into_iter().zip(results), context, held);
+    let (announced, jobs) =
+        coordinator::coordinator(scope, [cuts, refusals, written], services.into_iter().zip(results), context, held);
     announced.connect_loop(notice_loop);
     for ((kind, jobs), result_loop) in services.into_iter().zip(jobs).zip(result_loops) {
         service(kind, jobs, context, leader).connect_loop(result_loop);

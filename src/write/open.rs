@@ -28,7 +28,12 @@ pub struct Checked {
 /// Writes nothing. `None` if there is no table yet.
 pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     let Some(table) = Table::open_if_exists(&spec.storage)? else {
-        return match spec.storage.list("")?.iter().find(|entry| !entry.name.starts_with('.') && entry.name != "lost+found") {
+        return match spec
+            .storage
+            .list("")?
+            .iter()
+            .find(|entry| !entry.name.starts_with('.') && entry.name != "lost+found")
+        {
             Some(entry) => Err(Error::Usage(format!(
                 "{} holds {} but is no Hudi table; give the table {} an empty folder",
                 spec.storage.root(),
@@ -40,7 +45,10 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     };
     let contradiction = |what: String| {
         let root = spec.storage.root();
-        Error::Usage(format!("the pipeline contradicts the table {} at {root}: {what}. Change the pipeline, or write to a new table", spec.name))
+        Error::Usage(format!(
+            "the pipeline contradicts the table {} at {root}: {what}. Change the pipeline, or write to a new table",
+            spec.name
+        ))
     };
     if let Some(feature) = table.config.unwritable_feature() {
         return Err(table.refusal(format!("cannot be written by lakerace, because it uses {feature}")));
@@ -58,7 +66,11 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
         ("index", index(if table.config.is_ours() { has.buckets } else { wants.buckets }), index(wants.buckets)),
     ];
     if let Some((key, has, wants)) = settings.into_iter().find(|(_, has, wants)| has != wants) {
-        let hint = if key == "key" && spec.key != spec.layout.key { " (this `operation` stores rows under keys made from their source position)" } else { "" };
+        let hint = if key == "key" && spec.key != spec.layout.key {
+            " (this `operation` stores rows under keys made from their source position)"
+        } else {
+            ""
+        };
         return Err(contradiction(format!("`{key}` is {wants}{hint}, but the table has {has}")));
     }
     let schema = stored.with_columns(&evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?)?;
@@ -75,7 +87,12 @@ pub fn lock(spec: &TableSpec) -> Result<Lock> {
         match try_lock(&spec.storage)? {
             Some(lock) => return Ok(lock),
             None if start.elapsed() < LOCK_PATIENCE => std::thread::sleep(Duration::from_millis(50)),
-            None => return Err(Error::Refused(format!("another process is writing to {}; a table has one writer, so stop that one first", spec.storage.root()))),
+            None => {
+                return Err(Error::Refused(format!(
+                    "another process is writing to {}; a table has one writer, so stop that one first",
+                    spec.storage.root()
+                )));
+            }
         }
     }
 }
@@ -103,7 +120,11 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         ledger.commit_write(writer, "ALTER_SCHEMA", Vec::new(), false)?;
     }
     for dropped in schema.columns().fields().iter().filter(|field| spec.columns.find(field.name()).is_none()) {
-        log::warn!("{}: the pipeline has no column `{}`, so the rows it writes have null there", spec.name, dropped.name());
+        log::warn!(
+            "{}: the pipeline has no column `{}`, so the rows it writes have null there",
+            spec.name,
+            dropped.name()
+        );
     }
     let Committer { table, view, .. } = &ledger.committer;
     let target = Target {

@@ -86,7 +86,12 @@ impl Placement {
         for (slice, home) in &target.slices {
             let partition = placement.partition(&slice.group.partition);
             // Full until the index bootstrap has counted its rows.
-            let group = Group { id: slice.group.clone(), home: *home, rows: u64::MAX / 2, is_closed: target.is_closed(slice, target.opened_at) };
+            let group = Group {
+                id: slice.group.clone(),
+                home: *home,
+                rows: u64::MAX / 2,
+                is_closed: target.is_closed(slice, target.opened_at),
+            };
             let number = placement.add(partition, group);
             if let Some(bucket) = target.spec.layout.buckets.and(bucket_of_file(&slice.group.file_id)) {
                 placement.partitions[partition as usize].buckets.insert(bucket, number);
@@ -159,7 +164,8 @@ impl Placement {
             filling.unwrap_or_else(|| self.open(partition, "", home))
         } else {
             let filling = state.filling.filter(|group| is_under(group, spec.file_size.max));
-            let found = filling.or_else(|| state.own.iter().copied().find(|group| is_under(group, spec.file_size.small)));
+            let found =
+                filling.or_else(|| state.own.iter().copied().find(|group| is_under(group, spec.file_size.small)));
             found.unwrap_or_else(|| self.open(partition, &new_file_id(), self.worker))
         };
         self.partitions[partition as usize].filling = Some(group);
@@ -178,7 +184,11 @@ impl Placement {
         if let Some(group) = state.buckets.get(&bucket) {
             return *group;
         }
-        let group = self.open(partition, &file_id_of(bucket), (home_of(&state.path, self.workers) + bucket as usize) % self.workers);
+        let group = self.open(
+            partition,
+            &file_id_of(bucket),
+            (home_of(&state.path, self.workers) + bucket as usize) % self.workers,
+        );
         self.partitions[partition as usize].buckets.insert(bucket, group);
         group
     }
@@ -189,8 +199,12 @@ impl Placement {
         }
         *self.bucket_rows.entry(bucket).or_default() += 1;
         self.bucketed_rows += 1;
-        let fullest = || self.bucket_rows.values().max().map_or(0.0, |rows| *rows as f64 / ROWS_BEFORE_SKEW_CHECK as f64);
-        if self.bucketed_rows == ROWS_BEFORE_SKEW_CHECK && buckets > 1 && fullest() > (4.0 / f64::from(buckets)).clamp(0.01, 0.9) {
+        let fullest =
+            || self.bucket_rows.values().max().map_or(0.0, |rows| *rows as f64 / ROWS_BEFORE_SKEW_CHECK as f64);
+        if self.bucketed_rows == ROWS_BEFORE_SKEW_CHECK
+            && buckets > 1
+            && fullest() > (4.0 / f64::from(buckets)).clamp(0.01, 0.9)
+        {
             log::warn!(
                 "{}: {:.0}% of the first changes go to one of {buckets} buckets. Hudi hashes only parts of a key \
                  that holds both `:` and `,`; `index: record` has no such skew",

@@ -16,7 +16,8 @@ pub fn shuffle<'scope>(pieces: Flow<'scope, Piece<KeyedBatch>>) -> Flow<'scope, 
     let (mut output, shuffled) = operator.output();
     operator.build(move || {
         for (checkpoint, Piece { sequence, tables, held }) in input.receive() {
-            let mut pieces: Vec<_> = (0..workers).map(|_| Piece { sequence, tables: Vec::new(), held: held.clone() }).collect();
+            let mut pieces: Vec<_> =
+                (0..workers).map(|_| Piece { sequence, tables: Vec::new(), held: held.clone() }).collect();
             for (table, batch) in tables {
                 let shares: Vec<_> = match batch {
                     Ok(batch) => split(Arc::new(batch), workers).into_iter().map(Ok).collect(),

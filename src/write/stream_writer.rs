@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
+use super::Targets;
 use super::buffer::Buffer;
 use super::flush::GroupFiles;
 use super::messages::{Assigned, Notice, Report, TableId};
-use super::Targets;
 use crate::dataflow::{Checkpoint, Context, Flow, Frontier, Operator, Output, Tasks, Use, earliest};
 use crate::error::Result;
 use crate::hudi::metadata::WriteStat;
@@ -73,7 +73,9 @@ pub fn stream_writer<'scope>(
 impl StreamWriter {
     fn hear(&mut self, notice: Notice) {
         match notice {
-            Notice::Opened(table, checkpoint, writer) if let Some(buffer) = self.buffers.get_mut(&(checkpoint, table)) => {
+            Notice::Opened(table, checkpoint, writer)
+                if let Some(buffer) = self.buffers.get_mut(&(checkpoint, table)) =>
+            {
                 buffer.writer = Some(writer);
             }
             Notice::Stopped(table, checkpoint) => self.stop(table, checkpoint),
@@ -152,7 +154,8 @@ impl StreamWriter {
         let target = &self.targets[key.1];
         let only_appends = writer.table.config.is_merge_on_read() && !target.spec.is_bulk();
         while is_final || *excess > 0 {
-            let limit = if only_appends && self.flushing_bytes < SMALL_FLUSH_BYTES { SMALL_FLUSHES } else { LARGE_FLUSHES };
+            let limit =
+                if only_appends && self.flushing_bytes < SMALL_FLUSH_BYTES { SMALL_FLUSHES } else { LARGE_FLUSHES };
             if self.flushes.running() >= limit {
                 break;
             }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::Target;
 use super::held::{Held, Outcome, Summary};
 use super::messages::{Notice, Report, TableId};
-use super::Target;
 use crate::dataflow::{Checkpoint, Flag, Frontier};
 use crate::error::Result;
 use crate::hudi::data_writer::DataWriter;
@@ -134,8 +134,12 @@ impl TableCoordinator {
         let step = self.running.take();
         let mut outcome = match (outcome, step) {
             (Ok(outcome), _) => outcome,
-            (Err(error), Some(Step::Open(checkpoint) | Step::Commit(checkpoint))) => return self.fail(checkpoint, error.to_string(), outbox),
-            (Err(error), Some(Step::RollBack)) => return log::warn!("{}: the next start will roll back, as this failed: {error}", self.target.spec.name),
+            (Err(error), Some(Step::Open(checkpoint) | Step::Commit(checkpoint))) => {
+                return self.fail(checkpoint, error.to_string(), outbox);
+            }
+            (Err(error), Some(Step::RollBack)) => {
+                return log::warn!("{}: the next start will roll back, as this failed: {error}", self.target.spec.name);
+            }
             (Err(error), _) => Outcome { service_error: Some(error.to_string()), ..Outcome::default() },
         };
         if let (Some(Step::Open(checkpoint)), Some(writer)) = (step, outcome.opened) {
@@ -145,7 +149,9 @@ impl TableCoordinator {
         match outcome.service_error {
             Some(error) => self.retry_services(error),
             // Nothing is left to try again.
-            None if step == Some(Step::Plan) && outcome.jobs.len() + self.jobs_out + self.results.len() == 0 => self.service_failures = 0,
+            None if step == Some(Step::Plan) && outcome.jobs.len() + self.jobs_out + self.results.len() == 0 => {
+                self.service_failures = 0
+            }
             None => {}
         }
         self.jobs_out += outcome.jobs.len();
@@ -173,7 +179,8 @@ impl TableCoordinator {
 
     /// Once the source has ended.
     pub fn is_finished(&self) -> bool {
-        let is_quiet = self.running.is_none() && self.checkpoints.is_empty() && self.jobs_out == 0 && self.results.is_empty();
+        let is_quiet =
+            self.running.is_none() && self.checkpoints.is_empty() && self.jobs_out == 0 && self.results.is_empty();
         is_quiet && !(self.should_plan && self.runs_services())
     }
 
@@ -196,7 +203,9 @@ impl TableCoordinator {
         if let Some(oldest) = self.checkpoints.first_entry().filter(|oldest| has_passed(*oldest.key())) {
             let (checkpoint, OpenCheckpoint { writer, stats, position, .. }) = oldest.remove_entry();
             let Some(position) = position.filter(|_| self.failed_at != Some(checkpoint)) else {
-                let roll_back = |held: &mut Held| held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes()).map(|()| Outcome::default());
+                let roll_back = |held: &mut Held| {
+                    held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes()).map(|()| Outcome::default())
+                };
                 return Some((Step::RollBack, Box::new(roll_back)));
             };
             self.should_plan = true;
@@ -208,8 +217,17 @@ impl TableCoordinator {
             let (id, results) = (self.id, std::mem::take(&mut self.results));
             return Some((Step::FinishJobs, Box::new(move |held| Ok(held.finish_jobs(id, results)))));
         }
-        if frontier.is_none() && self.should_plan && self.service_failures >= TRIES_AT_THE_END && self.failed_at.is_none() {
-            self.summary.lock().error = Some(format!("every row is committed, but a table service keeps failing: {}", self.last_service_error));
+        if frontier.is_none()
+            && self.should_plan
+            && self.service_failures >= TRIES_AT_THE_END
+            && self.failed_at.is_none()
+        {
+            log::error!(
+                "the table {} has every row, but a table service keeps failing: {}",
+                self.target.spec.name,
+                self.last_service_error
+            );
+            self.summary.lock().error = Some(self.last_service_error.clone());
             self.failed_at = Some(Checkpoint::MAX);
         }
         // Services start after the index bootstrap, whose files they could otherwise take away.
@@ -222,11 +240,19 @@ impl TableCoordinator {
                 self.next_planning = Instant::now() + PLANNING_PERIOD.min(interval / 2);
             }
             let (id, settled) = (self.id, crate::dataflow::earliest([frontier, self.oldest_open()]));
-            return Some((if plans { Step::Plan } else { Step::Look }, Box::new(move |held| held.between_writes(id, plans, settled))));
+            return Some((
+                if plans { Step::Plan } else { Step::Look },
+                Box::new(move |held| held.between_writes(id, plans, settled)),
+            ));
         }
         let (&checkpoint, oldest) = self.checkpoints.first_key_value()?;
-        let may_open = oldest.is_wanted && oldest.writer.is_none() && frontier == Some(checkpoint) && self.failed_at != Some(checkpoint);
-        let open = |held: &mut Held| Ok(Outcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..Outcome::default() });
+        let may_open = oldest.is_wanted
+            && oldest.writer.is_none()
+            && frontier == Some(checkpoint)
+            && self.failed_at != Some(checkpoint);
+        let open = |held: &mut Held| {
+            Ok(Outcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..Outcome::default() })
+        };
         may_open.then(|| (Step::Open(checkpoint), Box::new(open) as Work))
     }
 }

@@ -95,7 +95,11 @@ impl Deletes {
             values.push(fields);
             Some(())
         })?;
-        let column = |field| OrderingColumn::from_values(values.iter().map(move |row| row.get(field).and_then(Option::as_ref).map(OwnedOrdering::value)));
+        let column = |field| {
+            OrderingColumn::from_values(
+                values.iter().map(move |row| row.get(field).and_then(Option::as_ref).map(OwnedOrdering::value)),
+            )
+        };
         Some(Self { keys: keys.finish(), ordering: (0..types.len()).map(column).collect() })
     }
 }
@@ -168,7 +172,9 @@ impl<'a> Datum<'a> {
             branch::TIMESTAMP if matches!(column, Some(DataType::Timestamp(TimeUnit::Millisecond, _))) => {
                 Int(self.long()?.div_euclid(1000))
             }
-            branch::INT | branch::LONG | branch::DATE | branch::TIME | branch::TIMESTAMP | branch::ARRAY => Int(self.long()?),
+            branch::INT | branch::LONG | branch::DATE | branch::TIME | branch::TIMESTAMP | branch::ARRAY => {
+                Int(self.long()?)
+            }
             branch::FLOAT => Int(float_order(f32::from_le_bytes(self.0.split_off(..4)?.try_into().ok()?).into())),
             branch::DOUBLE => Int(float_order(f64::from_le_bytes(self.0.split_off(..8)?.try_into().ok()?))),
             branch::BYTES | branch::STRING => Bytes(self.bytes()?.into()),
@@ -176,9 +182,11 @@ impl<'a> Datum<'a> {
                 let bytes = self.bytes()?;
                 let sign = if *bytes.first()? >= 0x80 { -1 } else { 0 };
                 let unscaled = bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte));
-                let scale = if let Some(DataType::Decimal128(_, scale)) = column { *scale } else { WRAPPED_DECIMAL_SCALE };
+                let scale =
+                    if let Some(DataType::Decimal128(_, scale)) = column { *scale } else { WRAPPED_DECIMAL_SCALE };
                 let factor = 10i128.checked_pow(scale.abs_diff(WRAPPED_DECIMAL_SCALE).into())?;
-                let rescaled = if scale > WRAPPED_DECIMAL_SCALE { unscaled.checked_mul(factor)? } else { unscaled / factor };
+                let rescaled =
+                    if scale > WRAPPED_DECIMAL_SCALE { unscaled.checked_mul(factor)? } else { unscaled / factor };
                 Bytes(decimal_order(rescaled).into())
             }
             _ => return None,

@@ -30,7 +30,12 @@ impl RawBlock {
 }
 
 /// `ordering_types` are those of the table's ordering columns.
-pub fn read_logs(table: &Table, logs: &[DataFile], as_of: InstantTime, ordering_types: &[DataType]) -> Result<Vec<Block>> {
+pub fn read_logs(
+    table: &Table,
+    logs: &[DataFile],
+    as_of: InstantTime,
+    ordering_types: &[DataType],
+) -> Result<Vec<Block>> {
     // Version 6 appends to its logs, so they also hold what failed writes left, whole or torn.
     let holds_failed_writes = table.config.version == 6;
     let mut blocks: Vec<RawBlock> = Vec::new();

@@ -32,7 +32,12 @@ pub fn parse(text: &str) -> Result<(String, Fields), String> {
     }
 }
 
-fn parse_type(name: &str, avro: &Value, namespace: &str, named: &mut HashMap<String, DataType>) -> Result<Field, String> {
+fn parse_type(
+    name: &str,
+    avro: &Value,
+    namespace: &str,
+    named: &mut HashMap<String, DataType>,
+) -> Result<Field, String> {
     let unsupported = || format!("the type {avro} in `{name}`, which lakerace cannot read");
     let kind = match avro {
         Value::Array(branches) => {
@@ -71,7 +76,9 @@ fn parse_type(name: &str, avro: &Value, namespace: &str, named: &mut HashMap<Str
         ("double", _) => DataType::Float64,
         ("string" | "enum", _) => DataType::Utf8,
         ("bytes", _) => DataType::Binary,
-        ("fixed", _) => DataType::FixedSizeBinary(avro["size"].as_u64().and_then(|n| n.try_into().ok()).ok_or_else(unsupported)?),
+        ("fixed", _) => {
+            DataType::FixedSizeBinary(avro["size"].as_u64().and_then(|n| n.try_into().ok()).ok_or_else(unsupported)?)
+        }
         ("array", _) => list_of(parse_type(name, &avro["items"], namespace, named)?),
         ("map", _) => map_of(parse_type(name, &avro["values"], namespace, named)?),
         ("record", _) => {
@@ -105,7 +112,8 @@ fn render_record(namespace: &str, name: &str, fields: &Fields) -> Result<Value, 
 
 fn render_type(namespace: &str, name: &str, field: &Field) -> Result<Value, String> {
     let logical = |base: &str, logical: &str| json!({"type": base, "logicalType": logical});
-    let fixed = |size| json!({"type": "fixed", "name": "fixed", "namespace": format!("{namespace}.{name}"), "size": size});
+    let fixed =
+        |size| json!({"type": "fixed", "name": "fixed", "namespace": format!("{namespace}.{name}"), "size": size});
     let avro = match field.data_type() {
         DataType::Boolean => json!("boolean"),
         DataType::Int32 => json!("int"),
@@ -138,7 +146,9 @@ fn render_type(namespace: &str, name: &str, field: &Field) -> Result<Value, Stri
             }
         }
         DataType::List(element) => json!({"type": "array", "items": render_type(namespace, name, element)?}),
-        DataType::Map(entries, _) => json!({"type": "map", "values": render_type(namespace, name, map_value(entries))?}),
+        DataType::Map(entries, _) => {
+            json!({"type": "map", "values": render_type(namespace, name, map_value(entries))?})
+        }
         DataType::Struct(fields) => render_record(namespace, name, fields)?,
         other => return Err(format!("the type {other} in `{name}`, which Hudi cannot store")),
     };

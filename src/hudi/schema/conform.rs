@@ -43,9 +43,20 @@ pub fn conform_array(array: &ArrayRef, target: &DataType) -> Result<ArrayRef, Ar
         }
         (DataType::Map(..), DataType::Map(entries, sorted)) if let DataType::Struct(pair) = entries.data_type() => {
             let source = array.as_map();
-            let columns = source.entries().columns().iter().zip(pair).map(|(column, field)| conform_array(column, field.data_type()));
+            let columns = source
+                .entries()
+                .columns()
+                .iter()
+                .zip(pair)
+                .map(|(column, field)| conform_array(column, field.data_type()));
             let pairs = StructArray::try_new(pair.clone(), columns.collect::<Result<_, _>>()?, None)?;
-            Arc::new(MapArray::try_new(entries.clone(), source.offsets().clone(), pairs, source.nulls().cloned(), *sorted)?)
+            Arc::new(MapArray::try_new(
+                entries.clone(),
+                source.offsets().clone(),
+                pairs,
+                source.nulls().cloned(),
+                *sorted,
+            )?)
         }
         // The stored number never shifts with the zone.
         (DataType::Timestamp(unit, zone), DataType::Timestamp(_, target_zone)) if zone != target_zone => {

@@ -38,7 +38,12 @@ fn widen(old: &Field, new: &Field) -> Result<Field, String> {
         (Map(stored, _), Map(wanted, _)) => map_of(widen(map_value(stored), map_value(wanted)).map_err(inner)?),
         (Struct(stored), Struct(wanted)) => Struct(evolve(stored, wanted).map_err(inner)?),
         (stored, wanted) => {
-            return Err(format!("`{}` is {} in the table and cannot become {}", old.name(), type_name(stored), type_name(wanted)));
+            return Err(format!(
+                "`{}` is {} in the table and cannot become {}",
+                old.name(),
+                type_name(stored),
+                type_name(wanted)
+            ));
         }
     };
     Ok(old.clone().with_data_type(data_type))

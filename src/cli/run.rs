@@ -1,0 +1,59 @@
+//! `run` and `validate`.
+
+use std::time::Instant;
+
+use super::arguments::Pipeline;
+use super::terminal::stop_flag;
+use crate::error::{Error, Result};
+use crate::pipeline::{self, Overrides, Plan};
+use crate::runtime::{self, Job, TableOutcome};
+use crate::storage::Clock;
+
+fn load(pipeline: Pipeline, workers: Option<usize>) -> Result<Plan> {
+    pipeline::load(&pipeline.file, &Overrides { config: pipeline.config, settings: pipeline.set, workers })
+}
+
+pub fn run(pipeline: Pipeline, once: bool, workers: Option<usize>) -> Result<()> {
+    let (start, job) = (Instant::now(), Job { once, stop: stop_flag()?, clock: Clock::system() });
+    let plan = load(pipeline, workers)?;
+    let name = plan.name.clone();
+    log::info!("{name}: starting with {} workers and {} MiB", plan.workers, plan.memory >> 20);
+    let outcomes = job.run(plan)?;
+    log::info!("{name}: ended after {:.1} s", start.elapsed().as_secs_f64());
+    for TableOutcome { name, root, summary } in &outcomes {
+        log::info!("  {name}: {} in {} commits, at {root}", summary.counts, summary.commits);
+    }
+    let failed: Vec<_> = outcomes
+        .iter()
+        .filter(|outcome| outcome.summary.error.is_some())
+        .map(|outcome| outcome.name.as_str())
+        .collect();
+    match failed.is_empty() {
+        true => Ok(()),
+        false => Err(Error::Refused(format!(
+            "these tables stopped, with their earlier commits intact: {}",
+            failed.join(", ")
+        ))),
+    }
+}
+
+pub fn validate(pipeline: Pipeline, connect: bool) -> Result<()> {
+    let plan = load(pipeline, None)?;
+    if connect {
+        runtime::check(&plan, false)?;
+    }
+    for source in &plan.sources {
+        for spec in source.specs() {
+            log::info!(
+                "{} -> {} ({}, {} columns) at {}",
+                source.name,
+                spec.name,
+                spec.layout.table_type,
+                spec.columns.len(),
+                spec.storage.root()
+            );
+        }
+    }
+    log::info!("{}: the pipeline is valid", plan.name);
+    Ok(())
+}

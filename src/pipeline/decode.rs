@@ -1,0 +1,200 @@
+//! Lets serde read a [`Node`]. A scalar is text until a field asks for a number or a boolean, so values
+//! from variables and from `--set` need no quoting.
+
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+
+use serde::Deserialize;
+use serde::de::value::{MapDeserializer, SeqDeserializer};
+use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, MapAccess, Visitor};
+
+use super::document::{Node, Value};
+use super::suggestion;
+use crate::error::{Error, Result};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("{0}")]
+    Unplaced(String),
+    #[error(transparent)]
+    Placed(Error),
+}
+
+impl de::Error for Problem {
+    fn custom<T: Display>(message: T) -> Self {
+        Self::Unplaced(message.to_string())
+    }
+
+    fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
+        Self::Unplaced(format!("unknown key `{key}`; {}", suggestion(key, known.iter().copied())))
+    }
+
+    fn unknown_variant(value: &str, known: &'static [&'static str]) -> Self {
+        Self::Unplaced(format!("unknown value `{value}`; {}", suggestion(value, known.iter().copied())))
+    }
+
+    fn missing_field(key: &'static str) -> Self {
+        Self::Unplaced(format!("`{key}` is missing"))
+    }
+}
+
+impl Node {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(self).map_err(|problem| self.place_of(problem))
+    }
+
+    fn place_of(&self, problem: Problem) -> Error {
+        match problem {
+            Problem::Unplaced(message) => self.mistake(message),
+            Problem::Placed(error) => error,
+        }
+    }
+
+    /// An error gets the place of the innermost node that it passes through.
+    fn placed<T>(&self, result: Result<T, Problem>) -> Result<T, Problem> {
+        result.map_err(|problem| Problem::Placed(self.place_of(problem)))
+    }
+
+    fn expected<T>(&self, what: &str) -> Result<T, Problem> {
+        let found = match &self.value {
+            Value::Null => "nothing".into(),
+            Value::Text(text) => format!("`{}`", text.lines().next().unwrap_or_default()),
+            Value::List(_) => "a list".into(),
+            Value::Map(_) => "keys and values".into(),
+        };
+        self.placed(Err(Problem::Unplaced(format!("expected {what}, found {found}"))))
+    }
+
+    fn number<T: std::str::FromStr>(&self, what: &str) -> Result<T, Problem> {
+        self.text().trim().replace('_', "").parse().or_else(|_| self.expected(what))
+    }
+}
+
+/// Hands a map to serde, and gives each error the place of its key or value.
+struct Entries<'a>(std::slice::Iter<'a, (Node, Node)>, Option<&'a Node>);
+
+impl<'de> MapAccess<'de> for Entries<'_> {
+    type Error = Problem;
+
+    fn next_key_seed<K: de::DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, Problem> {
+        let Some((key, value)) = self.0.next() else { return Ok(None) };
+        self.1 = Some(value);
+        key.placed(seed.deserialize(key)).map(Some)
+    }
+
+    fn next_value_seed<V: de::DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Problem> {
+        let value = self.1.take().ok_or_else(|| Problem::Unplaced("a value has no key".into()))?;
+        value.placed(seed.deserialize(value))
+    }
+}
+
+impl<'de> IntoDeserializer<'de, Problem> for &Node {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
+    }
+}
+
+impl<'de> Deserializer<'de> for &Node {
+    type Error = Problem;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        match &self.value {
+            Value::Null => visitor.visit_unit(),
+            Value::Text(text) => visitor.visit_str(text),
+            Value::List(items) => visitor.visit_seq(SeqDeserializer::new(items.iter())),
+            Value::Map(entries) => visitor.visit_map(Entries(entries.iter(), None)),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        if matches!(self.value, Value::Null) { visitor.visit_none() } else { visitor.visit_some(self) }
+    }
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        visitor.visit_bool(self.text().to_lowercase().parse().or_else(|_| self.expected("true or false"))?)
+    }
+
+    fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        self.deserialize_u64(visitor)
+    }
+
+    fn deserialize_u64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        visitor.visit_u64(self.number("a whole number")?)
+    }
+
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        visitor.visit_f64(self.number("a number")?)
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        if let Value::Text(text) = &self.value { visitor.visit_str(text) } else { self.expected("a single value") }
+    }
+
+    /// `id` and `id, day` are lists too.
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        let items: Vec<_> = match &self.value {
+            Value::Null => Vec::new(),
+            Value::Text(text) => text.split(',').map(|item| self.with_text(item.trim())).collect(),
+            Value::List(items) => items.clone(),
+            Value::Map(_) => return self.expected("a list"),
+        };
+        visitor.visit_seq(SeqDeserializer::new(items.iter()))
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        match &self.value {
+            Value::Null => visitor.visit_map(MapDeserializer::new(std::iter::empty::<(&Node, &Node)>())),
+            Value::Map(_) => self.deserialize_any(visitor),
+            _ => self.expected("keys and values"),
+        }
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Problem> {
+        self.deserialize_map(visitor)
+    }
+
+    /// A name alone, or a map with that one key.
+    fn deserialize_enum<V: Visitor<'de>>(self, _: &str, known: &[&str], visitor: V) -> Result<V::Value, Problem> {
+        match &self.value {
+            Value::Text(text) => visitor.visit_enum(text.to_lowercase().into_deserializer()),
+            Value::Map(entries) if entries.len() == 1 => {
+                visitor.visit_enum(de::value::MapAccessDeserializer::new(Entries(entries.iter(), None)))
+            }
+            _ => self.expected(&format!("one of {}", known.join(", "))),
+        }
+    }
+
+    serde::forward_to_deserialize_any! {
+        i8 i16 i32 i64 u8 u16 f32 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct identifier ignored_any
+    }
+}
+
+/// A map in the order it was written.
+pub struct Ordered<T>(pub Vec<(String, T)>);
+
+impl<T> Default for Ordered<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Ordered<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Collect<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Collect<T> {
+            type Value = Ordered<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("keys and values")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Ordered<T>, A::Error> {
+                std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Ordered)
+            }
+        }
+        deserializer.deserialize_map(Collect(PhantomData))
+    }
+}

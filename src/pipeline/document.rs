@@ -1,0 +1,281 @@
+//! A YAML document as a tree that knows where each value was written.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+
+use granit_parser::{Event, Parser, ScalarStyle};
+
+use crate::error::{Error, Result};
+
+const MAX_BYTES: u64 = 4 << 20;
+const MAX_DEPTH: usize = 32;
+/// Aliases of aliases could otherwise fill memory from a small file.
+const MAX_NODES: usize = 200_000;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub value: Value,
+    /// `file:line:column`, or the flag that gave it.
+    place: Arc<str>,
+    /// The text as written, if variables were replaced in it. Messages show this, as they may hold secrets.
+    template: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Null,
+    Text(String),
+    List(Vec<Node>),
+    /// Keys are [`Value::Text`].
+    Map(Vec<(Node, Node)>),
+}
+
+impl Node {
+    pub fn read(path: &Path) -> Result<Self> {
+        let refuse = |why: &dyn Display| Error::Usage(format!("cannot read {}: {why}", path.display()));
+        if std::fs::metadata(path).map_err(|e| refuse(&e))?.len() > MAX_BYTES {
+            return Err(refuse(&format!("a pipeline file has at most {} MiB", MAX_BYTES >> 20)));
+        }
+        let bytes = std::fs::read(path).map_err(|e| refuse(&e))?;
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed {
+            let line = text.split('\u{FFFD}').next().unwrap_or_default().matches('\n').count() + 1;
+            return Err(Error::Usage(format!(
+                "{}:{line}: the text is not UTF-8; save the file as UTF-8",
+                path.display()
+            )));
+        }
+        Self::from_yaml(&text, &|line, column| format!("{}:{line}:{column}", path.display()))
+    }
+
+    fn from_yaml(text: &str, place: &dyn Fn(usize, usize) -> String) -> Result<Self> {
+        let mut builder = Builder::default();
+        for event in Parser::new_from_str(text) {
+            let (event, span) = event.map_err(|error| {
+                let has_tab = text
+                    .lines()
+                    .nth(error.marker().line().saturating_sub(1))
+                    .is_some_and(|line| line.starts_with('\t'));
+                let hint = if has_tab { "; indent with spaces, not tabs" } else { "" };
+                Error::Usage(format!(
+                    "{}: this is not valid YAML: {}{hint}",
+                    place(error.marker().line(), error.marker().col() + 1),
+                    error.info()
+                ))
+            })?;
+            let node = Self {
+                value: Value::Null,
+                place: place(span.start.line(), span.start.col() + 1).into(),
+                template: None,
+            };
+            builder.take(event, node)?;
+        }
+        Ok(builder.root.unwrap_or(Self { value: Value::Null, place: place(1, 1).into(), template: None }))
+    }
+
+    pub fn mistake(&self, what: impl Display) -> Error {
+        Error::Usage(format!("{}: {}", self.place, self.redact(what.to_string())))
+    }
+
+    fn redact(&self, message: String) -> String {
+        match (&self.value, &self.template) {
+            (Value::Text(text), Some(template)) if !text.is_empty() => message.replace(text, template),
+            (Value::List(items), _) => items.iter().fold(message, |message, item| item.redact(message)),
+            _ => message,
+        }
+    }
+
+    pub fn text(&self) -> &str {
+        if let Value::Text(text) = &self.value { text } else { "" }
+    }
+
+    pub fn with_text(&self, text: &str) -> Self {
+        Self { value: Value::Text(text.to_owned()), ..self.clone() }
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Node)> {
+        let entries = if let Value::Map(entries) = &self.value { &entries[..] } else { &[] };
+        entries.iter().map(|(key, value)| (key.text(), value))
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        self.entries().find(|(name, _)| *name == key).map(|(_, node)| node)
+    }
+
+    /// The node at the end of `keys`, or the last one on the way that exists.
+    pub fn at(&self, keys: &[&str]) -> &Self {
+        keys.split_first().and_then(|(key, rest)| Some(self.get(key)?.at(rest))).unwrap_or(self)
+    }
+
+    /// Lays `other` over this node, map by map.
+    pub fn merge(&mut self, other: Self) {
+        match (&mut self.value, other.value) {
+            (Value::Map(entries), Value::Map(more)) => {
+                for (key, value) in more {
+                    match entries.iter_mut().find(|(known, _)| known.text() == key.text()) {
+                        Some((_, known)) => known.merge(value),
+                        None => entries.push((key, value)),
+                    }
+                }
+            }
+            (Value::Map(_), Value::Null) => {}
+            (_, value) => *self = Self { value, ..other },
+        }
+    }
+
+    /// Applies `a.b=value`. The value takes the place of what was there.
+    pub fn set(&mut self, setting: &str) -> Result<()> {
+        let (path, text) = setting
+            .split_once('=')
+            .ok_or_else(|| Error::Usage("--set takes KEY=VALUE, as in --set checkpoint.interval=1s".into()))?;
+        let place: Arc<str> = format!("--set {path}").into();
+        let new = |value| Self { value, place: place.clone(), template: None };
+        let is_yaml = text.starts_with(['[', '{', '"']) || text == "null";
+        let value =
+            if is_yaml { Self::from_yaml(text, &|_, _| place.to_string())? } else { new(Value::Text(text.to_owned())) };
+        let mut node = self;
+        for key in path.split('.').take(MAX_DEPTH) {
+            if !matches!(node.value, Value::Map(_)) {
+                *node = new(Value::Map(Vec::new()));
+            }
+            let Value::Map(entries) = &mut node.value else { return Err(Error::internal("a map is no map")) };
+            let index = entries.iter().position(|(known, _)| known.text() == key).unwrap_or(entries.len());
+            entries.extend((index == entries.len()).then(|| (new(Value::Text(key.to_owned())), new(Value::Null))));
+            node = &mut entries[index].1;
+        }
+        *node = value;
+        Ok(())
+    }
+
+    /// Replaces `${X}`, `${X:-default}` and `${file:PATH}` in values. `$${` stands for `${`.
+    pub fn substitute(&mut self, base: &Path) -> Result<()> {
+        match &mut self.value {
+            Value::List(items) => items.iter_mut().try_for_each(|item| item.substitute(base)),
+            Value::Map(entries) => entries.iter_mut().try_for_each(|(_, value)| value.substitute(base)),
+            Value::Text(text) if text.contains("${") && self.template.is_none() => {
+                let template = text.clone();
+                self.value = Value::Text(expand(&template, base).map_err(|why| self.mistake(why))?);
+                self.template = Some(template);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn expand(template: &str, base: &Path) -> Result<String, String> {
+    let (mut text, mut rest) = (String::new(), template);
+    while let Some((before, after)) = rest.split_once("${") {
+        if let Some(before) = before.strip_suffix('$') {
+            text.extend([before, "${"]);
+            rest = after;
+            continue;
+        }
+        let (name, after) =
+            after.split_once('}').ok_or("a `${` has no `}`; write `$${` for the characters themselves")?;
+        let value = match (name.strip_prefix("file:"), name.split_once(":-")) {
+            (Some(path), _) => {
+                let content =
+                    std::fs::read_to_string(base.join(path)).map_err(|e| format!("cannot read {path}: {e}"))?;
+                content.trim_end_matches(['\r', '\n']).to_owned()
+            }
+            (None, Some((name, default))) => {
+                std::env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or_else(|| default.to_owned())
+            }
+            (None, None) => std::env::var(name)
+                .or(Err(format!("the variable {name} is not set; set it, or write ${{{name}:-default}}")))?,
+        };
+        text.extend([before, &value]);
+        rest = after;
+    }
+    Ok(text + rest)
+}
+
+#[derive(Default)]
+struct Builder {
+    /// The lists and maps that are open: each with its anchor, its items, and the count of nodes before it.
+    open: Vec<(Node, usize, Vec<Node>, usize)>,
+    /// Each with its count of nodes.
+    anchors: HashMap<usize, (Node, usize)>,
+    nodes: usize,
+    root: Option<Node>,
+}
+
+impl Builder {
+    fn take(&mut self, event: Event, mut node: Node) -> Result<()> {
+        let (node, anchor, size) = match event {
+            Event::Scalar { value, style, anchor_id, .. } => {
+                if !matches!(style, ScalarStyle::Plain { .. }) || !["", "~", "null", "Null", "NULL"].contains(&&*value)
+                {
+                    node.value = Value::Text(value.into_owned());
+                }
+                self.nodes += 1;
+                (node, anchor_id, 1)
+            }
+            Event::Alias { anchor_id, .. } => {
+                let (target, size) =
+                    self.anchors.get(&anchor_id).cloned().ok_or_else(|| node.mistake("an alias refers to itself"))?;
+                self.nodes += size;
+                (target, 0, size)
+            }
+            Event::SequenceStart { .. } | Event::MappingStart { .. } if self.open.len() == MAX_DEPTH => {
+                return Err(node.mistake(format!("values nest more than {MAX_DEPTH} deep")));
+            }
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                self.open.push((node, anchor_id, Vec::new(), self.nodes));
+                self.nodes += 1;
+                return Ok(());
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. }
+                if let Some((mut whole, anchor, items, before)) = self.open.pop() =>
+            {
+                whole.value = if matches!(event, Event::MappingEnd { .. }) {
+                    Value::Map(pairs(items)?)
+                } else {
+                    Value::List(items)
+                };
+                (whole, anchor, self.nodes - before)
+            }
+            _ => return Ok(()),
+        };
+        if self.nodes > MAX_NODES {
+            return Err(node.mistake(format!("the file has more than {MAX_NODES} values, counting those of aliases")));
+        }
+        if anchor > 0 {
+            self.anchors.insert(anchor, (node.clone(), size));
+        }
+        match (self.open.last_mut(), &self.root, &node.value) {
+            (Some((_, _, items, _)), ..) => items.push(node),
+            (None, _, Value::Null) => {}
+            (None, Some(_), _) => return Err(node.mistake("a second document begins here; a file holds one pipeline")),
+            (None, None, _) => self.root = Some(node),
+        }
+        Ok(())
+    }
+}
+
+/// A map's entries, with those that `<<` brings in.
+fn pairs(items: Vec<Node>) -> Result<Vec<(Node, Node)>> {
+    let (mut entries, mut inherited) = (Vec::<(Node, Node)>::new(), Vec::new());
+    let mut names = std::collections::HashSet::new();
+    let mut items = items.into_iter();
+    while let (Some(key), Some(value)) = (items.next(), items.next()) {
+        let key = match key.value {
+            Value::Text(_) => key,
+            // As in `csv: {null: NA}`.
+            Value::Null => key.with_text("null"),
+            _ => return Err(key.mistake("a key must be a name; put quotes around a value that begins with `{`")),
+        };
+        match (key.text(), value.value) {
+            ("<<", Value::Map(more)) => inherited.extend(more),
+            (name, _) if !names.insert(name.to_owned()) => return Err(key.mistake(format!("`{name}` is given twice"))),
+            // A block's place is that of its key, where a reader looks for it.
+            (_, own @ (Value::Map(_) | Value::Null)) => entries.push((key.clone(), Node { value: own, ..key })),
+            (_, own) => entries.push((key, Node { value: own, ..value })),
+        }
+    }
+    entries.extend(inherited.into_iter().filter(|(key, _)| !names.contains(key.text())));
+    Ok(entries)
+}

@@ -1,0 +1,346 @@
+//! Checks the entries under `tables`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use arrow::datatypes::{DataType, Fields};
+
+use super::document::{Node, Value};
+use super::file::{self, Index, Window};
+use super::sources::PlannedSource;
+use super::{TablePlan, local_path, suggestion};
+use crate::error::Result;
+use crate::format::types::arrow_schema;
+use crate::hudi::config::{Layout, TableType};
+use crate::hudi::keygen::KeyGenerator;
+use crate::hudi::log::Deletes;
+use crate::hudi::progress::Retention;
+use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
+use crate::service::CompactionPolicy;
+use crate::sql::Transform;
+use crate::storage::Storage;
+use crate::write::{FileSize, Operation, TableSpec};
+
+const PATTERN: &str = "{table}";
+const MAX_FILE_BYTES: u64 = 120 << 20;
+const SMALL_FILE_BYTES: u64 = 100 << 20;
+const DELETE_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A bucket's number is the first eight digits of its file id.
+const MAX_BUCKETS: u32 = 99_999;
+
+pub fn check_name(name: &str, kind: &str) -> Result<(), String> {
+    match !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-') {
+        true => Ok(()),
+        false => Err(format!("the {kind} name {name:?} may hold only letters, digits, `_` and `-`")),
+    }
+}
+
+pub struct Planner<'a> {
+    pub root: &'a Node,
+    pub base: &'a Path,
+    pub warehouse: Option<PathBuf>,
+}
+
+impl Planner<'_> {
+    pub fn add_tables(&self, entries: &[(String, file::Table)], sources: &mut [PlannedSource]) -> Result<()> {
+        for (written_name, table) in entries {
+            let node = self.root.at(&["tables", written_name]);
+            if table.sql.is_some() {
+                return Err(node
+                    .at(&["sql"])
+                    .mistake("this version has no `sql` tables; use `from` with `columns` and `where`"));
+            }
+            let from = table
+                .from
+                .as_deref()
+                .ok_or_else(|| node.mistake(format!("the table {written_name} needs `from`, naming a source")))?;
+            let mistake = |what: String| node.at(&["from"]).mistake(what);
+            let (source_name, wanted) =
+                from.split_once('.').map_or((from, None), |(source, table)| (source, Some(table)));
+            let unknown = mistake(format!(
+                "there is no source `{source_name}`; {}",
+                suggestion(source_name, sources.iter().map(|s| s.name.as_str()))
+            ));
+            let source = sources.iter_mut().find(|source| source.name == source_name).ok_or(unknown)?;
+            let names: Vec<_> = source.source.tables().iter().map(|table| table.name.clone()).collect();
+            let chosen: Vec<_> =
+                (0..names.len()).filter(|index| wanted.is_none_or(|wanted| names[*index] == wanted)).collect();
+            match wanted {
+                Some(wanted) if chosen.is_empty() => {
+                    return Err(mistake(format!(
+                        "the source has no table `{wanted}`; {}",
+                        suggestion(wanted, names.iter().map(String::as_str))
+                    )));
+                }
+                None if chosen.len() > 1 && !written_name.contains(PATTERN) => {
+                    return Err(mistake(format!(
+                        "the source has several tables; write `from: {from}.{}`, or put {PATTERN} in the table's name",
+                        names[0]
+                    )));
+                }
+                _ => {}
+            }
+            for index in chosen {
+                let name = written_name.replace(PATTERN, &names[index]);
+                if name == *written_name || entries.iter().all(|(other, _)| *other != name) {
+                    let storage = self.storage(
+                        &name,
+                        table.path.as_ref().map(|path| path.replace(PATTERN, &names[index])),
+                        node,
+                    )?;
+                    let plan = Entry { node, table }.plan(name, storage, source, index)?;
+                    source.tables.push(plan);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn storage(&self, name: &str, path: Option<String>, node: &Node) -> Result<Storage> {
+        check_name(name, "table").map_err(|why| node.mistake(why))?;
+        let path = match (path, &self.warehouse) {
+            (Some(path), _) => local_path(self.base, &path).map_err(|why| node.at(&["path"]).mistake(why))?,
+            (None, Some(warehouse)) => warehouse.join(name),
+            (None, None) => {
+                return Err(
+                    node.mistake(format!("the table {name} has no place; set `warehouse` at the top of the file"))
+                );
+            }
+        };
+        Storage::local(&path)
+    }
+
+    pub fn rejects_table(&self, source: &str) -> Result<TableSpec> {
+        let (name, node) = (format!("{source}_rejects"), self.root.at(&["sources", source, "on_error"]));
+        let table = file::Table { operation: Operation::Insert, ..file::Table::default() };
+        let storage = self.storage(&name, None, node)?;
+        Entry { node, table: &table }.spec(name, storage, ["position", "error", "raw"].map(text_field).into(), &[])
+    }
+}
+
+struct Entry<'a> {
+    node: &'a Node,
+    table: &'a file::Table,
+}
+
+impl Entry<'_> {
+    fn refuse<T>(&self, key: &str, what: impl std::fmt::Display) -> Result<T> {
+        Err(self.node.at(&[key]).mistake(what))
+    }
+
+    fn plan(&self, name: String, storage: Storage, source: &PlannedSource, source_table: usize) -> Result<TablePlan> {
+        let (table, input) = (self.table, &source.source.tables()[source_table]);
+        let transform = Transform::new(
+            &arrow_schema(&input.columns),
+            &table.columns.0,
+            table.r#where.as_deref(),
+            table.delete_when.as_deref(),
+        )
+        .map_err(|(keys, error)| self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error))?;
+        let spec = self.spec(name, storage, transform.fields(), &input.key)?;
+        if let Some(upstream) = &source.upstream {
+            let has_same_key = spec.key.len() == input.key.len()
+                && input.key.iter().all(|name| spec.key.contains(name) && transform.passes_through(name));
+            if std::fs::canonicalize(spec.storage.root())
+                .is_ok_and(|own| std::fs::canonicalize(&upstream.path).is_ok_and(|path| path == own))
+            {
+                return self.refuse("from", "a table cannot be its own source");
+            }
+            if spec.operation == Operation::Upsert && !input.key.is_empty() && !has_same_key {
+                return self.refuse(
+                    "key",
+                    format!(
+                        "a hudi source tells of updates by its own key, so the table must keep that: [{}]",
+                        input.key.join(", ")
+                    ),
+                );
+            }
+            if upstream.has_buckets && spec.has_record_index() {
+                log::warn!(
+                    "{}: its source has buckets, so rows with one key in several partitions become one row",
+                    spec.name
+                );
+            }
+        }
+        Ok(TablePlan { spec, source_table, transform })
+    }
+
+    fn spec(&self, name: String, storage: Storage, columns: Fields, source_key: &[String]) -> Result<TableSpec> {
+        let table = self.table;
+        check_column_names(&columns).map_err(|why| self.node.mistake(why))?;
+        let (drop_duplicates, window) =
+            match self.node.get("drop_duplicates").filter(|_| table.drop_duplicates.is_some()) {
+                Some(node) if matches!(node.value, Value::Map(_)) => (true, Some(node.parse::<Window>()?.within.0)),
+                Some(node) => (node.parse()?, None),
+                None => (false, None),
+            };
+        let is_upsert = table.operation == Operation::Upsert;
+        let keeps_every_row = table.operation == Operation::Insert && !drop_duplicates;
+        let key = table.key.clone().unwrap_or_else(|| if keeps_every_row { Vec::new() } else { source_key.to_vec() });
+        if key.is_empty() && (is_upsert || drop_duplicates) {
+            return self
+                .refuse("key", format!("the table {name} needs a `key`, or `operation: insert` to keep every row"));
+        }
+        if is_upsert && drop_duplicates {
+            return self.refuse("drop_duplicates", "`drop_duplicates` needs `operation: insert` or `bulk_insert`; an upsert keeps one row for each key anyway");
+        }
+        if !is_upsert && table.delete_when.is_some() {
+            return self.refuse("delete_when", "`delete_when` needs `operation: upsert`");
+        }
+        let layout = Layout {
+            table_type: table.r#type,
+            key: if keeps_every_row || window.is_some() { Vec::new() } else { key.clone() },
+            partition_by: table.partition_by.clone(),
+            ordering: table.ordering.iter().cloned().collect(),
+            buckets: if let Index::Buckets(count) = table.index { Some(count.get()) } else { None },
+        };
+        self.check_layout(&layout, &key, &columns)?;
+        let spec = TableSpec {
+            file_size: self.file_size()?,
+            compaction: self.compaction()?,
+            retention: table.cleaning.as_ref().map_or_else(Retention::default, |cleaning| {
+                Retention::of(cleaning.retain_commits.map(usize::from), cleaning.retain.map(|span| span.0))
+                    .unwrap_or_default()
+            }),
+            remember_for: if is_upsert {
+                Some(table.delete_retention.map_or(DELETE_RETENTION, |span| span.0))
+            } else {
+                window
+            },
+            operation: table.operation,
+            adopt: table.adopt,
+            name,
+            storage,
+            columns,
+            layout,
+            key,
+            drop_duplicates,
+        };
+        let without_effect = [
+            (
+                "delete_retention",
+                !spec.keeps_tombstones(),
+                "only an upsert with `ordering` and the record index remembers deletes",
+            ),
+            ("compaction", table.r#type == TableType::CopyOnWrite, "a copy_on_write table has no logs"),
+        ];
+        for (key, _, why) in
+            without_effect.into_iter().filter(|(key, is_idle, _)| *is_idle && self.node.get(key).is_some())
+        {
+            log::warn!("{}", self.node.at(&[key]).mistake(format!("`{key}` has no effect here: {why}")));
+        }
+        Ok(spec)
+    }
+
+    fn check_layout(&self, layout: &Layout, key: &[String], columns: &Fields) -> Result<()> {
+        let deletes_carry_ordering = layout.buckets.is_some();
+        let can_order = |data_type: &DataType| {
+            if deletes_carry_ordering { Deletes::can_carry(data_type) } else { !data_type.is_nested() }
+        };
+        let orders_by = if deletes_carry_ordering {
+            "with buckets, use int, bigint, string or timestamp(6)"
+        } else {
+            "use a number, a time or a string"
+        };
+        let roles: [(&str, &[String], &dyn Fn(&DataType) -> bool, &str); 3] = [
+            (
+                "key",
+                key,
+                &KeyGenerator::can_be_key,
+                "Hudi's engines do not spell such keys alike, so derive a string with `columns`",
+            ),
+            (
+                "partition_by",
+                &layout.partition_by,
+                &KeyGenerator::can_partition,
+                "derive a string, an integer or a date with `columns`",
+            ),
+            ("ordering", &layout.ordering, &can_order, orders_by),
+        ];
+        for (role, names, is_suitable, advice) in roles {
+            for (index, name) in names.iter().enumerate() {
+                let Some((_, field)) = columns.find(name) else {
+                    return self.refuse(
+                        role,
+                        format!(
+                            "the table has no column `{name}`; {}",
+                            suggestion(name, columns.iter().map(|f| f.name().as_str()))
+                        ),
+                    );
+                };
+                if !is_suitable(field.data_type()) {
+                    return self.refuse(
+                        role,
+                        format!("`{role}` cannot use `{name}`, which is {}; {advice}", type_name(field.data_type())),
+                    );
+                }
+                if names[..index].contains(name) {
+                    return self.refuse(role, format!("`{role}` names `{name}` twice"));
+                }
+            }
+        }
+        if layout.key.is_empty() && !layout.ordering.is_empty() {
+            return self
+                .refuse("ordering", "`ordering` picks one of the rows of a key, and this table keeps every row");
+        }
+        match layout.buckets {
+            Some(buckets) if buckets > MAX_BUCKETS => {
+                self.refuse("index", format!("there can be at most {MAX_BUCKETS} buckets"))
+            }
+            Some(_) if layout.key.is_empty() => {
+                self.refuse("index", "buckets hash a row's key, and this table stores rows under their source position")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn file_size(&self) -> Result<FileSize> {
+        let max = self.table.file_size.max.map_or(MAX_FILE_BYTES, |size| size.0);
+        let small = self.table.file_size.small.map_or(SMALL_FILE_BYTES.min(max - max / 6), |size| size.0);
+        if max == 0 || small > max {
+            return self.refuse("file_size", "`max` must be above 0, and no less than `small`");
+        }
+        Ok(FileSize { max, small })
+    }
+
+    fn compaction(&self) -> Result<CompactionPolicy> {
+        let Some(given) = &self.table.compaction else { return Ok(CompactionPolicy::USUAL) };
+        if given.log_ratio.is_some_and(|ratio| !ratio.is_finite() || ratio < 0.0) {
+            return self.refuse("compaction", "`log_ratio` must be a number from 0 up");
+        }
+        let usual = if given.delta_commits.is_some() { CompactionPolicy::default() } else { CompactionPolicy::USUAL };
+        let policy = CompactionPolicy {
+            delta_commits: given.delta_commits.map(usize::from),
+            interval: given.interval.map(|span| span.0).or(usual.interval),
+            log_ratio: given.log_ratio.or(usual.log_ratio),
+        };
+        Ok(if given.enabled == Some(false) { CompactionPolicy::default() } else { policy })
+    }
+}
+
+/// Hudi's schema is Avro, and Spark does not tell letter cases apart.
+fn check_column_names(fields: &Fields) -> Result<(), String> {
+    if fields.is_empty() {
+        return Err("the table has no columns".into());
+    }
+    for (index, field) in fields.iter().enumerate() {
+        let name = field.name();
+        if !is_avro_name(name) || name.starts_with("_hoodie_") {
+            return Err(format!(
+                "Hudi cannot have a column named {name:?}: a name has ASCII letters, digits and `_`, and begins neither with a digit nor with \
+                 `_hoodie_`. In `schema`, `order_id` also matches `Order ID`; `columns` can rename any other"
+            ));
+        }
+        if fields[..index].iter().any(|earlier| earlier.name().eq_ignore_ascii_case(name)) {
+            return Err(format!("two columns are named `{name}`, apart from letter case"));
+        }
+        let mut inner = field.data_type();
+        while let DataType::List(item) | DataType::Map(item, _) = inner {
+            inner = if matches!(inner, DataType::List(_)) { item.data_type() } else { map_value(item).data_type() };
+        }
+        if let DataType::Struct(fields) = inner {
+            check_column_names(fields)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! Table upkeep on request. Whoever holds the table's lock carries it out: the command itself, or a job.
+
+use serde::{Deserialize, Serialize};
+
+use super::delete::{delete, purge};
+use crate::error::Result;
+use crate::hudi::committer::{Committer, try_lock};
+use crate::hudi::progress::{Progress, Retention};
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::service::mailbox::{self, Outcome};
+use crate::service::{CompactionPolicy, Keep, Ledger, Policy, Service};
+use crate::storage::{Clock, Lock};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Compact {
+        plan_only: bool,
+    },
+    /// Without a retention, that of the pipeline which wrote last.
+    Clean {
+        retention: Option<Retention>,
+    },
+    Savepoint {
+        at: InstantTime,
+    },
+    DeleteSavepoint {
+        at: InstantTime,
+    },
+    Delete {
+        condition: String,
+        purge: bool,
+        force: bool,
+    },
+}
+
+/// Says what was done.
+pub fn request(table: &Table, request: Request, clock: &Clock) -> Result<String> {
+    check_is_ours(table)?;
+    let lock = match try_lock(&table.storage)? {
+        Some(lock) => lock,
+        None => match mailbox::ask(&table.storage, &request)? {
+            Outcome::Answered(message) => return Ok(message),
+            Outcome::TableFree(lock) => lock,
+        },
+    };
+    carry_out(&mut open(table, lock, clock)?, request)
+}
+
+pub fn restore(table: &Table, to: InstantTime, clock: &Clock) -> Result<String> {
+    check_is_ours(table)?;
+    let lock = try_lock(&table.storage)?.ok_or_else(|| {
+        table.refusal("is held by a job, whose position a restore would take away; stop the job first")
+    })?;
+    let (savepoint, undone) = open(table, lock, clock)?.committer.restore(to)?;
+    Ok(format!("restored to {savepoint}, undoing {undone} commits; a job goes on from that commit's source position"))
+}
+
+pub(super) fn answer(ledger: &mut Ledger, stem: &str) -> Result<()> {
+    mailbox::answer(&ledger.committer.storage().clone(), stem, |request| carry_out(ledger, request))
+}
+
+/// Another engine's table may have a metadata table, which would hide or outlive what we change.
+fn check_is_ours(table: &Table) -> Result<()> {
+    match Progress::is_last_writer(table)? {
+        true => Ok(()),
+        false => Err(table
+            .refusal("was last written by another engine; run a pipeline with `adopt: true` on it before changing it")),
+    }
+}
+
+fn open(table: &Table, lock: Lock, clock: &Clock) -> Result<Ledger> {
+    Ledger::open(Committer::open(&table.storage, lock, clock.clone())?)
+}
+
+fn carry_out(ledger: &mut Ledger, request: Request) -> Result<String> {
+    Ok(match request {
+        Request::Compact { plan_only: true } => {
+            match ledger.step(|ledger| ledger.schedule_compaction(&CompactionPolicy::EVERYTHING))? {
+                Some(pending) => format!("the compaction {} is planned", pending.requested),
+                None => "no file slice has logs".into(),
+            }
+        }
+        Request::Compact { plan_only: false } => format!("compacted {} file slices", ledger.compact_all()?),
+        Request::Clean { retention } => {
+            let keep = Keep::History(retention.unwrap_or(ledger.progress.retention));
+            let policy = Policy { cleaning: Some(keep), ..Policy::default() };
+            let deleted = ledger.run_now(Service::Cleaner, &policy)?;
+            ledger.run_now(Service::Archiver, &policy)?;
+            format!("deleted {deleted} files")
+        }
+        Request::Savepoint { at } => format!("saved {}", ledger.step(|ledger| ledger.committer.savepoint(at))?),
+        Request::DeleteSavepoint { at } => {
+            format!("deleted the savepoint {}", ledger.step(|ledger| ledger.committer.delete_savepoint(at))?)
+        }
+        Request::Delete { condition, purge: purges, force } => {
+            let deleted = format!("deleted {} rows", ledger.step(|ledger| delete(ledger, &condition))?);
+            if purges { format!("{deleted}, and {}", purge(ledger, force)?) } else { deleted }
+        }
+    })
+}

@@ -1,0 +1,224 @@
+//! Files as a source, in name order. A file may grow, and is known by its name.
+//!
+//! The position has, for each file, how much was read and a checksum of that. A file whose size or time
+//! differs from when it was last read to its end is checked against that checksum before reading goes on.
+
+mod listing;
+mod parquet;
+mod text;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::listing::{Found, Location, Stamp};
+use self::parquet::ParquetRows;
+use self::text::{Bookmark, TextFile};
+use super::{Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
+use crate::error::{Error, Result};
+use crate::format::csv::CsvOptions;
+use crate::format::types::Columns;
+use crate::format::{ArrowDecoder, Conventions, TextDecoder};
+use crate::hudi::progress::Position;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FileFormat {
+    Json,
+    DebeziumJson,
+    Csv,
+    Parquet,
+}
+
+pub struct FileOptions {
+    pub format: FileFormat,
+    pub csv: CsvOptions,
+    pub conventions: Conventions,
+    /// UTF-8 if not given, unless a byte-order mark says otherwise.
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+    pub max_record_bytes: usize,
+    pub check_interval: Duration,
+}
+
+pub struct Files {
+    location: Arc<Location>,
+    options: Arc<FileOptions>,
+    tables: [SourceTable; 1],
+}
+
+impl Files {
+    /// `path` is a file, a folder or a glob. Only Parquet files can do without `columns`.
+    pub fn new(name: &str, base: &Path, path: &str, options: FileOptions, columns: Option<Columns>) -> Result<Self> {
+        let location = Location::new(base, path)?;
+        let columns = match (columns, options.format) {
+            (Some(columns), _) => columns,
+            (None, FileFormat::Parquet) if let Some(first) = location.list()?.first() => {
+                parquet::columns_in(&first.path)?
+            }
+            (None, FileFormat::Parquet) => {
+                return Err(Error::Usage("it has no file yet to take the columns from; give it a `schema`".into()));
+            }
+            (None, _) => {
+                return Err(Error::Usage("it needs a `schema`, such as `schema: {id: bigint, name: string}`".into()));
+            }
+        };
+        let tables = [SourceTable { name: name.to_owned(), columns, key: Vec::new() }];
+        Ok(Self { location: Arc::new(location), options: Arc::new(options), tables })
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Offsets {
+    files: BTreeMap<String, Offset>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Offset {
+    /// Bytes of text after decompression, or rows of Parquet.
+    read: u64,
+    lines: u64,
+    /// Of the text that was read, or of the end of a Parquet file.
+    crc32: u32,
+    /// The last record was taken without its line end, so only a line end may follow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    unterminated: bool,
+    /// Set if the file was read to its end.
+    finished: Option<Stamp>,
+}
+
+impl Source for Files {
+    fn tables(&self) -> &[SourceTable] {
+        &self.tables
+    }
+
+    fn check(&self, _once: bool) -> Result<()> {
+        if self.location.list()?.is_empty() {
+            log::warn!("{} has no files", self.location);
+        }
+        Ok(())
+    }
+
+    fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
+        let (columns, conventions) = (&self.tables[0].columns, self.options.conventions);
+        Ok(Box::new(FileReader {
+            location: self.location.clone(),
+            shared: Arc::new(Shared {
+                options: self.options.clone(),
+                columns: columns.clone(),
+                text: TextDecoder::new(columns.clone(), conventions, &demand.in_deletes, &demand.identifying),
+                typed: ArrowDecoder::new(columns.clone(), conventions),
+                once: demand.once,
+            }),
+            offsets: parse_position(position, "files")?.unwrap_or_default(),
+            visited: HashMap::new(),
+            queue: None,
+            current: None,
+        }))
+    }
+}
+
+/// What is the same for every file of a job.
+struct Shared {
+    options: Arc<FileOptions>,
+    columns: Columns,
+    text: TextDecoder,
+    typed: ArrowDecoder,
+    /// Files are taken to be finished.
+    once: bool,
+}
+
+enum OpenFile {
+    Text(TextFile),
+    Parquet(ParquetRows),
+}
+
+struct FileReader {
+    location: Arc<Location>,
+    shared: Arc<Shared>,
+    offsets: Offsets,
+    /// What each file looked like when this reader last left it.
+    visited: HashMap<String, (Stamp, Option<Bookmark>)>,
+    /// `None` when it is time to list again.
+    queue: Option<VecDeque<Found>>,
+    current: Option<(Found, OpenFile)>,
+}
+
+impl Reader for FileReader {
+    fn next(&mut self, limit: Limit) -> Result<Next> {
+        loop {
+            if let Some(next) = self.read_current(limit)? {
+                return Ok(next);
+            }
+            let queue = match &mut self.queue {
+                Some(queue) => queue,
+                None => self.queue.insert(self.location.list()?.into()),
+            };
+            let Some(found) = queue.pop_front() else {
+                self.queue = None;
+                return Ok(if self.shared.once { Next::End } else { Next::Idle(self.shared.options.check_interval) });
+            };
+            self.open(found)?;
+        }
+    }
+
+    fn position(&self) -> Result<Position> {
+        to_position(&self.offsets)
+    }
+}
+
+impl FileReader {
+    /// Leaves no current file if this one has nothing new, or too little yet to tell how to read it.
+    fn open(&mut self, found: Found) -> Result<()> {
+        let offset = self.offsets.files.get(&found.name).copied().unwrap_or_default();
+        let visit = self.visited.get(&found.name);
+        if offset.finished == Some(found.stamp) || visit.is_some_and(|(stamp, _)| *stamp == found.stamp) {
+            return Ok(());
+        }
+        let bookmark =
+            visit.filter(|(stamp, _)| stamp.size < found.stamp.size).and_then(|(_, bookmark)| bookmark.as_ref());
+        let opened = match self.shared.options.format {
+            FileFormat::Parquet => {
+                ParquetRows::open(&self.shared, &found, offset).map(|rows| rows.map(OpenFile::Parquet))
+            }
+            _ => TextFile::open(&self.shared, &found, offset, bookmark).map(|text| text.map(OpenFile::Text)),
+        };
+        match opened {
+            Ok(Some(file)) => self.current = Some((found, file)),
+            Ok(None) => drop(self.visited.insert(found.name, (found.stamp, None))),
+            // It was moved away since the listing.
+            Err(error) if error.is_not_found() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn read_current(&mut self, limit: Limit) -> Result<Option<Next>> {
+        let Some((found, file)) = &mut self.current else { return Ok(None) };
+        let (chunk, mut offset): (Option<Chunk>, _) = match file {
+            OpenFile::Text(text) => (text.next(limit)?, text.offset),
+            OpenFile::Parquet(rows) => (rows.next(limit)?, rows.offset),
+        };
+        let name = found.name.clone();
+        offset.finished = None;
+        if chunk.is_none() {
+            let (is_finished, bookmark) =
+                if let OpenFile::Text(text) = file { (text.is_used_up(), text.bookmark()) } else { (true, None) };
+            offset.finished = is_finished.then_some(found.stamp);
+            self.visited.insert(name.clone(), (found.stamp, bookmark));
+            self.current = None;
+        }
+        let has_moved = self.offsets.files.insert(name, offset) != Some(offset);
+        Ok(chunk.map(Next::Chunk).or(has_moved.then_some(Next::Moved)))
+    }
+}
+
+fn changed_after_reading(found: &Found) -> Error {
+    Error::Input(format!(
+        "{} was changed after it was read, and a file may only grow; put its old content back or remove it, \
+         and give new content a new file name",
+        found.label
+    ))
+}

@@ -1,0 +1,240 @@
+//! Cuts a text file into chunks of whole records, after decompressing it and turning it into UTF-8.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::listing::Found;
+use super::{FileFormat, Offset, Shared, changed_after_reading};
+use crate::error::{Error, Result};
+use crate::format::Syntax;
+use crate::format::csv::CsvLayout;
+use crate::format::framing::Framing;
+use crate::source::{Chunk, Limit};
+
+/// Enough to hold a title and a header.
+const HEAD_BYTES: usize = 256 << 10;
+const UTF8_BOM: &[u8] = b"\xEF\xBB\xBF";
+/// A file that keeps growing past this size is checked only by the last bytes that were read of it.
+const FULL_CHECK_BYTES: u64 = 16 << 20;
+const BOOKMARK_BYTES: usize = 1024;
+
+/// Lets a reader go on in a large plain file without reading its start again.
+#[derive(Clone)]
+pub struct Bookmark {
+    syntax: Arc<Syntax>,
+    last_bytes: Vec<u8>,
+}
+
+pub struct TextFile {
+    pub offset: Offset,
+    shared: Arc<Shared>,
+    label: Arc<str>,
+    stream: Box<dyn Read + Send>,
+    is_plain: bool,
+    /// Read from the stream, and not yet given out.
+    buffer: Bytes,
+    at_end: bool,
+    syntax: Arc<Syntax>,
+    last_bytes: Vec<u8>,
+}
+
+impl TextFile {
+    /// `None` if too little is there to tell how to read it.
+    pub fn open(
+        shared: &Arc<Shared>,
+        found: &Found,
+        offset: Offset,
+        bookmark: Option<&Bookmark>,
+    ) -> Result<Option<Self>> {
+        let failed = |error| Error::storage("read", found.path.display(), error);
+        let mut file = File::open(&found.path).map_err(failed)?;
+        let bookmark = bookmark.filter(|_| offset.read > FULL_CHECK_BYTES);
+        let (stream, is_plain): (Box<dyn Read + Send>, _) = match bookmark {
+            Some(Bookmark { last_bytes, .. }) => {
+                file.seek(SeekFrom::Start(offset.read - last_bytes.len() as u64)).map_err(failed)?;
+                (Box::new(file), true)
+            }
+            None => decoded(file, shared.options.encoding).map_err(failed)?,
+        };
+        let mut text = Self {
+            offset: Offset::default(),
+            shared: shared.clone(),
+            label: found.label.clone(),
+            stream,
+            is_plain,
+            buffer: Bytes::new(),
+            at_end: false,
+            syntax: Arc::new(Syntax::Json(Framing::Lines)),
+            last_bytes: Vec::new(),
+        };
+        text.fill(HEAD_BYTES)?;
+        let is_unchanged = match bookmark {
+            Some(Bookmark { syntax, last_bytes }) => {
+                text.syntax = syntax.clone();
+                text.take(last_bytes.len().min(text.buffer.len())) == last_bytes
+            }
+            None if offset.read == 0 => return Ok(text.read_head()?.then_some(text)),
+            None => text.read_head().unwrap_or(false) && text.skip_to(offset)?,
+        };
+        text.offset = offset;
+        text.fill_if_empty()?;
+        if !is_unchanged || (offset.unterminated && text.buffer.first().is_some_and(|next| !b"\r\n".contains(next))) {
+            return Err(changed_after_reading(found));
+        }
+        Ok(Some(text))
+    }
+
+    /// Finds out how records are written, and passes over what comes before the first.
+    fn read_head(&mut self) -> Result<bool> {
+        self.take(if self.buffer.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 });
+        let (options, head) = (&self.shared.options, &self.buffer);
+        if [&b"PAR1"[..], b"PK\x03\x04"].iter().any(|magic| head.starts_with(magic)) {
+            return Err(Error::Input(format!(
+                "{}: it is a Parquet, zip or Excel file, not text; check `format` and `path`",
+                self.label
+            )));
+        }
+        let json = || Framing::of_json(head).or((!self.at_end).then_some(Framing::Lines));
+        let syntax = match options.format {
+            FileFormat::Csv => {
+                let layout = CsvLayout::find(head, self.at_end && self.shared.once, &options.csv, &self.shared.columns);
+                layout.map_err(|why| Error::Input(format!("{}:{why}", self.label)))?.map(Syntax::Csv)
+            }
+            FileFormat::DebeziumJson => json().map(Syntax::Debezium),
+            FileFormat::Json | FileFormat::Parquet => json().map(Syntax::Json),
+        };
+        let Some(syntax) = syntax else {
+            if !head.trim_ascii().is_empty() {
+                log::warn!("{}: too little of it is written to tell how to read it, so it waits", self.label);
+            }
+            return Ok(false);
+        };
+        let header_bytes = if let Syntax::Csv(layout) = &syntax { layout.body_start } else { 0 };
+        self.syntax = Arc::new(syntax);
+        let header = self.take(header_bytes);
+        self.offset.lines = self.syntax.framing().lines(&header);
+        Ok(true)
+    }
+
+    /// Says whether the file still begins with what was read of it.
+    fn skip_to(&mut self, offset: Offset) -> Result<bool> {
+        while self.offset.read < offset.read && self.fill_if_empty()? {
+            self.take((offset.read - self.offset.read).min(self.buffer.len() as u64) as usize);
+        }
+        Ok((self.offset.read, self.offset.crc32) == (offset.read, offset.crc32))
+    }
+
+    /// Says whether the buffer holds anything.
+    fn fill_if_empty(&mut self) -> Result<bool> {
+        if self.buffer.is_empty() {
+            self.fill(HEAD_BYTES)?;
+        }
+        Ok(!self.buffer.is_empty())
+    }
+
+    fn fill(&mut self, more: usize) -> Result<()> {
+        let mut buffer = Vec::with_capacity(self.buffer.len() + more);
+        buffer.extend_from_slice(&self.buffer);
+        self.at_end = match Read::by_ref(&mut self.stream).take(more as u64).read_to_end(&mut buffer) {
+            Ok(read) => read < more,
+            // A compressed file that is still being written.
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof && !self.shared.once => true,
+            Err(error) => return Err(Error::Input(format!("{}: it cannot be read to its end: {error}", self.label))),
+        };
+        self.buffer = buffer.into();
+        Ok(())
+    }
+
+    fn take(&mut self, length: usize) -> Bytes {
+        let taken = self.buffer.copy_to_bytes(length);
+        let mut checksum = crc32fast::Hasher::new_with_initial(self.offset.crc32);
+        checksum.update(&taken);
+        (self.offset.read, self.offset.crc32) = (self.offset.read + length as u64, checksum.finalize());
+        self.last_bytes.extend_from_slice(&taken[length.saturating_sub(BOOKMARK_BYTES)..]);
+        self.last_bytes.drain(..self.last_bytes.len().saturating_sub(BOOKMARK_BYTES));
+        taken
+    }
+
+    pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
+        let (framing, max_record) = (self.syntax.framing(), self.shared.options.max_record_bytes);
+        let (mut length, mut records, mut is_unterminated) = (0, 0, false);
+        while records < limit.records && length < limit.bytes {
+            let rest = &self.buffer[length..];
+            let end = framing.record_end(rest);
+            match end {
+                Some(end) if end <= max_record => (length, records) = (length + end, records + 1),
+                _ if records > 0 => break,
+                _ if end.unwrap_or(rest.len()) > max_record => return Err(self.too_long(max_record)),
+                _ if !self.at_end => self.fill(limit.bytes.max(rest.len()))?,
+                _ if self.is_used_up() => return Ok(None),
+                _ if framing.is_whole(rest, self.shared.once) => {
+                    (length, records, is_unterminated) = (rest.len(), 1, true)
+                }
+                _ => {
+                    let level = if self.shared.once || matches!(framing, Framing::Csv(_)) {
+                        log::Level::Warn
+                    } else {
+                        log::Level::Debug
+                    };
+                    log::log!(
+                        level,
+                        "{}:{}: the last record is unfinished, so it waits for the rest",
+                        self.label,
+                        self.offset.lines + 1
+                    );
+                    return Ok(None);
+                }
+            }
+        }
+        let Offset { read, lines, .. } = self.offset;
+        let text = self.take(length);
+        self.offset.lines += if framing == Framing::Lines {
+            (records - usize::from(is_unterminated)) as u64
+        } else {
+            framing.lines(&text)
+        };
+        self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
+        let (shared, label, syntax) = (self.shared.clone(), self.label.clone(), self.syntax.clone());
+        let decode = move || Ok(vec![shared.text.decode(label, &syntax, text, lines, read, records)?]);
+        Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode) }))
+    }
+
+    fn too_long(&self, max_record: usize) -> Error {
+        Error::Input(format!(
+            "{}:{}: the record is longer than `max_record_size` ({max_record} bytes); look for a missing line end or \
+             an unclosed quote, or raise the limit",
+            self.label,
+            self.offset.lines + 1
+        ))
+    }
+
+    /// At the end of the file: whether no unfinished record is left.
+    pub fn is_used_up(&self) -> bool {
+        self.syntax.framing().content(&self.buffer).is_empty()
+    }
+
+    pub fn bookmark(&self) -> Option<Bookmark> {
+        let is_useful = self.is_plain && self.offset.read > FULL_CHECK_BYTES;
+        is_useful.then(|| Bookmark { syntax: self.syntax.clone(), last_bytes: self.last_bytes.clone() })
+    }
+}
+
+/// The file's text, and whether that is just the file's bytes. Compression is told by content, not by name.
+fn decoded(file: File, encoding: Option<&'static encoding_rs::Encoding>) -> io::Result<(Box<dyn Read + Send>, bool)> {
+    let mut file = BufReader::new(file);
+    let (stream, is_plain): (Box<dyn Read + Send>, _) = match file.fill_buf()? {
+        [0x1F] | [0x1F, 0x8B, ..] => (Box::new(flate2::bufread::MultiGzDecoder::new(file)), false),
+        [0x28, 0xB5, 0x2F, 0xFD, ..] => (Box::new(zstd::Decoder::with_buffer(file)?), false),
+        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => (Box::new(file), false),
+        _ => (Box::new(file), encoding.is_none()),
+    };
+    if is_plain {
+        return Ok((stream, true));
+    }
+    let mut builder = DecodeReaderBytesBuilder::new();
+    Ok((Box::new(builder.encoding(encoding).bom_override(true).utf8_passthru(true).build(stream)), false))
+}

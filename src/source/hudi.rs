@@ -1,0 +1,142 @@
+//! Another Hudi table as a source. A checkpoint ends only between its commits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
+use crate::error::Result;
+use crate::format::types::columns_of;
+use crate::format::{ArrowDecoder, Conventions, Origins};
+use crate::hudi::changes::latest_cursor;
+use crate::hudi::follow::{Follower, Start, Step};
+use crate::hudi::progress::Position;
+use crate::hudi::readers;
+use crate::hudi::schema::TableSchema;
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::storage::{Clock, Storage};
+
+/// How long a job that reads nothing more still holds the cleaner back.
+const REGISTRATION: Duration = Duration::from_secs(7 * 24 * 3600);
+
+pub struct HudiSource {
+    table: Arc<Table>,
+    schema: TableSchema,
+    start: Start,
+    check_interval: Duration,
+    tables: [SourceTable; 1],
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offset {
+    /// Every commit that completed up to this time has been read.
+    completed: InstantTime,
+}
+
+impl HudiSource {
+    pub fn new(storage: &Storage, start: Start, check_interval: Duration) -> Result<Self> {
+        let table = Table::open(storage)?;
+        let schema = table.schema()?;
+        let columns =
+            columns_of(schema.columns().fields()).map_err(|why| table.refusal(format!("cannot be a source: {why}")))?;
+        let tables = [SourceTable { name: table.config.name.clone(), columns, key: table.config.layout.key.clone() }];
+        Ok(Self { table: Arc::new(table), schema, start, check_interval, tables })
+    }
+
+    /// Whether a key is unique only in its partition.
+    pub fn has_buckets(&self) -> bool {
+        self.table.config.layout.buckets.is_some()
+    }
+
+    fn cursor(&self, position: Option<&Position>) -> Result<Option<InstantTime>> {
+        match parse_position::<Offset>(position, "hudi")? {
+            Some(offset) => Ok(Some(offset.completed)),
+            None => self.start.cursor(&self.table),
+        }
+    }
+}
+
+impl Source for HudiSource {
+    fn tables(&self) -> &[SourceTable] {
+        &self.tables
+    }
+
+    fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
+        let cursor = self.cursor(position)?;
+        // A delete needs no ordering value, as it takes the stored row's.
+        let in_deletes = demand.identifying.clone();
+        Ok(Box::new(Changes {
+            follower: Follower::new(
+                self.table.clone(),
+                self.schema.clone(),
+                self.schema.columns().clone(),
+                in_deletes,
+                cursor,
+            ),
+            decoder: Arc::new(ArrowDecoder::new(self.tables[0].columns.clone(), Conventions::default())),
+            name: self.table.config.name.clone(),
+            check_interval: (!demand.once).then_some(self.check_interval),
+            cursor: cursor.unwrap_or(InstantTime::MIN),
+            is_unsaved: position.is_none() && cursor.is_some(),
+            should_poll: true,
+            reading: None,
+            rows_read: 0,
+        }))
+    }
+
+    fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {
+        let cursor = self.cursor(position)?.unwrap_or_else(|| latest_cursor(&self.table));
+        readers::register(&self.table.storage, &Clock::system(), consumer, cursor, REGISTRATION)
+    }
+}
+
+struct Changes {
+    follower: Follower,
+    decoder: Arc<ArrowDecoder>,
+    name: String,
+    /// `None` ends with the commits that are there at first.
+    check_interval: Option<Duration>,
+    cursor: InstantTime,
+    /// `latest` means another offset on each start, so the first one must be stored.
+    is_unsaved: bool,
+    should_poll: bool,
+    reading: Option<Step>,
+    rows_read: u64,
+}
+
+impl Reader for Changes {
+    fn next(&mut self, _: Limit) -> Result<Next> {
+        if std::mem::take(&mut self.is_unsaved) {
+            return Ok(Next::Moved);
+        }
+        if std::mem::take(&mut self.should_poll) {
+            self.follower.poll()?;
+        }
+        if self.reading.is_none() {
+            (self.reading, self.rows_read) = (self.follower.next_commit()?, 0);
+        }
+        let Some((changes, cursor)) = &mut self.reading else {
+            self.should_poll = true;
+            return Ok(self.check_interval.map_or(Next::End, Next::Idle));
+        };
+        let Some(changes) = changes.next().transpose()? else {
+            (self.cursor, self.reading) = (*cursor, None);
+            return Ok(Next::Moved);
+        };
+        let (records, bytes) = (changes.ops.len(), changes.rows.get_array_memory_size());
+        let origins = Origins::numbered(format!("{}@{cursor}", self.name).into(), self.rows_read, records);
+        self.rows_read += records as u64;
+        let decoder = self.decoder.clone();
+        Ok(Next::Chunk(Chunk { records, bytes, decode: Box::new(move || Ok(vec![decoder.decode(changes, origins)?])) }))
+    }
+
+    fn position(&self) -> Result<Position> {
+        to_position(&Offset { completed: self.cursor })
+    }
+
+    fn can_cut(&self) -> bool {
+        self.reading.is_none()
+    }
+}

@@ -1,0 +1,105 @@
+//! Sources: each gives chunks in source order, and a position from which it can give the rest again.
+
+mod datagen;
+mod files;
+mod hudi;
+mod operator;
+mod pump;
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+pub use self::datagen::Datagen;
+pub use self::files::{FileFormat, FileOptions, Files};
+pub use self::hudi::HudiSource;
+pub use self::operator::{SourceChunk, source};
+pub use self::pump::{Checkpointing, Cursor, Pump};
+use crate::error::{Error, Result};
+use crate::format::Decoded;
+use crate::format::types::Columns;
+use crate::hudi::progress::Position;
+
+pub struct SourceTable {
+    pub name: String,
+    pub columns: Columns,
+    /// Empty if the source does not know it.
+    pub key: Vec<String>,
+}
+
+/// What a job needs of a source.
+#[derive(Clone, Default)]
+pub struct Demand {
+    /// End with what the source holds now.
+    pub once: bool,
+    /// The columns that a delete must have.
+    pub in_deletes: Vec<String>,
+    /// The columns that tell rows apart, so that an update of one replaces another row.
+    pub identifying: Vec<String>,
+}
+
+pub trait Source: Send + Sync {
+    fn tables(&self) -> &[SourceTable];
+
+    /// Whether the source can be read at all.
+    fn check(&self, _once: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// `None` starts at the source's beginning.
+    fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>>;
+
+    /// The table named `consumer` needs nothing before `position` again.
+    fn confirm(&self, _consumer: &str, _position: Option<&Position>) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub trait Reader: Send {
+    /// After an error, the position is still that of the chunks given before.
+    fn next(&mut self, limit: Limit) -> Result<Next>;
+
+    fn position(&self) -> Result<Position>;
+
+    /// False in the middle of changes that must be committed together.
+    fn can_cut(&self) -> bool {
+        true
+    }
+}
+
+/// A chunk has one record at least, whatever its size.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub bytes: usize,
+    pub records: usize,
+}
+
+pub enum Next {
+    Chunk(Chunk),
+    /// The position changed without a record.
+    Moved,
+    /// Nothing is there, and it is not worth asking for this long.
+    Idle(Duration),
+    End,
+}
+
+/// Records that have been read. Decoding them is left to the workers.
+pub struct Chunk {
+    pub records: usize,
+    pub bytes: usize,
+    /// Gives the records of each of the source's tables.
+    pub decode: Box<dyn FnOnce() -> Result<Vec<Decoded>> + Send>,
+}
+
+fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) -> Result<Option<T>> {
+    let parse = |position: &Position| {
+        T::deserialize(&**position).map_err(|_| {
+            Error::Usage(format!("the position stored under this source's name is not that of a {kind} source; give a new source a new name"))
+        })
+    };
+    position.map(parse).transpose()
+}
+
+fn to_position(position: &impl serde::Serialize) -> Result<Position> {
+    Ok(serde_json::to_value(position).map_err(Error::internal)?.into())
+}

@@ -1,0 +1,158 @@
+//! SQL expressions over the columns of one table.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
+use arrow::compute::{concat, prep_null_mask_filter};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, Volatility};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::prelude::{SessionConfig, SessionContext};
+
+use super::{describe, planning_error, running_error};
+use crate::error::{Error, Result};
+use crate::hudi::config::TableConfig;
+use crate::hudi::keygen::BadRow;
+use crate::hudi::scan::Pruning;
+use crate::hudi::schema::{conform, conform_array};
+
+pub(super) fn session(schema: &SchemaRef) -> SessionContext {
+    // SQL folds unquoted names to lower case, which would put a column such as `orderId` out of reach.
+    let folds = schema.fields().iter().all(|field| !field.name().contains(char::is_uppercase));
+    SessionContext::new_with_config(
+        SessionConfig::new().set_bool("datafusion.sql_parser.enable_ident_normalization", folds),
+    )
+}
+
+pub(super) fn parse(session: &SessionContext, sql: &str, schema: &SchemaRef) -> Result<Expr> {
+    session.parse_sql_expr(sql, &DFSchema::try_from(schema.clone()).map_err(planning_error)?).map_err(planning_error)
+}
+
+/// Puts the definition in the place of each column that `defined` names.
+pub(super) fn inline(expr: Expr, defined: &[(String, Expr)]) -> Result<Expr> {
+    let replace = |expr: Expr| {
+        let definition = defined.iter().find(|(name, _)| matches!(&expr, Expr::Column(column) if column.name == *name));
+        Ok(definition.map_or(Transformed::no(expr), |(_, definition)| Transformed::yes(definition.clone())))
+    };
+    Ok(expr.transform_up(replace).map_err(planning_error)?.data)
+}
+
+/// Refuses what would make a table depend on when it was written.
+pub(super) fn check_repeatable(expr: &Expr) -> Result<()> {
+    let mut name = String::new();
+    let varies = |expr: &Expr| {
+        let Expr::ScalarFunction(call) = expr else { return Ok(false) };
+        name = call.name().to_owned();
+        Ok(call.func.signature().volatility == Volatility::Volatile
+            || ["now", "current_date", "current_time"].contains(&call.name()))
+    };
+    match expr.exists(varies).map_err(planning_error)? {
+        true => Err(Error::Usage(format!(
+            "{name}() gives another value on each run, and a table must depend on its input alone"
+        ))),
+        false => Ok(()),
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Expression {
+    /// The columns it uses.
+    pub inputs: SchemaRef,
+    pub data_type: DataType,
+    physical: Arc<dyn PhysicalExpr>,
+}
+
+impl Expression {
+    pub fn compile(session: &SessionContext, expr: Expr, schema: &SchemaRef) -> Result<Self> {
+        let mut used: Vec<_> =
+            expr.column_refs().iter().filter_map(|column| schema.index_of(&column.name).ok()).collect();
+        used.sort_unstable();
+        let inputs = Arc::new(schema.project(&used)?);
+        let compile = || {
+            let physical = session.create_physical_expr(expr, &DFSchema::try_from(inputs.clone())?)?;
+            Ok(Self { data_type: physical.data_type(&inputs)?, inputs: inputs.clone(), physical })
+        };
+        compile().map_err(planning_error)
+    }
+
+    pub fn into_condition(self) -> Result<Self> {
+        match self.data_type {
+            DataType::Boolean => Ok(self),
+            ref other => Err(Error::Usage(format!("the condition gives {other} values, not true or false"))),
+        }
+    }
+
+    pub fn input_names(&self) -> impl Iterator<Item = String> {
+        self.inputs.fields().iter().map(|field| field.name().clone())
+    }
+
+    /// The values as `data_type`, for the selected rows. A row that fails is null, and is added to `bad`.
+    pub fn evaluate(
+        &self,
+        rows: &RecordBatch,
+        selected: &BooleanArray,
+        data_type: &DataType,
+        what: &str,
+        bad: &mut Vec<BadRow>,
+    ) -> Result<ArrayRef> {
+        let rows = conform(rows, &self.inputs)?;
+        let (mut parts, mut untried) = (Vec::new(), vec![(0, rows.num_rows())]);
+        // DataFusion fails a batch as a whole, so one that fails is halved until the row is found.
+        while let Some((start, length)) = untried.pop() {
+            let (part, selection) = (rows.slice(start, length), selected.slice(start, length));
+            let attempt = || {
+                Ok(conform_array(&self.physical.evaluate_selection(&part, &selection)?.into_array(length)?, data_type)?)
+            };
+            match (selection.true_count() > 0).then(attempt) {
+                Some(Ok(values)) => parts.push(values),
+                Some(Err(_)) if length > 1 => {
+                    untried.extend([(start + length / 2, length - length / 2), (start, length / 2)])
+                }
+                failure => {
+                    bad.extend(
+                        failure.and_then(Result::err).map(|error| (start, format!("{what}: {}", describe(&error)))),
+                    );
+                    parts.push(new_null_array(data_type, length));
+                }
+            }
+        }
+        Ok(concat(&parts.iter().map(Arc::as_ref).collect::<Vec<_>>())?)
+    }
+}
+
+/// A condition on a table's rows, meta columns included.
+#[derive(Clone)]
+pub struct Condition(Expression);
+
+impl Condition {
+    pub fn new(sql: &str, schema: &SchemaRef) -> Result<Self> {
+        let session = session(schema);
+        let compile = || Expression::compile(&session, parse(&session, sql, schema)?, schema)?.into_condition();
+        compile().map(Self).map_err(|error| Error::Usage(format!("--where: {error}")))
+    }
+
+    pub fn inputs(&self) -> &SchemaRef {
+        &self.0.inputs
+    }
+
+    pub fn pruning(&self, config: &TableConfig) -> Pruning {
+        super::pruning::pruning(self.0.physical.clone(), self.0.inputs.clone(), config)
+    }
+
+    /// Without nulls.
+    pub fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray> {
+        let values = self
+            .0
+            .physical
+            .evaluate(&conform(rows, &self.0.inputs)?)
+            .and_then(|values| values.into_array(rows.num_rows()));
+        let values = values.map_err(running_error)?;
+        Ok(if values.null_count() > 0 {
+            prep_null_mask_filter(values.as_boolean())
+        } else {
+            values.as_boolean().clone()
+        })
+    }
+}

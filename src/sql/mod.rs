@@ -1,0 +1,39 @@
+//! SQL on DataFusion: expressions over one table's rows, and queries over a warehouse.
+
+mod expression;
+mod pruning;
+mod query;
+mod transform;
+
+use datafusion::error::DataFusionError;
+
+pub use self::expression::Condition;
+pub use self::query::Warehouse;
+pub use self::transform::Transform;
+use crate::error::Error;
+
+/// DataFusion's message without the layers it was wrapped in.
+fn describe(error: &DataFusionError) -> String {
+    match error.find_root() {
+        DataFusionError::SQL(syntax, _) => syntax.to_string(),
+        root => root.message().into_owned(),
+    }
+}
+
+/// An error while planning is a mistake in the SQL, unless a table caused it.
+fn planning_error(error: DataFusionError) -> Error {
+    match error.find_root() {
+        DataFusionError::External(_) => running_error(error),
+        _ => Error::Usage(describe(&error)),
+    }
+}
+
+fn running_error(error: DataFusionError) -> Error {
+    Error::Refused(describe(&error))
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(error.into())
+    }
+}

@@ -1,0 +1,125 @@
+//! Turns a condition into filters on partition paths and on row groups. When in doubt, they keep.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, StringArray, UInt64Array};
+use arrow::datatypes::SchemaRef;
+use datafusion::common::pruning::PruningStatistics;
+use datafusion::common::{Column, ScalarValue};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+
+use crate::hudi::base_file::ParquetFile;
+use crate::hudi::config::TableConfig;
+use crate::hudi::keygen::KeyGenerator;
+use crate::hudi::scan::{PartitionFilter, Pruning};
+use crate::hudi::schema::conform_array;
+
+/// `schema` is what `condition` was compiled for.
+pub fn pruning(condition: Arc<dyn PhysicalExpr>, schema: SchemaRef, config: &TableConfig) -> Pruning {
+    let Ok(predicate) = PruningPredicateBuilder::new().with_file_schema(schema.clone()).try_build(condition) else {
+        return Pruning::default();
+    };
+    let (by_path, path_schema, generator) = (predicate.clone(), schema.clone(), config.key_generator());
+    let partitions =
+        move |path: &str| by_path.prune(&partition_bounds(&generator, &path_schema, path)).map_or(true, |keep| keep[0]);
+    let row_groups = move |file: &ParquetFile| {
+        let bounds = row_group_bounds(file, &schema);
+        predicate.prune(&bounds).unwrap_or_else(|_| vec![true; bounds.containers])
+    };
+    Pruning {
+        partitions: config.has_plain_generator().then(|| Arc::new(partitions) as PartitionFilter),
+        row_groups: Some(Arc::new(row_groups)),
+    }
+}
+
+struct ColumnBounds {
+    name: String,
+    least: ArrayRef,
+    greatest: ArrayRef,
+    nulls: UInt64Array,
+}
+
+struct Bounds {
+    containers: usize,
+    columns: Vec<ColumnBounds>,
+    rows: Option<UInt64Array>,
+}
+
+fn partition_bounds(generator: &KeyGenerator, schema: &SchemaRef, path: &str) -> Bounds {
+    let column = |(name, text): (&str, String)| {
+        let data_type = schema.field_with_name(name).ok()?.data_type();
+        let text: ArrayRef = Arc::new(StringArray::from(vec![text]));
+        let value = conform_array(&text, data_type).ok().filter(|_| KeyGenerator::can_partition(data_type))?;
+        Some(ColumnBounds { name: name.to_owned(), least: value.clone(), greatest: value, nulls: vec![0].into() })
+    };
+    Bounds {
+        containers: 1,
+        columns: generator.partition_values(path).into_iter().filter_map(column).collect(),
+        rows: None,
+    }
+}
+
+fn row_group_bounds(file: &ParquetFile, schema: &SchemaRef) -> Bounds {
+    let (groups, physical) = (file.metadata().row_groups(), file.metadata().file_metadata().schema_descr());
+    // Parquet's bounds leave NaN out, which SQL takes for the greatest value.
+    let usable =
+        schema.fields().iter().filter(|field| !field.data_type().is_floating() && !field.data_type().is_nested());
+    let columns = usable.filter_map(|field| {
+        let converter = StatisticsConverter::try_new(field.name(), file.schema(), physical)
+            .ok()?
+            .with_missing_null_counts_as_zero(false);
+        // The bounds of numbers say nothing about their order as text.
+        let is_text = |data_type| data_type == &arrow::datatypes::DataType::Utf8;
+        let typed = |bounds: ArrayRef| {
+            conform_array(&bounds, field.data_type())
+                .ok()
+                .filter(|_| is_text(converter.arrow_field().data_type()) == is_text(field.data_type()))
+        };
+        Some(ColumnBounds {
+            name: field.name().clone(),
+            least: typed(converter.row_group_mins(groups).ok()?)?,
+            greatest: typed(converter.row_group_maxes(groups).ok()?)?,
+            nulls: converter.row_group_null_counts(groups).ok()?,
+        })
+    });
+    Bounds {
+        containers: groups.len(),
+        columns: columns.collect(),
+        rows: Some(groups.iter().map(|group| group.num_rows() as u64).collect()),
+    }
+}
+
+impl Bounds {
+    fn column(&self, column: &Column) -> Option<&ColumnBounds> {
+        self.columns.iter().find(|bounds| bounds.name == column.name)
+    }
+}
+
+impl PruningStatistics for Bounds {
+    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
+        Some(self.column(column)?.least.clone())
+    }
+
+    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
+        Some(self.column(column)?.greatest.clone())
+    }
+
+    fn num_containers(&self) -> usize {
+        self.containers
+    }
+
+    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
+        Some(Arc::new(self.column(column)?.nulls.clone()))
+    }
+
+    fn row_counts(&self) -> Option<ArrayRef> {
+        Some(Arc::new(self.rows.clone()?))
+    }
+
+    fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
+        None
+    }
+}

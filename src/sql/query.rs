@@ -1,0 +1,181 @@
+//! Queries over a warehouse, whose folders are tables. Nothing can be written this way.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{SchemaProvider, Session, TableFunctionImpl, TableProvider};
+use datafusion::common::{DFSchema, Result as SqlResult, plan_datafusion_err, plan_err};
+use datafusion::execution::context::SQLOptions;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchReceiverStream;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use datafusion::prelude::{SessionConfig, SessionContext};
+use futures::StreamExt;
+
+use super::{planning_error, running_error};
+use crate::error::{Error, Result};
+use crate::hudi::Batches;
+use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
+use crate::hudi::table::Table;
+use crate::hudi::time::PointInTime;
+use crate::storage::Storage;
+
+#[derive(Clone, Debug)]
+pub struct Warehouse {
+    folder: PathBuf,
+    names: Vec<String>,
+    as_of: Option<PointInTime>,
+    has_meta_columns: bool,
+}
+
+impl Warehouse {
+    pub fn open(folder: &Path, as_of: Option<PointInTime>, has_meta_columns: bool) -> Result<Self> {
+        if !folder.is_dir() {
+            return Err(Error::Usage(format!("--warehouse: {} is not a folder", folder.display())));
+        }
+        let entries = Storage::local(folder)?.list("")?.into_iter().map(|entry| entry.name);
+        let names = entries.filter(|name| folder.join(name).join(".hoodie").is_dir()).collect();
+        Ok(Self { folder: folder.to_owned(), names, as_of, has_meta_columns })
+    }
+
+    pub fn query(self, sql: &str) -> Result<(SchemaRef, Batches)> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_time().build().map_err(Error::internal)?;
+        let known = format!("; the warehouse has: {}", self.names.join(", "));
+        let plan = async {
+            let session = SessionContext::new_with_config(SessionConfig::new().with_information_schema(true));
+            session.register_udtf("as_of", Arc::new(self.clone()));
+            session
+                .catalog("datafusion")
+                .ok_or_else(|| plan_datafusion_err!("no catalog"))?
+                .register_schema("public", Arc::new(self))?;
+            let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+            session.sql_with_options(sql, read_only).await?.execute_stream().await
+        };
+        let mut rows = runtime.block_on(plan).map_err(|error| match planning_error(error) {
+            Error::Usage(why) if why.starts_with("table ") && why.ends_with("not found") => {
+                Error::Usage(why.replace("datafusion.public.", "") + &known)
+            }
+            other => other,
+        })?;
+        Ok((
+            rows.schema(),
+            Box::new(std::iter::from_fn(move || Some(runtime.block_on(rows.next())?.map_err(running_error)))),
+        ))
+    }
+
+    /// A name is only ever compared with the listing, never made into a path.
+    fn provider(&self, name: &str, as_of: Option<PointInTime>) -> Result<Option<Arc<dyn TableProvider>>> {
+        let exact = self.names.iter().find(|known| *known == name);
+        let Some(name) = exact.or_else(|| self.names.iter().find(|known| known.eq_ignore_ascii_case(name))) else {
+            return Ok(None);
+        };
+        let table = Table::open(&Storage::local(&self.folder.join(name))?)?;
+        let as_of = as_of.map(|time| time.in_zone(table.config.zone));
+        let snapshot = Snapshot::new(Arc::new(table), as_of)?;
+        let columns = if self.has_meta_columns { snapshot.schema.stored() } else { snapshot.schema.columns() }.clone();
+        Ok(Some(Arc::new(Scan { snapshot, columns, pruning: Pruning::default() })))
+    }
+}
+
+#[async_trait]
+impl SchemaProvider for Warehouse {
+    fn table_names(&self) -> Vec<String> {
+        self.names.clone()
+    }
+
+    async fn table(&self, name: &str) -> SqlResult<Option<Arc<dyn TableProvider>>> {
+        Ok(self.provider(name, self.as_of)?)
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known.eq_ignore_ascii_case(name))
+    }
+}
+
+/// `as_of('orders', '2026-01-31T12:00:00Z')` is the table at that time.
+impl TableFunctionImpl for Warehouse {
+    fn call(&self, arguments: &[Expr]) -> SqlResult<Arc<dyn TableProvider>> {
+        let texts: Vec<_> =
+            arguments.iter().map(|argument| argument.as_literal().and_then(|value| value.try_as_str()?)).collect();
+        let [Some(name), Some(time)] = texts[..] else {
+            return plan_err!(
+                "as_of takes a table's name and a time, both in quotes: as_of('orders', '2026-01-31T12:00:00Z')"
+            );
+        };
+        let time = time.parse().map_err(|why| plan_datafusion_err!("{why}"))?;
+        self.provider(name, Some(time))?.ok_or_else(|| plan_datafusion_err!("table '{name}' not found"))
+    }
+}
+
+/// A table, and then one scan of it.
+struct Scan {
+    snapshot: Snapshot,
+    columns: SchemaRef,
+    pruning: Pruning,
+}
+
+impl fmt::Debug for Scan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.snapshot.table.storage.root())
+    }
+}
+
+#[async_trait]
+impl TableProvider for Scan {
+    fn schema(&self) -> SchemaRef {
+        self.columns.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> SqlResult<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&[usize]>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> SqlResult<Arc<dyn ExecutionPlan>> {
+        let columns =
+            projection.map_or(Ok(self.columns.clone()), |indices| self.columns.project(indices).map(Arc::new))?;
+        let mut pruning = Pruning::default();
+        if let Some(condition) = conjunction(filters.iter().cloned()) {
+            let condition = session.create_physical_expr(condition, &DFSchema::try_from(self.columns.clone())?)?;
+            pruning = super::pruning::pruning(condition, self.columns.clone(), &self.snapshot.table.config);
+        }
+        let scan = Arc::new(Self { snapshot: self.snapshot.clone(), columns: columns.clone(), pruning });
+        Ok(Arc::new(StreamingTableExec::try_new(columns, vec![scan], None, [], false, limit)?))
+    }
+}
+
+impl PartitionStream for Scan {
+    fn schema(&self) -> &SchemaRef {
+        &self.columns
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let mut stream = RecordBatchReceiverStream::builder(self.columns.clone(), 2);
+        let (sender, snapshot, columns, pruning) =
+            (stream.tx(), self.snapshot.clone(), self.columns.clone(), self.pruning.clone());
+        stream.spawn_blocking(move || {
+            for batch in in_parallel(snapshot.scan(columns, &pruning)?) {
+                if sender.blocking_send(Ok(batch?)).is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        });
+        stream.build()
+    }
+}

@@ -1,0 +1,147 @@
+//! A table's `columns`, `where` and `delete_when`.
+//!
+//! Expressions see the source's columns, as in a `SELECT`. The two conditions may also name a column
+//! that `columns` adds.
+
+use std::cell::LazyCell;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
+
+use super::expression::{Expression, check_repeatable, inline, parse, session};
+use crate::change::{ChangeBatch, Op};
+use crate::error::{Error, Result};
+use crate::format::types::Type;
+use crate::hudi::schema::extended;
+use crate::write::Unkeyed;
+
+pub struct Transform {
+    /// Each column of the table, with its expression unless it is the source's own.
+    columns: Vec<(FieldRef, Option<Expression>)>,
+    filter: Option<Expression>,
+    delete_when: Option<Expression>,
+}
+
+/// The keys that lead to the mistake in the table's entry, and the mistake.
+pub type Mistake = (Vec<String>, Error);
+
+impl Transform {
+    /// A column without SQL is dropped.
+    pub fn new(
+        source: &SchemaRef,
+        columns: &[(String, Option<String>)],
+        filter: Option<&str>,
+        delete_when: Option<&str>,
+    ) -> Result<Self, Mistake> {
+        let session = LazyCell::new(|| session(source));
+        let mut outputs: Vec<_> = source.fields().iter().map(|field| (field.clone(), None)).collect();
+        let mut added = Vec::new();
+        for (name, sql) in columns {
+            let place = outputs.iter().position(|(field, _)| field.name() == name);
+            let mut define = || {
+                let Some(sql) = sql else {
+                    outputs.remove(
+                        place.ok_or_else(|| Error::Usage(format!("the source has no column `{name}` to drop")))?,
+                    );
+                    return Ok(());
+                };
+                let expr = parse(&session, sql, source)?;
+                check_repeatable(&expr)?;
+                let expression = Expression::compile(&session, expr.clone(), source)?;
+                let output = (
+                    Arc::new(Type::holding(&expression.data_type).map_err(Error::Usage)?.field(name)),
+                    Some(expression),
+                );
+                match place {
+                    Some(place) => outputs[place] = output,
+                    None => {
+                        outputs.push(output);
+                        added.push((name.clone(), expr));
+                    }
+                }
+                Ok(())
+            };
+            define().map_err(|error| (vec!["columns".into(), name.clone()], error))?;
+        }
+        let visible = extended(source, &outputs.iter().map(|(field, _)| field.clone()).collect());
+        let condition = |key: &str, sql: Option<&str>| {
+            let compile = |sql| {
+                let expr = inline(parse(&session, sql, &visible)?, &added)?;
+                check_repeatable(&expr)?;
+                Expression::compile(&session, expr, source)?.into_condition()
+            };
+            sql.map(compile).transpose().map_err(|error| (vec![key.to_owned()], error))
+        };
+        Ok(Self {
+            filter: condition("where", filter)?,
+            delete_when: condition("delete_when", delete_when)?,
+            columns: outputs,
+        })
+    }
+
+    pub fn fields(&self) -> Fields {
+        self.columns.iter().map(|(field, _)| field.clone()).collect()
+    }
+
+    /// The source's columns that these of the table's columns are made of.
+    pub fn inputs_of(&self, names: &[String]) -> Vec<String> {
+        let inputs = |(field, expression): &(FieldRef, Option<Expression>)| match expression {
+            Some(expression) => expression.input_names().collect(),
+            None => vec![field.name().clone()],
+        };
+        self.columns.iter().filter(|(field, _)| names.contains(field.name())).flat_map(inputs).collect()
+    }
+
+    /// Whether the column is the source's own, unchanged.
+    pub fn passes_through(&self, name: &str) -> bool {
+        self.columns.iter().any(|(field, expression)| field.name() == name && expression.is_none())
+    }
+
+    /// Keeps every row in its place. Only the columns in `in_deletes` are computed for rows that go away.
+    pub fn apply(&self, changes: &ChangeBatch, in_deletes: &[String]) -> Result<Unkeyed> {
+        let (rows, mut ops, mut bad) = (&changes.rows, changes.ops.clone(), Vec::new());
+        let mut holds = |condition: &Option<Expression>, ops: &[Op], what| -> Result<Option<Vec<bool>>> {
+            let Some(condition) = condition else { return Ok(None) };
+            let upserts: BooleanArray = ops.iter().map(|op| *op == Op::Upsert).collect::<Vec<_>>().into();
+            let values = condition.evaluate(rows, &upserts, &DataType::Boolean, what, &mut bad)?;
+            Ok(Some(
+                values
+                    .as_boolean()
+                    .iter()
+                    .zip(ops)
+                    .map(|(value, op)| value == Some(true) && *op == Op::Upsert)
+                    .collect(),
+            ))
+        };
+        for (row, _) in
+            holds(&self.delete_when, &ops, "`delete_when`")?.iter().flatten().enumerate().filter(|(_, holds)| **holds)
+        {
+            ops[row] = Op::Delete;
+        }
+        let matches = holds(&self.filter, &ops, "`where`")?;
+
+        let is_unmatched = |row: usize| ops[row] == Op::Upsert && matches.as_ref().is_some_and(|matches| !matches[row]);
+        let mut arrays = Vec::new();
+        for (field, expression) in &self.columns {
+            let Some(expression) = expression else {
+                arrays.push(rows[field.name()].clone());
+                continue;
+            };
+            let for_all = in_deletes.contains(field.name());
+            let selected: Vec<_> =
+                (0..ops.len()).map(|row| for_all || (ops[row] == Op::Upsert && !is_unmatched(row))).collect();
+            let mut failed = Vec::new();
+            arrays.push(expression.evaluate(
+                rows,
+                &selected.into(),
+                field.data_type(),
+                &format!("column `{}`", field.name()),
+                &mut failed,
+            )?);
+            bad.extend(failed.into_iter().filter(|(row, _)| !is_unmatched(*row)));
+        }
+        let rows = RecordBatch::try_new(Arc::new(Schema::new(self.fields())), arrays)?;
+        Ok(Unkeyed { changes: ChangeBatch { rows, ops }, matches, bad })
+    }
+}
