@@ -1,26 +1,25 @@
-//! Hudi's bucket index. It hashes the text of the record key as Java does, quirks included.
+//! Hudi's bucket index. It hashes the text of the record key as Hudi 1.2 does, quirks included.
 
-pub fn bucket_of(record_key: &str, buckets: u32) -> u32 {
-    let string_hash =
-        |text: &str| text.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-    let mut hash = 1i32;
-    hashed_values(record_key, |value| hash = hash.wrapping_mul(31).wrapping_add(string_hash(value)));
-    (hash & i32::MAX) as u32 % buckets
+/// `key_fields` are the columns that the key is made of.
+pub fn bucket_of(record_key: &str, key_fields: &[String], buckets: u32) -> u32 {
+    let add = |hash: i32, part: i32| hash.wrapping_mul(31).wrapping_add(part);
+    let string_hash = |text: &str| text.encode_utf16().map(i32::from).fold(0, add);
+    let named = pairs(record_key).filter(|(field, _)| key_fields.iter().any(|name| name == field));
+    let mut values = named.map(|(_, value)| if value == "__null__" || value == "__empty__" { "" } else { value });
+    let first = values.next().unwrap_or(record_key);
+    (std::iter::once(first).chain(values).map(string_hash).fold(1, add) & i32::MAX) as u32 % buckets
 }
 
 /// Hudi takes a key with a comma and a colon for `field:value` pairs, whatever it was made from.
 /// A value ends at the last comma before the next colon that has one.
-fn hashed_values(key: &str, mut each: impl FnMut(&str)) {
-    if !key.contains(',') || !key.contains(':') {
-        return each(key);
-    }
-    let mut rest = key;
-    while let Some((_, after)) = rest.split_once(':') {
+fn pairs(key: &str) -> impl Iterator<Item = (&str, &str)> {
+    let mut rest = if key.contains(',') { key } else { "" };
+    std::iter::from_fn(move || {
+        let (field, after) = rest.split_once(':')?;
         let end = after.match_indices(':').find_map(|(colon, _)| after[..colon].rfind(','));
-        let value = &after[..end.unwrap_or(after.len())];
-        each(if value == "__null__" || value == "__empty__" { "" } else { value });
         rest = end.map_or("", |comma| &after[comma + 1..]);
-    }
+        Some((field, &after[..end.unwrap_or(after.len())]))
+    })
 }
 
 pub fn bucket_of_file(file_id: &str) -> Option<u32> {
@@ -38,15 +37,17 @@ mod tests {
 
     #[test]
     fn buckets_equal_those_of_java() {
+        let fields = ["id".to_owned(), "name".to_owned()];
         for (key, of_4, of_256) in [
             ("1", 0, 80),
             ("id1", 1, 149),
             ("id:2,name:Bob", 0, 100),
-            ("x:a,y:__null__", 0, 128),
+            ("id:2,other:x,name:Bob", 0, 100),
+            ("id:a,name:__null__", 0, 128),
             ("é😀", 3, 43),
             ("334e26e9-8355-45cc-97c6-c31daf0df330", 3, 227),
         ] {
-            assert_eq!((bucket_of(key, 4), bucket_of(key, 256)), (of_4, of_256), "{key}");
+            assert_eq!((bucket_of(key, &fields, 4), bucket_of(key, &fields, 256)), (of_4, of_256), "{key}");
         }
     }
 }

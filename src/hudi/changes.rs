@@ -149,7 +149,8 @@ impl ChangeReader {
             written.entry(GroupId::of(stat)).or_default().push(stat);
         }
         written.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), Vec::new())));
-        let planned = match metadata.extra(RESOLVED_KEY).is_some() && !self.needs_old_rows {
+        let logs_tell = commit.action == Action::DeltaCommit && metadata.extra(RESOLVED_KEY).is_some();
+        let planned = match logs_tell && !self.needs_old_rows {
             true => self.plan_resolved(commit.requested, written),
             false => self.plan_comparison(commit.requested, written),
         };

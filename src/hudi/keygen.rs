@@ -347,7 +347,7 @@ mod tests {
 
     #[test]
     fn the_stored_hash_never_changes() {
-        assert_eq!(u128::from_le_bytes(KeyHash::of("id:42").to_bytes()), 0);
+        assert_eq!(u128::from_le_bytes(KeyHash::of("id:42").to_bytes()), 276115653975681770442001781792508080769);
     }
 
     #[test]

@@ -14,10 +14,9 @@ use super::tombstones;
 use crate::error::{Error, Result};
 
 impl Committer {
-    /// Saves the last write that was requested up to `at`, and returns its time.
+    /// Saves the last commit that was requested up to `at`, and returns its time.
     pub fn savepoint(&mut self, at: InstantTime) -> Result<InstantTime> {
-        let Some(time) = self.table.timeline.writes().rfind(|write| write.requested <= at).map(|write| write.requested)
-        else {
+        let Some(time) = self.table.timeline.commits().rfind(|commit| commit.requested <= at).map(|commit| commit.requested) else {
             return Err(self
                 .table
                 .refusal("has no commit up to that time in its active timeline; `lakerace timeline` lists them"));
@@ -53,12 +52,11 @@ impl Committer {
         Ok(savepoint.requested)
     }
 
-    /// The savepoint of the last write up to `at`.
+    /// The savepoint that has the same rows as the table had at `at`, and the one at that very time if there are two.
     fn find_savepoint(&self, at: InstantTime) -> Result<Instant> {
         let timeline = &self.table.timeline;
-        let write = timeline.writes().rfind(|write| write.requested <= at).map(|write| write.requested);
-        let found =
-            timeline.savepoints().filter(|saved| Some(saved.requested) >= write && saved.requested <= at).last();
+        let alike = timeline.savepoints().filter(|saved| timeline.same_rows_at(saved.requested, at));
+        let found = alike.max_by_key(|saved| saved.requested == at);
         found.cloned().ok_or_else(|| {
             let known: Vec<_> = timeline.savepoints().map(|saved| saved.requested.to_string()).collect();
             let known = if known.is_empty() { "none".into() } else { known.join(", ") };

@@ -101,8 +101,8 @@ impl Table {
 
     /// Fails unless every file of the snapshot at `as_of` is still there.
     pub fn check_retained(&self, as_of: InstantTime) -> Result<()> {
-        let shown = self.timeline.writes().rfind(|write| write.requested <= as_of).map(|write| write.requested);
-        let is_saved = |at| Some(at) >= shown && at <= as_of && shown.is_some();
+        // Past a compaction, other files than the saved ones would be read.
+        let is_saved = |at| at <= as_of && self.timeline.commits().all(|commit| commit.requested <= at || commit.requested > as_of);
         if self.timeline.commits().all(|commit| commit.requested <= as_of)
             || self.timeline.savepoints().any(|savepoint| is_saved(savepoint.requested))
         {

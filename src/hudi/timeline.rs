@@ -205,6 +205,12 @@ impl Timeline {
         self.instants().filter(|instant| instant.action == Action::Savepoint)
     }
 
+    /// Whether no write lies between two times that the active timeline covers.
+    pub fn same_rows_at(&self, one: InstantTime, other: InstantTime) -> bool {
+        let (early, late) = (one.min(other), one.max(other));
+        !self.is_archived(early) && self.writes().all(|write| write.requested <= early || write.requested > late)
+    }
+
     /// Whether the time lies before every active commit. Hudi takes such files for committed.
     pub fn is_archived(&self, time: InstantTime) -> bool {
         self.instants().find(|instant| instant.action.is_commit()).is_some_and(|first| time < first.requested)

@@ -158,7 +158,9 @@ impl<'de> Deserializer<'de> for &Node {
     /// A name alone, or a map with that one key.
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, known: &[&str], visitor: V) -> Result<V::Value, Problem> {
         match &self.value {
-            Value::Text(text) => visitor.visit_enum(text.to_lowercase().into_deserializer()),
+            Value::Text(text) => {
+ let spelled = known.iter().copied().find(|name| name.eq_ignore_ascii_case(text));
+ visitor.visit_enum(spelled.unwrap_or(text).into_deserializer()) }
             Value::Map(entries) if entries.len() == 1 => {
                 visitor.visit_enum(de::value::MapAccessDeserializer::new(Entries(entries.iter(), None)))
             }

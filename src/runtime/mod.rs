@@ -87,7 +87,10 @@ impl Job {
         };
         let (shared, has_crashed) = (chains.clone(), Flag::default());
         let crashed = has_crashed.clone();
-        let workers = timely::execute(timely::Config::process(plan.workers), move |worker| {
+        let mut config = timely::Config::process(plan.workers);
+        // An idle worker leaves its core to the background tasks, whose results it is waiting for.
+        config.worker = config.worker.idle_spin(Duration::ZERO);
+        let workers = timely::execute(config, move |worker| {
             let work = AssertUnwindSafe(|| {
                 shared.iter().enumerate().for_each(|(number, chain)| chain.build(worker, number, &context));
                 while !crashed.is_raised() && worker.step_or_park(Some(WATCH_PERIOD)) {}

@@ -158,7 +158,7 @@ fn check_index(spec: &TableSpec, slices: &[FileSlice], samples: &[(GroupId, Reco
                     .as_string::<i32>()
                     .iter()
                     .flatten()
-                    .all(|key| Some(bucket_of(key, count)) == bucket_of_file(&group.file_id))
+                    .all(|key| Some(bucket_of(key, &spec.layout.key, count)) == bucket_of_file(&group.file_id))
             };
             let distinct: HashSet<_> = slices.iter().map(|slice| &slice.group.partition).zip(&buckets).collect();
             if distinct.len() < slices.len() {

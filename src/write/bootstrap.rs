@@ -17,8 +17,6 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::tombstones;
 use crate::hudi::view::FileSlice;
 
-/// In a smaller file, the footer would distort the size of a row.
-pub const ROWS_TO_MEASURE: u64 = 500;
 
 pub enum Stored {
     Keys {
@@ -94,8 +92,8 @@ impl Loader<'_> {
         let largest = target.slices.iter().filter_map(|(slice, _)| slice.base.as_ref()).max_by_key(|base| base.size);
         if let Some(base) = largest {
             let rows = ParquetFile::open(spec.storage.open(&base.path)?)?.rows() as u64;
-            if rows >= ROWS_TO_MEASURE {
-                (self.send)((self.worker, Stored::BytesPerRow(base.size as f64 / rows as f64)));
+            if let Some(bytes) = spec.file_size.bytes_per_row(base.size, rows) {
+                (self.send)((self.worker, Stored::BytesPerRow(bytes)));
             }
         }
         if spec.keeps_tombstones() { self.load_tombstones() } else { Ok(()) }

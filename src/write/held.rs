@@ -6,7 +6,6 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Target;
-use super::bootstrap::ROWS_TO_MEASURE;
 use super::messages::{Notice, Sweep, TableId};
 use crate::dataflow::Frontier;
 use crate::error::Result;
@@ -75,7 +74,7 @@ impl Held {
         let spec = &self.target.spec;
         let has_moved =
             self.ledger.progress.positions.insert(self.source.clone(), position.clone()).as_ref() != Some(&position);
-        let notices = row_size(id, stats.iter()).into_iter().collect();
+        let notices = row_size(id, &self.target, stats.iter()).into_iter().collect();
         match writer {
             Some(writer) => {
                 let (instant, counts) = (writer.instant, Counts::of(&stats));
@@ -99,7 +98,7 @@ impl Held {
         let compacted = results
             .iter()
             .filter_map(|(_, result)| if let Ok(Done::Compacted(stat)) = result { Some(&**stat) } else { None });
-        let mut outcome = Outcome { notices: row_size(id, compacted).into_iter().collect(), ..Outcome::default() };
+        let mut outcome = Outcome { notices: row_size(id, &self.target, compacted).into_iter().collect(), ..Outcome::default() };
         for (service, result) in results {
             if let Err(error) = self.ledger.finish(service, result) {
                 outcome.service_error.get_or_insert(error.to_string());
@@ -150,8 +149,7 @@ impl Held {
 }
 
 /// What a row takes on disk, by the largest of these base files.
-fn row_size<'a>(id: TableId, stats: impl Iterator<Item = &'a WriteStat>) -> Option<Notice> {
+fn row_size<'a>(id: TableId, target: &Target, stats: impl Iterator<Item = &'a WriteStat>) -> Option<Notice> {
     let largest = stats.filter(|stat| stat.log_version.is_none()).max_by_key(|stat| stat.size())?;
-    let rows = largest.num_writes.filter(|rows| *rows as u64 >= ROWS_TO_MEASURE)?;
-    Some(Notice::BytesPerRow(id, largest.size() as f64 / rows as f64))
+    Some(Notice::BytesPerRow(id, target.spec.file_size.bytes_per_row(largest.size(), largest.num_writes? as u64)?))
 }

@@ -151,7 +151,7 @@ impl Placement {
     pub fn place(&mut self, partition: u32, record_key: &str) -> u32 {
         let spec = &self.target.spec;
         if let Some(buckets) = spec.layout.buckets {
-            return self.bucket(partition, bucket_of(record_key, buckets), buckets);
+            return self.bucket(partition, bucket_of(record_key, &spec.layout.key, buckets), buckets);
         }
         let state = &self.partitions[partition as usize];
         let is_under = |group: &u32, bytes: u64| {

@@ -42,6 +42,13 @@ pub struct FileSize {
     pub small: u64,
 }
 
+impl FileSize {
+    /// What a row takes on disk, by a base file. `None` if the file is so small that its footer would distort that.
+    pub fn bytes_per_row(self, bytes: u64, rows: u64) -> Option<f64> {
+        (rows >= 500 || (rows > 0 && bytes >= self.max / 8)).then(|| bytes as f64 / rows as f64)
+    }
+}
+
 #[derive(Clone)]
 pub struct TableSpec {
     pub name: String,

@@ -1,0 +1,96 @@
+//! The rules of a table, one event at a time, and random events to try them on.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Row {
+    pub p: String,
+    pub ts: i64,
+    pub v: String,
+}
+
+pub type Rows = BTreeMap<i64, Row>;
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Write(i64, Row),
+    /// With `None` or 0 it has no ordering value. It never names the partition.
+    Delete(i64, Option<i64>),
+    /// The old key with its ordering value, and the new row.
+    ChangeKey((i64, i64), i64, Row),
+}
+
+pub fn write(id: i64, p: &str, ts: i64) -> Event {
+    Event::Write(id, Row { p: p.into(), ts, v: format!("at {ts}") })
+}
+
+impl Event {
+    pub fn to_json(&self) -> Value {
+        let image = |id, row: &Row| json!({"id": id, "p": row.p, "ts": row.ts, "v": row.v});
+        match self {
+            Self::Write(id, row) => json!({"before": null, "after": image(id, row), "op": "u"}),
+            Self::Delete(id, ts) => json!({"before": {"id": id, "p": null, "ts": ts}, "after": null, "op": "d"}),
+            Self::ChangeKey((old, ts), id, row) => {
+                json!({"before": {"id": old, "ts": ts}, "after": image(id, row), "op": "u"})
+            }
+        }
+    }
+}
+
+/// Late events, ties, moves, changes of key and every kind of delete, over `keys` keys.
+pub fn random_events(seed: u64, count: usize, keys: i64) -> Vec<Event> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let event = |number: usize| {
+        let (id, ts) = (random.i64(0..keys), (number as i64 / 8 - random.i64(0..6)).max(1));
+        let p = ["a", "b", "c/?"][if random.u8(0..5) == 0 { random.usize(0..3) } else { id as usize % 3 }].to_owned();
+        // A few rows are larger than a whole buffer under the smallest budget.
+        let row = Row {
+            p,
+            ts,
+            v: format!("{number:width$}", width = if random.u8(0..100) == 0 { 20_000 } else { random.usize(0..40) }),
+        };
+        match random.u8(0..20) {
+            0..3 => Event::Delete(id, Some(ts)),
+            3 => Event::Delete(id, random.bool().then_some(0)),
+            4 => Event::ChangeKey((random.i64(0..keys), ts), id, row),
+            _ => Event::Write(id, row),
+        }
+    };
+    (0..count).map(event).collect()
+}
+
+pub struct Model {
+    /// Each key's ordering value, and its row unless it is deleted.
+    keys: BTreeMap<i64, (i64, Option<Row>)>,
+    is_ordered: bool,
+}
+
+impl Model {
+    pub fn after(events: &[Event], is_ordered: bool) -> Rows {
+        let mut model = Self { keys: BTreeMap::new(), is_ordered };
+        for event in events.iter().cloned() {
+            match event {
+                Event::Write(id, row) => model.put(id, row.ts, Some(row)),
+                Event::Delete(id, None | Some(0)) => {
+                    model.keys.get_mut(&id).into_iter().for_each(|(_, row)| *row = None)
+                }
+                Event::Delete(id, Some(ts)) => model.put(id, ts, None),
+                Event::ChangeKey((old, ts), id, row) => {
+                    if old != id {
+                        model.put(old, ts, None);
+                    }
+                    model.put(id, row.ts, Some(row));
+                }
+            }
+        }
+        model.keys.into_iter().filter_map(|(id, (_, row))| Some((id, row?))).collect()
+    }
+
+    fn put(&mut self, id: i64, ts: i64, row: Option<Row>) {
+        if !self.is_ordered || self.keys.get(&id).is_none_or(|(known, _)| ts >= *known) {
+            self.keys.insert(id, (ts, row));
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The shipped pipelines and settings.
+
+use std::path::{Path, PathBuf};
+
+use crate::sandbox::Sandbox;
+
+fn shipped(folder: &str) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(folder)).unwrap();
+    entries
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().is_some_and(|ending| ending == "yaml"))
+        .collect()
+}
+
+#[test]
+fn every_example_runs_and_every_config_is_valid() {
+    let sandbox = Sandbox::new();
+    let warehouse = format!("--set=warehouse={}", sandbox.path("lake").display());
+    let upstream = format!("--set=sources.orders.path={}", sandbox.path("lake/ods_orders").display());
+    let mut examples = shipped("pipelines");
+    // The one that follows another's table runs last.
+    examples.sort_by_key(|path| path.ends_with("downstream.yaml"));
+    for example in &examples {
+        let more = if example.ends_with("downstream.yaml") { &[upstream.as_str()][..] } else { &[] };
+        sandbox.ok(&[&["run", example.to_str().unwrap(), "--once", &warehouse], more].concat());
+    }
+    let sql = |query| sandbox.rows(&["sql", query, "--warehouse=lake"]);
+    assert_eq!(
+        sandbox.read("products"),
+        ["1,Kettle,kitchen,27.50,2026-01-05T09:00:00", "2,Desk lamp,lighting,18.00,2026-01-06T10:30:00"]
+    );
+    assert_eq!((sandbox.read("payments").len(), sandbox.read("export_rejects").len()), (3, 1));
+    assert_eq!(sql("SELECT count(*) FROM ods_customers"), ["2500"]);
+    assert_eq!(sql("SELECT id FROM large_orders"), sql("SELECT id FROM ods_orders WHERE amount >= 400"));
+    for config in shipped("configs") {
+        sandbox.ok(&["validate", examples[0].to_str().unwrap(), "--config", config.to_str().unwrap()]);
+    }
+}

@@ -1,0 +1,11 @@
+//! The `lakerace` binary, used as people use it. One test binary, because each costs a link.
+
+mod crashes;
+mod examples;
+mod files;
+mod formats;
+mod pipelines;
+mod reading;
+mod sandbox;
+mod upkeep;
+mod writing;
