@@ -23,17 +23,12 @@ pub fn run(pipeline: Pipeline, once: bool, workers: Option<usize>) -> Result<()>
     for TableOutcome { name, root, summary } in &outcomes {
         log::info!("  {name}: {} in {} commits, at {root}", summary.counts, summary.commits);
     }
-    let failed: Vec<_> = outcomes
-        .iter()
-        .filter(|outcome| outcome.summary.error.is_some())
-        .map(|outcome| outcome.name.as_str())
-        .collect();
-    match failed.is_empty() {
-        true => Ok(()),
-        false => Err(Error::Refused(format!(
-            "these tables stopped, with their earlier commits intact: {}",
-            failed.join(", ")
-        ))),
+    // Said again, because in a long run the first report is far above.
+    let failure =
+        |outcome: &TableOutcome| Some(format!("{} stopped: {}", outcome.name, outcome.summary.error.as_ref()?));
+    match outcomes.iter().filter_map(failure).collect::<Vec<_>>() {
+        failures if failures.is_empty() => Ok(()),
+        failures => Err(Error::Refused(format!("earlier commits are intact, but {}", failures.join("\nand ")))),
     }
 }
 

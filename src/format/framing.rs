@@ -21,6 +21,8 @@ impl Framing {
             (b'[' | b'{', None) => return None,
             (b'[', Some(b'{' | b']')) => Self::Objects,
             (b'{', _) if blank.contains(&b'\n') => Self::Objects,
+            // Lines that end in a carriage return alone.
+            (b'{', _) if !head.contains(&b'\n') && head.windows(2).any(|pair| pair == b"\r{") => Self::Objects,
             _ => Self::Lines,
         })
     }
@@ -53,8 +55,7 @@ impl Framing {
     /// How many line ends are in whole records.
     pub fn lines(self, text: &[u8]) -> u64 {
         let lone_returns = || memchr::memchr_iter(b'\r', text).filter(|at| text.get(at + 1) != Some(&b'\n')).count();
-        (memchr::memchr_iter(b'\n', text).count() + if matches!(self, Self::Csv(_)) { lone_returns() } else { 0 })
-            as u64
+        (memchr::memchr_iter(b'\n', text).count() + if self == Self::Lines { 0 } else { lone_returns() }) as u64
     }
 
     /// Whether the unterminated text at the end of a file is a whole record. Only JSON can show that by

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::arrow::{ArrowWriter, ProjectionMask, add_encoded_arrow_schema_to_metadata};
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{KeyValue, ParquetMetaData};
@@ -144,8 +144,12 @@ pub fn parquet_writer<W: Write + Send>(sink: W, schema: &TableSchema, sample: &R
             properties = properties.set_column_encoding(path(), Encoding::PLAIN);
         }
     }
+    let mut properties = properties.build();
+    if let Some(hint) = schema.time_hint() {
+        add_encoded_arrow_schema_to_metadata(&hint, &mut properties);
+    }
     let options = ArrowWriterOptions::new()
-        .with_properties(properties.build())
+        .with_properties(properties)
         .with_skip_arrow_metadata(true)
         .with_parquet_schema(schema.parquet()?);
     Ok(ArrowWriter::try_new_with_options(sink, Arc::clone(schema.stored()), options)?)

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray, StringBuilder};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 
 use super::base_file::parquet_writer;
 use super::file_name::FileName;
-use super::log::{Deletes, delete_blocks, parquet_block};
+use super::log::{Deletes, avro_block, delete_blocks, parquet_block};
 use super::metadata::WriteStat;
 use super::properties::Properties;
 use super::schema::{COMMIT_SEQNO, COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, TableSchema};
@@ -149,7 +149,7 @@ impl DataWriter {
         deletes: &Deletes,
         max_bytes: u64,
     ) -> Result<Vec<WriteStat>> {
-        let mut blocks = self.blocks(group, rows, deletes, max_bytes)?.peekable();
+        let mut blocks = self.blocks(group, rows, deletes, max_bytes).peekable();
         let mut stats = Vec::new();
         while blocks.peek().is_some() {
             let version = first_version + stats.len() as u32;
@@ -184,7 +184,7 @@ impl DataWriter {
     ) -> Result<Option<DataFile>> {
         let path = self.scratch_path();
         let mut file = self.table.storage.create(&path)?;
-        for block in self.blocks(group, rows, deletes, MAX_BLOCK_BYTES)? {
+        for block in self.blocks(group, rows, deletes, MAX_BLOCK_BYTES) {
             file.append(&block?.0)?;
         }
         if file.size() == 0 {
@@ -204,15 +204,17 @@ impl DataWriter {
         rows: impl Iterator<Item = Result<RecordBatch>> + 'a,
         deletes: &Deletes,
         max_bytes: u64,
-    ) -> Result<impl Iterator<Item = Result<(Vec<u8>, usize)>> + 'a> {
+    ) -> impl Iterator<Item = Result<(Vec<u8>, usize)>> + 'a {
         let ordering =
             self.table.config.layout.ordering.first().and_then(|name| self.schema.columns().column_with_name(name));
-        let deletes =
-            delete_blocks(self.instant, &self.schema, &group.partition, deletes, ordering.map(|(_, f)| f.data_type()))?;
+        let ordering = ordering.map(|(_, field)| field.data_type());
+        let deletes = delete_blocks(self.instant, &self.schema, &group.partition, deletes, ordering);
+        // Hudi 1.2 on Spark picks wrong winners by an ordering value of variable length from a Parquet block.
+        let encode =
+            if matches!(ordering, Some(DataType::Utf8 | DataType::Binary)) { avro_block } else { parquet_block };
         let mut rows = rows.map(|batch| self.stored(group, &group.file_id, &batch?)).fuse();
-        let data =
-            move || parquet_block(self.instant, &self.schema, &mut rows, max_bytes.min(MAX_BLOCK_BYTES)).transpose();
-        Ok(std::iter::from_fn(data).chain((!deletes.is_empty()).then_some(Ok((deletes, 0)))))
+        let data = move || encode(self.instant, &self.schema, &mut rows, max_bytes.min(MAX_BLOCK_BYTES)).transpose();
+        std::iter::from_fn(data).chain((!deletes.is_empty()).then_some(Ok((deletes, 0))))
     }
 
     fn create(&self, group: &GroupId, name: &str, marker: &str) -> Result<NewFile> {

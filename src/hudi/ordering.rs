@@ -12,6 +12,9 @@ pub enum OrderingValue<'a> {
     Bytes(&'a [u8]),
 }
 
+/// Stands in where a value is needed for a row that another engine stored without one.
+pub const NULL_INT: OrderingValue = OrderingValue::Int(i64::MIN);
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OwnedOrdering {
     Int(i64),
@@ -82,7 +85,7 @@ impl OrderingColumn {
     /// A value of this column's form that no other is below.
     pub fn least(&self) -> OrderingValue<'static> {
         match self {
-            Self::Int(_) => OrderingValue::Int(i64::MIN),
+            Self::Int(_) => NULL_INT,
             Self::Bytes(_) => OrderingValue::Bytes(&[]),
         }
     }
@@ -119,6 +122,11 @@ fn is_bytes(data_type: &DataType) -> bool {
 pub fn float_order(value: f64) -> i64 {
     let bits = if value.is_nan() { f64::NAN.abs() } else { value }.to_bits() as i64;
     if bits < 0 { bits ^ i64::MAX } else { bits }
+}
+
+/// The inverse of [`float_order`].
+pub fn float_at(order: i64) -> f64 {
+    f64::from_bits(if order < 0 { order ^ i64::MAX } else { order } as u64)
 }
 
 pub const fn decimal_order(unscaled: i128) -> [u8; 16] {

@@ -16,7 +16,9 @@ use crate::error::{Error, Result};
 impl Committer {
     /// Saves the last commit that was requested up to `at`, and returns its time.
     pub fn savepoint(&mut self, at: InstantTime) -> Result<InstantTime> {
-        let Some(time) = self.table.timeline.commits().rfind(|commit| commit.requested <= at).map(|commit| commit.requested) else {
+        let Some(time) =
+            self.table.timeline.commits().rfind(|commit| commit.requested <= at).map(|commit| commit.requested)
+        else {
             return Err(self
                 .table
                 .refusal("has no commit up to that time in its active timeline; `lakerace timeline` lists them"));

@@ -102,7 +102,9 @@ impl Table {
     /// Fails unless every file of the snapshot at `as_of` is still there.
     pub fn check_retained(&self, as_of: InstantTime) -> Result<()> {
         // Past a compaction, other files than the saved ones would be read.
-        let is_saved = |at| at <= as_of && self.timeline.commits().all(|commit| commit.requested <= at || commit.requested > as_of);
+        let is_saved = |at| {
+            at <= as_of && self.timeline.commits().all(|commit| commit.requested <= at || commit.requested > as_of)
+        };
         if self.timeline.commits().all(|commit| commit.requested <= as_of)
             || self.timeline.savepoints().any(|savepoint| is_saved(savepoint.requested))
         {

@@ -159,8 +159,9 @@ impl<'de> Deserializer<'de> for &Node {
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, known: &[&str], visitor: V) -> Result<V::Value, Problem> {
         match &self.value {
             Value::Text(text) => {
- let spelled = known.iter().copied().find(|name| name.eq_ignore_ascii_case(text));
- visitor.visit_enum(spelled.unwrap_or(text).into_deserializer()) }
+                let spelled = known.iter().copied().find(|name| name.eq_ignore_ascii_case(text));
+                visitor.visit_enum(spelled.unwrap_or(text).into_deserializer())
+            }
             Value::Map(entries) if entries.len() == 1 => {
                 visitor.visit_enum(de::value::MapAccessDeserializer::new(Entries(entries.iter(), None)))
             }

@@ -54,11 +54,13 @@ impl Node {
         let mut builder = Builder::default();
         for event in Parser::new_from_str(text) {
             let (event, span) = event.map_err(|error| {
-                let has_tab = text
-                    .lines()
-                    .nth(error.marker().line().saturating_sub(1))
-                    .is_some_and(|line| line.starts_with('\t'));
-                let hint = if has_tab { "; indent with spaces, not tabs" } else { "" };
+                let hint = match text.lines().nth(error.marker().line().saturating_sub(1)) {
+                    Some(line) if line.starts_with('\t') => "; indent with spaces, not tabs",
+                    _ if text.contains(":\u{a0}") => {
+                        "; the file has a no-break space after a colon, which YAML takes for text"
+                    }
+                    _ => "",
+                };
                 Error::Usage(format!(
                     "{}: this is not valid YAML: {}{hint}",
                     place(error.marker().line(), error.marker().col() + 1),
@@ -138,7 +140,7 @@ impl Node {
         let mut node = self;
         for key in path.split('.').take(MAX_DEPTH) {
             if !matches!(node.value, Value::Map(_)) {
-                *node = new(Value::Map(Vec::new()));
+                node.value = Value::Map(Vec::new());
             }
             let Value::Map(entries) = &mut node.value else { return Err(Error::internal("a map is no map")) };
             let index = entries.iter().position(|(known, _)| known.text() == key).unwrap_or(entries.len());

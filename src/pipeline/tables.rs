@@ -238,7 +238,7 @@ impl Entry<'_> {
             if deletes_carry_ordering { Deletes::can_carry(data_type) } else { !data_type.is_nested() }
         };
         let orders_by = if deletes_carry_ordering {
-            "with buckets, use int, bigint, string or timestamp(6)"
+            "with buckets, use int, bigint, double, string, date or timestamp(6)"
         } else {
             "use a number, a time or a string"
         };

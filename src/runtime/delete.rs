@@ -62,9 +62,8 @@ pub fn delete(ledger: &mut Ledger, condition: &str) -> Result<u64> {
 
 fn delete_from(writer: &DataWriter, slice: &FileSlice, gone: &RecordBatch) -> Result<WriteStat> {
     let (table, keys) = (&writer.table, gone[RECORD_KEY].as_string::<i32>());
-    if let Some(ordering) =
-        OrderingColumn::of(gone, &table.config.layout.ordering)?.pop().filter(|_| table.config.layout.buckets.is_none())
-    {
+    let ordering = OrderingColumn::of(gone, &table.config.layout.ordering)?;
+    if let Some(ordering) = ordering.first().filter(|_| table.config.layout.buckets.is_none()) {
         let tombstone = |(row, key)| Some(Tombstone { key, ordering: ordering.get(row)?.into() });
         tombstones::write(
             &table.storage,
@@ -72,7 +71,7 @@ fn delete_from(writer: &DataWriter, slice: &FileSlice, gone: &RecordBatch) -> Re
             KeyHash::of_all(keys).into_iter().enumerate().filter_map(tombstone).collect(),
         )?;
     }
-    let deletes = Deletes::unordered(keys.clone());
+    let deletes = Deletes { keys: keys.clone(), ordering };
     let mut stat = if table.config.is_merge_on_read() {
         writer.write_logs(&slice.group, 1, std::iter::empty(), &deletes, u64::MAX)?.pop().unwrap_or_default()
     } else {

@@ -11,7 +11,7 @@ use arrow::array::AsArray;
 use super::bootstrap::Stored;
 use super::index::{KeyIndex, KeyState};
 use super::keyed::Fate;
-use super::messages::{Assigned, Change, Notice, Piece, Report, Share, TableId};
+use super::messages::{Assigned, Change, GroupRows, Notice, Piece, Report, Share, TableId};
 use super::placement::Placement;
 use super::{Target, Targets};
 use crate::dataflow::{Budget, Checkpoint, Context, Flow, Operator, Reservation, Use, earliest};
@@ -107,14 +107,20 @@ struct Assigner {
 
 #[derive(Default)]
 struct Routes {
-    rows: foldhash::HashMap<u32, Vec<(u32, Change)>>,
+    rows: foldhash::HashMap<u32, GroupRows>,
     tombstones: Vec<Tombstone>,
 }
 
 impl Routes {
     #[inline]
     fn add(&mut self, group: u32, row: u32, change: Change) {
-        self.rows.entry(group).or_default().push((row, change));
+        self.rows.entry(group).or_default().rows.push((row, change));
+    }
+
+    fn remove(&mut self, group: u32, row: u32, stored: OrderingValue) {
+        let group = self.rows.entry(group).or_default();
+        group.rows.push((row, Change::Delete));
+        group.removed.push(stored.into());
     }
 }
 
@@ -233,20 +239,18 @@ impl Assigner {
 
     #[inline]
     fn upsert(&mut self, routes: &mut Routes, row: u32, key: KeyHash, ordering: OrderingValue, partition: u32) {
-        let stored_in = match self.index.get(key) {
+        let stays_in = match self.index.get(key) {
             Some((_, known)) if ordering < known => return,
-            Some((KeyState::Stored(group), _)) => Some(group),
+            Some((KeyState::Stored(group), _)) if self.placement.partition_of(group) == partition => Some(group),
+            Some((KeyState::Stored(old), known)) => {
+                routes.remove(old, row, known);
+                self.placement.remove_row(old);
+                None
+            }
             _ => None,
         };
-        let group = match stored_in {
-            Some(group) if self.placement.partition_of(group) == partition => group,
-            _ => self.placement.place(partition, ""),
-        };
-        if let Some(old) = stored_in.filter(|old| *old != group) {
-            routes.add(old, row, Change::Delete);
-            self.placement.remove_row(old);
-        }
-        routes.add(group, row, if stored_in == Some(group) { Change::Update } else { Change::Insert });
+        let group = stays_in.unwrap_or_else(|| self.placement.place(partition, ""));
+        routes.add(group, row, if stays_in.is_some() { Change::Update } else { Change::Insert });
         self.index.put(key, KeyState::Stored(group), ordering);
     }
 
@@ -259,14 +263,14 @@ impl Assigner {
         ordering: Option<OrderingValue>,
         checkpoint: Checkpoint,
     ) {
-        let (state, ordering) = match (self.index.get(key), ordering) {
+        let known = self.index.get(key);
+        let ordering: OwnedOrdering = match (known, ordering) {
             (Some((_, known)), Some(ordering)) if ordering < known => return,
-            (known, Some(ordering)) => (known.map(|(state, _)| state), OwnedOrdering::from(ordering)),
-            (Some((state @ KeyState::Stored(_), known)), None) => (Some(state), known.into()),
+            (_, Some(ordering)) | (Some((KeyState::Stored(_), ordering)), None) => ordering.into(),
             (_, None) => return,
         };
-        if let Some(KeyState::Stored(group)) = state {
-            routes.add(group, row, Change::Delete);
+        if let Some((KeyState::Stored(group), stored)) = known {
+            routes.remove(group, row, stored);
             self.placement.remove_row(group);
         }
         if self.target.spec.keeps_tombstones() {

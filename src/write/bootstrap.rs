@@ -17,7 +17,6 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::tombstones;
 use crate::hudi::view::FileSlice;
 
-
 pub enum Stored {
     Keys {
         group: u32,

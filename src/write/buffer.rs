@@ -10,9 +10,10 @@ use foldhash::HashMap;
 
 use super::flush::{Flush, GroupFiles, Run};
 use super::keyed::KeyedBatch;
-use super::messages::{Assigned, Change};
+use super::messages::{Assigned, Change, GroupRows};
 use crate::error::Result;
 use crate::hudi::data_writer::DataWriter;
+use crate::hudi::ordering::OwnedOrdering;
 use crate::hudi::tombstones::Tombstone;
 use crate::hudi::view::GroupId;
 
@@ -22,8 +23,8 @@ const ARRAY_OVERHEAD: usize = 200;
 const KEYING_BYTES: usize = 40;
 
 struct GroupBuffer {
-    /// Rows of the staged batches, with what each does.
-    staged: (Vec<(usize, usize)>, Vec<Change>),
+    /// Rows of the staged batches, with what a [`Run`] says of them.
+    staged: (Vec<(usize, usize)>, Vec<Change>, Vec<OwnedOrdering>),
     runs: Vec<Run>,
     bytes: usize,
     /// `None` while a flush has it, which keeps a group's flushes in order.
@@ -47,16 +48,17 @@ impl Buffer {
     pub fn add(&mut self, assigned: Assigned) {
         self.tombstones.extend(assigned.tombstones);
         let row_bytes = assigned.batch.row_bytes() + KEYING_BYTES;
-        for (id, rows) in assigned.groups {
+        for (id, GroupRows { rows, removed }) in assigned.groups {
             let new = |id: &GroupId| GroupBuffer {
                 staged: Default::default(),
                 runs: Vec::new(),
                 bytes: 0,
                 files: Some(GroupFiles::new(id.clone())),
             };
-            let (places, changes) = &mut self.groups.entry(id).or_insert_with_key(new).staged;
+            let (places, changes, all_removed) = &mut self.groups.entry(id).or_insert_with_key(new).staged;
             places.extend(rows.iter().map(|(row, _)| (self.staged.len(), *row as usize)));
             changes.extend(rows.iter().map(|(_, change)| *change));
+            all_removed.extend(removed);
         }
         // All of the batch stays in memory, however few of its rows are ours.
         self.staged_bytes += row_bytes * assigned.batch.rows.num_rows();
@@ -81,12 +83,12 @@ impl Buffer {
         }
         let batches: Vec<_> = self.staged.iter().map(|batch| &batch.rows).collect();
         for group in self.groups.values_mut().filter(|group| !group.staged.0.is_empty()) {
-            let (places, changes) = std::mem::take(&mut group.staged);
+            let (places, changes, removed) = std::mem::take(&mut group.staged);
             let rows = interleave_record_batch(&batches, &places)?;
             let bytes = rows.get_array_memory_size() + changes.len() + rows.num_columns() * ARRAY_OVERHEAD;
             group.bytes += bytes;
             self.gathered_bytes += bytes;
-            group.runs.push(Run { rows, changes });
+            group.runs.push(Run { rows, changes, removed });
         }
         self.staged.clear();
         self.staged_bytes = 0;

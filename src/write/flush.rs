@@ -18,7 +18,7 @@ use crate::hudi::fold::Fold;
 use crate::hudi::log::{Block, Deletes};
 use crate::hudi::merge::SliceReader;
 use crate::hudi::metadata::WriteStat;
-use crate::hudi::ordering::OrderingColumn;
+use crate::hudi::ordering::{NULL_INT, OrderingColumn, OwnedOrdering};
 use crate::hudi::time::InstantTime;
 use crate::hudi::tombstones::{self, Tombstone};
 use crate::hudi::view::{DataFile, FileSlice, GroupId};
@@ -27,6 +27,8 @@ use crate::hudi::view::{DataFile, FileSlice, GroupId};
 pub struct Run {
     pub rows: RecordBatch,
     pub changes: Vec<Change>,
+    /// With the record index: for each delete, the ordering value of the row it removes.
+    pub removed: Vec<OwnedOrdering>,
 }
 
 pub enum Flush {
@@ -83,7 +85,7 @@ impl Net {
             fold.wins
         };
 
-        let (mut rows, mut deleted, mut counts) = (Vec::new(), Vec::new(), Counts::default());
+        let (mut rows, mut deleted, mut removed, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Counts::default());
         for ((run, wins), is_new) in runs.into_iter().zip(wins).zip(is_new) {
             let mask = |wanted: fn(Change, bool) -> bool| -> BooleanArray {
                 (0..wins.len()).map(|row| wins[row] && wanted(run.changes[row], is_new[row])).collect::<Vec<_>>().into()
@@ -100,14 +102,22 @@ impl Net {
             });
             if gone.true_count() > 0 {
                 deleted.push(filter_record_batch(&run.rows, &gone)?);
+                let deletes = (0..wins.len()).filter(|row| run.changes[*row] == Change::Delete);
+                removed.extend(deletes.zip(run.removed).filter(|(row, _)| gone.value(*row)).map(|(_, value)| value));
             }
             if written.true_count() > 0 {
                 rows.push((run.rows, written));
             }
         }
         let deleted = concat_batches(&target.keyed_columns, &deleted)?;
-        let deletes =
-            Deletes { keys: deleted.column(0).as_string().clone(), ordering: OrderingColumn::of(&deleted, ordering)? };
+        let ordering = match target.spec.keeps_tombstones() {
+            // Each ties with the row it removes. Hudi 1.0 fails on a row that follows a delete without a value.
+            true => vec![OrderingColumn::from_values(
+                removed.iter().map(|value| Some(value.value()).filter(|value| *value != NULL_INT)),
+            )],
+            false => OrderingColumn::of(&deleted, ordering)?,
+        };
+        let deletes = Deletes { keys: deleted.column(0).as_string().clone(), ordering };
         Ok(Self { rows, deletes, counts })
     }
 }

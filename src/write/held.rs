@@ -98,7 +98,8 @@ impl Held {
         let compacted = results
             .iter()
             .filter_map(|(_, result)| if let Ok(Done::Compacted(stat)) = result { Some(&**stat) } else { None });
-        let mut outcome = Outcome { notices: row_size(id, &self.target, compacted).into_iter().collect(), ..Outcome::default() };
+        let mut outcome =
+            Outcome { notices: row_size(id, &self.target, compacted).into_iter().collect(), ..Outcome::default() };
         for (service, result) in results {
             if let Err(error) = self.ledger.finish(service, result) {
                 outcome.service_error.get_or_insert(error.to_string());

@@ -8,6 +8,7 @@ use super::KeyedBatch;
 use crate::dataflow::{Checkpoint, Reservation};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
+use crate::hudi::ordering::OwnedOrdering;
 use crate::hudi::progress::Position;
 use crate::hudi::tombstones::Tombstone;
 use crate::hudi::view::GroupId;
@@ -38,11 +39,18 @@ pub enum Change {
     Delete,
 }
 
+#[derive(Default)]
+pub struct GroupRows {
+    pub rows: Vec<(u32, Change)>,
+    /// With the record index: for each delete, the ordering value of the row it removes.
+    pub removed: Vec<OwnedOrdering>,
+}
+
 /// Rows of one batch, for the file groups of one stream writer.
 pub struct Assigned {
     pub table: TableId,
     pub batch: Arc<KeyedBatch>,
-    pub groups: Vec<(GroupId, Vec<(u32, Change)>)>,
+    pub groups: Vec<(GroupId, GroupRows)>,
     pub tombstones: Vec<Tombstone>,
     pub _held: Arc<Reservation>,
 }

@@ -114,6 +114,11 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
     };
     ledger.progress.retention = spec.retention;
     if adoption.is_some() || schema.avro() != ledger.schema.avro() {
+        let old_columns = ledger.schema.columns().fields();
+        if old_columns.iter().zip(schema.columns().fields()).any(|(old, new)| old.data_type() != new.data_type()) {
+            // hudi-rs widens the columns of base files, but not those of logs.
+            ledger.compact_all()?;
+        }
         // Readers must know the new schema before any file has it, be that a compaction's.
         ledger.schema = schema.clone();
         let writer = ledger.begin_write()?;

@@ -60,6 +60,7 @@ pub struct TableCoordinator {
     summary: Arc<Mutex<Summary>>,
     stop: Flag,
     running: Option<Step>,
+    last_step: Option<Step>,
     checkpoints: BTreeMap<Checkpoint, OpenCheckpoint>,
     /// The first checkpoint that will not be committed.
     failed_at: Option<Checkpoint>,
@@ -82,6 +83,7 @@ impl TableCoordinator {
             held: Arc::new(Mutex::new(held)),
             stop,
             running: None,
+            last_step: None,
             checkpoints: BTreeMap::new(),
             failed_at: None,
             results: Vec::new(),
@@ -193,7 +195,7 @@ impl TableCoordinator {
             return None;
         }
         let (step, work) = self.choose(frontier)?;
-        self.running = Some(step);
+        (self.running, self.last_step) = (Some(step), Some(step));
         let held = self.held.clone();
         Some(move || work(&mut held.lock()))
     }
@@ -233,7 +235,16 @@ impl TableCoordinator {
         // Services start after the index bootstrap, whose files they could otherwise take away.
         let is_between_writes = has_passed(0) && self.checkpoints.values().all(|open| open.writer.is_none());
         let plans = self.should_plan && Instant::now() >= self.plan_after;
-        if is_between_writes && self.runs_services() && (plans || self.should_look) {
+        let to_open = self.checkpoints.first_key_value().filter(|(checkpoint, oldest)| {
+            oldest.is_wanted
+                && oldest.writer.is_none()
+                && frontier == Some(**checkpoint)
+                && self.failed_at != Some(**checkpoint)
+        });
+        let to_open = to_open.map(|(checkpoint, _)| *checkpoint);
+        // Services get one turn between two writes, so that a failing one never holds up a commit.
+        let has_turn = to_open.is_none() || !matches!(self.last_step, Some(Step::Plan | Step::Look));
+        if is_between_writes && has_turn && self.runs_services() && (plans || self.should_look) {
             (self.should_plan, self.should_look) = (self.should_plan && !plans, false);
             if plans {
                 let interval = self.target.spec.compaction.interval.unwrap_or(Duration::MAX);
@@ -245,14 +256,9 @@ impl TableCoordinator {
                 Box::new(move |held| held.between_writes(id, plans, settled)),
             ));
         }
-        let (&checkpoint, oldest) = self.checkpoints.first_key_value()?;
-        let may_open = oldest.is_wanted
-            && oldest.writer.is_none()
-            && frontier == Some(checkpoint)
-            && self.failed_at != Some(checkpoint);
         let open = |held: &mut Held| {
             Ok(Outcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..Outcome::default() })
         };
-        may_open.then(|| (Step::Open(checkpoint), Box::new(open) as Work))
+        Some((Step::Open(to_open?), Box::new(open)))
     }
 }

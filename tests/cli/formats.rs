@@ -36,6 +36,7 @@ fn encodings_line_ends_and_compression_change_nothing() {
         for content in [
             format!("\u{feff}{clean}"),
             clean.replace('\n', "\r\n"),
+            clean.replace('\n', "\r"),
             format!("\n{}", clean.replace('\n', "\n  \n\n")),
             clean.trim().into(),
         ] {

@@ -113,13 +113,15 @@ def test_we_read_partial_updates_clustering_and_a_pending_plan(tmp_path, spark):
     spark.sql(
         f"INSERT INTO {name} VALUES ('a', 1, 'one', array(1), 'x'), ('b', 5, 'two', array(2, 3), 'x')",
         f"CALL run_clustering(table => '{name}')",
-        f"""MERGE INTO {name} t USING (SELECT * FROM VALUES ('a', 2, 'new'), ('b', 2, 'stale') AS s(id, ts, v)) s
+        f"""MERGE INTO {name} t USING (SELECT * FROM VALUES ('a', 2L, 'new', 'x'), ('b', 2L, 'stale', 'x') AS s(id, ts, v, p)) s
             ON t.id = s.id WHEN MATCHED THEN UPDATE SET t.v = s.v, t.ts = s.ts""",
         "SET hoodie.compact.inline.max.delta.commits = 1",
         f"CALL run_compaction(op => 'schedule', table => '{name}')",
         "RESET hoodie.compact.inline.max.delta.commits",
     )
     expected = [{"id": "a", "ts": 2, "v": "new", "w": [1], "p": "x"}, {"id": "b", "ts": 5, "v": "two", "w": [2, 3], "p": "x"}]
+    is_partial = b"\0\0\0\7\0\0\0\4true"
+    assert any(is_partial in log.read_bytes() for log in path.glob("*/.*.log.*"))
     assert read(path) == spark.read(path) == ordered(expected)
     assert [(row["id"], row["_op"]) for row in read(path, "--since", timeline(path)[0]["completed"])] == [("a", "upsert")]
 

@@ -1,5 +1,6 @@
 """Every column type, key shape and partition value reads the same in Hudi's readers."""
 
+import random
 from datetime import date, datetime, time
 from decimal import Decimal
 
@@ -40,15 +41,21 @@ def typed_rows(side, shift):
     def value(pairs, index):
         return pairs[index][side] if index < 2 else None
 
-    return [{"id": i} | {name: value(pairs, (i + shift) % 3) for name, (_, pairs) in COLUMNS.items()} for i in range(3)]
+    return [{"id": i, "o": "tie"} | {name: value(pairs, (i + shift) % 3) for name, (_, pairs) in COLUMNS.items()} for i in range(3)]
 
 
-@pytest.mark.parametrize("table_type", TYPES)
-def test_every_type_in_base_files_logs_and_compacted_files(tmp_path, table_type, all_read):
-    pipeline = Pipeline(tmp_path, {"id": "int"} | {name: kind for name, (kind, _) in COLUMNS.items()}, type=table_type)
+# A string ordering column makes the logs Avro instead of Parquet.
+@pytest.mark.parametrize(("table_type", "ordering"), [(TYPES[0], None), (TYPES[0], "o"), (TYPES[1], None)])
+def test_every_type_in_base_files_logs_and_compacted_files(tmp_path, table_type, ordering, all_read, spark, hudi_rs):
+    schema = {"id": "int", "o": "string"} | {name: kind for name, (kind, _) in COLUMNS.items()}
+    pipeline = Pipeline(tmp_path, schema, type=table_type, ordering=ordering)
     for shift in (0, 1):
         pipeline.run(*typed_rows(0, shift))
-        all_read(pipeline.table, ordered(typed_rows(1, shift)))
+        if ordering and shift:
+            # Hudi 1.0 takes the milliseconds of an Avro block for microseconds.
+            assert read(pipeline.table) == spark.read(pipeline.table) == hudi_rs.read(pipeline.table) == ordered(typed_rows(1, 1))
+        else:
+            all_read(pipeline.table, ordered(typed_rows(1, shift)))
     lakerace("compact", pipeline.table)
     all_read(pipeline.table, ordered(typed_rows(1, 1)))
 
@@ -87,10 +94,14 @@ ORDERINGS = {
 }
 
 
+# A delete cannot carry these, and Hudi 1.0 cannot merge a row that follows such a delete.
+UNCARRIED = ["timestamp(3)", "decimal(20,2)"]
+
+
 @pytest.mark.parametrize(
-    ("kind", "index"), [(kind, "record") for kind in ORDERINGS] + [(kind, {"buckets": 2}) for kind in list(ORDERINGS)[:4]], ids=str
+    ("kind", "index"), [(kind, "record") for kind in ORDERINGS] + [(kind, {"buckets": 2}) for kind in list(ORDERINGS) if kind not in UNCARRIED], ids=str
 )
-def test_ordering_and_deletes(tmp_path, kind, index, spark, first_spark, hudi_rs):
+def test_ordering_and_deletes(tmp_path, kind, index, all_read, spark, hudi_rs):
     low, middle, high = ORDERINGS[kind]
     pipeline = Pipeline(tmp_path, {"id": "int", "o": kind, "v": "string"}, ordering="o", index=index)
     pipeline.run(*({"id": i, "o": middle, "v": "first"} for i in range(8)))
@@ -99,15 +110,29 @@ def test_ordering_and_deletes(tmp_path, kind, index, spark, first_spark, hudi_rs
         *({"id": 3 + i, "o": value, "gone": True} for i, value in enumerate([low, middle, high, None, middle])),
     )
     pipeline.run({"id": 7, "o": high, "v": "back"})
-    for rows in [read(pipeline.table)] + [reader.read(pipeline.table) for reader in (hudi_rs, spark, first_spark)]:
-        assert {row["id"]: row["v"] for row in rows} == {0: "first", 1: "second", 2: "second", 3: "first", 7: "back"}
+    rows = read(pipeline.table)
+    assert {row["id"]: row["v"] for row in rows} == {0: "first", 1: "second", 2: "second", 3: "first", 7: "back"}
+    if kind in UNCARRIED:
+        assert spark.read(pipeline.table) == hudi_rs.read(pipeline.table) == rows
+        lakerace("compact", pipeline.table)
+    all_read(pipeline.table, rows)
+
+
+def test_many_string_ordering_values(tmp_path, all_read):
+    pipeline, chance = Pipeline(tmp_path, {"id": "int", "o": "string"}, ordering="o"), random.Random(1)
+    latest = {}
+    for _ in range(3):
+        rows = [{"id": i, "o": str(chance.random())[2 : chance.randint(3, 12)]} for i in chance.sample(range(9000), 6000)]
+        pipeline.run(*rows)
+        latest |= {row["id"]: max(row["o"], latest.get(row["id"], "")) for row in rows}
+    all_read(pipeline.table, ordered({"id": i, "o": value} for i, value in latest.items()))
 
 
 @pytest.mark.parametrize("table_type", TYPES)
 def test_added_and_widened_columns(tmp_path, table_type, all_read):
     before = {"id": "int", "p": "int", "n": "int", "f": "float", "d": "decimal(5,2)", "s": "struct<a int>"}
     pipeline = Pipeline(tmp_path, before, type=table_type, partition_by=["p"])
-    old = {"n": 1, "f": 0.5, "d": "1.25", "s": {"a": 1}}
+    old = {"n": 1, "f": 0.1, "d": "1.25", "s": {"a": 1}}
     pipeline.run(*({"id": i, "p": i // 2} | old for i in range(4)))
     pipeline.run({"id": 2, "p": 1} | old)
     pipeline.schema = before | {"n": "bigint", "f": "double", "d": "decimal(20,2)", "s": "struct<a int, b string>", "more": "string"}

@@ -3,8 +3,7 @@
 use arrow::array::{Array, StringArray, StringBuilder};
 use arrow::datatypes::{DataType, TimeUnit};
 
-use crate::error::{Error, Result};
-use crate::hudi::ordering::{OrderingColumn, OrderingValue, OwnedOrdering, decimal_order, float_order};
+use crate::hudi::ordering::{OrderingColumn, OrderingValue, OwnedOrdering, decimal_order, float_at, float_order};
 
 /// The branches of the union that holds a delete's ordering value.
 mod branch {
@@ -33,18 +32,15 @@ pub struct Deletes {
 }
 
 impl Deletes {
-    pub fn unordered(keys: StringArray) -> Self {
-        Self { keys, ordering: Vec::new() }
-    }
-
     /// Whether a delete can carry ordering values of this type so that all of Hudi's readers compare them.
     pub fn can_carry(data_type: &DataType) -> bool {
         branch_for(data_type).is_some()
     }
 
     /// One datum for the deletes with an ordering value and one for those without: hudi-rs refuses a mix.
-    pub(super) fn encode(&self, partition: &str, ordering_type: Option<&DataType>) -> Result<Vec<Vec<u8>>> {
-        let value = |row| self.ordering.first().and_then(|column| column.get(row));
+    /// A value of a type that a delete cannot carry is left out.
+    pub(super) fn encode(&self, partition: &str, ordering_type: Option<&DataType>) -> Vec<Vec<u8>> {
+        let value = |row| ordering_type.and_then(branch_for).zip(self.ordering.first()?.get(row));
         let (ordered, unordered): (Vec<_>, Vec<_>) = (0..self.keys.len()).partition(|row| value(*row).is_some());
         let encode = |rows: Vec<usize>| {
             let mut datum = Vec::new();
@@ -54,19 +50,19 @@ impl Deletes {
                     put_long(&mut datum, 1);
                     put_bytes(&mut datum, text.as_bytes());
                 }
-                let (branch, value) = match (value(row), ordering_type.and_then(branch_for)) {
-                    (None, _) => (branch::INT, OrderingValue::Int(0)),
-                    (Some(value), Some(branch)) => (branch, value),
-                    (Some(_), None) => return Err(Error::internal("a delete cannot carry its ordering value")),
-                };
+                let (branch, value) = value(row).unwrap_or((branch::INT, OrderingValue::Int(0)));
                 put_long(&mut datum, branch);
                 match value {
+                    OrderingValue::Int(order) if branch == branch::DOUBLE => {
+                        datum.extend(float_at(order).to_le_bytes())
+                    }
+
                     OrderingValue::Int(number) => put_long(&mut datum, number),
                     OrderingValue::Bytes(bytes) => put_bytes(&mut datum, bytes),
                 }
             }
             put_long(&mut datum, 0);
-            Ok(datum)
+            datum
         };
         [ordered, unordered].into_iter().filter(|rows| !rows.is_empty()).map(encode).collect()
     }
@@ -104,10 +100,13 @@ impl Deletes {
     }
 }
 
+/// Only what Hudi 1.0, Hudi 1.2 and hudi-rs all compare correctly. They disagree on the unit of a `timestamp(3)`.
 fn branch_for(data_type: &DataType) -> Option<i64> {
     match data_type {
-        DataType::Int32 => Some(branch::INT),
+        DataType::Int32 | DataType::Date32 => Some(branch::INT),
+        DataType::Float64 => Some(branch::DOUBLE),
         DataType::Int64 | DataType::Timestamp(TimeUnit::Microsecond, _) => Some(branch::LONG),
+
         DataType::Utf8 => Some(branch::STRING),
         _ => None,
     }
@@ -202,7 +201,8 @@ mod tests {
 
     #[test]
     fn an_unordered_delete_has_the_bytes_that_hudi_writes() {
-        let datums = Deletes::unordered(StringArray::from(vec!["TXN-002"])).encode("2024/01/15/11", None).unwrap();
+        let datums =
+            Deletes { keys: StringArray::from(vec!["TXN-002"]), ordering: Vec::new() }.encode("2024/01/15/11", None);
         assert_eq!(datums, [b"\x02\x02\x0eTXN-002\x02\x1a2024/01/15/11\x04\x00\x00"]);
     }
 
@@ -210,7 +210,7 @@ mod tests {
     fn a_long_zero_is_an_ordering_value_and_an_int_zero_is_not() {
         let ordering = vec![OrderingColumn::Int(Int64Array::from(vec![Some(0), None, Some(-70_000)]))];
         let deletes = Deletes { keys: StringArray::from(vec!["a", "b", "c"]), ordering };
-        let datums = deletes.encode("", Some(&DataType::Int64)).unwrap();
+        let datums = deletes.encode("", Some(&DataType::Int64));
         let [ordered, unordered] = [0, 1].map(|i| Deletes::decode(&datums[i], &[DataType::Int64]).unwrap());
         assert_eq!([0, 1].map(|row| ordered.ordering[0].get(row)), [0, -70_000].map(|v| Some(OrderingValue::Int(v))));
         assert_eq!((unordered.keys.value(0), unordered.ordering[0].get(0)), ("b", None));

@@ -8,7 +8,7 @@ use arrow::array::RecordBatch;
 
 pub use self::delete::Deletes;
 pub use self::read::read_logs;
-pub use self::write::{delete_blocks, parquet_block};
+pub use self::write::{avro_block, delete_blocks, parquet_block};
 use super::base_file::ParquetFile;
 
 const MAGIC: &[u8; 6] = b"#HUDI#";

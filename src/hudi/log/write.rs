@@ -1,7 +1,13 @@
-//! Encodes log blocks. Rows go into Parquet blocks; `docs/performance.md` has the comparison with Avro.
+//! Encodes log blocks. `docs/performance.md` compares the two kinds of data block.
+
+use std::collections::HashMap;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Schema};
+use arrow::error::ArrowError;
+use arrow_avro::schema::SCHEMA_METADATA_KEY;
+use arrow_avro::writer::WriterBuilder;
+use arrow_avro::writer::format::AvroBinaryFormat;
 
 use super::{CONTENT_VERSION, Deletes, LOG_FORMAT_VERSION, MAGIC, block_type, header};
 use crate::error::Result;
@@ -30,18 +36,43 @@ pub fn parquet_block(
     Ok(Some((frame(block_type::PARQUET, instant, schema, &writer.into_inner()?), count)))
 }
 
+/// Like [`parquet_block`].
+pub fn avro_block(
+    instant: InstantTime,
+    schema: &TableSchema,
+    rows: &mut impl Iterator<Item = Result<RecordBatch>>,
+    max_bytes: u64,
+) -> Result<Option<(Vec<u8>, usize)>> {
+    let avro = HashMap::from([(SCHEMA_METADATA_KEY.to_owned(), schema.stored_avro().to_owned())]);
+    let builder = WriterBuilder::new(Schema::new_with_metadata(schema.stored().fields().clone(), avro));
+    let mut encoder = builder.build_encoder::<AvroBinaryFormat>().map_err(ArrowError::from)?;
+    let (mut content, mut count) = ([CONTENT_VERSION, 0].map(i32::to_be_bytes).concat(), 0);
+    while (content.len() as u64) < max_bytes.max(9)
+        && let Some(batch) = rows.next().transpose()?
+    {
+        encoder.encode(&batch).map_err(ArrowError::from)?;
+        for datum in encoder.flush().iter() {
+            content.extend((datum.len() as i32).to_be_bytes());
+            content.extend_from_slice(&datum);
+            count += 1;
+        }
+    }
+    content[4..8].copy_from_slice(&(count as i32).to_be_bytes());
+    Ok((count > 0).then(|| (frame(block_type::AVRO, instant, schema, &content), count)))
+}
+
 pub fn delete_blocks(
     instant: InstantTime,
     schema: &TableSchema,
     partition: &str,
     deletes: &Deletes,
     ordering_type: Option<&DataType>,
-) -> Result<Vec<u8>> {
+) -> Vec<u8> {
     let block = |datum: Vec<u8>| {
         let content = [&CONTENT_VERSION.to_be_bytes()[..], &(datum.len() as i32).to_be_bytes(), &datum].concat();
         frame(block_type::DELETE, instant, schema, &content)
     };
-    Ok(deletes.encode(partition, ordering_type)?.into_iter().flat_map(block).collect())
+    deletes.encode(partition, ordering_type).into_iter().flat_map(block).collect()
 }
 
 fn frame(block_type: i32, instant: InstantTime, schema: &TableSchema, content: &[u8]) -> Vec<u8> {

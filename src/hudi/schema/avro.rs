@@ -9,7 +9,7 @@ use super::{UTC, decimal_bytes, list_of, map_of, map_value};
 
 /// Marks a `timestamp-*` type whose values have no zone. Hudi's readers skip unknown attributes,
 /// whereas hudi-rs cannot read `local-timestamp-*`.
-const ZONELESS: &str = "lakerace.zoneless";
+pub const ZONELESS: &str = "lakerace.zoneless";
 /// Field metadata for another engine's `local-timestamp-*` column, which must stay one.
 pub const LOCAL_TIMESTAMP: &str = "avro.local-timestamp";
 

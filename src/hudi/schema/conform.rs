@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, RecordBatch, RecordBatchOptions, StructArray};
 use arrow::array::{make_array, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Fields, SchemaRef};
+use arrow::datatypes::{DataType, Fields, Float32Type, Float64Type, SchemaRef};
 use arrow::error::ArrowError;
 
 /// Picks columns by name. One that the batch lacks is null.
@@ -57,6 +57,11 @@ pub fn conform_array(array: &ArrayRef, target: &DataType) -> Result<ArrayRef, Ar
                 source.nulls().cloned(),
                 *sorted,
             )?)
+        }
+        // Hudi widens a float by its shortest digits, so 0.1 stays 0.1.
+        (DataType::Float32, DataType::Float64) => {
+            let widen = |value: f32| value.to_string().parse().unwrap_or(f64::from(value));
+            Arc::new(array.as_primitive::<Float32Type>().unary::<_, Float64Type>(widen))
         }
         // The stored number never shifts with the zone.
         (DataType::Timestamp(unit, zone), DataType::Timestamp(_, target_zone)) if zone != target_zone => {

@@ -91,6 +91,14 @@ impl TableSchema {
         physical::descriptor(&self.0.record_name, self.stored().fields())
     }
 
+    /// An Arrow schema for the footer, where there is a time column. Spark refuses Parquet's TIME annotation,
+    /// and hudi-rs cannot merge a plain integer as a time, but it takes the type from here.
+    pub fn time_hint(&self) -> Option<Schema> {
+        let avro = self.stored_avro();
+        let as_hudi_rs_sees_it = || avro::parse(&avro.replace(avro::ZONELESS, "unused")).ok();
+        avro.contains("\"time-m").then(as_hudi_rs_sees_it).flatten().map(|(_, fields)| Schema::new(fields))
+    }
+
     /// The named columns, meta columns too, in the order given.
     pub fn select<S: AsRef<str>>(&self, names: impl IntoIterator<Item = S>) -> Result<SchemaRef> {
         let indices = names.into_iter().map(|name| self.stored().index_of(name.as_ref()));

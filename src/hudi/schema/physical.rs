@@ -46,7 +46,7 @@ fn column(field: &Field) -> Result<TypePtr> {
                 .with_scale(scale)
         }
         DataType::Date32 => leaf(Physical::INT32, Some(LogicalType::Date)),
-        // Spark refuses a file with Parquet's TIME annotation, so only the Avro schema says "time".
+        // Without the TIME annotation: see `TableSchema::time_hint`.
         DataType::Time32(_) => leaf(Physical::INT32, None),
         DataType::Time64(_) => leaf(Physical::INT64, None),
         DataType::Timestamp(unit, _) => {
