@@ -120,7 +120,9 @@ def scan(folder: Path, runs: int) -> dict[str, object]:
         return figures | {"seconds": float(output.split()[1])}
 
     columns = lakerace("read", warehouse / "orders", "--meta", "--limit=0", "--format=csv")[0].strip().split(",")
-    results = in_turn(runs, {"lakerace": ours, "read": lambda: hudi_rs("read"), "stream": lambda: hudi_rs("read_stream")})
+    results = in_turn(
+        runs, {"lakerace": ours, "read": lambda: hudi_rs("read"), "stream": lambda: hudi_rs("read_stream")}
+    )
     fastest = min(results["read"], results["stream"], key=lambda figures: figures["seconds"])
     ratio = round(fastest["seconds"] / results["lakerace"]["seconds"], 2)
     return {"lakerace": results["lakerace"], "hudi-rs": fastest, "ratio": ratio}
@@ -136,10 +138,17 @@ def changes(folder: Path, runs: int) -> dict[str, object]:
         pipeline = {"warehouse": ".", "sources": {"rows": source}, "tables": {"t": table}}
         (home / "pipeline.yaml").write_text(json.dumps(pipeline))
         # The second commit changes rows all over the table, and deletes every tenth of them.
-        for name, step, value in [("1", 1, "md5(CAST(value AS text))"), ("2", rows // changed, f"nullif(CAST(value / {rows // changed} % 10 AS text), '0')")]:
+        for name, step, value in [
+            ("1", 1, "md5(CAST(value AS text))"),
+            ("2", rows // changed, f"nullif(CAST(value / {rows // changed} % 10 AS text), '0')"),
+        ]:
             query = f"SELECT value AS id, value / 1000 % 8 AS p, {value} AS v FROM range(0, {rows}, {step})"
             lakerace("sql", query, "--warehouse", home, "--output", home / f"rows/{name}.parquet")
-            since = lakerace("timeline", home / "t", "--format=csv")[0].splitlines()[-1].split(",")[1] if name == "2" else ""
+            since = (
+                lakerace("timeline", home / "t", "--format=csv")[0].splitlines()[-1].split(",")[1]
+                if name == "2"
+                else ""
+            )
             lakerace("run", home / "pipeline.yaml", "--once", "--set=checkpoint.interval=1h")
 
         def read() -> Figures:
@@ -165,7 +174,9 @@ def main() -> None:
     if unknown := set(arguments.names) - set(benchmarks):
         parser.error(f"there is no benchmark {', '.join(unknown)}")
     for name in arguments.names:
-        print(json.dumps({"benchmark": name} | benchmarks[name](arguments.folder.resolve(), arguments.runs)), flush=True)
+        print(
+            json.dumps({"benchmark": name} | benchmarks[name](arguments.folder.resolve(), arguments.runs)), flush=True
+        )
 
 
 if __name__ == "__main__":

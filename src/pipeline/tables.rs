@@ -25,8 +25,10 @@ const PATTERN: &str = "{table}";
 const MAX_FILE_BYTES: u64 = 120 << 20;
 const SMALL_FILE_BYTES: u64 = 100 << 20;
 const DELETE_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
-/// A bucket's number is the first eight digits of its file id.
+/// A bucket's number is the first eight digits of its file id, and adoption knows it by three leading zeros.
 const MAX_BUCKETS: u32 = 99_999;
+
+type TypeCheck = fn(&DataType) -> bool;
 
 pub fn check_name(name: &str, kind: &str) -> Result<(), String> {
     match !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-') {
@@ -114,7 +116,14 @@ impl Planner<'_> {
         let (name, node) = (format!("{source}_rejects"), self.root.at(&["sources", source, "on_error"]));
         let table = file::Table { operation: Operation::Insert, ..file::Table::default() };
         let storage = self.storage(&name, None, node)?;
-        Entry { node, table: &table }.spec(name, storage, ["position", "error", "raw"].map(text_field).into(), &[])
+        let spec = Entry { node, table: &table }.spec(
+            name,
+            storage,
+            ["position", "error", "raw"].map(text_field).into(),
+            &[],
+        )?;
+        // Without a key, its duplicates are the rows from one place in the source.
+        Ok(TableSpec { drop_duplicates: true, ..spec })
     }
 }
 
@@ -233,29 +242,24 @@ impl Entry<'_> {
     }
 
     fn check_layout(&self, layout: &Layout, key: &[String], columns: &Fields) -> Result<()> {
-        let deletes_carry_ordering = layout.buckets.is_some();
-        let can_order = |data_type: &DataType| {
-            if deletes_carry_ordering { Deletes::can_carry(data_type) } else { !data_type.is_nested() }
+        let (can_order, orders_by): (TypeCheck, _) = match layout.buckets {
+            Some(_) => (Deletes::can_carry, "with buckets, use int, bigint, double, string, date or timestamp(6)"),
+            None => (|data_type| !data_type.is_nested(), "use a number, a time or a string"),
         };
-        let orders_by = if deletes_carry_ordering {
-            "with buckets, use int, bigint, double, string, date or timestamp(6)"
-        } else {
-            "use a number, a time or a string"
-        };
-        let roles: [(&str, &[String], &dyn Fn(&DataType) -> bool, &str); 3] = [
+        let roles: [(_, &[String], TypeCheck, _); 3] = [
             (
                 "key",
                 key,
-                &KeyGenerator::can_be_key,
-                "Hudi's engines do not spell such keys alike, so derive a string with `columns`",
+                KeyGenerator::can_be_key,
+                "engines spell such keys differently; derive a string with `columns`",
             ),
             (
                 "partition_by",
                 &layout.partition_by,
-                &KeyGenerator::can_partition,
+                KeyGenerator::can_partition,
                 "derive a string, an integer or a date with `columns`",
             ),
-            ("ordering", &layout.ordering, &can_order, orders_by),
+            ("ordering", &layout.ordering, can_order, orders_by),
         ];
         for (role, names, is_suitable, advice) in roles {
             for (index, name) in names.iter().enumerate() {

@@ -87,7 +87,8 @@ impl Decoder {
             });
             batches.extend(wanted.contains(&table).then(|| (table, batch.map_err(|error| error.to_string()))));
         }
-        if wants_rejects && !rejects.is_empty() {
+        // Also if the rejects table is past this chunk: a table that catches up may refuse more. It drops repeats.
+        if has_rejects_table && !rejects.is_empty() {
             batches.push((rejects_table, Ok(self.reject_rows(rejects)?)));
         }
         Ok(batches)

@@ -147,7 +147,8 @@ impl Assigner {
 
     fn load(&mut self, stored: &Stored) -> Result<(), String> {
         match stored {
-            Stored::Keys { group, keys, ordering, rows } => {
+            Stored::Keys { group, columns, rows } => {
+                let (keys, ordering) = &**columns;
                 for &(row, key) in rows {
                     if let Some((KeyState::Stored(other), _)) =
                         self.index.get(key).filter(|_| self.target.spec.has_record_index())

@@ -18,10 +18,10 @@ use crate::hudi::tombstones;
 use crate::hudi::view::FileSlice;
 
 pub enum Stored {
+    /// `columns` are the record keys and ordering values that `rows` point into.
     Keys {
         group: u32,
-        keys: StringArray,
-        ordering: Option<OrderingColumn>,
+        columns: Arc<(StringArray, Option<OrderingColumn>)>,
         rows: Vec<(u32, KeyHash)>,
     },
     /// Keys that are deleted, or were seen lately.
@@ -121,12 +121,9 @@ impl Loader<'_> {
         let columns: Vec<_> = ordering.iter().map(String::as_str).chain([RECORD_KEY]).collect();
         self.scan(slice, &columns, |batch| {
             let (keys, ordering) = (batch[RECORD_KEY].as_string::<i32>(), OrderingColumn::of(&batch, ordering)?.pop());
+            let columns = Arc::new((keys.clone(), ordering));
             let rows = (0..keys.len()).map(|row| (row as u32, KeyHash::of(keys.value(row))));
-            self.scatter(
-                rows,
-                |(_, key)| *key,
-                |rows| Stored::Keys { group, keys: keys.clone(), ordering: ordering.clone(), rows },
-            );
+            self.scatter(rows, |(_, key)| *key, |rows| Stored::Keys { group, columns: columns.clone(), rows });
             Ok(())
         })
     }

@@ -16,7 +16,7 @@ use crate::hudi::base_file::BATCH_ROWS;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::fold::Fold;
 use crate::hudi::log::{Block, Deletes};
-use crate::hudi::merge::SliceReader;
+use crate::hudi::merge::{SliceReader, in_batches};
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::ordering::{NULL_INT, OrderingColumn, OwnedOrdering};
 use crate::hudi::time::InstantTime;
@@ -122,15 +122,18 @@ impl Net {
     }
 }
 
-/// The written rows, stamped, in batches large enough to encode well.
+/// The written rows, stamped, in batches large enough to encode well and small enough to end a file near its limit.
 fn stamped(writer: &DataWriter, rows: Vec<(RecordBatch, BooleanArray)>) -> impl Iterator<Item = Result<RecordBatch>> {
-    let mut rows = rows.into_iter();
+    let mut rows = rows.into_iter().flat_map(|(batch, written)| {
+        let masks = (0..written.len()).step_by(BATCH_ROWS);
+        in_batches(batch).zip(masks).map(move |(part, start)| (written.slice(start, part.num_rows()), part))
+    });
     let mut next = move || -> Result<Option<RecordBatch>> {
         let (mut batches, mut count) = (Vec::new(), 0);
         while count < BATCH_ROWS / 8
-            && let Some((batch, written)) = rows.next()
+            && let Some((written, batch)) = rows.next()
         {
-            batches.push(filter_record_batch(&batch, &written)?);
+            batches.extend(Some(filter_record_batch(&batch, &written)?).filter(|kept| kept.num_rows() > 0));
             count += written.true_count();
         }
         batches.first().map(|first| writer.stamp(&concat_batches(first.schema_ref(), &batches)?)).transpose()

@@ -56,7 +56,8 @@ type Work = Box<dyn FnOnce(&mut Held) -> Result<Outcome> + Send>;
 pub struct TableCoordinator {
     id: TableId,
     target: Arc<Target>,
-    held: Arc<Mutex<Held>>,
+    /// `None` once the table has stopped and its lock is given up.
+    held: Option<Arc<Mutex<Held>>>,
     summary: Arc<Mutex<Summary>>,
     stop: Flag,
     running: Option<Step>,
@@ -80,7 +81,7 @@ impl TableCoordinator {
             id,
             target: held.target.clone(),
             summary: held.summary.clone(),
-            held: Arc::new(Mutex::new(held)),
+            held: Some(Arc::new(Mutex::new(held))),
             stop,
             running: None,
             last_step: None,
@@ -181,9 +182,11 @@ impl TableCoordinator {
 
     /// Once the source has ended.
     pub fn is_finished(&self) -> bool {
-        let is_quiet =
-            self.running.is_none() && self.checkpoints.is_empty() && self.jobs_out == 0 && self.results.is_empty();
-        is_quiet && !(self.should_plan && self.runs_services())
+        self.is_quiet() && !(self.should_plan && self.runs_services())
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.running.is_none() && self.checkpoints.is_empty() && self.jobs_out == 0 && self.results.is_empty()
     }
 
     fn runs_services(&self) -> bool {
@@ -194,9 +197,13 @@ impl TableCoordinator {
         if self.running.is_some() {
             return None;
         }
+        // The job may run on for its other tables, and commands must still be able to reach this one.
+        if self.failed_at.is_some() && self.is_quiet() {
+            self.held = None;
+        }
+        let held = self.held.clone()?;
         let (step, work) = self.choose(frontier)?;
         (self.running, self.last_step) = (Some(step), Some(step));
-        let held = self.held.clone();
         Some(move || work(&mut held.lock()))
     }
 

@@ -132,6 +132,15 @@ fn dead_letters_go_to_the_rejects_table_exactly_once() {
 }
 
 #[test]
+fn a_table_that_is_added_later_has_its_dead_letters_kept_too() {
+    let sandbox = Sandbox::with("format: json, on_error: dead_letter, schema: {id: int, v: int}", "key: [id]");
+    sandbox.load("{\"id\": 1}\noops");
+    sandbox.append("p.yaml", "  later: {from: s, key: [v]}\n");
+    sandbox.ok(RUN);
+    assert_eq!(sandbox.rows(&["read", "lake/s_rejects", "--columns=position"]), ["in/a:1", "in/a:2"]);
+}
+
+#[test]
 fn debezium_units_and_scales_come_from_the_schema_never_from_the_size() {
     let sandbox = Sandbox::with(
         "format: debezium-json, schema: {id: int, d: 'decimal(4,4)', at: timestamp(3), day: date}",

@@ -6,6 +6,7 @@ mod files;
 mod formats;
 mod pipelines;
 mod reading;
+mod released;
 mod sandbox;
 mod upkeep;
 mod writing;

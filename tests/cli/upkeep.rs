@@ -117,6 +117,18 @@ fn a_running_job_carries_requests_out_and_refuses_a_restore() {
 }
 
 #[test]
+fn a_table_that_has_stopped_is_let_go_while_its_job_runs_on() {
+    let sandbox = Sandbox::with(CSV, "key: [id], ordering: ts");
+    sandbox.append("p.yaml", "  other: {from: s, key: [id]}\n");
+    sandbox.load("a,1,x");
+    sandbox.append("in/a", "b,,x\n");
+    let job = sandbox.start("job", &["run", "p.yaml"]);
+    wait_until(|| sandbox.read("other").len() == 2);
+    sandbox.ok(&["delete", "lake/t", "--where=ts = 1"]);
+    assert_eq!((sandbox.read("t").len(), job.stop("TERM")), (0, Some(1)));
+}
+
+#[test]
 fn clean_keeps_what_the_pipeline_would() {
     let sandbox = Sandbox::with(CSV, "key: [id], type: copy_on_write, cleaning: {retain_commits: 2}");
     (0..6).for_each(|ts| sandbox.load(&format!("a,{ts},x")));

@@ -11,10 +11,18 @@ SCHEMA = {"id": "bigint", "p": "string", "ts": "bigint", "v": "int"}
 @pytest.fixture(params=TYPES)
 def history(request, tmp_path):
     """Six commits of updates, moves and deletes, with a compaction after the third."""
-    pipeline, chance = Pipeline(tmp_path, SCHEMA, type=request.param, ordering="ts", partition_by=["p"]), random.Random(1)
+    pipeline, chance = (
+        Pipeline(tmp_path, SCHEMA, type=request.param, ordering="ts", partition_by=["p"]),
+        random.Random(1),
+    )
     for commit in range(6):
         ids = chance.sample(range(30), 12)
-        pipeline.run(*({"id": i, "p": chance.choice("aab"), "ts": commit + 1, "v": i, "gone": chance.random() < 0.2} for i in ids))
+        pipeline.run(
+            *(
+                {"id": i, "p": chance.choice("aab"), "ts": commit + 1, "v": i, "gone": chance.random() < 0.2}
+                for i in ids
+            )
+        )
         if commit == 2:
             lakerace("compact", pipeline.table)
     return pipeline
@@ -40,7 +48,10 @@ def test_incremental(history, spark):
         changes = read(history.table, "--since", times[since], "--until", times[until])
         upserts = [{name: row[name] for name in row if name != "_op"} for row in changes if row["_op"] == "upsert"]
         # Spark's incremental query shows no deletes.
-        assert spark.read(history.table, mode="incremental", since=times[since], until=times[until]) == upserts, (since, until)
+        assert spark.read(history.table, mode="incremental", since=times[since], until=times[until]) == upserts, (
+            since,
+            until,
+        )
 
 
 def test_delete_purge_savepoint_and_restore(history, all_read):

@@ -16,21 +16,45 @@ COLUMNS = {
     "dual": ("double", [(0.1, 0.1), ("NaN", float("nan"))]),
     "tiny": ("decimal(4,4)", [("-0.9999", Decimal("-0.9999")), ("0.1032", Decimal("0.1032"))]),
     "money": ("decimal(12,2)", [("9999999999.99", Decimal("9999999999.99")), ("-0.01", Decimal("-0.01"))]),
-    "huge": ("decimal(38,10)", [("-" + "9" * 28, Decimal("-" + "9" * 28 + "." + "0" * 10)), (1, Decimal("1." + "0" * 10))]),
-    "text": ("string", [("é😀\n\"", "é😀\n\""), ("", "")]),
+    "huge": (
+        "decimal(38,10)",
+        [("-" + "9" * 28, Decimal("-" + "9" * 28 + "." + "0" * 10)), (1, Decimal("1." + "0" * 10))],
+    ),
+    "text": ("string", [('é😀\n"', 'é😀\n"'), ("", "")]),
     "blob": ("binary", [("AP8=", b"\x00\xff"), ("", b"")]),
     "day": ("date", [("1901-02-03", date(1901, 2, 3)), ("9999-12-31", date(9999, 12, 31))]),
     "clock": ("time", [("23:59:59.999999", time(23, 59, 59, 999999)), ("00:00", time())]),
-    "at3": ("timestamp(3)", [("1969-12-31 23:59:59.999", datetime(1969, 12, 31, 23, 59, 59, 999000)), (1000, datetime(1970, 1, 1, 0, 0, 1))]),
+    "at3": (
+        "timestamp(3)",
+        [
+            ("1969-12-31 23:59:59.999", datetime(1969, 12, 31, 23, 59, 59, 999000)),
+            (1000, datetime(1970, 1, 1, 0, 0, 1)),
+        ],
+    ),
     "at6": ("timestamp(6)", [("9999-12-31 23:59:59.999999", datetime.max), (1, datetime(1970, 1, 1, 0, 0, 0, 1))]),
-    "zoned3": ("timestamptz(3)", [("2026-01-01T02:00:00.5+02:00", datetime(2026, 1, 1, 0, 0, 0, 500000)), (0, datetime(1970, 1, 1))]),
-    "zoned6": ("timestamptz(6)", [("2026-01-01T00:00:00.000001Z", datetime(2026, 1, 1, 0, 0, 0, 1)), (0, datetime(1970, 1, 1))]),
+    "zoned3": (
+        "timestamptz(3)",
+        [("2026-01-01T02:00:00.5+02:00", datetime(2026, 1, 1, 0, 0, 0, 500000)), (0, datetime(1970, 1, 1))],
+    ),
+    "zoned6": (
+        "timestamptz(6)",
+        [("2026-01-01T00:00:00.000001Z", datetime(2026, 1, 1, 0, 0, 0, 1)), (0, datetime(1970, 1, 1))],
+    ),
     "numbers": ("array<int>", [([1, None, 3], [1, None, 3]), ([], [])]),
     "pairs": ("map<string,bigint>", [({"a": 1, "b": None}, [("a", 1), ("b", None)]), ({}, [])]),
-    "point": ("struct<x double, price decimal(5,1)>", [({"x": 1, "price": 2}, {"x": 1.0, "price": Decimal("2.0")}), ({}, {"x": None, "price": None})]),
+    "point": (
+        "struct<x double, price decimal(5,1)>",
+        [({"x": 1, "price": 2}, {"x": 1.0, "price": Decimal("2.0")}), ({}, {"x": None, "price": None})],
+    ),
     "nested": (
         "array<struct<tags array<string>, days map<string,date>>>",
-        [([{"tags": ["a"], "days": {"k": "2026-01-01"}}, None], [{"tags": ["a"], "days": [("k", date(2026, 1, 1))]}, None]), ([], [])],
+        [
+            (
+                [{"tags": ["a"], "days": {"k": "2026-01-01"}}, None],
+                [{"tags": ["a"], "days": [("k", date(2026, 1, 1))]}, None],
+            ),
+            ([], []),
+        ],
     ),
 }
 
@@ -41,7 +65,10 @@ def typed_rows(side, shift):
     def value(pairs, index):
         return pairs[index][side] if index < 2 else None
 
-    return [{"id": i, "o": "tie"} | {name: value(pairs, (i + shift) % 3) for name, (_, pairs) in COLUMNS.items()} for i in range(3)]
+    return [
+        {"id": i, "o": "tie"} | {name: value(pairs, (i + shift) % 3) for name, (_, pairs) in COLUMNS.items()}
+        for i in range(3)
+    ]
 
 
 # A string ordering column makes the logs Avro instead of Parquet.
@@ -53,7 +80,12 @@ def test_every_type_in_base_files_logs_and_compacted_files(tmp_path, table_type,
         pipeline.run(*typed_rows(0, shift))
         if ordering and shift:
             # Hudi 1.0 takes the milliseconds of an Avro block for microseconds.
-            assert read(pipeline.table) == spark.read(pipeline.table) == hudi_rs.read(pipeline.table) == ordered(typed_rows(1, 1))
+            assert (
+                read(pipeline.table)
+                == spark.read(pipeline.table)
+                == hudi_rs.read(pipeline.table)
+                == ordered(typed_rows(1, 1))
+            )
         else:
             all_read(pipeline.table, ordered(typed_rows(1, shift)))
     lakerace("compact", pipeline.table)
@@ -72,14 +104,28 @@ def test_odd_partition_values(tmp_path, table_type, all_read, spark):
 
 
 @pytest.mark.parametrize("table_type", TYPES)
+def test_an_empty_partition_value(tmp_path, table_type, spark, hudi_rs):
+    pipeline = Pipeline(tmp_path, {"id": "int", "p": "string"}, type=table_type, partition_by=["p"])
+    pipeline.run({"id": 1, "p": ""}, {"id": 2})
+    assert read(pipeline.table) == hudi_rs.read(pipeline.table) == [{"id": 1, "p": ""}, {"id": 2, "p": None}]
+    assert spark.read(pipeline.table) == [{"id": 1, "p": None}, {"id": 2, "p": None}]
+
+
+@pytest.mark.parametrize("table_type", TYPES)
 def test_typed_partitions_and_one_key_field(tmp_path, table_type, all_read):
     schema = {"id": "string", "day": "date", "n": "bigint", "b": "boolean", "v": "int"}
     pipeline = Pipeline(tmp_path, schema, type=table_type, partition_by=["day", "n", "b"])
     pipeline.run({"id": "a", "day": "2026-01-31", "n": -1, "b": True, "v": 0}, {"id": "b", "v": 0})
     pipeline.run({"id": "a", "day": "2026-01-31", "n": -1, "b": True, "v": 1})
-    expected = [{"id": "a", "day": date(2026, 1, 31), "n": -1, "b": True, "v": 1}, {"id": "b", "day": None, "n": None, "b": None, "v": 0}]
+    expected = [
+        {"id": "a", "day": date(2026, 1, 31), "n": -1, "b": True, "v": 1},
+        {"id": "b", "day": None, "n": None, "b": None, "v": 0},
+    ]
     all_read(pipeline.table, ordered(expected))
-    assert [row["_hoodie_record_key"] for row in read(pipeline.table, "--columns=_hoodie_record_key")] == ["id:a", "id:b"]
+    assert [row["_hoodie_record_key"] for row in read(pipeline.table, "--columns=_hoodie_record_key")] == [
+        "id:a",
+        "id:b",
+    ]
 
 
 ORDERINGS = {
@@ -99,7 +145,10 @@ UNCARRIED = ["timestamp(3)", "decimal(20,2)"]
 
 
 @pytest.mark.parametrize(
-    ("kind", "index"), [(kind, "record") for kind in ORDERINGS] + [(kind, {"buckets": 2}) for kind in list(ORDERINGS) if kind not in UNCARRIED], ids=str
+    ("kind", "index"),
+    [(kind, "record") for kind in ORDERINGS]
+    + [(kind, {"buckets": 2}) for kind in list(ORDERINGS) if kind not in UNCARRIED],
+    ids=str,
 )
 def test_ordering_and_deletes(tmp_path, kind, index, all_read, spark, hudi_rs):
     low, middle, high = ORDERINGS[kind]
@@ -122,7 +171,9 @@ def test_many_string_ordering_values(tmp_path, all_read):
     pipeline, chance = Pipeline(tmp_path, {"id": "int", "o": "string"}, ordering="o"), random.Random(1)
     latest = {}
     for _ in range(3):
-        rows = [{"id": i, "o": str(chance.random())[2 : chance.randint(3, 12)]} for i in chance.sample(range(9000), 6000)]
+        rows = [
+            {"id": i, "o": str(chance.random())[2 : chance.randint(3, 12)]} for i in chance.sample(range(9000), 6000)
+        ]
         pipeline.run(*rows)
         latest |= {row["id"]: max(row["o"], latest.get(row["id"], "")) for row in rows}
     all_read(pipeline.table, ordered({"id": i, "o": value} for i, value in latest.items()))
@@ -135,10 +186,18 @@ def test_added_and_widened_columns(tmp_path, table_type, all_read):
     old = {"n": 1, "f": 0.1, "d": "1.25", "s": {"a": 1}}
     pipeline.run(*({"id": i, "p": i // 2} | old for i in range(4)))
     pipeline.run({"id": 2, "p": 1} | old)
-    pipeline.schema = before | {"n": "bigint", "f": "double", "d": "decimal(20,2)", "s": "struct<a int, b string>", "more": "string"}
+    pipeline.schema = before | {
+        "n": "bigint",
+        "f": "double",
+        "d": "decimal(20,2)",
+        "s": "struct<a int, b string>",
+        "more": "string",
+    }
     new = {"id": 0, "p": 0, "n": 2**40, "f": 0.1, "d": "1" * 15, "s": {"a": 2, "b": "x"}, "more": "y"}
     pipeline.run(new)
-    kept = [{"id": i, "p": i // 2} | old | {"d": Decimal("1.25"), "s": {"a": 1, "b": None}, "more": None} for i in (1, 2, 3)]
+    kept = [
+        {"id": i, "p": i // 2} | old | {"d": Decimal("1.25"), "s": {"a": 1, "b": None}, "more": None} for i in (1, 2, 3)
+    ]
     all_read(pipeline.table, ordered([*kept, new | {"d": Decimal("1" * 15 + ".00")}]))
 
 

@@ -118,9 +118,13 @@ def test_after_archiving(orders, all_read, spark):
 
     # Only Java parses the archive's bodies.
     spark.sql(f"CREATE TABLE {orders.table_type} USING hudi LOCATION '{orders.table}'")
-    commits = spark.rows(sql=f"CALL show_archived_commits(table => '{orders.table_type}', limit => 1000, start_ts => '0', end_ts => '9')")
+    commits = spark.rows(
+        sql=f"CALL show_archived_commits(table => '{orders.table_type}', limit => 1000, start_ts => '0', end_ts => '9')"
+    )
     active = {instant["instant"] for instant in timeline(orders.table)}
-    archived = [i for i in timeline(orders.table, "--archived") if i["instant"] not in active and i["operation"] == "upsert"]
+    archived = [
+        i for i in timeline(orders.table, "--archived") if i["instant"] not in active and i["operation"] == "upsert"
+    ]
     assert {i["instant"]: i["files"] for i in archived}.items() <= {
         c["commit_time"]: c["total_files_added"] + c["total_files_updated"] for c in commits
     }.items()

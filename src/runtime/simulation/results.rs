@@ -164,6 +164,18 @@ fn two_hundred_small_commits_leave_few_files_and_stop_growing() {
 }
 
 #[test]
+fn one_large_flush_rolls_over_into_further_logs() {
+    let mut world = World::new(TYPES[0], false, &[]);
+    for (ts, max) in [(1, "tables.t.file_size.max=1GiB"), (2, "tables.t.file_size.max=32KiB")] {
+        world.append((0..20_000).map(|id| write(id, "a", ts)));
+        world.run(&[max]);
+    }
+    let slices: Vec<_> = FileView::load(&world.table()).unwrap().latest_slices().collect();
+    assert_eq!((slices.len(), slices[0].logs.len()), (1, 3));
+    assert_eq!(world.rows(), world.expected());
+}
+
+#[test]
 fn files_are_filled_up_to_their_maximum_size() {
     let mut world =
         World::new(TYPES[1], false, &["tables.t.file_size={max: 24KiB, small: 20KiB}", "checkpoint.max_records=1000"]);
