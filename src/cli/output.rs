@@ -21,6 +21,7 @@ const PAGE_ROWS: usize = 10_000;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Table,
+    #[value(alias = "json", alias = "ndjson")]
     Jsonl,
     Csv,
     Parquet,

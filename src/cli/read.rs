@@ -108,7 +108,7 @@ pub fn read(arguments: Read) -> Result<()> {
         .map(|field| field.name().clone())
         .collect();
     let cursor = start.cursor(&table)?;
-    let follower = Follower::new(table.clone(), snapshot.schema, needed, in_deletes, cursor);
+    let follower = Follower::new(table.clone(), snapshot.schema, needed, in_deletes, cursor).with_pruning(pruning);
     if arguments.follow {
         let stop = stop_flag()?;
         let mut registration = Registration::new(&table, cursor.unwrap_or_else(|| latest_cursor(&table)));
@@ -122,7 +122,7 @@ pub fn read(arguments: Read) -> Result<()> {
     }
     arguments
         .output
-        .print(&printed, follower.net_changes(until, &pruning)?.map_while(|changes| selection.select(with_op(changes))))
+        .print(&printed, follower.net_changes(until)?.map_while(|changes| selection.select(with_op(changes))))
 }
 
 /// Stops only between commits.

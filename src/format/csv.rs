@@ -55,8 +55,12 @@ pub struct Dialect {
 }
 
 impl Dialect {
+    fn is_padding(self, byte: &u8) -> bool {
+        *byte == b' ' && *byte != self.delimiter
+    }
+
     fn skip_padding(self, text: &[u8]) -> &[u8] {
-        &text[text.iter().position(|byte| *byte != b' ' || *byte == self.delimiter).unwrap_or(text.len())..]
+        &text[text.iter().position(|byte| !self.is_padding(byte)).unwrap_or(text.len())..]
     }
 
     /// The length of a quoted field, given the text after its opening quote.
@@ -80,7 +84,7 @@ impl Dialect {
                 b'\r' => return Some(at + 1 + usize::from(*text.get(at + 1)? == b'\n')),
                 _ if text[..at]
                     .iter()
-                    .rfind(|byte| **byte != b' ' || **byte == self.delimiter)
+                    .rfind(|byte| !self.is_padding(byte))
                     .is_none_or(|byte| *byte == self.delimiter) =>
                 {
                     at += 2 + self.quoted_length(&text[at + 1..])?;

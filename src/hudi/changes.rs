@@ -20,7 +20,7 @@ use super::keygen::KeyHash;
 use super::merge::SliceReader;
 use super::metadata::{CommitMetadata, RestoreMetadata, WriteStat};
 use super::progress::RESOLVED_KEY;
-use super::scan::{in_parallel, retained_view};
+use super::scan::{Pruning, in_parallel, retained_view};
 use super::schema::{COMMIT_TIME, PARTITION_PATH, RECORD_KEY, TableSchema, conform, extended};
 use super::table::Table;
 use super::time::InstantTime;
@@ -78,7 +78,8 @@ pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> 
         };
         if restore.completed().is_none() || undid_what_was_read(table.read(restore)?) {
             return Err(table.refusal(format!(
-                "was restored at {} to a state before {since}, so changes since then no longer apply; start again from `earliest`",
+                "was restored at {} to a state before {since}, so changes since then no longer apply; \
+                 start again from `earliest`",
                 restore.requested
             )));
         }
@@ -139,7 +140,8 @@ impl ChangeReader {
     }
 
     /// Fails now if any file that the commit's changes need is gone.
-    pub fn plan(&self, commit: &Instant) -> Result<CommitChanges> {
+    /// A row that moves into a partition which `pruning` rules out shows as a delete.
+    pub fn plan(&self, commit: &Instant, pruning: &Pruning) -> Result<CommitChanges> {
         let metadata: CommitMetadata = self.table.read(commit)?;
         if metadata.is_service() {
             return Ok(CommitChanges::default());
@@ -149,6 +151,7 @@ impl ChangeReader {
             written.entry(GroupId::of(stat)).or_default().push(stat);
         }
         written.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), Vec::new())));
+        written.retain(|group, _| pruning.wants_partition(&group.partition));
         let logs_tell = commit.action == Action::DeltaCommit && metadata.extra(RESOLVED_KEY).is_some();
         let planned = match logs_tell && !self.needs_old_rows {
             true => self.plan_resolved(commit.requested, written),

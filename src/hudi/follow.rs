@@ -66,6 +66,7 @@ pub struct Follower {
     output: SchemaRef,
     in_deletes: Vec<String>,
     cursor: Option<InstantTime>,
+    pruning: Pruning,
     unread: VecDeque<Instant>,
 }
 
@@ -78,7 +79,11 @@ impl Follower {
         in_deletes: Vec<String>,
         cursor: Option<InstantTime>,
     ) -> Self {
-        Self { table, schema, output, in_deletes, cursor, unread: VecDeque::new() }
+        Self { table, schema, output, in_deletes, cursor, pruning: Pruning::default(), unread: VecDeque::new() }
+    }
+
+    pub fn with_pruning(self, pruning: Pruning) -> Self {
+        Self { pruning, ..self }
     }
 
     fn reader(&self) -> Result<ChangeReader> {
@@ -88,7 +93,7 @@ impl Follower {
     /// Looks for new commits.
     pub fn poll(&mut self) -> Result<()> {
         let table = Table::open(&self.table.storage)?;
-        if table.schema()?.columns() != self.schema.columns() {
+        if latest_cursor(&table) != latest_cursor(&self.table) && table.schema()?.columns() != self.schema.columns() {
             let cursor = self.cursor.map_or("the start".into(), String::from);
             return Err(table.refusal(format!(
                 "has changed its columns; start this reader again to go on from {cursor} with the new ones"
@@ -104,24 +109,24 @@ impl Follower {
     /// The snapshot if that is still due, or else the next commit that the last poll found.
     pub fn next_commit(&mut self) -> Result<Option<Step>> {
         if self.cursor.is_none() {
-            return self.snapshot(InstantTime::MAX, &Pruning::default()).map(Some);
+            return self.snapshot(InstantTime::MAX).map(Some);
         }
         let Some(commit) = self.unread.pop_front() else { return Ok(None) };
         let reader = self.reader()?;
-        let changes = reader.read(vec![reader.plan(&commit)?]);
+        let changes = reader.read(vec![reader.plan(&commit, &self.pruning)?]);
         self.cursor = commit.completed();
         Ok(self.cursor.map(|cursor| (changes, cursor)))
     }
 
     /// Each key's last change up to `until`. It fails before the first row if any of them is gone.
-    pub fn net_changes(mut self, until: InstantTime, pruning: &Pruning) -> Result<Stream<ChangeBatch>> {
-        let Some(since) = self.cursor else { return Ok(self.snapshot(until, pruning)?.0) };
+    pub fn net_changes(mut self, until: InstantTime) -> Result<Stream<ChangeBatch>> {
+        let Some(since) = self.cursor else { return Ok(self.snapshot(until)?.0) };
         let reader = self.reader()?;
         let commits = writes_between(&self.table, since, until)?;
-        Ok(reader.read(commits.iter().map(|commit| reader.plan(commit)).collect::<Result<_>>()?))
+        Ok(reader.read(commits.iter().map(|commit| reader.plan(commit, &self.pruning)).collect::<Result<_>>()?))
     }
 
-    fn snapshot(&mut self, until: InstantTime, pruning: &Pruning) -> Result<Step> {
+    fn snapshot(&mut self, until: InstantTime) -> Result<Step> {
         let cursor = latest_cursor(&self.table);
         let as_of = match until >= cursor {
             // Fixed, so that the snapshot holds no commit that completes while its files are listed.
@@ -135,7 +140,7 @@ impl Follower {
         };
         let snapshot =
             Snapshot::new(self.table.clone(), Some(as_of.map_or(InstantTime::MIN, |commit| commit.requested)))?;
-        let rows = in_parallel(snapshot.with_schema(self.schema.clone()).scan(self.output.clone(), pruning)?);
+        let rows = in_parallel(snapshot.with_schema(self.schema.clone()).scan(self.output.clone(), &self.pruning)?);
         self.cursor = Some(cursor);
         Ok((Box::new(rows.map(|rows| Ok(ChangeBatch::uniform(Op::Upsert, rows?)))), cursor))
     }

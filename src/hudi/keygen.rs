@@ -126,7 +126,8 @@ impl KeyGenerator {
                     };
                     if let Some(text) = value.filter(|text| mimics(text)) {
                         return Err(format!(
-                            "the key column `{name}` is {text:?}, which Hudi's `field:value` keys cannot tell from another key"
+                            "the key column `{name}` is {text:?}, \
+                             which Hudi's `field:value` keys cannot tell from another key"
                         ));
                     }
                     has_value |= value.is_some_and(|text| !text.is_empty());

@@ -138,13 +138,14 @@ impl Timeline {
     pub fn load(storage: &Storage, folder: &str, merge_on_read: bool) -> Result<Self> {
         // A listing is no snapshot: one that overlaps a change can miss a file older than one it
         // shows. Once a second listing agrees up to the first one's newest file, that part is sure.
-        let list = || Ok(storage.list(folder)?.into_iter().filter_map(|entry| Instant::parse(&entry.name)).collect());
+        let list = || -> Result<Vec<Instant>> {
+            Ok(storage.list(folder)?.into_iter().filter_map(|entry| Instant::parse(&entry.name)).collect())
+        };
         let names = |files: &[Instant]| files.iter().map(|file| file.file.clone()).collect::<BTreeSet<_>>();
         let time_of = |file: &Instant| file.completed().unwrap_or(file.requested);
-        let mut files: Vec<Instant> = list()?;
+        let mut files = list()?;
         loop {
-            let again: Result<Vec<Instant>> = list();
-            let again = again?;
+            let again = list()?;
             let newest = files.iter().map(time_of).max();
             let overlap: Vec<_> = again.iter().filter(|file| Some(time_of(file)) <= newest).cloned().collect();
             if names(&overlap) == names(&files) {

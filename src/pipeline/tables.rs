@@ -191,7 +191,7 @@ impl Entry<'_> {
                 .refuse("key", format!("the table {name} needs a `key`, or `operation: insert` to keep every row"));
         }
         if is_upsert && drop_duplicates {
-            return self.refuse("drop_duplicates", "`drop_duplicates` needs `operation: insert` or `bulk_insert`; an upsert keeps one row for each key anyway");
+            return self.refuse("drop_duplicates", "`drop_duplicates` needs `operation: insert` or `bulk_insert`");
         }
         if !is_upsert && table.delete_when.is_some() {
             return self.refuse("delete_when", "`delete_when` needs `operation: upsert`");
@@ -331,8 +331,9 @@ fn check_column_names(fields: &Fields) -> Result<(), String> {
         let name = field.name();
         if !is_avro_name(name) || name.starts_with("_hoodie_") {
             return Err(format!(
-                "Hudi cannot have a column named {name:?}: a name has ASCII letters, digits and `_`, and begins neither with a digit nor with \
-                 `_hoodie_`. In `schema`, `order_id` also matches `Order ID`; `columns` can rename any other"
+                "Hudi cannot have a column named {name:?}: a name has ASCII letters, digits and `_`, and begins \
+                 neither with a digit nor with `_hoodie_`. \
+                 In `schema`, `order_id` also matches `Order ID`; `columns` can rename any other"
             ));
         }
         if fields[..index].iter().any(|earlier| earlier.name().eq_ignore_ascii_case(name)) {

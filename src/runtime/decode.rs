@@ -73,17 +73,15 @@ impl Decoder {
         {
             let part = &decoded[route.source_table];
             let batch = self.key(table, route, part).and_then(|(batch, refused)| {
-                match part.rejects.iter().chain(&refused).min_by_key(|reject| reject.origin.id).filter(|_| !has_rejects_table) {
-                    Some(Reject { origin, reason, .. }) => Err(Error::Input(format!(
-                        "{}: {reason}. Mend the record, or set `on_error: dead_letter` in the source to set such records aside",
-                        part.origins.place(origin)
-                    ))),
-                    None => {
-                        let name = &self.targets[table].spec.name;
-                        rejects.extend(refused.into_iter().map(|reject| (&part.origins, Reject { reason: format!("table {name}: {}", reject.reason), ..reject })));
-                        Ok(batch)
-                    }
+                let first = part.rejects.iter().chain(&refused).min_by_key(|reject| reject.origin.id);
+                if let Some(reject) = first.filter(|_| !has_rejects_table) {
+                    return Err(bad_record(&part.origins, reject));
                 }
+                for reject in refused {
+                    let reason = format!("table {}: {}", self.targets[table].spec.name, reject.reason);
+                    rejects.push((&part.origins, Reject { reason, ..reject }));
+                }
+                Ok(batch)
             });
             batches.extend(wanted.contains(&table).then(|| (table, batch.map_err(|error| error.to_string()))));
         }
@@ -130,4 +128,11 @@ impl Decoder {
         })?
         .0)
     }
+}
+
+fn bad_record(origins: &Origins, Reject { origin, reason, .. }: &Reject) -> Error {
+    Error::Input(format!(
+        "{}: {reason}. Mend the record, or set `on_error: dead_letter` in the source to set such records aside",
+        origins.place(origin)
+    ))
 }

@@ -33,7 +33,8 @@ pub fn delete(ledger: &mut Ledger, condition: &str) -> Result<u64> {
     let layout = &table.config.layout;
     let condition = Condition::new(condition, schema.stored())?;
     let pruning = condition.pruning(&table.config);
-    let identity = schema.select(layout.ordering.iter().map(String::as_str).chain([RECORD_KEY]))?;
+    let ordering = layout.ordering.iter().filter(|name| schema.columns().column_with_name(name).is_some());
+    let identity = schema.select(ordering.map(String::as_str).chain([RECORD_KEY]))?;
     let reader = SliceReader::new(table.clone(), &schema, extended(&identity, condition.inputs().fields()))?
         .with_row_groups(pruning.row_groups.clone());
 
@@ -62,7 +63,9 @@ pub fn delete(ledger: &mut Ledger, condition: &str) -> Result<u64> {
 
 fn delete_from(writer: &DataWriter, slice: &FileSlice, gone: &RecordBatch) -> Result<WriteStat> {
     let (table, keys) = (&writer.table, gone[RECORD_KEY].as_string::<i32>());
-    let ordering = OrderingColumn::of(gone, &table.config.layout.ordering)?;
+    // The record key comes last.
+    let ordering =
+        gone.columns()[..gone.num_columns() - 1].iter().map(OrderingColumn::new).collect::<Result<Vec<_>>>()?;
     if let Some(ordering) = ordering.first().filter(|_| table.config.layout.buckets.is_none()) {
         let tombstone = |(row, key)| Some(Tombstone { key, ordering: ordering.get(row)?.into() });
         tombstones::write(
@@ -92,8 +95,9 @@ pub fn purge(ledger: &mut Ledger, force: bool) -> Result<String> {
     {
         if start.elapsed() > READER_PATIENCE {
             return Err(table.refusal(format!(
-                "no longer shows the rows, but is not purged: the reader {} has not read the last commit, and would have \
-                 to start again from `earliest`. Run this again once it has caught up, or with --force",
+                "no longer shows the rows, but is not purged: the reader {} has not read the last commit, \
+                 and would have to start again from `earliest`. \
+                 Run this again once it has caught up, or with --force",
                 behind.name
             )));
         }

@@ -24,6 +24,9 @@ use crate::write::{self, Held, Summary, Targets};
 /// How long an idle worker sleeps before it checks that the others are alive.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
 
+/// The allocator keeps freed memory for each thread, so idle threads are not kept.
+const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
+
 pub struct Job {
     /// End with what the sources hold now.
     pub once: bool,
@@ -78,6 +81,7 @@ impl Job {
         let tasks = tokio::runtime::Builder::new_current_thread()
             .thread_name("task")
             .max_blocking_threads(4096)
+            .thread_keep_alive(IDLE_THREAD_LIFE)
             .build()
             .map_err(Error::internal)?;
         let context = Context {

@@ -15,12 +15,13 @@ use crate::hudi::committer::Committer;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::{CleanMetadata, CleanerPlan, WriteStat, encode};
 use crate::hudi::progress::Progress;
+use crate::hudi::scan::in_parallel;
 use crate::hudi::schema::TableSchema;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Instant};
 use crate::hudi::view::FileSlice;
-use crate::hudi::{readers, tombstones};
+use crate::hudi::{Stream, readers, tombstones};
 
 const COMMITS_BETWEEN_TIDYING: usize = 8;
 
@@ -306,8 +307,8 @@ impl Ledger {
             if jobs.is_empty() {
                 return Ok(count);
             }
-            let run = |job: Job| Box::new(std::iter::once_with(|| job.run())) as crate::hudi::Stream<Done>;
-            let results: Vec<_> = crate::hudi::scan::in_parallel(jobs.into_iter().map(run).collect()).collect();
+            let run = |job: Job| Box::new(std::iter::once_with(|| job.run())) as Stream<Done>;
+            let results: Vec<_> = in_parallel(jobs.into_iter().map(run).collect()).collect();
             self.outstanding[service as usize] = results.len();
             let mut outcome = Ok(());
             for result in results {

@@ -94,7 +94,10 @@ pub struct Chunk {
 fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) -> Result<Option<T>> {
     let parse = |position: &Position| {
         T::deserialize(&**position).map_err(|_| {
-            Error::Usage(format!("the position stored under this source's name is not that of a {kind} source; give a new source a new name"))
+            Error::Usage(format!(
+                "the position stored under this source's name is not that of a {kind} source; \
+                 give a new source a new name"
+            ))
         })
     };
     position.map(parse).transpose()

@@ -10,12 +10,13 @@ use arrow::array::{Array, AsArray, RecordBatch};
 
 use super::TableSpec;
 use crate::error::{Error, Result};
+use crate::hudi::base_file::ParquetFile;
 use crate::hudi::bucket::{bucket_of, bucket_of_file};
 use crate::hudi::committer::Committer;
 use crate::hudi::keygen::{KeyGenerator, Spelling};
 use crate::hudi::merge::SliceReader;
 use crate::hudi::progress::Progress;
-use crate::hudi::schema::{IS_DELETED, RECORD_KEY, TableSchema};
+use crate::hudi::schema::{IS_DELETED, OPERATION, RECORD_KEY, TableSchema};
 use crate::hudi::table::Table;
 use crate::hudi::time::TimelineZone;
 use crate::hudi::view::{FileSlice, FileView, GroupId};
@@ -45,6 +46,11 @@ impl Adoption {
             return Err(table.refusal(format!("has the column {IS_DELETED}, which lakerace cannot write")));
         }
         let slices: Vec<_> = FileView::load(table)?.latest_slices().collect();
+        if let Some(base) = slices.iter().find_map(|slice| slice.base.as_ref())
+            && ParquetFile::open(table.storage.open(&base.path)?)?.schema().column_with_name(OPERATION).is_some()
+        {
+            return Err(table.refusal("was written in Flink's changelog mode, which lakerace cannot write"));
+        }
         let samples = sample(table, schema, &slices)?;
         check_index(spec, &slices, &samples)
             .map_err(|why| Error::Usage(format!("the table {} at {} {why}", spec.name, spec.storage.root())))?;
@@ -136,7 +142,10 @@ fn find_spelling(table: &Table, samples: &[(GroupId, RecordBatch)]) -> Result<Sp
         }
     }
     let what = misfit(stated)?.unwrap_or_default();
-    Err(table.refusal(format!("cannot be adopted: lakerace cannot make {what} from its row in the way it makes the others, so updates would duplicate rows")))
+    Err(table.refusal(format!(
+        "cannot be adopted: lakerace cannot make {what} from its row in the way it makes the others, \
+         so updates would duplicate rows"
+    )))
 }
 
 /// The error completes "the table …".
@@ -167,7 +176,8 @@ fn check_index(spec: &TableSpec, slices: &[FileSlice], samples: &[(GroupId, Reco
                 Ok(())
             } else {
                 Err(format!(
-                    "does not have {count} buckets that hash its whole key; set `index: {{buckets: N}}` as its writer did"
+                    "does not have {count} buckets that hash its whole key; \
+                     set `index: {{buckets: N}}` as its writer did"
                 ))
             }
         }

@@ -28,7 +28,7 @@ pub fn coordinator<'scope>(
     let mut results: Vec<_> = results.map(|(service, flow)| (service, operator.input(flow))).collect();
     let (mut notices, announced) = operator.output();
     let (mut jobs, job_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
-    let (mut steps, activator) = (Tasks::new(&operator, context), operator.activator());
+    let (mut steps, activator) = (Tasks::<TableId, _>::new(&operator, context), operator.activator());
     let mut tables: Vec<_> =
         held.into_iter().enumerate().map(|(id, held)| TableCoordinator::new(id, held, context.stop.clone())).collect();
     let (workers, mut jobs_sent, mut settled, mut next_tick) = (scope.peers(), 0, 0, Instant::now());
@@ -47,7 +47,7 @@ pub fn coordinator<'scope>(
             input.receive().into_iter().for_each(|(_, (table, result))| tables[table].hear_result(*service, result));
         }
         for (table, outcome) in steps.results() {
-            TableCoordinator::take_outcome(&mut tables[table], outcome, &mut outbox);
+            tables[table].take_outcome(outcome, &mut outbox);
         }
         if Instant::now() >= next_tick {
             next_tick = Instant::now() + TICK;

@@ -23,6 +23,9 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::tombstones::{self, Tombstone};
 use crate::hudi::view::{DataFile, FileSlice, GroupId};
 
+/// Small batches are joined up to this size.
+const JOINED_BYTES: usize = 8 << 20;
+
 /// Changes to one group, in source order for each key.
 pub struct Run {
     pub rows: RecordBatch,
@@ -129,12 +132,14 @@ fn stamped(writer: &DataWriter, rows: Vec<(RecordBatch, BooleanArray)>) -> impl 
         in_batches(batch).zip(masks).map(move |(part, start)| (written.slice(start, part.num_rows()), part))
     });
     let mut next = move || -> Result<Option<RecordBatch>> {
-        let (mut batches, mut count) = (Vec::new(), 0);
+        let (mut batches, mut count, mut bytes) = (Vec::new(), 0, 0);
         while count < BATCH_ROWS / 8
+            && (batches.is_empty() || bytes < JOINED_BYTES)
             && let Some((written, batch)) = rows.next()
         {
             batches.extend(Some(filter_record_batch(&batch, &written)?).filter(|kept| kept.num_rows() > 0));
             count += written.true_count();
+            bytes += batch.get_array_memory_size();
         }
         batches.first().map(|first| writer.stamp(&concat_batches(first.schema_ref(), &batches)?)).transpose()
     };

@@ -57,11 +57,14 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     let (has, wants) = (&table.config.layout, &spec.layout);
     let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { format!("[{}]", names.join(", ")) };
     let index = |buckets: Option<u32>| buckets.map_or("record".to_owned(), |count| format!("{{buckets: {count}}}"));
+    // Flink names an ordering field by default, even if the table has no such column.
+    let ordered_by: Vec<_> =
+        has.ordering.iter().filter(|name| stored.columns().column_with_name(name).is_some()).cloned().collect();
     let settings = [
         ("type", has.table_type.to_string(), wants.table_type.to_string()),
         ("key", list(&has.key), list(&wants.key)),
         ("partition_by", list(&has.partition_by), list(&wants.partition_by)),
-        ("ordering", list(&has.ordering), list(&wants.ordering)),
+        ("ordering", list(&ordered_by), list(&wants.ordering)),
         // Another engine's table does not record its index, which adoption finds out from its files.
         ("index", index(if table.config.is_ours() { has.buckets } else { wants.buckets }), index(wants.buckets)),
     ];
@@ -72,6 +75,11 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
             ""
         };
         return Err(contradiction(format!("`{key}` is {wants}{hint}, but the table has {has}")));
+    }
+    if let Some(absent) =
+        has.ordering.iter().find(|name| !ordered_by.contains(name) && spec.columns.find(name).is_some())
+    {
+        return Err(contradiction(format!("a new column `{absent}` would begin to order its rows")));
     }
     let schema = stored.with_columns(&evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?)?;
     let adoption = Adoption::plan(spec, &table, &stored)?;

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::Target;
 use super::held::{Held, Outcome, Summary};
 use super::messages::{Notice, Report, TableId};
-use crate::dataflow::{Checkpoint, Flag, Frontier};
+use crate::dataflow::{Checkpoint, Flag, Frontier, earliest};
 use crate::error::Result;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
@@ -257,7 +257,7 @@ impl TableCoordinator {
                 let interval = self.target.spec.compaction.interval.unwrap_or(Duration::MAX);
                 self.next_planning = Instant::now() + PLANNING_PERIOD.min(interval / 2);
             }
-            let (id, settled) = (self.id, crate::dataflow::earliest([frontier, self.oldest_open()]));
+            let (id, settled) = (self.id, earliest([frontier, self.oldest_open()]));
             return Some((
                 if plans { Step::Plan } else { Step::Look },
                 Box::new(move |held| held.between_writes(id, plans, settled)),

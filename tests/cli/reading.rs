@@ -41,6 +41,7 @@ fn the_reading_modes() {
         );
         assert_eq!(read(&["--since=earliest", "--until", &completed[0], "--where=v > 25"]), ["3,b,30,upsert"]);
         assert_eq!(read(&["--since", &instants[0], "--where=v > 25"]), ["3,,30,delete"]);
+        assert_eq!(read(&["--since", &instants[0], "--where=p = 'a'"]), ["1,a,11,upsert", "2,a,,delete"]);
         assert!(read(&["--since", &instants[2]]).is_empty());
         assert_eq!(read(&["--limit=1"]).len(), 1);
         assert_eq!(
@@ -120,7 +121,8 @@ fn follow_prints_each_commit_and_holds_the_cleaner_only_while_it_runs() {
     let follower =
         sandbox.start("follow", &["read", "lake/t", "--follow", "--since=earliest", "--where=id = 1", "--format=csv"]);
     wait_until(|| sandbox.text("follow.out").lines().count() == 2);
-    assert_eq!(sandbox.files_under("lake/t/.hoodie/.aux/lakerace/readers").len(), 1);
+    let files = sandbox.files_under("lake/t/.hoodie/.aux/lakerace/readers");
+    assert_eq!(files.iter().filter(|path| path.extension().is_some_and(|ending| ending == "json")).count(), 1);
     ["1,c,12", "1,,"].into_iter().for_each(|record| sandbox.load(record));
     wait_until(|| sandbox.text("follow.out").lines().count() == 4);
     assert_eq!(follower.stop("INT"), Some(0));
@@ -161,6 +163,20 @@ fn a_hudi_source_gives_each_change_once_from_its_start_offset_through_kills() {
     }
     sandbox.ok(&["run", "down.yaml", "--once"]);
     assert_eq!(sandbox.read("down"), sandbox.read("t")[1..]);
+}
+
+#[test]
+fn a_hudi_source_stops_at_new_columns_and_takes_them_on_its_next_start() {
+    let sandbox = history(TYPES[0]);
+    downstream(&sandbox, "start: earliest", "");
+    let job = sandbox.start("job", &["run", "down.yaml"]);
+    wait_until(|| sandbox.peek("down").len() == 2);
+    sandbox.define(CSV, &format!("{TABLE}, columns: {{twice: v * 2}}"));
+    sandbox.load("1,a,4");
+    assert_eq!(job.wait(), Some(1));
+    assert!(sandbox.text("job.err").contains("has changed its columns"));
+    sandbox.ok(&["run", "down.yaml", "--once"]);
+    assert_eq!(sandbox.read("down"), ["1,a,4,8", "2,b,21,"]);
 }
 
 #[test]

@@ -145,6 +145,35 @@ fn buckets_follow_a_move_that_has_its_before_image_and_warn_of_skew() {
 }
 
 #[test]
+fn a_table_with_flinks_key_spelling_and_a_pending_write_is_adopted_only_with_consent() {
+    let sandbox = Sandbox::with(
+        "format: csv, csv: {header: false}, schema: {day: date, at: timestamp, v: int}",
+        "key: [day, at]",
+    );
+    let edit = |change: &dyn Fn(String) -> String| {
+        let path = "lake/t/.hoodie/hoodie.properties";
+        sandbox.write(path, change(sandbox.text(path)));
+    };
+    // A stand-in for Flink's table: its spelling, its default ordering field, and none of our properties.
+    sandbox.ok(RUN);
+    edit(&|properties| properties + "lakerace.key.flink.times=true\n");
+    sandbox.load("1970-01-03,1970-01-01 00:00:01,1");
+    edit(&|properties| {
+        properties.replace("lakerace.", "#").replace("COMMIT_TIME", "EVENT_TIME") + "hoodie.table.precombine.field=ts\n"
+    });
+    sandbox.write("lake/t/.hoodie/timeline/29990101000000000.deltacommit.requested", "");
+
+    sandbox.append("in/a", "1970-01-03,1970-01-01 00:00:01,2\n");
+    sandbox.fails(2, RUN, &["adopt: true", "roll back or finish 1 pending"]);
+    sandbox.fails(1, &["compact", "lake/t"], &["another engine"]);
+    sandbox.ok(&[RUN, &["--set=tables.t.adopt=true"]].concat());
+    assert_eq!(sandbox.rows(&["read", "lake/t", "--columns=_hoodie_record_key,v"]), ["\"day:2,at:1000\",2"]);
+    assert_eq!(sandbox.timeline("action")[1], "rollback");
+    sandbox.ok(&["delete", "lake/t", "--where=v = 2"]);
+    assert!(sandbox.read("t").is_empty());
+}
+
+#[test]
 fn columns_can_be_added_widened_and_left_out() {
     for table_type in TYPES {
         let table = format!("key: [id], type: {table_type}");

@@ -9,7 +9,6 @@ use crate::change::{ChangeBatch, Op};
 use crate::error::Result;
 use crate::hudi::changes::{latest_cursor, writes_between};
 use crate::hudi::follow::Follower;
-use crate::hudi::scan::Pruning;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Action;
 use crate::hudi::{Stream, readers};
@@ -40,7 +39,7 @@ fn apply(replica: &mut Rows, changes: Stream<ChangeBatch>, has_old_rows: bool) {
 }
 
 fn changes_since(world: &World, cursor: InstantTime) -> Result<Stream<ChangeBatch>> {
-    follower(world, Some(cursor), &[]).net_changes(InstantTime::MAX, &Pruning::default())
+    follower(world, Some(cursor), &[]).net_changes(InstantTime::MAX)
 }
 
 #[test]
