@@ -1,7 +1,7 @@
 //! The streaming reader: what each commit changed.
 //!
 //! Invariant: a commit's changes, one for each key, turn the snapshot before it into the snapshot after
-//! it. In a table with buckets a key is unique only in its partition, and the pair counts as the key.
+//! it. Where a key may be unique only in its partition, the pair counts as the key, and deletes come first.
 //!
 //! The logs of a commit that is marked as resolved are its changes, so reading them costs in proportion
 //! to the commit. For any other commit, each file group it touched is compared with its previous state.
@@ -128,7 +128,7 @@ impl ChangeReader {
         let layout = &table.config.layout;
         let mut names: BTreeSet<_> = layout.key.iter().chain(in_deletes).map(String::as_str).collect();
         let needs_old_rows = names.len() > layout.key.len();
-        if layout.buckets.is_some() {
+        if !table.config.has_global_keys() {
             names.extend(layout.partition_by.iter().map(String::as_str));
         }
         if layout.key.is_empty() {
@@ -259,7 +259,7 @@ impl ChangeReader {
     /// The last change of each key over consecutive commits, given oldest first. Memory holds one commit's
     /// deletes and, over several commits, a hash of each changed key.
     pub fn read(&self, commits: Vec<CommitChanges>) -> Stream<ChangeBatch> {
-        let by_partition = self.table.config.layout.buckets.is_some();
+        let by_partition = !self.table.config.has_global_keys();
         let (output, last) = (self.output.clone(), commits.len().saturating_sub(1));
         let mut seen = KeySet::default();
         let newest_first = commits.into_iter().rev().enumerate();

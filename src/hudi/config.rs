@@ -196,6 +196,11 @@ impl TableConfig {
         self.properties.get(FORMAT.0).is_some()
     }
 
+    /// Whether a key is known to be in one partition only. Other engines' indexes are mostly not global.
+    pub fn has_global_keys(&self) -> bool {
+        self.is_ours() && self.layout.buckets.is_none()
+    }
+
     fn generator_name(&self) -> String {
         let class = self.properties.get("hoodie.table.keygenerator.class").and_then(|class| class.rsplit('.').next());
         class.or(self.properties.get("hoodie.table.keygenerator.type")).unwrap_or_default().to_owned()

@@ -140,7 +140,7 @@ impl Follower {
         };
         let snapshot =
             Snapshot::new(self.table.clone(), Some(as_of.map_or(InstantTime::MIN, |commit| commit.requested)))?;
-        let rows = in_parallel(snapshot.with_schema(self.schema.clone()).scan(self.output.clone(), &self.pruning)?);
+        let rows = in_parallel(snapshot.scan(self.output.clone(), &self.pruning)?);
         self.cursor = Some(cursor);
         Ok((Box::new(rows.map(|rows| Ok(ChangeBatch::uniform(Op::Upsert, rows?)))), cursor))
     }

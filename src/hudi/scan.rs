@@ -43,11 +43,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn new(table: Arc<Table>, as_of: Option<InstantTime>) -> Result<Self> {
-        Ok(Self { schema: table.schema_as_of(as_of.unwrap_or(InstantTime::MAX))?, table, as_of, read_optimized: false })
-    }
-
-    pub fn with_schema(self, schema: TableSchema) -> Self {
-        Self { schema, ..self }
+        Ok(Self { schema: table.schema()?, table, as_of, read_optimized: false })
     }
 
     /// One stream for each file slice.

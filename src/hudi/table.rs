@@ -57,14 +57,11 @@ impl Table {
         }
     }
 
+    /// The latest one. Hudi's readers show past snapshots in it too.
     pub fn schema(&self) -> Result<TableSchema> {
-        self.schema_as_of(InstantTime::MAX)
-    }
-
-    pub fn schema_as_of(&self, as_of: InstantTime) -> Result<TableSchema> {
         // A compaction may hold the schema from before a write that it overlapped.
         let committed = self.find_latest(|instant| {
-            if !instant.action.is_write() || instant.requested > as_of {
+            if !instant.action.is_write() {
                 return Ok(None);
             }
             let commit: CommitMetadata = self.read(instant)?;

@@ -182,6 +182,6 @@ fn columns_can_be_added_widened_and_left_out() {
         sandbox.define("format: json, schema: {id: bigint, new: date, n: bigint}", &table);
         sandbox.load(r#"{"id": 2, "n": 5000000000, "new": "2026-01-31"}"#);
         assert_eq!(sandbox.read("t"), ["1,1,x,", "2,5000000000,,2026-01-31"]);
-        assert_eq!(sandbox.rows(&["read", "lake/t", "--as-of", &sandbox.timeline("instant")[0]]), ["1,1,x"]);
+        assert_eq!(sandbox.rows(&["read", "lake/t", "--as-of", &sandbox.timeline("instant")[0]]), ["1,1,x,"]);
     }
 }

@@ -114,7 +114,7 @@ def test_both_spellings_of_a_complex_key_with_one_field(tmp_path, encoding, spar
 
 @pytest.mark.parametrize("table_type", TYPES)
 def test_spark_carries_on_our_table_with_its_own_services(tmp_path, table_type, spark):
-    """Java must parse our plans, cleans, savepoints and archive, and find a failed write by its markers."""
+    """Java must parse our plans, cleans, savepoints and archive."""
     pipeline = Pipeline(
         tmp_path, SCHEMA, type=table_type, ordering="ts", partition_by=["p"], cleaning={"retain_commits": 2}
     )
@@ -137,6 +137,14 @@ def test_spark_carries_on_our_table_with_its_own_services(tmp_path, table_type, 
     upsert(spark, name, theirs.values())
     spark.sql(f"CALL run_clean(table => '{name}', retain_commits => 1)")
     assert read(table) == spark.read(table) == ordered((rows | theirs).values())
+
+
+def test_changes_of_one_key_in_two_partitions_are_both_read(tmp_path, spark):
+    name = spark_table(spark, tmp_path / "table", "copy_on_write")
+    rows = [{"id": "a", "ts": 1, "v": "x", "p": partition} for partition in "xy"]
+    for row in rows:
+        upsert(spark, name, [row])
+    assert read(tmp_path / "table", "--since=2000-01-01") == ordered(row | {"_op": "upsert"} for row in rows)
 
 
 def test_we_read_partial_updates_clustering_and_a_pending_plan(tmp_path, spark):

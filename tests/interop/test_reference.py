@@ -32,15 +32,21 @@ def test_snapshot_and_base_files(table, spark, hudi_rs):
     assert read(table, "--read-optimized") == hudi_rs.read(table, mode="read-optimized")
 
 
-def test_each_past_snapshot_and_the_changes_between(table, hudi_rs):
+def test_each_past_snapshot_and_the_changes_between(table, spark):
     has_meta_columns = "populate.meta.fields=false" not in (table / ".hoodie/hoodie.properties").read_text()
-    replica, since = {}, "00000000000000000"
+    replica, since = [], "00000000000000000"
     for commit in [i for i in timeline(table) if i["action"].endswith("commit") and i["completed"]]:
         then = read(table, "--as-of", commit["instant"])
-        assert then == hudi_rs.read(table, mode="time-travel", as_of=commit["instant"])
+        assert then == spark.read(table, mode="time-travel", as_of=commit["instant"])
         if has_meta_columns:
-            for change in read(table, "--meta", "--since", since, "--until", commit["completed"]):
-                replica[change["_hoodie_record_key"]] = change
-            live = [row for row in replica.values() if row["_op"] == "upsert"]
-            assert ordered({name: row[name] for name in row if not name.startswith("_")} for row in live) == then
+            changes = read(table, "--meta", "--since", since, "--until", commit["completed"])
+            # Spark's `insert` stores a key again, where other operations replace its row.
+            if commit["operation"] != "insert" or commit["updates"]:
+                replica = [row for row in replica if identity(row) not in map(identity, changes)]
+            replica += [change for change in changes if change["_op"] == "upsert"]
+            assert ordered({name: row[name] for name in row if not name.startswith("_")} for row in replica) == then
             since = commit["completed"]
+
+
+def identity(row):
+    return row["_hoodie_partition_path"], row["_hoodie_record_key"]

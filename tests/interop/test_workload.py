@@ -8,6 +8,8 @@ import duckdb
 import pytest
 from support import BINARY, ROOT, TYPES, lakerace, ordered, output_of, read, rows_in, timeline, wait_for
 
+ONE_LARGE_CHECKPOINT = ["runtime.memory=1MiB", "checkpoint.max_records=1000000", "checkpoint.interval=1h"]
+
 
 @pytest.fixture(scope="module")
 def workload(tmp_path_factory):
@@ -36,6 +38,15 @@ class Orders:
         self.last_lane.write_bytes(b"".join(lines[:500]))
         self.run()
         return lambda: self.last_lane.write_bytes(b"".join(lines))
+
+    def kill_after(self, condition):
+        """The job flushes early, and never commits."""
+        job = subprocess.Popen([BINARY, *self.command(*ONE_LARGE_CHECKPOINT)])
+        try:
+            wait_for(condition)
+        finally:
+            job.kill()
+            job.wait()
 
     def actions(self, *flags):
         return [(instant["action"], instant["state"]) for instant in timeline(self.table, *flags)]
@@ -96,17 +107,21 @@ def test_before_and_after_a_rollback(orders, all_read):
 
 
 def test_with_early_flushes_log_rollover_and_a_kill(orders, all_read):
-    tight = ["runtime.memory=1MiB", "checkpoint.max_records=1000000", "checkpoint.interval=1h"]
-    job = subprocess.Popen([BINARY, *orders.command(*tight)])
-    try:
-        wait_for(lambda: list(orders.table.glob(".hoodie/timeline/*inflight")))
-    finally:
-        job.kill()
-        job.wait()
-    orders.run(*tight, "tables.orders.file_size.max=16KiB")
+    orders.kill_after(lambda: list(orders.table.glob(".hoodie/timeline/*inflight")))
+    orders.run(*ONE_LARGE_CHECKPOINT, "tables.orders.file_size.max=16KiB")
     assert ("rollback", "completed") in orders.actions()
     assert bool(list(orders.table.glob("*/.*.log.2_*"))) == (orders.table_type == "merge_on_read")
     all_read(orders.table, orders.expected)
+
+
+def test_spark_rolls_our_failed_write_back_by_its_markers(workload, tmp_path, spark):
+    orders = Orders(workload, tmp_path / "orders", "merge_on_read")
+    orders.kill_after(lambda: list(orders.table.glob("*/.*.log.*")))
+    [failed] = [instant["instant"] for instant in timeline(orders.table)]
+    row = "1, 1, 1, 1, 1.0, 'paid', 't', 'n', 1, 'anz'"
+    spark.sql(f"CREATE TABLE killed USING hudi LOCATION '{orders.table}'", f"INSERT INTO killed VALUES ({row})")
+    assert not list(orders.table.glob(f"region=*/*{failed}*"))
+    assert len(read(orders.table)) == 1
 
 
 def test_after_archiving(orders, all_read, spark):
