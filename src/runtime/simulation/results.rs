@@ -47,6 +47,20 @@ fn a_checkpoint_larger_than_memory_is_flushed_early_and_committed_once() {
 }
 
 #[test]
+fn a_bulk_load_into_six_buckets_passes_under_a_budget_far_below_its_size() {
+    for table_type in TYPES {
+        let mut world =
+            World::new(table_type, false, &["tables.t.operation=bulk_insert", "tables.t.index={buckets: 6}"]);
+        world.append((0..6000).map(|id| write(id, "a", 1)));
+        let mut plan = world.plan(&["runtime.workers=2"]);
+        plan.memory = 64 << 10;
+        world.try_run(plan).unwrap();
+        assert_eq!(world.rows(), world.expected());
+        assert_eq!(FileView::load(&world.table()).unwrap().groups().count(), 6);
+    }
+}
+
+#[test]
 fn an_index_that_outgrows_the_budget_stops_its_table() {
     let mut world = World::new(TYPES[0], false, &[]);
     world.append((0..3000).map(|id| write(id, "a", 1)));
