@@ -94,15 +94,15 @@ impl Pump {
             } else if context.budget.wait_for_room(PATIENCE)
                 && let Err(error) = self.read(turn, context, &mut open, emit)
             {
+                let failed = self.cursors[turn].tables[0];
                 // What came before the error is committed, unless that would split a transaction.
                 if self.cursors[turn].reader.can_cut() {
                     self.cut(&mut open, emit)?;
                 }
-                self.cursors
-                    .remove(turn)
-                    .tables
-                    .iter()
-                    .for_each(|table| emit(Event::Failed(*table, error.to_string())));
+                // The cut may have merged cursors, so `turn` no longer says which one it is.
+                for cursor in self.cursors.extract_if(.., |cursor| cursor.tables.contains(&failed)) {
+                    cursor.tables.iter().for_each(|table| emit(Event::Failed(*table, error.to_string())));
+                }
             }
         }
         if self.cursors.iter().all(|cursor| cursor.reader.can_cut()) { self.cut(&mut open, emit) } else { Ok(()) }

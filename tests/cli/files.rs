@@ -103,6 +103,19 @@ fn a_table_added_later_catches_up_while_the_first_repeats_nothing() {
 }
 
 #[test]
+fn a_source_error_just_as_a_table_catches_up_stops_both_tables_with_its_cause() {
+    let sandbox = Sandbox::with(&format!("{JSON}, max_record_size: 1KiB"), APPEND);
+    sandbox.write("in/a", format!("{{\"id\": 1}}\n{}\n", "x".repeat(2000)));
+    sandbox.fails(1, RUN, &["t stopped: in/a:2"]);
+    sandbox.write(
+        "p.yaml",
+        sandbox.text("p.yaml").replace("tables:\n", "tables:\n  later: {from: s, operation: insert}\n"),
+    );
+    sandbox.fails(1, RUN, &["t stopped: in/a:2", "later stopped: in/a:2"]);
+    assert_eq!([sandbox.read("t"), sandbox.read("later")], [["1"]; 2]);
+}
+
+#[test]
 fn parquet_brings_its_own_schema_or_is_converted_exactly() {
     let sandbox = Sandbox::with("format: parquet", "key: [id]");
     let query = "SELECT CAST(column1 AS smallint) AS id, column2 AS x, make_array(column1) AS xs, \
