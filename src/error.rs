@@ -16,6 +16,12 @@ pub enum Error {
     /// The request cannot be met in the table's present state.
     #[error("{0}")]
     Refused(String),
+    /// A server cannot be reached for now. A running job tries again, from what it has committed.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A source's tables are no longer those that were planned. A running job plans them again.
+    #[error("{0}")]
+    Changed(String),
     /// A storage call failed. It may have taken effect all the same.
     #[error("cannot {action} {path}: {source}")]
     Storage { action: &'static str, path: String, source: io::Error },
@@ -42,6 +48,11 @@ impl Error {
 
     pub fn internal(reason: impl Display) -> Self {
         Self::Internal(reason.to_string())
+    }
+
+    /// Whether it ends a round of a source, rather than its tables.
+    pub fn is_interruption(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Changed(_))
     }
 
     pub fn is_not_found(&self) -> bool {

@@ -10,7 +10,11 @@ use crate::runtime::{self, Job, TableOutcome};
 use crate::storage::Clock;
 
 fn load(pipeline: Pipeline, workers: Option<usize>) -> Result<Plan> {
-    pipeline::load(&pipeline.file, &Overrides { config: pipeline.config, settings: pipeline.set, workers })
+    pipeline::load(
+        &pipeline.file,
+        &Overrides { config: pipeline.config, settings: pipeline.set, workers },
+        &pipeline::Environment { connects: true, ..Default::default() },
+    )
 }
 
 pub fn run(pipeline: Pipeline, once: bool, workers: Option<usize>) -> Result<()> {

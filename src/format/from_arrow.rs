@@ -54,7 +54,7 @@ impl ArrowDecoder {
         let rows = RecordBatch::try_new(arrow_schema(&self.columns), columns)?;
         let (mut ops, mut rejects) = (changes.ops, Vec::new());
         if reasons.iter().all(Option::is_none) {
-            return Ok(Decoded { changes: ChangeBatch { rows, ops }, origins, rejects });
+            return Ok(Decoded::new(ChangeBatch { rows, ops }, origins, rejects));
         }
         let good: Vec<_> = reasons.iter().map(Option::is_none).collect();
         for (row, reason) in reasons.into_iter().enumerate().filter_map(|(row, reason)| Some((row, reason?))) {
@@ -63,11 +63,8 @@ impl ArrowDecoder {
         let (mut keep_op, mut keep_origin) = (good.iter(), good.iter());
         ops.retain(|_| keep_op.next() == Some(&true));
         origins.rows.retain(|_| keep_origin.next() == Some(&true));
-        Ok(Decoded {
-            changes: ChangeBatch { rows: filter_record_batch(&rows, &BooleanArray::from(good))?, ops },
-            origins,
-            rejects,
-        })
+        let rows = filter_record_batch(&rows, &BooleanArray::from(good))?;
+        Ok(Decoded::new(ChangeBatch { rows, ops }, origins, rejects))
     }
 }
 

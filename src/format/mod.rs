@@ -3,6 +3,7 @@
 //! Invariant: a value is stored exactly or its record is rejected with the reason. Where text can be
 //! read in two ways, nothing is guessed.
 
+mod builder;
 mod column;
 pub mod csv;
 mod debezium;
@@ -11,6 +12,7 @@ mod from_arrow;
 mod json;
 mod number;
 pub mod render;
+mod special;
 mod temporal;
 mod text;
 pub mod types;
@@ -22,7 +24,9 @@ use arrow::array::timezone::Tz;
 use bytes::Bytes;
 use serde::Deserialize;
 
+pub use self::builder::ChangeBuilder;
 pub use self::from_arrow::ArrowDecoder;
+pub use self::special::{SpecialValues, Specials, Tally};
 pub use self::text::{Syntax, TextDecoder};
 use crate::change::ChangeBatch;
 use crate::error::Result;
@@ -57,6 +61,11 @@ pub struct Decoded {
     pub changes: ChangeBatch,
     pub origins: Origins,
     pub rejects: Vec<Reject>,
+    /// The table is emptied before these changes.
+    pub truncates: bool,
+    /// The row and column of each value that an update left out because it is unchanged, in the order of rows.
+    /// It is null in `changes`. If the row follows its old image, the value is that of the old key.
+    pub unchanged: Vec<(usize, usize)>,
 }
 
 /// A record that cannot be stored exactly.
@@ -69,6 +78,10 @@ pub struct Reject {
 }
 
 impl Decoded {
+    pub fn new(changes: ChangeBatch, origins: Origins, rejects: Vec<Reject>) -> Self {
+        Self { changes, origins, rejects, truncates: false, unchanged: Vec::new() }
+    }
+
     /// A row that was decoded, but that a table cannot take.
     pub fn reject(&self, row: usize, reason: String) -> Result<Reject> {
         let origin = self.origins.rows[row].clone();
@@ -87,13 +100,19 @@ pub struct Origins {
     /// The records as written, where they are text.
     pub text: Option<Bytes>,
     pub rows: Vec<Origin>,
+    pub wording: Wording,
 }
+
+/// Says where a record was, from the name of its [`Origins`].
+pub type Wording = fn(&str, &Origin) -> String;
 
 #[derive(Clone, Debug)]
 pub struct Origin {
+    /// The transaction or partition within which the record is counted, where there are such.
+    pub part: u64,
     /// The line, or else the row or event, counted from 1.
     pub number: u64,
-    /// With the name, this is unique and the same on every reading.
+    /// With the name and the part, this is unique and the same on every reading.
     pub id: u64,
     /// Within [`Origins::text`].
     pub span: Range<u32>,
@@ -101,18 +120,22 @@ pub struct Origin {
 
 impl Origin {
     pub fn numbered(number: u64) -> Self {
-        Self { number, id: number, span: 0..0 }
+        Self { part: 0, number, id: number, span: 0..0 }
     }
 }
 
 impl Origins {
+    pub const LINE: Wording = |name, origin| format!("{name}:{}", origin.number);
+    pub const ROW: Wording = |name, origin| format!("{name}, row {}", origin.number);
+
     /// For rows that follow `before` others.
     pub fn numbered(name: Arc<str>, before: u64, rows: usize) -> Self {
-        Self { name, text: None, rows: (1..=rows as u64).map(|row| Origin::numbered(before + row)).collect() }
+        let rows = (1..=rows as u64).map(|row| Origin::numbered(before + row)).collect();
+        Self { name, text: None, rows, wording: Self::ROW }
     }
 
     pub fn place(&self, origin: &Origin) -> String {
-        format!("{}{}{}", self.name, if self.text.is_some() { ":" } else { ", row " }, origin.number)
+        (self.wording)(&self.name, origin)
     }
 }
 

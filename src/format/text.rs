@@ -93,6 +93,7 @@ impl TextDecoder {
                 }
             };
             let origin = Origin {
+                part: 0,
                 number: line + if span.start > 0 { framing.lines(&whole[..span.start]) } else { 0 },
                 id: offset + (start + span.start) as u64,
                 span: (start + span.start) as u32..(start + span.end) as u32,
@@ -115,11 +116,8 @@ impl TextDecoder {
             unknown.map(|(key, _)| String::from_utf8_lossy(key).into_owned()).chain(in_header.iter().cloned()),
         );
         let rows = RecordBatch::try_new(arrow_schema(&self.columns), record.finish()?)?;
-        Ok(Decoded {
-            changes: ChangeBatch { rows, ops },
-            origins: Origins { name, text: Some(text.clone()), rows: origins },
-            rejects,
-        })
+        let origins = Origins { name, text: Some(text.clone()), rows: origins, wording: Origins::LINE };
+        Ok(Decoded::new(ChangeBatch { rows, ops }, origins, rejects))
     }
 
     fn report_ignored(&self, file: &str, fields: impl Iterator<Item = String>) {

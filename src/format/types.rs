@@ -36,6 +36,27 @@ pub fn arrow_schema(columns: &Columns) -> SchemaRef {
     Arc::new(Schema::new(columns.iter().map(|(name, ty)| ty.field(name)).collect::<Vec<_>>()))
 }
 
+/// A database's column names as a table can have them: Avro names that differ in more than letter case.
+pub fn lake_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let spell = |c: char| match c {
+        _ if c.is_ascii_alphanumeric() => c.to_string(),
+        _ if c.is_ascii() => "_".to_owned(),
+        _ => format!("u{:04x}", u32::from(c)),
+    };
+    let mut taken: Vec<String> = Vec::new();
+    for name in names {
+        let mut name: String = name.chars().map(spell).collect();
+        if name.is_empty() || name.starts_with(|c: char| c.is_ascii_digit()) || name.starts_with("_hoodie_") {
+            name.insert(0, '_');
+        }
+        while taken.iter().any(|earlier| earlier.eq_ignore_ascii_case(&name)) {
+            name.push('_');
+        }
+        taken.push(name);
+    }
+    taken
+}
+
 pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> {
     let column = |field: &Arc<Field>| {
         let ty = Type::holding(field.data_type()).map_err(|why| format!("column `{}`: {why}", field.name()))?;

@@ -8,11 +8,8 @@ use serde::de::IgnoredAny;
 
 use super::decode::Ordered;
 use super::units::{Size, Span};
-use crate::format::csv::CsvOptions;
-use crate::format::{DateOrder, DecimalMark};
 use crate::hudi::config::TableType;
 use crate::hudi::follow::Start;
-use crate::source::FileFormat;
 use crate::write::Operation;
 
 #[derive(Deserialize)]
@@ -76,6 +73,7 @@ impl Default for Runtime {
 #[serde(rename_all = "snake_case")]
 pub enum SourceType {
     Files,
+    Kafka,
     Hudi,
     Datagen,
 }
@@ -98,30 +96,18 @@ pub enum OnError {
 /// A source's own keys, beside those of [`AnySource`].
 macro_rules! source {
     ($name:ident { $($fields:tt)* }) => {
-        #[derive(Deserialize)]
+        #[derive(serde::Deserialize)]
         #[serde(deny_unknown_fields)]
         pub struct $name {
             #[serde(rename = "type")]
-            _type: IgnoredAny,
+            _type: serde::de::IgnoredAny,
             #[serde(rename = "on_error")]
-            _on_error: Option<IgnoredAny>,
+            _on_error: Option<serde::de::IgnoredAny>,
             $($fields)*
         }
     };
 }
-
-source!(FilesSource {
-    pub path: String,
-    pub format: FileFormat,
-    pub schema: Option<Ordered<Option<String>>>,
-    pub csv: Option<CsvOptions>,
-    pub encoding: Option<String>,
-    pub decimal_mark: Option<DecimalMark>,
-    pub date_order: Option<DateOrder>,
-    pub timezone: Option<String>,
-    pub max_record_size: Option<Size>,
-    pub check_interval: Option<Span>,
-});
+pub(super) use source;
 
 source!(HudiSource {
     pub path: String,

@@ -3,6 +3,8 @@
 mod decode;
 mod document;
 mod file;
+mod files;
+mod kafka;
 mod sources;
 mod tables;
 mod units;
@@ -13,9 +15,12 @@ use std::sync::Arc;
 use self::document::Node;
 use self::file::{OnError, PipelineFile, SettingsFile};
 pub use self::units::Span;
+use crate::dataflow::Flag;
 use crate::error::{Error, Result};
-use crate::source::{Checkpointing, Demand, Source};
+use crate::format::Tally;
+use crate::source::{Checkpointing, Demand, Notes, Source};
 use crate::sql::Transform;
+use crate::storage::Storage;
 use crate::write::TableSpec;
 
 const MAX_WORKERS: usize = 256;
@@ -80,7 +85,16 @@ pub struct Overrides {
     pub workers: Option<usize>,
 }
 
-pub fn load(path: &Path, overrides: &Overrides) -> Result<Plan> {
+/// What the sources of a pipeline share with the command that runs it.
+#[derive(Clone, Default)]
+pub struct Environment {
+    /// Whether planning may ask servers for their tables.
+    pub connects: bool,
+    pub stop: Flag,
+    pub tally: Tally,
+}
+
+pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {
     let base = path.parent().unwrap_or(Path::new(""));
     let mut root = Node::read(path)?;
     if let Some(config) = &overrides.config {
@@ -92,10 +106,10 @@ pub fn load(path: &Path, overrides: &Overrides) -> Result<Plan> {
     let workers = overrides.workers.map(|count| format!("runtime.workers={count}"));
     overrides.settings.iter().chain(&workers).try_for_each(|setting| root.set(setting))?;
     root.substitute(base)?;
-    plan(&root, base, &path.file_stem().unwrap_or_default().to_string_lossy())
+    plan(&root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), environment)
 }
 
-fn plan(root: &Node, base: &Path, file_stem: &str) -> Result<Plan> {
+fn plan(root: &Node, base: &Path, file_stem: &str, environment: &Environment) -> Result<Plan> {
     let file: PipelineFile = root.parse()?;
     if !file.storage.0.is_empty() {
         return Err(root
@@ -118,10 +132,19 @@ fn plan(root: &Node, base: &Path, file_stem: &str) -> Result<Plan> {
         .warehouse
         .map(|warehouse| local_path(base, &warehouse).map_err(|why| root.at(&["warehouse"]).mistake(why)))
         .transpose()?;
+    let pipeline = file.name.as_deref().unwrap_or(file_stem);
     let mut sources = root
         .at(&["sources"])
         .entries()
-        .map(|(name, node)| sources::plan(name, node, base))
+        .map(|(name, node)| {
+            let notes = Notes(
+                warehouse
+                    .as_ref()
+                    .map(|at| Storage::local(&at.join(".lakerace").join(pipeline).join(name)))
+                    .transpose()?,
+            );
+            sources::plan(&sources::Site { name, node, base, pipeline, workers, notes, environment })
+        })
         .collect::<Result<Vec<_>>>()?;
     let planner = tables::Planner { root, base, warehouse };
     planner.add_tables(&file.tables.0, &mut sources)?;

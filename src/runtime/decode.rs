@@ -10,7 +10,7 @@ use crate::dataflow::{Flow, Operator, earliest};
 use crate::error::{Error, Result};
 use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::pipeline::TablePlan;
-use crate::source::SourceChunk;
+use crate::source::{Parts, SourceChunk};
 use crate::sql::Transform;
 use crate::write::{KeyedBatch, Piece, TableId, Targets, Unkeyed};
 
@@ -61,19 +61,22 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn route(&self, decoded: &[Decoded], wanted: &[TableId]) -> Result<Vec<(TableId, Result<KeyedBatch, String>)>> {
+    fn route(&self, decoded: &Parts, wanted: &[TableId]) -> Result<Vec<(TableId, Result<KeyedBatch, String>)>> {
         let rejects_table = self.routes.len();
         let (has_rejects_table, wants_rejects) = (self.targets.len() > rejects_table, wanted.contains(&rejects_table));
         let mut batches = Vec::new();
-        let mut rejects: Vec<_> =
-            decoded.iter().flat_map(|part| part.rejects.iter().map(|reject| (&part.origins, reject.clone()))).collect();
+        let mut rejects: Vec<_> = decoded
+            .iter()
+            .flat_map(|(_, part)| part.rejects.iter().map(|reject| (&part.origins, reject.clone())))
+            .collect();
         // The rejects table needs every table's verdict, also if that table has the chunk already.
         for (table, route) in
             self.routes.iter().enumerate().filter(|(table, _)| wants_rejects || wanted.contains(table))
         {
-            let part = &decoded[route.source_table];
+            let Some((_, part)) = decoded.iter().find(|(of, _)| *of == route.source_table) else { continue };
             let batch = self.key(table, route, part).and_then(|(batch, refused)| {
-                let first = part.rejects.iter().chain(&refused).min_by_key(|reject| reject.origin.id);
+                let first =
+                    part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
                 if let Some(reject) = first.filter(|_| !has_rejects_table) {
                     return Err(bad_record(&part.origins, reject));
                 }
@@ -101,14 +104,18 @@ impl Decoder {
     }
 
     fn position_key(&self, origins: &Origins, origin: &Origin) -> String {
-        format!("{}/{}#{}", self.source, origins.name, origin.id)
+        match origin.part {
+            0 => format!("{}/{}#{}", self.source, origins.name, origin.id),
+            part => format!("{}/{}#{part}.{}", self.source, origins.name, origin.id),
+        }
     }
 
     /// One row for each record, however many tables refused it.
     fn reject_rows(&self, mut rejects: Vec<(&Origins, Reject)>) -> Result<KeyedBatch> {
-        rejects.sort_by_key(|(_, reject)| reject.origin.id);
-        rejects.dedup_by(|(_, later), (_, first)| {
-            let is_same = later.origin.id == first.origin.id;
+        let place = |origins: &Origins, reject: &Reject| (origins.name.clone(), reject.origin.part, reject.origin.id);
+        rejects.sort_by_key(|(origins, reject)| place(origins, reject));
+        rejects.dedup_by(|(later_origins, later), (origins, first)| {
+            let is_same = place(later_origins, later) == place(origins, first);
             if is_same && !first.reason.contains(&later.reason) {
                 first.reason = format!("{}; {}", first.reason, later.reason);
             }

@@ -48,8 +48,12 @@ fn columns(is_order: bool) -> Columns {
 
 impl Datagen {
     pub fn new(seed: u64, rate: Option<f64>, events: Option<u64>) -> Self {
-        let table =
-            |name: &str| SourceTable { name: name.into(), columns: columns(name == "orders"), key: vec!["id".into()] };
+        let table = |name: &str| SourceTable {
+            schema: None,
+            name: name.into(),
+            columns: columns(name == "orders"),
+            key: vec!["id".into()],
+        };
         Self { seed, rate, events, tables: ["customers", "orders"].map(table) }
     }
 }
@@ -108,9 +112,8 @@ impl Reader for Generator {
         }
         self.shop.next_event = events.end;
         let records = (events.end - first) as usize;
-        let decode = Box::new(move || {
-            [false, true].map(|is_order| shop.generate(is_order, events.clone())).into_iter().collect()
-        });
+        let decode =
+            Box::new(move || (0..2).map(|table| Ok((table, shop.generate(table == 1, events.clone())?))).collect());
         Ok(Next::Chunk(Chunk { records, bytes: records * EVENT_BYTES, decode }))
     }
 
@@ -170,9 +173,10 @@ impl Shop {
         let origins = Origins {
             name: "events".into(),
             text: None,
+            wording: Origins::ROW,
             rows: events.iter().map(|event| Origin::numbered(event + 1)).collect(),
         };
         let rows = RecordBatch::try_new(arrow_schema(&columns(is_order)), arrays)?;
-        Ok(Decoded { changes: ChangeBatch { rows, ops }, origins, rejects: Vec::new() })
+        Ok(Decoded::new(ChangeBatch { rows, ops }, origins, Vec::new()))
     }
 }

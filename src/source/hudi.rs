@@ -41,7 +41,12 @@ impl HudiSource {
         let schema = table.schema()?;
         let columns =
             columns_of(schema.columns().fields()).map_err(|why| table.refusal(format!("cannot be a source: {why}")))?;
-        let tables = [SourceTable { name: table.config.name.clone(), columns, key: table.config.layout.key.clone() }];
+        let tables = [SourceTable {
+            schema: None,
+            name: table.config.name.clone(),
+            columns,
+            key: table.config.layout.key.clone(),
+        }];
         Ok(Self { table: Arc::new(table), schema, start, check_interval, tables })
     }
 
@@ -129,7 +134,11 @@ impl Reader for Changes {
         let origins = Origins::numbered(format!("{}@{cursor}", self.name).into(), self.rows_read, records);
         self.rows_read += records as u64;
         let decoder = self.decoder.clone();
-        Ok(Next::Chunk(Chunk { records, bytes, decode: Box::new(move || Ok(vec![decoder.decode(changes, origins)?])) }))
+        Ok(Next::Chunk(Chunk {
+            records,
+            bytes,
+            decode: Box::new(move || Ok(vec![(0, decoder.decode(changes, origins)?)])),
+        }))
     }
 
     fn position(&self) -> Result<Position> {

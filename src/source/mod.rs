@@ -1,30 +1,55 @@
 //! Sources: each gives chunks in source order, and a position from which it can give the rest again.
 
+pub mod database;
 mod datagen;
-mod files;
+pub mod files;
 mod hudi;
+mod network;
+mod notes;
 mod operator;
 mod pump;
+mod selection;
 
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 pub use self::datagen::Datagen;
-pub use self::files::{FileFormat, FileOptions, Files};
 pub use self::hudi::HudiSource;
+pub use self::network::Network;
+pub use self::notes::Notes;
 pub use self::operator::{SourceChunk, source};
 pub use self::pump::{Checkpointing, Cursor, Pump};
+pub use self::selection::Selection;
 use crate::error::{Error, Result};
 use crate::format::Decoded;
 use crate::format::types::Columns;
 use crate::hudi::progress::Position;
 
+#[derive(Clone, Debug, PartialEq)]
 pub struct SourceTable {
+    /// The database's schema that holds it, if there is such a thing.
+    pub schema: Option<String>,
     pub name: String,
     pub columns: Columns,
     /// Empty if the source does not know it.
     pub key: Vec<String>,
+}
+
+impl SourceTable {
+    pub fn full_name(&self) -> String {
+        self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
+    }
+}
+
+/// A source's `on_truncate`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTruncate {
+    #[default]
+    Apply,
+    Ignore,
 }
 
 /// What a job needs of a source.
@@ -38,8 +63,22 @@ pub struct Demand {
     pub identifying: Vec<String>,
 }
 
+/// A source that can be read from any position, by several readers at once.
+///
+/// Its tables are fixed. When it meets another table or new columns, a reader or a chunk fails with
+/// [`Error::Changed`]: the open checkpoint is given up, and the source is planned and opened again.
 pub trait Source: Send + Sync {
     fn tables(&self) -> &[SourceTable];
+
+    /// Whether it learns its tables from its data, so that some may be yet to come.
+    fn finds_tables(&self) -> bool {
+        false
+    }
+
+    /// Where a table that has no position starts, if nothing before that concerns it.
+    fn start_of(&self, _source_table: usize) -> Option<Position> {
+        None
+    }
 
     /// Whether the source can be read at all.
     fn check(&self, _once: bool) -> Result<()> {
@@ -87,9 +126,11 @@ pub enum Next {
 pub struct Chunk {
     pub records: usize,
     pub bytes: usize,
-    /// Gives the records of each of the source's tables.
-    pub decode: Box<dyn FnOnce() -> Result<Vec<Decoded>> + Send>,
+    pub decode: Box<dyn FnOnce() -> Result<Parts> + Send>,
 }
+
+/// The records of each source table that a chunk has any of.
+pub type Parts = Vec<(usize, Decoded)>;
 
 fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) -> Result<Option<T>> {
     let parse = |position: &Position| {

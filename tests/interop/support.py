@@ -42,8 +42,8 @@ def rows_in(path):
     return ordered(pq.read_table(path).to_pylist())
 
 
-def lakerace(*arguments, status=0):
-    done = subprocess.run([BINARY, *map(str, arguments)], capture_output=True, text=True, env=ENVIRONMENT, timeout=300)
+def lakerace(*arguments, status=0, environment=ENVIRONMENT):
+    done = subprocess.run([BINARY, *map(str, arguments)], capture_output=True, text=True, env=environment, timeout=300)
     assert done.returncode == status, done.stderr
     return done
 

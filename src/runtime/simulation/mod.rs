@@ -89,9 +89,12 @@ impl World {
     fn plan(&self, settings: &[&str]) -> Plan {
         let settings =
             self.settings.iter().cloned().chain(settings.iter().map(|setting| setting.to_string())).collect();
-        let mut plan =
-            pipeline::load(&self.folder.path().join("pipeline.yaml"), &Overrides { settings, ..Overrides::default() })
-                .unwrap();
+        let mut plan = pipeline::load(
+            &self.folder.path().join("pipeline.yaml"),
+            &Overrides { settings, ..Overrides::default() },
+            &Default::default(),
+        )
+        .unwrap();
         plan.sources[0].tables[0].spec.storage = self.store.storage();
         plan
     }

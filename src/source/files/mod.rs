@@ -65,7 +65,7 @@ impl Files {
                 return Err(Error::Usage("it needs a `schema`, such as `schema: {id: bigint, name: string}`".into()));
             }
         };
-        let tables = [SourceTable { name: name.to_owned(), columns, key: Vec::new() }];
+        let tables = [SourceTable { schema: None, name: name.to_owned(), columns, key: Vec::new() }];
         Ok(Self { location: Arc::new(location), options: Arc::new(options), tables })
     }
 }

@@ -88,7 +88,7 @@ impl ParquetRows {
         (self.skip, self.rest) = (start + records, Some(batch));
         let (shared, origins) = (self.shared.clone(), Origins::numbered(self.label.clone(), self.offset.read, records));
         self.offset.read += records as u64;
-        let decode = move || Ok(vec![shared.typed.decode(ChangeBatch::uniform(Op::Upsert, rows), origins)?]);
+        let decode = move || Ok(vec![(0, shared.typed.decode(ChangeBatch::uniform(Op::Upsert, rows), origins)?)]);
         Ok(Some(Chunk { records, bytes: records * row_bytes, decode: Box::new(decode) }))
     }
 }

@@ -199,7 +199,7 @@ impl TextFile {
         };
         self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
         let (shared, label, syntax) = (self.shared.clone(), self.label.clone(), self.syntax.clone());
-        let decode = move || Ok(vec![shared.text.decode(label, &syntax, text, lines, read, records)?]);
+        let decode = move || Ok(vec![(0, shared.text.decode(label, &syntax, text, lines, read, records)?)]);
         Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode) }))
     }
 

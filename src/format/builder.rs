@@ -1,0 +1,76 @@
+//! Builds one table's changes record by record. A record applies whole, or is rejected.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+
+use super::column::Record;
+use super::types::{Columns, arrow_schema};
+use super::{Decoded, Origin, Origins, Reject, Wording};
+use crate::change::{ChangeBatch, Op};
+use crate::error::Result;
+
+pub struct ChangeBuilder<'a> {
+    columns: &'a Columns,
+    pub(super) record: Record,
+    ops: Vec<Op>,
+    origins: Vec<Origin>,
+    rejects: Vec<Reject>,
+    unchanged: Vec<(usize, usize)>,
+    /// That of the next record.
+    origin: Origin,
+}
+
+impl<'a> ChangeBuilder<'a> {
+    pub fn new(columns: &'a Columns, rows: usize) -> Self {
+        Self {
+            columns,
+            record: Record::new(columns, rows),
+            ops: Vec::with_capacity(rows),
+            origins: Vec::with_capacity(rows),
+            rejects: Vec::new(),
+            unchanged: Vec::new(),
+            origin: Origin::numbered(1),
+        }
+    }
+
+    /// The next record is the one after `before` others of this part.
+    pub fn seek(&mut self, part: u64, before: u64) {
+        self.origin = Origin { part, ..Origin::numbered(before + 1) };
+    }
+
+    /// `write` gives the record's rows. If it fails they are taken back, and `raw` says what the record was.
+    #[inline]
+    pub(super) fn push(&mut self, write: impl FnOnce(&mut Self) -> Result<(), String>, raw: impl FnOnce() -> String) {
+        let first = self.ops.len();
+        match write(self) {
+            Ok(()) => self.origins.resize(self.ops.len(), self.origin.clone()),
+            Err(reason) => {
+                self.record.truncate(first);
+                self.ops.truncate(first);
+                self.unchanged.truncate(self.unchanged.partition_point(|(row, _)| *row < first));
+                self.rejects.push(Reject { origin: self.origin.clone(), reason, raw: raw() });
+            }
+        }
+        self.seek(self.origin.part, self.origin.number);
+    }
+
+    /// The row being written keeps the value that it had in this column.
+    pub(super) fn keep(&mut self, column: usize) {
+        self.unchanged.push((self.ops.len(), column));
+    }
+
+    /// The columns that got no value are null.
+    #[inline]
+    pub(super) fn end_row(&mut self, op: Op) {
+        self.record.end_row(self.ops.len());
+        self.ops.push(op);
+    }
+
+    pub fn finish(self, name: Arc<str>, wording: Wording) -> Result<Decoded> {
+        let rows = RecordBatch::try_new(arrow_schema(self.columns), self.record.finish()?)?;
+        let origins = Origins { name, text: None, rows: self.origins, wording };
+        let decoded = Decoded::new(ChangeBatch { rows, ops: self.ops }, origins, self.rejects);
+        Ok(Decoded { unchanged: self.unchanged, ..decoded })
+    }
+}

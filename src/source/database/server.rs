@@ -1,0 +1,161 @@
+//! What replication needs of a database server.
+//!
+//! A failure that trying again may mend is [`Error::Unavailable`](crate::error::Error::Unavailable).
+
+use std::fmt::Display;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc::Receiver;
+
+use crate::error::Result;
+use crate::format::{ChangeBuilder, Specials, Wording};
+use crate::source::{Network, Selection, SourceTable};
+
+/// What every kind of database is given.
+#[derive(Clone)]
+pub struct Settings {
+    pub selection: Selection,
+    pub specials: Specials,
+    pub network: Network,
+    /// How many connections a load may read through.
+    pub connections: usize,
+}
+
+/// A place between two transactions in a server's log. It is stored in the lake.
+pub trait Offset: Clone + PartialEq + Display + Serialize + DeserializeOwned + Send + Sync {
+    /// Whether everything before `other` is also before this.
+    fn includes(&self, other: &Self) -> bool;
+}
+
+/// A table as the server's catalog has it.
+#[derive(Clone)]
+pub struct Captured<Shape> {
+    pub table: SourceTable,
+    pub shape: Shape,
+}
+
+pub trait Database: Send + Sync + Sized + 'static {
+    type Offset: Offset;
+    /// What decoding a table's changes and judging its DDL depend on. It is stored with each position.
+    type Shape: Clone + PartialEq + Serialize + DeserializeOwned + Send + Sync;
+    type Rows: Rows;
+    type Log: Log<Self>;
+    type Snapshot: Snapshot<Self>;
+
+    /// Says where a change was. Its `part` is the mark of [`Event::Begin`].
+    const WORDING: Wording;
+
+    fn settings(&self) -> &Settings;
+
+    /// The selected tables as they are now, in name order. It is asked every few seconds.
+    fn describe(&self) -> Result<Vec<Captured<Self::Shape>>>;
+
+    /// Each missing setting or grant of the server as a whole, with the statement that mends it. Writes nothing.
+    fn problems(&self) -> Result<Vec<String>>;
+
+    /// The same for one table, whose updates and deletes must bring the old values of `identifying`.
+    fn table_problems(&self, table: &Captured<Self::Shape>, identifying: &[String]) -> Result<Vec<String>>;
+
+    /// Fails, saying what is missing, unless the server still has every change after `offset`.
+    fn check_retained(&self, offset: &Self::Offset) -> Result<()>;
+
+    /// Makes the server log these tables' changes from now on.
+    fn prepare(&self, _tables: &[&Captured<Self::Shape>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// What it means for a table that was read in the shape `known` that the catalog now shows `now`.
+    fn drift(&self, known: &Self::Shape, now: &Self::Shape) -> Result<Drift>;
+
+    /// An offset after every transaction that has committed, which the log reaches without further writes.
+    fn head(&self) -> Result<Self::Offset>;
+
+    fn snapshot(&self) -> Result<Self::Snapshot>;
+
+    /// The log from `start` on. An event names a table by its place in `tables`.
+    fn follow(&self, start: &Self::Offset, tables: Vec<Option<Followed<Self>>>) -> Result<Self::Log>;
+}
+
+pub enum Drift {
+    /// The log will tell of the change when it gets there.
+    Logged,
+    /// The stored rows are right in the new shape too.
+    InPlace,
+    /// Rows have changed without being logged, for this reason.
+    Reload(String),
+}
+
+pub struct Followed<D: Database> {
+    /// The columns that rows are decoded into, by name. A change may have fewer or narrower ones.
+    pub planned: Captured<D::Shape>,
+    /// The table's events up to here are left out, its DDL too.
+    pub since: D::Offset,
+    /// The shape at `since`.
+    pub shape: D::Shape,
+}
+
+/// Rows of one table as the server sent them. Decoding is left to the workers.
+pub trait Rows: Send + 'static {
+    /// How many times [`Self::decode`] pushes a record.
+    fn records(&self) -> usize;
+
+    fn bytes(&self) -> usize;
+
+    /// Whether any is an update or a delete.
+    fn alters(&self) -> bool;
+
+    /// The columns whose values are left out as unchanged.
+    fn unchanged(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    fn decode(&self, changes: &mut ChangeBuilder);
+}
+
+pub enum Event<D: Database> {
+    /// With a mark that is above 0, the same on every reading, and that no other transaction has.
+    Begin(u64),
+    Rows(usize, D::Rows),
+    Truncate(usize),
+    /// The table has this shape from here on, and its stored rows are still right.
+    Reshaped(usize, D::Shape),
+    /// The table must be loaded again, for this reason.
+    Stale(usize, String),
+    /// The catalog may have changed. It is compared with the plan before the next event is asked for.
+    Ddl,
+    /// The offset has moved: a transaction has ended, or the log has passed what concerns no table.
+    Commit,
+}
+
+pub trait Log<D: Database>: Send {
+    /// `None` if nothing has arrived. It does not wait.
+    fn next(&mut self) -> Result<Option<Event<D>>>;
+
+    /// As of the last [`Event::Commit`].
+    fn offset(&self) -> D::Offset;
+
+    /// Whether the transaction that has just begun lies before `offset`.
+    fn is_before(&self, offset: &D::Offset) -> bool;
+
+    /// The lake needs nothing before `offset` again.
+    fn confirm(&mut self, _offset: &D::Offset) {}
+}
+
+/// The database at one offset.
+pub trait Snapshot<D: Database>: Send {
+    fn offset(&self) -> D::Offset;
+
+    /// Starts reading a table into the planned columns, in parts of about `bytes`. One table is read at a time.
+    ///
+    /// Fails with [`Error::Changed`](crate::error::Error::Changed) if DDL has come between the plan, the
+    /// snapshot and the scan.
+    fn scan(&mut self, planned: &Captured<D::Shape>, bytes: usize) -> Result<Scan<D>>;
+}
+
+pub struct Scan<D: Database> {
+    /// The shape at the snapshot's offset.
+    pub shape: D::Shape,
+    /// In any order. Every row has been sent if it closes with no error, and dropping it ends the scan.
+    pub rows: Receiver<Result<Box<dyn Rows>>>,
+}

@@ -1,0 +1,57 @@
+//! Runs the asynchronous clients of servers for sources, which block.
+
+use std::pin::pin;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use crate::dataflow::Flag;
+use crate::error::{Error, Result};
+
+/// How long a job that was told to stop still waits for a server.
+const GRACE: Duration = Duration::from_secs(2);
+/// How long a server may take over a question that needs no lock and no scan.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Network {
+    stop: Flag,
+}
+
+impl Network {
+    pub fn new(stop: Flag) -> Self {
+        Self { stop }
+    }
+
+    /// For tasks that run beside the caller. Its threads start with the first use.
+    pub fn runtime(&self) -> Result<&'static Handle> {
+        static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
+        let runtime = RUNTIME.get_or_init(|| {
+            // The dependencies bring two providers, and rustls will not choose between them.
+            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+            Builder::new_multi_thread().worker_threads(2).thread_name("network").enable_all().build()
+        });
+        runtime.as_ref().map(Runtime::handle).map_err(Error::internal)
+    }
+
+    /// Waits as long as it takes, unless the job is told to stop.
+    pub fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.runtime()?.block_on(async {
+            let mut work = pin!(work);
+            loop {
+                match tokio::time::timeout(GRACE, &mut work).await {
+                    Ok(result) => return result,
+                    Err(_) if self.stop.is_raised() => return Err(Error::Unavailable("the job was stopped".into())),
+                    Err(_) => {}
+                }
+            }
+        })
+    }
+
+    /// Waits for an answer that should come soon.
+    pub fn ask<T>(&self, server: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let silent = |_| Error::Unavailable(format!("{server} has not answered in {} s", PATIENCE.as_secs()));
+        self.wait(async { tokio::time::timeout(PATIENCE, work).await.map_err(silent)? })
+    }
+}

@@ -1,0 +1,46 @@
+//! What a source keeps in the lake for all its tables: files in `<warehouse>/.lakerace/<pipeline>/<source>`.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::hudi::progress::{read_json, to_json};
+use crate::storage::Storage;
+
+const VERSION: u32 = 1;
+
+/// `None` in a pipeline without a warehouse.
+#[derive(Clone)]
+pub struct Notes(pub Option<Storage>);
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    content: T,
+}
+
+impl Notes {
+    pub fn storage(&self) -> Result<&Storage> {
+        self.0.as_ref().ok_or_else(|| {
+            Error::Usage("it keeps a record in the warehouse; set `warehouse` at the top of the file".into())
+        })
+    }
+
+    pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let Some(storage) = &self.0 else { return Ok(None) };
+        match read_json::<Versioned<serde_json::Value>>(storage, name)? {
+            Some(Versioned { version: VERSION, content }) => {
+                T::deserialize(content).map(Some).map_err(|error| Error::damaged(storage.full_path(name), error))
+            }
+            Some(_) => {
+                Err(Error::Refused(format!("{} was written by a later version of lakerace", storage.full_path(name))))
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// Replaces the file in one durable step.
+    pub fn save(&self, name: &str, content: &impl Serialize) -> Result<()> {
+        self.storage()?.put_unlocked(name, &to_json(&Versioned { version: VERSION, content })?)
+    }
+}

@@ -1,0 +1,54 @@
+//! A source's `tables` and `exclude`: patterns such as `public.*`, in which `*` and `?` are wild.
+
+use regex::Regex;
+
+#[derive(Clone, Debug)]
+pub struct Selection {
+    tables: Vec<Pattern>,
+    exclude: Vec<Pattern>,
+}
+
+#[derive(Clone, Debug)]
+struct Pattern {
+    written: String,
+    schema: Regex,
+    table: Regex,
+}
+
+impl Pattern {
+    fn new(written: &str, usual_schema: &str) -> Result<Self, String> {
+        let (schema, table) = written.split_once('.').unwrap_or((usual_schema, written));
+        let compile = |part: &str| {
+            let wild = regex::escape(part).replace(r"\*", ".*").replace(r"\?", ".");
+            let compiled = Regex::new(&format!("(?s)^{wild}$")).ok().filter(|_| !part.is_empty());
+            compiled.ok_or_else(|| format!("{written:?} is no pattern such as `orders` or `sales.*`"))
+        };
+        Ok(Self { written: written.to_owned(), schema: compile(schema)?, table: compile(table)? })
+    }
+
+    fn matches(&self, schema: &str, table: &str) -> bool {
+        self.schema.is_match(schema) && self.table.is_match(table)
+    }
+}
+
+impl Selection {
+    /// A pattern without a dot names tables in `usual_schema`, which may be a pattern too.
+    pub fn new(tables: &[String], exclude: &[String], usual_schema: &str) -> Result<Self, String> {
+        let compile = |all: &[String]| all.iter().map(|one| Pattern::new(one, usual_schema)).collect::<Result<_, _>>();
+        Ok(Self { tables: compile(tables)?, exclude: compile(exclude)? })
+    }
+
+    pub fn includes(&self, schema: &str, table: &str) -> bool {
+        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(schema, table));
+        any(&self.tables) && !any(&self.exclude)
+    }
+
+    /// The tables that are named in full, and are not among these.
+    pub fn missing<'a>(&self, found: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Vec<&str> {
+        let is_missing = |pattern: &&Pattern| {
+            !pattern.written.contains(['*', '?'])
+                && !found.clone().any(|(schema, table)| pattern.matches(schema, table))
+        };
+        self.tables.iter().filter(is_missing).map(|pattern| pattern.written.as_str()).collect()
+    }
+}

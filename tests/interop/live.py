@@ -1,0 +1,100 @@
+"""Real servers on loopback, and jobs that run beside a test."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support import BINARY, ENVIRONMENT, lakerace, ordered, read, wait_for
+
+SERVERS = [sys.executable, str(Path(__file__).with_name("servers.py"))]
+
+
+class Server:
+    """One server of servers.py, with what that prints as `facts`. One that cannot start fails its tests."""
+
+    def __init__(self, name, *flags):
+        self.name, self.folder = name, tempfile.mkdtemp(prefix=f"lakerace-{name}-")
+        self.start(*flags)
+
+    def start(self, *flags):
+        done = subprocess.run([*SERVERS, "start", self.name, self.folder, *flags], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        self.facts = json.loads(done.stdout)
+
+    def stop(self, kill=False):
+        subprocess.run([*SERVERS, "stop", self.folder, *["--kill"] * kill], check=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop(kill=True)
+        shutil.rmtree(self.folder)
+
+
+class Job:
+    """A pipeline of one source, named `db`. Leaving a `with` block kills it."""
+
+    def __init__(self, folder, source, tables=None, **top):
+        self.folder, self.file, self.process = folder, folder / "pipeline.yaml", None
+        self.environment = ENVIRONMENT
+        self.pipeline = {"warehouse": "lake", "checkpoint": {"interval": "200ms"}} | top
+        self.pipeline |= {"sources": {"db": source}, "tables": tables or {"{table}": {"from": "db"}}}
+        self.source, self.tables = source, self.pipeline["tables"]
+
+    def command(self, name, *flags, status=0):
+        """Runs a command on the pipeline as `source` and `tables` now have it, and returns what it said."""
+        self.file.write_text(json.dumps(self.pipeline))
+        return lakerace(name, self.file, *flags, status=status, environment=self.environment).stderr
+
+    def once(self, *flags, status=0):
+        return self.command("run", "--once", *flags, status=status)
+
+    def start(self, *flags):
+        self.file.write_text(json.dumps(self.pipeline))
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen([BINARY, "run", self.file, *flags], stderr=log, env=self.environment)
+        return self
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def stop(self, status=0):
+        self.process.send_signal(signal.SIGTERM)
+        assert self.process.wait(timeout=120) == status, self.log()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def table(self, name):
+        return self.folder / "lake" / name
+
+    def rows(self, name):
+        return read(self.table(name)) if (self.table(name) / ".hoodie/hoodie.properties").exists() else None
+
+    def wait_for(self, condition):
+        """Fails at once if the running job ends."""
+
+        def holds():
+            assert self.process.poll() is None, self.log()
+            return condition()
+
+        try:
+            wait_for(holds)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.log()[-4000:]}") from None
+
+    def wait_for_rows(self, name, expected):
+        self.wait_for(lambda: self.rows(name) == ordered(expected))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process:
+            self.kill()
