@@ -55,6 +55,16 @@ impl Error {
         matches!(self, Self::Unavailable(_) | Self::Changed(_))
     }
 
+    pub fn in_source(self, name: &str) -> Self {
+        let text = format!("the source {name}: {self}");
+        match self {
+            Self::Usage(_) => Self::Usage(text),
+            Self::Unavailable(_) => Self::Unavailable(text),
+            Self::Changed(_) => Self::Changed(text),
+            _ => Self::Input(text),
+        }
+    }
+
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Storage { source, .. } if source.kind() == io::ErrorKind::NotFound)
     }

@@ -47,8 +47,8 @@ fn execute(command: Command) -> Result<()> {
         upkeep::request(&table, request(&table), &Clock::system()).map(|done| log::info!("{done}"))
     };
     match command {
-        Command::Run { pipeline, once, workers } => run::run(pipeline, once, workers),
-        Command::Validate { pipeline, connect } => run::validate(pipeline, connect),
+        Command::Run { pipeline, once, workers } => run::run(&pipeline, once, workers),
+        Command::Validate { pipeline, connect } => run::validate(&pipeline, connect),
         Command::Read(arguments) => read::read(arguments),
         Command::Sql { query, warehouse, as_of, meta, output } => {
             let (schema, rows) = Warehouse::open(&local(&warehouse)?, as_of, meta)?.query(&query)?;

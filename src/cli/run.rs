@@ -5,28 +5,30 @@ use std::time::Instant;
 use super::arguments::Pipeline;
 use super::terminal::stop_flag;
 use crate::error::{Error, Result};
-use crate::pipeline::{self, Overrides, Plan};
+use crate::pipeline::{self, Environment, Overrides, Plan};
 use crate::runtime::{self, Job, TableOutcome};
 use crate::storage::Clock;
 
-fn load(pipeline: Pipeline, workers: Option<usize>) -> Result<Plan> {
-    pipeline::load(
-        &pipeline.file,
-        &Overrides { config: pipeline.config, settings: pipeline.set, workers },
-        &pipeline::Environment { connects: true, ..Default::default() },
-    )
+fn load(pipeline: &Pipeline, workers: Option<usize>, environment: &Environment) -> Result<Plan> {
+    let overrides = Overrides { config: pipeline.config.clone(), settings: pipeline.set.clone(), workers };
+    pipeline::load(&pipeline.file, &overrides, environment)
 }
 
-pub fn run(pipeline: Pipeline, once: bool, workers: Option<usize>) -> Result<()> {
-    let (start, job) = (Instant::now(), Job { once, stop: stop_flag()?, clock: Clock::system() });
-    let plan = load(pipeline, workers)?;
+pub fn run(pipeline: &Pipeline, once: bool, workers: Option<usize>) -> Result<()> {
+    let environment = Environment { connects: true, stop: stop_flag()?, ..Environment::default() };
+    execute(load(pipeline, workers, &environment)?, once, &environment)
+}
+
+fn execute(plan: Plan, once: bool, environment: &Environment) -> Result<()> {
+    let (start, job) = (Instant::now(), Job { once, stop: environment.stop.clone(), clock: Clock::system() });
     let name = plan.name.clone();
     log::info!("{name}: starting with {} workers and {} MiB", plan.workers, plan.memory >> 20);
     let outcomes = job.run(plan)?;
     log::info!("{name}: ended after {:.1} s", start.elapsed().as_secs_f64());
-    for TableOutcome { name, root, summary } in &outcomes {
+    for TableOutcome { name, root, summary } in outcomes.iter().filter(|outcome| !outcome.root.is_empty()) {
         log::info!("  {name}: {} in {} commits, at {root}", summary.counts, summary.commits);
     }
+    environment.tally.counts().iter().for_each(|(what, count)| log::warn!("{what}: {count}"));
     // Said again, because in a long run the first report is far above.
     let failure =
         |outcome: &TableOutcome| Some(format!("{} stopped: {}", outcome.name, outcome.summary.error.as_ref()?));
@@ -36,12 +38,15 @@ pub fn run(pipeline: Pipeline, once: bool, workers: Option<usize>) -> Result<()>
     }
 }
 
-pub fn validate(pipeline: Pipeline, connect: bool) -> Result<()> {
-    let plan = load(pipeline, None)?;
+pub fn validate(pipeline: &Pipeline, connect: bool) -> Result<()> {
+    let plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
     if connect {
         runtime::check(&plan, false)?;
     }
     for source in &plan.sources {
+        if source.input.is_none() {
+            log::info!("{}: only its server knows its tables, so these are checked with --connect", source.name);
+        }
         for spec in source.specs() {
             log::info!(
                 "{} -> {} ({}, {} columns) at {}",

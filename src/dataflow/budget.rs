@@ -3,7 +3,7 @@
 //! Only sources wait for room. Everything after them always takes what it is sent, and a stream writer
 //! flushes once it holds most of its share, so the oldest open checkpoint can always go on.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
@@ -26,7 +26,7 @@ pub struct Budget {
     workers: usize,
     used: Mutex<[usize; 4]>,
     released: Condvar,
-    writers: Mutex<Vec<Waker>>,
+    writers: Mutex<Vec<Weak<Waker>>>,
 }
 
 impl Budget {
@@ -54,13 +54,18 @@ impl Budget {
         (self.limit.saturating_sub(used[Use::Index as usize] + used[Use::Merge as usize]) / 2).max(self.limit / 16)
     }
 
-    pub fn add_writer(&self, waker: Waker) {
-        self.writers.lock().push(waker);
+    /// The writer has a share for as long as it keeps its waker.
+    pub fn add_writer(&self, waker: &Arc<Waker>) {
+        self.writers.lock().push(Arc::downgrade(waker));
     }
 
     /// How much a stream writer may hold before it flushes early.
     pub fn flush_threshold(&self) -> usize {
-        let writers = self.writers.lock().len().max(1);
+        let writers = {
+            let mut writers = self.writers.lock();
+            writers.retain(|writer| writer.strong_count() > 0);
+            writers.len().max(1)
+        };
         self.buffer_room(&self.used.lock()) / writers * 3 / 4
     }
 
@@ -75,7 +80,7 @@ impl Budget {
         let is_full = |used: &mut [usize; 4]| used[Use::InFlight as usize] > in_flight_room || !buffers_fit(used);
         if !buffers_fit(&self.used.lock()) {
             // The room may have shrunk since the writers last looked.
-            self.writers.lock().iter().for_each(Waker::wake);
+            self.writers.lock().iter().filter_map(Weak::upgrade).for_each(|writer| writer.wake());
         }
         !self.released.wait_while_for(&mut self.used.lock(), is_full, patience).timed_out()
     }

@@ -7,31 +7,62 @@ mod tasks;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
 pub use self::budget::{Budget, Reservation, Use};
 pub use self::operator::{Flow, Frontier, Operator, Output, Scope, earliest};
 pub use self::tasks::{Tasks, Waker};
+use crate::error::Error;
 
 /// The timestamp of every dataflow. Checkpoint 0 is the start-up, and holds no changes.
 pub type Checkpoint = u64;
 
-/// What all operators of a job have in common.
+/// What all operators of a round have in common.
 #[derive(Clone)]
 pub struct Context {
     pub runtime: tokio::runtime::Handle,
     pub budget: Arc<Budget>,
     /// Raised to commit what has been read, and end.
     pub stop: Flag,
+    /// Why the round ended early, if another should follow it.
+    pub interruption: Arc<Mutex<Option<Error>>>,
+}
+
+impl Context {
+    pub fn interrupt(&self, reason: Error) {
+        self.interruption.lock().get_or_insert(reason);
+        self.stop.raise();
+    }
 }
 
 #[derive(Clone, Default)]
-pub struct Flag(Arc<AtomicBool>);
+pub struct Flag {
+    own: Arc<AtomicBool>,
+    outer: Option<Arc<Flag>>,
+}
 
 impl Flag {
+    /// A flag that is raised with this one, and also by itself.
+    pub fn inner(&self) -> Self {
+        Self { own: Arc::default(), outer: Some(Arc::new(self.clone())) }
+    }
+
     pub fn raise(&self) {
-        self.0.store(true, Ordering::Release);
+        self.own.store(true, Ordering::Release);
+    }
+
+    /// Waits up to `span` for it.
+    pub fn is_raised_within(&self, span: Duration) -> bool {
+        let began = Instant::now();
+        while !self.is_raised() && began.elapsed() < span {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        self.is_raised()
     }
 
     pub fn is_raised(&self) -> bool {
-        self.0.load(Ordering::Acquire)
+        self.own.load(Ordering::Acquire) || self.outer.as_ref().is_some_and(|outer| outer.is_raised())
     }
 }

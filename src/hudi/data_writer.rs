@@ -30,6 +30,8 @@ pub struct DataWriter {
     pub table: Arc<Table>,
     pub view: Arc<FileView>,
     pub schema: TableSchema,
+    /// How often the instant has truncated the table before what this writes.
+    pub generation: u32,
     rows_stamped: Arc<AtomicU64>,
 }
 
@@ -76,7 +78,13 @@ impl Counts {
 
 impl DataWriter {
     pub fn new(instant: InstantTime, table: Arc<Table>, view: Arc<FileView>, schema: TableSchema) -> Self {
-        Self { instant, table, view, schema, rows_stamped: Arc::default() }
+        Self { instant, table, view, schema, generation: 0, rows_stamped: Arc::default() }
+    }
+
+    /// After a truncate the table looks empty, so every group that is written begins with a new base file.
+    pub fn in_generation(&self, generation: u32) -> Self {
+        let view = if generation == 0 { self.view.clone() } else { Arc::default() };
+        Self { view, generation, ..self.clone() }
     }
 
     /// The columns that rows bring to the writing methods: all but the two that a file has one value for.
@@ -115,7 +123,7 @@ impl DataWriter {
         max_bytes: u64,
     ) -> Result<WriteStat> {
         let group = &previous.group;
-        let name = FileName::base(&group.file_id, self.instant);
+        let name = FileName::base(&group.file_id, self.instant, self.generation);
         let file = self.create(group, &name, if previous.base.is_some() { "MERGE" } else { "CREATE" })?;
         let mut rows = rows.map(|batch| self.stored(group, &name, &batch?));
         let first = rows.next().transpose()?.unwrap_or_else(|| RecordBatch::new_empty(self.schema.stored().clone()));
@@ -153,7 +161,7 @@ impl DataWriter {
         let mut stats = Vec::new();
         while blocks.peek().is_some() {
             let version = first_version + stats.len() as u32;
-            let name = FileName::log(&group.file_id, self.instant, version);
+            let name = FileName::log(&group.file_id, self.instant, version, self.generation);
             let mut file = self.create(group, &name, "CREATE")?;
             let mut count = 0;
             while let Some(block) = blocks.next_if(|next| {

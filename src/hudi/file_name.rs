@@ -12,16 +12,15 @@ pub struct FileName<'a> {
     pub log_version: Option<u32>,
 }
 
-/// One attempt writes each file, and a retry replaces it, so the token never varies.
-const WRITE_TOKEN: &str = "0-0-0";
-
+/// One attempt writes each file, and a retry replaces it, so the write token holds only the `generation`: how
+/// often the instant had truncated the table by then.
 impl<'a> FileName<'a> {
-    pub fn base(file_id: &'a str, instant: InstantTime) -> String {
-        format!("{file_id}_{WRITE_TOKEN}_{instant}.parquet")
+    pub fn base(file_id: &'a str, instant: InstantTime, generation: u32) -> String {
+        format!("{file_id}_0-0-{generation}_{instant}.parquet")
     }
 
-    pub fn log(file_id: &'a str, instant: InstantTime, version: u32) -> String {
-        format!(".{file_id}_{instant}.log.{version}_{WRITE_TOKEN}")
+    pub fn log(file_id: &'a str, instant: InstantTime, version: u32, generation: u32) -> String {
+        format!(".{file_id}_{instant}.log.{version}_0-0-{generation}")
     }
 
     /// `None` for anything but a data file: checksums and change-data logs, for example.
@@ -56,8 +55,8 @@ mod tests {
     #[test]
     fn only_data_files_are_recognised() {
         let instant = InstantTime::parse("20260101000000000").unwrap();
-        let (base, log) = (FileName::base("a-0", instant), FileName::log("a-0", instant, 12));
-        let expected = FileName { file_id: "a-0", instant, write_token: WRITE_TOKEN, log_version: None };
+        let (base, log) = (FileName::base("a-0", instant, 0), FileName::log("a-0", instant, 12, 0));
+        let expected = FileName { file_id: "a-0", instant, write_token: "0-0-0", log_version: None };
         assert_eq!(FileName::parse(&base), Some(expected.clone()));
         assert_eq!(FileName::parse(&log), Some(FileName { log_version: Some(12), ..expected }));
         for other in [format!(".{base}.crc"), format!(".{log}.crc"), format!("{log}.cdc")] {

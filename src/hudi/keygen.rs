@@ -6,7 +6,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, StringBuilder};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, RecordBatch, StringArray, StringBuilder};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int64Type, Schema, TimeUnit};
 
@@ -83,6 +83,11 @@ impl KeyGenerator {
     pub fn can_be_key(data_type: &DataType) -> bool {
         Self::can_partition(data_type)
             || matches!(data_type, DataType::Decimal128(..) | DataType::Timestamp(..) | DataType::Time64(_))
+    }
+
+    /// Binary keys are spelled in hex and floats by their shortest digits, which other engines do not do.
+    pub fn can_be_own_key(data_type: &DataType) -> bool {
+        !data_type.is_nested()
     }
 
     pub fn can_partition(data_type: &DataType) -> bool {
@@ -173,6 +178,15 @@ impl KeyGenerator {
                     &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()),
                 )?,
                 DataType::Timestamp(..) | DataType::Time64(_) => conform_array(&text, &DataType::Int64)?,
+                DataType::Binary => {
+                    let bytes = |hex: &str| {
+                        (0..hex.len())
+                            .step_by(2)
+                            .map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok())
+                            .collect::<Option<Vec<_>>>()
+                    };
+                    Arc::new(text.as_string::<i32>().iter().map(|hex| hex.and_then(bytes)).collect::<BinaryArray>())
+                }
                 _ => text,
             };
             columns.push((name.clone(), conform_array(&number, data_type)?));
@@ -282,6 +296,16 @@ fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray>
                 ))),
             };
             Arc::new(micros.as_primitive::<Int64Type>().try_unary::<_, Int64Type, _>(millis)?)
+        }
+        DataType::Binary => {
+            let hex = |bytes: &[u8]| {
+                bytes
+                    .iter()
+                    .flat_map(|byte| [byte >> 4, byte & 15])
+                    .filter_map(|digit| char::from_digit(digit.into(), 16))
+                    .collect::<String>()
+            };
+            return Ok(column.as_binary::<i32>().iter().map(|bytes| bytes.map(hex)).collect());
         }
         temporal if temporal.is_temporal() => cast(column, &DataType::Int64)?,
         _ => column.clone(),

@@ -51,6 +51,9 @@ pub struct Progress {
     pub positions: BTreeMap<String, Position>,
     /// The pipeline's setting, so that `lakerace clean` keeps what the job would.
     pub retention: Retention,
+    /// The last commit that emptied the table. Deletes before it are forgotten.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub truncated_at: Option<InstantTime>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -14,6 +14,7 @@ use parquet::file::properties::WriterProperties;
 
 use super::AUX;
 use super::base_file::ParquetFile;
+use super::data_writer::DataWriter;
 use super::keygen::KeyHash;
 use super::ordering::{OrderingColumn, OwnedOrdering};
 use super::table::Table;
@@ -54,11 +55,19 @@ pub fn list(storage: &Storage) -> Result<Vec<TombstoneFile>> {
     Ok(storage.list(&format!("{AUX}/deletes"))?.into_iter().filter_map(file).collect())
 }
 
-pub fn write(storage: &Storage, instant: InstantTime, tombstones: Vec<Tombstone>) -> Result<()> {
-    write_dated(storage, &tombstones.into_iter().map(|tombstone| (instant, tombstone)).collect::<Vec<_>>())
+pub fn write(writer: &DataWriter, tombstones: Vec<Tombstone>) -> Result<()> {
+    let dated: Vec<_> = tombstones.into_iter().map(|tombstone| (writer.instant, tombstone)).collect();
+    write_dated(&writer.table.storage, &dated, writer.generation)
 }
 
-fn write_dated(storage: &Storage, rows: &[(InstantTime, Tombstone)]) -> Result<()> {
+/// Deletes what the writer's instant wrote before its last truncate.
+pub fn delete_earlier_generations(writer: &DataWriter) -> Result<()> {
+    let (storage, ending) = (&writer.table.storage, format!("-{}", writer.generation));
+    let is_earlier = |file: &&TombstoneFile| file.newest == writer.instant && !file.path.ends_with(&ending);
+    list(storage)?.iter().filter(is_earlier).try_for_each(|file| storage.delete(&file.path))
+}
+
+fn write_dated(storage: &Storage, rows: &[(InstantTime, Tombstone)], generation: u32) -> Result<()> {
     let Some(newest) = rows.iter().map(|(instant, _)| *instant).max() else { return Ok(()) };
     let (ints, bytes): (ArrayRef, ArrayRef) =
         match OrderingColumn::from_values(rows.iter().map(|(_, t)| Some(t.ordering.value()))) {
@@ -73,7 +82,7 @@ fn write_dated(storage: &Storage, rows: &[(InstantTime, Tombstone)]) -> Result<(
         .set_compression(Compression::ZSTD(Default::default()))
         .set_dictionary_enabled(false);
     let options = ArrowWriterOptions::new().with_properties(properties.build()).with_skip_arrow_metadata(true);
-    let file = storage.create(&format!("{AUX}/deletes/{newest}_{}", uuid::Uuid::new_v4().simple()))?;
+    let file = storage.create(&format!("{AUX}/deletes/{newest}_{}-{generation}", uuid::Uuid::new_v4().simple()))?;
     let mut writer = ArrowWriter::try_new_with_options(file, SCHEMA.clone(), options)?;
     writer.write(&batch)?;
     writer.into_inner()?.finish().map(drop)
@@ -149,6 +158,6 @@ fn rewrite(
         rows.extend(read(storage, file)?);
     }
     edit(&mut rows);
-    write_dated(storage, &rows)?;
+    write_dated(storage, &rows, 0)?;
     files.iter().try_for_each(|file| storage.delete(&file.path))
 }

@@ -74,6 +74,8 @@ impl Default for Runtime {
 pub enum SourceType {
     Files,
     Kafka,
+    Postgres,
+    Mysql,
     Hudi,
     Datagen,
 }
@@ -133,7 +135,7 @@ pub struct Table {
     pub delete_when: Option<String>,
     pub path: Option<String>,
     pub r#type: TableType,
-    pub operation: Operation,
+    pub operation: Option<Operation>,
     pub key: Option<Vec<String>>,
     pub ordering: Option<String>,
     pub partition_by: Vec<String>,

@@ -1,5 +1,7 @@
 //! From a pipeline file to a checked plan. Every mistake is reported with its line.
 
+mod blueprint;
+mod database;
 mod decode;
 mod document;
 mod file;
@@ -12,16 +14,19 @@ mod units;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use self::blueprint::Blueprint;
 use self::document::Node;
-use self::file::{OnError, PipelineFile, SettingsFile};
+use self::file::{PipelineFile, SettingsFile};
 pub use self::units::Span;
 use crate::dataflow::Flag;
 use crate::error::{Error, Result};
 use crate::format::Tally;
-use crate::source::{Checkpointing, Demand, Notes, Source};
+use crate::hudi::progress::Position;
+use crate::source::database::{Consumer, Replica};
+use crate::source::{Checkpointing, Demand, Source, SourceTable};
 use crate::sql::Transform;
-use crate::storage::Storage;
-use crate::write::TableSpec;
+
+use crate::write::{Operation, TableSpec};
 
 const MAX_WORKERS: usize = 256;
 const MIN_MEMORY: u64 = 1 << 20;
@@ -36,10 +41,29 @@ pub struct Plan {
 
 pub struct SourcePlan {
     pub name: String,
-    pub source: Arc<dyn Source>,
+    /// `None` if only its server knows its tables, and planning did not connect.
+    pub input: Option<Input>,
     pub tables: Vec<TablePlan>,
     /// Set with `on_error: dead_letter`.
     pub rejects: Option<TableSpec>,
+    /// The tables that no longer fit their source, with the reason.
+    pub misfits: Vec<(String, Error)>,
+    blueprint: Arc<Blueprint>,
+}
+
+#[derive(Clone)]
+pub enum Input {
+    Records(Arc<dyn Source>),
+    Database(Arc<dyn Replica>),
+}
+
+impl Input {
+    pub fn tables(&self) -> &[SourceTable] {
+        match self {
+            Self::Records(source) => source.tables(),
+            Self::Database(database) => database.tables(),
+        }
+    }
 }
 
 pub struct TablePlan {
@@ -47,6 +71,8 @@ pub struct TablePlan {
     /// Which of the source's tables feeds it.
     pub source_table: usize,
     pub transform: Transform,
+    /// It mirrors a database table that has no key.
+    pub is_keyless: bool,
 }
 
 impl TablePlan {
@@ -60,12 +86,37 @@ impl TablePlan {
     pub fn in_deletes(&self) -> Vec<String> {
         [self.identifying(), self.spec.layout.ordering.clone()].concat()
     }
+
+    /// The table as the database that feeds it from `source` sees it.
+    pub fn consumer(&self, source: &SourceTable, position: Option<Position>) -> Consumer {
+        let (spec, transform) = (&self.spec, &self.transform);
+        let is_upsert = spec.operation == Operation::Upsert;
+        let is_unfillable = |name: &str| {
+            let is_stored = transform.passes_through(name);
+            is_upsert
+                && (transform.computes_from(name) || (is_stored && (transform.drops_rows() || !spec.can_fill(name))))
+        };
+        Consumer {
+            name: spec.name.clone(),
+            source_table: self.source_table,
+            identifying: if is_upsert { transform.inputs_of(&self.identifying()) } else { Vec::new() },
+            is_keyless: self.is_keyless,
+            unfillable: (0..source.columns.len()).filter(|column| is_unfillable(&source.columns[*column].0)).collect(),
+            position,
+        }
+    }
 }
 
 impl SourcePlan {
     /// The tables, and then the rejects table.
     pub fn specs(&self) -> impl Iterator<Item = &TableSpec> {
         self.tables.iter().map(|table| &table.spec).chain(&self.rejects)
+    }
+
+    /// Plans it again, for the tables that the source has now.
+    pub fn renewal(&self) -> impl Fn() -> Result<Self> + use<> {
+        let (blueprint, name) = (self.blueprint.clone(), self.name.clone());
+        move || blueprint.source(&name, false)
     }
 
     pub fn demand(&self, once: bool) -> Demand {
@@ -106,10 +157,10 @@ pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Re
     let workers = overrides.workers.map(|count| format!("runtime.workers={count}"));
     overrides.settings.iter().chain(&workers).try_for_each(|setting| root.set(setting))?;
     root.substitute(base)?;
-    plan(&root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), environment)
+    plan(root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), environment)
 }
 
-fn plan(root: &Node, base: &Path, file_stem: &str, environment: &Environment) -> Result<Plan> {
+fn plan(root: Node, base: &Path, file_stem: &str, environment: &Environment) -> Result<Plan> {
     let file: PipelineFile = root.parse()?;
     if !file.storage.0.is_empty() {
         return Err(root
@@ -132,58 +183,25 @@ fn plan(root: &Node, base: &Path, file_stem: &str, environment: &Environment) ->
         .warehouse
         .map(|warehouse| local_path(base, &warehouse).map_err(|why| root.at(&["warehouse"]).mistake(why)))
         .transpose()?;
-    let pipeline = file.name.as_deref().unwrap_or(file_stem);
-    let mut sources = root
-        .at(&["sources"])
-        .entries()
-        .map(|(name, node)| {
-            let notes = Notes(
-                warehouse
-                    .as_ref()
-                    .map(|at| Storage::local(&at.join(".lakerace").join(pipeline).join(name)))
-                    .transpose()?,
-            );
-            sources::plan(&sources::Site { name, node, base, pipeline, workers, notes, environment })
-        })
-        .collect::<Result<Vec<_>>>()?;
-    let planner = tables::Planner { root, base, warehouse };
-    planner.add_tables(&file.tables.0, &mut sources)?;
-
-    let mut plans = Vec::new();
-    for source in sources {
-        if source.tables.is_empty() {
-            log::warn!(
-                "{}",
-                root.at(&["sources", &source.name]).mistake(format!("no table reads the source {}", source.name))
-            );
-            continue;
-        }
-        let rejects =
-            (source.on_error == OnError::DeadLetter).then(|| planner.rejects_table(&source.name)).transpose()?;
-        plans.push(SourcePlan { name: source.name, source: source.source, tables: source.tables, rejects });
-    }
-    let specs: Vec<_> = plans.iter().flat_map(SourcePlan::specs).collect();
-    let overlap =
-        |outer: &TableSpec, inner: &TableSpec| Path::new(inner.storage.root()).starts_with(outer.storage.root());
-    for (index, spec) in specs.iter().enumerate() {
-        if let Some(other) = specs[..index].iter().find(|other| overlap(other, spec) || overlap(spec, other)) {
-            return Err(root
-                .at(&["tables", &spec.name])
-                .mistake(format!("the tables {} and {} need a folder each", other.name, spec.name)));
-        }
-    }
-    if specs.is_empty() {
-        return Err(root.at(&["tables"]).mistake("the pipeline has no tables"));
-    }
+    let name = file.name.unwrap_or_else(|| file_stem.to_owned());
+    let blueprint = Arc::new(Blueprint {
+        pipeline: name.clone(),
+        base: base.to_owned(),
+        entries: file.tables.0,
+        environment: environment.clone(),
+        root,
+        warehouse,
+        workers,
+    });
     Ok(Plan {
-        name: file.name.unwrap_or_else(|| file_stem.to_owned()),
+        name,
         checkpointing: Checkpointing {
             interval: file.checkpoint.interval.0,
             max_records: file.checkpoint.max_records.map_or(usize::MAX, usize::from),
         },
         workers,
         memory: file.runtime.memory.0.try_into().unwrap_or(usize::MAX),
-        sources: plans,
+        sources: blueprint.sources()?,
     })
 }
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::document::Node;
 use super::file::{self, AnySource, OnError, SourceType};
-use super::{Environment, Span, files, kafka, local_path};
+use super::{Environment, Input, Span, database, files, kafka, local_path};
 use crate::error::Result;
-use crate::source::{Datagen, HudiSource, Notes, Source};
+use crate::source::{Datagen, HudiSource, Notes};
 use crate::storage::Storage;
 
 const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -26,12 +26,10 @@ pub struct Site<'a> {
 }
 
 pub struct PlannedSource {
-    pub name: String,
-    pub source: Arc<dyn Source>,
+    pub input: Option<Input>,
     pub on_error: OnError,
     /// Set if the source is a Hudi table.
     pub upstream: Option<Upstream>,
-    pub tables: Vec<super::TablePlan>,
 }
 
 pub struct Upstream {
@@ -48,9 +46,11 @@ pub fn plan(site: &Site) -> Result<PlannedSource> {
     super::tables::check_name(name, "source").map_err(|why| node.mistake(why))?;
     let AnySource { r#type, on_error } = node.parse()?;
     let mut upstream = None;
-    let source: Arc<dyn Source> = match r#type {
-        SourceType::Files => files::plan(site)?,
-        SourceType::Kafka => kafka::plan(site)?.ok_or_else(|| node.mistake("not connected"))?,
+    let input = match r#type {
+        SourceType::Files => Some(Input::Records(files::plan(site)?)),
+        SourceType::Kafka => kafka::plan(site)?.map(Input::Records),
+        SourceType::Postgres => database::postgres(site)?.map(Input::Database),
+        SourceType::Mysql => database::mysql(site)?.map(Input::Database),
         SourceType::Hudi => {
             let (hudi, at): (file::HudiSource, _) = (node.parse()?, node.at(&["path"]));
             let path = local_path(base, &hudi.path).map_err(|why| at.mistake(why))?;
@@ -58,15 +58,15 @@ pub fn plan(site: &Site) -> Result<PlannedSource> {
                 HudiSource::new(&Storage::local(&path)?, hudi.start, check_interval(hudi.check_interval, 1000))
                     .map_err(|error| at.blame(error))?;
             upstream = Some(Upstream { path, has_buckets: source.has_buckets() });
-            Arc::new(source)
+            Some(Input::Records(Arc::new(source)))
         }
         SourceType::Datagen => {
             let datagen: file::DatagenSource = node.parse()?;
             if datagen.rate.is_some_and(|rate| !rate.is_normal() || rate < 0.0) {
                 return Err(node.at(&["rate"]).mistake("`rate` is the events in a second, and must be above 0"));
             }
-            Arc::new(Datagen::new(datagen.seed, datagen.rate, datagen.events))
+            Some(Input::Records(Arc::new(Datagen::new(datagen.seed, datagen.rate, datagen.events))))
         }
     };
-    Ok(PlannedSource { name: name.to_owned(), source, on_error, upstream, tables: Vec::new() })
+    Ok(PlannedSource { input, on_error, upstream })
 }

@@ -1,6 +1,5 @@
 //! Checks the entries under `tables`.
 
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use arrow::datatypes::{DataType, Fields};
@@ -8,7 +7,7 @@ use arrow::datatypes::{DataType, Fields};
 use super::document::{Node, Value};
 use super::file::{self, Index, Window};
 use super::sources::PlannedSource;
-use super::{TablePlan, local_path, suggestion};
+use super::{Input, TablePlan, suggestion};
 use crate::error::Result;
 use crate::format::types::arrow_schema;
 use crate::hudi::config::{Layout, TableType};
@@ -17,11 +16,11 @@ use crate::hudi::log::Deletes;
 use crate::hudi::progress::Retention;
 use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
 use crate::service::CompactionPolicy;
+use crate::source::SourceTable;
 use crate::sql::Transform;
 use crate::storage::Storage;
 use crate::write::{FileSize, Operation, TableSpec};
 
-const PATTERN: &str = "{table}";
 const MAX_FILE_BYTES: u64 = 120 << 20;
 const SMALL_FILE_BYTES: u64 = 100 << 20;
 const DELETE_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -37,99 +36,10 @@ pub fn check_name(name: &str, kind: &str) -> Result<(), String> {
     }
 }
 
-pub struct Planner<'a> {
-    pub root: &'a Node,
-    pub base: &'a Path,
-    pub warehouse: Option<PathBuf>,
-}
-
-impl Planner<'_> {
-    pub fn add_tables(&self, entries: &[(String, file::Table)], sources: &mut [PlannedSource]) -> Result<()> {
-        for (written_name, table) in entries {
-            let node = self.root.at(&["tables", written_name]);
-            if table.sql.is_some() {
-                return Err(node
-                    .at(&["sql"])
-                    .mistake("this version has no `sql` tables; use `from` with `columns` and `where`"));
-            }
-            let from = table
-                .from
-                .as_deref()
-                .ok_or_else(|| node.mistake(format!("the table {written_name} needs `from`, naming a source")))?;
-            let mistake = |what: String| node.at(&["from"]).mistake(what);
-            let (source_name, wanted) =
-                from.split_once('.').map_or((from, None), |(source, table)| (source, Some(table)));
-            let unknown = mistake(format!(
-                "there is no source `{source_name}`; {}",
-                suggestion(source_name, sources.iter().map(|s| s.name.as_str()))
-            ));
-            let source = sources.iter_mut().find(|source| source.name == source_name).ok_or(unknown)?;
-            let names: Vec<_> = source.source.tables().iter().map(|table| table.name.clone()).collect();
-            let chosen: Vec<_> =
-                (0..names.len()).filter(|index| wanted.is_none_or(|wanted| names[*index] == wanted)).collect();
-            match wanted {
-                Some(wanted) if chosen.is_empty() => {
-                    return Err(mistake(format!(
-                        "the source has no table `{wanted}`; {}",
-                        suggestion(wanted, names.iter().map(String::as_str))
-                    )));
-                }
-                None if chosen.len() > 1 && !written_name.contains(PATTERN) => {
-                    return Err(mistake(format!(
-                        "the source has several tables; write `from: {from}.{}`, or put {PATTERN} in the table's name",
-                        names[0]
-                    )));
-                }
-                _ => {}
-            }
-            for index in chosen {
-                let name = written_name.replace(PATTERN, &names[index]);
-                if name == *written_name || entries.iter().all(|(other, _)| *other != name) {
-                    let storage = self.storage(
-                        &name,
-                        table.path.as_ref().map(|path| path.replace(PATTERN, &names[index])),
-                        node,
-                    )?;
-                    let plan = Entry { node, table }.plan(name, storage, source, index)?;
-                    source.tables.push(plan);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn storage(&self, name: &str, path: Option<String>, node: &Node) -> Result<Storage> {
-        check_name(name, "table").map_err(|why| node.mistake(why))?;
-        let path = match (path, &self.warehouse) {
-            (Some(path), _) => local_path(self.base, &path).map_err(|why| node.at(&["path"]).mistake(why))?,
-            (None, Some(warehouse)) => warehouse.join(name),
-            (None, None) => {
-                return Err(
-                    node.mistake(format!("the table {name} has no place; set `warehouse` at the top of the file"))
-                );
-            }
-        };
-        Storage::local(&path)
-    }
-
-    pub fn rejects_table(&self, source: &str) -> Result<TableSpec> {
-        let (name, node) = (format!("{source}_rejects"), self.root.at(&["sources", source, "on_error"]));
-        let table = file::Table { operation: Operation::Insert, ..file::Table::default() };
-        let storage = self.storage(&name, None, node)?;
-        let spec = Entry { node, table: &table }.spec(
-            name,
-            storage,
-            ["position", "error", "raw"].map(text_field).into(),
-            &[],
-        )?;
-        // Without a key, its duplicates are the rows from one place in the source.
-        Ok(TableSpec { drop_duplicates: true, ..spec })
-    }
-}
-
-struct Entry<'a> {
-    node: &'a Node,
-    table: &'a file::Table,
+/// One entry, for one of the tables that it stands for.
+pub struct Entry<'a> {
+    pub node: &'a Node,
+    pub table: &'a file::Table,
 }
 
 impl Entry<'_> {
@@ -137,8 +47,25 @@ impl Entry<'_> {
         Err(self.node.at(&[key]).mistake(what))
     }
 
-    fn plan(&self, name: String, storage: Storage, source: &PlannedSource, source_table: usize) -> Result<TablePlan> {
-        let (table, input) = (self.table, &source.source.tables()[source_table]);
+    pub fn rejects(node: &Node, name: String, storage: Storage) -> Result<TableSpec> {
+        let table = file::Table::default();
+        let columns = ["position", "error", "raw"].map(text_field).into();
+        let spec = Entry { node, table: &table }.spec(name, storage, columns, &[], Operation::Insert)?;
+        // Without a key, its duplicates are the rows from one place in the source.
+        Ok(TableSpec { drop_duplicates: true, holds_rejects: true, ..spec })
+    }
+
+    pub fn plan(
+        &self,
+        name: String,
+        storage: Storage,
+        source: &PlannedSource,
+        input: &SourceTable,
+        source_table: usize,
+    ) -> Result<TablePlan> {
+        let (table, is_database) = (self.table, matches!(source.input, Some(Input::Database(_))));
+        let is_keyless = is_database && input.key.is_empty() && table.key.is_none() && table.operation.is_none();
+        let operation = table.operation.unwrap_or(if is_keyless { Operation::Insert } else { Operation::Upsert });
         let transform = Transform::new(
             &arrow_schema(&input.columns),
             &table.columns.0,
@@ -146,7 +73,10 @@ impl Entry<'_> {
             table.delete_when.as_deref(),
         )
         .map_err(|(keys, error)| self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error))?;
-        let spec = self.spec(name, storage, transform.fields(), &input.key)?;
+        let spec = TableSpec {
+            is_reloadable: is_database,
+            ..self.spec(name, storage, transform.fields(), &input.key, operation)?
+        };
         if let Some(upstream) = &source.upstream {
             let has_same_key = spec.key.len() == input.key.len()
                 && input.key.iter().all(|name| spec.key.contains(name) && transform.passes_through(name));
@@ -171,10 +101,17 @@ impl Entry<'_> {
                 );
             }
         }
-        Ok(TablePlan { spec, source_table, transform })
+        Ok(TablePlan { spec, source_table, transform, is_keyless })
     }
 
-    fn spec(&self, name: String, storage: Storage, columns: Fields, source_key: &[String]) -> Result<TableSpec> {
+    fn spec(
+        &self,
+        name: String,
+        storage: Storage,
+        columns: Fields,
+        source_key: &[String],
+        operation: Operation,
+    ) -> Result<TableSpec> {
         let table = self.table;
         check_column_names(&columns).map_err(|why| self.node.mistake(why))?;
         let (drop_duplicates, window) =
@@ -183,8 +120,8 @@ impl Entry<'_> {
                 Some(node) => (node.parse()?, None),
                 None => (false, None),
             };
-        let is_upsert = table.operation == Operation::Upsert;
-        let keeps_every_row = table.operation == Operation::Insert && !drop_duplicates;
+        let is_upsert = operation == Operation::Upsert;
+        let keeps_every_row = operation == Operation::Insert && !drop_duplicates;
         let key = table.key.clone().unwrap_or_else(|| if keeps_every_row { Vec::new() } else { source_key.to_vec() });
         if key.is_empty() && (is_upsert || drop_duplicates) {
             return self
@@ -203,7 +140,7 @@ impl Entry<'_> {
             ordering: table.ordering.iter().cloned().collect(),
             buckets: if let Index::Buckets(count) = table.index { Some(count.get()) } else { None },
         };
-        self.check_layout(&layout, &key, &columns)?;
+        self.check_layout(&layout, &key, source_key, &columns)?;
         let spec = TableSpec {
             file_size: self.file_size()?,
             compaction: self.compaction()?,
@@ -216,7 +153,9 @@ impl Entry<'_> {
             } else {
                 window
             },
-            operation: table.operation,
+            operation,
+            is_reloadable: false,
+            holds_rejects: false,
             adopt: table.adopt,
             name,
             storage,
@@ -241,7 +180,7 @@ impl Entry<'_> {
         Ok(spec)
     }
 
-    fn check_layout(&self, layout: &Layout, key: &[String], columns: &Fields) -> Result<()> {
+    fn check_layout(&self, layout: &Layout, key: &[String], source_key: &[String], columns: &Fields) -> Result<()> {
         let (can_order, orders_by): (TypeCheck, _) = match layout.buckets {
             Some(_) => (Deletes::can_carry, "with buckets, use int, bigint, double, string, date or timestamp(6)"),
             None => (|data_type| !data_type.is_nested(), "use a number, a time or a string"),
@@ -250,7 +189,7 @@ impl Entry<'_> {
             (
                 "key",
                 key,
-                KeyGenerator::can_be_key,
+                if key == source_key { KeyGenerator::can_be_own_key } else { KeyGenerator::can_be_key },
                 "engines spell such keys differently; derive a string with `columns`",
             ),
             (

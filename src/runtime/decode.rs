@@ -6,13 +6,13 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 
 use crate::change::{ChangeBatch, Op};
-use crate::dataflow::{Flow, Operator, earliest};
+use crate::dataflow::{Context, Flag, Flow, Operator, earliest};
 use crate::error::{Error, Result};
 use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::pipeline::TablePlan;
-use crate::source::{Parts, SourceChunk};
+use crate::source::{Delivery, Parts, SourceChunk};
 use crate::sql::Transform;
-use crate::write::{KeyedBatch, Piece, TableId, Targets, Unkeyed};
+use crate::write::{Halt, KeyedBatch, Piece, TableId, Targets};
 
 /// How a table gets its rows. A rejects table has none, and comes after those that do.
 pub struct Route {
@@ -27,25 +27,39 @@ impl Route {
     }
 }
 
+/// Values that the source leaves out need the backfill operator, which costs. So a job runs without it until it
+/// meets the first, and then begins a round with it.
+#[derive(Clone)]
+pub enum Backfill {
+    /// To be raised when it is needed.
+    Absent(Flag),
+    /// On this worker.
+    At(usize),
+}
+
 pub fn decode<'scope>(
     chunks: Flow<'scope, SourceChunk>,
-    source: &str,
-    routes: Arc<[Route]>,
-    targets: Targets,
+    context: &Context,
+    decoder: Decoder,
 ) -> Flow<'scope, Piece<KeyedBatch>> {
-    let worker = chunks.scope().index();
+    let worker = if let Backfill::At(worker) = decoder.backfill { worker } else { chunks.scope().index() };
     let mut operator = Operator::new("Decode", chunks.scope());
     let mut input = operator.input(chunks);
     let (mut output, pieces) = operator.output();
-    let (activator, decoder) = (operator.activator(), Decoder { source: source.to_owned(), routes, targets });
-    let mut queue = VecDeque::new();
+    let (activator, context, mut queue) = (operator.activator(), context.clone(), VecDeque::new());
     operator.build(move || {
         queue.extend(input.receive());
         // One chunk at a time, so that its rows are still in the cache for the operators that follow.
-        if let Some((checkpoint, SourceChunk { sequence, chunk, tables, held })) = queue.pop_front() {
-            let decoded = (chunk.decode)().and_then(|decoded| decoder.route(&decoded, &tables));
-            let tables =
-                decoded.unwrap_or_else(|error| tables.iter().map(|table| (*table, Err(error.to_string()))).collect());
+        if let Some((checkpoint, SourceChunk { sequence, delivery, held })) = queue.pop_front() {
+            let Delivery { chunk, tables, is_load } = delivery;
+            let tables = match (chunk.decode)().and_then(|decoded| decoder.route(&decoded, &tables, is_load)) {
+                Ok(batches) => batches,
+                Err(error) if error.is_interruption() => {
+                    context.interrupt(error);
+                    (0..decoder.targets.len()).map(|table| (table, Err(Halt::Interruption))).collect()
+                }
+                Err(error) => tables.iter().map(|table| (*table, Err(Halt::Failure(error.to_string())))).collect(),
+            };
             output.send(checkpoint, worker, Piece { sequence, tables, held: Arc::new(held) });
             activator.activate();
         }
@@ -54,14 +68,20 @@ pub fn decode<'scope>(
     pieces
 }
 
-struct Decoder {
-    source: String,
-    routes: Arc<[Route]>,
-    targets: Targets,
+pub struct Decoder {
+    pub source: String,
+    pub routes: Arc<[Route]>,
+    pub targets: Targets,
+    pub backfill: Backfill,
 }
 
 impl Decoder {
-    fn route(&self, decoded: &Parts, wanted: &[TableId]) -> Result<Vec<(TableId, Result<KeyedBatch, String>)>> {
+    fn route(
+        &self,
+        decoded: &Parts,
+        wanted: &[TableId],
+        is_load: bool,
+    ) -> Result<Vec<(TableId, Result<KeyedBatch, Halt>)>> {
         let rejects_table = self.routes.len();
         let (has_rejects_table, wants_rejects) = (self.targets.len() > rejects_table, wanted.contains(&rejects_table));
         let mut batches = Vec::new();
@@ -74,7 +94,7 @@ impl Decoder {
             self.routes.iter().enumerate().filter(|(table, _)| wants_rejects || wanted.contains(table))
         {
             let Some((_, part)) = decoded.iter().find(|(of, _)| *of == route.source_table) else { continue };
-            let batch = self.key(table, route, part).and_then(|(batch, refused)| {
+            let batch = self.key(table, route, part).and_then(|(mut batch, refused)| {
                 let first =
                     part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
                 if let Some(reject) = first.filter(|_| !has_rejects_table) {
@@ -84,9 +104,16 @@ impl Decoder {
                     let reason = format!("table {}: {}", self.targets[table].spec.name, reject.reason);
                     rejects.push((&part.origins, Reject { reason, ..reject }));
                 }
+                (batch.truncates, batch.is_load) = (part.truncates, is_load);
                 Ok(batch)
             });
-            batches.extend(wanted.contains(&table).then(|| (table, batch.map_err(|error| error.to_string()))));
+            if let (Backfill::Absent(is_needed), Ok(batch)) = (&self.backfill, &batch)
+                && batch.has_gaps()
+            {
+                is_needed.raise();
+                return Err(Error::Changed("it leaves unchanged values out of updates".into()));
+            }
+            batches.extend(wanted.contains(&table).then(|| (table, batch.map_err(Halt::from))));
         }
         // Also if the rejects table is past this chunk: a table that catches up may refuse more. It drops repeats.
         if has_rejects_table && !rejects.is_empty() {
@@ -96,7 +123,7 @@ impl Decoder {
     }
 
     fn key(&self, table: TableId, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {
-        let unkeyed = route.transform.apply(&part.changes, &route.in_deletes)?;
+        let unkeyed = route.transform.apply(part, &route.in_deletes)?;
         let (batch, bad) = KeyedBatch::new(&self.targets[table], unkeyed, |row| {
             self.position_key(&part.origins, &part.origins.rows[row])
         })?;
@@ -129,7 +156,7 @@ impl Decoder {
             ("error", column(|(_, reject)| reject.reason.clone())),
             ("raw", column(|(_, reject)| reject.raw.clone())),
         ])?;
-        let unkeyed = Unkeyed { changes: ChangeBatch::uniform(Op::Upsert, rows), matches: None, bad: Vec::new() };
+        let unkeyed = ChangeBatch::uniform(Op::Upsert, rows).into();
         Ok(KeyedBatch::new(&self.targets[self.routes.len()], unkeyed, |row| {
             self.position_key(rejects[row].0, &rejects[row].1.origin)
         })?

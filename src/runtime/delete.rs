@@ -68,11 +68,7 @@ fn delete_from(writer: &DataWriter, slice: &FileSlice, gone: &RecordBatch) -> Re
         gone.columns()[..gone.num_columns() - 1].iter().map(OrderingColumn::new).collect::<Result<Vec<_>>>()?;
     if let Some(ordering) = ordering.first().filter(|_| table.config.layout.buckets.is_none()) {
         let tombstone = |(row, key)| Some(Tombstone { key, ordering: ordering.get(row)?.into() });
-        tombstones::write(
-            &table.storage,
-            writer.instant,
-            KeyHash::of_all(keys).into_iter().enumerate().filter_map(tombstone).collect(),
-        )?;
+        tombstones::write(writer, KeyHash::of_all(keys).into_iter().enumerate().filter_map(tombstone).collect())?;
     }
     let deletes = Deletes { keys: keys.clone(), ordering };
     let mut stat = if table.config.is_merge_on_read() {

@@ -1,31 +1,38 @@
-//! Runs a plan: opens its tables, builds one dataflow for each source on every worker, and waits for them.
+//! Runs a plan: each source on its own, in one round after another, under one memory budget.
 
 mod decode;
 mod delete;
+mod round;
 #[cfg(test)]
 mod simulation;
 pub mod upkeep;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use self::decode::Route;
+use self::round::Round;
 use crate::dataflow::{Budget, Context, Flag};
 use crate::error::{Error, Result};
-use crate::hudi::progress::Position;
-use crate::pipeline::{Plan, SourcePlan};
-use crate::source::{Checkpointing, Cursor, Pump, source};
-use crate::storage::{Clock, Lock};
-use crate::write::{self, Held, Summary, Targets};
-
-/// How long an idle worker sleeps before it checks that the others are alive.
-const WATCH_PERIOD: Duration = Duration::from_millis(500);
+use crate::hudi::progress::{Position, Progress};
+use crate::hudi::table::Table;
+use crate::pipeline::{Input, Plan, SourcePlan, TablePlan};
+use crate::source::Checkpointing;
+use crate::source::database::{Consumer, Replica};
+use crate::storage::Clock;
+use crate::write::{self, Summary, TableSpec};
 
 /// The allocator keeps freed memory for each thread, so idle threads are not kept.
 const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_secs(15);
+/// A round that lasts this long was no failed try.
+const SOUND_ROUND: Duration = Duration::from_secs(30);
+/// A run with `--once` gives up on a server after this many tries, which take about two minutes.
+const TRIES_ONCE: u32 = 13;
+/// How often a source that has no table yet is looked at.
+const EMPTY_PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Job {
     /// End with what the sources hold now.
@@ -36,141 +43,165 @@ pub struct Job {
 
 pub struct TableOutcome {
     pub name: String,
+    /// Empty if it was never opened.
     pub root: String,
     pub summary: Summary,
-}
-
-/// One source and its tables, ready to run.
-struct Chain {
-    name: String,
-    targets: Targets,
-    routes: Arc<[Route]>,
-    /// Taken by the worker that leads the chain.
-    lead: Mutex<Option<(Pump, Vec<Held>)>>,
-    summaries: Vec<Arc<Mutex<Summary>>>,
 }
 
 /// Checks that the sources can be read and that the plan fits its existing tables. Writes nothing.
 pub fn check(plan: &Plan, once: bool) -> Result<()> {
     for source in &plan.sources {
-        source.source.check(once).map_err(|error| in_source(&source.name, error))?;
+        let checked = match &source.input {
+            Some(Input::Records(records)) => records.check(once),
+            Some(Input::Database(database)) => {
+                let consumers = source.tables.iter().map(|table| consumer(&**database, &source.name, table));
+                database.check(&consumers.collect::<Result<Vec<_>>>()?)
+            }
+            None => Ok(()),
+        };
+        checked.map_err(|error| error.in_source(&source.name))?;
         source.specs().try_for_each(|spec| write::check(spec).map(drop))?;
     }
     Ok(())
 }
 
-fn in_source(name: &str, error: Error) -> Error {
-    match error {
-        Error::Usage(why) => Error::Usage(format!("the source {name}: {why}")),
-        other => Error::Input(format!("the source {name}: {other}")),
-    }
+fn stored_position(spec: &TableSpec, source: &str) -> Result<Option<Position>> {
+    let Some(table) = Table::open_if_exists(&spec.storage)? else { return Ok(None) };
+    Ok(Progress::load(&table)?.1.positions.remove(source))
+}
+
+/// A table as it is stored now.
+fn consumer(database: &dyn Replica, source: &str, table: &TablePlan) -> Result<Consumer> {
+    Ok(table.consumer(&database.tables()[table.source_table], stored_position(&table.spec, source)?))
+}
+
+/// What one source's rounds have in common.
+struct Rounds<'a> {
+    job: &'a Job,
+    checkpointing: Checkpointing,
+    workers: usize,
+    /// Raised once the source has left a value out as unchanged.
+    needs_backfill: Flag,
+    /// Each table's name, folder and summary.
+    tables: Vec<(String, String, Arc<Mutex<Summary>>)>,
 }
 
 impl Job {
     /// A table that fails is reported in its outcome; the others go on.
     pub fn run(&self, plan: Plan) -> Result<Vec<TableOutcome>> {
         check(&plan, self.once)?;
-        let locks = plan
-            .sources
-            .iter()
-            .map(|source| source.specs().map(write::lock).collect())
-            .collect::<Result<Vec<Vec<_>>>>()?;
-        let open = |(source, locks)| self.open(source, locks, plan.checkpointing, plan.workers);
-        let chains = Arc::new(plan.sources.into_iter().zip(locks).map(open).collect::<Result<Vec<_>>>()?);
+        let Plan { checkpointing, workers, memory, sources, .. } = plan;
+        let lock = |source: &SourcePlan| source.specs().map(write::lock).collect();
+        let locks = sources.iter().map(lock).collect::<Result<Vec<Vec<_>>>>()?;
+        let open = |(source, locks): (SourcePlan, _)| {
+            let mut rounds =
+                Rounds { job: self, checkpointing, workers, needs_backfill: Flag::default(), tables: Vec::new() };
+            Ok((source.name.clone(), source.renewal(), Round::open(&mut rounds, source, Some(locks))?, rounds))
+        };
+        let first_rounds = sources.into_iter().zip(locks).map(open).collect::<Result<Vec<_>>>()?;
 
+        let (budget, stop) = (Budget::new(memory, workers), self.stop.inner());
+        let outcomes = std::thread::scope(|scope| {
+            let threads: Vec<_> = first_rounds
+                .into_iter()
+                .map(|(name, renew, first, rounds)| {
+                    let (budget, stop) = (&budget, &stop);
+                    scope.spawn(move || rounds.run(&name, first, renew, budget, stop).inspect_err(|_| stop.raise()))
+                })
+                .collect();
+            let join = |thread: std::thread::ScopedJoinHandle<_>| thread.join().unwrap_or_else(|_| Err(panicked()));
+            threads.into_iter().map(join).collect::<Result<Vec<Vec<_>>>>()
+        });
+        Ok(outcomes?.into_iter().flatten().collect())
+    }
+}
+
+fn panicked() -> Error {
+    Error::internal("a worker panicked; what was committed is intact")
+}
+
+impl Rounds<'_> {
+    /// The table's summary, without the error of an earlier round.
+    fn summary(&mut self, name: &str, root: &str) -> Arc<Mutex<Summary>> {
+        let known = self.tables.iter().position(|(other, ..)| other == name).unwrap_or_else(|| {
+            self.tables.push((name.to_owned(), root.to_owned(), Arc::default()));
+            self.tables.len() - 1
+        });
+        self.tables[known].2.lock().error = None;
+        self.tables[known].2.clone()
+    }
+
+    fn fail(&mut self, name: &str, error: &Error) {
+        log::error!("the table {name} has stopped: {error}");
+        self.summary(name, "").lock().error = Some(error.to_string());
+    }
+
+    /// Only a fault of lakerace's own is an error. Any other is in the outcomes.
+    fn run(
+        mut self,
+        source: &str,
+        first: Round,
+        renew: impl Fn() -> Result<SourcePlan>,
+        budget: &Arc<Budget>,
+        stop: &Flag,
+    ) -> Result<Vec<TableOutcome>> {
+        let (mut next, mut failures, mut last_reason) = (Ok(first), 0, String::new());
+        loop {
+            let began = Instant::now();
+            let reason = match next {
+                Ok(round) if round.is_empty() && !self.job.once => None,
+                Ok(round) => match self.run_round(round, budget, stop)? {
+                    Some(reason) => Some(reason.in_source(source)),
+                    None => break,
+                },
+                Err(error) => Some(error),
+            };
+            let pause = match reason {
+                _ if stop.is_raised() => break,
+                None => EMPTY_PERIOD,
+                Some(Error::Changed(what)) if what != last_reason || began.elapsed() > SOUND_ROUND => {
+                    log::info!("{what}, so its tables are opened again");
+                    last_reason = what;
+                    Duration::ZERO
+                }
+                Some(reason) => {
+                    failures = if began.elapsed() > SOUND_ROUND { 1 } else { failures + 1 };
+                    if !reason.is_interruption() || (self.job.once && failures > TRIES_ONCE) {
+                        log::error!("{reason}");
+                        self.summary(source, "").lock().error = Some(reason.to_string());
+                        break;
+                    }
+                    let pause = FIRST_RETRY.saturating_mul(1 << (failures - 1).min(16)).min(LAST_RETRY);
+                    log::warn!("{reason}; trying again in {:.1} s", pause.as_secs_f64());
+                    pause
+                }
+            };
+            if stop.is_raised_within(pause) {
+                break;
+            }
+            next = renew().and_then(|plan| Round::open(&mut self, plan, None));
+        }
+        let outcome = |(name, root, summary): (_, _, Arc<Mutex<Summary>>)| TableOutcome {
+            name,
+            root,
+            summary: summary.lock().clone(),
+        };
+        Ok(self.tables.into_iter().map(outcome).collect())
+    }
+
+    /// Returns why the round was interrupted, if it was.
+    fn run_round(&self, round: Round, budget: &Arc<Budget>, stop: &Flag) -> Result<Option<Error>> {
         let tasks = tokio::runtime::Builder::new_current_thread()
             .thread_name("task")
             .max_blocking_threads(4096)
             .thread_keep_alive(IDLE_THREAD_LIFE)
             .build()
             .map_err(Error::internal)?;
-        let context = Context {
-            runtime: tasks.handle().clone(),
-            budget: Budget::new(plan.memory, plan.workers),
-            stop: self.stop.clone(),
-        };
-        let (shared, has_crashed) = (chains.clone(), Flag::default());
-        let crashed = has_crashed.clone();
-        let mut config = timely::Config::process(plan.workers);
-        // An idle worker leaves its core to the background tasks, whose results it is waiting for.
-        config.worker = config.worker.idle_spin(Duration::ZERO);
-        let workers = timely::execute(config, move |worker| {
-            let work = AssertUnwindSafe(|| {
-                shared.iter().enumerate().for_each(|(number, chain)| chain.build(worker, number, &context));
-                while !crashed.is_raised() && worker.step_or_park(Some(WATCH_PERIOD)) {}
-            });
-            // The other workers would wait for this one for ever.
-            if catch_unwind(work).is_err() {
-                crashed.raise();
-                context.stop.raise();
-            }
-            worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
-        });
-        let results = workers.map_err(Error::Internal)?.join();
+        let (runtime, budget) = (tasks.handle().clone(), budget.clone());
+        let context = Context { runtime, budget, stop: stop.inner(), interruption: Arc::default() };
+        let outcome = round.run(self.workers, &context);
         // Waits for the last tasks, which hold the tables' locks.
         drop(tasks);
-        if has_crashed.is_raised() || results.iter().any(Result::is_err) {
-            return Err(Error::internal("a worker panicked; what was committed is intact"));
-        }
-        let tables = chains.iter().flat_map(|chain| chain.targets.iter().zip(&chain.summaries));
-        let outcome = |(target, summary): (&Arc<write::Target>, &Arc<Mutex<Summary>>)| TableOutcome {
-            name: target.spec.name.clone(),
-            root: target.spec.storage.root().to_owned(),
-            summary: summary.lock().clone(),
-        };
-        Ok(tables.map(outcome).collect())
-    }
-
-    fn open(&self, plan: SourcePlan, locks: Vec<Lock>, checkpointing: Checkpointing, workers: usize) -> Result<Chain> {
-        let mut held = Vec::new();
-        let mut starts: Vec<(Option<Position>, Vec<usize>)> = Vec::new();
-        for (table, (spec, lock)) in plan.specs().zip(locks).enumerate() {
-            let (target, ledger) = write::open(spec.clone(), lock, &self.clock, workers)?;
-            let positions = &ledger.progress.positions;
-            let position = positions.get(&plan.name).cloned();
-            if let (None, Some(earlier)) = (&position, positions.keys().next()) {
-                log::warn!("{}: it was fed by the source {earlier}, and reads {} from its start", spec.name, plan.name);
-            }
-            let (source, consumer) = (plan.source.clone(), spec.storage.root().to_owned());
-            if let Err(error) = source.confirm(&consumer, position.as_ref()) {
-                log::warn!("{}: its source may not keep what it has yet to read: {error}", spec.name);
-            }
-            match starts.iter_mut().find(|(start, _)| *start == position) {
-                Some((_, tables)) => tables.push(table),
-                None => starts.push((position, vec![table])),
-            }
-            let confirm = Box::new(move |position: &Position| source.confirm(&consumer, Some(position)));
-            held.push(Held::new(target, ledger, plan.name.clone(), confirm, upkeep::answer));
-        }
-        let demand = plan.demand(self.once);
-        let cursors = starts
-            .into_iter()
-            .map(|(position, tables)| Ok(Cursor::new(plan.source.open(position.as_ref(), &demand)?, tables)));
-        let pump = Pump {
-            cursors: cursors.collect::<Result<_>>().map_err(|error| in_source(&plan.name, error))?,
-            checkpointing,
-            data_tables: plan.tables.len(),
-            is_bulk_load: plan.tables.iter().all(|table| table.spec.is_bulk()),
-        };
-        Ok(Chain {
-            name: plan.name,
-            targets: held.iter().map(|held| held.target.clone()).collect(),
-            routes: plan.tables.into_iter().map(Route::new).collect(),
-            summaries: held.iter().map(|held| held.summary.clone()).collect(),
-            lead: Mutex::new(Some((pump, held))),
-        })
-    }
-}
-
-impl Chain {
-    fn build(&self, worker: &mut timely::worker::Worker, number: usize, context: &Context) {
-        let leader = number % worker.peers();
-        let (pump, held) = (worker.index() == leader).then(|| self.lead.lock().take()).flatten().unzip();
-        worker.dataflow_named(&self.name, |scope| {
-            write::chain(scope, context, &self.targets, leader, held.unwrap_or_default(), |notices| {
-                let (chunks, cuts) = source(notices, context, pump, self.targets.len());
-                (decode::decode(chunks, &self.name, self.routes.clone(), self.targets.clone()), cuts)
-            });
-        });
+        outcome.map(|()| context.interruption.lock().take())
     }
 }

@@ -1,5 +1,6 @@
 //! Sources: each gives chunks in source order, and a position from which it can give the rest again.
 
+mod cursors;
 pub mod database;
 mod datagen;
 pub mod files;
@@ -15,12 +16,13 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+pub use self::cursors::Cursors;
 pub use self::datagen::Datagen;
 pub use self::hudi::HudiSource;
 pub use self::network::Network;
 pub use self::notes::Notes;
 pub use self::operator::{SourceChunk, source};
-pub use self::pump::{Checkpointing, Cursor, Pump};
+pub use self::pump::{Checkpointing, Delivery, Feed, Pump};
 pub use self::selection::Selection;
 use crate::error::{Error, Result};
 use crate::format::Decoded;
@@ -136,7 +138,7 @@ fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) 
     let parse = |position: &Position| {
         T::deserialize(&**position).map_err(|_| {
             Error::Usage(format!(
-                "the position stored under this source's name is not that of a {kind} source; \
+                "the position stored under this source's name is not that of this {kind} source; \
                  give a new source a new name"
             ))
         })

@@ -3,17 +3,24 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::pump::{Event, Feedback};
-use super::{Chunk, Pump};
+use super::pump::{Delivery, Event, Feedback, Pump};
 use crate::dataflow::{Context, Flow, Operator, Reservation, Tasks};
-use crate::write::{Notice, Report, TableId};
+use crate::write::{Halt, Notice, Report};
 
 pub struct SourceChunk {
     pub sequence: u64,
-    pub chunk: Chunk,
-    /// The tables that do not have it yet.
-    pub tables: Arc<[TableId]>,
+    pub delivery: Delivery,
     pub held: Reservation,
+}
+
+struct Heard(Arc<Feedback>);
+
+impl Drop for Heard {
+    /// The pump waits for its last checkpoint to settle, which it never will if the dataflow was torn down.
+    fn drop(&mut self) {
+        self.0.stopped_at.iter().for_each(|from| from.store(0, Ordering::Release));
+        self.0.settled.store(u64::MAX, Ordering::Release);
+    }
 }
 
 /// `pump` is given on the one worker that reads the source and coordinates its `tables`.
@@ -28,29 +35,25 @@ pub fn source<'scope>(
     let mut operator = Operator::new("Source", scope);
     let mut notices = operator.input(notices);
     let ((mut chunks, chunk_flow), (mut reports, report_flow)) = (operator.output(), operator.output());
-    let feedback = Arc::new(Feedback { settled: 0.into(), stopped: (0..tables).map(|_| false.into()).collect() });
+    let feedback = Arc::new(Feedback { settled: 0.into(), stopped_at: (0..tables).map(|_| u64::MAX.into()).collect() });
     let mut reading = Tasks::new(&operator, context);
     if let Some(pump) = pump {
         let (context, feedback) = (context.clone(), feedback.clone());
         reading.spawn_stream((), move |emit| pump.run(&context, &feedback, emit));
     }
-    let (mut checkpoint, mut sequence) = (1, 0);
+    let (mut checkpoint, mut sequence, feedback) = (1, 0, Heard(feedback));
     operator.build(move || {
         for (_, notice) in notices.receive() {
             match notice {
-                Notice::Settled(settled) => feedback.settled.store(settled, Ordering::Release),
-                Notice::Stopped(table, _) => feedback.stopped[table].store(true, Ordering::Release),
+                Notice::Settled(settled) => feedback.0.settled.store(settled, Ordering::Release),
+                Notice::Stopped(table, from) => feedback.0.stopped_at[table].store(from, Ordering::Release),
                 _ => {}
             }
         }
         for ((), event) in reading.results() {
             match event {
-                Ok(Event::Chunk(chunk, tables, held)) => {
-                    chunks.send(
-                        checkpoint,
-                        (sequence % workers) as usize,
-                        SourceChunk { sequence, chunk, tables, held },
-                    );
+                Ok(Event::Chunk(delivery, held)) => {
+                    chunks.send(checkpoint, (sequence % workers) as usize, SourceChunk { sequence, delivery, held });
                     sequence += 1;
                 }
                 Ok(Event::Cut(positions)) => {
@@ -59,9 +62,10 @@ pub fn source<'scope>(
                         .for_each(|(table, position)| reports.send(checkpoint, worker, Report::Cut(table, position)));
                     checkpoint += 1;
                 }
-                Ok(Event::Failed(table, reason)) => reports.send(checkpoint, worker, Report::Failed(table, reason)),
-                Err(error) => (0..tables)
-                    .for_each(|table| reports.send(checkpoint, worker, Report::Failed(table, error.to_string()))),
+                Ok(Event::Halt(table, halt)) => reports.send(checkpoint, worker, Report::Failed(table, halt)),
+                Err(error) => (0..tables).for_each(|table| {
+                    reports.send(checkpoint, worker, Report::Failed(table, Halt::Failure(error.to_string())))
+                }),
             }
         }
         let frontier = (reading.running() > 0).then_some(checkpoint);

@@ -1,20 +1,18 @@
 //! Reads a source as fast as the memory budget allows, and decides where checkpoints end.
-//!
-//! Tables that share a source each have their own position. Those with equal positions share a cursor,
-//! and cursors merge when they meet, so a new or lagging table catches up by itself.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Chunk, Limit, Next, Reader};
+use super::{Chunk, Limit};
 use crate::dataflow::{Checkpoint, Context, Reservation, Use};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
-use crate::write::TableId;
+use crate::write::{Halt, TableId};
 
 /// The longest wait before looking again at whether to stop or to cut.
 const PATIENCE: Duration = Duration::from_millis(50);
+const MOMENT: Duration = Duration::from_millis(1);
 /// How many checkpoints may have been cut and not yet committed.
 const MAX_UNSETTLED: u64 = 2;
 
@@ -24,34 +22,63 @@ pub struct Checkpointing {
     pub max_records: usize,
 }
 
+/// A source being read for its tables, each from its own position.
+pub trait Feed: Send {
+    /// An error ends the feed. The positions are still those of the chunks given before, if it can cut.
+    fn next(&mut self, limit: Limit) -> Result<Step>;
+
+    /// False in the middle of changes that must be committed together.
+    fn can_cut(&self) -> bool;
+
+    /// Ends a checkpoint. A table that gets no position commits nothing of it.
+    fn cut(&mut self, checkpoint: Checkpoint) -> Result<Vec<(TableId, Position)>>;
+
+    /// The table commits nothing from this checkpoint on.
+    fn stop(&mut self, table: TableId, from: Checkpoint);
+
+    /// The checkpoints before this one are committed, in the tables that had not stopped.
+    fn settle(&mut self, _before: Checkpoint) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub enum Step {
+    Chunk(Delivery),
+    /// A position changed without a record.
+    Moved,
+    /// The checkpoint must end before anything more is read.
+    Cut,
+    /// Nothing is there, and it is not worth asking for this long.
+    Idle(Duration),
+    /// These tables can read no further. The others can.
+    Failed(Arc<[TableId]>, Error),
+    End,
+}
+
+pub struct Delivery {
+    pub chunk: Chunk,
+    /// The tables that do not have it yet.
+    pub tables: Arc<[TableId]>,
+    /// It is part of a table's load, which has a checkpoint to itself.
+    pub is_load: bool,
+}
+
 pub enum Event {
-    Chunk(Chunk, Arc<[TableId]>, Reservation),
+    Chunk(Delivery, Reservation),
     /// Ends the current checkpoint.
     Cut(Vec<(TableId, Position)>),
-    Failed(TableId, String),
+    Halt(TableId, Halt),
 }
 
 /// What the coordinator has announced.
 pub struct Feedback {
     pub settled: AtomicU64,
-    pub stopped: Vec<AtomicBool>,
-}
-
-pub struct Cursor {
-    reader: Box<dyn Reader>,
-    tables: Arc<[TableId]>,
-    /// `None` once the source has ended.
-    ask_at: Option<Instant>,
-}
-
-impl Cursor {
-    pub fn new(reader: Box<dyn Reader>, tables: Vec<TableId>) -> Self {
-        Self { reader, tables: tables.into(), ask_at: Some(Instant::now()) }
-    }
+    /// For each table, the first checkpoint that it will not commit.
+    pub stopped_at: Vec<AtomicU64>,
 }
 
 pub struct Pump {
-    pub cursors: Vec<Cursor>,
+    pub feed: Box<dyn Feed>,
     pub checkpointing: Checkpointing,
     /// Tables from this number on only take rejects, so they are no reason to go on reading.
     pub data_tables: usize,
@@ -65,93 +92,125 @@ struct Open {
     since: Instant,
     records: usize,
     has_moved: bool,
+    must_end: bool,
+}
+
+impl Open {
+    fn new(number: Checkpoint) -> Self {
+        Self { number, since: Instant::now(), records: 0, has_moved: false, must_end: false }
+    }
+}
+
+struct Pumping<'a> {
+    pump: Pump,
+    context: &'a Context,
+    feedback: &'a Feedback,
+    emit: &'a dyn Fn(Event),
+    open: Open,
+    /// What the feed has been told of the feedback.
+    settled: Checkpoint,
+    stopped_at: Vec<Checkpoint>,
 }
 
 impl Pump {
-    pub(super) fn run(mut self, context: &Context, feedback: &Feedback, emit: &dyn Fn(Event)) -> Result<()> {
-        let mut open = Open { number: 1, since: Instant::now(), records: 0, has_moved: false };
-        let is_stopped = |table: &TableId| feedback.stopped[*table].load(Ordering::Acquire);
-        while !context.stop.is_raised() && !(0..self.data_tables).all(|table| is_stopped(&table)) {
-            self.cursors.retain(|cursor| !cursor.tables.iter().all(is_stopped));
-            let can_cut = self.cursors.iter().all(|cursor| cursor.reader.can_cut());
-            // A cursor in the middle of a transaction keeps its turn.
-            let turn = (0..self.cursors.len())
-                .filter_map(|turn| Some((self.cursors[turn].reader.can_cut(), self.cursors[turn].ask_at?, turn)))
-                .min();
-            let Some((_, ask_at, turn)) = turn else { break };
-            let wait = ask_at.saturating_duration_since(Instant::now());
+    pub(super) fn run(self, context: &Context, feedback: &Feedback, emit: &dyn Fn(Event)) -> Result<()> {
+        let stopped_at = vec![Checkpoint::MAX; feedback.stopped_at.len()];
+        let mut pumping = Pumping { pump: self, context, feedback, emit, open: Open::new(1), settled: 0, stopped_at };
+        let outcome = pumping.read();
+        // What came before an error is committed, unless that would split a transaction.
+        let is_whole = pumping.pump.feed.can_cut();
+        if is_whole {
+            pumping.cut()?;
+        }
+        let halt = match outcome {
+            Err(error) if error.is_interruption() => {
+                context.interrupt(error);
+                Some(Halt::Interruption)
+            }
+            Err(error) => Some(error.into()),
+            Ok(()) => (!is_whole).then_some(Halt::Interruption),
+        };
+        for (table, halt) in (0..feedback.stopped_at.len()).zip(std::iter::repeat(halt).map_while(|halt| halt)) {
+            emit(Event::Halt(table, halt));
+        }
+        while pumping.hear()? < pumping.open.number {
+            std::thread::sleep(MOMENT);
+        }
+        Ok(())
+    }
+}
 
-            let unsettled = open.number.saturating_sub(feedback.settled.load(Ordering::Acquire));
-            let is_full = can_cut && open.records >= self.checkpointing.max_records;
-            let is_due = open.since.elapsed() >= self.checkpointing.interval && !(self.is_bulk_load && wait.is_zero());
+impl Pumping<'_> {
+    /// Passes the feedback on, and returns the first checkpoint that is not settled.
+    fn hear(&mut self) -> Result<Checkpoint> {
+        // Read first, as a table's stop is announced before its checkpoint is settled.
+        let settled = self.feedback.settled.load(Ordering::Acquire);
+        for (table, known) in self.stopped_at.iter_mut().enumerate() {
+            let from = self.feedback.stopped_at[table].load(Ordering::Acquire);
+            if std::mem::replace(known, from) != from {
+                self.pump.feed.stop(table, from);
+            }
+        }
+        if std::mem::replace(&mut self.settled, settled) < settled {
+            self.pump.feed.settle(settled)?;
+        }
+        Ok(settled)
+    }
+
+    fn read(&mut self) -> Result<()> {
+        let Checkpointing { interval, max_records } = self.pump.checkpointing;
+        let (mut ask_at, mut is_idle) = (Instant::now(), false);
+        loop {
+            let unsettled = self.open.number.saturating_sub(self.hear()?);
+            if self.context.stop.is_raised() || !self.stopped_at[..self.pump.data_tables].contains(&Checkpoint::MAX) {
+                return Ok(());
+            }
+            let (open, wait) = (&mut self.open, ask_at.saturating_duration_since(Instant::now()));
+            let can_cut = open.has_moved && self.pump.feed.can_cut();
+            let is_full = can_cut && (open.must_end || open.records >= max_records);
+            let is_due = can_cut && open.since.elapsed() >= interval && (is_idle || !self.pump.is_bulk_load);
             // By time, only once the last one is committed: slow commits then make checkpoints larger, not more.
-            if can_cut && open.has_moved && ((is_full && unsettled < MAX_UNSETTLED) || (is_due && unsettled == 0)) {
-                self.cut(&mut open, emit)?;
-            } else if is_full {
-                std::thread::sleep(Duration::from_millis(1));
-            } else if !wait.is_zero() {
-                std::thread::sleep(wait.min(PATIENCE));
-            } else if context.budget.wait_for_room(PATIENCE)
-                && let Err(error) = self.read(turn, context, &mut open, emit)
-            {
-                let failed = self.cursors[turn].tables[0];
-                // What came before the error is committed, unless that would split a transaction.
-                if self.cursors[turn].reader.can_cut() {
-                    self.cut(&mut open, emit)?;
-                }
-                // The cut may have merged cursors, so `turn` no longer says which one it is.
-                for cursor in self.cursors.extract_if(.., |cursor| cursor.tables.contains(&failed)) {
-                    cursor.tables.iter().for_each(|table| emit(Event::Failed(*table, error.to_string())));
+            if (is_full && unsettled < MAX_UNSETTLED) || (is_due && unsettled == 0) {
+                self.cut()?;
+            } else if is_full || !wait.is_zero() {
+                std::thread::sleep(if is_full { MOMENT } else { wait.min(PATIENCE) });
+            } else if self.context.budget.wait_for_room(PATIENCE) {
+                let records = max_records.saturating_sub(open.records).max(1);
+                let step = self.pump.feed.next(Limit { bytes: self.context.budget.chunk_bytes(), records })?;
+                is_idle = matches!(step, Step::Idle(pause) if !pause.is_zero());
+                match step {
+                    Step::Chunk(delivery) => {
+                        (open.records, open.has_moved) = (open.records + delivery.chunk.records, true);
+                        let held = self.context.budget.reserve(Use::InFlight, delivery.chunk.bytes);
+                        (self.emit)(Event::Chunk(delivery, held));
+                    }
+                    Step::Moved => open.has_moved = true,
+                    Step::Cut => (open.must_end, open.has_moved) = (true, true),
+                    Step::Idle(pause) => ask_at = Instant::now() + pause.min(Duration::from_secs(3600)),
+                    Step::Failed(tables, error) => self.fail(&tables, error)?,
+                    Step::End => return Ok(()),
                 }
             }
         }
-        if self.cursors.iter().all(|cursor| cursor.reader.can_cut()) { self.cut(&mut open, emit) } else { Ok(()) }
     }
 
-    fn read(&mut self, turn: usize, context: &Context, open: &mut Open, emit: &dyn Fn(Event)) -> Result<()> {
-        let cursor = &mut self.cursors[turn];
-        let limit = Limit {
-            bytes: context.budget.chunk_bytes(),
-            records: self.checkpointing.max_records.saturating_sub(open.records).max(1),
-        };
-        let next = cursor.reader.next(limit)?;
-        cursor.ask_at = Some(Instant::now());
-        match next {
-            Next::Chunk(chunk) => {
-                (open.records, open.has_moved) = (open.records + chunk.records, true);
-                let held = context.budget.reserve(Use::InFlight, chunk.bytes);
-                emit(Event::Chunk(chunk, cursor.tables.clone(), held));
-            }
-            Next::Moved => open.has_moved = true,
-            Next::Idle(pause) => cursor.ask_at = Instant::now().checked_add(pause),
-            Next::End => cursor.ask_at = None,
+    fn fail(&mut self, tables: &[TableId], error: Error) -> Result<()> {
+        if self.pump.feed.can_cut() {
+            self.cut()?;
+        }
+        let halt = Halt::from(error);
+        for table in tables {
+            self.pump.feed.stop(*table, self.open.number);
+            (self.emit)(Event::Halt(*table, halt.clone()));
         }
         Ok(())
     }
 
-    fn cut(&mut self, open: &mut Open, emit: &dyn Fn(Event)) -> Result<()> {
-        if !open.has_moved {
-            return Ok(());
+    fn cut(&mut self) -> Result<()> {
+        if self.open.has_moved {
+            (self.emit)(Event::Cut(self.pump.feed.cut(self.open.number)?));
+            self.open = Open::new(self.open.number + 1);
         }
-        let mut merged: Vec<(Position, Cursor)> = Vec::new();
-        for cursor in self.cursors.drain(..) {
-            let position = cursor.reader.position()?;
-            match merged
-                .iter_mut()
-                .find(|(other, first)| *other == position && first.ask_at.is_some() == cursor.ask_at.is_some())
-            {
-                Some((_, first)) => first.tables = [&first.tables[..], &cursor.tables].concat().into(),
-                None => merged.push((position, cursor)),
-            }
-        }
-        emit(Event::Cut(
-            merged
-                .iter()
-                .flat_map(|(position, cursor)| cursor.tables.iter().map(|table| (*table, position.clone())))
-                .collect(),
-        ));
-        self.cursors = merged.into_iter().map(|(_, cursor)| cursor).collect();
-        *open = Open { number: open.number + 1, since: Instant::now(), records: 0, has_moved: false };
         Ok(())
     }
 }

@@ -12,9 +12,10 @@ use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
 use super::expression::{Expression, check_repeatable, inline, parse, session};
 use crate::change::{ChangeBatch, Op};
 use crate::error::{Error, Result};
+use crate::format::Decoded;
 use crate::format::types::Type;
 use crate::hudi::schema::extended;
-use crate::write::Unkeyed;
+use crate::write::{Unkeyed, unfillable};
 
 pub struct Transform {
     /// Each column of the table, with its expression unless it is the source's own.
@@ -98,9 +99,28 @@ impl Transform {
         self.columns.iter().any(|(field, expression)| field.name() == name && expression.is_none())
     }
 
+    /// Whether any expression or condition needs this column of the source.
+    pub fn computes_from(&self, name: &str) -> bool {
+        let expressions =
+            self.columns.iter().map(|(_, expression)| expression).chain([&self.filter, &self.delete_when]);
+        expressions.flatten().any(|expression| expression.input_names().any(|input| input == name))
+    }
+
+    /// Whether some rows of the source are not stored.
+    pub fn drops_rows(&self) -> bool {
+        self.filter.is_some() || self.delete_when.is_some()
+    }
+
     /// Keeps every row in its place. Only the columns in `in_deletes` are computed for rows that go away.
-    pub fn apply(&self, changes: &ChangeBatch, in_deletes: &[String]) -> Result<Unkeyed> {
-        let (rows, mut ops, mut bad) = (&changes.rows, changes.ops.clone(), Vec::new());
+    pub fn apply(&self, decoded: &Decoded, in_deletes: &[String]) -> Result<Unkeyed> {
+        let (rows, mut ops, mut bad) = (&decoded.changes.rows, decoded.changes.ops.clone(), Vec::new());
+        let mut unchanged = Vec::new();
+        for &(row, column) in &decoded.unchanged {
+            let name = rows.schema_ref().field(column).name();
+            bad.extend(self.computes_from(name).then(|| (row, unfillable(name))));
+            let own = self.columns.iter().position(|(field, expression)| field.name() == name && expression.is_none());
+            unchanged.extend(own.map(|column| (row, column)));
+        }
         let mut holds = |condition: &Option<Expression>, ops: &[Op], what| -> Result<Option<Vec<bool>>> {
             let Some(condition) = condition else { return Ok(None) };
             let upserts: BooleanArray = ops.iter().map(|op| *op == Op::Upsert).collect::<Vec<_>>().into();
@@ -142,6 +162,6 @@ impl Transform {
             bad.extend(failed.into_iter().filter(|(row, _)| !is_unmatched(*row)));
         }
         let rows = RecordBatch::try_new(Arc::new(Schema::new(self.fields())), arrays)?;
-        Ok(Unkeyed { changes: ChangeBatch { rows, ops }, matches, bad })
+        Ok(Unkeyed { changes: ChangeBatch { rows, ops }, matches, bad, unchanged })
     }
 }

@@ -11,7 +11,7 @@ use arrow::array::AsArray;
 use super::bootstrap::Stored;
 use super::index::{KeyIndex, KeyState};
 use super::keyed::Fate;
-use super::messages::{Assigned, Change, GroupRows, Notice, Piece, Report, Share, TableId};
+use super::messages::{Assigned, Change, GroupRows, Halt, Notice, Piece, Report, Share, TableId};
 use super::placement::Placement;
 use super::{Target, Targets};
 use crate::dataflow::{Budget, Checkpoint, Context, Flow, Operator, Reservation, Use, earliest};
@@ -22,7 +22,7 @@ use crate::hudi::tombstones::Tombstone;
 /// Without an ordering column all values tie, and the later change wins.
 const NO_ORDERING: OrderingValue = OrderingValue::Int(0);
 
-/// Returns the assigned rows, and reports of tables that must stop.
+/// Returns the assigned rows, and reports of truncates and of tables that must stop.
 pub fn bucket_assigner<'scope>(
     pieces: Flow<'scope, Piece<Share>>,
     stored: Flow<'scope, (TableId, Stored)>,
@@ -35,21 +35,22 @@ pub fn bucket_assigner<'scope>(
     let mut operator = Operator::new("BucketAssigner", scope);
     let (mut pieces, mut stored, mut notices) =
         (operator.input(pieces), operator.input(stored), operator.input(notices));
-    let ((mut output, assigned), (mut failures, reports)) = (operator.output(), operator.output());
+    let ((mut output, assigned), (mut reporter, reports)) = (operator.output(), operator.output());
     let new = |target: &Arc<Target>| Some(Assigner::new(target.clone(), &context.budget, scope.index(), scope.peers()));
     let mut assigners: Vec<_> = targets.iter().map(new).collect();
     let (mut waiting, mut next) = (BTreeMap::new(), 0);
     operator.build(move || {
-        let mut attempt = |table: TableId, checkpoint, work: &mut dyn FnMut(&mut Assigner) -> Result<(), String>| {
-            if let Some(Err(reason)) =
-                assigners[table].as_mut().map(|assigner| work(assigner).and_then(|()| assigner.account()))
-            {
-                assigners[table] = None;
-                failures.send(checkpoint, leader, Report::Failed(table, reason));
-            }
+        let mut attempt = |table: TableId, work: &mut dyn FnMut(&mut Assigner) -> Result<(), Halt>| {
+            let halt = assigners[table]
+                .as_mut()
+                .and_then(|assigner| work(assigner).and_then(|()| assigner.account()).err())?;
+            assigners[table] = None;
+            Some(Report::Failed(table, halt))
         };
         for (checkpoint, (table, message)) in stored.receive() {
-            attempt(table, checkpoint, &mut |assigner| assigner.load(&message));
+            if let Some(failed) = attempt(table, &mut |assigner| assigner.load(&message).map_err(Halt::Failure)) {
+                reporter.send(checkpoint, leader, failed);
+            }
         }
         waiting.extend(pieces.receive().into_iter().map(|(checkpoint, piece)| (piece.sequence, (checkpoint, piece))));
         while stored.frontier().is_none()
@@ -57,11 +58,16 @@ pub fn bucket_assigner<'scope>(
         {
             next += 1;
             for (table, share) in &piece.tables {
-                attempt(*table, checkpoint, &mut |assigner| {
-                    let routed = assigner.assign(*table, share.as_ref()?, checkpoint, &piece.held);
+                let failed = attempt(*table, &mut |assigner| {
+                    let share = share.as_ref().map_err(Halt::clone)?;
+                    if share.batch.truncates {
+                        reporter.send(checkpoint, leader, Report::Truncated(*table, assigner.truncate(checkpoint)));
+                    }
+                    let routed = assigner.assign(*table, share, checkpoint, &piece.held);
                     routed.into_iter().for_each(|(worker, rows)| output.send(checkpoint, worker, rows));
                     Ok(())
                 });
+                failed.into_iter().for_each(|failed| reporter.send(checkpoint, leader, failed));
             }
         }
         for (_, notice) in notices.receive() {
@@ -89,7 +95,7 @@ pub fn bucket_assigner<'scope>(
             assigners.fill_with(|| None);
         }
         output.advance(frontier);
-        failures.advance(frontier);
+        reporter.advance(frontier);
     });
     (assigned, reports)
 }
@@ -103,6 +109,8 @@ struct Assigner {
     budget: Arc<Budget>,
     held: Reservation,
     index_bytes: usize,
+    /// The last checkpoint that truncated the table, and how often it did.
+    truncates: (Checkpoint, u32),
 }
 
 #[derive(Default)]
@@ -127,22 +135,43 @@ impl Routes {
 impl Assigner {
     fn new(target: Arc<Target>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
         let (placement, held) = (Placement::new(target.clone(), worker, workers), budget.reserve(Use::Index, 0));
-        Self { target, worker, index: KeyIndex::new(), placement, budget: budget.clone(), held, index_bytes: 0 }
+        Self {
+            target,
+            worker,
+            index: KeyIndex::new(),
+            placement,
+            budget: budget.clone(),
+            held,
+            index_bytes: 0,
+            truncates: (0, 0),
+        }
+    }
+
+    fn generation(&self, checkpoint: Checkpoint) -> u32 {
+        if self.truncates.0 == checkpoint { self.truncates.1 } else { 0 }
+    }
+
+    /// Returns the generation that begins.
+    fn truncate(&mut self, checkpoint: Checkpoint) -> u32 {
+        self.index = KeyIndex::new();
+        self.placement.empty();
+        self.truncates = (checkpoint, self.generation(checkpoint) + 1);
+        self.truncates.1
     }
 
     /// Only an index that has just grown is blamed for the budget.
-    fn account(&mut self) -> Result<(), String> {
+    fn account(&mut self) -> Result<(), Halt> {
         let before = std::mem::replace(&mut self.index_bytes, self.index.bytes());
         self.held.resize(self.index_bytes);
         if self.index_bytes <= before || self.budget.index_fits() {
             return Ok(());
         }
-        Err(format!(
+        Err(Halt::Failure(format!(
             "its key index has outgrown `runtime.memory` ({} MiB) at {} keys on one worker; raise that, or use \
              `index: {{buckets: N}}` or `drop_duplicates: {{within: …}}`, which need less",
             self.budget.limit() >> 20,
             self.index.keys()
-        ))
+        )))
     }
 
     fn load(&mut self, stored: &Stored) -> Result<(), String> {
@@ -221,8 +250,10 @@ impl Assigner {
         }
 
         let mut routed = BTreeMap::new();
+        let generation = self.generation(checkpoint);
         let empty = || Assigned {
             table,
+            generation,
             batch: batch.clone(),
             groups: Vec::new(),
             tombstones: Vec::new(),

@@ -47,6 +47,7 @@ pub fn index_bootstrap<'scope>(
         .iter()
         .cloned()
         .enumerate()
+        .filter(|(_, target)| !target.is_retyped)
         .filter(|(_, target)| target.spec.layout.buckets.is_none() || target.spec.drop_duplicates)
         .collect();
     operator.build(move || {
@@ -151,7 +152,9 @@ impl Loader<'_> {
             tombstones::list(storage)?.into_iter().filter(|file| self.target.table.timeline.is_committed(file.newest));
         for file in files.skip(self.worker).step_by(self.workers).filter(|file| self.remembered(file.newest).is_some())
         {
-            let rows = tombstones::read(storage, &file)?.into_iter();
+            let rows = tombstones::read(storage, &file)?
+                .into_iter()
+                .filter(|(instant, _)| Some(*instant) >= self.target.truncated_at);
             let recent = rows.filter_map(|(instant, tombstone)| {
                 Some((tombstone.key, self.remembered(instant)?, tombstone.ordering))
             });

@@ -9,6 +9,7 @@ use arrow::compute::interleave_record_batch;
 use foldhash::HashMap;
 
 use super::flush::{Flush, GroupFiles, Run};
+use super::gaps::Gaps;
 use super::keyed::KeyedBatch;
 use super::messages::{Assigned, Change, GroupRows};
 use crate::error::Result;
@@ -82,13 +83,17 @@ impl Buffer {
             return Ok(());
         }
         let batches: Vec<_> = self.staged.iter().map(|batch| &batch.rows).collect();
+        let has_gaps = self.staged.iter().any(|batch| !batch.gaps.is_empty());
         for group in self.groups.values_mut().filter(|group| !group.staged.0.is_empty()) {
             let (places, changes, removed) = std::mem::take(&mut group.staged);
             let rows = interleave_record_batch(&batches, &places)?;
             let bytes = rows.get_array_memory_size() + changes.len() + rows.num_columns() * ARRAY_OVERHEAD;
             group.bytes += bytes;
             self.gathered_bytes += bytes;
-            group.runs.push(Run { rows, changes, removed });
+            let gap =
+                |(row, (batch, at)): (usize, &(usize, usize))| Some((row, self.staged[*batch].gaps.get(at)?.clone()));
+            let gaps = if has_gaps { places.iter().enumerate().filter_map(gap).collect() } else { Gaps::new() };
+            group.runs.push(Run { rows, changes, removed, gaps });
         }
         self.staged.clear();
         self.staged_bytes = 0;

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::held::Held;
-use super::messages::{Notice, Report, TableId};
+use super::messages::{Halt, Notice, Report, TableId};
 use super::table_coordinator::{Outbox, TableCoordinator};
 use crate::dataflow::{Context, Flow, Operator, Scope, Tasks, earliest};
 use crate::error::Result;
@@ -39,9 +39,7 @@ pub fn coordinator<'scope>(
         }
         let mut outbox = Outbox::default();
         for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
-            let (Report::Cut(table, _) | Report::Wants(table) | Report::Written(table, _) | Report::Failed(table, _)) =
-                report;
-            tables[table].hear(checkpoint, report, &mut outbox);
+            tables[report.table()].hear(checkpoint, report, &mut outbox);
         }
         for (service, input) in &mut results {
             input.receive().into_iter().for_each(|(_, (table, result))| tables[table].hear_result(*service, result));
@@ -56,8 +54,19 @@ pub fn coordinator<'scope>(
         }
 
         let frontier = earliest(reports.iter().map(|input| input.frontier()));
+        // Bad records are committed first: a crash then repeats them, and their table drops repeats.
+        let mut behind_rejects = frontier;
+        if let Some((rejects, others)) = tables.split_last_mut().filter(|(last, _)| last.holds_rejects()) {
+            behind_rejects = earliest([frontier, rejects.oldest_open()]);
+            if let Some((checkpoint, reason)) = rejects.failure() {
+                let halt = Halt::Failure(format!("its bad records cannot be set aside: {reason}"));
+                for (id, table) in others.iter_mut().enumerate() {
+                    table.hear(checkpoint, Report::Failed(id, halt.clone()), &mut outbox);
+                }
+            }
+        }
         for (id, table) in tables.iter_mut().enumerate() {
-            if let Some(step) = table.next_step(frontier) {
+            if let Some(step) = table.next_step(if table.holds_rejects() { frontier } else { behind_rejects }) {
                 steps.spawn(id, step);
             }
         }

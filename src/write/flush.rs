@@ -9,6 +9,7 @@
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
 
+use super::gaps::{self, Gaps};
 use super::messages::Change;
 use super::{Operation, Target, bulk};
 use crate::error::Result;
@@ -32,6 +33,7 @@ pub struct Run {
     pub changes: Vec<Change>,
     /// With the record index: for each delete, the ordering value of the row it removes.
     pub removed: Vec<OwnedOrdering>,
+    pub gaps: Gaps,
 }
 
 pub enum Flush {
@@ -42,14 +44,14 @@ pub enum Flush {
 impl Flush {
     pub fn run(self, target: &Target, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
         match self {
-            Self::Tombstones(all) => {
-                tombstones::write(&target.spec.storage, writer.instant, all).map(|()| (None, Vec::new()))
-            }
+            Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
             Self::Group { mut files, runs, is_final } => {
+                let group = files.group.clone();
+                let net = |runs| Net::of(target, writer, &group, runs);
                 let stats = match (target.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
                     (true, _) => files.load_in_bulk(target, writer, runs, is_final)?,
-                    (false, true) => files.append(target, writer, Net::of(target, runs)?)?,
-                    (false, false) => files.rewrite(writer, Net::of(target, runs)?, is_final)?,
+                    (false, true) => files.append(target, writer, net(runs)?)?,
+                    (false, false) => files.rewrite(writer, net(runs)?, is_final)?,
                 };
                 Ok((Some(files), stats))
             }
@@ -66,7 +68,7 @@ pub struct Net {
 }
 
 impl Net {
-    fn of(target: &Target, runs: Vec<Run>) -> Result<Self> {
+    fn of(target: &Target, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
         // With the record index the assigner has already compared ordering values.
         let ordering = if target.spec.has_record_index() { &[] } else { &target.spec.layout.ordering[..] };
         // Whether the key was new to the group when this flush first met it.
@@ -109,9 +111,10 @@ impl Net {
                 removed.extend(deletes.zip(run.removed).filter(|(row, _)| gone.value(*row)).map(|(_, value)| value));
             }
             if written.true_count() > 0 {
-                rows.push((run.rows, written));
+                rows.push((run.rows, written, run.gaps));
             }
         }
+        let rows = gaps::fill_from_table(target, writer, group, rows)?;
         let deleted = concat_batches(&target.keyed_columns, &deleted)?;
         let ordering = match target.spec.keeps_tombstones() {
             // Each ties with the row it removes. Hudi 1.0 fails on a row that follows a delete without a value.

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::Target;
 use super::messages::{Notice, Sweep, TableId};
+use super::truncate::Written;
 use crate::dataflow::Frontier;
 use crate::error::Result;
 use crate::hudi::data_writer::{Counts, DataWriter};
@@ -51,16 +52,15 @@ pub struct Outcome {
 }
 
 impl Held {
-    pub fn new(target: Target, ledger: Ledger, source: String, confirm: Confirm, answer: RequestHandler) -> Self {
-        Self {
-            target: Arc::new(target),
-            ledger,
-            source,
-            confirm,
-            answer,
-            summary: Arc::default(),
-            swept_at: Duration::ZERO,
-        }
+    pub fn new(
+        target: Target,
+        ledger: Ledger,
+        source: String,
+        confirm: Confirm,
+        answer: RequestHandler,
+        summary: Arc<Mutex<Summary>>,
+    ) -> Self {
+        Self { target: Arc::new(target), ledger, source, confirm, answer, summary, swept_at: Duration::ZERO }
     }
 
     /// Without a `writer` the checkpoint changed no row, and only its position is stored.
@@ -68,9 +68,15 @@ impl Held {
         &mut self,
         id: TableId,
         writer: Option<DataWriter>,
-        stats: Vec<WriteStat>,
+        written: Written,
         position: Position,
     ) -> Result<Outcome> {
+        let truncates = written.truncates();
+        let writer = match writer {
+            None if truncates => Some(self.ledger.step(Ledger::begin_write)?),
+            writer => writer,
+        };
+        let stats = writer.as_ref().map_or(Ok(Vec::new()), |writer| written.settle(writer))?;
         let spec = &self.target.spec;
         let has_moved =
             self.ledger.progress.positions.insert(self.source.clone(), position.clone()).as_ref() != Some(&position);
@@ -78,9 +84,16 @@ impl Held {
         match writer {
             Some(writer) => {
                 let (instant, counts) = (writer.instant, Counts::of(&stats));
-                let resolved = spec.layout.buckets.is_none();
+                let resolved = spec.layout.buckets.is_none() && !truncates;
+                if truncates {
+                    self.ledger.progress.truncated_at = Some(instant);
+                }
                 self.ledger.step(|ledger| ledger.commit_write(writer, spec.operation.hudi_name(), stats, resolved))?;
-                log::info!("{}: committed {instant}: {counts}", spec.name);
+                log::info!(
+                    "{}: committed {instant}: {}{counts}",
+                    spec.name,
+                    if truncates { "from empty, " } else { "" }
+                );
                 let mut summary = self.summary.lock();
                 summary.commits += 1;
                 summary.counts.add(counts);

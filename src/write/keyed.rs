@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray};
-use arrow::compute::nullif;
+use arrow::compute::{filter_record_batch, nullif};
 
+use super::gaps::{Gap, Gaps, unfillable};
 use super::{Operation, Target};
 use crate::change::{ChangeBatch, Op};
 use crate::error::Result;
@@ -19,6 +20,14 @@ pub struct Unkeyed {
     pub matches: Option<Vec<bool>>,
     /// The rows that are already known to be bad.
     pub bad: Vec<BadRow>,
+    /// The row and column of each value that the source left out as unchanged.
+    pub unchanged: Vec<(usize, usize)>,
+}
+
+impl From<ChangeBatch> for Unkeyed {
+    fn from(changes: ChangeBatch) -> Self {
+        Self { changes, matches: None, bad: Vec::new(), unchanged: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,6 +46,11 @@ pub struct KeyedBatch {
     /// Null for a delete that takes the stored row's value.
     pub(super) ordering: Option<OrderingColumn>,
     pub(super) partitions: Partitions,
+    pub(super) gaps: Gaps,
+    /// The table is emptied before these rows.
+    pub truncates: bool,
+    /// No later change of this checkpoint needs these rows' values.
+    pub is_load: bool,
 }
 
 impl KeyedBatch {
@@ -46,7 +60,8 @@ impl KeyedBatch {
         unkeyed: Unkeyed,
         position_key: impl Fn(usize) -> String,
     ) -> Result<(Self, Vec<BadRow>)> {
-        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, mut bad } = unkeyed;
+        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, mut bad, unchanged } = unkeyed;
+        let given = rows.schema();
         let (spec, count) = (&target.spec, ops.len());
         let rows = conform(&rows, target.schema.columns())?;
         let mut fates: Vec<_> =
@@ -100,6 +115,18 @@ impl KeyedBatch {
             ordering = Some(OrderingColumn::new(column)?);
         }
 
+        let mut gaps = Gaps::new();
+        for (row, column) in unchanged.into_iter().filter(|(row, _)| fates[*row] == Fate::Upsert) {
+            let name = given.field(column).name();
+            if !spec.can_fill(name) {
+                bad.insert(0, (row, unfillable(name)));
+            }
+            let has_moved = row > 0 && ops[row - 1] == Op::Before && fates[row - 1] == Fate::Delete;
+            let key = || identities.value(row - usize::from(has_moved)).into();
+            let gap = gaps.entry(row).or_insert_with(|| Gap { key: key(), columns: Vec::new() });
+            gap.columns.push(target.keyed_columns.index_of(name)?);
+        }
+
         bad.sort_by_key(|(row, _)| *row);
         bad.dedup_by_key(|(row, _)| *row);
         for (row, _) in &bad {
@@ -107,11 +134,22 @@ impl KeyedBatch {
             let first = if *row > 0 && ops[row - 1] == Op::Before { row - 1 } else { *row };
             fates[first..=row + usize::from(ops[*row] == Op::Before)].fill(Fate::Skip);
         }
+        gaps.retain(|row, _| fates[*row] == Fate::Upsert);
         let hashes = KeyHash::of_all(&identities);
         let keys = if spec.layout.key == spec.key { identities } else { generated() };
         columns.insert(0, Arc::new(keys));
         let rows = RecordBatch::try_new(target.keyed_columns.clone(), columns)?;
-        Ok((Self { rows, fates, hashes, ordering, partitions }, bad))
+        Ok((Self { rows, fates, hashes, ordering, partitions, gaps, truncates: false, is_load: false }, bad))
+    }
+
+    pub fn has_gaps(&self) -> bool {
+        !self.gaps.is_empty()
+    }
+
+    /// The record key and the columns of the rows that are written.
+    pub fn upserts(&self) -> Result<RecordBatch> {
+        let mask: Vec<_> = self.fates.iter().map(|fate| *fate == Fate::Upsert).collect();
+        Ok(filter_record_batch(&self.rows, &mask.into())?)
     }
 
     /// What a row takes in memory, on average.

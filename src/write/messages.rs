@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::KeyedBatch;
 use crate::dataflow::{Checkpoint, Reservation};
+use crate::error::Error;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::ordering::OwnedOrdering;
@@ -20,8 +21,22 @@ pub type TableId = usize;
 pub struct Piece<Rows> {
     /// Counts the source's chunks from 0.
     pub sequence: u64,
-    pub tables: Vec<(TableId, Result<Rows, String>)>,
+    pub tables: Vec<(TableId, Result<Rows, Halt>)>,
     pub held: Arc<Reservation>,
+}
+
+/// Why a table takes nothing more in this round.
+#[derive(Clone)]
+pub enum Halt {
+    Failure(String),
+    /// The next round reads again what was not committed.
+    Interruption,
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failure(error.to_string())
+    }
 }
 
 /// The rows of a batch whose keys one worker owns.
@@ -49,6 +64,8 @@ pub struct GroupRows {
 /// Rows of one batch, for the file groups of one stream writer.
 pub struct Assigned {
     pub table: TableId,
+    /// How often the checkpoint has truncated the table before these rows. Only the last generation is kept.
+    pub generation: u32,
     pub batch: Arc<KeyedBatch>,
     pub groups: Vec<(GroupId, GroupRows)>,
     pub tombstones: Vec<Tombstone>,
@@ -61,8 +78,22 @@ pub enum Report {
     Cut(TableId, Position),
     /// A stream writer needs the checkpoint's instant.
     Wants(TableId),
-    Written(TableId, Vec<WriteStat>),
-    Failed(TableId, String),
+    /// The files of one generation.
+    Written(TableId, u32, Vec<WriteStat>),
+    /// A generation has begun.
+    Truncated(TableId, u32),
+    Failed(TableId, Halt),
+}
+
+impl Report {
+    pub fn table(&self) -> TableId {
+        let (Self::Cut(table, _)
+        | Self::Wants(table)
+        | Self::Written(table, ..)
+        | Self::Truncated(table, _)
+        | Self::Failed(table, _)) = self;
+        *table
+    }
 }
 
 /// From the coordinator.

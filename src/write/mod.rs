@@ -12,11 +12,13 @@
 
 mod adoption;
 mod assigner;
+mod backfill;
 mod bootstrap;
 mod buffer;
 mod bulk;
 mod coordinator;
 mod flush;
+mod gaps;
 mod held;
 mod index;
 mod keyed;
@@ -27,14 +29,17 @@ mod shuffle;
 mod spec;
 mod stream_writer;
 mod table_coordinator;
+mod truncate;
 
 use std::sync::Arc;
 
 use timely::dataflow::operators::{ConnectLoop, Feedback};
 
-pub use self::held::{Held, Summary};
+pub use self::backfill::backfill;
+pub use self::gaps::unfillable;
+pub use self::held::{Confirm, Held, Summary};
 pub use self::keyed::{KeyedBatch, Unkeyed};
-pub use self::messages::{Notice, Piece, Report, TableId};
+pub use self::messages::{Halt, Notice, Piece, Report, TableId};
 pub use self::open::{check, lock, open};
 pub use self::spec::{FileSize, Operation, TableSpec, Target};
 use crate::dataflow::{Context, Flow, Scope};

@@ -11,7 +11,7 @@ use crate::hudi::committer::{Committer, create_table, try_lock};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
 use crate::hudi::keygen::KeyGenerator;
-use crate::hudi::schema::{TableSchema, evolve};
+use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace};
 use crate::hudi::table::Table;
 use crate::service::Ledger;
 use crate::storage::{Clock, Lock};
@@ -22,6 +22,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// What opening a table would change in it.
 pub struct Checked {
     schema: TableSchema,
+    is_retyped: bool,
     adoption: Option<Adoption>,
 }
 
@@ -81,11 +82,15 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     {
         return Err(contradiction(format!("a new column `{absent}` would begin to order its rows")));
     }
-    let schema = stored.with_columns(&evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?)?;
+    let (columns, is_retyped) = match spec.is_reloadable {
+        true => evolve_or_replace(stored.columns().fields(), &spec.columns),
+        false => (evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?, false),
+    };
+    let schema = stored.with_columns(&columns)?;
     let adoption = Adoption::plan(spec, &table, &stored)?;
     match &adoption {
         Some(adoption) if !spec.adopt => Err(Error::Usage(adoption.consent_needed(spec))),
-        _ => Ok(Some(Checked { schema, adoption })),
+        _ => Ok(Some(Checked { schema, is_retyped, adoption })),
     }
 }
 
@@ -107,12 +112,12 @@ pub fn lock(spec: &TableSpec) -> Result<Lock> {
 
 pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(Target, Ledger)> {
     // Checked again, as the table may have changed before the lock was ours.
-    let Checked { schema, adoption } = match check(&spec)? {
+    let Checked { schema, is_retyped, adoption } = match check(&spec)? {
         Some(checked) => checked,
         None => {
             let schema = TableSchema::new(&spec.name, &spec.columns)?;
             create_table(&spec.storage, &TableConfig::new(&spec.name, &spec.layout, &schema))?;
-            Checked { schema, adoption: None }
+            Checked { schema, is_retyped: false, adoption: None }
         }
     };
     let committer = Committer::open(&spec.storage, lock, clock.clone())?;
@@ -121,7 +126,11 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         None => Ledger::open(committer)?,
     };
     ledger.progress.retention = spec.retention;
-    if adoption.is_some() || schema.avro() != ledger.schema.avro() {
+    if is_retyped {
+        // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
+        ledger.compact_all()?;
+        ledger.schema = schema.clone();
+    } else if adoption.is_some() || schema.avro() != ledger.schema.avro() {
         let old_columns = ledger.schema.columns().fields();
         if old_columns.iter().zip(schema.columns().fields()).any(|(old, new)| old.data_type() != new.data_type()) {
             // hudi-rs widens the columns of base files, but not those of logs.
@@ -132,7 +141,12 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         let writer = ledger.begin_write()?;
         ledger.commit_write(writer, "ALTER_SCHEMA", Vec::new(), false)?;
     }
-    for dropped in schema.columns().fields().iter().filter(|field| spec.columns.find(field.name()).is_none()) {
+    for dropped in schema
+        .columns()
+        .fields()
+        .iter()
+        .filter(|field| !spec.is_reloadable && spec.columns.find(field.name()).is_none())
+    {
         log::warn!(
             "{}: the pipeline has no column `{}`, so the rows it writes have null there",
             spec.name,
@@ -145,6 +159,8 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
         table: Arc::clone(table),
         opened_at: ledger.committer.now(),
+        truncated_at: ledger.progress.truncated_at,
+        is_retyped,
         slices: deal(view.latest_slices(), workers),
         schema,
         spec,

@@ -142,6 +142,10 @@ impl Placement {
         (self.bytes_per_row, self.is_measured) = (bytes_per_row, true);
     }
 
+    pub fn empty(&mut self) {
+        self.groups.iter_mut().for_each(|group| (group.rows, group.is_closed) = (0, false));
+    }
+
     pub fn close(&mut self, closed: &HashSet<GroupId>) {
         self.groups.iter_mut().for_each(|group| group.is_closed = closed.contains(&group.id));
     }

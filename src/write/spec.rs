@@ -16,10 +16,9 @@ use crate::hudi::view::FileSlice;
 use crate::service::{CompactionPolicy, Keep, Policy};
 use crate::storage::Storage;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
-    #[default]
     Upsert,
     Insert,
     BulkInsert,
@@ -65,12 +64,22 @@ pub struct TableSpec {
     /// How long after its commit a deleted key, or with `drop_duplicates` a seen key, is remembered.
     pub remember_for: Option<Duration>,
     pub adopt: bool,
+    /// Its source can load it again, so its columns may take any new type.
+    pub is_reloadable: bool,
+    /// It holds the bad records of the other tables of its source.
+    pub holds_rejects: bool,
 }
 
 impl TableSpec {
     /// Whether the bucket assigner knows where each key is stored.
     pub fn has_record_index(&self) -> bool {
         self.operation == Operation::Upsert && self.layout.buckets.is_none()
+    }
+
+    /// Whether a value of this column can be taken from the row's previous version, once the row has its place.
+    pub fn can_fill(&self, column: &str) -> bool {
+        let places = [&self.key, &self.layout.partition_by, &self.layout.ordering];
+        self.operation == Operation::Upsert && !places.into_iter().flatten().any(|name| name == column)
     }
 
     pub fn keeps_tombstones(&self) -> bool {
@@ -97,6 +106,9 @@ pub struct Target {
     /// The table when it was opened.
     pub table: Arc<Table>,
     pub opened_at: InstantTime,
+    pub truncated_at: Option<InstantTime>,
+    /// The stored rows do not fit `schema`, so the first commit must truncate the table.
+    pub is_retyped: bool,
     /// Its file groups then, each with the worker that fills and writes it.
     pub slices: Vec<(FileSlice, usize)>,
 }

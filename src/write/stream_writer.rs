@@ -4,12 +4,13 @@
 //! under an instant that the coordinator has opened, so while one checkpoint commits, the next just buffers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::Targets;
 use super::buffer::Buffer;
 use super::flush::GroupFiles;
 use super::messages::{Assigned, Notice, Report, TableId};
-use crate::dataflow::{Checkpoint, Context, Flow, Frontier, Operator, Output, Tasks, Use, earliest};
+use crate::dataflow::{Checkpoint, Context, Flow, Frontier, Operator, Output, Tasks, Use, Waker, earliest};
 use crate::error::Result;
 use crate::hudi::metadata::WriteStat;
 
@@ -19,7 +20,8 @@ const SMALL_FLUSHES: usize = 8;
 const SMALL_FLUSH_BYTES: usize = 2 << 20;
 const MAX_STAGED_BYTES: usize = 16 << 20;
 
-type Key = (Checkpoint, TableId);
+/// The last is the generation.
+type Key = (Checkpoint, TableId, u32);
 
 struct StreamWriter {
     targets: Targets,
@@ -31,6 +33,7 @@ struct StreamWriter {
     /// Labelled with their buffer and the bytes they took from it.
     flushes: Tasks<(Key, usize), (Option<GroupFiles>, Vec<WriteStat>)>,
     flushing_bytes: usize,
+    waker: Arc<Waker>,
 }
 
 pub fn stream_writer<'scope>(
@@ -44,7 +47,7 @@ pub fn stream_writer<'scope>(
     let (mut input, mut notices) = (operator.input(assigned), operator.input(notices));
     let (output, reports) = operator.output();
     let budget = context.budget.clone();
-    budget.add_writer(operator.waker());
+
     let mut held = budget.reserve(Use::Buffered, 0);
     let mut writer = StreamWriter {
         targets: targets.clone(),
@@ -54,7 +57,9 @@ pub fn stream_writer<'scope>(
         stopped_at: vec![Checkpoint::MAX; targets.len()],
         flushes: Tasks::new(&operator, context),
         flushing_bytes: 0,
+        waker: Arc::new(operator.waker()),
     };
+    budget.add_writer(&writer.waker);
     operator.build(move || {
         let threshold = budget.flush_threshold();
         notices.receive().into_iter().for_each(|(_, notice)| writer.hear(notice));
@@ -64,7 +69,7 @@ pub fn stream_writer<'scope>(
         writer.collect_flushes();
         writer.start_flushes(input.frontier(), threshold);
         held.resize(writer.buffered_bytes() + writer.flushing_bytes);
-        let oldest = writer.buffers.keys().next().map(|(checkpoint, _)| *checkpoint);
+        let oldest = writer.buffers.keys().next().map(|(checkpoint, ..)| *checkpoint);
         writer.output.advance(earliest([input.frontier(), oldest]));
     });
     reports
@@ -73,10 +78,10 @@ pub fn stream_writer<'scope>(
 impl StreamWriter {
     fn hear(&mut self, notice: Notice) {
         match notice {
-            Notice::Opened(table, checkpoint, writer)
-                if let Some(buffer) = self.buffers.get_mut(&(checkpoint, table)) =>
-            {
-                buffer.writer = Some(writer);
+            Notice::Opened(table, checkpoint, writer) => {
+                for (key, buffer) in self.buffers.range_mut((checkpoint, table, 0)..(checkpoint, table + 1, 0)) {
+                    buffer.writer = Some(writer.in_generation(key.2));
+                }
             }
             Notice::Stopped(table, checkpoint) => self.stop(table, checkpoint),
             _ => {}
@@ -86,21 +91,22 @@ impl StreamWriter {
     /// A running flush keeps its checkpoint open, so that the rollback finds all its files.
     fn stop(&mut self, table: TableId, from: Checkpoint) {
         self.stopped_at[table] = self.stopped_at[table].min(from);
-        for (_, buffer) in self.buffers.range_mut((from, 0)..).filter(|((_, held), _)| *held == table) {
+        for (_, buffer) in self.buffers.range_mut((from, 0, 0)..).filter(|((_, held, _), _)| *held == table) {
             buffer.discard();
         }
     }
 
-    fn fail_on(&mut self, (checkpoint, table): Key, result: Result<()>) {
+    fn fail_on(&mut self, (checkpoint, table, _): Key, result: Result<()>) {
         if let Err(error) = result {
-            self.output.send(checkpoint, self.leader, Report::Failed(table, error.to_string()));
+            self.output.send(checkpoint, self.leader, Report::Failed(table, error.into()));
             self.stop(table, checkpoint);
         }
     }
 
     fn buffer(&mut self, checkpoint: Checkpoint, assigned: Assigned, max_staged_bytes: usize) {
-        let key = (checkpoint, assigned.table);
+        let key = (checkpoint, assigned.table, assigned.generation);
         if checkpoint < self.stopped_at[assigned.table] {
+            self.buffers.range_mut((key.0, key.1, 0)..key).for_each(|(_, truncated)| truncated.discard());
             let buffer = self.buffers.entry(key).or_default();
             buffer.add(assigned);
             if buffer.staged_bytes() > max_staged_bytes {
@@ -121,7 +127,7 @@ impl StreamWriter {
             buffer.flushing -= 1;
             let reported = result.map(|(files, stats)| {
                 files.into_iter().for_each(|files| buffer.give_back(files));
-                self.output.send(key.0, self.leader, Report::Written(key.1, stats));
+                self.output.send(key.0, self.leader, Report::Written(key.1, key.2, stats));
             });
             self.fail_on(key, reported);
         }
@@ -139,7 +145,7 @@ impl StreamWriter {
                 self.fail_on(key, started);
             }
         }
-        self.buffers.retain(|(checkpoint, _), buffer| !(is_complete(*checkpoint) && buffer.is_done()));
+        self.buffers.retain(|(checkpoint, ..), buffer| !(is_complete(*checkpoint) && buffer.is_done()));
     }
 
     fn flush(&mut self, key: Key, is_final: bool, excess: &mut usize) -> Result<()> {

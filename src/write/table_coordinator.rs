@@ -11,11 +11,12 @@ use parking_lot::Mutex;
 
 use super::Target;
 use super::held::{Held, Outcome, Summary};
-use super::messages::{Notice, Report, TableId};
+use super::messages::{Halt, Notice, Report, TableId};
+use super::truncate::Written;
 use crate::dataflow::{Checkpoint, Flag, Frontier, earliest};
 use crate::error::Result;
 use crate::hudi::data_writer::DataWriter;
-use crate::hudi::metadata::WriteStat;
+
 use crate::hudi::progress::Position;
 use crate::service::{Done, Job, Ledger, Service};
 
@@ -36,7 +37,7 @@ pub struct Outbox {
 struct OpenCheckpoint {
     is_wanted: bool,
     writer: Option<DataWriter>,
-    stats: Vec<WriteStat>,
+    written: Written,
     position: Option<Position>,
 }
 
@@ -105,7 +106,8 @@ impl TableCoordinator {
         let open = self.checkpoints.entry(checkpoint).or_default();
         match report {
             Report::Cut(_, position) => open.position = Some(position),
-            Report::Written(_, stats) => open.stats.extend(stats),
+            Report::Written(_, generation, stats) => open.written.add(generation, stats),
+            Report::Truncated(_, generation) => open.written.add(generation, Vec::new()),
             Report::Failed(_, reason) => self.fail(checkpoint, reason, outbox),
             Report::Wants(_) => {
                 open.is_wanted = true;
@@ -124,9 +126,20 @@ impl TableCoordinator {
         self.should_plan |= Instant::now() >= self.next_planning;
     }
 
-    fn fail(&mut self, checkpoint: Checkpoint, reason: String, outbox: &mut Outbox) {
-        log::error!("the table {} has stopped: {reason}", self.target.spec.name);
-        self.summary.lock().error = Some(reason);
+    pub fn holds_rejects(&self) -> bool {
+        self.target.spec.holds_rejects
+    }
+
+    /// The first checkpoint that it could not commit, and why.
+    pub fn failure(&self) -> Option<(Checkpoint, String)> {
+        Some((self.failed_at.filter(|at| *at < Checkpoint::MAX)?, self.summary.lock().error.clone()?))
+    }
+
+    fn fail(&mut self, checkpoint: Checkpoint, halt: Halt, outbox: &mut Outbox) {
+        if let Halt::Failure(reason) = halt {
+            log::error!("the table {} has stopped: {reason}", self.target.spec.name);
+            self.summary.lock().error = Some(reason);
+        }
         self.failed_at = Some(checkpoint);
         self.checkpoints.retain(|open, _| *open <= checkpoint);
         self.checkpoints.entry(checkpoint).or_default();
@@ -138,7 +151,7 @@ impl TableCoordinator {
         let mut outcome = match (outcome, step) {
             (Ok(outcome), _) => outcome,
             (Err(error), Some(Step::Open(checkpoint) | Step::Commit(checkpoint))) => {
-                return self.fail(checkpoint, error.to_string(), outbox);
+                return self.fail(checkpoint, error.into(), outbox);
             }
             (Err(error), Some(Step::RollBack)) => {
                 return log::warn!("{}: the next start will roll back, as this failed: {error}", self.target.spec.name);
@@ -210,7 +223,7 @@ impl TableCoordinator {
     fn choose(&mut self, frontier: Frontier) -> Option<(Step, Work)> {
         let has_passed = |checkpoint| frontier.is_none_or(|open| checkpoint < open);
         if let Some(oldest) = self.checkpoints.first_entry().filter(|oldest| has_passed(*oldest.key())) {
-            let (checkpoint, OpenCheckpoint { writer, stats, position, .. }) = oldest.remove_entry();
+            let (checkpoint, OpenCheckpoint { writer, written, position, .. }) = oldest.remove_entry();
             let Some(position) = position.filter(|_| self.failed_at != Some(checkpoint)) else {
                 let roll_back = |held: &mut Held| {
                     held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes()).map(|()| Outcome::default())
@@ -219,7 +232,7 @@ impl TableCoordinator {
             };
             self.should_plan = true;
             let id = self.id;
-            return Some((Step::Commit(checkpoint), Box::new(move |held| held.commit(id, writer, stats, position))));
+            return Some((Step::Commit(checkpoint), Box::new(move |held| held.commit(id, writer, written, position))));
         }
         if !self.results.is_empty() {
             self.should_plan = true;

@@ -22,6 +22,24 @@ pub fn evolve(stored: &Fields, wanted: &Fields) -> Result<Fields, String> {
     Ok(fields.into())
 }
 
+/// Like [`evolve`], but a field that cannot become exactly the wanted one is replaced by it. Also says
+/// whether any was, in which case the stored rows no longer fit.
+pub fn evolve_or_replace(stored: &Fields, wanted: &Fields) -> (Fields, bool) {
+    let (mut fields, mut is_replaced) = (stored.to_vec(), false);
+    for new in wanted {
+        let Some(old) = fields.iter_mut().find(|old| old.name().eq_ignore_ascii_case(new.name())) else {
+            fields.push(new.clone());
+            continue;
+        };
+        let is_exact =
+            |field: &Field| field.name() == new.name() && type_name(field.data_type()) == type_name(new.data_type());
+        let widened = widen(old, new).ok().filter(is_exact);
+        is_replaced |= widened.is_none();
+        *old = widened.map_or_else(|| new.clone(), Arc::new);
+    }
+    (fields.into(), is_replaced)
+}
+
 fn widen(old: &Field, new: &Field) -> Result<Field, String> {
     use DataType::*;
     let inner = |why| format!("in `{}`, {why}", old.name());

@@ -12,7 +12,7 @@ use parquet::schema::types::SchemaDescriptor;
 
 pub use self::avro::is_avro_name;
 pub use self::conform::{conform, conform_array};
-pub use self::evolve::{evolve, type_name};
+pub use self::evolve::{evolve, evolve_or_replace, type_name};
 use crate::error::{Error, Result};
 
 pub const COMMIT_TIME: &str = "_hoodie_commit_time";

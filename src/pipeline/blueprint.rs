@@ -1,0 +1,195 @@
+//! Matches the entries under `tables` with the tables that a source has, at the start and whenever those change.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::document::Node;
+use super::file::{self, OnError};
+use super::sources::{self, PlannedSource, Site};
+use super::tables::{Entry, check_name};
+use super::{Environment, SourcePlan, TablePlan, local_path, suggestion};
+use crate::error::Result;
+use crate::source::{Notes, SourceTable};
+use crate::storage::Storage;
+use crate::write::TableSpec;
+
+const PATTERNS: [&str; 2] = ["{table}", "{schema}"];
+
+/// A pipeline file that has been read.
+pub struct Blueprint {
+    pub root: Node,
+    pub pipeline: String,
+    pub base: PathBuf,
+    pub warehouse: Option<PathBuf>,
+    pub workers: usize,
+    pub entries: Vec<(String, file::Table)>,
+    pub environment: Environment,
+}
+
+/// A name as a folder can have it.
+fn plain(name: &str) -> String {
+    name.replace(|c: char| !c.is_alphanumeric() && c != '-', "_")
+}
+
+fn fill(pattern: &str, table: &SourceTable) -> String {
+    pattern
+        .replace(PATTERNS[0], &plain(&table.name))
+        .replace(PATTERNS[1], &plain(table.schema.as_deref().unwrap_or("")))
+}
+
+fn is_pattern(name: &str) -> bool {
+    PATTERNS.iter().any(|pattern| name.contains(pattern))
+}
+
+/// The source that an entry reads, and which of its tables.
+fn origin(table: &file::Table) -> Option<(&str, Option<&str>)> {
+    let from = table.from.as_deref()?;
+    Some(from.split_once('.').map_or((from, None), |(source, table)| (source, Some(table))))
+}
+
+fn overlap(one: &TableSpec, other: &TableSpec) -> bool {
+    let (one, other) = (Path::new(one.storage.root()), Path::new(other.storage.root()));
+    one.starts_with(other) || other.starts_with(one)
+}
+
+impl Blueprint {
+    pub fn sources(self: &Arc<Self>) -> Result<Vec<SourcePlan>> {
+        let names: Vec<_> = self.root.at(&["sources"]).entries().map(|(name, _)| name).collect();
+        let mut plans = Vec::new();
+        for name in &names {
+            let plan = self.source(name, true)?;
+            match self.entries_of(name).next() {
+                Some(_) => plans.push(plan),
+                None => log::warn!(
+                    "{}",
+                    self.root.at(&["sources", name]).mistake(format!("no table reads the source {name}"))
+                ),
+            }
+        }
+        for (name, table) in &self.entries {
+            let node = self.root.at(&["tables", name]);
+            if table.sql.is_some() {
+                let refusal = "this version has no `sql` tables; use `from` with `columns` and `where`";
+                return Err(node.at(&["sql"]).mistake(refusal));
+            }
+            let (source, _) =
+                origin(table).ok_or_else(|| node.mistake(format!("the table {name} needs `from`, naming a source")))?;
+            if !names.contains(&source) {
+                let nearest = suggestion(source, names.iter().copied());
+                return Err(node.at(&["from"]).mistake(format!("there is no source `{source}`; {nearest}")));
+            }
+        }
+        let specs: Vec<_> = plans.iter().flat_map(SourcePlan::specs).collect();
+        (0..specs.len()).try_for_each(|index| self.check_folder(specs[index], specs[..index].iter().copied()))?;
+        if plans.is_empty() {
+            return Err(self.root.at(&["tables"]).mistake("the pipeline has no tables"));
+        }
+        Ok(plans)
+    }
+
+    /// At the start, a table that does not fit is a mistake in the file. Later it is only that table's problem.
+    pub fn source(self: &Arc<Self>, name: &str, is_start: bool) -> Result<SourcePlan> {
+        let notes = self.warehouse.as_ref().map(|at| at.join(".lakerace").join(plain(&self.pipeline)).join(name));
+        let source = sources::plan(&Site {
+            name,
+            node: self.root.at(&["sources", name]),
+            base: &self.base,
+            pipeline: &self.pipeline,
+            workers: self.workers,
+            notes: Notes(notes.as_deref().map(Storage::local).transpose()?),
+            environment: &self.environment,
+        })?;
+        let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());
+        for (written, table) in self.entries_of(name) {
+            for (name, planned) in self.tables(written, table, &source) {
+                let others = tables.iter().map(|table| &table.spec);
+                match planned.and_then(|plan| self.check_folder(&plan.spec, others).map(|()| plan)) {
+                    Ok(plan) => tables.push(plan),
+                    Err(error) if is_start => return Err(error),
+                    Err(error) => misfits.push((name, error)),
+                }
+            }
+        }
+        let rejects = (source.on_error == OnError::DeadLetter).then(|| self.rejects_table(name)).transpose()?;
+        Ok(SourcePlan { name: name.to_owned(), input: source.input, tables, rejects, misfits, blueprint: self.clone() })
+    }
+
+    fn entries_of(&self, source: &str) -> impl Iterator<Item = &(String, file::Table)> {
+        self.entries
+            .iter()
+            .filter(move |(_, table)| table.sql.is_none() && origin(table).is_some_and(|(from, _)| from == source))
+    }
+
+    /// The tables that one entry stands for.
+    fn tables(&self, written: &str, table: &file::Table, source: &PlannedSource) -> Vec<(String, Result<TablePlan>)> {
+        let node = self.root.at(&["tables", written]);
+        let chosen = match self.choose(written, table, source) {
+            Ok(chosen) => chosen,
+            Err(why) => return vec![(written.to_owned(), Err(node.at(&["from"]).mistake(why)))],
+        };
+        let plan = |(index, input): (usize, &SourceTable)| {
+            let name = fill(written, input);
+            (name == written || self.entries.iter().all(|(other, _)| *other != name)).then(|| {
+                let storage = self.storage(&name, table.path.as_ref().map(|path| fill(path, input)), node);
+                let plan =
+                    storage.and_then(|storage| Entry { node, table }.plan(name.clone(), storage, source, input, index));
+                (name, plan)
+            })
+        };
+        chosen.into_iter().filter_map(plan).collect()
+    }
+
+    fn choose<'a>(
+        &self,
+        written: &str,
+        table: &file::Table,
+        source: &'a PlannedSource,
+    ) -> Result<Vec<(usize, &'a SourceTable)>, String> {
+        let (Some(input), Some((from, wanted))) = (&source.input, origin(table)) else { return Ok(Vec::new()) };
+        let all = input.tables();
+        let is_wanted = |(_, table): &(usize, &SourceTable)| {
+            wanted.is_none_or(|name| table.name == name || table.full_name() == name)
+        };
+        let chosen: Vec<_> = all.iter().enumerate().filter(is_wanted).collect();
+        let may_come = matches!(input, super::Input::Records(source) if source.finds_tables());
+        match (wanted, &chosen[..]) {
+            (Some(wanted), []) if !may_come => Err(format!(
+                "the source has no table `{wanted}`; {}",
+                suggestion(wanted, all.iter().map(|table| table.name.as_str()))
+            )),
+            (_, [(_, first), _, ..]) if !is_pattern(written) => Err(format!(
+                "the source has several tables; write `from: {from}.{}`, or put {} in the table's name",
+                if wanted.is_some() { first.full_name() } else { first.name.clone() },
+                PATTERNS[usize::from(wanted.is_some())]
+            )),
+            _ => Ok(chosen),
+        }
+    }
+
+    fn check_folder<'a>(&self, spec: &TableSpec, mut others: impl Iterator<Item = &'a TableSpec>) -> Result<()> {
+        let Some(other) = others.find(|other| overlap(spec, other)) else { return Ok(()) };
+        let hint = if other.name == spec.name { "; {schema} in a table's name tells equal names apart" } else { "" };
+        let what = format!("the tables {} and {} need a folder each{hint}", other.name, spec.name);
+        Err(self.root.at(&["tables", &spec.name]).mistake(what))
+    }
+
+    fn storage(&self, name: &str, path: Option<String>, node: &Node) -> Result<Storage> {
+        check_name(name, "table").map_err(|why| node.mistake(why))?;
+        let path = match (path, &self.warehouse) {
+            (Some(path), _) => local_path(&self.base, &path).map_err(|why| node.at(&["path"]).mistake(why))?,
+            (None, Some(warehouse)) => warehouse.join(name),
+            (None, None) => {
+                return Err(
+                    node.mistake(format!("the table {name} has no place; set `warehouse` at the top of the file"))
+                );
+            }
+        };
+        Storage::local(&path)
+    }
+
+    fn rejects_table(&self, source: &str) -> Result<TableSpec> {
+        let (name, node) = (format!("{source}_rejects"), self.root.at(&["sources", source, "on_error"]));
+        let storage = self.storage(&name, None, node)?;
+        Entry::rejects(node, name, storage)
+    }
+}

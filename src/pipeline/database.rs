@@ -1,0 +1,89 @@
+//! Checks a `postgres` or `mysql` source. Its tables are known only once it has connected.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::file::source;
+use super::sources::Site;
+use crate::error::Result;
+use crate::format::{SpecialValues, Specials};
+use crate::source::database::server::{Database, Settings};
+use crate::source::database::{Options, Replica, Replication, SchemaChanges};
+
+use crate::source::{Network, OnTruncate, Selection};
+
+/// More connections than this load a table no faster, and burden the server.
+const MAX_CONNECTIONS: usize = 8;
+
+/// The keys that every database has.
+#[derive(Deserialize)]
+struct AnyDatabase {
+    url: String,
+    tables: Option<Vec<String>>,
+    #[serde(default)]
+    exclude: Vec<String>,
+    #[serde(default)]
+    schema_changes: SchemaChanges,
+    #[serde(default)]
+    on_truncate: OnTruncate,
+    #[serde(default)]
+    special_values: SpecialValues,
+}
+
+/// A database's own keys, beside those of [`AnyDatabase`].
+macro_rules! database {
+    ($name:ident { $($fields:tt)* }) => {
+        source!($name {
+            #[serde(rename = "url")]
+            _url: serde::de::IgnoredAny,
+            #[serde(rename = "tables")]
+            _tables: Option<serde::de::IgnoredAny>,
+            #[serde(rename = "exclude")]
+            _exclude: Option<serde::de::IgnoredAny>,
+            #[serde(rename = "schema_changes")]
+            _schema_changes: Option<serde::de::IgnoredAny>,
+            #[serde(rename = "on_truncate")]
+            _on_truncate: Option<serde::de::IgnoredAny>,
+            #[serde(rename = "special_values")]
+            _special_values: Option<serde::de::IgnoredAny>,
+            $($fields)*
+        });
+    };
+}
+
+pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
+    Err(site.node.at(&["type"]).mistake("this version has no postgres source"))
+}
+
+pub fn mysql(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
+    Err(site.node.at(&["type"]).mistake("this version has no mysql source"))
+}
+
+impl AnyDatabase {
+    /// A pattern without a dot is in `usual_schema`, and `everything` stands in for `tables`.
+    fn settings(&self, site: &Site, usual_schema: &str, everything: &str) -> Result<Settings> {
+        let tables = self.tables.clone().unwrap_or_else(|| vec![everything.to_owned()]);
+        if tables.is_empty() {
+            return Err(site.node.at(&["tables"]).mistake("`tables` is empty; leave it out to take every table"));
+        }
+        Ok(Settings {
+            selection: Selection::new(&tables, &self.exclude, usual_schema).map_err(|why| site.node.mistake(why))?,
+            specials: Specials { policy: self.special_values, tally: site.environment.tally.clone() },
+            network: Network::new(site.environment.stop.clone()),
+            connections: site.workers.min(MAX_CONNECTIONS),
+        })
+    }
+
+    /// `database` fails if the URL is wrong.
+    fn connect(&self, site: &Site, database: Result<impl Database, String>) -> Result<Option<Arc<dyn Replica>>> {
+        let database = database.map_err(|why| site.node.at(&["url"]).mistake(why))?;
+        site.notes.storage().map_err(|error| site.node.mistake(format!("the source {}: {error}", site.name)))?;
+        if !site.environment.connects {
+            return Ok(None);
+        }
+        let options =
+            Options { schema_changes: self.schema_changes, on_truncate: self.on_truncate, notes: site.notes.clone() };
+        Ok(Some(Arc::new(Replication::connect(database, options).map_err(|error| error.in_source(site.name))?)))
+    }
+}

@@ -1,0 +1,181 @@
+//! A round: one source with a fixed set of tables, opened, built into a dataflow on every worker, and run.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::decode::{self, Backfill, Decoder, Route};
+use super::{Rounds, consumer, panicked, upkeep};
+use crate::dataflow::{Context, Flag};
+use crate::error::{Error, Result};
+use crate::hudi::progress::Position;
+use crate::pipeline::{Input, SourcePlan, TablePlan};
+use crate::source::{Cursors, Feed, Pump, source};
+use crate::storage::Lock;
+use crate::write::{self, Confirm, Held, TableSpec, Targets};
+
+/// How long an idle worker sleeps before it checks that the others are alive.
+const WATCH_PERIOD: Duration = Duration::from_millis(500);
+/// The worker that reads the source and coordinates its tables.
+const LEADER: usize = 0;
+
+/// `None` if the source has no table to feed.
+pub struct Round(Option<Chain>);
+
+struct Chain {
+    name: String,
+    targets: Targets,
+    routes: Arc<[Route]>,
+    backfill: Backfill,
+    /// Taken by the leader.
+    lead: Mutex<Option<(Pump, Vec<Held>)>>,
+}
+
+impl Round {
+    /// The first round of a job comes with its `locks`, and fails as a whole. In a later one, a table that
+    /// cannot be opened stops alone.
+    pub(super) fn open(rounds: &mut Rounds, mut plan: SourcePlan, locks: Option<Vec<Lock>>) -> Result<Self> {
+        let input = plan.input.clone().ok_or_else(|| Error::internal("a source was planned without its server"))?;
+        plan.misfits.iter().for_each(|(name, error)| rounds.fail(name, error));
+        let (is_first, demand) = (locks.is_some(), plan.demand(rounds.job.once));
+        let locks = locks.map_or_else(|| plan.specs().map(relock).collect(), Ok)?;
+        let (mut locks, mut tables, mut held, mut positions) = (locks.into_iter(), Vec::new(), Vec::new(), Vec::new());
+        for (table, lock) in std::mem::take(&mut plan.tables).into_iter().zip(&mut locks) {
+            let admitted = match &input {
+                Input::Database(database) if !is_first => {
+                    consumer(&**database, &plan.name, &table).and_then(|consumer| database.admit(&consumer))
+                }
+                _ => Ok(()),
+            };
+            match admitted.and_then(|()| hold(rounds, &plan.name, &input, &table.spec, Some(table.source_table), lock))
+            {
+                Ok((one, position)) => {
+                    tables.push(table);
+                    held.push(one);
+                    positions.push(position);
+                }
+                Err(error) if is_first || error.is_interruption() => return Err(error),
+                Err(error) => rounds.fail(&table.spec.name, &error),
+            }
+        }
+        if tables.is_empty() {
+            if is_first {
+                log::warn!("the source {} has no table yet", plan.name);
+            }
+            return Ok(Self(None));
+        }
+        if let Some((spec, lock)) = plan.rejects.as_ref().zip(locks.next()) {
+            let (one, position) = hold(rounds, &plan.name, &input, spec, None, lock)?;
+            held.push(one);
+            positions.push(position);
+        }
+        let feed = match input {
+            Input::Records(source) => {
+                Cursors::open(&*source, positions, &demand).map(|all| Box::new(all) as Box<dyn Feed>)
+            }
+            Input::Database(database) => {
+                let consumer = |(table, position): (&TablePlan, _)| {
+                    table.consumer(&database.tables()[table.source_table], position)
+                };
+                let consumers = tables.iter().zip(positions).map(consumer).collect();
+                database.feed(consumers, plan.rejects.is_some(), rounds.job.once)
+            }
+        };
+        let pump = Pump {
+            feed: feed.map_err(|error| error.in_source(&plan.name))?,
+            checkpointing: rounds.checkpointing,
+            data_tables: tables.len(),
+            is_bulk_load: tables.iter().all(|table| table.spec.is_bulk()),
+        };
+        let needs_backfill = rounds.needs_backfill.clone();
+        Ok(Self(Some(Chain {
+            name: plan.name,
+            targets: held.iter().map(|held| held.target.clone()).collect(),
+            routes: tables.into_iter().map(Route::new).collect(),
+            backfill: if needs_backfill.is_raised() { Backfill::At(LEADER) } else { Backfill::Absent(needs_backfill) },
+            lead: Mutex::new(Some((pump, held))),
+        })))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn run(self, workers: usize, context: &Context) -> Result<()> {
+        let Some(chain) = self.0 else { return Ok(()) };
+        let (context, has_crashed) = (context.clone(), Flag::default());
+        let crashed = has_crashed.clone();
+        let mut config = timely::Config::process(workers);
+        // An idle worker leaves its core to the background tasks, whose results it is waiting for.
+        config.worker = config.worker.idle_spin(Duration::ZERO);
+        let workers = timely::execute(config, move |worker| {
+            let work = AssertUnwindSafe(|| {
+                chain.build(worker, &context);
+                while !crashed.is_raised() && worker.step_or_park(Some(WATCH_PERIOD)) {}
+            });
+            // The other workers would wait for this one for ever.
+            if catch_unwind(work).is_err() {
+                crashed.raise();
+                context.stop.raise();
+            }
+            worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
+        });
+        let results = workers.map_err(Error::Internal)?.join();
+        if has_crashed.is_raised() || results.iter().any(Result::is_err) { Err(panicked()) } else { Ok(()) }
+    }
+}
+
+/// Between two rounds, a command may have taken the table.
+fn relock(spec: &TableSpec) -> Result<Lock> {
+    write::lock(spec).map_err(|error| if let Error::Refused(why) = error { Error::Unavailable(why) } else { error })
+}
+
+/// Opens a table, and says where in its source it goes on.
+fn hold(
+    rounds: &mut Rounds,
+    name: &str,
+    input: &Input,
+    spec: &TableSpec,
+    source_table: Option<usize>,
+    lock: Lock,
+) -> Result<(Held, Option<Position>)> {
+    let (target, ledger) = write::open(spec.clone(), lock, &rounds.job.clock, rounds.workers)?;
+    let positions = &ledger.progress.positions;
+    let mut position = positions.get(name).filter(|_| !target.is_retyped).cloned();
+    if let Some(earlier) = positions.keys().next().filter(|_| !positions.contains_key(name)) {
+        log::warn!("{}: it was fed by the source {earlier}, and reads {name} from its start", spec.name);
+    }
+    let confirm: Confirm = match input {
+        Input::Database(_) => Box::new(|_| Ok(())),
+        Input::Records(source) => {
+            position = position.or_else(|| source.start_of(source_table?));
+            let (source, consumer) = (source.clone(), spec.storage.root().to_owned());
+            if let Err(error) = source.confirm(&consumer, position.as_ref()) {
+                log::warn!("{}: its source may not keep what it has yet to read: {error}", spec.name);
+            }
+            Box::new(move |position| source.confirm(&consumer, Some(position)))
+        }
+    };
+    let summary = rounds.summary(&spec.name, spec.storage.root());
+    Ok((Held::new(target, ledger, name.to_owned(), confirm, upkeep::answer, summary), position))
+}
+
+impl Chain {
+    fn build(&self, worker: &mut timely::worker::Worker, context: &Context) {
+        let (pump, held) = (worker.index() == LEADER).then(|| self.lead.lock().take()).flatten().unzip();
+        let (targets, backfill) = (self.targets.clone(), self.backfill.clone());
+        let decoder = Decoder { source: self.name.clone(), routes: self.routes.clone(), targets, backfill };
+        worker.dataflow_named(&self.name, |scope| {
+            write::chain(scope, context, &self.targets, LEADER, held.unwrap_or_default(), |notices| {
+                let (chunks, cuts) = source(notices, context, pump, self.targets.len());
+                let pieces = decode::decode(chunks, context, decoder);
+                match self.backfill {
+                    Backfill::At(_) => (write::backfill(pieces, context, self.targets.clone()), cuts),
+                    Backfill::Absent(_) => (pieces, cuts),
+                }
+            });
+        });
+    }
+}

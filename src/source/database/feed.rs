@@ -1,0 +1,216 @@
+//! The feed of a database: loads the tables that need it, follows the log, and watches the catalog.
+//!
+//! Invariant: a live table has every change before its mark and none after. A load gives it the mark of its
+//! snapshot, and the log, which is closed meanwhile, starts again at the oldest mark.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::followers::{Follower, Followers};
+use super::load::{Load, Loaded};
+use super::record::least;
+use super::server::{Captured, Database, Drift, Log, Offset};
+use super::stream::Stream;
+use super::{Consumer, Replication};
+use crate::dataflow::Checkpoint;
+use crate::error::{Error, Result};
+use crate::hudi::progress::Position;
+use crate::source::pump::Step;
+use crate::source::{Feed, Limit};
+use crate::write::TableId;
+
+/// The catalog is read this often, but for no more than a share of the time.
+const WATCH_PERIOD: Duration = Duration::from_secs(2);
+const WATCH_SHARE: u32 = 50;
+
+pub struct Replicating<D: Database> {
+    source: Arc<Replication<D>>,
+    followers: Followers<D>,
+    has_rejects: bool,
+    once: bool,
+    /// Where a run with `--once` ends.
+    end: Option<D::Offset>,
+    snapshot: Option<D::Snapshot>,
+    load: Option<Load<D>>,
+    stream: Option<Stream<D>>,
+    watch_at: Instant,
+}
+
+impl<D: Database> Replicating<D> {
+    pub fn new(source: Arc<Replication<D>>, consumers: Vec<Consumer>, has_rejects: bool, once: bool) -> Result<Self> {
+        let (followers, watch_at) = (Followers::new(&source, consumers)?, Instant::now() + WATCH_PERIOD);
+        let mut feed = Self {
+            source: source.clone(),
+            followers,
+            has_rejects,
+            once,
+            end: None,
+            snapshot: None,
+            load: None,
+            stream: None,
+            watch_at,
+        };
+        feed.followers.hear_requests()?;
+        feed.judge(&source.planned)?;
+        Ok(feed)
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        let began = Instant::now();
+        let now = self.source.database.describe()?;
+        self.watch_at = Instant::now() + WATCH_PERIOD.max(began.elapsed() * WATCH_SHARE);
+        let (planned, is_in) = (&self.source.planned, |all: &[Captured<D::Shape>], one: &Captured<D::Shape>| {
+            all.iter().any(|other| other.table == one.table)
+        });
+        if !now.iter().map(|captured| &captured.table).eq(&self.source.tables) {
+            let new = now.iter().find(|one| !is_in(planned, one)).map(|one| (one, "is new or has changed"));
+            let what = new.or_else(|| planned.iter().find(|one| !is_in(&now, one)).map(|one| (one, "is gone")));
+            let what = what.map(|(one, what)| format!("{} {what}", one.table.full_name()));
+            return Err(Error::Changed(what.unwrap_or_else(|| "its tables have changed".into())));
+        }
+        self.followers.hear_requests()?;
+        self.judge(&now)
+    }
+
+    /// Compares each live table's shape with the catalog's.
+    fn judge(&mut self, now: &[Captured<D::Shape>]) -> Result<()> {
+        let database = &self.source.database;
+        for follower in &mut self.followers.all {
+            let shape = &now[follower.consumer.source_table].shape;
+            let Some(live) = follower.live().filter(|live| live.mark.shape != *shape) else { continue };
+            match database.drift(&live.mark.shape, shape)? {
+                Drift::Logged => {}
+                Drift::InPlace => (live.mark.shape, live.is_dirty) = (shape.clone(), true),
+                Drift::Reload(why) => follower.go_stale(&why, &database.settings().specials.tally),
+            }
+        }
+        Ok(())
+    }
+
+    fn has_ended(&self) -> bool {
+        let stream = self.stream.as_ref().filter(|stream| stream.is_whole());
+        stream.zip(self.end.as_ref()).is_some_and(|(stream, end)| stream.log.offset().includes(end))
+    }
+
+    /// The source table to load now. A run with `--once` loads stale tables at its end, and so only once.
+    fn due(&self) -> Option<usize> {
+        let is_due = |follower: &&Follower<D>| match self.once {
+            true => self.stream.is_none() || self.has_ended(),
+            false => follower.load_after <= Instant::now(),
+        };
+        let mut unloaded = self.followers.all.iter().filter(|follower| follower.is_unloaded());
+        unloaded.find(is_due).map(|follower| follower.consumer.source_table)
+    }
+
+    /// Brings the marks of the tables that move with the log up to it.
+    fn take_offset(&mut self) {
+        if let Some(stream) = &self.stream {
+            stream.catch_up(&mut self.followers.all);
+            self.followers.move_to(&stream.log.offset());
+        }
+    }
+
+    fn begin_load(&mut self, source_table: usize, limit: Limit) -> Result<Step> {
+        let database = &self.source.database;
+        let unloaded = || self.followers.all.iter().enumerate().filter(|(_, follower)| follower.is_unloaded());
+        let snapshot = match &mut self.snapshot {
+            Some(snapshot) => snapshot,
+            None => {
+                // Preparing may begin a new log, which must not pass for the one that live tables follow.
+                least(self.followers.marks().map(|(_, mark)| &mark.at))
+                    .map_or(Ok(()), |at| database.check_retained(at))?;
+                let planned = unloaded().map(|(_, follower)| &self.source.planned[follower.consumer.source_table]);
+                database.prepare(&planned.collect::<Vec<_>>())?;
+                self.snapshot.insert(database.snapshot()?)
+            }
+        };
+        let tables = unloaded().filter(|(_, follower)| follower.consumer.source_table == source_table);
+        let tables: Arc<[TableId]> = tables.map(|(table, _)| table).collect();
+        match Load::begin(self.source.clone(), snapshot, source_table, tables.clone(), limit.bytes) {
+            Ok(load) => self.load = Some(load),
+            Err(error) => return self.fail_load(tables, error),
+        }
+        Ok(Step::Idle(Duration::ZERO))
+    }
+
+    fn go_on_loading(&mut self, mut load: Load<D>) -> Result<Step> {
+        let is_wanted = load.tables.iter().any(|table| self.followers.all[*table].is_unloaded());
+        let step = match is_wanted.then(|| load.next()) {
+            Some(Ok(Loaded::Chunk(delivery))) => Step::Chunk(delivery),
+            Some(Ok(Loaded::NothingYet)) => Step::Moved,
+            Some(Ok(Loaded::Everything)) => {
+                load.tables
+                    .iter()
+                    .for_each(|table| self.followers.all[*table].loaded(load.mark(), load.began.elapsed()));
+                return Ok(Step::Cut);
+            }
+            Some(Err(error)) => return self.fail_load(load.tables, error),
+            // Its connections are in the middle of a scan.
+            None => {
+                self.snapshot = None;
+                return Ok(Step::Cut);
+            }
+        };
+        self.load = Some(load);
+        Ok(step)
+    }
+
+    fn fail_load(&mut self, tables: Arc<[TableId]>, error: Error) -> Result<Step> {
+        self.snapshot = None;
+        if error.is_interruption() { Err(error) } else { Ok(Step::Failed(tables, error)) }
+    }
+}
+
+impl<D: Database> Feed for Replicating<D> {
+    fn next(&mut self, limit: Limit) -> Result<Step> {
+        if let Some(load) = self.load.take() {
+            return self.go_on_loading(load);
+        }
+        let saw_ddl = self.stream.as_mut().is_some_and(|stream| std::mem::take(&mut stream.saw_ddl));
+        if saw_ddl || (self.snapshot.is_none() && self.can_cut() && self.watch_at <= Instant::now()) {
+            self.watch()?;
+        }
+        if let Some(source_table) = self.can_cut().then(|| self.due()).flatten() {
+            self.take_offset();
+            // What the log has brought is committed before the other tables wait for the load.
+            return if self.stream.take().is_some() { Ok(Step::Cut) } else { self.begin_load(source_table, limit) };
+        }
+        self.snapshot = None;
+        if self.once && self.end.is_none() {
+            self.end = Some(self.source.database.head()?);
+        }
+        if self.stream.is_none() {
+            self.stream = Stream::open(self.source.clone(), &mut self.followers)?;
+        }
+        let has_ended = self.has_ended();
+        match &mut self.stream {
+            Some(stream) if !has_ended => stream.next(&mut self.followers.all, limit, self.end.as_ref()),
+            _ if self.once => Ok(Step::End),
+            _ => Ok(Step::Idle(WATCH_PERIOD / 4)),
+        }
+    }
+
+    fn can_cut(&self) -> bool {
+        self.load.is_none() && self.stream.as_ref().is_none_or(Stream::is_whole)
+    }
+
+    fn cut(&mut self, checkpoint: Checkpoint) -> Result<Vec<(TableId, Position)>> {
+        self.take_offset();
+        let mut positions = self.followers.cut(checkpoint)?;
+        // The rejects table is committed before the others, so it needs no position of its own.
+        positions.extend(self.has_rejects.then(|| (self.followers.all.len(), Arc::new(serde_json::json!({})))));
+        Ok(positions)
+    }
+
+    fn stop(&mut self, table: TableId, from: Checkpoint) {
+        self.followers.stop(table, from);
+    }
+
+    fn settle(&mut self, before: Checkpoint) -> Result<()> {
+        self.followers.settle(before)?;
+        if let Some((stream, confirmed)) = self.stream.as_mut().zip(self.followers.confirmed()) {
+            stream.log.confirm(confirmed);
+        }
+        Ok(())
+    }
+}

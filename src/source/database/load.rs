@@ -1,0 +1,87 @@
+//! Loads tables from one snapshot, one after another. Each load empties its table first, and commits by itself.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Replication;
+use super::record::{Mark, checksum};
+use super::server::{Database, Rows, Scan, Snapshot};
+use crate::error::Result;
+use crate::format::{ChangeBuilder, Decoded, Origins};
+use crate::source::{Chunk, Delivery, SourceTable};
+use crate::write::TableId;
+
+const PATIENCE: Duration = Duration::from_millis(50);
+
+/// One source table being read.
+pub struct Load<D: Database> {
+    source: Arc<Replication<D>>,
+    source_table: usize,
+    pub tables: Arc<[TableId]>,
+    pub began: Instant,
+    at: D::Offset,
+    /// Tells the rows of this load from those of any other.
+    name: Arc<str>,
+    scan: Scan<D>,
+    /// `None` until the chunk that empties the tables has gone.
+    rows_read: Option<u64>,
+}
+
+pub enum Loaded {
+    Chunk(Delivery),
+    NothingYet,
+    Everything,
+}
+
+impl<D: Database> Load<D> {
+    pub fn begin(
+        source: Arc<Replication<D>>,
+        snapshot: &mut D::Snapshot,
+        source_table: usize,
+        tables: Arc<[TableId]>,
+        bytes: usize,
+    ) -> Result<Self> {
+        let (planned, at) = (&source.planned[source_table], snapshot.offset());
+        let name: Arc<str> = format!("{} as of {at}", planned.table.full_name()).into();
+        log::info!("loading {name}");
+        let (began, scan) = (Instant::now(), snapshot.scan(planned, bytes)?);
+        Ok(Self { source, source_table, tables, began, at, name, scan, rows_read: None })
+    }
+
+    pub fn next(&mut self) -> Result<Loaded> {
+        let (source, source_table, name) = (self.source.clone(), self.source_table, self.name.clone());
+        let Some(before) = &mut self.rows_read else {
+            self.rows_read = Some(0);
+            let empty = ChangeBuilder::new(&source.tables[source_table].columns, 0).finish(name, Origins::ROW)?;
+            let decode = Box::new(move || Ok(vec![(source_table, Decoded { truncates: true, ..empty })]));
+            return Ok(self.deliver(Chunk { records: 0, bytes: 0, decode }));
+        };
+        let receive = async { Ok(tokio::time::timeout(PATIENCE, self.scan.rows.recv()).await) };
+        let rows = match source.database.settings().network.wait(receive)? {
+            Ok(Some(rows)) => rows?,
+            Ok(None) => return Ok(Loaded::Everything),
+            Err(_) => return Ok(Loaded::NothingYet),
+        };
+        let (records, bytes) = (rows.records(), rows.bytes());
+        let before = std::mem::replace(before, *before + records as u64);
+        let decode =
+            Box::new(move || Ok(vec![(source_table, decode(&source.tables[source_table], name, &*rows, before)?)]));
+        Ok(self.deliver(Chunk { records, bytes, decode }))
+    }
+
+    fn deliver(&self, chunk: Chunk) -> Loaded {
+        Loaded::Chunk(Delivery { chunk, tables: self.tables.clone(), is_load: true })
+    }
+
+    pub fn mark(&self) -> Mark<D> {
+        let columns = checksum(&self.source.tables[self.source_table]);
+        Mark { at: self.at.clone(), shape: self.scan.shape.clone(), columns }
+    }
+}
+
+pub fn decode(table: &SourceTable, name: Arc<str>, rows: &dyn Rows, before: u64) -> Result<Decoded> {
+    let mut changes = ChangeBuilder::new(&table.columns, rows.records());
+    changes.seek(0, before);
+    rows.decode(&mut changes);
+    changes.finish(name, Origins::ROW)
+}

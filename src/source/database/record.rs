@@ -1,0 +1,98 @@
+//! Where each table of a database source stands.
+//!
+//! A table stores its position with its rows. One that gets no rows writes nothing, and the source's record
+//! says how far it has come since. Only what that record holds is confirmed to the server.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Consumer;
+use super::server::{Database, Offset};
+use crate::error::Result;
+use crate::hudi::keygen::KeyHash;
+use crate::hudi::progress::Position;
+use crate::source::{Notes, SourceTable, parse_position};
+
+const RECORD: &str = "record.json";
+/// Holds an empty file for each table that is to be loaded again.
+const REQUESTS: &str = "reload";
+
+/// A table's position.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct Mark<D: Database> {
+    pub at: D::Offset,
+    pub shape: D::Shape,
+    /// The [`checksum`] of the source's columns.
+    pub columns: u32,
+}
+
+impl<D: Database> Mark<D> {
+    pub fn stored(consumer: &Consumer) -> Result<Option<Self>> {
+        parse_position(consumer.position.as_ref(), "database")
+    }
+}
+
+pub fn checksum(table: &SourceTable) -> u32 {
+    let columns: String = table.columns.iter().map(|(name, ty)| format!("{name} {ty},")).collect();
+    crc32fast::hash(columns.as_bytes())
+}
+
+/// Stands for a stored position in the record.
+pub fn digest(position: &Position) -> String {
+    format!("{:032x}", u128::from_le_bytes(KeyHash::of(&position.to_string()).to_bytes()))
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry<O> {
+    /// The entry holds only while this is the [`digest`] of what the table stores.
+    pub stored: String,
+    /// Nothing from there up to here concerns the table.
+    pub reached: O,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct Record<D: Database> {
+    /// The server need keep nothing before this.
+    pub confirmed: Option<D::Offset>,
+    pub tables: BTreeMap<String, Entry<D::Offset>>,
+}
+
+impl<D: Database> Record<D> {
+    pub fn load(notes: &Notes) -> Result<Self> {
+        Ok(notes.load(RECORD)?.unwrap_or(Self { confirmed: None, tables: BTreeMap::new() }))
+    }
+
+    pub fn save(&self, notes: &Notes) -> Result<()> {
+        notes.save(RECORD, self)
+    }
+
+    /// `None` if the table must be loaded: it is new, or the source has gone on without it.
+    pub fn mark_of(&self, consumer: &Consumer) -> Result<Option<Mark<D>>> {
+        let Some(mark) = Mark::<D>::stored(consumer)? else { return Ok(None) };
+        let stored = consumer.position.as_ref().map(digest);
+        Ok(match self.tables.get(&consumer.name).filter(|entry| Some(&entry.stored) == stored.as_ref()) {
+            Some(entry) => Some(Mark { at: entry.reached.clone(), ..mark }),
+            None => self.confirmed.as_ref().is_none_or(|confirmed| mark.at.includes(confirmed)).then_some(mark),
+        })
+    }
+}
+
+/// The one that all the others include, if they are of one log.
+pub fn least<'a, O: Offset>(offsets: impl Iterator<Item = &'a O>) -> Option<&'a O> {
+    offsets.reduce(|least, other| if other.includes(least) { least } else { other })
+}
+
+pub fn requests(notes: &Notes) -> Result<Vec<String>> {
+    Ok(notes.storage()?.list(REQUESTS)?.into_iter().map(|entry| entry.name).collect())
+}
+
+pub fn request(notes: &Notes, table: &str) -> Result<()> {
+    notes.storage()?.put_unlocked(&format!("{REQUESTS}/{table}"), &[])
+}
+
+pub fn withdraw(notes: &Notes, table: &str) -> Result<()> {
+    notes.storage()?.delete(&format!("{REQUESTS}/{table}"))
+}

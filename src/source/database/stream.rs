@@ -1,0 +1,248 @@
+//! Gathers the log's events into chunks, and gives each table only the transactions that it does not have.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Replication;
+use super::followers::{Follower, Followers};
+use super::record::least;
+use super::server::{Database, Event, Followed, Log, Offset, Rows};
+use crate::error::Result;
+use crate::format::{ChangeBuilder, Decoded, Tally};
+use crate::source::pump::Step;
+use crate::source::{Chunk, Delivery, Limit, OnTruncate};
+use crate::write::TableId;
+
+/// The log is polled, which costs less than being woken for each of its events.
+const NAP: Duration = Duration::from_millis(1);
+const IDLE: Duration = Duration::from_millis(20);
+/// How long a chunk that is not full waits for more.
+const GATHERING: Duration = Duration::from_millis(20);
+/// The clock is read once in this many events.
+const EVENTS_A_LOOK: usize = 256;
+/// What holding an event takes beside its rows.
+const EVENT_BYTES: usize = 64;
+
+/// One source table's share of a chunk.
+struct Part<R> {
+    truncates: bool,
+    /// Each with its transaction's mark, and the number of records before it there.
+    rows: Vec<(u64, u64, R)>,
+}
+
+pub struct Stream<D: Database> {
+    source: Arc<Replication<D>>,
+    pub log: D::Log,
+    tally: Tally,
+    /// The mark of the open transaction.
+    transaction: Option<u64>,
+    /// For each source table, the last transaction that changed it and its records so far.
+    counted: Vec<(u64, u64)>,
+    /// Which tables take the open transaction, or took the last.
+    takes: Vec<bool>,
+    /// By source table.
+    fed: Vec<Vec<TableId>>,
+    has_any_ahead: bool,
+    parts: BTreeMap<usize, Part<D::Rows>>,
+    bytes: usize,
+    records: usize,
+    /// The log has told of DDL since the catalog was last read.
+    pub saw_ddl: bool,
+}
+
+impl<D: Database> Stream<D> {
+    /// From the oldest position. `None` if no table is live.
+    pub fn open(source: Arc<Replication<D>>, followers: &mut Followers<D>) -> Result<Option<Self>> {
+        let Some(start) = least(followers.marks().map(|(_, mark)| &mark.at)).cloned() else { return Ok(None) };
+        let mut followed: Vec<Option<Followed<D>>> = source.planned.iter().map(|_| None).collect();
+        for (consumer, mark) in followers.marks() {
+            let oldest = &mut followed[consumer.source_table];
+            if oldest.as_ref().is_none_or(|oldest| !mark.at.includes(&oldest.since)) {
+                let planned = source.planned[consumer.source_table].clone();
+                *oldest = Some(Followed { planned, since: mark.at.clone(), shape: mark.shape.clone() });
+            }
+        }
+        let mut fed = vec![Vec::new(); followed.len()];
+        for (table, follower) in followers.all.iter_mut().enumerate() {
+            fed[follower.consumer.source_table].push(table);
+            follower.live().into_iter().for_each(|live| live.is_ahead = live.mark.at != start);
+        }
+        let mut log = source.database.follow(&start, followed)?;
+        followers.confirmed().into_iter().for_each(|confirmed| log.confirm(confirmed));
+        Ok(Some(Self {
+            tally: source.database.settings().specials.tally.clone(),
+            transaction: None,
+            counted: vec![(0, 0); fed.len()],
+            takes: vec![false; followers.all.len()],
+            has_any_ahead: true,
+            parts: BTreeMap::new(),
+            bytes: 0,
+            records: 0,
+            saw_ddl: false,
+            source,
+            log,
+            fed,
+        }))
+    }
+
+    /// Whether the log's offset is that of the chunks given so far.
+    pub fn is_whole(&self) -> bool {
+        self.transaction.is_none() && self.parts.is_empty()
+    }
+
+    /// A chunk ends with a transaction if it can, so that the checkpoint can end there.
+    pub fn next(&mut self, followers: &mut [Follower<D>], limit: Limit, end: Option<&D::Offset>) -> Result<Step> {
+        let (began, began_within, mut has_moved) = (Instant::now(), self.transaction.is_some(), false);
+        let mut is_late = false;
+        for events in 1.. {
+            let Some(event) = self.log.next()? else {
+                if self.parts.is_empty() || began.elapsed() > GATHERING {
+                    break;
+                }
+                is_late = began.elapsed() > GATHERING / 2;
+                std::thread::sleep(NAP);
+                continue;
+            };
+            is_late |= events % EVENTS_A_LOOK == 0 && began.elapsed() > GATHERING;
+            match event {
+                Event::Begin(mark) => {
+                    self.transaction = Some(mark);
+                    if let Some(takes) = self.other_takers(followers) {
+                        let earlier = self.deliver(followers);
+                        self.takes = takes;
+                        if let Some(earlier) = earlier {
+                            return Ok(Step::Chunk(earlier));
+                        }
+                    }
+                }
+                Event::Rows(table, rows) => self.add(followers, table, rows),
+                Event::Truncate(table) if self.source.options.on_truncate == OnTruncate::Ignore => {
+                    let name = self.source.tables[table].full_name();
+                    log::warn!("{name} was truncated, which `on_truncate` says to ignore");
+                    self.tally.count(format!("{name}: truncates ignored"));
+                }
+                Event::Truncate(table) => drop(self.parts.insert(table, Part { truncates: true, rows: Vec::new() })),
+                Event::Reshaped(table, shape) => self.each_taker(followers, table, |follower, _| {
+                    follower
+                        .live()
+                        .into_iter()
+                        .for_each(|live| (live.mark.shape, live.is_dirty) = (shape.clone(), true))
+                }),
+                Event::Stale(table, why) => {
+                    self.each_taker(followers, table, |follower, tally| follower.go_stale(&why, tally))
+                }
+                Event::Ddl => {
+                    self.saw_ddl = true;
+                    break;
+                }
+                Event::Commit => {
+                    (self.transaction, has_moved) = (None, true);
+                    let is_full = self.bytes >= limit.bytes || self.records >= limit.records;
+                    if began_within || is_full || is_late || end.is_some_and(|end| self.log.offset().includes(end)) {
+                        break;
+                    }
+                }
+            }
+            if self.bytes >= 2 * limit.bytes || (is_late && self.parts.is_empty()) {
+                break;
+            }
+        }
+        Ok(match self.deliver(followers) {
+            Some(delivery) => Step::Chunk(delivery),
+            None if has_moved => Step::Moved,
+            None if is_late || self.saw_ddl => Step::Idle(Duration::ZERO),
+            None => Step::Idle(if self.transaction.is_some() { NAP } else { IDLE }),
+        })
+    }
+
+    /// Lets the tables whose marks the log has reached move with it.
+    pub fn catch_up(&self, followers: &mut [Follower<D>]) {
+        let offset = self.log.offset();
+        followers
+            .iter_mut()
+            .filter_map(Follower::live)
+            .for_each(|live| live.is_ahead &= !offset.includes(&live.mark.at));
+    }
+
+    /// Which tables take the transaction that begins, if not those that took the last.
+    fn other_takers(&mut self, followers: &mut [Follower<D>]) -> Option<Vec<bool>> {
+        if !self.has_any_ahead {
+            return None;
+        }
+        self.catch_up(followers);
+        self.has_any_ahead = followers.iter_mut().filter_map(Follower::live).any(|live| live.is_ahead);
+        let takes = |follower: &mut Follower<D>| {
+            follower.live().is_some_and(|live| !live.is_ahead || !self.log.is_before(&live.mark.at))
+        };
+        Some(followers.iter_mut().map(takes).collect()).filter(|takes| *takes != self.takes)
+    }
+
+    fn each_taker(
+        &self,
+        followers: &mut [Follower<D>],
+        source_table: usize,
+        mut act: impl FnMut(&mut Follower<D>, &Tally),
+    ) {
+        for table in &self.fed[source_table] {
+            let follower = &mut followers[*table];
+            let takes = match self.transaction {
+                Some(_) => self.takes[*table],
+                None => follower.live().is_some_and(|live| self.log.offset().includes(&live.mark.at)),
+            };
+            if takes {
+                act(follower, &self.tally);
+            }
+        }
+    }
+
+    fn add(&mut self, followers: &mut [Follower<D>], source_table: usize, rows: D::Rows) {
+        let mut is_taken = false;
+        self.each_taker(followers, source_table, |follower, tally| {
+            let consumer = &follower.consumer;
+            if consumer.is_keyless && rows.alters() {
+                follower
+                    .go_stale("its source has no key, and has had an update or a delete; give it a primary key", tally);
+            } else if !consumer.unfillable.is_empty()
+                && rows.unchanged().iter().any(|at| consumer.unfillable.contains(at))
+            {
+                let why = "an update left out a value that the table needs and does not store as it is; \
+                           ALTER TABLE … REPLICA IDENTITY FULL avoids this";
+                follower.go_stale(why, tally);
+            }
+            is_taken |= follower.live().is_some();
+        });
+        let (mark, counted) = (self.transaction.unwrap_or_default(), &mut self.counted[source_table]);
+        let before = if counted.0 == mark { counted.1 } else { 0 };
+        *counted = (mark, before + rows.records() as u64);
+        if is_taken {
+            (self.bytes, self.records) = (self.bytes + rows.bytes() + EVENT_BYTES, self.records + rows.records());
+            let part = self.parts.entry(source_table).or_insert(Part { truncates: false, rows: Vec::new() });
+            part.rows.push((mark, before, rows));
+        }
+    }
+
+    fn deliver(&mut self, followers: &mut [Follower<D>]) -> Option<Delivery> {
+        let (mut parts, mut tables) = (std::mem::take(&mut self.parts), Vec::new());
+        let (records, bytes) = (std::mem::take(&mut self.records), std::mem::take(&mut self.bytes));
+        parts.retain(|source_table, _| {
+            let before = tables.len();
+            for table in self.fed[*source_table].iter().filter(|table| self.takes[**table]) {
+                tables.extend(followers[*table].live().map(|live| live.is_dirty = true).map(|()| *table));
+            }
+            tables.len() > before
+        });
+        let source = self.source.clone();
+        let decode = move |(source_table, Part { truncates, rows }): (usize, Part<D::Rows>)| {
+            let table = &source.tables[source_table];
+            let mut changes = ChangeBuilder::new(&table.columns, rows.iter().map(|(.., rows)| rows.records()).sum());
+            for (mark, before, rows) in rows {
+                changes.seek(mark, before);
+                rows.decode(&mut changes);
+            }
+            Ok((source_table, Decoded { truncates, ..changes.finish(table.full_name().into(), D::WORDING)? }))
+        };
+        let chunk = Chunk { records, bytes, decode: Box::new(move || parts.into_iter().map(decode).collect()) };
+        (!tables.is_empty()).then(|| Delivery { chunk, tables: tables.into(), is_load: false })
+    }
+}

@@ -1,0 +1,135 @@
+//! Values that a source left out of an update as unchanged, and filling them in from the stored row.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::compute::{filter_record_batch, interleave};
+use foldhash::HashMap;
+
+use super::Target;
+use crate::error::{Error, Result};
+use crate::hudi::data_writer::DataWriter;
+use crate::hudi::merge::SliceReader;
+use crate::hudi::schema::RECORD_KEY;
+use crate::hudi::time::InstantTime;
+use crate::hudi::view::GroupId;
+
+/// Filled rows can be far larger than they were, so they are cut into batches of this many.
+const FILLED_ROWS: usize = 1024;
+const ADVICE: &str = "have the database log whole rows (in Postgres, ALTER TABLE … REPLICA IDENTITY FULL)";
+
+/// What one row lacks.
+#[derive(Clone)]
+pub struct Gap {
+    /// The record key of the version that has the values.
+    pub key: Arc<str>,
+    /// Among [`Target::keyed_columns`].
+    pub columns: Vec<usize>,
+}
+
+/// By row.
+pub type Gaps = BTreeMap<usize, Gap>;
+
+/// A row of one of several batches.
+pub type Place = (usize, usize);
+
+pub fn unfillable(column: &str) -> String {
+    format!("column `{column}`: the source left its value out as unchanged, and the table needs it here; {ADVICE}")
+}
+
+/// Replaces values of `rows`, given by column and row, with those of the columns of that name in `donors`.
+pub fn patch(rows: &RecordBatch, donors: &[RecordBatch], values: &[(usize, usize, Place)]) -> Result<RecordBatch> {
+    let mut picks: BTreeMap<usize, Vec<Place>> = BTreeMap::new();
+    for (column, row, donor) in values {
+        let own = || (0..rows.num_rows()).map(|row| (donors.len(), row)).collect();
+        picks.entry(*column).or_insert_with(own)[*row] = *donor;
+    }
+    let mut columns = rows.columns().to_vec();
+    for (column, picks) in picks {
+        let name = rows.schema_ref().field(column).name();
+        let arrays: Vec<&dyn Array> = donors.iter().chain([rows]).map(|batch| batch[name.as_str()].as_ref()).collect();
+        columns[column] = interleave(&arrays, &picks)?;
+    }
+    Ok(RecordBatch::try_new(rows.schema(), columns)?)
+}
+
+/// Fills the gaps of the rows that are marked as written, from the table as the last commit left it.
+pub fn fill_from_table(
+    target: &Target,
+    writer: &DataWriter,
+    group: &GroupId,
+    mut runs: Vec<(RecordBatch, BooleanArray, Gaps)>,
+) -> Result<Vec<(RecordBatch, BooleanArray)>> {
+    runs.iter_mut().for_each(|(_, written, gaps)| gaps.retain(|row, _| written.value(*row)));
+    let (donors, places) = stored_rows(target, writer, group, runs.iter().flat_map(|(.., gaps)| gaps.values()))?;
+    let mut filled = Vec::new();
+    for (rows, written, gaps) in runs {
+        if gaps.is_empty() {
+            filled.push((rows, written));
+            continue;
+        }
+        for start in (0..rows.num_rows()).step_by(FILLED_ROWS) {
+            let (count, mut values) = (FILLED_ROWS.min(rows.num_rows() - start), Vec::new());
+            for (row, gap) in gaps.range(start..start + count) {
+                let place = places[&gap.key].ok_or_else(|| not_stored(target, gap))?;
+                values.extend(gap.columns.iter().map(|column| (*column, row - start, place)));
+            }
+            filled.push((patch(&rows.slice(start, count), &donors, &values)?, written.slice(start, count)));
+        }
+    }
+    Ok(filled)
+}
+
+type Found = (Vec<RecordBatch>, HashMap<Arc<str>, Option<Place>>);
+
+/// A row is in `group` unless its key or partition has changed. Then the keys of the other groups are searched.
+fn stored_rows<'a>(
+    target: &Target,
+    writer: &DataWriter,
+    group: &GroupId,
+    gaps: impl Iterator<Item = &'a Gap> + Clone,
+) -> Result<Found> {
+    let mut places: HashMap<_, _> = gaps.clone().map(|gap| (gap.key.clone(), None)).collect();
+    let (mut donors, mut missing) = (Vec::new(), places.len());
+    if missing == 0 {
+        return Ok((donors, places));
+    }
+    let columns: BTreeSet<_> = gaps.flat_map(|gap| gap.columns.iter().copied()).chain([0]).collect();
+    let columns = Arc::new(target.keyed_columns.project(&Vec::from_iter(columns))?);
+    let reader = SliceReader::new(writer.table.clone(), &writer.schema, columns)?;
+    let keys_only = reader.with_output(writer.schema.select([RECORD_KEY])?);
+    let others = writer.view.latest_slices().filter(|slice| slice.group != *group);
+    for slice in writer.view.slice(group, InstantTime::MAX).into_iter().chain(others) {
+        let wanted = |rows: &RecordBatch, places: &HashMap<Arc<str>, Option<Place>>| -> Vec<bool> {
+            let keys = rows[RECORD_KEY].as_string::<i32>();
+            (0..keys.len()).map(|row| places.get(keys.value(row)) == Some(&None)).collect()
+        };
+        let mut has_any = slice.group == *group;
+        for keys in (!has_any).then(|| keys_only.read(slice.clone())).into_iter().flatten() {
+            has_any |= wanted(&keys?, &places).contains(&true);
+        }
+        for rows in has_any.then(|| reader.read(slice)).into_iter().flatten() {
+            let rows = rows?;
+            let rows = filter_record_batch(&rows, &wanted(&rows, &places).into())?;
+            for (row, key) in rows[RECORD_KEY].as_string::<i32>().iter().enumerate() {
+                let place = places.get_mut(key.unwrap_or_default());
+                missing -= usize::from(place.is_some_and(|place| place.replace((donors.len(), row)).is_none()));
+            }
+            donors.extend((rows.num_rows() > 0).then_some(rows));
+            if missing == 0 {
+                return Ok((donors, places));
+            }
+        }
+    }
+    Ok((donors, places))
+}
+
+fn not_stored(target: &Target, gap: &Gap) -> Error {
+    let column = gap.columns.first().map_or("", |column| target.keyed_columns.field(*column).name());
+    Error::Input(format!(
+        "an update of the key {:?} leaves out the column `{column}` as unchanged, and the table has no such row to \
+         take it from; {ADVICE}, and load the table again",
+        gap.key
+    ))
+}
