@@ -38,9 +38,20 @@ pub enum Command {
     Validate {
         #[command(flatten)]
         pipeline: Pipeline,
-        /// Also check that the sources can be read and that existing tables fit
+        /// Also check servers, their settings and grants, and that existing tables fit
         #[arg(long)]
         connect: bool,
+    },
+    /// Compare tables with their database; exits 1 if any differs
+    Verify {
+        #[command(flatten)]
+        pipeline: Pipeline,
+        /// Only this table
+        #[arg(long, value_name = "NAME")]
+        table: Option<String>,
+        /// Load again each table that differs, or whose changes the server no longer has
+        #[arg(long)]
+        repair: bool,
     },
     /// Print a table's rows, or its changes
     Read(Read),

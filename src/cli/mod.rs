@@ -6,6 +6,7 @@ mod output;
 mod read;
 mod run;
 mod terminal;
+mod verify;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -49,6 +50,7 @@ fn execute(command: Command) -> Result<()> {
     match command {
         Command::Run { pipeline, once, workers } => run::run(&pipeline, once, workers),
         Command::Validate { pipeline, connect } => run::validate(&pipeline, connect),
+        Command::Verify { pipeline, table, repair } => verify::verify(&pipeline, table.as_deref(), repair),
         Command::Read(arguments) => read::read(arguments),
         Command::Sql { query, warehouse, as_of, meta, output } => {
             let (schema, rows) = Warehouse::open(&local(&warehouse)?, as_of, meta)?.query(&query)?;

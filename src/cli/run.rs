@@ -9,7 +9,7 @@ use crate::pipeline::{self, Environment, Overrides, Plan};
 use crate::runtime::{self, Job, TableOutcome};
 use crate::storage::Clock;
 
-fn load(pipeline: &Pipeline, workers: Option<usize>, environment: &Environment) -> Result<Plan> {
+pub fn load(pipeline: &Pipeline, workers: Option<usize>, environment: &Environment) -> Result<Plan> {
     let overrides = Overrides { config: pipeline.config.clone(), settings: pipeline.set.clone(), workers };
     pipeline::load(&pipeline.file, &overrides, environment)
 }
@@ -19,7 +19,7 @@ pub fn run(pipeline: &Pipeline, once: bool, workers: Option<usize>) -> Result<()
     execute(load(pipeline, workers, &environment)?, once, &environment)
 }
 
-fn execute(plan: Plan, once: bool, environment: &Environment) -> Result<()> {
+pub fn execute(plan: Plan, once: bool, environment: &Environment) -> Result<()> {
     let (start, job) = (Instant::now(), Job { once, stop: environment.stop.clone(), clock: Clock::system() });
     let name = plan.name.clone();
     log::info!("{name}: starting with {} workers and {} MiB", plan.workers, plan.memory >> 20);

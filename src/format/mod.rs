@@ -11,6 +11,7 @@ pub mod framing;
 mod from_arrow;
 mod json;
 mod number;
+pub mod postgres;
 pub mod render;
 mod special;
 mod temporal;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -20,19 +21,23 @@ pub enum SpecialValues {
 
 /// Counts what a job did other than copy exactly, for its closing summary.
 #[derive(Clone, Default)]
-pub struct Tally(Arc<Mutex<BTreeMap<String, u64>>>);
+pub struct Tally(Arc<Mutex<BTreeMap<String, Arc<AtomicU64>>>>);
 
 impl Tally {
+    /// For what happens too often to be named each time.
+    pub fn counter(&self, what: String) -> Arc<AtomicU64> {
+        self.0.lock().entry(what).or_default().clone()
+    }
+
     /// Whether this is the first of its kind.
     pub fn count(&self, what: String) -> bool {
-        let mut counts = self.0.lock();
-        let count = counts.entry(what).or_default();
-        *count += 1;
-        *count == 1
+        self.counter(what).fetch_add(1, Ordering::Relaxed) == 0
     }
 
     pub fn counts(&self) -> BTreeMap<String, u64> {
-        self.0.lock().clone()
+        let counters = self.0.lock();
+        let counts = counters.iter().map(|(what, count)| (what.clone(), count.load(Ordering::Relaxed)));
+        counts.filter(|(_, count)| *count > 0).collect()
     }
 }
 

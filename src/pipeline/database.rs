@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::format::{SpecialValues, Specials};
 use crate::source::database::server::{Database, Settings};
 use crate::source::database::{Options, Replica, Replication, SchemaChanges};
-
+use crate::source::postgres::Postgres;
 use crate::source::{Network, OnTruncate, Selection};
 
 /// More connections than this load a table no faster, and burden the server.
@@ -52,8 +52,17 @@ macro_rules! database {
     };
 }
 
+database!(PostgresSource { slot: Option<String>, publication: Option<String> });
+
 pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
-    Err(site.node.at(&["type"]).mistake("this version has no postgres source"))
+    let (own, any): (PostgresSource, AnyDatabase) = (site.node.parse()?, site.node.parse()?);
+    if let Some(slot) = own.slot.as_ref().filter(|slot| !Postgres::is_slot_name(slot)) {
+        let what = format!("the slot name {slot:?} may hold only up to 63 lower-case letters, digits and `_`");
+        return Err(site.node.at(&["slot"]).mistake(what));
+    }
+    let settings = any.settings(site, "public", "*.*")?;
+    let owner = format!("{}_{}", site.pipeline, site.name);
+    any.connect(site, Postgres::new(&any.url, site.base, &owner, own.slot, own.publication, settings))
 }
 
 pub fn mysql(site: &Site) -> Result<Option<Arc<dyn Replica>>> {

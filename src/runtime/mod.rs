@@ -6,6 +6,7 @@ mod round;
 #[cfg(test)]
 mod simulation;
 pub mod upkeep;
+pub mod verify;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

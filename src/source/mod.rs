@@ -8,6 +8,7 @@ mod hudi;
 mod network;
 mod notes;
 mod operator;
+pub mod postgres;
 mod pump;
 mod selection;
 

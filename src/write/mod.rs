@@ -40,7 +40,7 @@ pub use self::gaps::unfillable;
 pub use self::held::{Confirm, Held, Summary};
 pub use self::keyed::{KeyedBatch, Unkeyed};
 pub use self::messages::{Halt, Notice, Piece, Report, TableId};
-pub use self::open::{check, lock, open};
+pub use self::open::{check, lock, open, preview};
 pub use self::spec::{FileSize, Operation, TableSpec, Target};
 use crate::dataflow::{Context, Flow, Scope};
 use crate::service::{Service, service};

@@ -13,6 +13,7 @@ use crate::hudi::data_writer::keyed_columns;
 use crate::hudi::keygen::KeyGenerator;
 use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace};
 use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
 use crate::service::Ledger;
 use crate::storage::{Clock, Lock};
 
@@ -94,6 +95,26 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     }
 }
 
+/// The table as rows would be keyed for it, without opening it. `None` if there is no table yet.
+pub fn preview(spec: &TableSpec) -> Result<Option<Target>> {
+    let Some(Checked { schema, is_retyped, .. }) = check(spec)? else { return Ok(None) };
+    target(spec.clone(), Arc::new(Table::open(&spec.storage)?), schema, is_retyped).map(Some)
+}
+
+fn target(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: bool) -> Result<Target> {
+    Ok(Target {
+        keyed_columns: keyed_columns(&schema)?,
+        generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
+        opened_at: InstantTime::MIN,
+        truncated_at: None,
+        slices: Vec::new(),
+        table,
+        is_retyped,
+        schema,
+        spec,
+    })
+}
+
 pub fn lock(spec: &TableSpec) -> Result<Lock> {
     let start = std::time::Instant::now();
     loop {
@@ -155,15 +176,10 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
     }
     let Committer { table, view, .. } = &ledger.committer;
     let target = Target {
-        keyed_columns: keyed_columns(&schema)?,
-        generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
-        table: Arc::clone(table),
         opened_at: ledger.committer.now(),
         truncated_at: ledger.progress.truncated_at,
-        is_retyped,
         slices: deal(view.latest_slices(), workers),
-        schema,
-        spec,
+        ..target(spec, table.clone(), schema, is_retyped)?
     };
     Ok((target, ledger))
 }

@@ -17,7 +17,16 @@ fn every_example_runs_and_every_config_is_valid() {
     let sandbox = Sandbox::new();
     let warehouse = format!("--set=warehouse={}", sandbox.path("lake").display());
     let upstream = format!("--set=sources.orders.path={}", sandbox.path("lake/ods_orders").display());
-    let mut examples = shipped("pipelines");
+    // Those that need a server are run beside one, in tests/interop.
+    let servers = ["postgres", "mysql", "kafka"];
+    let (served, mut examples): (Vec<_>, Vec<_>) = shipped("pipelines")
+        .into_iter()
+        .partition(|path| servers.iter().any(|name| path.ends_with(format!("{name}.yaml"))));
+    for example in served {
+        let urls = ["postgres", "mysql"]
+            .map(|kind| (format!("{}_URL", kind.to_uppercase()), format!("{kind}://user@localhost/shop")));
+        assert!(sandbox.command(&["validate", example.to_str().unwrap()]).envs(urls).status().unwrap().success());
+    }
     // The one that follows another's table runs last.
     examples.sort_by_key(|path| path.ends_with("downstream.yaml"));
     for example in &examples {

@@ -3,6 +3,8 @@
 import pytest
 from support import Reader, read
 
+pytest_plugins = ["postgres"]
+
 
 def started(*arguments):
     reader = Reader(*arguments)

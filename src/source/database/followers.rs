@@ -7,7 +7,7 @@ use super::record::{self, Entry, Mark, Record};
 use super::server::Database;
 use super::{Consumer, Replication};
 use crate::dataflow::Checkpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::Tally;
 use crate::hudi::progress::Position;
 use crate::source::{Notes, to_position};
@@ -81,14 +81,19 @@ impl<D: Database> Follower<D> {
     }
 }
 
+/// By [`TableId`].
+type Entries<O> = Vec<Option<Entry<O>>>;
+
 pub struct Followers<D: Database> {
     /// By [`TableId`].
     pub all: Vec<Follower<D>>,
     notes: Notes,
     tally: Tally,
     /// Each table's entry as of the cuts that are not settled yet.
-    cuts: VecDeque<(Checkpoint, Vec<Option<Entry<D::Offset>>>)>,
+    cuts: VecDeque<(Checkpoint, Entries<D::Offset>)>,
     record: Record<D>,
+    /// The requests that this round began with.
+    requested: Vec<String>,
 }
 
 impl<D: Database> Followers<D> {
@@ -118,11 +123,17 @@ impl<D: Database> Followers<D> {
             })
         };
         let all = consumers.into_iter().map(follower).collect::<Result<_>>()?;
-        Ok(Self { all, notes, tally, cuts: VecDeque::new(), record })
+        Ok(Self { requested: record::requests(&notes)?, all, notes, tally, cuts: VecDeque::new(), record })
     }
 
     pub fn hear_requests(&mut self) -> Result<()> {
         let requested = record::requests(&self.notes)?;
+        let is_running = |name: &String| {
+            self.all.iter().any(|table| table.consumer.name == *name && !matches!(table.state, State::Stopped))
+        };
+        if let Some(stopped) = requested.iter().find(|name| !is_running(name) && !self.requested.contains(name)) {
+            return Err(Error::Changed(format!("{stopped} is to be repaired")));
+        }
         for follower in self.all.iter_mut().filter(|follower| requested.contains(&follower.consumer.name)) {
             if follower.request == Request::None {
                 (follower.request, follower.load_after) = (Request::Heard, Instant::now());

@@ -94,8 +94,22 @@ impl<D: Database> Replication<D> {
         Ok(Self { database, options, planned, tables })
     }
 
-    fn mark(&self, consumer: &Consumer) -> Result<Option<Mark<D>>> {
-        Record::<D>::load(&self.options.notes)?.mark_of(consumer)
+    /// An offset that a running job has left behind since `record` was read is no loss.
+    fn check_offset(&self, record: &Record<D>, offset: &D::Offset) -> Result<()> {
+        let has_moved = || Record::<D>::load(&self.options.notes).is_ok_and(|now| now.confirmed != record.confirmed);
+        self.database.check_retained(offset).or_else(|error| if has_moved() { Ok(()) } else { Err(error) })
+    }
+
+    fn check_columns(&self, consumer: &Consumer) -> Result<()> {
+        let table = &self.tables[consumer.source_table];
+        let has_changed = Mark::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != record::checksum(table));
+        match has_changed && self.options.schema_changes == SchemaChanges::Fail {
+            true => Err(Error::Refused(format!(
+                "the columns of {} have changed, and `schema_changes` is `fail`; run once with `evolve` to follow them",
+                table.full_name()
+            ))),
+            false => Ok(()),
+        }
     }
 }
 
@@ -128,7 +142,7 @@ impl<D: Database> Replica for Replication<D> {
         for consumer in consumers.iter().filter(|consumer| !requested.contains(&consumer.name)) {
             self.check_columns(consumer)?;
             if let Some(mark) = record.mark_of(consumer)?.filter(|mark| !checked.contains(&mark.at)) {
-                self.database.check_retained(&mark.at)?;
+                self.check_offset(&record, &mark.at)?;
                 checked.push(mark.at);
             }
         }
@@ -141,7 +155,8 @@ impl<D: Database> Replica for Replication<D> {
     }
 
     fn check_retained(&self, consumer: &Consumer) -> Result<()> {
-        self.mark(consumer)?.map_or(Ok(()), |mark| self.database.check_retained(&mark.at))
+        let record = Record::load(&self.options.notes)?;
+        record.mark_of(consumer)?.map_or(Ok(()), |mark| self.check_offset(&record, &mark.at))
     }
 
     fn feed(self: Arc<Self>, consumers: Vec<Consumer>, has_rejects: bool, once: bool) -> Result<Box<dyn Feed>> {
@@ -160,7 +175,10 @@ impl<D: Database> Replica for Replication<D> {
 
     fn has_reached(&self, consumer: &Consumer, offset: &Position) -> Result<bool> {
         let offset: Option<D::Offset> = parse_position(Some(offset), "database")?;
-        Ok(self.mark(consumer)?.zip(offset).is_some_and(|(mark, offset)| mark.at.includes(&offset)))
+        Ok(Record::<D>::load(&self.options.notes)?
+            .mark_of(consumer)?
+            .zip(offset)
+            .is_some_and(|(mark, offset)| mark.at.includes(&offset)))
     }
 
     fn request_load(&self, table: &str) -> Result<()> {
@@ -169,19 +187,5 @@ impl<D: Database> Replica for Replication<D> {
 
     fn is_load_requested(&self, table: &str) -> Result<bool> {
         Ok(record::requests(&self.options.notes)?.iter().any(|requested| requested == table))
-    }
-}
-
-impl<D: Database> Replication<D> {
-    fn check_columns(&self, consumer: &Consumer) -> Result<()> {
-        let table = &self.tables[consumer.source_table];
-        let has_changed = Mark::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != record::checksum(table));
-        match has_changed && self.options.schema_changes == SchemaChanges::Fail {
-            true => Err(Error::Refused(format!(
-                "the columns of {} have changed, and `schema_changes` is `fail`; run once with `evolve` to follow them",
-                table.full_name()
-            ))),
-            false => Ok(()),
-        }
     }
 }

@@ -1,0 +1,15 @@
+# Every table of a Postgres schema, kept current. docs/postgres.md prepares the server.
+#
+#   POSTGRES_URL=postgres://user:password@localhost/shop lakerace run pipelines/postgres.yaml
+warehouse: lake
+
+sources:
+  db:
+    type: postgres
+    url: ${POSTGRES_URL}
+    tables: [public.*]
+    exclude: [public.tmp_*]
+
+tables:
+  ods_{table}:
+    from: db

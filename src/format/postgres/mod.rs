@@ -1,0 +1,210 @@
+//! Postgres's rows: the lines of `COPY`, and the tuples of pgoutput.
+
+mod value;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use self::value::Kind;
+use super::{ChangeBuilder, Specials, escaped};
+use crate::change::Op;
+
+const MALFORMED: &str = "the server sent a row that does not match its table";
+
+/// The columns in which one table's rows come.
+pub struct Layout {
+    fields: Vec<Field>,
+    specials: Specials,
+}
+
+struct Field {
+    /// Among the table's columns.
+    column: usize,
+    kind: Kind,
+    name: String,
+    full_name: String,
+    /// Counts the numbers that are stored as text.
+    as_text: Option<Arc<AtomicU64>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Value<'a> {
+    Null,
+    Unchanged,
+    Text(&'a [u8]),
+}
+
+/// The values of a tuple, which begins with their number.
+#[derive(Clone)]
+struct Tuple<'a> {
+    left: u16,
+    rest: &'a [u8],
+}
+
+impl<'a> Tuple<'a> {
+    fn new(bytes: &'a [u8]) -> Option<Self> {
+        let (count, rest) = bytes.split_first_chunk()?;
+        Some(Self { left: u16::from_be_bytes(*count), rest })
+    }
+}
+
+impl<'a> Iterator for Tuple<'a> {
+    type Item = Value<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Value<'a>> {
+        self.left = self.left.checked_sub(1)?;
+        let value;
+        (value, self.rest) = match self.rest.split_first()? {
+            (b'n', rest) => (Value::Null, rest),
+            (b'u', rest) => (Value::Unchanged, rest),
+            (b't', rest) => {
+                let (length, rest) = rest.split_first_chunk()?;
+                let (text, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+                (Value::Text(text), rest)
+            }
+            _ => return None,
+        };
+        Some(value)
+    }
+}
+
+/// The old and the new tuple of an insert, update or delete, from after its relation's number.
+fn tuples(message: &[u8]) -> (Option<Tuple<'_>>, Option<Tuple<'_>>) {
+    let Some((b'K' | b'O', rest)) = message.split_first() else { return (None, message.get(1..).and_then(Tuple::new)) };
+    let old = Tuple::new(rest);
+    let new = old.clone().and_then(|mut old| {
+        old.by_ref().for_each(drop);
+        Tuple::new(old.rest.strip_prefix(b"N")?)
+    });
+    (old, new)
+}
+
+/// The values of a new tuple. An old one, where it is whole, has those that are unchanged.
+fn merged<'a>(mut old: Option<Tuple<'a>>, new: Tuple<'a>) -> impl Iterator<Item = Value<'a>> {
+    new.map(move |value| match (value, old.as_mut().and_then(Tuple::next)) {
+        (Value::Unchanged, Some(known @ Value::Text(_))) => known,
+        _ => value,
+    })
+}
+
+impl Layout {
+    /// Each field as its place among the table's columns, its name and its kind.
+    pub fn new<'a>(table: &str, fields: impl Iterator<Item = (usize, &'a str, &'a Kind)>, specials: &Specials) -> Self {
+        let field = |(column, name, kind): (usize, &str, &Kind)| {
+            let full_name = format!("{table}.{name}");
+            let counter = || specials.tally.counter(format!("{full_name}: numbers stored as strings"));
+            Field {
+                column,
+                name: name.into(),
+                as_text: (*kind == Kind::Digits).then(counter),
+                kind: kind.clone(),
+                full_name,
+            }
+        };
+        Self { fields: fields.map(field).collect(), specials: specials.clone() }
+    }
+
+    #[inline]
+    fn push_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8], op: Op) -> Result<(), String> {
+        // What an old image holds was counted when it was new.
+        let special =
+            |value: &str| if op == Op::Upsert { self.specials.allow_null(&field.full_name, value) } else { Ok(()) };
+        if let Some(count) = field.as_text.as_ref().filter(|_| op == Op::Upsert) {
+            count.fetch_add(1, Ordering::Relaxed);
+        }
+        let pushed = field.kind.push(&mut changes.record.columns[field.column], text, &special);
+        pushed.map_err(|why| format!("column `{}`: {why}", field.name))
+    }
+
+    fn push_tuple<'a>(
+        &self,
+        changes: &mut ChangeBuilder,
+        mut values: impl Iterator<Item = Value<'a>>,
+        op: Op,
+    ) -> Result<(), String> {
+        for field in &self.fields {
+            match values.next().ok_or(MALFORMED)? {
+                Value::Text(text) => self.push_value(changes, field, text, op)?,
+                Value::Unchanged if op == Op::Upsert => changes.keep(field.column),
+                _ => {}
+            }
+        }
+        changes.end_row(op);
+        Ok(())
+    }
+
+    /// `message` is an insert, update or delete, from after its relation's number.
+    pub fn push_change(&self, changes: &mut ChangeBuilder, message: &[u8]) {
+        let (old, new) = tuples(message);
+        let write = |changes: &mut ChangeBuilder| match (old.clone(), new.clone()) {
+            (old, Some(new)) => {
+                old.clone().map_or(Ok(()), |old| self.push_tuple(changes, old, Op::Before))?;
+                self.push_tuple(changes, merged(old, new), Op::Upsert)
+            }
+            (Some(old), None) => self.push_tuple(changes, old, Op::Delete),
+            (None, None) => Err(MALFORMED.into()),
+        };
+        changes.push(write, || self.as_json(new.clone().or(old.clone()).into_iter().flatten()));
+    }
+
+    /// The columns whose values a change leaves out.
+    pub fn unchanged(&self, message: &[u8]) -> Vec<usize> {
+        let (old, Some(new)) = tuples(message) else { return Vec::new() };
+        let values = merged(old, new).zip(&self.fields);
+        values.filter(|(value, _)| *value == Value::Unchanged).map(|(_, field)| field.column).collect()
+    }
+
+    /// `lines` are whole lines of `COPY` in its text format.
+    pub fn push_lines(&self, changes: &mut ChangeBuilder, lines: &[u8]) {
+        let (mut start, mut unescaped) = (0, Vec::new());
+        let has_escapes = memchr::memchr(b'\\', lines).is_some();
+        for end in memchr::memchr_iter(b'\n', lines) {
+            let line = &lines[std::mem::replace(&mut start, end + 1)..end];
+            let write = |changes: &mut ChangeBuilder| {
+                let mut rest = Some(line);
+                for field in &self.fields {
+                    let tail = rest.ok_or(MALFORMED)?;
+                    let tab = memchr::memchr(b'\t', tail);
+                    rest = tab.map(|tab| &tail[tab + 1..]);
+                    match &tail[..tab.unwrap_or(tail.len())] {
+                        b"\\N" => {}
+                        text if has_escapes && text.contains(&b'\\') => {
+                            self.push_value(changes, field, unescape(text, &mut unescaped), Op::Upsert)?
+                        }
+                        text => self.push_value(changes, field, text, Op::Upsert)?,
+                    }
+                }
+                changes.end_row(Op::Upsert);
+                Ok(())
+            };
+            changes.push(write, || {
+                let texts = line.split(|byte| *byte == b'\t');
+                let texts: Vec<_> =
+                    texts.map(|text| (text != b"\\N").then(|| unescape(text, &mut Vec::new()).to_vec())).collect();
+                self.as_json(texts.iter().map(|text| text.as_deref().map_or(Value::Null, Value::Text)))
+            });
+        }
+    }
+
+    fn as_json<'a>(&self, values: impl Iterator<Item = Value<'a>>) -> String {
+        let entry = |(field, value): (&Field, Value)| match value {
+            Value::Text(text) => Some((field.name.clone(), escaped(text).into())),
+            Value::Null => Some((field.name.clone(), serde_json::Value::Null)),
+            Value::Unchanged => None,
+        };
+        serde_json::Value::Object(self.fields.iter().zip(values).filter_map(entry).collect()).to_string()
+    }
+}
+
+fn unescape<'a>(mut text: &[u8], plain: &'a mut Vec<u8>) -> &'a [u8] {
+    plain.clear();
+    while let Some(at) = memchr::memchr(b'\\', text).filter(|at| at + 1 < text.len()) {
+        plain.extend_from_slice(&text[..at]);
+        let letter = text[at + 1];
+        plain.push(b"btnvfr".iter().position(|known| *known == letter).map_or(letter, |index| 8 + index as u8));
+        text = &text[at + 2..];
+    }
+    plain.extend_from_slice(text);
+    plain
+}

@@ -1,0 +1,188 @@
+//! Compares tables with their database, by a hash of each row.
+//!
+//! The database may be changing, and a job following it. So the lake is read once the job has passed the
+//! database's snapshot, and a row counts as different only if a second snapshot shows that it stood still.
+
+use std::hash::Hasher;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::row::{RowConverter, SortField};
+use foldhash::HashMap;
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use super::consumer;
+use crate::dataflow::Flag;
+use crate::error::{Error, Result};
+use crate::hudi::committer::try_lock;
+use crate::hudi::keygen::KeyHash;
+use crate::hudi::progress::Position;
+use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
+use crate::hudi::schema::{RECORD_KEY, conform};
+use crate::hudi::table::Table;
+use crate::pipeline::TablePlan;
+use crate::source::database::Replica;
+use crate::write::{self, KeyedBatch, Target};
+
+/// How long a running job is given to catch up, beside two of its checkpoints.
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(100);
+const EXAMPLES: usize = 5;
+
+#[derive(Default)]
+pub struct Comparison {
+    /// Of the database.
+    pub rows: u64,
+    pub missing: u64,
+    pub extra: u64,
+    pub different: u64,
+    /// Rows that changed in the database meanwhile, and could not be compared.
+    pub changing: u64,
+    /// The keys of some rows that differ.
+    pub examples: Vec<String>,
+    /// Whether the table had every change up to the snapshot.
+    pub was_current: bool,
+}
+
+impl Comparison {
+    pub fn is_equal(&self) -> bool {
+        self.missing + self.extra + self.different == 0
+    }
+}
+
+/// For each key, its number of rows and the sum of their hashes. Without a key, a row is its own.
+type Digests = HashMap<KeyHash, (u32, u32, u32)>;
+
+pub struct Verifier<'a> {
+    pub database: &'a dyn Replica,
+    pub source: &'a str,
+    pub table: &'a TablePlan,
+    pub interval: Duration,
+    pub stop: &'a Flag,
+}
+
+impl Verifier<'_> {
+    pub fn is_held(&self) -> Result<bool> {
+        let storage = &self.table.spec.storage;
+        Ok(Table::open_if_exists(storage)?.is_some() && try_lock(storage)?.is_none())
+    }
+
+    /// Waits for the running job to load the table, and says whether it did.
+    pub fn wait_for_load(&self) -> Result<bool> {
+        let mut last_held = Instant::now();
+        while self.database.is_load_requested(&self.table.spec.name)? {
+            if self.is_held()? {
+                last_held = Instant::now();
+            } else if last_held.elapsed() > PATIENCE {
+                return Ok(false);
+            }
+            self.pause(POLL)?;
+        }
+        Ok(true)
+    }
+
+    /// Fails if the table cannot go on from where it is.
+    pub fn check_retained(&self) -> Result<()> {
+        self.database.check_retained(&consumer(self.database, self.source, self.table)?)
+    }
+
+    /// `None` if the table is not there, or its columns have other types.
+    pub fn compare(&self) -> Result<Option<Comparison>> {
+        let Some(target) = write::preview(&self.table.spec)?.filter(|target| !target.is_retyped) else {
+            return Ok(None);
+        };
+        let mut first = Digests::default();
+        let offset = self.read_database(&target, |key, hash, _| add(&mut first, key, hash))?;
+        let was_current = self.wait_for(&offset)?;
+        let mut lake = Digests::default();
+        self.read_lake(&target, |key, hash, _| add(&mut lake, key, hash))?;
+        let rows = first.values().map(|digest| u64::from(digest.0)).sum();
+        let mut comparison = Comparison { rows, was_current, ..Comparison::default() };
+        first.retain(|key, digest| lake.get(key) != Some(digest) || lake.remove(key).is_none());
+        if first.is_empty() && lake.is_empty() {
+            return Ok(Some(comparison));
+        }
+
+        let (mut second, mut names) = (Digests::default(), Vec::new());
+        let mut name = |key, text: &str| names.extend((names.len() < 100 * EXAMPLES).then(|| (key, text.to_owned())));
+        self.read_database(&target, |key, hash, text| {
+            if first.contains_key(&key) || lake.contains_key(&key) {
+                add(&mut second, key, hash);
+                name(key, text);
+            }
+        })?;
+        let is_extra = |key: &KeyHash| lake.contains_key(key) && !first.contains_key(key);
+        if lake.keys().any(is_extra) {
+            self.read_lake(&target, |key, _, text| {
+                if is_extra(&key) {
+                    name(key, text);
+                }
+            })?;
+        }
+        for key in first.keys().chain(lake.keys().filter(|key| is_extra(key))) {
+            let [wanted, found] =
+                [&first, &lake].map(|digests| digests.get(key).map_or(0, |digest| u64::from(digest.0)));
+            match first.get(key) == second.get(key) {
+                false => comparison.changing += 1,
+                true if wanted == found => comparison.different += 1,
+                true if wanted > found => comparison.missing += wanted - found,
+                true => comparison.extra += found - wanted,
+            }
+        }
+        let steady = names.into_iter().filter(|(key, _)| first.get(key) == second.get(key) && !self.table.is_keyless);
+        comparison.examples = steady.map(|(_, text)| text).take(EXAMPLES).collect();
+        Ok(Some(comparison))
+    }
+
+    fn wait_for(&self, offset: &Position) -> Result<bool> {
+        let began = Instant::now();
+        loop {
+            let has_reached = self.database.has_reached(&consumer(self.database, self.source, self.table)?, offset)?;
+            if has_reached || began.elapsed() > PATIENCE + 2 * self.interval || !self.is_held()? {
+                return Ok(has_reached);
+            }
+            self.pause(POLL)?;
+        }
+    }
+
+    fn pause(&self, span: Duration) -> Result<()> {
+        if self.stop.is_raised_within(span) { Err(Error::Refused("the comparison was stopped".into())) } else { Ok(()) }
+    }
+
+    /// The rows that a load would write. Bad records are left out, as it would leave them.
+    fn read_database(&self, target: &Target, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
+        self.database.read(self.table.source_table, &mut |decoded| {
+            let unkeyed = self.table.transform.apply(&decoded, &[])?;
+            self.digest(&KeyedBatch::new(target, unkeyed, |_| String::new())?.0.upserts()?, &mut each)
+        })
+    }
+
+    fn read_lake(&self, target: &Target, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+        let snapshot = Snapshot::new(Arc::new(Table::open(&target.spec.storage)?), None)?;
+        let slices = snapshot.scan(target.keyed_columns.clone(), &Pruning::default())?;
+        in_parallel(slices).try_for_each(|rows| self.digest(&conform(&rows?, &target.keyed_columns)?, &mut each))
+    }
+
+    /// `rows` begin with their record key.
+    fn digest(&self, rows: &RecordBatch, each: &mut impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+        self.pause(Duration::ZERO)?;
+        let (keys, columns) = (rows[RECORD_KEY].as_string::<i32>(), &rows.columns()[1..]);
+        let fields = columns.iter().map(|column| SortField::new(column.data_type().clone())).collect();
+        for (row, bytes) in RowConverter::new(fields)?.convert_columns(columns)?.iter().enumerate() {
+            let mut hasher = SipHasher13::new();
+            hasher.write(bytes.as_ref());
+            let hash = hasher.finish128();
+            let key =
+                if self.table.is_keyless { KeyHash::from_bytes(hash.as_bytes()) } else { KeyHash::of(keys.value(row)) };
+            each(key, hash.h1, keys.value(row));
+        }
+        Ok(())
+    }
+}
+
+fn add(digests: &mut Digests, key: KeyHash, hash: u64) {
+    let (rows, high, low) = digests.entry(key).or_default();
+    (*rows, *high, *low) =
+        (rows.saturating_add(1), high.wrapping_add((hash >> 32) as u32), low.wrapping_add(hash as u32));
+}
