@@ -20,7 +20,8 @@ class Database:
         self.url = f"{self.url.rpartition('/')[0]}/{self.name}"
 
     def connect(self, **options):
-        return psycopg.connect(self.url, row_factory=dict_row, options="-c timezone=UTC -c datestyle=ISO", **options)
+        session = "-c timezone=UTC -c datestyle=ISO -c extra_float_digits=3"
+        return psycopg.connect(self.url, row_factory=dict_row, options=session, **options)
 
     def sql(self, *statements):
         """Each is a transaction. Returns the rows of the last."""

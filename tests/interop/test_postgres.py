@@ -28,7 +28,8 @@ def test_pgbench_through_kills_and_server_restarts(db, job, hudi_rs):
         job.wait_for(lambda before=before: len(writes(job.table(BANK[0]))) > before + 1)
         time.sleep(chance.random() * 0.4)
         job.kill()
-    job.start()
+    before = len(writes(job.table(BANK[0])))
+    job.start().wait_for(lambda: len(writes(job.table(BANK[0]))) > before)
     for is_crash in (False, True):
         db.server.stop(kill=is_crash)
         load.wait()

@@ -72,8 +72,8 @@ impl Address {
             }
         }
         // Otherwise a certificate is not checked against an IP address.
-config.tls.sni_hostname = Some(config.host.clone());
-// As libpq does.
+        config.tls.sni_hostname = Some(config.host.clone());
+        // As libpq does.
         if config.tls.mode == SslMode::Require && config.tls.ca_pem_path.is_some() {
             config.tls.mode = SslMode::VerifyCa;
         }

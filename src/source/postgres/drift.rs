@@ -6,6 +6,9 @@ use crate::format::postgres::Kind;
 /// `smallint`, `integer` and `bigint`.
 const INTEGERS: [u32; 3] = [21, 23, 20];
 
+/// `varchar` to `varchar` or `text`, and `numeric` to `numeric`.
+const LENGTHENED: [(u32, u32); 3] = [(1043, 1043), (1043, 25), (1700, 1700)];
+
 /// Why the table must be loaded again, apart from partitions that it has gained.
 pub fn unlogged_change(known: &Shape, now: &Shape) -> Option<String> {
     let is_rewritten = known.files.iter().any(|(leaf, file)| now.files.get(leaf) != Some(file));
@@ -29,7 +32,7 @@ pub fn unlogged_change(known: &Shape, now: &Shape) -> Option<String> {
             None => "was dropped",
             Some(new) if new.name != old.name => "was renamed",
             Some(new) if old.parts.iter().any(|part| !new.parts.contains(part)) => "has a type that was altered",
-            Some(new) if widens_integer(old, new) => return None,
+            Some(new) if widens_integer(old, new) || (is_widened && lengthens(old, new)) => return None,
             Some(new) if !keeps_text(&old.kind, &new.kind) => "has a new type",
             Some(new) if is_rewritten && new.version != old.version => "was altered, and the table rewritten",
             Some(_) => return None,
@@ -43,9 +46,25 @@ pub fn unlogged_change(known: &Shape, now: &Shape) -> Option<String> {
     of_old.or_else(filled).map(|(column, what)| format!("its column `{}` {what}", column.name))
 }
 
+/// Whether a value that was logged in the type `oid` can be read into the column.
+pub fn reads(column: &Column, oid: u32) -> bool {
+    oid == column.type_oid || column.kind == Kind::Text || is_narrower(oid, column.type_oid)
+}
+
+fn is_narrower(one: u32, other: u32) -> bool {
+    let width = |oid| INTEGERS.iter().position(|known| *known == oid);
+    width(one).is_some() && width(one) < width(other)
+}
+
 fn widens_integer(old: &Column, new: &Column) -> bool {
-    let width = |column: &Column| INTEGERS.iter().position(|known| *known == column.type_oid);
-    width(old).is_some() && width(old) < width(new)
+    is_narrower(old.type_oid, new.type_oid)
+}
+
+/// Such a change rewrites nothing by itself.
+fn lengthens(old: &Column, new: &Column) -> bool {
+    // No limit is -1, which is the greatest without a sign.
+    let is_longer = old.modifier != new.modifier && old.modifier as u32 <= new.modifier as u32;
+    LENGTHENED.contains(&(old.type_oid, new.type_oid)) && is_longer && keeps_text(&old.kind, &new.kind)
 }
 
 fn keeps_text(old: &Kind, new: &Kind) -> bool {

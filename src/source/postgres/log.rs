@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use futures::FutureExt;
 use pgwire_replication::{ReplicationClient, ReplicationEvent};
 
+use super::drift::reads;
 use super::{Lsn, Postgres};
 use crate::error::{Error, Result};
 use crate::format::ChangeBuilder;
@@ -166,8 +167,7 @@ impl Relation {
         }
         let field = |(name, oid): &(String, u32)| {
             let at = columns.iter().position(|own| own.name == *name)?;
-            let was = self.followed.shape.columns.iter().any(|old| (&old.name, old.type_oid) == (name, *oid));
-            (was || columns[at].type_oid == *oid).then_some((at, &*columns[at].name, &columns[at].kind))
+            reads(&columns[at], *oid).then_some((at, &*columns[at].name, &columns[at].kind))
         };
         let Some(fields) = self.columns.iter().map(field).collect::<Option<Vec<_>>>() else {
             queue.push_back(Event::Stale(self.table, "the log has rows in columns that it no longer has".into()));

@@ -1,0 +1,192 @@
+#!/usr/bin/env python3
+"""Measure replication from a real Postgres beside the server's own tools, and check every result.
+
+    postgres.py [load] [catch-up] [transaction] [tables] [--runs 3] [--folder target/bench]
+
+load         the first load of 5M rows, beside COPY into a file by the server and by psql
+catch-up     a backlog of small transactions, and one of large ones, beside pg_recvlogical
+transaction  one transaction that inserts 5M rows, and one that updates them
+tables       200 tables: their first load, and changes to all of them
+
+It needs a release build. Each benchmark prints one JSON line of medians.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from run import HERE, Figures, in_turn, lakerace, measure
+
+SERVERS = [sys.executable, str(HERE.parent / "tests/interop/servers.py")]
+SETTINGS = ["shared_buffers=2GB", "max_wal_size=16GB", "synchronous_commit=off", "autovacuum=off"]
+ROWS = 5_000_000
+COLUMNS = """(id bigint PRIMARY KEY, customer_id int, region text, status text, amount numeric(12,2), quantity int,
+              is_gift boolean, note text, created_at timestamp, updated_at timestamptz)"""
+VALUES = """id, hashint8(id) & 1048575, 'region-' || id % 8, (ARRAY['new', 'paid', 'shipped'])[1 + id % 3],
+            (hashint8(id) & 65535) / 100.0, id % 9, id % 7 = 0, md5(id::text),
+            timestamp '2026-01-01' + id * interval '1s', timestamptz '2026-01-01' + id * interval '1.001s'"""
+
+
+def insert(table: str, rows: int) -> str:
+    return f"INSERT INTO {table} SELECT {VALUES} FROM generate_series(1::bigint, {rows}) id"
+
+
+def in_transactions(count: int, body: str) -> str:
+    return f"DO $$ BEGIN FOR n IN 1..{count} LOOP {body}; COMMIT; END LOOP; END $$"
+
+
+class Bench:
+    """A new database, and a pipeline of all its tables with default settings."""
+
+    def __init__(self, server: dict[str, str], folder: Path) -> None:
+        self.url, self.programs, self.scratch = server["url"], Path(server["bin"]), Path(server["folder"])
+        self.drop_slots()
+        self.sql("DROP DATABASE IF EXISTS bench", "CREATE DATABASE bench")
+        self.url = self.url.rpartition("/")[0] + "/bench"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        self.folder, self.file, self.lake = folder, folder / "pipeline.yaml", folder / "lake"
+        source = {"type": "postgres", "url": self.url, "slot": "bench"}
+        pipeline = {"warehouse": "lake", "sources": {"db": source}, "tables": {"{table}": {"from": "db"}}}
+        self.file.write_text(json.dumps(pipeline))
+
+    def psql(self, *statements: str) -> tuple[str, Figures]:
+        commands = [f"--command={statement}" for statement in ("SET client_min_messages = error", *statements)]
+        return measure(self.programs / "psql", "-XqAt", "--variable=ON_ERROR_STOP=1", *commands, self.url)
+
+    def sql(self, *statements: str) -> str:
+        return self.psql(*statements)[0].strip()
+
+    def drop_slots(self, spared: str = "") -> None:
+        self.sql(f"SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name <> '{spared}'")
+
+    def run(self) -> Figures:
+        return lakerace("run", self.file, "--once")[1]
+
+    def verify(self) -> None:
+        lakerace("verify", self.file)
+
+
+def rated(figures: Figures, rows: int) -> Figures:
+    return figures | {"rows_per_s": rows / figures["seconds"]}
+
+
+def with_ratios(results: dict[str, Figures]) -> dict[str, object]:
+    ours = results["lakerace"]["rows_per_s"]
+    ratios = {name: round(ours / theirs["rows_per_s"], 2) for name, theirs in results.items() if name != "lakerace"}
+    return {**results, "ratios": ratios}
+
+
+def load(bench: Bench, runs: int) -> dict[str, object]:
+    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", ROWS), "VACUUM FREEZE orders", "CHECKPOINT")
+
+    def ours() -> Figures:
+        shutil.rmtree(bench.lake, ignore_errors=True)
+        bench.drop_slots()
+        return rated(bench.run(), ROWS)
+
+    def copy(command: str) -> Callable[[], Figures]:
+        def run() -> Figures:
+            figures = bench.psql(f"{command} orders TO '{bench.scratch}/{len(command)}.tsv'")[1]
+            (bench.scratch / f"{len(command)}.tsv").unlink()
+            return rated(figures, ROWS)
+
+        return run
+
+    results = in_turn(runs, {"lakerace": ours, "server_copy": copy("COPY"), "psql_copy": copy("\\copy")})
+    bench.verify()
+    return with_ratios(results)
+
+
+def catch_up(bench: Bench, runs: int) -> dict[str, object]:
+    keys = 200_000
+    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", keys))
+    bench.run()
+    results: dict[str, object] = {}
+    for name, count, size in (("transactions_of_4", 500_000, 4), ("transactions_of_1000", 3000, 1000)):
+        bench.drop_slots("bench")
+        bench.sql("SELECT pg_copy_logical_replication_slot('bench', 'before')")
+        shutil.copytree(bench.lake, bench.folder / name)
+        first = f"n::bigint * 7919 % {keys - size} + 1"
+        change = f"UPDATE orders SET amount = amount + 1 WHERE id BETWEEN {first} AND {first} + {size - 1}"
+        bench.sql(in_transactions(count, change), "VACUUM orders", "CHECKPOINT")
+        end = bench.sql("SELECT pg_current_wal_lsn()")
+
+        def rewind() -> None:
+            bench.drop_slots("before")
+            bench.sql("SELECT pg_copy_logical_replication_slot('before', 'bench')")
+
+        def ours(name: str = name, changes: int = count * size) -> Figures:
+            rewind()
+            shutil.rmtree(bench.lake)
+            shutil.copytree(bench.folder / name, bench.lake)
+            return rated(bench.run(), changes)
+
+        def theirs(end: str = end, changes: int = count * size) -> Figures:
+            rewind()
+            output = bench.folder / "received"
+            options = ["--option=proto_version=1", "--option=publication_names=bench", f"--endpos={end}"]
+            tool = [bench.programs / "pg_recvlogical", f"--dbname={bench.url}", "--slot=bench", "--start", "--no-loop"]
+            figures = measure(*map(str, tool), *options, f"--file={output}")[1]
+            if output.stat().st_size < changes * 100:
+                sys.exit("pg_recvlogical did not receive every change")
+            output.unlink()
+            return rated(figures, changes)
+
+        results[name] = with_ratios(in_turn(runs, {"pg_recvlogical": theirs, "lakerace": ours}))
+        bench.verify()
+    return results
+
+
+def after(bench: Bench, rows: int, *statements: str) -> Figures:
+    bench.sql(*statements, "CHECKPOINT")
+    figures = rated(bench.run(), rows)
+    bench.verify()
+    return {name: round(figure, 1) for name, figure in figures.items()}
+
+
+def transaction(bench: Bench, _runs: int) -> dict[str, object]:
+    bench.sql(f"CREATE TABLE orders {COLUMNS}")
+    bench.run()
+    return {
+        "insert": after(bench, ROWS, insert("orders", ROWS)),
+        "update": after(bench, ROWS, "UPDATE orders SET amount = amount + 1"),
+    }
+
+
+def tables(bench: Bench, _runs: int) -> dict[str, object]:
+    names = [f"orders_{number}" for number in range(200)]
+    create = [f"CREATE TABLE {name} {COLUMNS}; {insert(name, ROWS // 200)}" for name in names]
+    change = "; ".join(f"UPDATE {name} SET amount = n WHERE id BETWEEN n * 10 - 9 AND n * 10" for name in names)
+    return {"load": after(bench, ROWS, *create), "changes": after(bench, ROWS, in_transactions(2500, change))}
+
+
+def main() -> None:
+    benchmarks = {"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="BENCHMARK")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=HERE.parent / "target/bench")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(benchmarks):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    with tempfile.TemporaryDirectory() as folder:
+        started = subprocess.check_output(
+            [*SERVERS, "start", "postgres", folder, *(f"--set={one}" for one in SETTINGS)]
+        )
+        server = json.loads(started) | {"folder": folder}
+        try:
+            for name in arguments.names or benchmarks:
+                bench = Bench(server, arguments.folder.resolve() / "postgres")
+                print(json.dumps({"benchmark": name, **benchmarks[name](bench, arguments.runs)}), flush=True)
+        finally:
+            subprocess.run([*SERVERS, "stop", folder, "--kill"], check=True)
+
+
+if __name__ == "__main__":
+    main()
