@@ -11,11 +11,8 @@ DOCS = """CREATE TABLE docs (id int PRIMARY KEY, part text, n int, body text, bl
 DDL = {
     "add": ("ALTER TABLE items ADD extra text", False, []),
     "widen": ("ALTER TABLE items ALTER n TYPE bigint, ALTER v TYPE text, ALTER d TYPE numeric(9,1)", False, []),
-    "harmless": (
-        "CREATE INDEX ON items (n); ALTER TABLE items ALTER n SET DEFAULT 4; CLUSTER items USING items_pkey",
-        False,
-        [],
-    ),
+    "harmless": ("CREATE INDEX ON items (n); ALTER TABLE items ALTER n SET DEFAULT 4", False, []),
+    "cluster": ("CLUSTER items USING items_pkey", False, []),
     "default": ("ALTER TABLE items ADD extra int DEFAULT 11", True, []),
     "dropped default": (
         "ALTER TABLE items ADD extra int DEFAULT 11; ALTER TABLE items ALTER extra DROP DEFAULT",
