@@ -128,7 +128,12 @@ pub fn writer_properties(avro_schema: &str) -> WriterPropertiesBuilder {
         .set_statistics_enabled(EnabledStatistics::Chunk)
         .set_offset_index_disabled(true)
         .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
-        .set_key_value_metadata(Some(vec![pair("parquet.avro.schema", avro_schema), pair("writer.model.name", "avro")]))
+        .set_key_value_metadata(Some(vec![
+            pair("parquet.avro.schema", avro_schema),
+            pair("writer.model.name", "avro"),
+            // Says that the calendar is Gregorian throughout. Without it, Spark refuses times before 1900 and dates before 1582.
+            pair("org.apache.spark.version", "3.0.0"),
+        ]))
 }
 
 /// A writer for rows with meta columns. `sample` decides which columns get a dictionary.

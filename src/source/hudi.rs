@@ -31,8 +31,8 @@ pub struct HudiSource {
 
 #[derive(Serialize, Deserialize)]
 struct Offset {
-    /// Every commit that completed up to this time has been read.
-    completed: InstantTime,
+    /// Every commit that completed up to this time has been read. `None` before the first snapshot has.
+    completed: Option<InstantTime>,
 }
 
 impl HudiSource {
@@ -57,7 +57,7 @@ impl HudiSource {
 
     fn cursor(&self, position: Option<&Position>) -> Result<Option<InstantTime>> {
         match parse_position::<Offset>(position, "hudi")? {
-            Some(offset) => Ok(Some(offset.completed)),
+            Some(offset) => Ok(offset.completed),
             None => self.start.cursor(&self.table),
         }
     }
@@ -83,7 +83,7 @@ impl Source for HudiSource {
             decoder: Arc::new(ArrowDecoder::new(self.tables[0].columns.clone(), Conventions::default())),
             name: self.table.config.name.clone(),
             check_interval: (!demand.once).then_some(self.check_interval),
-            cursor: cursor.unwrap_or(InstantTime::MIN),
+            cursor,
             is_unsaved: position.is_none() && cursor.is_some(),
             should_poll: true,
             reading: None,
@@ -103,7 +103,7 @@ struct Changes {
     name: String,
     /// `None` ends with the commits that are there at first.
     check_interval: Option<Duration>,
-    cursor: InstantTime,
+    cursor: Option<InstantTime>,
     /// `latest` means another offset on each start, so the first one must be stored.
     is_unsaved: bool,
     should_poll: bool,
@@ -127,7 +127,7 @@ impl Reader for Changes {
             return Ok(self.check_interval.map_or(Next::End, Next::Idle));
         };
         let Some(changes) = changes.next().transpose()? else {
-            (self.cursor, self.reading) = (*cursor, None);
+            (self.cursor, self.reading) = (Some(*cursor), None);
             return Ok(Next::Moved);
         };
         let (records, bytes) = (changes.ops.len(), changes.rows.get_array_memory_size());
@@ -147,5 +147,18 @@ impl Reader for Changes {
 
     fn can_cut(&self) -> bool {
         self.reading.is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_position_from_before_the_snapshot_begins_with_the_snapshot() {
+        let released = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/released/format-1/lake/t");
+        let source = HudiSource::new(&Storage::local(&released).unwrap(), Start::default(), Duration::ZERO).unwrap();
+        let position = source.open(None, &Demand::default()).unwrap().position().unwrap();
+        assert_eq!(source.cursor(Some(&position)).unwrap(), None);
     }
 }

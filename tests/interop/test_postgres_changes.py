@@ -201,3 +201,16 @@ def test_a_table_without_a_key_is_appended_to_and_loaded_again_if_altered(db, jo
     job.start()
     db.sql("DELETE FROM log WHERE v = 1", "INSERT INTO log VALUES (4)")
     job.wait_for_rows("log", [{"v": 3}, {"v": 3}, {"v": 4}])
+
+
+def test_another_key_needs_whole_old_rows_for_as_long_as_the_job_runs(db, job):
+    db.sql("CREATE TABLE users (id int PRIMARY KEY, mail text)", "INSERT INTO users VALUES (1, 'a'), (2, 'b')")
+    job.tables["{table}"]["key"] = ["mail"]
+    assert 'ALTER TABLE "public"."users" REPLICA IDENTITY FULL;' in job.once(status=1)
+    db.sql("ALTER TABLE users REPLICA IDENTITY FULL")
+    job.start().wait_for(lambda: job.rows("users"))
+    db.sql("UPDATE users SET mail = 'c' WHERE id = 1", "DELETE FROM users WHERE id = 2")
+    job.wait_for_rows("users", [{"id": 1, "mail": "c"}])
+    db.sql("ALTER TABLE users REPLICA IDENTITY DEFAULT")
+    job.wait_for(lambda: "users has stopped" in job.log())
+    job.stop(status=1)

@@ -76,8 +76,15 @@ impl<D: Database> Replicating<D> {
     fn judge(&mut self, now: &[Captured<D::Shape>]) -> Result<()> {
         let database = &self.source.database;
         for follower in &mut self.followers.all {
-            let shape = &now[follower.consumer.source_table].shape;
-            let Some(live) = follower.live().filter(|live| live.mark.shape != *shape) else { continue };
+            let captured @ Captured { shape, .. } = &now[follower.consumer.source_table];
+            if follower.live().is_none_or(|live| live.mark.shape == *shape) {
+                continue;
+            }
+            // The next round stops the table, if this still holds then.
+            if let Some(problem) = database.table_problems(captured, &follower.consumer.identifying)?.pop() {
+                return Err(Error::Changed(problem));
+            }
+            let Some(live) = follower.live() else { continue };
             match database.drift(&live.mark.shape, shape)? {
                 Drift::Logged => {}
                 Drift::InPlace => (live.mark.shape, live.is_dirty) = (shape.clone(), true),

@@ -129,8 +129,10 @@ impl Address {
             PgWireError::Server(said) => {
                 self.refusal(said.rsplit_once("SQLSTATE ").map_or("", |(_, code)| code), &said)
             }
-            PgWireError::Tls(why) if why.contains("reset") || why.contains("eof") => self.refusal("08", &why),
-            PgWireError::Tls(why) => self.refusal("", &format!("{why}; check `sslmode` and `sslrootcert` in the URL")),
+            // A handshake also fails when the server is going down.
+            PgWireError::Tls(why) => {
+                self.refusal("08", &format!("{why}; check `sslmode` and `sslrootcert` in the URL"))
+            }
             PgWireError::Auth(_) | PgWireError::MessageTooLarge { .. } => self.refusal("", &error.to_string()),
             PgWireError::Io(cause) => self.refusal("08", &cause.to_string()),
             _ => self.refusal("08", &error.to_string()),
