@@ -11,7 +11,7 @@ use super::{Environment, SourcePlan, TablePlan, local_path, suggestion};
 use crate::error::Result;
 use crate::source::{Notes, SourceTable};
 use crate::storage::Storage;
-use crate::write::TableSpec;
+use crate::write::{Operation, TableSpec};
 
 const PATTERNS: [&str; 2] = ["{table}", "{schema}"];
 
@@ -90,6 +90,8 @@ impl Blueprint {
     /// At the start, a table that does not fit is a mistake in the file. Later it is only that table's problem.
     pub fn source(self: &Arc<Self>, name: &str, is_start: bool) -> Result<SourcePlan> {
         let notes = self.warehouse.as_ref().map(|at| at.join(".lakerace").join(plain(&self.pipeline)).join(name));
+        let readers = || self.entries_of(name).map(|(_, table)| table);
+        let is_keyed = |table: &file::Table| table.operation.is_none_or(|operation| operation == Operation::Upsert);
         let source = sources::plan(&Site {
             name,
             node: self.root.at(&["sources", name]),
@@ -97,6 +99,9 @@ impl Blueprint {
             pipeline: &self.pipeline,
             workers: self.workers,
             notes: Notes(notes.as_deref().map(Storage::local).transpose()?),
+            wanted: &readers().map(|table| Some(origin(table)?.1?.to_owned())).collect::<Vec<_>>(),
+            needs_key: readers()
+                .any(|table| table.key.is_none() && (is_keyed(table) || table.drop_duplicates.is_some())),
             environment: &self.environment,
         })?;
         let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());

@@ -22,6 +22,10 @@ pub struct Site<'a> {
     pub pipeline: &'a str,
     pub workers: usize,
     pub notes: Notes,
+    /// For each entry under `tables` that reads it, the one table of it that the entry names.
+    pub wanted: &'a [Option<String>],
+    /// Whether one of those entries leaves its key to the source.
+    pub needs_key: bool,
     pub environment: &'a Environment,
 }
 

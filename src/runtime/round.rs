@@ -41,6 +41,9 @@ impl Round {
         plan.misfits.iter().for_each(|(name, error)| rounds.fail(name, error));
         let (is_first, demand) = (locks.is_some(), plan.demand(rounds.job.once));
         let locks = locks.map_or_else(|| plan.specs().map(relock).collect(), Ok)?;
+        if let Input::Records(source) = &input {
+            source.begin().map_err(|error| error.in_source(&plan.name))?;
+        }
         let (mut locks, mut tables, mut held, mut positions) = (locks.into_iter(), Vec::new(), Vec::new(), Vec::new());
         for (table, lock) in std::mem::take(&mut plan.tables).into_iter().zip(&mut locks) {
             let admitted = match &input {

@@ -88,6 +88,11 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
+    /// A job is about to read it, though it may have no table yet. Only from now on may it write its notes.
+    fn begin(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// `None` starts at the source's beginning.
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>>;
 
