@@ -8,9 +8,10 @@ use arrow::datatypes::DataType;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
 
+use super::encoding::Encoding;
 use super::number::{self, Reason};
 use super::types::{Columns, Type};
-use super::{Conventions, excerpt, temporal};
+use super::{Conventions, Specials, excerpt, temporal};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -22,20 +23,11 @@ pub enum Scalar<'a> {
     Boolean(bool),
 }
 
-/// What a message's own schema says about how a column's values are written.
-#[derive(Clone, Copy, Default)]
-pub enum Encoding {
-    #[default]
-    Plain,
-    /// The unscaled number in big-endian bytes, as base64.
-    Decimal { scale: i32 },
-    /// A count of this many nanoseconds.
-    Ticks(i128),
-}
-
 pub struct Column {
     pub ty: Type,
     pub encoding: Encoding,
+    /// With the column's full name. Set where a database wrote the values.
+    pub specials: Option<Arc<(String, Specials)>>,
     pub values: Values,
     valid: Vec<bool>,
 }
@@ -60,12 +52,14 @@ pub struct Record {
     pub columns: Vec<Column>,
     /// Which column each spelling of a name was found to mean.
     pub spellings: hashbrown::HashMap<Vec<u8>, Option<usize>>,
+    /// Whether a name that is spelled a little differently is another column.
+    pub is_exact: bool,
 }
 
 impl Record {
     pub fn new(columns: &Columns, rows: usize) -> Self {
         let (names, columns) = columns.iter().map(|(name, ty)| (name.clone(), Column::new(ty, rows))).unzip();
-        Self { names, columns, spellings: Default::default() }
+        Self { names, columns, spellings: Default::default(), is_exact: false }
     }
 
     pub fn truncate(&mut self, rows: usize) {
@@ -101,7 +95,7 @@ impl Column {
             Type::Map(value) => Values::Map(offsets(), [Self::new(&Type::String, rows), Self::new(value, rows)].into()),
             Type::Struct(fields) => Values::Struct(Record::new(fields, rows)),
         };
-        Self { ty: ty.clone(), encoding: Encoding::Plain, values, valid: Vec::with_capacity(rows) }
+        Self { ty: ty.clone(), encoding: Encoding::Plain, specials: None, values, valid: Vec::with_capacity(rows) }
     }
 
     pub fn len(&self) -> usize {
@@ -159,23 +153,14 @@ impl Column {
         let text = if is_number { text } else { text.trim() };
         let plain = |is_whole| if is_number { Ok(text.into()) } else { number::plain(text, conventions, is_whole) };
         let is_count = || is_number || text.strip_prefix('-').unwrap_or(text).bytes().all(|byte| byte.is_ascii_digit());
-        let encoding = self.encoding;
-        let counted_nanos = |digits| {
-            let tick = if let Encoding::Ticks(tick) = encoding { tick } else { temporal::tick_nanos(digits) };
-            number::scaled(text, tick.ilog10() as u8)
-        };
+        let counted_nanos = |digits| number::scaled(text, temporal::tick_nanos(digits).ilog10() as u8);
         match (&self.ty, &mut self.values) {
             (Type::Int, Values::Int(values)) => values.push(number::integer(&plain(true)?)?),
             (Type::Bigint, Values::Long(values)) => values.push(number::integer(&plain(true)?)?),
             (_, Values::Float(values)) => values.push(number::float(&plain(false)?)?),
             (_, Values::Double(values)) => values.push(number::float(&plain(false)?)?),
             (Type::Decimal { precision, scale }, Values::Decimal(values)) => {
-                let value = match encoding {
-                    Encoding::Decimal { scale: written } if !is_number => {
-                        number::scaled(&packed_decimal(text, written)?, *scale)?
-                    }
-                    _ => number::scaled(&plain(*scale == 0)?, *scale)?,
-                };
+                let value = number::scaled(&plain(*scale == 0)?, *scale)?;
                 if value.unsigned_abs() >= 10u128.pow((*precision).into()) {
                     return Err("is too large".into());
                 }
@@ -278,15 +263,4 @@ fn binary(text: &str) -> Option<Vec<u8>> {
         Some(hex) => (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok()).collect(),
         None => BASE64.decode(text).ok(),
     }
-}
-
-fn packed_decimal(text: &str, scale: i32) -> Result<String, Reason> {
-    let bytes =
-        BASE64.decode(text).ok().filter(|bytes| (1..=16).contains(&bytes.len())).ok_or("is no decimal in base64")?;
-    let sign = if bytes[0] >= 0x80 { -1 } else { 0 };
-    Ok(format!(
-        "{}e{}",
-        bytes.iter().fold(sign, |number: i128, byte| number << 8 | i128::from(*byte)),
-        -i64::from(scale)
-    ))
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 
 use super::column::{Column, Record, Scalar, Values};
+use super::encoding::{Encoding, variable_decimal};
 use super::types::Type;
 use super::{Conventions, NOT_UTF8, excerpt, find_name};
 
@@ -68,6 +69,38 @@ pub fn skip(jiter: &mut Jiter) -> Result<Range<usize>, JiterError> {
     Ok(start..jiter.current_index())
 }
 
+/// The name, still escaped, and the value of a member of an object.
+pub type Member<'a> = (&'a [u8], &'a [u8]);
+
+pub fn members(object: &[u8]) -> Result<Vec<Member<'_>>, JsonError> {
+    let (mut jiter, mut members) = (parser(object), Vec::with_capacity(16));
+    let mut key = jiter.next_object_bytes()?;
+    while let Some(name) = key {
+        // The same bytes, but borrowed from the text rather than from the parser.
+        let name = &object[name.as_ptr().addr() - object.as_ptr().addr()..][..name.len()];
+        members.push((name, &object[skip(&mut jiter)?]));
+        key = jiter.next_key_bytes()?;
+    }
+    jiter.finish()?;
+    Ok(members)
+}
+
+pub fn items(array: &[u8]) -> Result<Vec<&[u8]>, JsonError> {
+    let (mut jiter, mut items) = (parser(array), Vec::new());
+    let mut next = jiter.next_array()?;
+    while next.is_some() {
+        items.push(&array[skip(&mut jiter)?]);
+        next = jiter.array_step()?;
+    }
+    Ok(items)
+}
+
+/// The text of a string, given with or without its quotes.
+pub fn unescaped(string: &[u8]) -> String {
+    let quoted = if string.starts_with(b"\"") { string.to_vec() } else { [b"\"", string, b"\""].concat() };
+    Jiter::new(&quoted).next_str().map_or_else(|_| String::from_utf8_lossy(string).into_owned(), str::to_owned)
+}
+
 impl Record {
     /// The column that a key means. Keys mostly come in the order of the schema, so `likely` is tried first.
     #[inline]
@@ -75,11 +108,18 @@ impl Record {
         if self.names.get(likely).is_some_and(|name| name.as_bytes() == key) {
             return Some(likely);
         }
-        let names = &self.names;
-        *self.spellings.entry_ref(key).or_insert_with(|| {
-            let quoted = [b"\"", key, b"\""].concat();
-            find_name(names.iter().map(String::as_str), Jiter::new(&quoted).next_str().ok()?)
-        })
+        match self.spellings.get(key) {
+            Some(column) => *column,
+            None => {
+                let column = self.column_named(&unescaped(key));
+                self.spellings.insert(key.to_vec(), column);
+                column
+            }
+        }
+    }
+
+    pub fn column_named(&self, name: &str) -> Option<usize> {
+        find_name(self.names.iter().map(String::as_str), name).filter(|at| !self.is_exact || self.names[*at] == name)
     }
 
     /// Calls `each` at the value of every key that means a column, until it returns `false`.
@@ -108,42 +148,11 @@ impl Record {
         }
         Ok(found)
     }
-
-    /// Reads an object as row `row`. `wanted` picks the columns to fill, and `seen` hears where their values were.
-    pub fn push_object(
-        &mut self,
-        jiter: &mut Jiter,
-        row: usize,
-        conventions: &Conventions,
-        wanted: impl Fn(usize) -> bool,
-        mut seen: impl FnMut(usize, Range<usize>),
-    ) -> Result<(), JsonError> {
-        let found = self.each_field(jiter, |jiter, index, column| {
-            if !wanted(index) {
-                jiter.next_skip()?;
-                return Ok(true);
-            }
-            let peek = jiter.peek()?;
-            let start = jiter.current_index();
-            column.push_field(jiter, peek, row, conventions)?;
-            seen(index, start..jiter.current_index());
-            Ok(true)
-        })?;
-        if found == 0 {
-            return Err(format!(
-                "the record has none of the columns ({}); check `schema` and `format`",
-                self.names.join(", ")
-            )
-            .into());
-        }
-        self.end_row(row);
-        Ok(())
-    }
 }
 
 impl Column {
     #[inline]
-    fn push_field(
+    pub fn push_field(
         &mut self,
         jiter: &mut Jiter,
         peek: Peek,
@@ -156,7 +165,40 @@ impl Column {
         self.push_json(jiter, peek, conventions)
     }
 
+    #[inline]
     pub fn push_json(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
+        let start = jiter.current_index();
+        let pushed = match self.encoding {
+            Encoding::Plain | Encoding::Debezium => self.push_plain(jiter, peek, conventions),
+            _ => self.push_encoded(jiter, peek, conventions),
+        };
+        pushed.or_else(|error| self.push_special(jiter.slice_to_current(start), error))
+    }
+
+    /// Gives a value that was refused with `error` its second chance.
+    #[cold]
+    fn push_special(&mut self, json: &[u8], error: JsonError) -> Result<(), JsonError> {
+        let text = String::from_utf8_lossy(json);
+        let value = text.trim_matches('"');
+        match (&self.specials, error) {
+            (Some(specials), JsonError::Value(_)) if self.is_special(value) => {
+                specials.1.allow_null(&specials.0, value)?;
+                self.push_null();
+                Ok(())
+            }
+            (_, JsonError::Value(reason))
+                if self.encoding == Encoding::Debezium
+                    && matches!(self.ty, Type::Decimal { .. })
+                    && value.len().is_multiple_of(4)
+                    && value.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c)) =>
+            {
+                Err(format!("{reason}; if it is base64 in that scale, set `decimals: base64` in the source").into())
+            }
+            (_, error) => Err(error),
+        }
+    }
+
+    pub fn push_plain(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
         match peek {
             Peek::Null => {
                 jiter.known_null()?;
@@ -212,7 +254,9 @@ impl Column {
             _ => {
                 let start = skip(jiter)?.start;
                 let text = std::str::from_utf8(jiter.slice_to_current(start)).or(Err(NOT_UTF8.to_owned()))?;
+                let digits = (self.encoding == Encoding::Debezium).then(|| variable_decimal(text)).flatten();
                 return match self.ty {
+                    _ if let Some(digits) = digits => Ok(self.push(Scalar::Number(&digits), conventions)?),
                     Type::String => Ok(self.push(Scalar::Text(text), conventions)?),
                     _ => Err(self.refusal(text, "does not fit").into()),
                 };

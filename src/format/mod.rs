@@ -3,16 +3,25 @@
 //! Invariant: a value is stored exactly or its record is rejected with the reason. Where text can be
 //! read in two ways, nothing is guessed.
 
+pub mod avro;
 mod builder;
 mod column;
 pub mod csv;
-mod debezium;
+mod decoder;
+mod encoding;
+mod event;
+mod found;
 pub mod framing;
 mod from_arrow;
 mod json;
+mod message;
 mod number;
 pub mod postgres;
+mod pass;
 pub mod render;
+mod rows;
+mod shape;
+mod slot;
 mod special;
 mod temporal;
 mod text;
@@ -26,9 +35,13 @@ use bytes::Bytes;
 use serde::Deserialize;
 
 pub use self::builder::ChangeBuilder;
+pub use self::decoder::{Decoder, Reading, Routing, Target};
+pub use self::event::debezium::continues_key_change;
+pub use self::found::FoundTable;
 pub use self::from_arrow::ArrowDecoder;
+pub use self::message::{Batch, Body, Format, Message};
 pub use self::special::{SpecialValues, Specials, Tally};
-pub use self::text::{Syntax, TextDecoder};
+pub use self::text::Syntax;
 use crate::change::ChangeBatch;
 use crate::error::Result;
 
@@ -141,7 +154,7 @@ impl Origins {
 }
 
 /// Bytes that are not UTF-8 stay recoverable, as `\xNN`.
-fn escaped(bytes: &[u8]) -> String {
+pub fn escaped(bytes: &[u8]) -> String {
     bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 

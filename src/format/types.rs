@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
 use crate::hudi::schema::{UTC, list_of, map_of, map_value, type_name};
 
-const MAX_DEPTH: usize = 16;
+pub const MAX_DEPTH: usize = 16;
 const KNOWN: &str = "boolean, int, bigint, float, double, decimal(p,s), string, binary, date, time, timestamp(p), \
                      timestamptz(p), array<T>, map<string,T> and struct<a T, …>";
 

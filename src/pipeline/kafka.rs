@@ -2,11 +2,133 @@
 
 use std::sync::Arc;
 
-use super::sources::Site;
+use serde::Deserialize;
+
+use super::decode::Ordered;
+use super::document::{Node, Value};
+use super::messages::{MessageKeys, message_source};
+use super::sources::{Site, check_interval};
+use super::units::Span;
 use crate::error::Result;
-use crate::source::Source;
+use crate::format::csv::{CsvLayout, CsvOptions};
+use crate::format::{Format, Routing};
+use crate::hudi::time::PointInTime;
+use crate::source::kafka::{Cluster, Kafka, KafkaOptions, Metadata, Registry, Start, Topics};
+use crate::source::{Messages, Source};
+
+message_source!(KafkaSource {
+    brokers: Vec<String>,
+    topic: serde::de::IgnoredAny,
+    start: Option<String>,
+    schema_registry: Option<serde::de::IgnoredAny>,
+    #[serde(default)]
+    properties: Ordered<String>,
+    #[serde(default)]
+    metadata: Ordered<Metadata>,
+    tombstones: Option<Tombstones>,
+    on_gap: Option<OnGap>,
+    check_interval: Option<Span>,
+});
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Tombstones {
+    Delete,
+    Ignore,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum OnGap {
+    Fail,
+    Skip,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RegistryKeys {
+    url: String,
+    user: Option<String>,
+    password: Option<String>,
+    ca: Option<String>,
+}
 
 /// `None` if its tables cannot be known without connecting, and the site does not connect.
 pub fn plan(site: &Site) -> Result<Option<Arc<dyn Source>>> {
-    Err(site.node.at(&["type"]).mistake("this version has no kafka source"))
+    let Site { name, node, environment, .. } = *site;
+    let (kafka, keys): (KafkaSource, MessageKeys) = (node.parse()?, node.parse()?);
+    let mistake = |key: &str, what: &str| node.at(&[key]).mistake(what);
+    match (keys.format, kafka.schema_registry.is_some()) {
+        (Format::Parquet, _) => return Err(mistake("format", "Parquet is a format of files, not of messages")),
+        (format, false) if format.is_avro() => return Err(mistake("format", "Avro needs a `schema_registry`")),
+        (format, true) if !format.is_avro() => {
+            return Err(mistake("schema_registry", "`schema_registry` needs `format: avro` or `debezium-avro`"));
+        }
+        _ => {}
+    }
+    let declared = keys.declared(site, true)?;
+    let is_taken = |name: &String| declared.schema.iter().flatten().any(|(column, _)| column == name);
+    if let Some((name, _)) = kafka.metadata.0.iter().find(|(name, _)| is_taken(name)) {
+        return Err(node.at(&["metadata", name]).mistake(format!("`schema` has a column `{name}` too")));
+    }
+    if node.get("csv").and_then(|csv| csv.get("header")).is_some() {
+        return Err(node.at(&["csv", "header"]).mistake("a message is one record, in the order of `schema`"));
+    }
+    let csv = declared.schema.as_ref().filter(|_| keys.format == Format::Csv).map(|columns| {
+        let options = CsvOptions { header: false, ..keys.csv.clone().unwrap_or_default() };
+        CsvLayout::find(&[], true, &options, columns).map_err(|why| mistake("csv", &why))
+    });
+    let start = match kafka.start.as_deref().unwrap_or("earliest") {
+        "earliest" => Start::Earliest,
+        "latest" => Start::Latest,
+        time if let Ok(PointInTime::Clock(time)) = time.parse() => Start::Time(time.timestamp_millis().max(0)),
+        _ => return Err(mistake("start", "`start` is `earliest`, `latest` or a time such as 2026-01-31T12:00:00Z")),
+    };
+    let options = KafkaOptions {
+        cluster: cluster(site, &kafka)?,
+        registry: kafka.schema_registry.map(|_| registry(site, node.at(&["schema_registry"]))).transpose()?,
+        csv: csv.transpose()?.flatten(),
+        metadata: kafka.metadata.0,
+        applies_tombstones: kafka.tombstones != Some(Tombstones::Ignore),
+        skips_gaps: kafka.on_gap == Some(OnGap::Skip),
+        check_interval: check_interval(kafka.check_interval, 2000),
+        tally: environment.tally.clone(),
+        start,
+    };
+    if !environment.connects && !matches!(declared.reading.routing, Routing::Fixed(_)) {
+        return Ok(None);
+    }
+    let source = Kafka::new(options, site.notes.clone()).and_then(|kafka| Messages::plan(kafka, declared, &site.notes));
+    Ok(Some(Arc::new(source.map_err(|error| error.in_source(name))?)))
+}
+
+fn cluster(site: &Site, kafka: &KafkaSource) -> Result<Cluster> {
+    let (node, topic) = (site.node, site.node.at(&["topic"]));
+    if kafka.brokers.is_empty() || kafka.brokers.iter().any(|broker| broker.is_empty() || broker.contains(['@', '\0']))
+    {
+        return Err(node.at(&["brokers"]).mistake("`brokers` lists addresses such as localhost:9092"));
+    }
+    // A regular expression may hold commas.
+    let written: Vec<String> = if topic.text().starts_with('^') { vec![topic.text().into()] } else { topic.parse()? };
+    let topics = Topics::new(&written).map_err(|why| topic.mistake(why))?;
+    let group = format!("lakerace.{}.{}", site.pipeline, site.name);
+    let mut cluster = Cluster::new(&kafka.brokers.join(","), &group, topics, site.environment.stop.clone());
+    for (key, value) in &kafka.properties.0 {
+        let is_file = key.starts_with("ssl.") && key.ends_with(".location") && value != "probe";
+        let value = if is_file { site.base.join(value).display().to_string() } else { value.clone() };
+        cluster.set(key, &value).map_err(|why| node.at(&["properties", key]).mistake(why))?;
+    }
+    Ok(cluster)
+}
+
+fn registry(site: &Site, node: &Node) -> Result<Registry> {
+    let keys = match node.value {
+        Value::Map(_) => node.parse()?,
+        _ => RegistryKeys { url: node.parse()?, ..RegistryKeys::default() },
+    };
+    if keys.user.is_some() != keys.password.is_some() {
+        return Err(node.mistake("`user` and `password` go together"));
+    }
+    let ca = keys.ca.map(|ca| site.base.join(ca));
+    Registry::new(&keys.url, keys.user.zip(keys.password), ca.as_deref()).map_err(|why| node.mistake(why))
 }

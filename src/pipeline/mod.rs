@@ -7,6 +7,7 @@ mod document;
 mod file;
 mod files;
 mod kafka;
+mod messages;
 mod sources;
 mod tables;
 mod units;

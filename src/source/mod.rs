@@ -1,10 +1,13 @@
 //! Sources: each gives chunks in source order, and a position from which it can give the rest again.
 
+mod catalog;
 mod cursors;
 pub mod database;
 mod datagen;
 pub mod files;
 mod hudi;
+pub mod kafka;
+mod messages;
 mod network;
 mod notes;
 mod operator;
@@ -20,6 +23,7 @@ use serde::de::DeserializeOwned;
 pub use self::cursors::Cursors;
 pub use self::datagen::Datagen;
 pub use self::hudi::HudiSource;
+pub use self::messages::{Declared, Messages};
 pub use self::network::Network;
 pub use self::notes::Notes;
 pub use self::operator::{SourceChunk, source};

@@ -3,6 +3,7 @@
 //! The position has, for each file, how much was read and a checksum of that. A file whose size or time
 //! differs from when it was last read to its end is checked against that checksum before reading goes on.
 
+mod avro;
 mod listing;
 mod parquet;
 mod text;
@@ -14,29 +15,20 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::avro::AvroFile;
 use self::listing::{Found, Location, Stamp};
 use self::parquet::ParquetRows;
 use self::text::{Bookmark, TextFile};
-use super::{Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
+use super::messages::{Carrier, Intake};
+use super::{Chunk, Demand, Limit, Next, Reader, parse_position, to_position};
 use crate::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
-use crate::format::{ArrowDecoder, Conventions, TextDecoder};
+use crate::format::{ArrowDecoder, Format, Reading};
 use crate::hudi::progress::Position;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum FileFormat {
-    Json,
-    DebeziumJson,
-    Csv,
-    Parquet,
-}
-
 pub struct FileOptions {
-    pub format: FileFormat,
     pub csv: CsvOptions,
-    pub conventions: Conventions,
     /// UTF-8 if not given, unless a byte-order mark says otherwise.
     pub encoding: Option<&'static encoding_rs::Encoding>,
     pub max_record_bytes: usize,
@@ -46,27 +38,20 @@ pub struct FileOptions {
 pub struct Files {
     location: Arc<Location>,
     options: Arc<FileOptions>,
-    tables: [SourceTable; 1],
 }
 
 impl Files {
-    /// `path` is a file, a folder or a glob. Only Parquet files can do without `columns`.
-    pub fn new(name: &str, base: &Path, path: &str, options: FileOptions, columns: Option<Columns>) -> Result<Self> {
-        let location = Location::new(base, path)?;
-        let columns = match (columns, options.format) {
-            (Some(columns), _) => columns,
-            (None, FileFormat::Parquet) if let Some(first) = location.list()?.first() => {
-                parquet::columns_in(&first.path)?
-            }
-            (None, FileFormat::Parquet) => {
-                return Err(Error::Usage("it has no file yet to take the columns from; give it a `schema`".into()));
-            }
-            (None, _) => {
-                return Err(Error::Usage("it needs a `schema`, such as `schema: {id: bigint, name: string}`".into()));
-            }
-        };
-        let tables = [SourceTable { schema: None, name: name.to_owned(), columns, key: Vec::new() }];
-        Ok(Self { location: Arc::new(location), options: Arc::new(options), tables })
+    /// `path` is a file, a folder or a glob.
+    pub fn new(base: &Path, path: &str, options: FileOptions) -> Result<Self> {
+        Ok(Self { location: Arc::new(Location::new(base, path)?), options: Arc::new(options) })
+    }
+
+    /// Those of the first file.
+    pub fn parquet_columns(&self) -> Result<Columns> {
+        match self.location.list()?.first() {
+            Some(first) => parquet::columns_in(&first.path),
+            None => Err(Error::Usage("it has no file yet to take the columns from; give it a `schema`".into())),
+        }
     }
 }
 
@@ -77,10 +62,11 @@ struct Offsets {
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 struct Offset {
-    /// Bytes of text after decompression, or rows of Parquet.
+    /// Bytes of text after decompression, bytes of Avro, or rows of Parquet.
     read: u64,
+    /// Or rows of Avro.
     lines: u64,
-    /// Of the text that was read, or of the end of a Parquet file.
+    /// Of the text that was read, of an Avro header, or of the end of a Parquet file.
     crc32: u32,
     /// The last record was taken without its line end, so only a line end may follow.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -89,28 +75,26 @@ struct Offset {
     finished: Option<Stamp>,
 }
 
-impl Source for Files {
-    fn tables(&self) -> &[SourceTable] {
-        &self.tables
-    }
-
-    fn check(&self, _once: bool) -> Result<()> {
+impl Carrier for Files {
+    fn check(&self) -> Result<()> {
         if self.location.list()?.is_empty() {
             log::warn!("{} has no files", self.location);
         }
         Ok(())
     }
 
-    fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
-        let (columns, conventions) = (&self.tables[0].columns, self.options.conventions);
+    fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>> {
+        let columns = intake.decoder.targets.first().map(|target| target.columns.clone()).unwrap_or_default();
+        let Reading { format, conventions, .. } = intake.decoder.reading;
         Ok(Box::new(FileReader {
             location: self.location.clone(),
             shared: Arc::new(Shared {
                 options: self.options.clone(),
-                columns: columns.clone(),
-                text: TextDecoder::new(columns.clone(), conventions, &demand.in_deletes, &demand.identifying),
                 typed: ArrowDecoder::new(columns.clone(), conventions),
                 once: demand.once,
+                format,
+                columns,
+                intake,
             }),
             offsets: parse_position(position, "files")?.unwrap_or_default(),
             visited: HashMap::new(),
@@ -123,8 +107,10 @@ impl Source for Files {
 /// What is the same for every file of a job.
 struct Shared {
     options: Arc<FileOptions>,
+    format: Format,
+    /// Those of the one table that CSV and Parquet make.
     columns: Columns,
-    text: TextDecoder,
+    intake: Arc<Intake>,
     typed: ArrowDecoder,
     /// Files are taken to be finished.
     once: bool,
@@ -133,6 +119,7 @@ struct Shared {
 enum OpenFile {
     Text(TextFile),
     Parquet(ParquetRows),
+    Avro(AvroFile),
 }
 
 struct FileReader {
@@ -158,7 +145,8 @@ impl Reader for FileReader {
             };
             let Some(found) = queue.pop_front() else {
                 self.queue = None;
-                return Ok(if self.shared.once { Next::End } else { Next::Idle(self.shared.options.check_interval) });
+                let ends = self.shared.once || self.shared.intake.survey.is_some();
+                return Ok(if ends { Next::End } else { Next::Idle(self.shared.options.check_interval) });
             };
             self.open(found)?;
         }
@@ -179,10 +167,11 @@ impl FileReader {
         }
         let bookmark =
             visit.filter(|(stamp, _)| stamp.size < found.stamp.size).and_then(|(_, bookmark)| bookmark.as_ref());
-        let opened = match self.shared.options.format {
-            FileFormat::Parquet => {
-                ParquetRows::open(&self.shared, &found, offset).map(|rows| rows.map(OpenFile::Parquet))
+        let opened = match self.shared.format {
+            Format::Avro | Format::DebeziumAvro => {
+                AvroFile::open(&self.shared, &found, offset).map(|file| file.map(OpenFile::Avro))
             }
+            Format::Parquet => ParquetRows::open(&self.shared, &found, offset).map(|rows| rows.map(OpenFile::Parquet)),
             _ => TextFile::open(&self.shared, &found, offset, bookmark).map(|text| text.map(OpenFile::Text)),
         };
         match opened {
@@ -200,12 +189,16 @@ impl FileReader {
         let (chunk, mut offset): (Option<Chunk>, _) = match file {
             OpenFile::Text(text) => (text.next(limit)?, text.offset),
             OpenFile::Parquet(rows) => (rows.next(limit)?, rows.offset),
+            OpenFile::Avro(avro) => (avro.next(limit)?, avro.offset),
         };
         let name = found.name.clone();
         offset.finished = None;
         if chunk.is_none() {
-            let (is_finished, bookmark) =
-                if let OpenFile::Text(text) = file { (text.is_used_up(), text.bookmark()) } else { (true, None) };
+            let (is_finished, bookmark) = match file {
+                OpenFile::Text(text) => (text.is_used_up(), text.bookmark()),
+                OpenFile::Parquet(_) => (true, None),
+                OpenFile::Avro(avro) => (avro.is_used_up(), None),
+            };
             offset.finished = is_finished.then_some(found.stamp);
             self.visited.insert(name.clone(), (found.stamp, bookmark));
             self.current = None;

@@ -8,11 +8,11 @@ use bytes::{Buf, Bytes};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::listing::Found;
-use super::{FileFormat, Offset, Shared, changed_after_reading};
+use super::{Offset, Shared, changed_after_reading};
 use crate::error::{Error, Result};
-use crate::format::Syntax;
 use crate::format::csv::CsvLayout;
 use crate::format::framing::Framing;
+use crate::format::{Batch, Format, Origins, Syntax, continues_key_change};
 use crate::source::{Chunk, Limit};
 
 /// Enough to hold a title and a header.
@@ -92,20 +92,19 @@ impl TextFile {
     fn read_head(&mut self) -> Result<bool> {
         self.take(if self.buffer.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 });
         let (options, head) = (&self.shared.options, &self.buffer);
-        if [&b"PAR1"[..], b"PK\x03\x04"].iter().any(|magic| head.starts_with(magic)) {
+        if [&b"PAR1"[..], b"Obj\x01", b"PK\x03\x04"].iter().any(|magic| head.starts_with(magic)) {
             return Err(Error::Input(format!(
-                "{}: it is a Parquet, zip or Excel file, not text; check `format` and `path`",
+                "{}: it is a Parquet, Avro, zip or Excel file, not text; check `format` and `path`",
                 self.label
             )));
         }
         let json = || Framing::of_json(head).or((!self.at_end).then_some(Framing::Lines));
-        let syntax = match options.format {
-            FileFormat::Csv => {
+        let syntax = match self.shared.format {
+            Format::Csv => {
                 let layout = CsvLayout::find(head, self.at_end && self.shared.once, &options.csv, &self.shared.columns);
                 layout.map_err(|why| Error::Input(format!("{}:{why}", self.label)))?.map(Syntax::Csv)
             }
-            FileFormat::DebeziumJson => json().map(Syntax::Debezium),
-            FileFormat::Json | FileFormat::Parquet => json().map(Syntax::Json),
+            _ => json().map(Syntax::Json),
         };
         let Some(syntax) = syntax else {
             if !head.trim_ascii().is_empty() {
@@ -162,11 +161,16 @@ impl TextFile {
     pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let (framing, max_record) = (self.syntax.framing(), self.shared.options.max_record_bytes);
         let (mut length, mut records, mut is_unterminated) = (0, 0, false);
+        // Where the last record that is no tombstone starts.
+        let mut last = 0;
         while records < limit.records && length < limit.bytes {
             let rest = &self.buffer[length..];
             let end = framing.record_end(rest);
             match end {
-                Some(end) if end <= max_record => (length, records) = (length + end, records + 1),
+                Some(end) if end <= max_record => {
+                    last = if rest.starts_with(b"null") { last } else { length };
+                    (length, records) = (length + end, records + 1)
+                }
                 _ if records > 0 => break,
                 _ if end.unwrap_or(rest.len()) > max_record => return Err(self.too_long(max_record)),
                 _ if !self.at_end => self.fill(limit.bytes.max(rest.len()))?,
@@ -190,6 +194,9 @@ impl TextFile {
                 }
             }
         }
+        if self.shared.format == Format::DebeziumJson && !is_unterminated {
+            (length, records) = self.with_key_change(last, length).map(|(end, more)| (end, records + more))?;
+        }
         let Offset { read, lines, .. } = self.offset;
         let text = self.take(length);
         self.offset.lines += if framing == Framing::Lines {
@@ -199,8 +206,37 @@ impl TextFile {
         };
         self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
         let (shared, label, syntax) = (self.shared.clone(), self.label.clone(), self.syntax.clone());
-        let decode = move || Ok(vec![(0, shared.text.decode(label, &syntax, text, lines, read, records)?)]);
+        let decode = move || {
+            let batch =
+                Batch { name: label, wording: Origins::LINE, text, csv: syntax.csv(), records, is_partitioned: false };
+            shared.intake.decode(&batch, syntax.split(&batch.text, lines, read))
+        };
         Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode) }))
+    }
+
+    /// A chunk does not end between the delete and the insert of a changed key, if the insert lacks values.
+    /// Says where it ends, and how many records that adds.
+    fn with_key_change(&mut self, last: usize, length: usize) -> Result<(usize, usize)> {
+        let (framing, max_record) = (self.syntax.framing(), self.shared.options.max_record_bytes);
+        let content = |text: &Bytes, start: usize| {
+            let record = text.slice(start..start + framing.record_end(&text[start..])?);
+            Some((record.slice(framing.content(&record)), start + record.len()))
+        };
+        let Some((first, _)) = content(&self.buffer, last).filter(|(first, _)| continues_key_change(first, None))
+        else {
+            return Ok((length, 0));
+        };
+        let (mut end, mut more) = (length, 0);
+        loop {
+            match content(&self.buffer, end) {
+                Some((next, after)) if next == b"null"[..] && more == 0 => (end, more) = (after, 1),
+                Some((next, after)) if continues_key_change(&first, Some(&next)) => return Ok((after, more + 1)),
+                None if !self.at_end && self.buffer.len() - end <= max_record => {
+                    self.fill((self.buffer.len() - end).max(4096))?
+                }
+                _ => return Ok((length, 0)),
+            }
+        }
     }
 
     fn too_long(&self, max_record: usize) -> Error {

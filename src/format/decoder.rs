@@ -1,0 +1,149 @@
+//! Decodes messages for the tables that were planned, and reports what they show beyond that plan.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::event::{Types, canal, connect};
+use super::found::FoundTable;
+use super::pass::Pass;
+use super::shape::{Fields, lake_columns};
+use super::types::Columns;
+use super::{Batch, Conventions, Decoded, Format, Message, Reject, Specials, excerpt, find_name};
+use crate::error::Result;
+
+const MAX_WARNINGS: usize = 20;
+const MAX_CACHED_SCHEMAS: usize = 2000;
+
+/// How a source's messages are to be read.
+#[derive(Clone)]
+pub struct Reading {
+    pub format: Format,
+    pub conventions: Conventions,
+    pub specials: Specials,
+    /// `None` applies them where their place among the other changes is known.
+    pub applies_truncates: Option<bool>,
+    /// Decimals without a schema are base64, in the scale of their column.
+    pub has_packed_decimals: bool,
+    pub routing: Routing,
+    /// Whether tables take their columns from messages.
+    pub finds_columns: bool,
+}
+
+/// Whether a table with this schema and name is wanted.
+pub type Selects = Arc<dyn Fn(&str, &str) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+pub enum Routing {
+    /// Every message is for one table, of which all is known.
+    Fixed(String),
+    /// The same, but the table waits for the first message.
+    One(String),
+    /// By the table that a change names, or else by topic.
+    Many(Selects),
+}
+
+/// A table as it was planned.
+#[derive(Clone)]
+pub struct Target {
+    pub found: FoundTable,
+    pub columns: Columns,
+    pub key: Vec<String>,
+    pub(super) grows: bool,
+    /// For each column: its name in messages, whether the user gave its type, whether a delete needs it, and
+    /// whether a change of it means that another row goes away.
+    pub(super) written: Vec<String>,
+    pub(super) is_declared: Vec<bool>,
+    pub(super) in_deletes: Vec<bool>,
+    pub(super) identifying: Vec<bool>,
+}
+
+impl Target {
+    /// Unless the table `grows`, it has only the `declared` columns.
+    pub fn new(found: FoundTable, declared: &Columns, grows: bool) -> Self {
+        let mut all = if grows { found.columns.clone() } else { Columns::new() };
+        for (name, ty) in declared {
+            match all.iter_mut().find(|(known, _)| known == name) {
+                Some((_, known)) => *known = ty.clone(),
+                None => all.push((name.clone(), ty.clone())),
+            }
+        }
+        let written: Vec<_> = all.iter().map(|(name, _)| name.clone()).collect();
+        let columns = if grows { lake_columns(all.iter().map(|(name, ty)| (name, ty))) } else { all };
+        let in_lake = |name: &String| Some(columns[find_name(written.iter().map(String::as_str), name)?].0.clone());
+        Self {
+            key: found.key.iter().map(in_lake).collect::<Option<_>>().unwrap_or_default(),
+            is_declared: written.iter().map(|name| declared.iter().any(|(other, _)| other == name)).collect(),
+            in_deletes: vec![false; columns.len()],
+            identifying: vec![false; columns.len()],
+            found,
+            columns,
+            grows,
+            written,
+        }
+    }
+
+    /// Deletes get the columns named in `in_deletes`. An update of one in `identifying` also gives its old image.
+    pub fn needing(&self, in_deletes: &[String], identifying: &[String]) -> Self {
+        let mask = |names: &[String]| self.columns.iter().map(|(name, _)| names.contains(name)).collect();
+        Self { in_deletes: mask(in_deletes), identifying: mask(identifying), ..self.clone() }
+    }
+}
+
+pub struct Outcome {
+    pub parts: Vec<(usize, Decoded)>,
+    /// Tables that were not planned, or that have more than was.
+    pub found: Vec<FoundTable>,
+    /// Bad messages whose table is unknown. Every part has them too.
+    pub strays: Vec<Reject>,
+}
+
+pub struct Decoder {
+    pub reading: Reading,
+    pub targets: Vec<Target>,
+    schemas: Mutex<HashMap<(Vec<u8>, bool), Arc<Fields>>>,
+    reported: Mutex<BTreeSet<String>>,
+}
+
+impl Decoder {
+    pub fn new(reading: Reading, targets: Vec<Target>) -> Self {
+        Self { reading, targets, schemas: Mutex::default(), reported: Mutex::default() }
+    }
+
+    pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Outcome> {
+        let mut pass = Pass::new(self, batch);
+        messages.for_each(|message| pass.take(&message));
+        pass.finish()
+    }
+
+    pub(super) fn fields(&self, types: Types) -> Result<Arc<Fields>, String> {
+        let (text, is_mysql) = match types {
+            Types::Unknown => return Ok(Arc::default()),
+            Types::Avro(schema) => return Ok(schema.row_fields(self.reading.format.is_debezium())),
+            Types::Connect { schema, is_mysql } => (schema, is_mysql),
+            Types::Canal(types) => (types, true),
+        };
+        let key = (text.to_vec(), is_mysql);
+        if let Some(known) = self.schemas.lock().get(&key) {
+            return Ok(known.clone());
+        }
+        let is_canal = matches!(types, Types::Canal(_));
+        let fields = Arc::new(if is_canal { canal::fields(text) } else { connect::fields(text, is_mysql) }?);
+        let mut schemas = self.schemas.lock();
+        if schemas.len() >= MAX_CACHED_SCHEMAS {
+            schemas.clear();
+        }
+        schemas.insert(key, fields.clone());
+        Ok(fields)
+    }
+
+    pub(super) fn report_ignored(&self, place: &str, fields: impl Iterator<Item = String>) {
+        for field in fields {
+            let mut reported = self.reported.lock();
+            if reported.len() < MAX_WARNINGS && reported.insert(field.clone()) {
+                log::warn!("{place}: the field {} is not in the source's `schema`, so it is left out", excerpt(&field));
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Kafka Connect's schemas, in which Debezium describes its rows. They give the types of our database sources.
+
+use serde_json::Value;
+
+use crate::format::encoding::Encoding;
+use crate::format::shape::{Fields, Shape};
+use crate::format::types::Type;
+
+/// The longest BIT(n) of Postgres. Debezium gives a varying one the greatest integer for a length.
+const MAX_BITS: i32 = 83_886_080;
+
+/// The fields of an envelope's rows, or of a key.
+pub fn fields(schema: &[u8], is_mysql: bool) -> Result<Fields, String> {
+    let schema: Value = serde_json::from_slice(schema).map_err(|error| format!("its `schema` is bad: {error}"))?;
+    let is_image = |field: &&Value| field["field"] == "after" && field["fields"].is_array();
+    Ok(fields_of(list(&schema["fields"]).iter().find(is_image).unwrap_or(&schema), is_mysql))
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn fields_of(schema: &Value, is_mysql: bool) -> Fields {
+    let field = |field: &Value| (field["field"].as_str().unwrap_or_default().to_owned(), shape(field, is_mysql));
+    list(&schema["fields"]).iter().map(field).collect()
+}
+
+fn shape(schema: &Value, is_mysql: bool) -> Shape {
+    let plain = match schema["type"].as_str().unwrap_or_default() {
+        "int8" | "int16" | "int32" => Type::Int.into(),
+        "int64" => Type::Bigint.into(),
+        "float" | "float32" => Type::Float.into(),
+        "double" | "float64" => Type::Double.into(),
+        "boolean" => Type::Boolean.into(),
+        "bytes" => Type::Binary.into(),
+        "array" => Shape::array(shape(&schema["items"], is_mysql)),
+        "map" if schema["keys"]["type"] == "string" => Shape::map(shape(&schema["values"], is_mysql)),
+        "struct" => Shape::record(fields_of(schema, is_mysql)),
+        _ => Type::String.into(),
+    };
+    logical(plain, schema["name"].as_str().unwrap_or_default(), &schema["parameters"], is_mysql)
+}
+
+/// What a logical type's name and parameters make of the plain shape that carries it.
+pub fn logical(plain: Shape, name: &str, parameters: &Value, is_mysql: bool) -> Shape {
+    let number = |key: &str| parameters[key].as_str().and_then(|text| text.parse::<i32>().ok());
+    let text = |encoding| Shape::new(Type::String, encoding);
+    let time = |tick, encoding| {
+        if is_mysql { text(Encoding::Clock(tick)) } else { Shape::new(Type::Time { digits: 6 }, encoding) }
+    };
+    let timestamp = |digits, zoned, encoding| Shape::new(Type::Timestamp { digits, zoned }, encoding);
+    let known = ["io.debezium.", "org.apache.kafka.connect.data."].iter().any(|home| name.starts_with(home));
+    match name.rsplit('.').next().filter(|_| known).unwrap_or_default() {
+        "Decimal" if let Some(scale) = number("scale") => {
+            // Without a precision it is MySQL's BIGINT UNSIGNED, or money.
+            let usual = if is_mysql && scale == 0 { 20 } else { 38 };
+            Shape::decimal(number("connect.decimal.precision").unwrap_or(usual), scale, Encoding::Decimal { scale })
+        }
+        "VariableScaleDecimal" => text(Encoding::Debezium),
+        "Date" => Shape::new(Type::Date, Encoding::Days),
+        "IsoDate" => Shape::new(Type::Date, Encoding::Iso),
+        "Time" => time(1_000_000, Encoding::Ticks(1_000_000)),
+        "MicroTime" => time(1000, Encoding::Ticks(1000)),
+        "NanoTime" => time(1, Encoding::Ticks(1)),
+        "IsoTime" => time(1, Encoding::Iso),
+        "Timestamp" => timestamp(3, false, Encoding::Ticks(1_000_000)),
+        "MicroTimestamp" => timestamp(6, false, Encoding::Ticks(1000)),
+        "NanoTimestamp" => timestamp(6, false, Encoding::Ticks(1)),
+        "IsoTimestamp" => timestamp(6, false, Encoding::Iso),
+        "ZonedTimestamp" => timestamp(6, true, Encoding::Iso),
+        "ZonedTime" => text(Encoding::ZonedTime),
+        "MicroDuration" => text(Encoding::Duration(1000)),
+        "NanoDuration" => text(Encoding::Duration(1)),
+        "Interval" => text(Encoding::Interval),
+        "Year" => Shape::new(Type::Int, Encoding::Year),
+        "Json" if is_mysql => text(Encoding::MysqlJson),
+        "Bits" => {
+            let length = number("length").filter(|length| (0..=MAX_BITS).contains(length)).unwrap_or(0);
+            text(Encoding::Bits { length: length as usize, is_number: false })
+        }
+        "Point" if !is_mysql => Shape::record(["x", "y"].map(|name| (name.into(), Type::Double.into())).into()),
+        "Point" | "Geometry" | "Geography" => Shape::record(vec![
+            ("wkb".into(), Type::Binary.into()),
+            ("srid".into(), Shape::new(Type::Int, Encoding::NullForZero)),
+        ]),
+        // `column.propagate.source.type` tells what the plain types hide.
+        _ => match (parameters["__debezium.source.column.type"].as_str().unwrap_or_default(), &plain.ty) {
+            ("NUMERIC" | "DECIMAL" | "DECIMAL UNSIGNED", Type::String) => {
+                let [length, scale] = ["length", "scale"].map(|key| number(&format!("__debezium.source.column.{key}")));
+                Shape::decimal(length.unwrap_or(0), scale.unwrap_or(0), Encoding::Plain)
+            }
+            ("MONEY", Type::String) => Shape::decimal(38, 2, Encoding::Plain),
+            (source, Type::Bigint) if source.starts_with("BIGINT UNSIGNED") => {
+                Shape::decimal(20, 0, Encoding::Unsigned)
+            }
+            _ => plain,
+        },
+    }
+}

@@ -1,0 +1,130 @@
+//! Debezium's change events, bare or wrapped with their schema.
+
+use jiter::{Jiter, Peek};
+
+use super::{Change, Event, Row, Types, pick, refuse, shown};
+use crate::format::json::{JsonError, members, parser, skip};
+
+/// What stands for a value that the database left out: as text, as base64 and hex, in arrays and in an hstore.
+const PLACEHOLDERS: [&[u8]; 9] = [
+    br#""__debezium_unavailable_value""#,
+    br#""X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==""#,
+    br#""5f5f646562657a69756d5f756e617661696c61626c655f76616c7565""#,
+    br#""{\"__debezium_unavailable_value\":\"__debezium_unavailable_value\"}""#,
+    br#"{"__debezium_unavailable_value":"__debezium_unavailable_value"}"#,
+    br#"["__debezium_unavailable_value"]"#,
+    br#"["X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ=="]"#,
+    br#"["b68a35a7-17ad-35b3-af2a-ae46edb4545a"]"#,
+    b"[95,95,100,101,98,101,122,105,117,109,95,117,110,97,118,97,105,108,97,98,108,101,95,118,97,108,117,101]",
+];
+
+/// Whether `json` begins with a placeholder.
+#[inline]
+pub fn is_placeholder(json: &[u8]) -> bool {
+    let begins_with = |form: &&[u8]| {
+        let mut bytes = json.iter().filter(|byte| !byte.is_ascii_whitespace() || json[0] == b'"');
+        form.iter().all(|byte| bytes.next() == Some(byte))
+    };
+    matches!(json, [b'"', b'_' | b'X' | b'{', ..] | [b'"', b'5', b'f', ..] | [b'[' | b'{', ..])
+        && PLACEHOLDERS.iter().any(begins_with)
+}
+
+/// The schema, which is empty if there is none, and the payload. `last_schema` spares reading the same one again.
+pub fn unwrap<'a>(text: &'a [u8], last_schema: &'a [u8]) -> Result<(&'a [u8], &'a [u8]), JsonError> {
+    let rest = text.strip_prefix(b"{\"schema\":").and_then(|rest| rest.strip_prefix(last_schema));
+    if let Some(payload) = rest.and_then(|rest| rest.strip_prefix(b",\"payload\":")?.strip_suffix(b"}"))
+        && skip(&mut parser(payload)).is_ok_and(|span| span == (0..payload.len()))
+    {
+        return Ok((last_schema, payload));
+    }
+    if text == b"null" || !matches!(parser(text).next_object_bytes()?, Some(b"schema" | b"payload")) {
+        return Ok((&[], text));
+    }
+    let members = members(text)?;
+    let member = |name: &[u8]| members.iter().find(|(key, _)| *key == name).map(|(_, value)| *value);
+    Ok((member(b"schema").filter(|schema| *schema != b"null").unwrap_or_default(), member(b"payload").unwrap_or(text)))
+}
+
+/// `read_after` passes over the after-image, and may decode it on the way. It is given only where the table and
+/// its types are known beforehand, so `source` is not read then.
+#[inline]
+pub fn parse<'a>(
+    schema: &'a [u8],
+    text: &'a [u8],
+    mut read_after: Option<impl FnMut(&mut Jiter) -> Result<(), JsonError>>,
+) -> Result<Event<'a>, JsonError> {
+    let mut event = Event::default();
+    if text == b"null" {
+        return Ok(event);
+    }
+    let (mut before, mut after, mut op, mut source) = (None, None, None, None);
+    let mut jiter = parser(text);
+    let mut key = jiter.next_object_bytes()?;
+    while let Some(name) = key {
+        let is = |wanted: &[u8]| name.eq_ignore_ascii_case(wanted);
+        let (is_before, is_after, is_op, is_source) = (is(b"before"), is(b"after"), is(b"op"), is(b"source"));
+        match jiter.peek()? {
+            Peek::Null => jiter.known_null()?,
+            _ if is_before => before = Some(&text[skip(&mut jiter)?]),
+            _ if is_after => {
+                let start = jiter.current_index();
+                match &mut read_after {
+                    Some(read) => read(&mut jiter)?,
+                    None => jiter.next_skip()?,
+                }
+                after = Some(&text[start..jiter.current_index()]);
+            }
+            _ if is_op => op = Some(&text[skip(&mut jiter)?]),
+            Peek::Object if is_source => source = Some(&text[skip(&mut jiter)?]),
+            _ => jiter.next_skip()?,
+        }
+        key = jiter.next_key_bytes()?;
+    }
+    jiter.finish()?;
+
+    if read_after.is_none() {
+        let [connector, db, within, table] = pick(source.unwrap_or(b"{}"), ["connector", "db", "schema", "table"])?;
+        (event.database, event.table) = (within.or(db).unwrap_or_default(), table.unwrap_or_default());
+        let is_mysql = matches!(connector, Some(b"\"mysql\"" | b"\"mariadb\""));
+        event.types = if schema.is_empty() { Types::Unknown } else { Types::Connect { schema, is_mysql } };
+    }
+    event.change = match (op, before, after) {
+        (Some(b"\"c\"" | b"\"r\""), None, Some(after)) => Change::Row(Row::Insert(after)),
+        (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), before, Some(after)) => Change::Row(Row::Update { before, after }),
+        (Some(b"\"d\""), Some(before), _) => Change::Row(Row::Delete(before)),
+        (Some(b"\"t\""), ..) => Change::Truncate,
+        // A logical message carries no row.
+        (Some(b"\"m\""), None, None) => Change::Nothing,
+        (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), ..) => return refuse("the event writes a row, but its `after` is null"),
+        (Some(b"\"d\""), ..) => {
+            return refuse("the delete has no `before`, so its key is unknown; give the table a replica identity");
+        }
+        (Some(op), ..) => return refuse(format!("`op` is {}, not c, r, u, d or t", shown(op))),
+        (None, None, None) if is_bookkeeping(text)? => Change::Nothing,
+        (None, ..) => {
+            return refuse("the record has no `op`, so it is no Debezium event; plain records need `format: json`");
+        }
+    };
+    Ok(event)
+}
+
+/// A schema change, the bound of a transaction, or a heartbeat.
+fn is_bookkeeping(text: &[u8]) -> Result<bool, JsonError> {
+    let [source, ddl, changes, status] = pick(text, ["source", "ddl", "tableChanges", "status"])?;
+    Ok((source.is_some() && ddl.or(changes).is_some())
+        || matches!(status, Some(b"\"BEGIN\"" | b"\"END\""))
+        || matches!(members(text)?[..], [(b"ts_ms", _)]))
+}
+
+/// Whether the second event may finish a change of key that the first began, and needs that row's values.
+/// Without a second, whether any could.
+pub fn continues_key_change(first: &[u8], second: Option<&[u8]>) -> bool {
+    let change = |text| {
+        let (_, payload) = unwrap(text, &[]).ok()?;
+        Some(parse(&[], payload, Some(|jiter: &mut Jiter| Ok(jiter.next_skip()?))).ok()?.change)
+    };
+    let lacks_values = |row| members(row).is_ok_and(|all| all.iter().any(|(_, value)| is_placeholder(value)));
+    matches!(change(first), Some(Change::Row(Row::Delete(_))))
+        && second
+            .is_none_or(|second| matches!(change(second), Some(Change::Row(Row::Insert(after))) if lacks_values(after)))
+}

@@ -1,0 +1,77 @@
+//! Messages as a file or a topic hands them to a [`Decoder`](super::Decoder).
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::Deserialize;
+
+use super::avro::Schema;
+use super::csv::CsvLayout;
+use super::{Origin, Wording};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Format {
+    Json,
+    Csv,
+    Parquet,
+    Avro,
+    DebeziumJson,
+    DebeziumAvro,
+    CanalJson,
+    MaxwellJson,
+}
+
+impl Format {
+    pub fn is_avro(self) -> bool {
+        matches!(self, Self::Avro | Self::DebeziumAvro)
+    }
+
+    pub fn is_debezium(self) -> bool {
+        matches!(self, Self::DebeziumJson | Self::DebeziumAvro)
+    }
+
+    /// Whether a message names a table, and says what happens to it.
+    pub fn has_changes(self) -> bool {
+        self.is_debezium() || matches!(self, Self::CanalJson | Self::MaxwellJson)
+    }
+}
+
+/// A stretch of one file or topic.
+pub struct Batch<'a> {
+    pub name: Arc<str>,
+    pub wording: Wording,
+    /// CSV, or else JSON.
+    pub text: Bytes,
+    pub csv: Option<&'a CsvLayout>,
+    /// About how many messages it has.
+    pub records: usize,
+    /// Its messages are in order only within each of several partitions.
+    pub is_partitioned: bool,
+}
+
+pub struct Message<'a> {
+    /// Its span is the value. The rows of a message count up from its id.
+    pub origin: Origin,
+    pub body: Body<'a>,
+    /// Set if the value was Avro.
+    pub schema: Option<&'a Schema>,
+    /// Empty if it has none.
+    pub key: &'a [u8],
+    pub key_schema: Option<&'a Schema>,
+}
+
+pub enum Body<'a> {
+    Value,
+    /// `is_alone` if the message before it may be gone.
+    Tombstone {
+        is_alone: bool,
+    },
+    Bad(&'a str),
+}
+
+impl<'a> Message<'a> {
+    pub fn new(origin: Origin, schema: Option<&'a Schema>) -> Self {
+        Self { origin, body: Body::Value, schema, key: &[], key_schema: None }
+    }
+}

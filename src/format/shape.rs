@@ -1,0 +1,108 @@
+//! What a message's own schema says of a value: the type that holds it, and how it is written.
+
+use super::column::{Column, Values};
+use super::encoding::Encoding;
+use super::find_name;
+use super::types::{Columns, MAX_DEPTH, Type, lake_names};
+
+/// Under the names that the message uses.
+pub type Fields = Vec<(String, Shape)>;
+
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub ty: Type,
+    pub encoding: Encoding,
+    /// A struct's fields, or the one shape within an array or a map.
+    pub parts: Fields,
+}
+
+impl From<Type> for Shape {
+    fn from(ty: Type) -> Self {
+        Self::new(ty, Encoding::Plain)
+    }
+}
+
+impl Shape {
+    pub fn new(ty: Type, encoding: Encoding) -> Self {
+        Self { ty, encoding, parts: Vec::new() }
+    }
+
+    /// One that no decimal type holds is kept as its digits.
+    pub fn decimal(precision: i32, scale: i32, encoding: Encoding) -> Self {
+        let ty = match (precision.saturating_sub(scale.min(0)).max(scale), scale.max(0)) {
+            (precision @ 1..=38, scale) => Type::Decimal { precision: precision as u8, scale: scale as u8 },
+            _ => Type::String,
+        };
+        Self::new(ty, encoding)
+    }
+
+    pub fn array(item: Self) -> Self {
+        Self::nested(Type::Array(item.ty.clone().into()), vec![(String::new(), item)])
+    }
+
+    pub fn map(value: Self) -> Self {
+        Self::nested(Type::Map(value.ty.clone().into()), vec![(String::new(), value)])
+    }
+
+    pub fn record(fields: Fields) -> Self {
+        Self::nested(Type::Struct(lake_columns(fields.iter().map(|(name, shape)| (name, &shape.ty)))), fields)
+    }
+
+    /// What a table cannot nest is kept as JSON text.
+    fn nested(ty: Type, parts: Fields) -> Self {
+        let shape = Self { ty, encoding: Encoding::Plain, parts };
+        if (1..=MAX_DEPTH).contains(&shape.depth()) { shape } else { Type::String.into() }
+    }
+
+    fn depth(&self) -> usize {
+        self.parts.iter().map(|(_, part)| part.depth() + 1).max().unwrap_or(0)
+    }
+
+    /// For a JSON value that no schema describes. A null tells nothing.
+    pub fn guess(json: &[u8]) -> Option<Self> {
+        Some(match json.first()? {
+            b'n' => return None,
+            b't' | b'f' => Type::Boolean.into(),
+            b'"' | b'[' | b'{' => Type::String.into(),
+            _ if json.iter().any(|byte| b".eENI".contains(byte)) => Type::Double.into(),
+            _ if String::from_utf8_lossy(json).parse::<i64>().is_ok() => Type::Bigint.into(),
+            _ => Self::decimal(38, 0, Encoding::Plain),
+        })
+    }
+}
+
+pub fn lake_columns<'a>(written: impl Iterator<Item = (&'a String, &'a Type)> + Clone) -> Columns {
+    let names = lake_names(written.clone().map(|(name, _)| name.as_str()));
+    names.into_iter().zip(written.map(|(_, ty)| ty.clone())).collect()
+}
+
+impl Column {
+    /// Calls `each` with this column and all within it.
+    pub(super) fn visit(&mut self, each: &mut impl FnMut(&mut Column)) {
+        each(self);
+        match &mut self.values {
+            Values::List(_, items) => items.visit(each),
+            Values::Map(_, pair) => pair[1].visit(each),
+            Values::Struct(record) => record.columns.iter_mut().for_each(|column| column.visit(each)),
+            _ => {}
+        }
+    }
+
+    /// The values that follow are written as `shape` says.
+    pub(super) fn expect(&mut self, shape: &Shape) {
+        self.encoding = shape.encoding;
+        match (&mut self.values, &shape.ty, &shape.parts[..]) {
+            (Values::List(_, items), Type::Array(_), [(_, item)]) => items.expect(item),
+            (Values::Map(_, pair), Type::Map(_), [(_, value)]) => pair[1].expect(value),
+            (Values::Struct(record), Type::Struct(in_lake), parts) => {
+                for ((written, part), (name, _)) in parts.iter().zip(in_lake) {
+                    if let Some(index) = find_name(record.names.iter().map(String::as_str), name) {
+                        record.spellings.insert(written.clone().into_bytes(), Some(index));
+                        record.columns[index].expect(part);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}

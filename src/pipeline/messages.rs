@@ -1,0 +1,150 @@
+//! Checks the keys that `files` and `kafka` sources share: the format, and which tables the messages make.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::decode::Ordered;
+use super::document::Node;
+use super::file::OnError;
+use super::sources::Site;
+use crate::error::Result;
+use crate::format::csv::CsvOptions;
+use crate::format::types::Columns;
+use crate::format::{Conventions, DateOrder, DecimalMark, Format, Reading, Routing, SpecialValues, Specials};
+use crate::source::{Declared, OnTruncate, Selection};
+
+/// A source's own keys, beside those of [`MessageKeys`].
+macro_rules! message_source {
+    ($name:ident { $($fields:tt)* }) => {
+        message_source!($name { $($fields)* } format schema schemas tables exclude csv decimal_mark date_order timezone
+            decimals special_values on_truncate);
+    };
+    ($name:ident { $($fields:tt)* } $($shared:ident)+) => {
+        super::file::source!($name { $(#[expect(dead_code)] $shared: Option<serde::de::IgnoredAny>,)+ $($fields)* });
+    };
+}
+pub(super) use message_source;
+
+type WrittenColumns = Ordered<Option<String>>;
+
+#[derive(Deserialize)]
+pub struct MessageKeys {
+    pub format: Format,
+    schema: Option<WrittenColumns>,
+    #[serde(default)]
+    schemas: Ordered<WrittenColumns>,
+    tables: Option<Vec<String>>,
+    exclude: Option<Vec<String>>,
+    pub csv: Option<CsvOptions>,
+    decimal_mark: Option<DecimalMark>,
+    date_order: Option<DateOrder>,
+    timezone: Option<String>,
+    decimals: Option<Decimals>,
+    #[serde(default)]
+    special_values: SpecialValues,
+    on_truncate: Option<OnTruncate>,
+    #[serde(default)]
+    on_error: OnError,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Decimals {
+    Text,
+    Base64,
+}
+
+impl MessageKeys {
+    /// `in_topics` if messages have keys, and topics that can stand for tables.
+    pub fn declared(&self, site: &Site, in_topics: bool) -> Result<Declared> {
+        let (name, node, format) = (site.name, site.node, self.format);
+        let mistake = |key: &str, what: &str| node.at(&[key]).mistake(what);
+        let (has_changes, of_changes) = (format.has_changes(), "a format of changes, such as debezium-json");
+        for (key, is_possible, needs) in [
+            ("csv", format == Format::Csv, "`format: csv`"),
+            ("decimals", format == Format::DebeziumJson, "`format: debezium-json`"),
+            ("special_values", has_changes || format.is_avro(), "Avro, or a format of changes"),
+            ("on_truncate", has_changes, of_changes),
+            ("tables", has_changes || in_topics, of_changes),
+            ("exclude", has_changes || in_topics, of_changes),
+            ("schemas", self.schema.is_none(), "a source without `schema`, which gives every table's columns"),
+        ] {
+            if !is_possible && node.get(key).is_some() {
+                return Err(mistake(key, &format!("`{key}` needs {needs}")));
+            }
+        }
+        let schema = self.schema.as_ref().map(|schema| columns(node.at(&["schema"]), schema)).transpose()?;
+        if schema.is_none() && matches!(format, Format::Json | Format::Csv) {
+            let what =
+                format!("the source {name}: it needs a `schema`, such as `schema: {{id: bigint, name: string}}`");
+            return Err(node.mistake(what));
+        }
+        let named =
+            |(table, written): &(String, _)| Ok((table.clone(), columns(node.at(&["schemas", table]), written)?));
+        let timezone = self.timezone.as_ref().map(|zone| {
+            zone.parse().map_err(|_| mistake("timezone", "this is no zone such as UTC, +02:00 or Europe/Berlin"))
+        });
+        let tells_keys = in_topics || matches!(format, Format::CanalJson | Format::MaxwellJson);
+        let mut expected = Vec::new();
+        let routing = if self.tables.is_some() || self.exclude.is_some() || (has_changes && schema.is_none()) {
+            let selection = Selection::new(
+                self.tables.as_deref().unwrap_or(&["*".into()]),
+                self.exclude.as_deref().unwrap_or_default(),
+                "*",
+            );
+            let selection = selection.map_err(|why| mistake("tables", &why))?;
+            expected.extend(site.wanted.iter().flatten().cloned());
+            // A table that no entry reads needs no decoding, and is no reason to plan again.
+            let wanted = site.wanted.iter().cloned().collect::<Option<Vec<_>>>();
+            Routing::Many(Arc::new(move |schema, table| {
+                let is_named = |name: &String| name == table || *name == format!("{schema}.{table}");
+                selection.includes(schema, table) && wanted.as_ref().is_none_or(|names| names.iter().any(is_named))
+            }))
+        } else if format != Format::Parquet && (schema.is_none() || (site.needs_key && tells_keys)) {
+            Routing::One(name.to_owned())
+        } else {
+            Routing::Fixed(name.to_owned())
+        };
+        Ok(Declared {
+            reading: Reading {
+                conventions: Conventions {
+                    decimal_mark: self.decimal_mark,
+                    point_may_group: false,
+                    date_order: self.date_order,
+                    timezone: timezone.transpose()?,
+                },
+                specials: Specials { policy: self.special_values, tally: site.environment.tally.clone() },
+                applies_truncates: self.on_truncate.map(|choice| choice == OnTruncate::Apply),
+                has_packed_decimals: self.decimals == Some(Decimals::Base64),
+                finds_columns: schema.is_none(),
+                format,
+                routing,
+            },
+            schemas: self.schemas.0.iter().map(named).collect::<Result<_>>()?,
+            keeps_bad_records: self.on_error == OnError::DeadLetter,
+            schema,
+            expected,
+        })
+    }
+}
+
+fn columns(node: &Node, entries: &WrittenColumns) -> Result<Columns> {
+    // In `{amount: decimal(12,2)}` YAML ends the value at the comma, and takes the rest for a key.
+    let mut written: Vec<(String, String)> = Vec::new();
+    for (name, ty) in entries.0.iter().cloned() {
+        let is_open = |text: &str| text.matches(['(', '<']).count() > text.matches([')', '>']).count();
+        match (written.last_mut().filter(|(_, earlier)| is_open(earlier)), ty) {
+            (Some((_, earlier)), None) => *earlier = format!("{earlier},{name}"),
+            (_, Some(ty)) => written.push((name, ty)),
+            (None, None) => return Err(node.at(&[&name]).mistake(format!("the column `{name}` has no type"))),
+        }
+    }
+    if written.is_empty() {
+        return Err(node.mistake("`schema` has no columns"));
+    }
+    let parse = |(name, text): (String, String)| {
+        Ok((name.clone(), text.parse().map_err(|why| node.at(&[&name]).mistake(format!("column `{name}`: {why}")))?))
+    };
+    written.into_iter().map(parse).collect()
+}

@@ -1,0 +1,135 @@
+//! The tables that a source's messages have shown, and where each begins. It is kept in the source's notes.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Notes;
+use crate::error::Result;
+use crate::format::{FoundTable, Target};
+use crate::hudi::progress::Position;
+
+const TABLES: &str = "tables.json";
+const SEEN: &str = "seen.json";
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    #[serde(flatten)]
+    table: FoundTable,
+    start: Start,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Start {
+    /// Wherever the others are when it is first opened, so that they all share one reader.
+    Pending,
+    At(Position),
+    /// It has been read. Another table of it starts where the source does.
+    Passed,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    /// `None` if the one table is declared.
+    notes: Option<Notes>,
+    entries: Vec<Entry>,
+    /// No table that is pending or unknown has a row before this.
+    pub seen: Option<Position>,
+    /// Whether every table of the round has told its position.
+    pub is_open: bool,
+    has_position: HashMap<String, bool>,
+    are_tables_unsaved: bool,
+    is_seen_unsaved: bool,
+}
+
+impl Catalog {
+    pub fn fixed(name: &str) -> Self {
+        let table = FoundTable { name: name.to_owned(), ..FoundTable::default() };
+        Self { entries: vec![Entry { table, start: Start::Passed }], ..Self::default() }
+    }
+
+    pub fn load(notes: &Notes) -> Result<Self> {
+        notes.storage()?;
+        let (entries, seen) = (notes.load(TABLES)?.unwrap_or_default(), notes.load(SEEN)?);
+        Ok(Self { notes: Some(notes.clone()), entries, seen, ..Self::default() })
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = &FoundTable> {
+        self.entries.iter().map(|entry| &entry.table)
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.entries.iter().any(|entry| entry.start == Start::Pending)
+    }
+
+    fn entry(&mut self, table: &FoundTable) -> Option<&mut Entry> {
+        self.entries.iter_mut().find(|entry| entry.table.schema == table.schema && entry.table.name == table.name)
+    }
+
+    fn here(&self) -> Start {
+        self.seen.clone().map_or(Start::Passed, Start::At)
+    }
+
+    /// A table that is not selected is kept too, since the others pass its rows.
+    pub fn absorb(&mut self, table: &FoundTable, is_selected: bool) {
+        let start = if is_selected { Start::Pending } else { self.here() };
+        match self.entry(table) {
+            Some(entry) => {
+                let before = entry.table.clone();
+                entry.table.absorb(table);
+                self.are_tables_unsaved |= entry.table != before;
+            }
+            None => {
+                self.entries.push(Entry { table: table.clone(), start });
+                self.are_tables_unsaved = true;
+            }
+        }
+    }
+
+    pub fn see(&mut self, position: Position) {
+        self.is_seen_unsaved |= self.seen.as_ref() != Some(&position);
+        self.seen = Some(position);
+    }
+
+    pub fn start_of(&mut self, table: &FoundTable) -> Option<Position> {
+        if let Start::At(position) = &self.entry(table)?.start { Some(position.clone()) } else { None }
+    }
+
+    pub fn begin(&mut self) -> Result<()> {
+        let here = self.here();
+        for entry in self.entries.iter_mut().filter(|entry| entry.start == Start::Pending) {
+            (entry.start, self.are_tables_unsaved) = (here.clone(), true);
+        }
+        self.save()
+    }
+
+    pub fn confirm(&mut self, consumer: &str, position: Option<&Position>, planned: &[Target]) -> Result<()> {
+        let has_position = self.has_position.entry(consumer.to_owned()).or_default();
+        // Only what this round commits has been read with this catalog.
+        let Some(position) = position.filter(|_| self.is_open && self.notes.is_some()) else { return Ok(()) };
+        *has_position = true;
+        self.see(position.clone());
+        if self.has_position.values().all(|has| *has) {
+            for target in planned {
+                if let Some(entry) = self.entry(&target.found).filter(|entry| entry.start != Start::Passed) {
+                    entry.start = Start::Passed;
+                    self.are_tables_unsaved = true;
+                }
+            }
+        }
+        self.save()
+    }
+
+    pub fn save(&mut self) -> Result<()> {
+        let Some(notes) = &self.notes else { return Ok(()) };
+        if self.are_tables_unsaved {
+            notes.save(TABLES, &self.entries)?;
+        }
+        if self.is_seen_unsaved {
+            notes.save(SEEN, &self.seen)?;
+        }
+        (self.are_tables_unsaved, self.is_seen_unsaved) = (false, false);
+        Ok(())
+    }
+}

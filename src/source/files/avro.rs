@@ -1,0 +1,184 @@
+//! Reads an Avro container file from a block on.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use apache_avro::Codec;
+use bytes::Bytes;
+
+use super::listing::Found;
+use super::{Offset, Shared, changed_after_reading};
+use crate::error::{Error, Result};
+use crate::format::avro::{Input, Schema};
+use crate::format::{Batch, Message, Origin, Origins};
+use crate::source::{Chunk, Limit, Parts};
+use crate::storage::OpenFile;
+
+const MAGIC: &[u8] = b"Obj\x01";
+const MARKER_BYTES: u64 = 16;
+const HEADER_SIZES: [u64; 2] = [64 << 10, 16 << 20];
+/// About how much larger rows are as JSON than in a file.
+const GROWTH: usize = 8;
+
+struct Header {
+    schema: Schema,
+    codec: Codec,
+    /// Random, and repeated after each block.
+    marker: Vec<u8>,
+}
+
+pub struct AvroFile {
+    pub offset: Offset,
+    shared: Arc<Shared>,
+    label: Arc<str>,
+    file: OpenFile,
+    header: Arc<Header>,
+}
+
+impl AvroFile {
+    /// `None` while the header is still being written.
+    pub fn open(shared: &Arc<Shared>, found: &Found, mut offset: Offset) -> Result<Option<Self>> {
+        let file = OpenFile::local(&found.path)?;
+        let refuse = |why: &str| Error::Input(format!("{}: {why}", found.label));
+        for size in HEADER_SIZES {
+            let head = file.read(0..file.size().min(size))?;
+            if !MAGIC.starts_with(&head[..head.len().min(MAGIC.len())]) {
+                return Err(refuse("it is not an Avro container file; check `format`, or narrow `path` with a glob"));
+            }
+            let Some((header, length)) = read_header(&head) else { continue };
+            let (header, crc32) = (header.map_err(|why| refuse(&why))?, crc32fast::hash(&head[..length]));
+            if offset.read == 0 {
+                offset = Offset { read: length as u64, crc32, ..offset };
+            }
+            if offset.crc32 != crc32
+                || offset.read > file.size()
+                || file.read(offset.read - MARKER_BYTES..offset.read)? != header.marker
+            {
+                return Err(changed_after_reading(found));
+            }
+            return Ok(Some(Self {
+                offset,
+                shared: shared.clone(),
+                label: found.label.clone(),
+                file,
+                header: header.into(),
+            }));
+        }
+        match (offset.read, file.size()) {
+            (1.., _) => Err(changed_after_reading(found)),
+            (_, 1..) if shared.once => Err(refuse("its Avro header is damaged, cut short or still being written")),
+            _ => Ok(None),
+        }
+    }
+
+    pub fn is_used_up(&self) -> bool {
+        self.offset.read == self.file.size()
+    }
+
+    /// How many rows the next block has, and where they lie. `None` unless all of it is there.
+    fn next_block(&self) -> Result<Option<(u64, Range<u64>)>> {
+        let (at, size) = (self.offset.read, self.file.size());
+        let head = self.file.read(at..size.min(at + 20))?;
+        let mut input = Input(&head);
+        let (rows, length) = match (input.long(), input.long()) {
+            (Ok(rows @ 0..=0xFFFF_FFFF), Ok(length @ 0..)) => (rows as u64, length as u64),
+            _ if head.len() < 20 => return Ok(None),
+            _ => return Err(damaged(&self.label, self.offset.lines, "its size is no number")),
+        };
+        let limit = self.shared.options.max_record_bytes;
+        if length > limit as u64 {
+            let why = format!("it is longer than `max_record_size` ({limit} bytes)");
+            return Err(damaged(&self.label, self.offset.lines, why));
+        }
+        let start = at + (head.len() - input.0.len()) as u64;
+        let end = start + length;
+        if end + MARKER_BYTES > size {
+            return Ok(None);
+        }
+        if self.file.read(end..end + MARKER_BYTES)? != self.header.marker {
+            return Err(damaged(&self.label, self.offset.lines, "it does not end with the file's marker"));
+        }
+        Ok(Some((rows, start..end)))
+    }
+
+    pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
+        let (before, mut blocks, mut records, mut bytes) = (self.offset.lines, Vec::new(), 0, 0);
+        while records < limit.records && bytes < limit.bytes {
+            let block = self.next_block().and_then(|block| {
+                block.map(|(rows, place)| Ok((rows, self.file.read(place.clone())?, place.end))).transpose()
+            });
+            let (rows, content, end) = match block {
+                Ok(Some(block)) => block,
+                Err(error) if blocks.is_empty() => return Err(error),
+                _ => break,
+            };
+            (self.offset.read, self.offset.lines) = (end + MARKER_BYTES, self.offset.lines + rows);
+            (records, bytes) = (records + rows as usize, bytes + content.len() * GROWTH);
+            blocks.push((rows, content));
+        }
+        if blocks.is_empty() {
+            if self.shared.once && !self.is_used_up() {
+                log::warn!("{}: the block after row {before} is unfinished, so it waits for the rest", self.label);
+            }
+            return Ok(None);
+        }
+        let (shared, label, header) = (self.shared.clone(), self.label.clone(), self.header.clone());
+        Ok(Some(Chunk { records, bytes, decode: Box::new(move || decode(&shared, label, &header, before, blocks)) }))
+    }
+}
+
+fn decode(shared: &Shared, name: Arc<str>, header: &Header, before: u64, blocks: Vec<(u64, Bytes)>) -> Result<Parts> {
+    let (mut json, mut origins) = (Vec::new(), Vec::new());
+    for (rows, content) in blocks {
+        let (first, mut content) = (before + origins.len() as u64, content.to_vec());
+        header.codec.decompress(&mut content).map_err(|why| damaged(&name, first, why))?;
+        let mut input = Input(&content);
+        for row in first..first + rows {
+            let (start, left) = (json.len() as u32, input.0.len());
+            header.schema.write_json(&mut input, &mut json).map_err(|why| damaged(&name, first, why))?;
+            if input.0.len() == left {
+                return Err(damaged(&name, first, "its rows hold nothing"));
+            }
+            origins.push(Origin { span: start..json.len() as u32, ..Origin::numbered(row + 1) });
+        }
+        if !input.0.is_empty() {
+            return Err(damaged(&name, first, "bytes follow its last row"));
+        }
+    }
+    let (text, records) = (json.into(), origins.len());
+    let batch = Batch { name, wording: Origins::ROW, text, csv: None, records, is_partitioned: false };
+    shared.intake.decode(&batch, origins.into_iter().map(|origin| Message::new(origin, Some(&header.schema))))
+}
+
+fn damaged(file: &str, before: u64, why: impl std::fmt::Display) -> Error {
+    Error::Input(format!(
+        "{file}: the block after row {before} cannot be read: {why}; put back a good copy of the file"
+    ))
+}
+
+/// With its length. `None` if not all of it is there.
+fn read_header(head: &[u8]) -> Option<(Result<Header, String>, usize)> {
+    let (mut input, mut schema, mut codec) = (Input(head.get(MAGIC.len()..)?), &b""[..], &b"null"[..]);
+    let read_entry = |input: &mut Input<'_>| Ok((input.bytes()?.to_vec(), input.bytes()?.to_vec()));
+    let mut entries = Vec::new();
+    input.items(|input| read_entry(input).map(|entry| entries.push(entry))).ok()?;
+    for (key, value) in &entries {
+        match &key[..] {
+            b"avro.schema" => schema = value,
+            b"avro.codec" => codec = value,
+            _ => {}
+        }
+    }
+    let marker = input.take(MARKER_BYTES as usize).ok()?.to_vec();
+    let [schema, codec] = [schema, codec].map(String::from_utf8_lossy);
+    let header = || {
+        Ok(Header {
+            schema: Schema::parse(&schema, &[]).map_err(|why| format!("its Avro schema cannot be used: {why}"))?,
+            codec: codec.parse().map_err(|_| {
+                format!("it is compressed with {codec:?}; write it with deflate, snappy, zstandard or no codec")
+            })?,
+            marker,
+        })
+    };
+    Some((header(), head.len() - input.0.len()))
+}

@@ -1,0 +1,240 @@
+//! Messages of one topic as they were fetched, and their way to the decoder.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BinaryArray, Int32Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray,
+};
+use bytes::Bytes;
+use rdkafka::message::{BorrowedMessage, Headers, Message as _};
+use serde::Deserialize;
+
+use super::KafkaOptions;
+use super::registry::{Lookup, Registry};
+use crate::error::Result;
+use crate::format::avro::{Input, Schema};
+use crate::format::types::Type;
+use crate::format::{Batch, Body, Decoded, Format, Message, Origin, Wording, escaped};
+use crate::hudi::schema::UTC;
+use crate::source::Parts;
+use crate::source::messages::Intake;
+
+const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset {}", origin.part, origin.number);
+/// Leaves each row of a Canal message an id of its own.
+const CANAL_ROWS: u64 = 1_000_000;
+/// What a message takes beside its key and value.
+const OVERHEAD_BYTES: usize = 64;
+
+/// What a column can hold of a message, beside its value.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Metadata {
+    Key,
+    KeyBytes,
+    Topic,
+    Partition,
+    Offset,
+    Time,
+}
+
+impl Metadata {
+    pub fn ty(self) -> Type {
+        match self {
+            Self::Key | Self::Topic => Type::String,
+            Self::KeyBytes => Type::Binary,
+            Self::Partition => Type::Int,
+            Self::Offset => Type::Bigint,
+            Self::Time => Type::Timestamp { digits: 3, zoned: true },
+        }
+    }
+}
+
+pub struct Entry {
+    pub partition: usize,
+    pub offset: i64,
+    time: Option<i64>,
+    key: Option<Range<usize>>,
+    value: Option<Range<usize>>,
+    follows_gap: bool,
+}
+
+#[derive(Default)]
+pub struct Fetched {
+    bytes: Vec<u8>,
+    pub entries: Vec<Entry>,
+    /// It ends with the delete by which Debezium begins a change of key. The insert may need that row's values.
+    pub awaits_insert: bool,
+}
+
+pub fn checksum(time: Option<i64>, key: Option<&[u8]>, value: Option<&[u8]>) -> u32 {
+    let mut checksum = crc32fast::Hasher::new();
+    [&time.unwrap_or(0).to_be_bytes()[..], key.unwrap_or_default(), value.unwrap_or_default()]
+        .iter()
+        .for_each(|part| checksum.update(part));
+    checksum.finalize()
+}
+
+/// The schema's id and the datum, in Confluent's wire format.
+fn framed(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (id, datum) = bytes.strip_prefix(&[0])?.split_first_chunk()?;
+    Some((u32::from_be_bytes(*id), datum))
+}
+
+impl Fetched {
+    pub fn push(&mut self, message: &BorrowedMessage, follows_gap: bool, pairs_key_changes: bool) {
+        let mut add = |part: &[u8]| {
+            self.bytes.extend_from_slice(part);
+            self.bytes.len() - part.len()..self.bytes.len()
+        };
+        let (key, value) = (message.key().map(&mut add), message.payload().map(&mut add));
+        if pairs_key_changes && value.is_some() {
+            self.awaits_insert = message.headers().is_some_and(|headers| {
+                (0..headers.count()).any(|at| headers.try_get(at).is_some_and(|one| one.key == "__debezium.newkey"))
+            });
+        }
+        let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
+        self.entries.push(Entry { partition, offset: message.offset(), time, key, value, follows_gap });
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len() + self.entries.len() * OVERHEAD_BYTES
+    }
+
+    fn part(&self, range: &Option<Range<usize>>) -> Option<&[u8]> {
+        range.clone().map(|range| &self.bytes[range])
+    }
+
+    pub fn checksum(&self, entry: &Entry) -> u32 {
+        checksum(entry.time, self.part(&entry.key), self.part(&entry.value))
+    }
+
+    /// Asks the registry here, since workers do not wait for servers.
+    pub fn schemas(&self, registry: Option<&Registry>) -> Result<HashMap<u32, Lookup>> {
+        let mut schemas = HashMap::new();
+        let Some(registry) = registry else { return Ok(schemas) };
+        for part in self.entries.iter().flat_map(|entry| [&entry.key, &entry.value]) {
+            if let Some((id, _)) = self.part(part).and_then(framed).filter(|(id, _)| !schemas.contains_key(id)) {
+                schemas.insert(id, registry.schema(id)?);
+            }
+        }
+        Ok(schemas)
+    }
+
+    pub fn decode(
+        mut self,
+        options: &KafkaOptions,
+        intake: &Intake,
+        topic: Arc<str>,
+        is_partitioned: bool,
+        schemas: &HashMap<u32, Lookup>,
+    ) -> Result<Parts> {
+        let (format, mut text) = (intake.decoder.reading.format, std::mem::take(&mut self.bytes));
+        // The JSON of Avro goes behind the bytes that were fetched.
+        let fetched = if format.is_avro() { text.clone() } else { Vec::new() };
+        let mut as_text = |part: &Option<Range<usize>>| {
+            let range = part.clone()?;
+            Some(if format.is_avro() { to_json(&fetched[range], schemas, &mut text) } else { Ok((range, None)) })
+        };
+        let texts: Vec<_> = self.entries.iter().map(|entry| (as_text(&entry.key), as_text(&entry.value))).collect();
+        let text = Bytes::from(text);
+        let mut messages = Vec::with_capacity(texts.len());
+        for (entry, (key, value)) in self.entries.iter().zip(&texts) {
+            // A key that is not Avro is taken as it is.
+            let (key, key_schema) =
+                key.clone().and_then(Result::ok).unwrap_or((entry.key.clone().unwrap_or(0..0), None));
+            let (span, schema, body) = match value {
+                Some(Ok((span, schema))) => (trimmed(&text, span, format), *schema, Body::Value),
+                Some(Err(reason)) => (entry.value.clone().unwrap_or(0..0), None, Body::Bad(reason)),
+                None if options.applies_tombstones => {
+                    (key.clone(), None, Body::Tombstone { is_alone: entry.follows_gap })
+                }
+                None => continue,
+            };
+            let origin = Origin {
+                part: entry.partition as u64,
+                number: entry.offset as u64,
+                id: (entry.offset as u64).wrapping_mul(if format == Format::CanalJson { CANAL_ROWS } else { 1 }),
+                span: span.start as u32..span.end as u32,
+            };
+            messages.push(Message { origin, body, schema, key: &text[key], key_schema });
+        }
+        let (csv, records) = (options.csv.as_ref(), messages.len());
+        let batch = Batch { name: topic, wording: WORDING, text: text.clone(), csv, records, is_partitioned };
+        let mut parts = intake.decode(&batch, messages.into_iter())?;
+        if !options.metadata.is_empty() {
+            let key_text = |(entry, (key, _)): (&Entry, &(Option<Text>, _))| match key {
+                Some(Ok((json, Some(_)))) => {
+                    Some(serde_json::from_slice(&text[json.clone()]).unwrap_or_else(|_| escaped(&text[json.clone()])))
+                }
+                _ => entry.key.clone().map(|key| escaped(&text[key])),
+            };
+            let keys: Vec<_> = self.entries.iter().zip(&texts).map(key_text).collect();
+            let places =
+                self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u64, one.offset as u64), at));
+            let places = places.collect();
+            parts.iter_mut().try_for_each(|(_, part)| self.add_metadata(part, options, &text, &keys, &places))?;
+        }
+        Ok(parts)
+    }
+
+    fn add_metadata(
+        &self,
+        part: &mut Decoded,
+        options: &KafkaOptions,
+        text: &[u8],
+        keys: &[Option<String>],
+        places: &foldhash::HashMap<(u64, u64), usize>,
+    ) -> Result<()> {
+        let rows: Vec<_> = part.origins.rows.iter().map(|origin| places[&(origin.part, origin.number)]).collect();
+        let entries = || rows.iter().map(|row| &self.entries[*row]);
+        let column = |metadata| -> ArrayRef {
+            match metadata {
+                Metadata::Key => Arc::new(StringArray::from_iter(rows.iter().map(|row| keys[*row].as_deref()))),
+                Metadata::KeyBytes => {
+                    Arc::new(BinaryArray::from_iter(entries().map(|e| e.key.clone().map(|key| &text[key]))))
+                }
+                Metadata::Topic => Arc::new(StringArray::from_iter_values(rows.iter().map(|_| &*part.origins.name))),
+                Metadata::Partition => Arc::new(Int32Array::from_iter_values(entries().map(|e| e.partition as i32))),
+                Metadata::Offset => Arc::new(Int64Array::from_iter_values(entries().map(|e| e.offset))),
+                Metadata::Time => {
+                    Arc::new(TimestampMillisecondArray::from_iter(entries().map(|e| e.time)).with_timezone(UTC))
+                }
+            }
+        };
+        let own = part
+            .changes
+            .rows
+            .schema_ref()
+            .fields()
+            .iter()
+            .map(|field| field.name())
+            .zip(part.changes.rows.columns().to_vec());
+        let all = own.chain(options.metadata.iter().map(|(name, metadata)| (name, column(*metadata))));
+        part.changes.rows = RecordBatch::try_from_iter_with_nullable(all.map(|(name, column)| (name, column, true)))?;
+        Ok(())
+    }
+}
+
+/// Where a key or a value is as text, and its schema if it was Avro; or else why it is bad.
+type Text<'a> = Result<(Range<usize>, Option<&'a Schema>), String>;
+
+fn to_json<'a>(bytes: &[u8], schemas: &'a HashMap<u32, Lookup>, json: &mut Vec<u8>) -> Text<'a> {
+    let known = framed(bytes).and_then(|(id, datum)| Some((schemas.get(&id)?, datum)));
+    let (lookup, datum) =
+        known.ok_or("the message does not begin with a zero byte and a schema's id; check `format`")?;
+    let (schema, start, mut input) = (lookup.as_ref().as_ref()?, json.len(), Input(datum));
+    schema.write_json(&mut input, json)?;
+    if input.0.is_empty() { Ok((start..json.len(), Some(schema))) } else { Err("bytes follow the Avro datum".into()) }
+}
+
+/// Without the line end or the spaces that a producer left around it.
+fn trimmed(text: &[u8], span: &Range<usize>, format: Format) -> Range<usize> {
+    let content = if format == Format::Csv {
+        0..text[span.clone()].iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1)
+    } else {
+        crate::format::framing::Framing::Lines.content(&text[span.clone()])
+    };
+    span.start + content.start..span.start + content.end
+}

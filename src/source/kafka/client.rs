@@ -1,0 +1,285 @@
+//! A connection to the brokers, and what their refusals mean to the user.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+use regex::Regex;
+
+use crate::dataflow::Flag;
+use crate::error::{Error, Result};
+
+/// How long one question may take. It is also how long a job that was told to stop still waits.
+const ATTEMPT: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(12);
+
+/// Without these, offsets could move or topics appear behind the job's back.
+const FIXED: [(&str, &str); 5] = [
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("auto.offset.reset", "error"),
+    ("enable.partition.eof", "true"),
+    ("allow.auto.create.topics", "false"),
+];
+const USUAL: [(&str, &str); 7] = [
+    ("client.id", "lakerace"),
+    ("isolation.level", "read_committed"),
+    ("check.crcs", "true"),
+    ("queued.max.messages.kbytes", "16384"),
+    ("fetch.queue.backoff.ms", "10"),
+    ("fetch.wait.max.ms", "100"),
+    ("reconnect.backoff.max.ms", "2000"),
+];
+
+/// A number for each partition of each topic.
+pub type PerPartition = BTreeMap<String, Vec<i64>>;
+
+#[derive(Clone)]
+pub struct Topics {
+    names: Vec<String>,
+    patterns: Vec<Regex>,
+}
+
+impl Topics {
+    /// Each is a name, a pattern with `*` and `?`, or a regular expression that begins with `^`.
+    pub fn new(written: &[String]) -> Result<Self, String> {
+        let (mut names, mut patterns) = (Vec::new(), Vec::new());
+        let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-*?".contains(c);
+        for one in written {
+            let expression = match one.strip_prefix('^') {
+                Some(expression) => expression.to_owned(),
+                None if one.is_empty() || !one.chars().all(is_legal) => {
+                    return Err(format!("{one:?} is no topic, nor a pattern such as `shop.*` or `^shop\\.(a|b)`"));
+                }
+                None if one.contains(['*', '?']) => regex::escape(one).replace(r"\*", ".*").replace(r"\?", "."),
+                None => {
+                    names.push(one.clone());
+                    continue;
+                }
+            };
+            patterns.push(Regex::new(&format!("^(?:{expression})$")).map_err(|error| error.to_string())?);
+        }
+        if written.is_empty() { Err("`topic` names no topic".into()) } else { Ok(Self { names, patterns }) }
+    }
+
+    pub fn includes(&self, topic: &str) -> bool {
+        self.names.iter().any(|name| name == topic)
+            || (!topic.starts_with("__") && self.patterns.iter().any(|pattern| pattern.is_match(topic)))
+    }
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    config: ClientConfig,
+    pub topics: Topics,
+    pub stop: Flag,
+}
+
+impl Cluster {
+    pub fn new(brokers: &str, group: &str, topics: Topics, stop: Flag) -> Self {
+        let mut config = ClientConfig::new();
+        for (key, value) in FIXED.into_iter().chain(USUAL).chain([("bootstrap.servers", brokers), ("group.id", group)])
+        {
+            config.set(key, value);
+        }
+        Self { config, topics, stop }
+    }
+
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        if FIXED.iter().any(|(fixed, _)| *fixed == key) || ["bootstrap.servers", "metadata.broker.list"].contains(&key)
+        {
+            return Err(format!("lakerace sets `{key}` itself; see `brokers`, `start` and `on_gap`"));
+        }
+        // The error as a whole would repeat the value, which may be a secret.
+        if let Err(error) = ClientConfig::new().set(key, value).create_native_config() {
+            return Err(if let KafkaError::ClientConfig(_, why, ..) = error { why } else { format!("`{key}` is bad") });
+        }
+        self.config.set(key, value);
+        Ok(())
+    }
+
+    pub fn get(&self, key: &str) -> &str {
+        self.config.get(key).unwrap_or_default()
+    }
+
+    pub fn acl_advice(&self, resource: &str) -> String {
+        format!(
+            "allow it with `kafka-acls.sh --bootstrap-server {} --add --allow-principal User:{} --operation Read {resource}`",
+            self.get("bootstrap.servers"),
+            self.config.get("sasl.username").unwrap_or("NAME")
+        )
+    }
+}
+
+/// Keeps the last thing that went wrong with a connection, since calls only say that they timed out.
+#[derive(Default)]
+pub struct Troubles(Mutex<Option<(Code, String)>>);
+
+impl ClientContext for Troubles {
+    fn error(&self, error: KafkaError, reason: &str) {
+        match error.rdkafka_error_code() {
+            None | Some(Code::PartitionEOF | Code::AllBrokersDown) => {}
+            Some(code) => *self.0.lock() = Some((code, reason.to_owned())),
+        }
+    }
+}
+
+impl ConsumerContext for Troubles {}
+
+pub struct Client {
+    pub consumer: BaseConsumer<Troubles>,
+    pub cluster: Cluster,
+    /// Set once it has partitions: polling for troubles would then lose messages, and waiting is the reader's job.
+    pub is_reading: bool,
+}
+
+impl Client {
+    pub fn new(cluster: &Cluster) -> Result<Self> {
+        let consumer = cluster.config.create_with_context(Troubles::default()).map_err(|error| {
+            let why = if let KafkaError::ClientCreation(why) = error { why } else { "one of them is bad".into() };
+            Error::Usage(format!("its `properties` cannot be used: {why}"))
+        })?;
+        Ok(Self { consumer, cluster: cluster.clone(), is_reading: false })
+    }
+
+    pub fn trouble(&self) -> Option<(Code, String)> {
+        self.consumer.context().0.lock().take()
+    }
+
+    fn ask<T>(&self, question: impl Fn(Duration) -> KafkaResult<T>) -> Result<T> {
+        let (began, brokers) = (Instant::now(), self.cluster.get("bootstrap.servers"));
+        loop {
+            let error = match question(ATTEMPT) {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            let deadline = Instant::now() + Duration::from_millis(100);
+            while !self.is_reading && Instant::now() < deadline {
+                self.consumer.poll(Duration::from_millis(5));
+            }
+            let (code, why) = self.trouble().unwrap_or((Code::Unknown, error.to_string()));
+            let advice = match code {
+                Code::Authentication if !self.is_reading => {
+                    let user = self.cluster.get("sasl.username");
+                    return Err(Error::Refused(format!(
+                        "{brokers} refused the login: {why}; check `sasl.mechanism`, `sasl.username` and \
+                         `sasl.password` in `properties`. For SCRAM, `kafka-configs.sh --bootstrap-server {brokers} \
+                         --alter --entity-type users --entity-name {user} --add-config 'SCRAM-SHA-256=[password=…]'` \
+                         sets the password"
+                    )));
+                }
+                Code::SSL => "`ssl.ca.location` in `properties` names the certificate that signed the brokers'",
+                _ if self.is_reading || began.elapsed() >= PATIENCE || self.cluster.stop.is_raised() => {
+                    "check `brokers`, and `security.protocol` in `properties`"
+                }
+                _ => continue,
+            };
+            return Err(Error::Unavailable(format!("Kafka at {brokers} does not answer: {why}; {advice}")));
+        }
+    }
+
+    /// How many partitions each of the source's topics has, of those that exist.
+    pub fn partitions(&self) -> Result<BTreeMap<String, usize>> {
+        let Topics { names, patterns } = &self.cluster.topics;
+        let mut found = BTreeMap::new();
+        // A list of all topics leaves out those that may not be read, so named ones are asked for by name.
+        for name in patterns.first().map(|_| None).into_iter().chain(names.iter().map(|name| Some(name.as_str()))) {
+            let metadata = self.ask(|timeout| self.consumer.fetch_metadata(name, timeout))?;
+            for topic in metadata.topics().iter().filter(|topic| self.cluster.topics.includes(topic.name())) {
+                match topic.error().map(Code::from) {
+                    None => drop(found.insert(topic.name().to_owned(), topic.partitions().len())),
+                    Some(Code::TopicAuthorizationFailed) => return Err(self.denied(topic.name())),
+                    Some(Code::UnknownTopicOrPartition | Code::UnknownTopic) => {}
+                    Some(code) => {
+                        return Err(Error::Unavailable(format!("the topic {} is not ready: {code}", topic.name())));
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    pub fn denied(&self, topic: &str) -> Error {
+        let advice = self.cluster.acl_advice(&format!("--topic {topic}"));
+        Error::Refused(format!("the topic {topic} may not be read; {advice}"))
+    }
+
+    /// `which` is the beginning, the end, or a time. The end is that of what has been committed, and an offset is
+    /// negative if nothing is as late as the time.
+    pub fn offsets(&self, partitions: &BTreeMap<String, usize>, which: Offset) -> Result<PerPartition> {
+        let mut offsets: PerPartition =
+            partitions.iter().map(|(topic, count)| (topic.clone(), vec![-1; *count])).collect();
+        if partitions.values().all(|count| *count == 0) {
+            return Ok(offsets);
+        }
+        let answer = self.ask(|timeout| {
+            let mut wanted = TopicPartitionList::new();
+            for (topic, count) in partitions {
+                (0..*count as i32).try_for_each(|partition| wanted.add_partition_offset(topic, partition, which))?;
+            }
+            let answer = self.consumer.offsets_for_times(wanted, timeout)?;
+            answer.elements().iter().try_for_each(|element| element.error())?;
+            Ok(answer)
+        })?;
+        for element in answer.elements() {
+            let place = offsets.get_mut(element.topic()).and_then(|all| all.get_mut(element.partition() as usize));
+            if let (Some(place), Offset::Offset(offset)) = (place, element.offset()) {
+                *place = offset;
+            }
+        }
+        Ok(offsets)
+    }
+
+    pub fn assign<'a>(&self, starts: impl Iterator<Item = (&'a str, usize, Offset)>) -> Result<()> {
+        let mut list = TopicPartitionList::new();
+        for (topic, partition, offset) in starts {
+            list.add_partition_offset(topic, partition as i32, offset).map_err(Error::internal)?;
+        }
+        self.consumer
+            .assign(&list)
+            .map_err(|error| Error::Unavailable(format!("partitions cannot be assigned: {error}")))
+    }
+
+    /// The topic that the last refusal of a fetch was about.
+    pub fn denied_fetch<'a>(&self, topics: impl Iterator<Item = &'a String>) -> Result<Error> {
+        for topic in topics {
+            self.assign([(topic.as_str(), 0, Offset::End)].into_iter())?;
+            if self.is_fetch_denied(1) {
+                return Ok(self.denied(topic));
+            }
+        }
+        Ok(Error::Unavailable("a topic could not be read for a moment".into()))
+    }
+
+    /// Only a fetch shows whether a topic may be read, and not just described.
+    fn is_fetch_denied(&self, mut assigned: usize) -> bool {
+        let deadline = Instant::now() + ATTEMPT;
+        while assigned > 0 && Instant::now() < deadline {
+            match self.consumer.poll(Duration::from_millis(20)) {
+                Some(Err(KafkaError::MessageConsumption(Code::TopicAuthorizationFailed))) => return true,
+                Some(Err(KafkaError::PartitionEOF(_))) => assigned -= 1,
+                _ => {}
+            }
+        }
+        false
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let (found, brokers) = (self.partitions()?, self.cluster.get("bootstrap.servers"));
+        let missing = self.cluster.topics.names.iter().filter(|name| !found.contains_key(*name)).map(|name| {
+            format!(
+                "there is no topic {name}; check `topic`, or create it with \
+                 `kafka-topics.sh --bootstrap-server {brokers} --create --topic {name}`"
+            )
+        });
+        match missing.collect::<Vec<_>>().join("\n") {
+            missing if !missing.is_empty() => return Err(Error::Refused(missing)),
+            _ if found.is_empty() => log::warn!("no topic that may be read matches `topic` yet"),
+            _ => self.assign(found.keys().map(|topic| (topic.as_str(), 0, Offset::End)))?,
+        }
+        if self.is_fetch_denied(found.len()) { Err(self.denied_fetch(found.keys())?) } else { Ok(()) }
+    }
+}

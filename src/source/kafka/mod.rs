@@ -1,0 +1,121 @@
+//! Kafka topics as a source. Partitions are assigned, never subscribed to: the offsets that count are in the lake.
+
+mod batch;
+mod client;
+mod group;
+mod offsets;
+mod reader;
+mod registry;
+mod rendezvous;
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use self::batch::Metadata;
+use self::client::Client;
+pub use self::client::{Cluster, Topics};
+use self::group::Group;
+use self::offsets::Offsets;
+use self::reader::KafkaReader;
+pub use self::registry::Registry;
+use self::rendezvous::Rendezvous;
+use super::messages::{Carrier, Intake};
+use super::{Demand, Notes, Reader, parse_position};
+use crate::error::Result;
+use crate::format::Tally;
+use crate::format::csv::CsvLayout;
+use crate::format::types::Columns;
+use crate::hudi::progress::Position;
+
+const START: &str = "start.json";
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Start {
+    Earliest,
+    Latest,
+    /// Milliseconds since 1970.
+    Time(i64),
+}
+
+pub struct KafkaOptions {
+    pub cluster: Cluster,
+    pub start: Start,
+    pub registry: Option<Registry>,
+    pub csv: Option<CsvLayout>,
+    pub metadata: Vec<(String, Metadata)>,
+    pub applies_tombstones: bool,
+    pub skips_gaps: bool,
+    pub check_interval: Duration,
+    pub tally: Tally,
+}
+
+pub struct Kafka {
+    options: Arc<KafkaOptions>,
+    notes: Notes,
+    /// What `start` came to.
+    start: Mutex<Option<Offsets>>,
+    group: Group,
+    rendezvous: Mutex<Weak<Rendezvous>>,
+}
+
+impl Kafka {
+    /// Does not connect.
+    pub fn new(options: KafkaOptions, notes: Notes) -> Result<Self> {
+        if options.start != Start::Earliest {
+            notes.storage()?;
+        }
+        let stored: Option<(Start, Offsets)> = notes.load(START)?;
+        Ok(Self {
+            start: Mutex::new(stored.filter(|(start, _)| *start == options.start).map(|(_, offsets)| offsets)),
+            group: Group::new(options.cluster.clone()),
+            options: Arc::new(options),
+            rendezvous: Mutex::default(),
+            notes,
+        })
+    }
+
+    /// `None` for each partition's beginning, which is looked up when it is needed.
+    fn start(&self) -> Result<Option<Offsets>> {
+        let mut start = self.start.lock();
+        if start.is_none() && self.options.start != Start::Earliest {
+            *start = Some(Offsets::at(&Client::new(&self.options.cluster)?, self.options.start)?);
+        }
+        Ok(start.clone())
+    }
+}
+
+impl Carrier for Kafka {
+    fn extra_columns(&self) -> Columns {
+        self.options.metadata.iter().map(|(name, metadata)| (name.clone(), metadata.ty())).collect()
+    }
+
+    fn check(&self) -> Result<()> {
+        Client::new(&self.options.cluster)?.check()?;
+        self.options.registry.as_ref().map_or(Ok(()), Registry::check)
+    }
+
+    /// A job that dies before its first commit must not start at a later `latest`.
+    fn begin(&self) -> Result<()> {
+        let start = self.start()?.map(|offsets| (self.options.start, offsets));
+        if start.is_none() || self.notes.load(START)? == start { Ok(()) } else { self.notes.save(START, &start) }
+    }
+
+    fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>> {
+        let stored = parse_position(position, "kafka")?;
+        let is_new = stored.is_none();
+        let offsets = if is_new { self.start()? } else { stored }.unwrap_or_default();
+        let mut shared = self.rendezvous.lock();
+        let rendezvous = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&rendezvous);
+        Ok(Box::new(KafkaReader::open(&self.options, intake, demand, offsets, is_new, rendezvous)?))
+    }
+
+    fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {
+        self.group.confirm(consumer, parse_position(position, "kafka")?);
+        Ok(())
+    }
+}

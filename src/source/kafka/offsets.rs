@@ -1,0 +1,92 @@
+//! The position: how far each partition has been read, and whether the brokers still have what follows.
+
+use std::collections::BTreeMap;
+
+use rdkafka::Offset;
+use serde::{Deserialize, Serialize};
+
+use super::Start;
+use super::client::{Client, PerPartition};
+use crate::error::Result;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Offsets {
+    pub topics: BTreeMap<String, Vec<Progress>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub next: i64,
+    /// The offset and a checksum of the last message. Reading starts with it again, to see that the topic is the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last: Option<(i64, u32)>,
+}
+
+impl Progress {
+    pub fn at(next: i64) -> Self {
+        Self { next, last: None }
+    }
+}
+
+/// Messages that the position needs and the brokers do not have.
+pub struct Gap {
+    pub topic: String,
+    pub what: String,
+}
+
+impl Gap {
+    pub fn recreated(topic: &str, sign: String) -> Self {
+        let what = format!("the topic {topic} was created again or has lost messages: {sign}");
+        Self { topic: topic.to_owned(), what }
+    }
+}
+
+impl Offsets {
+    pub fn at(client: &Client, start: Start) -> Result<Self> {
+        let partitions = client.partitions()?;
+        // The end comes first: a message that arrives between the two questions is then not passed over.
+        let ends = client.offsets(&partitions, Offset::End)?;
+        let firsts = match start {
+            Start::Time(time) => client.offsets(&partitions, Offset::Offset(time))?,
+            _ => ends.clone(),
+        };
+        let topic = |((topic, firsts), ends): ((String, Vec<i64>), Vec<i64>)| {
+            let progress = |(first, end)| Progress::at(if first < 0 { end } else { first });
+            (topic, firsts.into_iter().zip(ends).map(progress).collect())
+        };
+        Ok(Self { topics: firsts.into_iter().zip(ends.into_values()).map(topic).collect() })
+    }
+
+    /// Adds the partitions that are new, and moves on to what the brokers have. Returns what that passes over.
+    pub fn reconcile(&mut self, lows: &PerPartition, ends: &PerPartition) -> Vec<Gap> {
+        let mut gaps = Vec::new();
+        for ((topic, lows), ends) in lows.iter().zip(ends.values()) {
+            let from_start = || lows.iter().copied().map(Progress::at).collect();
+            let known = self.topics.entry(topic.clone()).or_insert_with(from_start);
+            let shrunk = (known.len() > lows.len())
+                .then(|| format!("it had {} partitions, and has {}", known.len(), lows.len()));
+            let cut = known.iter().zip(ends).enumerate().find(|(_, (progress, end))| progress.next > **end);
+            let cut = cut.map(|(partition, (progress, end))| {
+                format!("partition {partition} was read up to offset {}, and now ends at {end}", progress.next)
+            });
+            if let Some(sign) = shrunk.or(cut) {
+                gaps.push(Gap::recreated(topic, sign));
+                *known = from_start();
+            }
+            known.resize(lows.len(), Progress::default());
+            for (partition, (progress, &low)) in known.iter_mut().zip(lows).enumerate() {
+                if progress.next < low {
+                    let (first, last) = (progress.next, low - 1);
+                    let what = format!(
+                        "offsets {first} to {last} of {topic}, partition {partition}, were removed before they were read"
+                    );
+                    gaps.push(Gap { topic: topic.clone(), what });
+                    progress.next = low;
+                }
+                progress.last.take_if(|(offset, _)| *offset < low);
+            }
+        }
+        gaps
+    }
+}

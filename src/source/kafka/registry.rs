@@ -1,0 +1,159 @@
+//! Avro schemas from a registry with Confluent's API.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use parking_lot::Mutex;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::Deserialize;
+use ureq::tls::{PemItem, RootCerts, TlsConfig};
+use url::Url;
+
+use crate::error::{Error, Result};
+use crate::format::avro::Schema;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_REFERENCES: usize = 1000;
+const MAX_REFERENCE_DEPTH: usize = 32;
+const SCHEMA_NOT_FOUND: &str = "40403";
+
+/// The schema with an id, or why messages with that id are bad records.
+pub type Lookup = Arc<Result<Schema, String>>;
+
+pub struct Registry {
+    /// Without a user or a password, so that messages can show it.
+    url: String,
+    authorization: Option<String>,
+    agent: ureq::Agent,
+    known: Mutex<HashMap<u32, Lookup>>,
+}
+
+#[derive(Deserialize)]
+struct Registered {
+    schema: String,
+    #[serde(rename = "schemaType")]
+    kind: Option<String>,
+    references: Option<Vec<Reference>>,
+}
+
+#[derive(Deserialize)]
+struct Reference {
+    subject: String,
+    version: i64,
+}
+
+impl Registry {
+    /// `login` takes the place of one in the URL. `ca` is a PEM file that takes the place of the public roots.
+    pub fn new(url: &str, login: Option<(String, String)>, ca: Option<&Path>) -> Result<Self, String> {
+        let parsed = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && url.has_host());
+        let url = parsed.ok_or("the registry's URL is not like https://registry.example.com:8081")?;
+        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let in_url = (decoded(url.username()), decoded(url.password().unwrap_or_default()));
+        let login = login.or(Some(in_url).filter(|(user, _)| !user.is_empty()));
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
+        if let Some(ca) = ca {
+            let pem = std::fs::read(ca).map_err(|error| format!("cannot read {}: {error}", ca.display()))?;
+            let certificate = |item| if let Ok(PemItem::Certificate(one)) = item { Some(one) } else { None };
+            let roots: Vec<_> = ureq::tls::parse_pem(&pem).filter_map(certificate).collect();
+            if roots.is_empty() {
+                return Err(format!("{} holds no certificate in PEM form", ca.display()));
+            }
+            tls = tls.root_certs(RootCerts::new_with_certs(&roots));
+        }
+        let config = ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(PATIENCE));
+        Ok(Self {
+            url: format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')),
+            authorization: login
+                .map(|(user, password)| format!("Basic {}", BASE64.encode(format!("{user}:{password}")))),
+            agent: config.tls_config(tls.build()).build().new_agent(),
+            known: Mutex::default(),
+        })
+    }
+
+    /// `None` if the registry says that it has no such schema.
+    fn get(&self, path: &str) -> Result<Option<String>> {
+        let (url, mut request) = (&self.url, self.agent.get(format!("{}/{path}", self.url)));
+        if let Some(authorization) = &self.authorization {
+            request = request.header("Authorization", authorization);
+        }
+        let reply =
+            request.call().and_then(|mut reply| Ok((reply.status().as_u16(), reply.body_mut().read_to_string()?)));
+        match reply {
+            Ok((200, body)) => Ok(Some(body)),
+            Ok((404, body)) if body.contains(SCHEMA_NOT_FOUND) => Ok(None),
+            Ok((status @ (401 | 403), _)) => Err(Error::Refused(format!(
+                "the schema registry at {url} refused the login (HTTP {status}); check `user` and `password` in \
+                 `schema_registry`, and that this user may read schemas"
+            ))),
+            Ok((status @ (408 | 429 | 500..), _)) => {
+                Err(Error::Unavailable(format!("the schema registry at {url} answers with HTTP {status}")))
+            }
+            Ok((status, _)) => Err(self.is_none(&format!("HTTP {status} for /{path}"))),
+            Err(error) => {
+                let is_untrusted = error.to_string().contains("certificate");
+                let advice = if is_untrusted {
+                    "; `ca` in `schema_registry` names the certificate that signed its own"
+                } else {
+                    ""
+                };
+                Err(Error::Unavailable(format!("the schema registry at {url} does not answer: {error}{advice}")))
+            }
+        }
+    }
+
+    fn is_none(&self, sign: &str) -> Error {
+        Error::Refused(format!(
+            "{} does not answer as a schema registry does ({sign}); check `schema_registry`",
+            self.url
+        ))
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.get("schemas/types").map(drop)
+    }
+
+    fn registered(&self, path: &str) -> Result<Option<Registered>> {
+        let parse =
+            |body: String| serde_json::from_str(&body).map_err(|_| self.is_none(&format!("no schema at /{path}")));
+        self.get(path)?.map(parse).transpose()
+    }
+
+    /// Adds the schemas that `user` refers to, each after those that it refers to itself.
+    fn gather(&self, user: &Registered, depth: usize, paths: &mut Vec<String>, texts: &mut Vec<String>) -> Result<()> {
+        for Reference { subject, version } in user.references.iter().flatten() {
+            let path = format!("subjects/{}/versions/{version}", utf8_percent_encode(subject, NON_ALPHANUMERIC));
+            if !paths.contains(&path) && paths.len() < MAX_REFERENCES && depth < MAX_REFERENCE_DEPTH {
+                let Some(used) = self.registered(&path)? else { continue };
+                paths.push(path);
+                self.gather(&used, depth + 1, paths, texts)?;
+                texts.push(used.schema);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn schema(&self, id: u32) -> Result<Lookup> {
+        if let Some(known) = self.known.lock().get(&id) {
+            return Ok(known.clone());
+        }
+        let lookup = Arc::new(match self.registered(&format!("schemas/ids/{id}"))? {
+            None => Err(format!("the schema registry at {} has no schema {id}", self.url)),
+            Some(Registered { kind: Some(kind), .. }) if kind != "AVRO" => {
+                Err(format!("schema {id} is {kind}, not Avro"))
+            }
+            Some(registered) => {
+                let mut references = Vec::new();
+                self.gather(&registered, 0, &mut Vec::new(), &mut references)?;
+                Schema::parse(&registered.schema, &references)
+                    .map_err(|why| format!("schema {id} cannot be used: {why}"))
+            }
+        });
+        self.known.lock().insert(id, lookup.clone());
+        Ok(lookup)
+    }
+}

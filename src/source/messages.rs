@@ -1,0 +1,229 @@
+//! A source of messages, whose tables are declared or are found in the messages themselves.
+//!
+//! Invariant: every table that has a row before a committed position is in the catalog. A chunk that shows more than
+//! was planned is not committed, and the plan is made again.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::catalog::Catalog;
+use super::{Demand, Limit, Next, Notes, Parts, Reader, Source, SourceTable};
+use crate::error::{Error, Result};
+use crate::format::types::Columns;
+use crate::format::{Batch, Decoder, FoundTable, Message, Reading, Routing, Target};
+use crate::hudi::progress::Position;
+
+/// Planning reads ahead until so many bytes, or so long a time, have shown nothing new.
+const SURVEY_BYTES: usize = 8 << 20;
+const SURVEY_PATIENCE: Duration = Duration::from_secs(10);
+const SURVEY_STEP: Limit = Limit { bytes: 1 << 20, records: usize::MAX };
+
+/// Files or topics.
+pub trait Carrier: Send + Sync + 'static {
+    /// The columns that it adds to every table.
+    fn extra_columns(&self) -> Columns {
+        Columns::new()
+    }
+
+    fn check(&self) -> Result<()>;
+
+    /// As [`Source::begin`].
+    fn begin(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>>;
+
+    /// As [`Source::confirm`].
+    fn confirm(&self, _consumer: &str, _position: Option<&Position>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What the pipeline file says of the tables.
+pub struct Declared {
+    pub reading: Reading,
+    /// The columns of every table.
+    pub schema: Option<Columns>,
+    /// Types for some columns of the tables with these names.
+    pub schemas: Vec<(String, Columns)>,
+    pub keeps_bad_records: bool,
+    /// The tables that are asked for by name.
+    pub expected: Vec<String>,
+}
+
+impl Declared {
+    fn selects(&self, table: &FoundTable) -> bool {
+        match &self.reading.routing {
+            Routing::Many(selects) => selects(table.schema.as_deref().unwrap_or_default(), &table.name),
+            Routing::Fixed(name) | Routing::One(name) => table.schema.is_none() && table.name == *name,
+        }
+    }
+
+    fn target(&self, found: FoundTable) -> Target {
+        let named = self.schemas.iter().find(|(name, _)| *name == found.name || *name == found.full_name());
+        let declared = self.schema.as_ref().or(named.map(|(_, columns)| columns));
+        Target::new(found, declared.unwrap_or(&Columns::new()), self.schema.is_none())
+    }
+}
+
+/// Turns batches into parts, on the workers.
+pub struct Intake {
+    pub decoder: Decoder,
+    declared: Arc<Declared>,
+    catalog: Arc<Mutex<Catalog>>,
+    /// Set while planning, which only learns. It gets the first bad record.
+    pub survey: Option<Mutex<Option<String>>>,
+}
+
+impl Intake {
+    pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Parts> {
+        let outcome = self.decoder.decode(batch, messages)?;
+        let mut catalog = self.catalog.lock();
+        outcome.found.iter().for_each(|table| catalog.absorb(table, self.declared.selects(table)));
+        if let Some(first_bad) = &self.survey {
+            let bad = outcome
+                .strays
+                .first()
+                .map(|bad| format!("{}: {}", (batch.wording)(&batch.name, &bad.origin), bad.reason));
+            let mut first_bad = first_bad.lock();
+            *first_bad = first_bad.take().or(bad);
+            return Ok(Vec::new());
+        }
+        catalog.save()?;
+        match outcome.found.iter().find(|table| self.declared.selects(table)) {
+            Some(table) => {
+                let (name, columns) = (table.full_name(), table.columns.len());
+                let is_new = self.decoder.targets.iter().all(|target| target.found.full_name() != name);
+                Err(Error::Changed(match is_new {
+                    true => format!("it has the new table {name}"),
+                    false => format!("its table {name} has changed, and has {columns} columns"),
+                }))
+            }
+            None => Ok(outcome.parts),
+        }
+    }
+}
+
+pub struct Messages<C> {
+    carrier: C,
+    declared: Arc<Declared>,
+    catalog: Arc<Mutex<Catalog>>,
+    targets: Vec<Target>,
+    tables: Vec<SourceTable>,
+}
+
+impl<C: Carrier> Messages<C> {
+    /// Unless the routing is fixed, this may read from the carrier. It writes nothing.
+    pub fn plan(carrier: C, declared: Declared, notes: &Notes) -> Result<Self> {
+        let catalog = match &declared.reading.routing {
+            Routing::Fixed(name) => Catalog::fixed(name),
+            _ => Catalog::load(notes)?,
+        };
+        let (declared, catalog) = (Arc::new(declared), Arc::new(Mutex::new(catalog)));
+        let mut source = Self { carrier, declared, catalog, targets: Vec::new(), tables: Vec::new() };
+        if source.found().is_empty() || source.catalog.lock().has_news() {
+            source.survey()?;
+        }
+        source.targets = source.found().into_iter().map(|found| source.declared.target(found)).collect();
+        let extra = source.carrier.extra_columns();
+        let table = |Target { found, columns, key, .. }: &Target| SourceTable {
+            schema: found.schema.clone(),
+            name: found.name.clone(),
+            columns: [&columns[..], &extra].concat(),
+            key: key.clone(),
+        };
+        source.tables = source.targets.iter().map(table).collect();
+        Ok(source)
+    }
+
+    fn found(&self) -> Vec<FoundTable> {
+        self.catalog.lock().tables().filter(|table| self.declared.selects(table)).cloned().collect()
+    }
+
+    fn intake(&self, targets: Vec<Target>, is_survey: bool) -> Arc<Intake> {
+        Arc::new(Intake {
+            decoder: Decoder::new(self.declared.reading.clone(), targets),
+            declared: self.declared.clone(),
+            catalog: self.catalog.clone(),
+            survey: is_survey.then(Mutex::default),
+        })
+    }
+
+    /// Reads ahead, because each table that is found while running costs a round.
+    fn survey(&self) -> Result<()> {
+        let (intake, seen) = (self.intake(Vec::new(), true), self.catalog.lock().seen.clone());
+        let mut reader = self.carrier.open(seen.as_ref(), &Demand::default(), intake.clone())?;
+        self.catalog.lock().see(reader.position()?);
+        let (mut known, mut bytes, mut since) = (self.found(), 0, Instant::now());
+        let first_bad = || intake.survey.as_ref().and_then(|first| first.lock().clone());
+        while (known.is_empty() && (first_bad().is_none() || self.declared.keeps_bad_records)) || bytes < SURVEY_BYTES {
+            let read = reader.next(SURVEY_STEP).and_then(|next| match next {
+                Next::Chunk(chunk) => (chunk.decode)().map(|_| Some(chunk.bytes)),
+                Next::Moved => Ok(Some(0)),
+                Next::Idle(_) if since.elapsed() < SURVEY_PATIENCE => Ok(Some(0)),
+                Next::Idle(_) => Err(Error::Unavailable("its server sends nothing".into())),
+                Next::End => Ok(None),
+            });
+            match read {
+                Ok(Some(0)) => {}
+                Ok(Some(read)) => (bytes, since) = (bytes + read, Instant::now()),
+                Err(error) if known.is_empty() => return Err(error),
+                // The job meets the same error, after it has committed what comes before.
+                Ok(None) | Err(_) => break,
+            }
+            let now = self.found();
+            if now != known {
+                (known, bytes) = (now, 0);
+            }
+        }
+        match first_bad() {
+            _ if !known.is_empty() => {}
+            Some(bad) if self.declared.keeps_bad_records => log::warn!("{bad}"),
+            Some(bad) => return Err(Error::Input(bad)),
+            None => self.catalog.lock().see(reader.position()?),
+        }
+        Ok(())
+    }
+}
+
+impl<C: Carrier> Source for Messages<C> {
+    fn tables(&self) -> &[SourceTable] {
+        &self.tables
+    }
+
+    fn finds_tables(&self) -> bool {
+        !matches!(self.declared.reading.routing, Routing::Fixed(_))
+    }
+
+    fn start_of(&self, source_table: usize) -> Option<Position> {
+        self.catalog.lock().start_of(&self.targets.get(source_table)?.found)
+    }
+
+    fn check(&self, _once: bool) -> Result<()> {
+        for name in &self.declared.expected {
+            if !self.tables.iter().any(|table| table.name == *name || table.full_name() == *name) {
+                log::warn!("no message of the table {name} has been seen yet");
+            }
+        }
+        self.carrier.check()
+    }
+
+    fn begin(&self) -> Result<()> {
+        self.carrier.begin()?;
+        self.catalog.lock().begin()
+    }
+
+    fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
+        self.catalog.lock().is_open = true;
+        let targets = self.targets.iter().map(|target| target.needing(&demand.in_deletes, &demand.identifying));
+        self.carrier.open(position, demand, self.intake(targets.collect(), false))
+    }
+
+    fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {
+        self.catalog.lock().confirm(consumer, position, &self.targets)?;
+        self.carrier.confirm(consumer, position)
+    }
+}
