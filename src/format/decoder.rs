@@ -99,10 +99,13 @@ pub struct Outcome {
     pub strays: Vec<Reject>,
 }
 
+/// A schema's text, and whether it is MySQL's.
+type Written = (Vec<u8>, bool);
+
 pub struct Decoder {
     pub reading: Reading,
     pub targets: Vec<Target>,
-    schemas: Mutex<HashMap<(Vec<u8>, bool), Arc<Fields>>>,
+    schemas: Mutex<HashMap<Written, Arc<Fields>>>,
     reported: Mutex<BTreeSet<String>>,
 }
 

@@ -18,7 +18,8 @@ use crate::source::{Messages, Source};
 
 message_source!(KafkaSource {
     brokers: Vec<String>,
-    topic: serde::de::IgnoredAny,
+    #[serde(rename = "topic")]
+    _topic: serde::de::IgnoredAny,
     start: Option<String>,
     schema_registry: Option<serde::de::IgnoredAny>,
     #[serde(default)]

@@ -1,0 +1,399 @@
+"""The `kafka` source on a real broker and a real schema registry."""
+
+import base64
+import datetime
+import decimal
+import http.server
+import io
+import json
+import ssl
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import fastavro
+import pytest
+from confluent_kafka import Producer
+from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, ResourcePatternType, ResourceType
+from live import Job, Server
+from support import ENVIRONMENT, ROOT, lakerace, ordered, read, wait_for
+from topics import Broker
+
+IDS = {"format": "json", "schema": {"id": "int"}}
+APPEND = {"t": {"from": "db", "operation": "insert"}}
+
+
+@pytest.fixture(scope="module")
+def broker():
+    with Broker() as server:
+        yield server
+
+
+def ids(*numbers):
+    return [{"id": number} for number in numbers]
+
+
+def change(table, op, row):
+    fields = [{"field": name, "type": "int32" if name == "id" else "string"} for name in row]
+    schema = {"type": "struct", "fields": [{"field": "after", "type": "struct", "fields": fields}]}
+    source = {"connector": "postgresql", "db": "shop", "schema": "public", "table": table}
+    return {"schema": schema, "payload": {"before" if op == "d" else "after": row, "source": source, "op": op}}
+
+
+def test_partitions_and_topics_that_appear_are_read_from_their_start(broker, tmp_path):
+    topic = broker.create()
+    broker.send(topic, *ids(1))
+    with Job(tmp_path, broker.source(f"{topic}*", start="latest", **IDS), APPEND, checkpoint={"interval": "1h"}) as job:
+        job.start().wait_for((tmp_path / "lake/.lakerace/pipeline/db/start.json").exists)
+        job.kill()
+        broker.send(topic, *ids(2))
+        job.start("--set=checkpoint.interval=200ms").wait_for_rows("t", ids(2))
+        broker.grow(topic, 2)
+        broker.send(topic, *ids(3, 4), partition=1)
+        broker.send(broker.create(f"{topic}-more"), *ids(5))
+        job.wait_for_rows("t", ids(2, 3, 4, 5))
+        job.wait_for(lambda: broker.reported("lakerace.pipeline.db", topic) == {0: 2, 1: 2})
+        job.stop()
+
+
+def test_a_time_to_start_at_and_columns_about_the_message(broker, tmp_path):
+    topic, now = broker.create(partitions=2), int(time.time())
+    broker.send(topic, "1;early", timestamp=(now - 20) * 1000)
+    broker.send(topic, "0;early", partition=1, timestamp=(now - 20) * 1000)
+    broker.send(topic, '2;"a;b"\r\n', key=b"k\xff", timestamp=now * 1000)
+    start = datetime.datetime.fromtimestamp(now - 10, datetime.UTC)
+    metadata = {name: name for name in ("key", "key_bytes", "topic", "partition", "offset", "time")}
+    source = broker.source([topic], format="csv", csv={"delimiter": ";"}, schema={"id": "int", "name": "string"})
+    job = Job(tmp_path, source | {"start": start.isoformat(), "metadata": metadata}, APPEND)
+    job.once()
+    about = {"key": "k\\xff", "key_bytes": b"k\xff", "topic": topic, "partition": 0, "offset": 1}
+    assert job.rows("t") == ordered([{"id": 2, "name": "a;b", "time": start + datetime.timedelta(seconds=10)} | about])
+    assert broker.reported("lakerace.pipeline.db", topic) == {0: 2, 1: 1}
+
+
+def test_only_committed_transactions_are_read_and_once_ends(broker, tmp_path):
+    topics = [broker.create(), broker.create()]
+    producer = Producer(broker.config | {"transactional.id": topics[0]})
+    job = Job(tmp_path, broker.source(topics, **IDS), APPEND)
+    producer.init_transactions()
+
+    def begin(number):
+        producer.begin_transaction()
+        for topic in topics:
+            producer.produce(topic, json.dumps({"id": number}))
+        producer.flush()
+
+    for number, end in enumerate([producer.commit_transaction, producer.abort_transaction, lambda: None]):
+        begin(number)
+        end()
+    job.once()
+    assert job.rows("t") == ids(0, 0)
+    # Retention that removes only markers and aborted messages leaves no gap.
+    broker.remove_before(topics[0], 4)
+    producer.commit_transaction()
+    wait_for(lambda: job.once() and job.rows("t") == ids(0, 0, 2, 2))
+
+
+def test_a_retention_gap_stops_until_skipping_is_chosen(broker, tmp_path):
+    topic = broker.create()
+    job = Job(tmp_path, broker.source(topic, **IDS), APPEND)
+    broker.send(topic, *ids(0, 1))
+    job.once()
+    broker.send(topic, *ids(2, 3, 4))
+    broker.remove_before(topic, 4)
+    said = job.once(status=1)
+    assert f"offsets 2 to 3 of {topic}, partition 0" in said and "on_gap: skip" in said
+    assert job.rows("t") == ids(0, 1)
+    assert "offsets 2 to 3" in job.once("--set=sources.db.on_gap=skip")
+    job.tables["later"] = job.tables["t"]
+    job.once()
+    assert (job.rows("t"), job.rows("later")) == (ids(0, 1, 4), ids(4))
+
+
+@pytest.mark.parametrize("again", [ids(7), ids(7, 8, 9)], ids=["shorter", "longer"])
+def test_a_topic_that_was_created_again_stops(broker, tmp_path, again):
+    topic = broker.create()
+    job = Job(tmp_path, broker.source(topic, **IDS), APPEND)
+    broker.send(topic, *ids(0, 1))
+    job.once()
+    broker.recreate(topic)
+    broker.send(topic, *again)
+    assert f"the topic {topic} was created again" in job.once(status=1)
+    assert job.rows("t") == ids(0, 1)
+    job.once("--set=sources.db.on_gap=skip")
+    assert job.rows("t") == ids(0, 1) + again
+
+
+def test_tombstones_delete_by_the_key_of_the_message(broker, tmp_path):
+    topic = broker.create()
+    for number in (1, 2, 3):
+        broker.send(topic, {"id": number}, key={"id": number})
+    broker.send(topic, None, key={"id": 1})
+    broker.send(topic, None, key="2")
+    broker.send(topic, None, "{", key=None)
+    job = Job(tmp_path, broker.source(topic, on_error="dead_letter", **IDS), {"t": {"from": "db"}})
+    job.once()
+    assert job.rows("t") == ids(3)
+    assert [row["position"] for row in job.rows("db_rejects")] == [f"{topic}, partition 0, offset {n}" for n in (6, 5)]
+    job.pipeline["tables"] = {"kept": {"from": "db"}}
+    job.once("--set=sources.db.tombstones=ignore")
+    assert job.rows("kept") == ids(1, 2, 3)
+
+
+def test_a_delete_that_compaction_left_only_the_tombstone_of(broker, tmp_path):
+    name = f"{broker.create()}.public.a"
+    topic = broker.create(name, cleanup_policy="compact", segment_ms="100", min_cleanable_dirty_ratio="0")
+    job = Job(tmp_path, broker.source(topic, format="debezium-json"))
+    for number in (1, 2, 3):
+        broker.send(topic, change("a", "c", {"id": number}), key={"id": number})
+    broker.send(topic, change("a", "d", {"id": 1}), None, key={"id": 1})
+    job.once()
+    assert job.rows("a") == ids(2, 3)
+    broker.send(topic, change("a", "d", {"id": 2}), None, key={"id": 2})
+
+    def is_compacted():
+        time.sleep(0.3)
+        broker.send(topic, change("a", "u", {"id": 3}), key={"id": 3})
+        return 5 not in broker.offsets_in(topic)
+
+    wait_for(is_compacted)
+    job.once()
+    assert job.rows("a") == ids(3)
+
+
+def test_tables_and_columns_that_appear_miss_nothing_and_see_no_false_gap(broker, tmp_path):
+    topic = broker.create()
+    broker.send(topic, change("old", "c", {"id": 0}), key={"id": 0})
+    with Job(tmp_path, broker.source(topic, format="debezium-json", start="latest", exclude=["tmp_*"])) as job:
+        job.start().wait_for(lambda: "no table yet" in job.log())
+        broker.send(topic, change("a", "c", {"id": 1}), change("tmp_a", "c", {"id": 1}), key={"id": 1})
+        job.wait_for_rows("a", ids(1))
+        broker.remove_before(topic, 3)
+        broker.send(topic, change("b", "c", {"id": 2}), change("a", "c", {"id": 2, "v": "x"}), key={"id": 2})
+        job.wait_for_rows("a", [{"id": 1, "v": None}, {"id": 2, "v": "x"}])
+        job.wait_for_rows("b", ids(2))
+        job.stop()
+        assert "were removed" not in job.log()
+    broker.send(topic, change("c", "c", {"id": 3}), key={"id": 3})
+    job.once()
+    assert job.rows("c") == ids(3) and not job.table("old").exists() and not job.table("tmp_a").exists()
+    broker.send(topic, change("a", "c", {"id": 1, "v": "y"}), key={"id": 1, "v": "y"})
+    assert "its key is [id, v] where it was [id]" in job.once(status=1)
+
+
+def test_a_truncate_among_partitions_needs_a_choice(broker, tmp_path):
+    topic = broker.create(partitions=2)
+    job = Job(tmp_path, broker.source(topic, format="debezium-json"))
+    broker.send(topic, change("a", "c", {"id": 1}), key={"id": 1}, partition=1)
+    job.once()
+    broker.send(topic, change("a", "t", {}))
+    assert "several partitions" in job.once(status=1)
+    job.once("--set=sources.db.on_truncate=apply")
+    assert job.rows("a") == []
+
+
+def test_a_table_added_under_load_catches_up_and_shares_the_reader(broker, tmp_path):
+    topic, sent, done = broker.create(partitions=3), [], threading.Event()
+
+    def load():
+        while not done.is_set():
+            broker.send(topic, {"id": len(sent)}, partition=len(sent) % 3)
+            sent.append(len(sent))
+            time.sleep(0.005)
+
+    def consumers(job):
+        tasks = Path(f"/proc/{job.process.pid}/task").glob("*/comm")
+        return sum(task.read_text() == "rdk:main\n" for task in tasks if task.exists())
+
+    job = Job(tmp_path, broker.source(topic, **IDS), dict(APPEND))
+    loader = threading.Thread(target=load)
+    loader.start()
+    try:
+        wait_for(lambda: job.once() and job.rows("t"))
+        job.tables["later"] = job.tables["t"]
+        with job.start():
+            # One reads, and one reports to the group.
+            job.wait_for(lambda: job.rows("later") and consumers(job) == 2)
+            job.stop()
+    finally:
+        done.set()
+        loader.join()
+    job.once()
+    assert job.rows("t") == job.rows("later") == ordered(ids(*sent))
+
+
+def test_tls_with_sasl_and_what_validate_says(broker, tmp_path):
+    topic, facts = broker.create(), broker.facts
+    broker.send(topic, *ids(1))
+    properties = {"security.protocol": "SASL_SSL", "sasl.mechanism": "SCRAM-SHA-256", "ssl.ca.location": facts["ca"]}
+    properties |= {"sasl.username": facts["user"], "sasl.password": facts["password"]}
+    job = Job(tmp_path, broker.source(topic, brokers=facts["tls_brokers"], properties=properties, **IDS), APPEND)
+    job.command("validate", "--connect")
+    assert not (tmp_path / "lake").exists()
+    job.once()
+    assert job.rows("t") == ids(1)
+
+    def refusal(**changed):
+        job.pipeline["sources"]["db"] = job.source | changed
+        said = job.command("validate", "--connect", status=1)
+        assert facts["password"] not in said
+        return said
+
+    assert "--create --topic absent" in refusal(topic="absent")
+    assert "refused the login" in refusal(properties=properties | {"sasl.password": facts["password"] + "!"})
+    assert "ssl.ca.location" in refusal(properties={k: v for k, v in properties.items() if k != "ssl.ca.location"})
+    for principal in ("User:other", f"User:{facts['user']}"):
+        rule = (principal, "*", AclOperation.DESCRIBE, AclPermissionType.ALLOW)
+        binding = AclBinding(ResourceType.TOPIC, topic, ResourcePatternType.LITERAL, *rule)
+        broker.admin.create_acls([binding])[binding].result()
+        assert f"--allow-principal User:{facts['user']} --operation Read --topic {topic}" in refusal()
+
+
+def test_the_example_runs(broker, tmp_path):
+    click = {"click_id": "a", "order_id": 1, "at": "2026-01-31 12:00:00"}
+    broker.send(broker.create("clicks"), click, click)
+    broker.send(broker.create("shop.public.orders"), change("orders", "c", {"id": 1}), key={"id": 1})
+    environment = ENVIRONMENT | {"BROKERS": broker.facts["brokers"]}
+    lakerace("run", ROOT / "pipelines/kafka.yaml", "--once", f"--set=warehouse={tmp_path}", environment=environment)
+    assert read(tmp_path / "ods_orders") == ids(1)
+    assert [(row["click_id"], row["kafka_offset"]) for row in read(tmp_path / "ods_clicks")] == [("a", 0)]
+
+
+class Registry(Server):
+    def register(self, subject, schema, references=()):
+        body = json.dumps({"schema": json.dumps(schema), "references": references}).encode()
+        kind = {"Content-Type": "application/vnd.schemaregistry.v1+json"}
+        request = urllib.request.Request(f"{self.facts['url']}/subjects/{subject}/versions", body, kind)
+        return json.load(urllib.request.urlopen(request))["id"]
+
+    def writer(self, subject, schema):
+        return framer(self.register(subject, schema), schema)
+
+
+def framer(number, schema):
+    def write(datum):
+        out = io.BytesIO()
+        fastavro.schemaless_writer(out, schema, datum)
+        return b"\0" + number.to_bytes(4) + out.getvalue()
+
+    return write
+
+
+def record(name, **fields):
+    return {"type": "record", "name": name, "fields": [{"name": n, "type": t} for n, t in fields.items()]}
+
+
+@pytest.fixture(scope="module")
+def registry():
+    with Registry("registry") as server:
+        yield server
+
+
+def test_avro_whose_schema_evolves(broker, registry, tmp_path):
+    topic, price = broker.create(), {"type": "bytes", "logicalType": "decimal", "precision": 6, "scale": 2}
+    key = registry.writer(f"{topic}-key", record("K", id="int"))
+    first = registry.writer(f"{topic}-value", record("V", id="int", price=price))
+    second = registry.writer(f"{topic}-value", record("V", id="long", price=price, note=["null", "string"]))
+    source = broker.source(topic, format="avro", schema_registry=registry.facts["url"], on_error="dead_letter")
+    job, cost = Job(tmp_path, source, {"t": {"from": "db"}}), decimal.Decimal("-12.34")
+    for number in (1, 2):
+        broker.send(topic, first({"id": number, "price": cost}), key=key({"id": number}))
+    job.once()
+    big = {"id": 2**40, "price": cost, "note": "é"}
+    broker.send(topic, None, second(big), b"{}", b"\0\0\0\x7f\x7f", second(big)[:-1], key=key({"id": 2}))
+    job.once()
+    assert job.rows("t") == ordered([{"id": 1, "price": cost, "note": None}, big])
+    errors = " ".join(row["error"] for row in job.rows("db_rejects"))
+    assert all(words in errors for words in ("zero byte", "has no schema 32639", "ends too early"))
+
+
+def test_debezium_avro(broker, registry, tmp_path):
+    def named(kind, name, **more):
+        return ["null", {"type": kind, "connect.name": name} | more]
+
+    free = record("Free", scale="int", value="bytes") | {"connect.name": "io.debezium.data.VariableScaleDecimal"}
+    cents = {"connect.parameters": {"scale": "2", "connect.decimal.precision": "6"}}
+    row = record(
+        "Value",
+        id="int",
+        at=named("long", "io.debezium.time.MicroTimestamp"),
+        clock=named("long", "io.debezium.time.MicroTime"),
+        price=named("bytes", "org.apache.kafka.connect.data.Decimal", **cents),
+        free=["null", free],
+        body=["null", "bytes"],
+    )
+    origin = record("Source", db="string", table="string") | {"namespace": "io.debezium.connector.mysql"}
+    envelope = record("Envelope", before=["null", row], after=["null", "Value"], source=origin, op="string")
+    topic = broker.create()
+    key, value = registry.writer(f"{topic}-key", record("Key", id="int")), registry.writer(f"{topic}-value", envelope)
+    full = {"at": 63072000000000, "clock": -500000, "price": b"\x07\xcf", "free": {"scale": 5, "value": b"\x04\xcb/"}}
+    for op, number, body in [("c", 1, b"x"), ("c", 2, b"y"), ("u", 1, b"__debezium_unavailable_value"), ("d", 2, None)]:
+        image = {"before" if op == "d" else "after": full | {"id": number, "body": body}}
+        event = value(image | {"source": {"db": "shop", "table": "a"}, "op": op})
+        broker.send(topic, event, *[None] * (op == "d"), key=key({"id": number}))
+    job = Job(tmp_path, broker.source(topic, format="debezium-avro", schema_registry=registry.facts["url"]))
+    job.once()
+    values = {"at": datetime.datetime(1972, 1, 1), "clock": "-00:00:00.5", "price": decimal.Decimal("19.99")}
+    assert job.rows("a") == ordered([values | {"id": 1, "free": "3.14159", "body": b"x"}])
+
+
+def test_a_registry_behind_tls_and_a_login_with_references(broker, tmp_path):
+    inner = record("Inner", n="int")
+    references = [{"name": "Inner", "subject": "a/b", "version": 1}]
+    answers = {
+        "/schemas/types": ["AVRO"],
+        "/schemas/ids/7": {"schema": json.dumps(record("V", id="int", inner="Inner")), "references": references},
+        "/subjects/a%2Fb/versions/1": {"schema": json.dumps(inner)},
+    }
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_known = self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:s3cr@t').decode()}"
+            body = json.dumps(answers[self.path]).encode()
+            self.send_response(200 if is_known else 401)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(f"{broker.folder}/both.pem")
+    topic = broker.create()
+    broker.send(topic, framer(7, record("V", id="int", inner=inner))({"id": 1, "inner": {"n": 2}}))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address, ca = f"127.0.0.1:{server.server_port}", broker.facts["ca"]
+        job = Job(tmp_path, broker.source(topic, format="avro"), APPEND)
+        for setting, status, words in [
+            ({"url": f"https://me:s3cr%40t@{address}"}, 1, "`ca` in `schema_registry`"),
+            ({"url": f"https://me:s3cr@{address}", "ca": ca}, 1, "refused the login"),
+            ({"url": f"https://me:s3cr%40t@{address}", "ca": ca}, 0, ""),
+            ({"url": f"https://{address}", "user": "me", "password": "s3cr@t", "ca": ca}, 0, ""),
+        ]:
+            job.source["schema_registry"] = setting
+            said = job.once(status=status)
+            assert words in said and "s3cr" not in said
+        server.shutdown()
+    assert job.rows("t") == [{"id": 1, "inner": {"n": 2}}]
+
+
+def test_a_lost_broker_is_waited_for_and_the_job_still_stops(broker, tmp_path):
+    topic = broker.create()
+    broker.send(topic, *ids(1))
+    (tmp_path / "other").mkdir()
+    with Job(tmp_path, broker.source(topic, **IDS), APPEND) as job, Job(tmp_path / "other", job.source, APPEND) as other:
+        for one in (job.start(), other.start()):
+            one.wait_for_rows("t", ids(1))
+        broker.stop(kill=True)
+        try:
+            for one in (job, other):
+                one.wait_for(lambda one=one: "Waiting for it" in one.log())
+            began = time.monotonic()
+            other.stop()
+            assert time.monotonic() - began < 20
+        finally:
+            broker.start()
+        broker.send(topic, *ids(2))
+        job.wait_for_rows("t", ids(1, 2))
+        job.stop()
