@@ -143,10 +143,16 @@ impl Decoder {
 
     pub(super) fn report_ignored(&self, place: &str, fields: impl Iterator<Item = String>) {
         for field in fields {
-            let mut reported = self.reported.lock();
-            if reported.len() < MAX_WARNINGS && reported.insert(field.clone()) {
-                log::warn!("{place}: the field {} is not in the source's `schema`, so it is left out", excerpt(&field));
-            }
+            self.warn_once(field, |field| {
+                format!("{place}: the field {} is not in the source's `schema`, so it is left out", excerpt(field))
+            });
+        }
+    }
+
+    pub(super) fn warn_once(&self, subject: String, warning: impl FnOnce(&str) -> String) {
+        let mut reported = self.reported.lock();
+        if reported.len() < MAX_WARNINGS && reported.insert(subject.clone()) {
+            log::warn!("{}", warning(&subject));
         }
     }
 }

@@ -91,6 +91,11 @@ impl<'a> Slot<'a> {
         let has_strangers = |rows: &Rows| rows.record.spellings.values().any(Option::is_none);
         let guesses = self.decoder.reading.finds_columns && self.types == Types::Unknown;
         if guesses && self.rows.as_ref().is_none_or(has_strangers) {
+            if self.rows.is_none() && self.is_selected && !self.is_seen && self.decoder.reading.format.is_debezium() {
+                self.decoder.warn_once(self.found.full_name(), |table| {
+                    format!("{table}: its messages have no schema, so decimals and times stay as they were sent unless `schemas` gives their types")
+                });
+            }
             let planned = self.planned().map_or(&[][..], |target| &target.written);
             for (name, value) in members(image)? {
                 let name = unescaped(name);

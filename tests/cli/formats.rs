@@ -162,11 +162,11 @@ fn debezium_units_and_scales_come_from_the_schema_never_from_the_size() {
 #[test]
 fn debezium_events_that_cannot_be_applied_are_never_skipped() {
     for (event, saying) in [
-        (r#"{"op": "t"}"#, "truncates"),
+        (r#"{"op": "x"}"#, "`op` is \"x\""),
         (r#"{"op": "d", "before": null}"#, "no `before`"),
         (r#"{"order_id": 1}"#, "no Debezium event"),
-        (r#"{"op": "c", "after": {"order_id": 1, "amount": "BAg="}}"#, "column `amount`"),
-        (r#"{"op": "u", "after": {"order_id": 1, "name": "__debezium_unavailable_value"}}"#, "REPLICA IDENTITY"),
+        (r#"{"op": "c", "after": {"order_id": 1, "amount": "BAg="}}"#, "`decimals: base64`"),
+        (r#"{"op": "c", "after": {"order_id": 1, "name": "__debezium_unavailable_value"}}"#, "REPLICA IDENTITY"),
     ] {
         sandbox("format: debezium-json", format!("{event}\n")).fails(1, RUN, &["in/a:1", saying]);
     }

@@ -1,9 +1,11 @@
 //! The `lakerace` binary, used as people use it. One test binary, because each costs a link.
 
+mod changes;
 mod crashes;
 mod examples;
 mod files;
 mod formats;
+mod kafka;
 mod pipelines;
 mod reading;
 mod released;

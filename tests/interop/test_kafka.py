@@ -135,7 +135,7 @@ def test_tombstones_delete_by_the_key_of_the_message(broker, tmp_path):
     job = Job(tmp_path, broker.source(topic, on_error="dead_letter", **IDS), {"t": {"from": "db"}})
     job.once()
     assert job.rows("t") == ids(3)
-    assert [row["position"] for row in job.rows("db_rejects")] == [f"{topic}, partition 0, offset {n}" for n in (6, 5)]
+    assert [row["position"] for row in job.rows("db_rejects")] == [f"{topic}, partition 0, offset {n}" for n in (5, 6)]
     job.pipeline["tables"] = {"kept": {"from": "db"}}
     job.once("--set=sources.db.tombstones=ignore")
     assert job.rows("kept") == ids(1, 2, 3)
@@ -382,7 +382,10 @@ def test_a_lost_broker_is_waited_for_and_the_job_still_stops(broker, tmp_path):
     topic = broker.create()
     broker.send(topic, *ids(1))
     (tmp_path / "other").mkdir()
-    with Job(tmp_path, broker.source(topic, **IDS), APPEND) as job, Job(tmp_path / "other", job.source, APPEND) as other:
+    with (
+        Job(tmp_path, broker.source(topic, **IDS), APPEND) as job,
+        Job(tmp_path / "other", job.source, APPEND) as other,
+    ):
         for one in (job.start(), other.start()):
             one.wait_for_rows("t", ids(1))
         broker.stop(kill=True)

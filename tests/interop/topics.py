@@ -24,8 +24,8 @@ def encoded(value):
 
 
 class Broker(Server):
-    def __init__(self):
-        super().__init__("kafka", "--tls", *(f"--set={setting}" for setting in SETTINGS))
+    def __init__(self, *settings):
+        super().__init__("kafka", "--tls", *(f"--set={setting}" for setting in [*SETTINGS, *settings]))
         self.config = {"bootstrap.servers": self.facts["brokers"], "log_level": 0, "reconnect.backoff.max.ms": 500}
         self.admin, self.producer = AdminClient(self.config), Producer(self.config | {"enable.idempotence": True})
 

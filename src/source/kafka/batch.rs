@@ -21,7 +21,8 @@ use crate::hudi::schema::UTC;
 use crate::source::Parts;
 use crate::source::messages::Intake;
 
-const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset {}", origin.part, origin.number);
+/// An origin's part has the topic's generation above the partition.
+const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset {}", origin.part as u32, origin.number);
 /// Leaves each row of a Canal message an id of its own.
 const CANAL_ROWS: u64 = 1_000_000;
 /// What a message takes beside its key and value.
@@ -127,6 +128,7 @@ impl Fetched {
         options: &KafkaOptions,
         intake: &Intake,
         topic: Arc<str>,
+        generation: u32,
         is_partitioned: bool,
         schemas: &HashMap<u32, Lookup>,
     ) -> Result<Parts> {
@@ -153,7 +155,7 @@ impl Fetched {
                 None => continue,
             };
             let origin = Origin {
-                part: entry.partition as u64,
+                part: u64::from(generation) << 32 | entry.partition as u64,
                 number: entry.offset as u64,
                 id: (entry.offset as u64).wrapping_mul(if format == Format::CanalJson { CANAL_ROWS } else { 1 }),
                 span: span.start as u32..span.end as u32,
@@ -172,7 +174,7 @@ impl Fetched {
             };
             let keys: Vec<_> = self.entries.iter().zip(&texts).map(key_text).collect();
             let places =
-                self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u64, one.offset as u64), at));
+                self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u32, one.offset as u64), at));
             let places = places.collect();
             parts.iter_mut().try_for_each(|(_, part)| self.add_metadata(part, options, &text, &keys, &places))?;
         }
@@ -185,9 +187,10 @@ impl Fetched {
         options: &KafkaOptions,
         text: &[u8],
         keys: &[Option<String>],
-        places: &foldhash::HashMap<(u64, u64), usize>,
+        places: &foldhash::HashMap<(u32, u64), usize>,
     ) -> Result<()> {
-        let rows: Vec<_> = part.origins.rows.iter().map(|origin| places[&(origin.part, origin.number)]).collect();
+        let rows: Vec<_> =
+            part.origins.rows.iter().map(|origin| places[&(origin.part as u32, origin.number)]).collect();
         let entries = || rows.iter().map(|row| &self.entries[*row]);
         let column = |metadata| -> ArrayRef {
             match metadata {

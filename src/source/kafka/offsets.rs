@@ -13,6 +13,9 @@ use crate::error::Result;
 #[serde(deny_unknown_fields)]
 pub struct Offsets {
     pub topics: BTreeMap<String, Vec<Progress>>,
+    /// How often a topic was created again. Rows that are stored under their offset must not meet older ones.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub generations: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -55,7 +58,13 @@ impl Offsets {
             let progress = |(first, end)| Progress::at(if first < 0 { end } else { first });
             (topic, firsts.into_iter().zip(ends).map(progress).collect())
         };
-        Ok(Self { topics: firsts.into_iter().zip(ends.into_values()).map(topic).collect() })
+        Ok(Self { topics: firsts.into_iter().zip(ends.into_values()).map(topic).collect(), ..Self::default() })
+    }
+
+    /// The topic is another one now.
+    pub fn forget(&mut self, topic: &str) {
+        self.topics.remove(topic);
+        *self.generations.entry(topic.to_owned()).or_default() += 1;
     }
 
     /// Adds the partitions that are new, and moves on to what the brokers have. Returns what that passes over.
@@ -63,7 +72,7 @@ impl Offsets {
         let mut gaps = Vec::new();
         for ((topic, lows), ends) in lows.iter().zip(ends.values()) {
             let from_start = || lows.iter().copied().map(Progress::at).collect();
-            let known = self.topics.entry(topic.clone()).or_insert_with(from_start);
+            let known = self.topics.get(topic).map_or(&[][..], Vec::as_slice);
             let shrunk = (known.len() > lows.len())
                 .then(|| format!("it had {} partitions, and has {}", known.len(), lows.len()));
             let cut = known.iter().zip(ends).enumerate().find(|(_, (progress, end))| progress.next > **end);
@@ -72,8 +81,9 @@ impl Offsets {
             });
             if let Some(sign) = shrunk.or(cut) {
                 gaps.push(Gap::recreated(topic, sign));
-                *known = from_start();
+                self.forget(topic);
             }
+            let known = self.topics.entry(topic.clone()).or_insert_with(from_start);
             known.resize(lows.len(), Progress::default());
             for (partition, (progress, &low)) in known.iter_mut().zip(lows).enumerate() {
                 if progress.next < low {

@@ -1,16 +1,16 @@
-//! Polls the assigned partitions into one batch for each topic, and looks for new ones now and then.
+//! Gives what was fetched as one chunk for each topic, and looks for new partitions now and then.
+
+mod poll;
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::Consumer;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{Message, Offset};
+use rdkafka::Offset;
 
 use super::KafkaOptions;
-use super::batch::{Fetched, checksum};
+use super::batch::Fetched;
 use super::client::{Client, PerPartition};
 use super::offsets::{Gap, Offsets, Progress};
 use super::rendezvous::Rendezvous;
@@ -20,8 +20,8 @@ use crate::source::messages::Intake;
 use crate::source::{Chunk, Demand, Limit, Next, Reader, to_position};
 
 const POLL: Duration = Duration::from_millis(20);
-/// How long ends that are not reached are waited for, before each partition is asked alone.
-const STALL: Duration = Duration::from_secs(1);
+/// The least time for which readers keep the same ends.
+const MEETING: Duration = Duration::from_millis(100);
 
 /// An assigned topic.
 struct Topic {
@@ -150,8 +150,8 @@ impl KafkaReader {
                 ends
             });
         }
-        let with_last = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
-        let wanted: Vec<_> = if self.ends.is_some() { self.unfinished().collect() } else { with_last.collect() };
+        let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
+        let wanted: Vec<_> = if self.ends.is_some() { self.unfinished().collect() } else { all.collect() };
         self.assigned = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
         self.assign()?;
         self.must_settle = false;
@@ -173,7 +173,7 @@ impl KafkaReader {
         let is_due = self.looked_at.elapsed() >= self.options.check_interval;
         if !self.once {
             let shared = self.rendezvous.ends().filter(|_| self.rendezvous.is_needed());
-            let is_stale = self.was_cut_at_ends.get() && self.looked_at.elapsed() >= STALL / 10;
+            let is_stale = self.was_cut_at_ends.get() && self.looked_at.elapsed() >= MEETING;
             self.must_settle |= shared != self.ends || is_stale || (self.rendezvous.is_needed() && shared.is_none());
         }
         let looked = if self.must_settle && (is_due || !self.is_cut_off) {
@@ -198,99 +198,6 @@ impl KafkaReader {
         Ok(())
     }
 
-    /// Transactions end in markers, which take offsets. Retention may remove those without leaving a gap.
-    fn pass_markers(&mut self) {
-        for element in self.client.consumer.position().iter().flat_map(|all| all.elements()) {
-            let (name, partition) = (element.topic(), element.partition() as usize);
-            let end = self.end(name, partition);
-            let taken = self.topics.get_mut(name).and_then(|topic| topic.taken.get_mut(partition));
-            if let (Some(taken), Offset::Offset(next)) = (taken, element.offset()) {
-                *taken = next.min(end).max(*taken);
-            }
-        }
-    }
-
-    fn poll(&mut self, limit: Limit) -> Result<()> {
-        let (mut records, mut bytes, mut wait) = (0, 0, POLL);
-        let is_debezium = self.intake.decoder.reading.format.is_debezium();
-        while records < limit.records && bytes < limit.bytes && !self.must_settle {
-            let Some(polled) = self.client.consumer.poll(std::mem::take(&mut wait)) else { break };
-            let message = match polled {
-                Ok(message) => message,
-                Err(error) => {
-                    self.heed(error)?;
-                    continue;
-                }
-            };
-            let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
-            let end = self.end(name, partition);
-            let Some(Topic { taken, fetched }) = self.topics.get_mut(name).filter(|one| partition < one.taken.len())
-            else {
-                continue;
-            };
-            if offset < taken[partition] {
-                let sum = checksum(message.timestamp().to_millis(), message.key(), message.payload());
-                if self.offsets.topics[name][partition].last.is_some_and(|last| last.0 == offset && last.1 != sum) {
-                    let sign =
-                        format!("offset {offset} of partition {partition} is another message than was read there");
-                    self.pass(&Gap::recreated(name, sign))?;
-                    self.offsets.topics.remove(name);
-                    self.must_settle = true;
-                }
-            } else if offset >= end {
-                taken[partition] = end.max(taken[partition]);
-            } else {
-                fetched.push(&message, offset > taken[partition], is_debezium && taken.len() == 1);
-                (taken[partition], self.stalled_since) = (offset + 1, None);
-            }
-            (records, bytes) = (records + 1, bytes + message.key_len() + message.payload_len());
-        }
-        Ok(())
-    }
-
-    fn heed(&mut self, error: KafkaError) -> Result<()> {
-        match error {
-            KafkaError::PartitionEOF(_) if self.ends.is_none() => {}
-            KafkaError::PartitionEOF(number) => {
-                let mut candidates = self.assigned.iter().filter(|(_, partition)| *partition == number as usize);
-                if let (Some((name, partition)), None) = (candidates.next(), candidates.next()) {
-                    let end = self.end(name, *partition);
-                    self.topics
-                        .get_mut(name)
-                        .into_iter()
-                        .for_each(|one| one.taken[*partition] = end.max(one.taken[*partition]));
-                }
-                self.stalled_since = Some(Instant::now());
-            }
-            KafkaError::MessageConsumption(Code::AutoOffsetReset | Code::OffsetOutOfRange) => self.must_settle = true,
-            KafkaError::MessageConsumption(Code::TopicAuthorizationFailed) => {
-                return Err(self.client.denied_fetch(self.topics.keys())?);
-            }
-            // The client would go on after the messages that it cannot read.
-            KafkaError::MessageConsumption(code @ (Code::BadMessage | Code::BadCompression | Code::NotImplemented))
-            | KafkaError::MessageConsumptionFatal(code) => {
-                let why = self.client.trouble().map_or_else(|| code.to_string(), |(_, why)| why);
-                return Err(Error::Input(format!("Kafka sent messages that cannot be read: {why}")));
-            }
-            // The client connects again by itself, and the next look around tells if that fails.
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// After compaction, a partition's last offsets may hold nothing at all, so only its end tells.
-    fn ask_stalled(&mut self) -> Result<()> {
-        self.pass_markers();
-        let is_waiting = self.unfinished().any(|one| self.assigned.iter().any(|(name, at)| (name, *at) == one));
-        if self.is_at_ends() || (is_waiting && self.stalled_since.is_none_or(|since| since.elapsed() < STALL)) {
-            return Ok(());
-        }
-        let mut numbers = BTreeSet::new();
-        self.assigned =
-            self.unfinished().filter(|(_, at)| numbers.insert(*at)).map(|(name, at)| (name.clone(), at)).collect();
-        self.assign()
-    }
-
     fn give(&mut self) -> Result<Option<Chunk>> {
         let is_over = self.is_at_ends();
         let is_ready = |topic: &Topic| !topic.fetched.entries.is_empty() && (is_over || !topic.fetched.awaits_insert);
@@ -302,9 +209,10 @@ impl KafkaReader {
                 *progress = Progress { next: entry.offset + 1, last: Some((entry.offset, fetched.checksum(entry))) };
             }
         }
+        let generation = self.offsets.generations.get(name).copied().unwrap_or(0);
         let (options, intake, name) = (self.options.clone(), self.intake.clone(), name.as_str().into());
         let (records, bytes, is_partitioned) = (fetched.entries.len(), fetched.size(), topic.taken.len() > 1);
-        let decode = move || fetched.decode(&options, &intake, name, is_partitioned, &schemas);
+        let decode = move || fetched.decode(&options, &intake, name, generation, is_partitioned, &schemas);
         Ok(Some(Chunk { records, bytes, decode: Box::new(decode) }))
     }
 

@@ -1,0 +1,112 @@
+//! Takes messages from the client, and finds out where each partition ends.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::Consumer;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::{Message, Offset};
+
+use super::{KafkaReader, POLL, Topic};
+use crate::error::{Error, Result};
+use crate::source::Limit;
+use crate::source::kafka::batch::checksum;
+use crate::source::kafka::offsets::Gap;
+
+/// How long ends that are not reached are waited for, before each partition is asked alone.
+const STALL: Duration = Duration::from_secs(1);
+
+impl KafkaReader {
+    /// Transactions end in markers, which take offsets. Retention may remove those without leaving a gap.
+    pub(super) fn pass_markers(&mut self) {
+        for element in self.client.consumer.position().iter().flat_map(|all| all.elements()) {
+            let (name, partition) = (element.topic(), element.partition() as usize);
+            let end = self.end(name, partition);
+            let taken = self.topics.get_mut(name).and_then(|topic| topic.taken.get_mut(partition));
+            if let (Some(taken), Offset::Offset(next)) = (taken, element.offset()) {
+                *taken = next.min(end).max(*taken);
+            }
+        }
+    }
+
+    pub(super) fn poll(&mut self, limit: Limit) -> Result<()> {
+        let (mut records, mut bytes, mut wait) = (0, 0, POLL);
+        let is_debezium = self.intake.decoder.reading.format.is_debezium();
+        while records < limit.records && bytes < limit.bytes && !self.must_settle {
+            let Some(polled) = self.client.consumer.poll(std::mem::take(&mut wait)) else { break };
+            let message = match polled {
+                Ok(message) => message,
+                Err(error) => {
+                    self.heed(error)?;
+                    continue;
+                }
+            };
+            let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
+            let end = self.end(name, partition);
+            let Some(Topic { taken, fetched }) = self.topics.get_mut(name).filter(|one| partition < one.taken.len())
+            else {
+                continue;
+            };
+            if offset < taken[partition] {
+                let sum = checksum(message.timestamp().to_millis(), message.key(), message.payload());
+                if self.offsets.topics[name][partition].last.is_some_and(|last| last.0 == offset && last.1 != sum) {
+                    let sign =
+                        format!("offset {offset} of partition {partition} is another message than was read there");
+                    self.pass(&Gap::recreated(name, sign))?;
+                    self.offsets.forget(name);
+                    self.must_settle = true;
+                }
+            } else if offset >= end {
+                taken[partition] = end.max(taken[partition]);
+            } else {
+                fetched.push(&message, offset > taken[partition], is_debezium && taken.len() == 1);
+                (taken[partition], self.stalled_since) = (offset + 1, None);
+            }
+            (records, bytes) = (records + 1, bytes + message.key_len() + message.payload_len());
+        }
+        Ok(())
+    }
+
+    fn heed(&mut self, error: KafkaError) -> Result<()> {
+        match error {
+            KafkaError::PartitionEOF(_) if self.ends.is_none() => {}
+            KafkaError::PartitionEOF(number) => {
+                let mut candidates = self.assigned.iter().filter(|(_, partition)| *partition == number as usize);
+                if let (Some((name, partition)), None) = (candidates.next(), candidates.next()) {
+                    let end = self.end(name, *partition);
+                    self.topics
+                        .get_mut(name)
+                        .into_iter()
+                        .for_each(|one| one.taken[*partition] = end.max(one.taken[*partition]));
+                }
+                self.stalled_since = Some(Instant::now());
+            }
+            KafkaError::MessageConsumption(Code::AutoOffsetReset | Code::OffsetOutOfRange) => self.must_settle = true,
+            KafkaError::MessageConsumption(Code::TopicAuthorizationFailed) => {
+                return Err(self.client.denied_fetch(self.topics.keys())?);
+            }
+            // The client would go on after the messages that it cannot read.
+            KafkaError::MessageConsumption(code @ (Code::BadMessage | Code::BadCompression | Code::NotImplemented))
+            | KafkaError::MessageConsumptionFatal(code) => {
+                let why = self.client.trouble().map_or_else(|| code.to_string(), |(_, why)| why);
+                return Err(Error::Input(format!("Kafka sent messages that cannot be read: {why}")));
+            }
+            // The client connects again by itself, and the next look around tells if that fails.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// After compaction, a partition's last offsets may hold nothing at all, so only its end tells.
+    pub(super) fn ask_stalled(&mut self) -> Result<()> {
+        self.pass_markers();
+        let is_waiting = self.unfinished().any(|one| self.assigned.iter().any(|(name, at)| (name, *at) == one));
+        if self.is_at_ends() || (is_waiting && self.stalled_since.is_none_or(|since| since.elapsed() < STALL)) {
+            return Ok(());
+        }
+        let mut numbers = BTreeSet::new();
+        self.assigned =
+            self.unfinished().filter(|(_, at)| numbers.insert(*at)).map(|(name, at)| (name.clone(), at)).collect();
+        self.assign()
+    }
+}

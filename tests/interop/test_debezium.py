@@ -1,0 +1,169 @@
+"""Real Debezium through a real broker: the lake equals the database, and what our own sources make of it."""
+
+import contextlib
+import random
+import subprocess
+import time
+from urllib.parse import urlsplit
+
+import pyarrow.parquet as pq
+import pymysql
+import pytest
+from live import SERVERS, Job, Server
+from support import lakerace, writes
+from topics import Broker
+
+BANK = [f"pgbench_{name}" for name in ("accounts", "branches", "history", "tellers")]
+
+
+@pytest.fixture(scope="module")
+def broker():
+    with Broker("auto.create.topics.enable=true") as server:
+        yield server
+
+
+@contextlib.contextmanager
+def debezium(broker, url, prefix, *properties):
+    """From when its snapshot is over."""
+    command = [*SERVERS, "debezium", f"kafka://{broker.facts['brokers']}", f"url={url}", f"topic.prefix={prefix}"]
+    with subprocess.Popen([*command, f"slot.name={prefix}", *properties], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "streaming\n"
+            yield
+        finally:
+            process.kill()
+
+
+def test_pgbench_through_kills_and_a_broker_restart(broker, db, tmp_path):
+    assert db.pgbench("-i", "-I", "dtGp").wait() == 0
+    db.sql("DELETE FROM pgbench_accounts WHERE aid > 2000")
+    script = tmp_path / "bank.sql"
+    script.write_text(r"""\set aid random(1, 2000)
+        \set delta random(-5000, 5000)
+        BEGIN;
+        DELETE FROM pgbench_accounts WHERE aid = :aid + 1 AND :delta > 4000;
+        UPDATE pgbench_accounts SET abalance = abalance + :delta WHERE aid = :aid;
+        UPDATE pgbench_tellers SET tbalance = tbalance + :delta WHERE tid = :aid % 10 + 1;
+        UPDATE pgbench_branches SET bbalance = bbalance + :delta;
+        INSERT INTO pgbench_history VALUES (1, 1, :aid, :delta, CURRENT_TIMESTAMP);
+        END;""")
+    broker.create(f"bank.public.{BANK[0]}", partitions=3)
+    tables = {"{table}": {"from": "db"}, BANK[2]: {"from": f"db.{BANK[2]}", "operation": "insert"}}
+    chance = random.Random(5)
+    with (
+        debezium(broker, db.url, "bank"),
+        Job(tmp_path, broker.source("bank.*", format="debezium-json"), tables) as job,
+    ):
+
+        def wait_for_commits(count):
+            before = len(writes(job.table(BANK[0])))
+            job.wait_for(lambda: len(writes(job.table(BANK[0]))) >= before + count)
+
+        job.start().wait_for(lambda: job.rows(BANK[0]))
+        load = db.pgbench("-n", "-f", script, "-R", 20, "-T", 600)
+        try:
+            for workers in (3, 1, 2):
+                wait_for_commits(2)
+                time.sleep(chance.random() * 0.4)
+                job.kill()
+                job.start(f"--workers={workers}")
+            wait_for_commits(1)
+            broker.stop()
+            broker.start()
+            wait_for_commits(3)
+        finally:
+            load.kill()
+            load.wait()
+        job.wait_for(lambda: all(job.rows(table) == db.rows(table) for table in BANK))
+        job.stop()
+
+
+def assert_same_tables(broker, folder, kind, url, run, before, changes, *properties):
+    """The last change sets a column `added`."""
+    run(*before)
+    (folder / "own").mkdir()
+    own = Job(folder / "own", {"type": kind, "url": url, "tables": ["things"]})
+    own.once()
+    with (
+        debezium(broker, url, kind, *properties),
+        Job(folder, broker.source(f"{kind}.*", format="debezium-json")) as job,
+    ):
+        job.start().wait_for_rows("things", own.rows("things"))
+        run(*changes)
+        job.wait_for(lambda: any(row.get("added") for row in job.rows("things")))
+        job.stop()
+    own.once()
+    assert job.rows("things") == own.rows("things")
+    for one in (job, own):
+        lakerace("read", one.table("things"), "--output", one.folder / "rows.parquet")
+    assert pq.read_schema(folder / "rows.parquet") == pq.read_schema(folder / "own/rows.parquet")
+
+
+def test_postgres_gives_the_tables_of_our_own_source(broker, db, tmp_path):
+    before = [
+        "CREATE TYPE mood AS ENUM ('low', 'high')",
+        """CREATE TABLE things (id int PRIMARY KEY, "Unit Price" numeric(4,4), free numeric, wide numeric(50,2), cash money,
+            flag boolean, i2 smallint, i8 bigint, f4 real, f8 float8, fixed char(4), body text, bytes bytea, day date,
+            clock time, clock_tz timetz, ts3 timestamp(3), ts6 timestamp, ts_tz timestamptz, span interval, uid uuid,
+            doc jsonb, state mood, address inet, bit1 bit(1), bits bit(10), spot point, period int4range, ints int[],
+            words text[], prices numeric(6,2)[])""",
+        "ALTER TABLE things "
+        + ", ".join(f"ALTER {c} SET STORAGE EXTERNAL" for c in ("body", "bytes", "ints", "words")),
+        """INSERT INTO things VALUES (1, 0.1032, -1e40, 1.5, 19.99, true, -32768, 9223372036854775807, 'NaN', 5e-324, 'ab',
+            repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999', '12:34:56.5+00',
+            '1972-03-04 05:06:07.089', '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08',
+            '1 year 3 days -04:05:06.5', gen_random_uuid(), '{"b": 1,  "a": [null]}', 'high', '192.0.2.1/24', B'1',
+            B'0000000011', '(1.5,-2)', '[1,10)', array_fill(7, ARRAY[3000]), array_fill('a,b'::text, ARRAY[3000]),
+            '{1.50,NULL}')""",
+        """INSERT INTO things (id, day, clock, ts3, ts6, ts_tz) VALUES
+            (2, 'infinity', '24:00', '-infinity', 'infinity', 'infinity'), (3, NULL, NULL, NULL, NULL, NULL)""",
+    ]
+    changes = [
+        "CREATE TEMPORARY TABLE kept AS SELECT * FROM things WHERE id < 3",
+        "TRUNCATE things",
+        "INSERT INTO things SELECT * FROM kept",
+        "UPDATE things SET i2 = 13 WHERE id = 1",
+        "UPDATE things SET id = 10 WHERE id = 1",
+        "INSERT INTO things (id) VALUES (4); DELETE FROM things WHERE id = 4",
+        "ALTER TABLE things ADD added text",
+        "INSERT INTO things (id, added) VALUES (5, 'last')",
+    ]
+    assert_same_tables(broker, tmp_path, "postgres", db.url, db.sql, before, changes, "interval.handling.mode=string")
+
+
+def test_mysql_gives_the_tables_of_our_own_source(broker, tmp_path):
+    before = [
+        """CREATE TABLE things (id int PRIMARY KEY, `Unit Price` decimal(4,4), widest decimal(65,30), flag boolean,
+            u1 tinyint unsigned, u4 int unsigned, u8 bigint unsigned, f4 float, f8 double, bit1 bit(1), bits bit(10),
+            latin varchar(8) CHARACTER SET latin1, body text, padded binary(4), day date, clock time(6), dt0 datetime,
+            dt6 datetime(6), ts timestamp(6) NULL, yr year, doc json, state enum('low', 'high'), tags set('a', 'b', 'c'),
+            spot point, shape geometry)""",
+        """INSERT INTO things VALUES (1, 0.1032, -3.14159, true, 255, 3349714808, 18446744073709551615, 1.5, 0.1, 1,
+            b'0000000011', 'café €', '世界 🌊', 'a', '1000-01-01', '-838:59:58.5', '1972-03-04 05:06:07',
+            '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08:00', 2024, '{"b": "x, y",  "a": [1.5, null]}',
+            'high', 'c,a', point(1.5, -2), ST_GeomFromText('LINESTRING(0 0, 1 1)', 3857))""",
+        "INSERT INTO things (id, day, dt0) VALUES (2, '0000-00-00', '0000-00-00 00:00:00'), (3, NULL, NULL)",
+    ]
+    changes = [
+        "CREATE TEMPORARY TABLE kept AS SELECT * FROM things WHERE id < 3",
+        "TRUNCATE things",
+        "INSERT INTO things SELECT * FROM kept",
+        "UPDATE things SET id = 10, u1 = 0 WHERE id = 1",
+        "INSERT INTO things (id) VALUES (4)",
+        "DELETE FROM things WHERE id = 4",
+        "ALTER TABLE things ADD added text",
+        "INSERT INTO things (id, added) VALUES (5, 'last')",
+    ]
+    with Server("mysql") as server:
+        url = server.facts["url"]
+        at = urlsplit(url)
+        login = {"user": at.username, "password": at.password, "database": "test", "sql_mode": ""}
+        with pymysql.connect(host=at.hostname, port=at.port, autocommit=True, **login) as session:
+
+            def run(*statements):
+                for statement in statements:
+                    session.query(statement)
+
+            assert_same_tables(
+                broker, tmp_path, "mysql", url, run, before, changes, "bigint.unsigned.handling.mode=precise"
+            )
