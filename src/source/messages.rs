@@ -140,7 +140,14 @@ impl<C: Carrier> Messages<C> {
     }
 
     fn found(&self) -> Vec<FoundTable> {
-        self.catalog.lock().tables().filter(|table| self.declared.selects(table)).cloned().collect()
+        // One that was found under a `schema` has no columns of its own.
+        let has_columns = |table: &FoundTable| self.declared.schema.is_some() || !table.columns.is_empty();
+        self.catalog
+            .lock()
+            .tables()
+            .filter(|table| self.declared.selects(table) && has_columns(table))
+            .cloned()
+            .collect()
     }
 
     fn intake(&self, targets: Vec<Target>, is_survey: bool) -> Arc<Intake> {
@@ -156,7 +163,6 @@ impl<C: Carrier> Messages<C> {
     fn survey(&self) -> Result<()> {
         let (intake, seen) = (self.intake(Vec::new(), true), self.catalog.lock().seen.clone());
         let mut reader = self.carrier.open(seen.as_ref(), &Demand::default(), intake.clone())?;
-        self.catalog.lock().see(reader.position()?);
         let (mut known, mut bytes, mut since) = (self.found(), 0, Instant::now());
         let first_bad = || intake.survey.as_ref().and_then(|first| first.lock().clone());
         while (known.is_empty() && (first_bad().is_none() || self.declared.keeps_bad_records)) || bytes < SURVEY_BYTES {

@@ -1,16 +1,18 @@
 """Real Debezium through a real broker: the lake equals the database, and what our own sources make of it."""
 
 import contextlib
+import datetime
 import random
 import subprocess
 import time
+from decimal import Decimal
 from urllib.parse import urlsplit
 
 import pyarrow.parquet as pq
 import pymysql
 import pytest
 from live import SERVERS, Job, Server
-from support import lakerace, writes
+from support import lakerace, ordered, wait_for, writes
 from topics import Broker
 
 BANK = [f"pgbench_{name}" for name in ("accounts", "branches", "history", "tellers")]
@@ -78,6 +80,33 @@ def test_pgbench_through_kills_and_a_broker_restart(broker, db, tmp_path):
         job.stop()
 
 
+@pytest.mark.parametrize(
+    "properties, amounts",
+    [
+        (
+            ["decimal.handling.mode=string", "column.propagate.source.type=.*", "time.precision.mode=isostring"],
+            {"price": Decimal("0.1032"), "free": "1.5", "cash": Decimal("19.99"), "odd": None},
+        ),
+        (
+            ["decimal.handling.mode=double", "time.precision.mode=connect"],
+            {"price": 0.1032, "free": 1.5, "cash": 19.99, "odd": float("nan")},
+        ),
+    ],
+    ids=["text", "double"],
+)
+def test_other_modes_of_decimals_and_times(broker, db, tmp_path, properties, amounts):
+    db.sql(
+        """CREATE TABLE a (id int PRIMARY KEY, price numeric(4,4), free numeric, cash money, odd numeric(5,1),
+            day date, clock time(3), at timestamp(3))""",
+        "INSERT INTO a VALUES (1, 0.1032, 1.5, 19.99, 'NaN', '1972-03-04', '05:06:07.089', '1972-03-04 05:06:07.089')",
+    )
+    at = datetime.datetime(1972, 3, 4, 5, 6, 7, 89000)
+    with debezium(broker, db.url, db.name, *properties):
+        job = Job(tmp_path, broker.source(f"{db.name}.*", format="debezium-json"))
+        wait_for(lambda: job.once() and job.rows("a"))
+    assert job.rows("a") == ordered([{"id": 1, "day": at.date(), "clock": at.time(), "at": at} | amounts])
+
+
 def assert_same_tables(broker, folder, kind, url, run, before, changes, *properties):
     """The last change sets a column `added`."""
     run(*before)
@@ -102,15 +131,15 @@ def assert_same_tables(broker, folder, kind, url, run, before, changes, *propert
 def test_postgres_gives_the_tables_of_our_own_source(broker, db, tmp_path):
     before = [
         "CREATE TYPE mood AS ENUM ('low', 'high')",
-        """CREATE TABLE things (id int PRIMARY KEY, "Unit Price" numeric(4,4), free numeric, wide numeric(50,2), cash money,
-            flag boolean, i2 smallint, i8 bigint, f4 real, f8 float8, fixed char(4), body text, bytes bytea, day date,
-            clock time, clock_tz timetz, ts3 timestamp(3), ts6 timestamp, ts_tz timestamptz, span interval, uid uuid,
-            doc jsonb, state mood, address inet, bit1 bit(1), bits bit(10), spot point, period int4range, ints int[],
-            words text[], prices numeric(6,2)[])""",
+        """CREATE TABLE things (id int PRIMARY KEY, "Unit Price" numeric(4,4), free numeric, wide numeric(50,2),
+            cash money, flag boolean, i2 smallint, i8 bigint, f4 real, f8 float8, fixed char(4), body text, bytes bytea,
+            day date, clock time, clock_tz timetz, ts3 timestamp(3), ts6 timestamp, ts_tz timestamptz, span interval,
+            uid uuid, doc jsonb, state mood, address inet, bit1 bit(1), bits bit(10), spot point, period int4range,
+            ints int[], words text[], prices numeric(6,2)[])""",
         "ALTER TABLE things "
         + ", ".join(f"ALTER {c} SET STORAGE EXTERNAL" for c in ("body", "bytes", "ints", "words")),
-        """INSERT INTO things VALUES (1, 0.1032, -1e40, 1.5, 19.99, true, -32768, 9223372036854775807, 'NaN', 5e-324, 'ab',
-            repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999', '12:34:56.5+00',
+        """INSERT INTO things VALUES (1, 0.1032, -1e40, 1.5, 19.99, true, -32768, 9223372036854775807, 'NaN', 5e-324,
+            'ab', repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999', '12:34:56.5+00',
             '1972-03-04 05:06:07.089', '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08',
             '1 year 3 days -04:05:06.5', gen_random_uuid(), '{"b": 1,  "a": [null]}', 'high', '192.0.2.1/24', B'1',
             B'0000000011', '(1.5,-2)', '[1,10)', array_fill(7, ARRAY[3000]), array_fill('a,b'::text, ARRAY[3000]),
@@ -136,8 +165,8 @@ def test_mysql_gives_the_tables_of_our_own_source(broker, tmp_path):
         """CREATE TABLE things (id int PRIMARY KEY, `Unit Price` decimal(4,4), widest decimal(65,30), flag boolean,
             u1 tinyint unsigned, u4 int unsigned, u8 bigint unsigned, f4 float, f8 double, bit1 bit(1), bits bit(10),
             latin varchar(8) CHARACTER SET latin1, body text, padded binary(4), day date, clock time(6), dt0 datetime,
-            dt6 datetime(6), ts timestamp(6) NULL, yr year, doc json, state enum('low', 'high'), tags set('a', 'b', 'c'),
-            spot point, shape geometry)""",
+            dt6 datetime(6), ts timestamp(6) NULL, yr year, doc json, state enum('low', 'high'),
+            tags set('a', 'b', 'c'), spot point, shape geometry)""",
         """INSERT INTO things VALUES (1, 0.1032, -3.14159, true, 255, 3349714808, 18446744073709551615, 1.5, 0.1, 1,
             b'0000000011', 'café €', '世界 🌊', 'a', '1000-01-01', '-838:59:58.5', '1972-03-04 05:06:07',
             '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08:00', 2024, '{"b": "x, y",  "a": [1.5, null]}',

@@ -190,6 +190,9 @@ impl Client {
             let metadata = self.ask(|timeout| self.consumer.fetch_metadata(name, timeout))?;
             for topic in metadata.topics().iter().filter(|topic| self.cluster.topics.includes(topic.name())) {
                 match topic.error().map(Code::from) {
+                    None if self.is_reading && topic.partitions().iter().any(|one| one.leader() < 0) => {
+                        return Err(Error::Unavailable(format!("a partition of {} has no leader", topic.name())));
+                    }
                     None => drop(found.insert(topic.name().to_owned(), topic.partitions().len())),
                     Some(Code::TopicAuthorizationFailed) => return Err(self.denied(topic.name())),
                     Some(Code::UnknownTopicOrPartition | Code::UnknownTopic) => {}

@@ -1,28 +1,52 @@
 //! Brings the readers of one source to the same offsets, so that they become one.
 //!
 //! Readers merge only if their positions are equal at a checkpoint, which busy partitions never are by chance. So
-//! while there are several, all stop at the same ends until the next checkpoint.
+//! while there are several, all stop at the same ends: first where the foremost began, and then, for one checkpoint
+//! at a time, where the partitions end.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::client::PerPartition;
+use super::offsets::Offsets;
+
+/// Enough for readers that a crash left one checkpoint apart. A long backlog is then not read twice.
+const FIRST_WAIT: Duration = Duration::from_secs(15);
 
 /// Each reader holds one reference.
-#[derive(Default)]
-pub struct Rendezvous(Mutex<Option<Arc<PerPartition>>>);
+pub struct Rendezvous {
+    ends: Mutex<Arc<PerPartition>>,
+    since: Instant,
+}
+
+impl Default for Rendezvous {
+    fn default() -> Self {
+        Self { ends: Mutex::default(), since: Instant::now() }
+    }
+}
 
 impl Rendezvous {
-    pub fn is_needed(self: &Arc<Self>) -> bool {
-        Arc::strong_count(self) > 1
+    pub fn join(&self, offsets: &Offsets) {
+        let mut ends = self.ends.lock();
+        for (topic, all) in &offsets.topics {
+            let ends = Arc::make_mut(&mut ends).entry(topic.clone()).or_default();
+            ends.resize(ends.len().max(all.len()), 0);
+            ends.iter_mut().zip(all).for_each(|(end, progress)| *end = progress.next.max(*end));
+        }
     }
 
-    pub fn ends(&self) -> Option<Arc<PerPartition>> {
-        self.0.lock().clone()
+    /// `None` for a reader that is alone.
+    pub fn ends(self: &Arc<Self>) -> Option<Arc<PerPartition>> {
+        (Arc::strong_count(self) > 1).then(|| self.ends.lock().clone())
     }
 
-    pub fn move_to(&self, ends: Arc<PerPartition>) {
-        *self.0.lock() = Some(ends);
+    pub fn may_move(&self) -> bool {
+        self.since.elapsed() >= FIRST_WAIT
+    }
+
+    pub fn move_to(&self, ends: PerPartition) {
+        *self.ends.lock() = ends.into();
     }
 }

@@ -72,6 +72,7 @@ impl KafkaReader {
                 .iter()
                 .for_each(|gap| log::warn!("{}, so a new table starts later", gap.what));
         }
+        rendezvous.join(&offsets);
         let once = demand.once || intake.survey.is_some();
         Ok(Self {
             options: options.clone(),
@@ -107,6 +108,10 @@ impl KafkaReader {
         self.ends.is_some() && !self.must_settle && self.unfinished().next().is_none()
     }
 
+    fn are_ends_spent(&self) -> bool {
+        self.was_cut_at_ends.get() && self.rendezvous.may_move()
+    }
+
     fn pass(&self, gap: &Gap) -> Result<()> {
         if !self.options.skips_gaps {
             return Err(Error::Refused(format!(
@@ -138,17 +143,14 @@ impl KafkaReader {
         self.has_moved |= offsets != self.offsets;
         self.offsets = offsets;
         if !self.once {
-            self.ends = self.rendezvous.is_needed().then(|| {
-                let is_used = |shared: &Arc<_>| self.was_cut_at_ends.get() && self.ends.as_ref() == Some(shared);
-                let shared = self.rendezvous.ends().filter(|shared| !is_used(shared));
-                let is_same = self.ends.as_deref() == Some(&ends);
-                let ends = shared.unwrap_or_else(|| ends.into());
-                self.was_cut_at_ends.set(self.was_cut_at_ends.get() && is_same);
+            if self.are_ends_spent() && self.ends == self.rendezvous.ends() {
+                self.rendezvous.move_to(ends);
+            }
+            if std::mem::replace(&mut self.ends, self.rendezvous.ends()) != self.ends {
                 // The checkpoint that lifts these ends must come even if no message does.
-                self.has_moved |= !is_same;
-                self.rendezvous.move_to(ends.clone());
-                ends
-            });
+                self.has_moved = true;
+                self.was_cut_at_ends.set(false);
+            }
         }
         let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
         let wanted: Vec<_> = if self.ends.is_some() { self.unfinished().collect() } else { all.collect() };
@@ -171,11 +173,8 @@ impl KafkaReader {
     /// Sees to new partitions, to offsets that hold no message, and to the other readers.
     fn look_around(&mut self) -> Result<()> {
         let is_due = self.looked_at.elapsed() >= self.options.check_interval;
-        if !self.once {
-            let shared = self.rendezvous.ends().filter(|_| self.rendezvous.is_needed());
-            let is_stale = self.was_cut_at_ends.get() && self.looked_at.elapsed() >= MEETING;
-            self.must_settle |= shared != self.ends || is_stale || (self.rendezvous.is_needed() && shared.is_none());
-        }
+        let is_stale = self.are_ends_spent() && self.looked_at.elapsed() >= MEETING;
+        self.must_settle |= !self.once && (is_stale || self.rendezvous.ends() != self.ends);
         let looked = if self.must_settle && (is_due || !self.is_cut_off) {
             self.settle()
         } else if is_due {
