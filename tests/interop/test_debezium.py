@@ -38,9 +38,9 @@ def debezium(broker, url, prefix, *properties):
 
 def test_pgbench_through_kills_and_a_broker_restart(broker, db, tmp_path):
     assert db.pgbench("-i", "-I", "dtGp").wait() == 0
-    db.sql("DELETE FROM pgbench_accounts WHERE aid > 2000")
+    db.sql("DELETE FROM pgbench_accounts WHERE aid > 300")
     script = tmp_path / "bank.sql"
-    script.write_text(r"""\set aid random(1, 2000)
+    script.write_text(r"""\set aid random(1, 300)
         \set delta random(-5000, 5000)
         BEGIN;
         DELETE FROM pgbench_accounts WHERE aid = :aid + 1 AND :delta > 4000;
@@ -64,6 +64,7 @@ def test_pgbench_through_kills_and_a_broker_restart(broker, db, tmp_path):
         job.start().wait_for(lambda: job.rows(BANK[0]))
         load = db.pgbench("-n", "-f", script, "-R", 20, "-T", 600)
         try:
+            job.wait_for(lambda: job.rows(BANK[2]))
             for workers in (3, 1, 2):
                 wait_for_commits(2)
                 time.sleep(chance.random() * 0.4)
@@ -130,6 +131,8 @@ def assert_same_tables(broker, folder, kind, url, run, before, changes, *propert
 
 def test_postgres_gives_the_tables_of_our_own_source(broker, db, tmp_path):
     before = [
+        # Debezium misreads the other form.
+        f"ALTER DATABASE {db.name} SET bytea_output = hex",
         "CREATE TYPE mood AS ENUM ('low', 'high')",
         """CREATE TABLE things (id int PRIMARY KEY, "Unit Price" numeric(4,4), free numeric, wide numeric(50,2),
             cash money, flag boolean, i2 smallint, i8 bigint, f4 real, f8 float8, fixed char(4), body text, bytes bytea,
@@ -139,8 +142,8 @@ def test_postgres_gives_the_tables_of_our_own_source(broker, db, tmp_path):
         "ALTER TABLE things "
         + ", ".join(f"ALTER {c} SET STORAGE EXTERNAL" for c in ("body", "bytes", "ints", "words")),
         """INSERT INTO things VALUES (1, 0.1032, -1e40, 1.5, 19.99, true, -32768, 9223372036854775807, 'NaN', 5e-324,
-            'ab', repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999', '12:34:56.5+00',
-            '1972-03-04 05:06:07.089', '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08',
+            'ab', repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999',
+            '12:34:56.5+00', '1972-03-04 05:06:07.089', '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08',
             '1 year 3 days -04:05:06.5', gen_random_uuid(), '{"b": 1,  "a": [null]}', 'high', '192.0.2.1/24', B'1',
             B'0000000011', '(1.5,-2)', '[1,10)', array_fill(7, ARRAY[3000]), array_fill('a,b'::text, ARRAY[3000]),
             '{1.50,NULL}')""",
