@@ -159,3 +159,28 @@ fn a_message_of_no_known_table_is_never_passed_over() {
     sandbox.ok(&[RUN, &["--set=sources.s.on_error=dead_letter"]].concat());
     assert_eq!(sandbox.rows(&["read", "lake/s_rejects", "--columns=position"]), ["in/a:1", "in/a:4"]);
 }
+
+#[test]
+fn debeziums_events_in_avro_files_of_each_codec() {
+    let record = |name: &str, fields: Value| json!({"type": "record", "name": name, "fields": fields});
+    let row = record("Row", json!([{"name": "id", "type": "long"}]));
+    let source = record("Source", json!([{"name": "db", "type": "string"}, {"name": "table", "type": "string"}]));
+    let fields = json!([{"name": "before", "type": ["null", row]}, {"name": "after", "type": ["null", "Row"]},
+        {"name": "source", "type": source}, {"name": "op", "type": "string"}]);
+    let schema = apache_avro::Schema::parse_str(&record("Envelope", fields).to_string()).unwrap();
+    let mut files = Vec::new();
+    for (id, codec) in [(1, "snappy"), (2, "zstandard"), (3, "deflate")] {
+        let mut writer = apache_avro::Writer::with_codec(&schema, Vec::new(), codec.parse().unwrap()).unwrap();
+        for (op, id, absent) in [("c", id, "before"), ("c", 9, "before"), ("d", 9, "after")] {
+            let event = with(debezium(op, json!({"id": id})), absent, Value::Null);
+            writer.append_value(apache_avro::types::Value::try_from(event).unwrap().resolve(&schema).unwrap()).unwrap();
+        }
+        files.push((format!("in/{codec}"), writer.into_inner().unwrap()));
+    }
+    for source in ["format: debezium-avro", "format: debezium-avro, schema: {id: int}"] {
+        let sandbox = Sandbox::with(source, "key: [id]");
+        files.iter().for_each(|(name, content)| sandbox.write(name, content));
+        sandbox.ok(RUN);
+        assert_eq!(sandbox.read("t"), ["1", "2", "3"]);
+    }
+}

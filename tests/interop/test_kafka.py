@@ -125,6 +125,17 @@ def test_a_topic_that_was_created_again_stops(broker, tmp_path, again):
     assert job.rows("t") == ids(0, 1) + again
 
 
+def test_a_topic_that_is_created_again_between_two_looks_stops_a_running_job(broker, tmp_path):
+    topic = broker.create()
+    broker.send(topic, *ids(0, 1))
+    with Job(tmp_path, broker.source(topic, check_interval="1h", **IDS), APPEND) as job:
+        job.start().wait_for_rows("t", ids(0, 1))
+        broker.recreate(topic)
+        broker.send(topic, *ids(7, 8, 9))
+        assert job.process.wait(60) == 1 and "was created again" in job.log()
+    assert job.rows("t") == ids(0, 1)
+
+
 def test_tombstones_delete_by_the_key_of_the_message(broker, tmp_path):
     topic = broker.create()
     for number in (1, 2, 3):

@@ -1,128 +1,44 @@
 //! A connection to the brokers, and what their refusals mean to the user.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
-use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
-use regex::Regex;
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use crate::dataflow::Flag;
+use super::cluster::{Cluster, Topics};
 use crate::error::{Error, Result};
 
 /// How long one question may take. It is also how long a job that was told to stop still waits.
 const ATTEMPT: Duration = Duration::from_secs(3);
 const PATIENCE: Duration = Duration::from_secs(12);
 
-/// Without these, offsets could move or topics appear behind the job's back.
-const FIXED: [(&str, &str); 5] = [
-    ("enable.auto.commit", "false"),
-    ("enable.auto.offset.store", "false"),
-    ("auto.offset.reset", "error"),
-    ("enable.partition.eof", "true"),
-    ("allow.auto.create.topics", "false"),
-];
-const USUAL: [(&str, &str); 7] = [
-    ("client.id", "lakerace"),
-    ("isolation.level", "read_committed"),
-    ("check.crcs", "true"),
-    ("queued.max.messages.kbytes", "16384"),
-    ("fetch.queue.backoff.ms", "10"),
-    ("fetch.wait.max.ms", "100"),
-    ("reconnect.backoff.max.ms", "2000"),
-];
-
 /// A number for each partition of each topic.
 pub type PerPartition = BTreeMap<String, Vec<i64>>;
 
-#[derive(Clone)]
-pub struct Topics {
-    names: Vec<String>,
-    patterns: Vec<Regex>,
-}
-
-impl Topics {
-    /// Each is a name, a pattern with `*` and `?`, or a regular expression that begins with `^`.
-    pub fn new(written: &[String]) -> Result<Self, String> {
-        let (mut names, mut patterns) = (Vec::new(), Vec::new());
-        let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-*?".contains(c);
-        for one in written {
-            let expression = match one.strip_prefix('^') {
-                Some(expression) => expression.to_owned(),
-                None if one.is_empty() || !one.chars().all(is_legal) => {
-                    return Err(format!("{one:?} is no topic, nor a pattern such as `shop.*` or `^shop\\.(a|b)`"));
-                }
-                None if one.contains(['*', '?']) => regex::escape(one).replace(r"\*", ".*").replace(r"\?", "."),
-                None => {
-                    names.push(one.clone());
-                    continue;
-                }
-            };
-            patterns.push(Regex::new(&format!("^(?:{expression})$")).map_err(|error| error.to_string())?);
-        }
-        if written.is_empty() { Err("`topic` names no topic".into()) } else { Ok(Self { names, patterns }) }
-    }
-
-    pub fn includes(&self, topic: &str) -> bool {
-        self.names.iter().any(|name| name == topic)
-            || (!topic.starts_with("__") && self.patterns.iter().any(|pattern| pattern.is_match(topic)))
-    }
-}
-
-#[derive(Clone)]
-pub struct Cluster {
-    config: ClientConfig,
-    pub topics: Topics,
-    pub stop: Flag,
-}
-
-impl Cluster {
-    pub fn new(brokers: &str, group: &str, topics: Topics, stop: Flag) -> Self {
-        let mut config = ClientConfig::new();
-        for (key, value) in FIXED.into_iter().chain(USUAL).chain([("bootstrap.servers", brokers), ("group.id", group)])
-        {
-            config.set(key, value);
-        }
-        Self { config, topics, stop }
-    }
-
-    pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
-        if FIXED.iter().any(|(fixed, _)| *fixed == key) || ["bootstrap.servers", "metadata.broker.list"].contains(&key)
-        {
-            return Err(format!("lakerace sets `{key}` itself; see `brokers`, `start` and `on_gap`"));
-        }
-        // The error as a whole would repeat the value, which may be a secret.
-        if let Err(error) = ClientConfig::new().set(key, value).create_native_config() {
-            return Err(if let KafkaError::ClientConfig(_, why, ..) = error { why } else { format!("`{key}` is bad") });
-        }
-        self.config.set(key, value);
-        Ok(())
-    }
-
-    pub fn get(&self, key: &str) -> &str {
-        self.config.get(key).unwrap_or_default()
-    }
-
-    pub fn acl_advice(&self, resource: &str) -> String {
-        format!(
-            "allow it with `kafka-acls.sh --bootstrap-server {} --add --allow-principal User:{} --operation Read {resource}`",
-            self.get("bootstrap.servers"),
-            self.config.get("sasl.username").unwrap_or("NAME")
-        )
-    }
-}
-
-/// Keeps the last thing that went wrong with a connection, since calls only say that they timed out.
 #[derive(Default)]
-pub struct Troubles(Mutex<Option<(Code, String)>>);
+pub struct Troubles {
+    /// The last thing that went wrong with a connection, since calls only say that they timed out.
+    last: Mutex<Option<(Code, String)>>,
+    has_new_topic_id: AtomicBool,
+}
 
 impl ClientContext for Troubles {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
+        // A topic's first id replaces one of zeros.
+        if line.contains(" changed id from ") && !line.contains(" from AAAAAAAAAAAAAAAAAAAAAA") {
+            self.has_new_topic_id.store(true, Ordering::Relaxed);
+        }
+    }
+
     fn error(&self, error: KafkaError, reason: &str) {
         match error.rdkafka_error_code() {
             None | Some(Code::PartitionEOF | Code::AllBrokersDown) => {}
-            Some(code) => *self.0.lock() = Some((code, reason.to_owned())),
+            Some(code) => *self.last.lock() = Some((code, reason.to_owned())),
         }
     }
 }
@@ -146,7 +62,12 @@ impl Client {
     }
 
     pub fn trouble(&self) -> Option<(Code, String)> {
-        self.consumer.context().0.lock().take()
+        self.consumer.context().last.lock().take()
+    }
+
+    /// Whether a topic may have been created again since the last call.
+    pub fn doubts_topics(&self) -> bool {
+        self.consumer.context().has_new_topic_id.swap(false, Ordering::Relaxed)
     }
 
     fn ask<T>(&self, question: impl Fn(Duration) -> KafkaResult<T>) -> Result<T> {

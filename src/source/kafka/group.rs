@@ -9,7 +9,8 @@ use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::client::{Client, Cluster};
+use super::client::Client;
+use super::cluster::Cluster;
 use super::offsets::Offsets;
 
 /// How long the end of a job waits for the last report.

@@ -2,6 +2,7 @@
 
 mod batch;
 mod client;
+mod cluster;
 mod group;
 mod offsets;
 mod reader;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::batch::Metadata;
 use self::client::Client;
-pub use self::client::{Cluster, Topics};
+pub use self::cluster::{Cluster, Topics};
 use self::group::Group;
 use self::offsets::Offsets;
 use self::reader::KafkaReader;

@@ -45,6 +45,8 @@ pub struct KafkaReader {
     was_cut_at_ends: Cell<bool>,
     /// The partitions being fetched. The brokers tell of a partition's end by its number alone.
     assigned: Vec<(String, usize)>,
+    /// Until something arrives for these, the client may still tell the positions of those assigned before.
+    is_fetching: bool,
     stalled_since: Option<Instant>,
     looked_at: Instant,
     must_settle: bool,
@@ -62,7 +64,7 @@ impl KafkaReader {
         rendezvous: Arc<Rendezvous>,
     ) -> Result<Self> {
         offsets.topics.retain(|topic, _| options.cluster.topics.includes(topic));
-        let client = Client::new(&options.cluster)?;
+        let client = Client::new(&options.cluster.with_topic_log())?;
         let partitions = client.partitions()?;
         let lows = client.offsets(&partitions, Offset::Beginning)?;
         let ends = client.offsets(&partitions, Offset::End)?;
@@ -82,6 +84,7 @@ impl KafkaReader {
             ends: once.then(|| ends.into()),
             was_cut_at_ends: Cell::new(false),
             assigned: Vec::new(),
+            is_fetching: false,
             stalled_since: None,
             looked_at: Instant::now(),
             must_settle: true,
@@ -161,7 +164,7 @@ impl KafkaReader {
     }
 
     fn assign(&mut self) -> Result<()> {
-        self.stalled_since = None;
+        (self.is_fetching, self.stalled_since) = (false, None);
         self.client.assign(self.assigned.iter().map(|(topic, partition)| {
             let (Progress { next, last }, taken) =
                 (self.offsets.topics[topic][*partition], self.topics[topic].taken[*partition]);

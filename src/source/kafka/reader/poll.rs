@@ -19,7 +19,9 @@ const STALL: Duration = Duration::from_secs(1);
 impl KafkaReader {
     /// Transactions end in markers, which take offsets. Retention may remove those without leaving a gap.
     pub(super) fn pass_markers(&mut self) {
-        for element in self.client.consumer.position().iter().flat_map(|all| all.elements()) {
+        for element in
+            self.client.consumer.position().iter().filter(|_| self.is_fetching).flat_map(|all| all.elements())
+        {
             let (name, partition) = (element.topic(), element.partition() as usize);
             let end = self.end(name, partition);
             let taken = self.topics.get_mut(name).and_then(|topic| topic.taken.get_mut(partition));
@@ -33,7 +35,10 @@ impl KafkaReader {
         let (mut records, mut bytes, mut wait) = (0, 0, POLL);
         let is_debezium = self.intake.decoder.reading.format.is_debezium();
         while records < limit.records && bytes < limit.bytes && !self.must_settle {
-            let Some(polled) = self.client.consumer.poll(std::mem::take(&mut wait)) else { break };
+            let polled = self.client.consumer.poll(std::mem::take(&mut wait));
+            self.must_settle = self.client.doubts_topics();
+            let Some(polled) = polled.filter(|_| !self.must_settle) else { break };
+            self.is_fetching |= matches!(polled, Ok(_) | Err(KafkaError::PartitionEOF(_)));
             let message = match polled {
                 Ok(message) => message,
                 Err(error) => {
