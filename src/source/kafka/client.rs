@@ -25,6 +25,8 @@ pub struct Troubles {
     /// The last thing that went wrong with a connection, since calls only say that they timed out.
     last: Mutex<Option<(Code, String)>>,
     has_new_topic_id: AtomicBool,
+    /// Where the partition ended that last came to its end.
+    end: Mutex<Option<i64>>,
 }
 
 impl ClientContext for Troubles {
@@ -37,7 +39,11 @@ impl ClientContext for Troubles {
 
     fn error(&self, error: KafkaError, reason: &str) {
         match error.rdkafka_error_code() {
-            None | Some(Code::PartitionEOF | Code::AllBrokersDown) => {}
+            None | Some(Code::AllBrokersDown) => {}
+            Some(Code::PartitionEOF) => {
+                let offset = reason.split_once("at offset ").and_then(|(_, rest)| rest.split(' ').next());
+                *self.end.lock() = offset.and_then(|offset| offset.parse().ok());
+            }
             Some(code) => *self.last.lock() = Some((code, reason.to_owned())),
         }
     }
@@ -63,6 +69,10 @@ impl Client {
 
     pub fn trouble(&self) -> Option<(Code, String)> {
         self.consumer.context().last.lock().take()
+    }
+
+    pub fn last_end(&self) -> Option<i64> {
+        self.consumer.context().end.lock().take()
     }
 
     /// Whether a topic may have been created again since the last call.

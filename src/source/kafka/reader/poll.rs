@@ -78,7 +78,8 @@ impl KafkaReader {
             KafkaError::PartitionEOF(number) => {
                 let mut candidates = self.assigned.iter().filter(|(_, partition)| *partition == number as usize);
                 if let (Some((name, partition)), None) = (candidates.next(), candidates.next()) {
-                    let end = self.end(name, *partition);
+                    // A replica that lags ends earlier than its leader.
+                    let end = self.end(name, *partition).min(self.client.last_end().unwrap_or(0));
                     self.topics
                         .get_mut(name)
                         .into_iter()
