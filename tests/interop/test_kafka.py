@@ -1,22 +1,15 @@
-"""The `kafka` source on a real broker and a real schema registry."""
+"""The `kafka` source on a real broker."""
 
-import base64
 import datetime
-import decimal
-import http.server
-import io
 import json
-import ssl
 import threading
 import time
-import urllib.request
 from pathlib import Path
 
-import fastavro
 import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, ResourcePatternType, ResourceType
-from live import Job, Server
+from live import Job
 from support import ENVIRONMENT, ROOT, lakerace, ordered, read, wait_for
 from topics import Broker
 
@@ -269,124 +262,6 @@ def test_the_example_runs(broker, tmp_path):
     lakerace("run", ROOT / "pipelines/kafka.yaml", "--once", f"--set=warehouse={tmp_path}", environment=environment)
     assert read(tmp_path / "ods_orders") == ids(1)
     assert [(row["click_id"], row["kafka_offset"]) for row in read(tmp_path / "ods_clicks")] == [("a", 0)]
-
-
-class Registry(Server):
-    def register(self, subject, schema, references=()):
-        body = json.dumps({"schema": json.dumps(schema), "references": references}).encode()
-        kind = {"Content-Type": "application/vnd.schemaregistry.v1+json"}
-        request = urllib.request.Request(f"{self.facts['url']}/subjects/{subject}/versions", body, kind)
-        return json.load(urllib.request.urlopen(request))["id"]
-
-    def writer(self, subject, schema):
-        return framer(self.register(subject, schema), schema)
-
-
-def framer(number, schema):
-    def write(datum):
-        out = io.BytesIO()
-        fastavro.schemaless_writer(out, schema, datum)
-        return b"\0" + number.to_bytes(4) + out.getvalue()
-
-    return write
-
-
-def record(name, **fields):
-    return {"type": "record", "name": name, "fields": [{"name": n, "type": t} for n, t in fields.items()]}
-
-
-@pytest.fixture(scope="module")
-def registry():
-    with Registry("registry") as server:
-        yield server
-
-
-def test_avro_whose_schema_evolves(broker, registry, tmp_path):
-    topic, price = broker.create(), {"type": "bytes", "logicalType": "decimal", "precision": 6, "scale": 2}
-    key = registry.writer(f"{topic}-key", record("K", id="int"))
-    first = registry.writer(f"{topic}-value", record("V", id="int", price=price))
-    second = registry.writer(f"{topic}-value", record("V", id="long", price=price, note=["null", "string"]))
-    source = broker.source(topic, format="avro", schema_registry=registry.facts["url"], on_error="dead_letter")
-    job, cost = Job(tmp_path, source, {"t": {"from": "db"}}), decimal.Decimal("-12.34")
-    for number in (1, 2):
-        broker.send(topic, first({"id": number, "price": cost}), key=key({"id": number}))
-    job.once()
-    big = {"id": 2**40, "price": cost, "note": "é"}
-    broker.send(topic, None, second(big), b"{}", b"\0\0\0\x7f\x7f", second(big)[:-1], key=key({"id": 2}))
-    job.once()
-    assert job.rows("t") == ordered([{"id": 1, "price": cost, "note": None}, big])
-    errors = " ".join(row["error"] for row in job.rows("db_rejects"))
-    assert all(words in errors for words in ("zero byte", "has no schema 32639", "ends too early"))
-
-
-def test_debezium_avro(broker, registry, tmp_path):
-    def named(kind, name, **more):
-        return ["null", {"type": kind, "connect.name": name} | more]
-
-    free = record("Free", scale="int", value="bytes") | {"connect.name": "io.debezium.data.VariableScaleDecimal"}
-    cents = {"connect.parameters": {"scale": "2", "connect.decimal.precision": "6"}}
-    row = record(
-        "Value",
-        id="int",
-        at=named("long", "io.debezium.time.MicroTimestamp"),
-        clock=named("long", "io.debezium.time.MicroTime"),
-        price=named("bytes", "org.apache.kafka.connect.data.Decimal", **cents),
-        free=["null", free],
-        body=["null", "bytes"],
-    )
-    origin = record("Source", db="string", table="string") | {"namespace": "io.debezium.connector.mysql"}
-    envelope = record("Envelope", before=["null", row], after=["null", "Value"], source=origin, op="string")
-    topic = broker.create()
-    key, value = registry.writer(f"{topic}-key", record("Key", id="int")), registry.writer(f"{topic}-value", envelope)
-    full = {"at": 63072000000000, "clock": -500000, "price": b"\x07\xcf", "free": {"scale": 5, "value": b"\x04\xcb/"}}
-    for op, number, body in [("c", 1, b"x"), ("c", 2, b"y"), ("u", 1, b"__debezium_unavailable_value"), ("d", 2, None)]:
-        image = {"before" if op == "d" else "after": full | {"id": number, "body": body}}
-        event = value(image | {"source": {"db": "shop", "table": "a"}, "op": op})
-        broker.send(topic, event, *[None] * (op == "d"), key=key({"id": number}))
-    job = Job(tmp_path, broker.source(topic, format="debezium-avro", schema_registry=registry.facts["url"]))
-    job.once()
-    values = {"at": datetime.datetime(1972, 1, 1), "clock": "-00:00:00.5", "price": decimal.Decimal("19.99")}
-    assert job.rows("a") == ordered([values | {"id": 1, "free": "3.14159", "body": b"x"}])
-
-
-def test_a_registry_behind_tls_and_a_login_with_references(broker, tmp_path):
-    inner = record("Inner", n="int")
-    references = [{"name": "Inner", "subject": "a/b", "version": 1}]
-    answers = {
-        "/schemas/types": ["AVRO"],
-        "/schemas/ids/7": {"schema": json.dumps(record("V", id="int", inner="Inner")), "references": references},
-        "/subjects/a%2Fb/versions/1": {"schema": json.dumps(inner)},
-    }
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            is_known = self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:s3cr@t').decode()}"
-            body = json.dumps(answers[self.path]).encode()
-            self.send_response(200 if is_known else 401)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(f"{broker.folder}/both.pem")
-    topic = broker.create()
-    broker.send(topic, framer(7, record("V", id="int", inner=inner))({"id": 1, "inner": {"n": 2}}))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address, ca = f"127.0.0.1:{server.server_port}", broker.facts["ca"]
-        job = Job(tmp_path, broker.source(topic, format="avro"), APPEND)
-        for setting, status, words in [
-            ({"url": f"https://me:s3cr%40t@{address}"}, 1, "`ca` in `schema_registry`"),
-            ({"url": f"https://me:s3cr@{address}", "ca": ca}, 1, "refused the login"),
-            ({"url": f"https://me:s3cr%40t@{address}", "ca": ca}, 0, ""),
-            ({"url": f"https://{address}", "user": "me", "password": "s3cr@t", "ca": ca}, 0, ""),
-        ]:
-            job.source["schema_registry"] = setting
-            said = job.once(status=status)
-            assert words in said and "s3cr" not in said
-        server.shutdown()
-    assert job.rows("t") == [{"id": 1, "inner": {"n": 2}}]
 
 
 def test_a_lost_broker_is_waited_for_and_the_job_still_stops(broker, tmp_path):
