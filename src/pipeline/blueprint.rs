@@ -180,6 +180,10 @@ impl Blueprint {
 
     fn storage(&self, name: &str, path: Option<String>, node: &Node) -> Result<Storage> {
         check_name(name, "table").map_err(|why| node.mistake(why))?;
+        #[cfg(test)]
+        if let Some(storage) = &self.environment.storage {
+            return Ok(storage.clone());
+        }
         let path = match (path, &self.warehouse) {
             (Some(path), _) => local_path(&self.base, &path).map_err(|why| node.at(&["path"]).mistake(why))?,
             (None, Some(warehouse)) => warehouse.join(name),

@@ -144,6 +144,9 @@ pub struct Environment {
     pub connects: bool,
     pub stop: Flag,
     pub tally: Tally,
+    /// Stands in for the folder of every table.
+    #[cfg(test)]
+    pub storage: Option<crate::storage::Storage>,
 }
 
 pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {

@@ -10,7 +10,7 @@ use crate::hudi::metadata::{ActionInstant, CleanFileInfo, CleanMetadata, CleanPa
 use crate::hudi::progress::Retention;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::hudi::timeline::Timeline;
+use crate::hudi::timeline::{Action, Timeline};
 use crate::hudi::view::FileView;
 use crate::storage::join;
 
@@ -30,6 +30,9 @@ pub fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<Inst
     };
     let by_count = timeline.commits().nth_back(retention.commits.saturating_sub(1))?.requested;
     let horizon = if retention.duration.is_zero() { by_count } else { by_count.min(now.minus(retention.duration)) };
+    // A truncate can give a group a newer base file while a compaction still reads the older slice.
+    let compaction = timeline.pending().find(|instant| instant.action == Action::Compaction);
+    let horizon = compaction.map_or(horizon, |pending| horizon.min(pending.requested));
     Some(timeline.commits().rfind(|commit| commit.requested <= horizon).map_or(horizon, |commit| commit.requested))
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::model::{Event, Rows, random_events, write};
+use super::model::{Event, Rows, database_events, random_events, write};
 use super::{Request, TYPES, World, rows_of};
 use crate::change::{ChangeBatch, Op};
 use crate::error::Result;
@@ -44,12 +44,13 @@ fn changes_since(world: &World, cursor: InstantTime) -> Result<Stream<ChangeBatc
 
 #[test]
 fn each_commits_changes_turn_one_snapshot_into_the_next_and_time_travel_returns_each() {
-    for (seed, table_type) in [0, 1, 2].into_iter().zip(TYPES.into_iter().cycle()) {
+    for (seed, table_type) in (0..5).zip(TYPES.into_iter().cycle()) {
         let services =
             ["checkpoint.max_records=12", "tables.t.compaction.delta_commits=3", "tables.t.cleaning.retain_commits=1"];
         let mut world = World::new(table_type, seed < 2, &services);
         let (mut cursor, mut replica) = (InstantTime::MIN, Rows::new());
-        for (round, events) in random_events(seed, 480, 30).chunks(120).enumerate() {
+        let events = if seed < 3 { random_events(seed, 480, 30) } else { database_events(seed, 480, 30, false) };
+        for (round, events) in events.chunks(120).enumerate() {
             readers::register(&world.store.storage(), &world.clock(), "test", cursor, HOUR).unwrap();
             world.append(events.to_vec());
             let mut plan = world.plan(&[&format!("runtime.workers={}", 1 + round % 3)]);

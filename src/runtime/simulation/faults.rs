@@ -1,6 +1,6 @@
 //! Every storage call fails in turn, before it has taken effect and after.
 
-use super::model::{random_events, write};
+use super::model::{Event, Row, random_events, write};
 use super::{Request, TYPES, World};
 use crate::error::Result;
 use crate::hudi::file_name::FileName;
@@ -90,7 +90,7 @@ fn a_job_survives_every_fault(table_type: &str) {
             .try_run(world.plan(&["tables.t.compaction={enabled: false}", "tables.t.cleaning.retain_commits=50"]))
             .is_err()
     );
-    world.append([write(0, "b", 100), write(1, "a", 100), super::Event::Delete(2, Some(100))]);
+    world.append([write(0, "b", 100), write(1, "a", 100), Event::Delete(2, Some(100))]);
 
     let sound = with_each_fault(&world, |world| world.try_run(world.plan(&[])), check_job);
     let actions: Vec<_> = sound.table().timeline.instants().map(|instant| instant.action).collect();
@@ -119,6 +119,25 @@ fn a_first_write_to_buckets_survives_every_fault_with_one_group_for_each() {
         assert_eq!(FileView::load(&world.table()).unwrap().groups().count(), 2);
     };
     with_each_fault(&world, |world| world.try_run(world.plan(&[])), check);
+}
+
+#[test]
+fn truncates_and_unchanged_values_survive_every_fault() {
+    for table_type in TYPES {
+        let mut world = World::new(table_type, false, &["checkpoint.max_records=3"]);
+        world.append([write(0, "a", 1), write(1, "b", 2), write(2, "c", 3)]);
+        world.run(&[]);
+        let patch = |old, id, p: &str| Event::Patch(old, id, Row { p: p.into(), ts: 9, v: String::new() });
+        world.append([
+            patch(0, 5, "b"),
+            write(6, "a", 4),
+            patch(6, 6, "b"),
+            write(7, "d", 5),
+            Event::Truncate,
+            write(1, "a", 6),
+        ]);
+        with_each_fault(&world, |world| world.try_run(world.plan(&[])), check_job);
+    }
 }
 
 #[test]

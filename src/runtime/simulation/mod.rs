@@ -25,7 +25,7 @@ use crate::hudi::scan::{Pruning, Snapshot};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Instant;
-use crate::pipeline::{self, Overrides, Plan};
+use crate::pipeline::{self, Environment, Overrides, Plan};
 use crate::storage::Clock;
 use crate::storage::memory::MemoryStore;
 
@@ -89,14 +89,9 @@ impl World {
     fn plan(&self, settings: &[&str]) -> Plan {
         let settings =
             self.settings.iter().cloned().chain(settings.iter().map(|setting| setting.to_string())).collect();
-        let mut plan = pipeline::load(
-            &self.folder.path().join("pipeline.yaml"),
-            &Overrides { settings, ..Overrides::default() },
-            &Default::default(),
-        )
-        .unwrap();
-        plan.sources[0].tables[0].spec.storage = self.store.storage();
-        plan
+        let environment = Environment { storage: Some(self.store.storage()), ..Environment::default() };
+        let overrides = Overrides { settings, ..Overrides::default() };
+        pipeline::load(&self.folder.path().join("pipeline.yaml"), &overrides, &environment).unwrap()
     }
 
     fn try_run(&self, plan: Plan) -> Result<()> {

@@ -20,6 +20,9 @@ pub enum Event {
     Delete(i64, Option<i64>),
     /// The old key with its ordering value, and the new row.
     ChangeKey((i64, i64), i64, Row),
+    /// Changes the row of the first key into one of the second, and leaves `v` out as unchanged.
+    Patch(i64, i64, Row),
+    Truncate,
 }
 
 pub fn write(id: i64, p: &str, ts: i64) -> Event {
@@ -35,6 +38,11 @@ impl Event {
             Self::ChangeKey((old, ts), id, row) => {
                 json!({"before": {"id": old, "ts": ts}, "after": image(id, row), "op": "u"})
             }
+            Self::Patch(old, id, row) => {
+                let row = Row { v: "__debezium_unavailable_value".into(), ..row.clone() };
+                json!({"before": {"id": old}, "after": image(id, &row), "op": "u"})
+            }
+            Self::Truncate => json!({"op": "t"}),
         }
     }
 }
@@ -61,6 +69,22 @@ pub fn random_events(seed: u64, count: usize, keys: i64) -> Vec<Event> {
     (0..count).map(event).collect()
 }
 
+/// Also truncates, and for a table without an ordering column updates that leave a value out.
+pub fn database_events(seed: u64, count: usize, keys: i64, is_ordered: bool) -> Vec<Event> {
+    let (mut random, mut events) = (fastrand::Rng::with_seed(seed), Vec::new());
+    for event in random_events(seed, count, keys) {
+        let stored = if is_ordered { None } else { random.choice(Model::after(&events, false).into_keys()) };
+        events.push(match (event, stored, random.u8(0..100)) {
+            (_, _, 0) => Event::Truncate,
+            (Event::Write(id, row), Some(old), chance @ 1..60) => {
+                Event::Patch(old, if chance < 15 { id } else { old }, row)
+            }
+            (event, ..) => event,
+        });
+    }
+    events
+}
+
 pub struct Model {
     /// Each key's ordering value, and its row unless it is deleted.
     keys: BTreeMap<i64, (i64, Option<Row>)>,
@@ -83,6 +107,11 @@ impl Model {
                     }
                     model.put(id, row.ts, Some(row));
                 }
+                Event::Patch(old, id, row) => {
+                    let v = model.keys.remove(&old).unwrap().1.unwrap().v;
+                    model.put(id, row.ts, Some(Row { v, ..row }));
+                }
+                Event::Truncate => model.keys.clear(),
             }
         }
         model.keys.into_iter().filter_map(|(id, (_, row))| Some((id, row?))).collect()

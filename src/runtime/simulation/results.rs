@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::model::{Event, random_events, write};
+use super::model::{Event, database_events, random_events, write};
 use super::{Request, TYPES, World};
 use crate::hudi::timeline::Action;
 use crate::hudi::view::FileView;
@@ -12,10 +12,12 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 
 #[test]
 fn any_checkpoint_size_worker_count_and_memory_limit_give_one_result() {
-    for seed in 0..16 {
+    for seed in 0..32 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut world = World::new(TYPES[seed as usize % 2], seed % 8 < 6, &["tables.t.cleaning.retain_commits=2"]);
-        for events in random_events(seed, 600, 60).chunks(200) {
+        let is_ordered = seed % 8 < if seed < 16 { 6 } else { 4 };
+        let mut world = World::new(TYPES[seed as usize % 2], is_ordered, &["tables.t.cleaning.retain_commits=2"]);
+        let events = if seed < 16 { random_events(seed, 600, 60) } else { database_events(seed, 600, 60, is_ordered) };
+        for events in events.chunks(200) {
             world.append(events.to_vec());
             let compaction = format!("tables.t.compaction.delta_commits={}", random.usize(1..6));
             let mut plan = world.plan(&[
