@@ -15,6 +15,7 @@ pub mod framing;
 mod from_arrow;
 mod json;
 mod message;
+pub mod mysql;
 mod number;
 mod pass;
 pub mod postgres;

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::format::{SpecialValues, Specials};
 use crate::source::database::server::{Database, Settings};
 use crate::source::database::{Options, Replica, Replication, SchemaChanges};
+use crate::source::mysql::Mysql;
 use crate::source::postgres::Postgres;
 use crate::source::{Network, OnTruncate, Selection};
 
@@ -65,8 +66,15 @@ pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
     any.connect(site, Postgres::new(&any.url, site.base, &owner, own.slot, own.publication, settings))
 }
 
+database!(MysqlSource { server_id: Option<u32> });
+
 pub fn mysql(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
-    Err(site.node.at(&["type"]).mistake("this version has no mysql source"))
+    let (MysqlSource { server_id, .. }, any): (_, AnyDatabase) = (site.node.parse()?, site.node.parse()?);
+    if server_id == Some(0) {
+        return Err(site.node.at(&["server_id"]).mistake("`server_id` must be above 0; leave it out for a random one"));
+    }
+    let settings = any.settings(site, &Mysql::usual_schema(&any.url), "*")?;
+    any.connect(site, Mysql::new(&any.url, server_id, settings))
 }
 
 impl AnyDatabase {

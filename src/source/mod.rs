@@ -8,6 +8,7 @@ pub mod files;
 mod hudi;
 pub mod kafka;
 mod messages;
+pub mod mysql;
 mod network;
 mod notes;
 mod operator;

@@ -149,7 +149,7 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
     ledger.progress.retention = spec.retention;
     if is_retyped {
         log::warn!("{}: it will be loaded again, because a column has a new type", spec.name);
-// No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
+        // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
         ledger.compact_all()?;
         ledger.schema = schema.clone();
     } else if adoption.is_some() || schema.avro() != ledger.schema.avro() {

@@ -1,6 +1,7 @@
 """The independent readers. One that cannot start fails its tests."""
 
 import pytest
+from mysql_support import db, mysql_servers  # noqa: F401
 from support import Reader, read
 
 pytest_plugins = ["postgres"]

@@ -1,0 +1,114 @@
+//! MySQL's and MariaDB's rows to changes.
+//!
+//! Invariant: a value that was selected and the same value in the binary log both become one [`Value`],
+//! and only that is converted for the table.
+
+mod charset;
+mod cursor;
+mod json;
+mod kind;
+mod packed;
+mod value;
+
+use std::sync::Arc;
+
+use mysql_async::Value as Selected;
+
+pub use self::charset::Charset;
+pub use self::cursor::Cursor;
+pub use self::kind::{Kind, Length};
+pub use self::packed::{Storage, inflate};
+use self::value::{Refusal, Value};
+use super::{ChangeBuilder, Specials, escaped};
+use crate::change::Op;
+
+/// A column of the database's table.
+pub struct Field {
+    /// As in `shop.orders.total`.
+    pub full_name: String,
+    /// Its place in the changes.
+    pub column: usize,
+    pub kind: Kind,
+    pub charset: Arc<Charset>,
+    /// The labels of an enum or set that the catalog may have garbled.
+    pub doubtful: Vec<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Insert,
+    Update,
+    Delete,
+}
+
+impl Action {
+    /// What the row images of one record are.
+    pub fn images(self) -> &'static [Op] {
+        match self {
+            Self::Insert => &[Op::Upsert],
+            Self::Update => &[Op::Before, Op::Upsert],
+            Self::Delete => &[Op::Delete],
+        }
+    }
+}
+
+pub struct Decoder {
+    pub fields: Vec<Field>,
+    pub specials: Specials,
+}
+
+impl Decoder {
+    /// A row of the binary protocol, with each column selected as [`Kind::selection`] says.
+    pub fn push_selected(&self, changes: &mut ChangeBuilder, row: &[Selected]) {
+        let values = || self.fields.iter().zip(row).map(|(field, value)| Value::selected(field, value));
+        changes.push(|changes| self.push_row(changes, values(), Op::Upsert), || self.render(values()));
+    }
+
+    /// The records of a rows event, which [`Storage::count_rows`] has found whole.
+    pub fn push_logged(&self, changes: &mut ChangeBuilder, layout: &[Storage], action: Action, rows: &[u8]) {
+        let (mut rows, ops) = (Cursor(rows), action.images());
+        let mut images = [Vec::new(), Vec::new()];
+        let images = &mut images[..ops.len()];
+        while !rows.0.is_empty() && images.iter_mut().all(|cells| Storage::split(layout, &mut rows, cells).is_some()) {
+            let values = |image: usize| {
+                let cells = self.fields.iter().zip(layout).zip(&images[image]);
+                cells.map(|((field, storage), cell)| cell.map_or(Ok(Value::Null), |cell| storage.unpack(field, cell)))
+            };
+            changes.push(
+                |changes| (0..ops.len()).try_for_each(|image| self.push_row(changes, values(image), ops[image])),
+                || self.render(values(ops.len() - 1)),
+            );
+        }
+    }
+
+    fn push_row<'a>(
+        &self,
+        changes: &mut ChangeBuilder,
+        values: impl Iterator<Item = Result<Value<'a>, String>>,
+        op: Op,
+    ) -> Result<(), String> {
+        for (field, value) in self.fields.iter().zip(values) {
+            let column = &mut changes.record.columns[field.column];
+            let outcome = match value.map_err(Refusal::Bad).and_then(|value| value.push(column)) {
+                Ok(()) => continue,
+                // An old image is not stored, and must not hold up the change that mends it.
+                Err(_) if op != Op::Upsert => continue,
+                Err(Refusal::Special(text)) => self.specials.allow_null(&field.full_name, &text),
+                Err(Refusal::Bad(reason)) => Err(reason),
+            };
+            outcome.map_err(|reason| format!("column `{}`: {reason}", changes.record.names[field.column]))?;
+        }
+        changes.end_row(op);
+        Ok(())
+    }
+
+    fn render<'a>(&self, values: impl Iterator<Item = Result<Value<'a>, String>>) -> String {
+        let text = |value: Result<Value, String>| value.map_or_else(Some, |value| value.text()).into();
+        let members = self.fields.iter().zip(values).map(|(field, value)| (field.full_name.clone(), text(value)));
+        serde_json::Value::Object(members.collect()).to_string()
+    }
+}
+
+fn unreadable(bytes: &[u8], reason: &str) -> String {
+    format!("the value {} {reason}", super::excerpt(&escaped(bytes)))
+}

@@ -1,0 +1,193 @@
+//! The one form that a value takes on its way from a load or from the log into a column.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use chrono::{DateTime, NaiveDate, NaiveDateTime};
+use mysql_async::Value as Selected;
+
+use super::{Cursor, Field, Kind, Length, unreadable};
+use crate::format::column::{Column, Values};
+use crate::format::types::Type;
+use crate::format::{escaped, number};
+
+pub enum Value<'a> {
+    Null,
+    Integer(i128),
+    Float(f32),
+    Double(f64),
+    /// A decimal too.
+    Text(Cow<'a, str>),
+    Bytes(Cow<'a, [u8]>),
+    Moment(Moment),
+    /// Microseconds since 1970.
+    Instant(i64),
+}
+
+/// A date and a time of day, which need not exist.
+#[derive(Clone, Copy, Default)]
+pub struct Moment {
+    pub year: u16,
+    pub month: u8,
+    pub day: u8,
+    pub clock: Clock,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Clock {
+    pub is_negative: bool,
+    pub hour: u32,
+    pub minute: u8,
+    pub second: u8,
+    pub micros: u32,
+}
+
+pub enum Refusal {
+    /// This value has no form in a table.
+    Special(String),
+    Bad(String),
+}
+
+impl<'a> Value<'a> {
+    pub fn selected(field: &Field, value: &'a Selected) -> Result<Self, String> {
+        Ok(match *value {
+            Selected::NULL => Self::Null,
+            Selected::Int(number) => Self::Integer(number.into()),
+            Selected::UInt(number) => Self::Integer(number.into()),
+            Selected::Float(number) => Self::Float(number),
+            Selected::Double(number) => Self::Double(number),
+            Selected::Date(year, month, day, hour, minute, second, micros) => {
+                let clock = Clock { is_negative: false, hour: hour.into(), minute, second, micros };
+                Self::Moment(Moment { year, month, day, clock })
+            }
+            Selected::Time(is_negative, days, hour, minute, second, micros) => {
+                Self::time(Clock { is_negative, hour: days * 24 + u32::from(hour), minute, second, micros })
+            }
+            Selected::Bytes(ref bytes) => Self::of_bytes(field, bytes)?,
+        })
+    }
+
+    pub fn time(clock: Clock) -> Self {
+        Self::Text(clock.to_string().trim_end_matches('0').trim_end_matches('.').to_owned().into())
+    }
+
+    /// What both paths bring as a string of bytes. The log leaves out the zeros that pad one.
+    pub fn of_bytes(field: &Field, bytes: &'a [u8]) -> Result<Self, String> {
+        let text = |text: String| Self::Text(text.into());
+        Ok(match field.kind {
+            Kind::Binary(Length::Fixed(length)) if bytes.len() < length as usize => {
+                Self::Bytes([bytes, &vec![0; length as usize - bytes.len()]].concat().into())
+            }
+            Kind::Binary(_) | Kind::Geometry | Kind::Vector => Self::Bytes(bytes.into()),
+            Kind::Bit(bits) => match Cursor(bytes).big(bytes.len()).unwrap_or_default() {
+                value if bits == 1 => Self::Integer(value.into()),
+                value => text(format!("{value:0width$b}", width = bits.into())),
+            },
+            Kind::Uuid => text(uuid::Uuid::from_bytes(padded(bytes)).to_string()),
+            Kind::Inet4 => text(Ipv4Addr::from(padded::<4>(bytes)).to_string()),
+            Kind::Inet6 => text(Ipv6Addr::from(padded::<16>(bytes)).to_string()),
+            _ => {
+                // A decimal with ZEROFILL is selected with its zeros.
+                let is_filling = |pair: &&[u8]| pair[0] == b'0' && pair[1] != b'.';
+                let is_decimal = matches!(field.kind, Kind::Decimal(..));
+                let zeros = if is_decimal { bytes.windows(2).take_while(is_filling).count() } else { 0 };
+                let decoded = field.charset.decode(&bytes[zeros..]);
+                Self::Text(decoded.ok_or_else(|| unreadable(bytes, "has bytes that are no character of Unicode"))?)
+            }
+        })
+    }
+
+    pub fn into_owned(self) -> Value<'static> {
+        match self {
+            Self::Text(text) => Value::Text(text.into_owned().into()),
+            Self::Bytes(bytes) => Value::Bytes(bytes.into_owned().into()),
+            _ => Value::Null,
+        }
+    }
+
+    /// For messages and rejected records.
+    pub fn text(&self) -> Option<String> {
+        Some(match self {
+            Self::Null => return None,
+            Self::Integer(number) => number.to_string(),
+            Self::Float(number) => format!("{number:?}"),
+            Self::Double(number) => format!("{number:?}"),
+            Self::Text(text) => text.to_string(),
+            Self::Bytes(bytes) => escaped(bytes),
+            Self::Moment(moment) => moment.to_string(),
+            Self::Instant(micros) => DateTime::from_timestamp_micros(*micros)?.to_string(),
+        })
+    }
+
+    /// The column may be wider than the value's own type. After a refusal it is as it was.
+    #[inline]
+    pub fn push(&self, column: &mut Column) -> Result<(), Refusal> {
+        let text = || self.text().unwrap_or_default();
+        let exact = |moment: &Moment| moment.exact().map(|at| at.and_utc()).ok_or_else(|| Refusal::Special(text()));
+        match (self, &column.ty, &mut column.values) {
+            (Self::Null, ..) => return Ok(()),
+            (Self::Integer(number), _, Values::Int(values)) => values.push(*number as i32),
+            (Self::Integer(number), _, Values::Long(values)) => values.push(*number as i64),
+            (Self::Integer(number), _, Values::Decimal(values)) => values.push(*number),
+            (Self::Integer(number), _, Values::Boolean(values)) => values.push(*number != 0),
+            (Self::Float(number), _, Values::Float(values)) => values.push(*number),
+            (Self::Float(number), _, Values::Double(values)) => values.push((*number).into()),
+            (Self::Double(number), _, Values::Double(values)) => values.push(*number),
+            (Self::Text(text), Type::Decimal { scale, .. }, Values::Decimal(values))
+                if let Ok(number) = number::scaled(text, *scale) =>
+            {
+                values.push(number)
+            }
+            (Self::Text(text), _, Values::Bytes(_, bytes)) => bytes.extend_from_slice(text.as_bytes()),
+            (Self::Bytes(value), Type::Binary, Values::Bytes(_, bytes)) => bytes.extend_from_slice(value),
+            (Self::Moment(moment), _, Values::Int(values)) => values.push((exact(moment)?.timestamp() / 86_400) as i32),
+            (Self::Moment(moment), Type::Timestamp { digits, .. }, Values::Long(values)) => {
+                values.push(exact(moment)?.timestamp_micros() / if *digits <= 3 { 1000 } else { 1 })
+            }
+            (Self::Instant(micros), _, Values::Long(values)) => values.push(*micros),
+            (Self::Bytes(bytes), _, Values::Struct(geometry)) => {
+                // A NOT NULL column that was added holds an empty string in the older rows.
+                let (srid, wkb) = bytes.split_first_chunk().ok_or_else(|| Refusal::Special(text()))?;
+                let srid = i32::try_from(u32::from_le_bytes(*srid)).map_err(|_| Refusal::Special(text()))?;
+                Value::Bytes(wkb.into()).push(&mut geometry.columns[0])?;
+                Value::Integer(srid.into()).push(&mut geometry.columns[1])?;
+            }
+            (Self::Bytes(bytes), _, Values::List(_, items)) => {
+                bytes.as_chunks().0.iter().try_for_each(|item| Value::Float(f32::from_le_bytes(*item)).push(items))?
+            }
+            _ => return Err(Refusal::Bad(column.refusal(&text(), "does not fit"))),
+        }
+        column.end_value(true);
+        Ok(())
+    }
+}
+
+fn padded<const LENGTH: usize>(bytes: &[u8]) -> [u8; LENGTH] {
+    std::array::from_fn(|place| bytes.get(place).copied().unwrap_or(0))
+}
+
+impl Moment {
+    fn exact(&self) -> Option<NaiveDateTime> {
+        let Clock { hour, minute, second, micros, .. } = self.clock;
+        let date = NaiveDate::from_ymd_opt(self.year.into(), self.month.into(), self.day.into());
+        date.filter(|_| self.year > 0)?.and_hms_micro_opt(hour, minute.into(), second.into(), micros)
+    }
+
+    pub fn date(&self) -> String {
+        format!("{:04}-{:02}-{:02}", self.year, self.month, self.day)
+    }
+}
+
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.date(), self.clock)
+    }
+}
+
+impl fmt::Display for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sign = if self.is_negative { "-" } else { "" };
+        write!(f, "{sign}{:02}:{:02}:{:02}.{:06}", self.hour, self.minute, self.second, self.micros)
+    }
+}

@@ -1,0 +1,104 @@
+//! MySQL and MariaDB: a consistent load, and then the row events of the binary log.
+
+mod alter;
+mod catalog;
+mod checks;
+mod connection;
+mod dump;
+mod event;
+mod log;
+mod offset;
+mod retention;
+mod rows;
+mod scan;
+mod server;
+mod shape;
+mod snapshot;
+mod statement;
+mod tables;
+mod tokens;
+
+use std::sync::Arc;
+
+use self::connection::Address;
+use self::log::{Binlog, transaction_of};
+use self::offset::Place;
+use self::rows::LoggedRows;
+use self::server::Server;
+use self::shape::Shape;
+use self::snapshot::Views;
+use super::database::server::{Captured, Database, Drift, Followed, Settings};
+use crate::error::Result;
+use crate::format::Wording;
+
+pub struct Mysql {
+    server: Arc<Server>,
+    server_id: Option<u32>,
+}
+
+impl Mysql {
+    /// Does not connect yet.
+    pub fn new(url: &str, server_id: Option<u32>, settings: Settings) -> Result<Self, String> {
+        Ok(Self { server: Arc::new(Server::new(Address::parse(url)?, settings)), server_id })
+    }
+
+    /// Where a pattern without a dot looks for tables.
+    pub fn usual_schema(url: &str) -> String {
+        Address::parse(url).ok().and_then(|address| address.database).unwrap_or_else(|| "*".to_owned())
+    }
+}
+
+impl Database for Mysql {
+    type Offset = Place;
+    type Shape = Shape;
+    type Rows = LoggedRows;
+    type Log = Binlog;
+    type Snapshot = Views;
+
+    const WORDING: Wording = |name, origin| match origin.part {
+        0 => format!("{name}, row {} of its load", origin.number),
+        mark => format!("{name}, change {} of {}", origin.number, transaction_of(mark)),
+    };
+
+    fn settings(&self) -> &Settings {
+        &self.server.settings
+    }
+
+    fn describe(&self) -> Result<Vec<Captured<Shape>>> {
+        Ok(catalog::selected(&self.server)?.iter().map(catalog::Entry::captured).collect())
+    }
+
+    fn problems(&self) -> Result<Vec<String>> {
+        checks::server_problems(&self.server, self.server_id)
+    }
+
+    /// Whole old rows are asked of the server for every table.
+    fn table_problems(&self, table: &Captured<Shape>, _identifying: &[String]) -> Result<Vec<String>> {
+        checks::table_problems(&self.server, table)
+    }
+
+    fn check_retained(&self, offset: &Place) -> Result<()> {
+        retention::check(&self.server, offset)
+    }
+
+    fn drift(&self, known: &Shape, now: &Shape) -> Result<Drift> {
+        Ok(match known.places_in(now) {
+            Err(reason) => Drift::Reload(reason),
+            Ok(_) if known.key != now.key => Drift::Reload("its key has changed".into()),
+            Ok(_) => Drift::Logged,
+        })
+    }
+
+    fn head(&self) -> Result<Place> {
+        self.server.ask(async |connection| server::Facts::read(connection).await?.head(connection).await)
+    }
+
+    fn snapshot(&self) -> Result<Views> {
+        Views::open(self.server.clone())
+    }
+
+    fn follow(&self, start: &Place, tables: Vec<Option<Followed<Self>>>) -> Result<Binlog> {
+        retention::check(&self.server, start)?;
+        Binlog::open(self.server.clone(), self.server_id, start, tables)
+    }
+}

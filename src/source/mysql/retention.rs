@@ -1,0 +1,68 @@
+//! Whether the server's log still goes on from an offset.
+
+use mysql_async::{Error as Failure, Row};
+
+use super::connection::{literal, query};
+use super::dump::{self, CANNOT_SEND};
+use super::offset::{Gtids, Place, file_number};
+use super::server::{Facts, Server};
+use crate::error::{Error, Result};
+
+const RESET: &str = "the log was reset or cut short, or this is another server";
+
+pub fn check(server: &Server, offset: &Place) -> Result<()> {
+    let gap = server.ask(async |connection| {
+        let facts = Facts::read(connection).await?;
+        let gtids = offset.gtids.as_ref().filter(|_| facts.has_gtids());
+        let rows: Vec<Row> = query(connection, "SHOW BINARY LOGS").await?;
+        let file = |row: &Row| Some((row.get_opt::<String, _>(0)?.ok()?, row.get_opt::<u64, _>(1)?.ok()?));
+        let files: Vec<_> = rows.iter().filter_map(file).collect();
+        let oldest = files.first().map_or("", |(file, _)| file);
+        let purged = format!("the log was purged, and now begins with {oldest}");
+
+        if offset.server != facts.identity() {
+            if gtids.is_none_or(Gtids::is_empty) {
+                return Ok(Some(format!("this is another server than {}, and no GTID leads there", offset.server)));
+            }
+        } else if let Some((file, size)) = files.iter().find(|(file, _)| *file == offset.file) {
+            if *size < offset.position || ![0, dump::begun(&server.address, file).await?].contains(&offset.begun) {
+                return Ok(Some(RESET.to_owned()));
+            }
+        } else if file_number(&offset.file) >= file_number(oldest) {
+            return Ok(Some(RESET.to_owned()));
+        } else if gtids.is_none() {
+            return Ok(Some(purged));
+        }
+
+        match gtids {
+            None => Ok(None),
+            Some(gtids @ Gtids::Mysql(_)) => {
+                let ours = literal("ascii", gtids.to_string().as_bytes());
+                let sql = format!(
+                    "SELECT GTID_SUBTRACT({ours}, @@global.gtid_executed), GTID_SUBTRACT(@@global.gtid_purged, {ours})"
+                );
+                let (unknown, missing): (String, String) = query(connection, &sql).await?.pop().unwrap_or_default();
+                Ok(match (unknown.replace('\n', ""), missing.replace('\n', "")) {
+                    (unknown, _) if !unknown.is_empty() => Some(format!("{RESET}: it has not run {unknown}")),
+                    (_, missing) if !missing.is_empty() => Some(format!("{purged}, without {missing}")),
+                    _ => None,
+                })
+            }
+            Some(gtids) => match dump::probe(&server.address, dump::Start::After(gtids)).await {
+                Err(Failure::Server(error)) if error.code == CANNOT_SEND => {
+                    Ok(Some(if offset.server == facts.identity() { purged } else { error.message }))
+                }
+                other => other.map(|_| None),
+            },
+        }
+    })?;
+    gap.map_or(Ok(()), |reason| Err(gap_after(server, offset, &reason)))
+}
+
+pub fn gap_after(server: &Server, offset: &Place, reason: &str) -> Error {
+    Error::Refused(format!(
+        "{} cannot send the changes after {offset}: {reason}; \
+         `lakerace verify PIPELINE --repair` loads the tables again",
+        server.address.name
+    ))
+}

@@ -1,0 +1,133 @@
+//! Rows on their way to the workers, with what decodes them.
+
+use std::sync::Arc;
+
+use mysql_async::Value;
+
+use super::server::Server;
+use super::shape::{Column, Shape};
+use crate::error::Result;
+use crate::format::ChangeBuilder;
+use crate::format::mysql::{Action, Cursor, Decoder, Field, Kind, Storage};
+use crate::source::SourceTable;
+use crate::source::database::server::Rows;
+
+/// `places` are those of the shape's columns among the table's.
+pub fn decoder(server: &Server, table: &SourceTable, shape: &Shape, places: Vec<usize>) -> Result<Decoder> {
+    let field = |(Column(name, kind, _), column): (&Column, usize)| {
+        let charset = server.charset(if let Kind::Text(_, charset) = kind { charset } else { "utf8mb4" })?;
+        let full_name = format!("{}.{name}", table.full_name());
+        Ok(Field { full_name, column, kind: kind.clone(), charset, doubtful: doubtful_labels(kind) })
+    };
+    let fields = shape.columns.iter().zip(places).map(field).collect::<Result<_>>()?;
+    Ok(Decoder { fields, specials: server.settings.specials.clone() })
+}
+
+/// The catalog is in a character set without emoji, and shows a question mark for each.
+pub fn doubtful_labels(kind: &Kind) -> Vec<usize> {
+    let (Kind::Enum(labels) | Kind::Set(labels)) = kind else { return Vec::new() };
+    (0..labels.len()).filter(|place| labels[*place].contains('?')).collect()
+}
+
+/// A decoder for the rows that follow one table map.
+pub struct Mapped {
+    decoder: Decoder,
+    /// With MariaDB's hashes, which have no field.
+    layout: Vec<Storage>,
+}
+
+impl Mapped {
+    /// `None` if the map's columns are not the decoder's.
+    pub fn new(mut decoder: Decoder, hashes: usize, map: &[u8]) -> Option<Self> {
+        let mut map = Cursor(map);
+        let (codes, mut metadata) = (map.counted()?, Cursor(map.counted()?));
+        let kinds = decoder.fields.iter().map(|field| &field.kind).chain(std::iter::repeat_n(&Kind::Signed(8), hashes));
+        let layout = kinds.zip(codes).map(|(kind, code)| Storage::of(kind, *code, &mut metadata));
+        let layout = layout.collect::<Option<_>>().filter(|_| codes.len() == decoder.fields.len() + hashes)?;
+        let _nullable = map.take(codes.len().div_ceil(8))?;
+        while let Some(code) = map.byte() {
+            let mut value = Cursor(map.counted()?);
+            for field in &mut decoder.fields {
+                if let (5, Kind::Set(labels)) | (6, Kind::Enum(labels)) = (code, &mut field.kind) {
+                    for place in 0..value.count()? {
+                        if let (Ok(logged), Some(label)) = (str::from_utf8(value.counted()?), labels.get_mut(place))
+                            && (logged == label || logged.replace(|c| c > '\u{ffff}', "?") == *label)
+                        {
+                            logged.clone_into(label);
+                            field.doubtful.retain(|doubtful| *doubtful != place);
+                        }
+                    }
+                }
+            }
+        }
+        Some(Self { decoder, layout })
+    }
+
+    /// `None` if the bytes are not rows of this map.
+    pub fn rows(self: &Arc<Self>, action: Action, bytes: Vec<u8>) -> Option<LoggedRows> {
+        let (images, each) = (Storage::count_rows(&self.layout, &bytes)?, action.images().len());
+        (images % each == 0).then(|| LoggedRows { mapped: self.clone(), action, records: images / each, bytes })
+    }
+}
+
+pub struct LoggedRows {
+    mapped: Arc<Mapped>,
+    action: Action,
+    records: usize,
+    bytes: Vec<u8>,
+}
+
+impl Rows for LoggedRows {
+    fn records(&self) -> usize {
+        self.records
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes.len() + size_of::<Self>()
+    }
+
+    fn alters(&self) -> bool {
+        self.action != Action::Insert
+    }
+
+    fn decode(&self, changes: &mut ChangeBuilder) {
+        self.mapped.decoder.push_logged(changes, &self.mapped.layout, self.action, &self.bytes);
+    }
+}
+
+pub struct SelectedRows {
+    decoder: Arc<Decoder>,
+    /// One row after another.
+    values: Vec<Value>,
+    bytes: usize,
+}
+
+impl SelectedRows {
+    pub fn new(decoder: Arc<Decoder>) -> Self {
+        Self { decoder, values: Vec::new(), bytes: 0 }
+    }
+
+    pub fn push(&mut self, row: Vec<Value>) {
+        let owned = |value: &Value| if let Value::Bytes(bytes) = value { bytes.len() } else { 0 };
+        self.bytes += size_of_val(&row[..]) + row.iter().map(owned).sum::<usize>();
+        self.values.extend(row);
+    }
+}
+
+impl Rows for SelectedRows {
+    fn records(&self) -> usize {
+        self.values.len() / self.decoder.fields.len()
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn alters(&self) -> bool {
+        false
+    }
+
+    fn decode(&self, changes: &mut ChangeBuilder) {
+        self.values.chunks(self.decoder.fields.len()).for_each(|row| self.decoder.push_selected(changes, row));
+    }
+}

@@ -1,0 +1,119 @@
+//! Reads one table through several connections, in ranges of its key's first column.
+//!
+//! Invariant: the server finds each range's end and compares with it, so no collation is imitated here.
+
+use std::sync::Arc;
+
+use mysql_async::prelude::Queryable;
+use mysql_async::{Conn, Error as Failure};
+use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::catalog::Entry;
+use super::connection::{literal, query, quoted, quoted_table};
+use super::rows::{SelectedRows, decoder};
+use super::server::Server;
+use super::shape::Column;
+use crate::error::{Error, Result};
+use crate::format::mysql::{Decoder, Kind};
+use crate::source::SourceTable;
+use crate::source::database::server::Rows;
+
+const RANGE_ROWS: usize = 50_000;
+
+type Part = Result<Box<dyn Rows>>;
+
+struct Ranges {
+    table: String,
+    select: String,
+    /// Without one, the table is one range.
+    column: Option<Column>,
+    /// The condition for the rows that no connection has taken yet.
+    rest: Mutex<Option<String>>,
+    decoder: Arc<Decoder>,
+    bytes: usize,
+}
+
+pub fn start(
+    server: &Arc<Server>,
+    entry: &Entry,
+    views: Vec<OwnedMutexGuard<Conn>>,
+    bytes: usize,
+) -> Result<Receiver<Part>> {
+    let (shape, described, table) = (&entry.shape, entry.captured().table, quoted_table(&entry.name.0, &entry.name.1));
+    let columns: Vec<_> = shape.columns.iter().map(|Column(name, kind, _)| kind.selection(&quoted(name))).collect();
+    let first = shape.key.first().filter(|_| entry.is_ordered).and_then(|name| shape.place_of(name));
+    let ranges = Arc::new(Ranges {
+        select: format!("SELECT {} FROM {table}", columns.join(", ")),
+        table,
+        column: first.map(|place| shape.columns[place].clone()).filter(|column| bound(&column.1, b"").is_some()),
+        rest: Mutex::new(Some("TRUE".to_owned())),
+        decoder: Arc::new(decoder(server, &described, shape, (0..columns.len()).collect())?),
+        bytes,
+    });
+    let (runtime, (sender, receiver)) = (server.settings.network.runtime()?, mpsc::channel(1));
+    for mut view in views {
+        let (server, described, ranges, sender) = (server.clone(), described.clone(), ranges.clone(), sender.clone());
+        runtime.spawn(async move {
+            if let Err(failure) = ranges.read(&mut view, &sender).await {
+                let _ = sender.send(Err(explain(&server, &described, failure))).await;
+            }
+        });
+    }
+    Ok(receiver)
+}
+
+pub fn explain(server: &Server, table: &SourceTable, failure: Failure) -> Error {
+    match failure {
+        // No such database, column or table, or one that is younger than the snapshot.
+        Failure::Server(error) if [1049, 1054, 1146, 1412].contains(&error.code) => {
+            Error::Changed(format!("{} was altered as its load began: {}", table.full_name(), error.message))
+        }
+        other => server.address.explain(other),
+    }
+}
+
+impl Ranges {
+    async fn read(&self, view: &mut Conn, parts: &Sender<Part>) -> Result<(), Failure> {
+        let fresh = || SelectedRows::new(self.decoder.clone());
+        let mut part = fresh();
+        while !parts.is_closed()
+            && let Some(range) = self.take(view).await?
+        {
+            let mut rows = view.exec_iter(format!("{} WHERE {range}", self.select), ()).await?;
+            while let Some(row) = rows.next().await? {
+                part.push(row.unwrap());
+                if part.bytes() >= self.bytes {
+                    let _ = parts.send(Ok(Box::new(std::mem::replace(&mut part, fresh())))).await;
+                }
+            }
+        }
+        if part.records() > 0 {
+            let _ = parts.send(Ok(Box::new(part))).await;
+        }
+        view.query_drop("ROLLBACK TO SAVEPOINT unlocked").await
+    }
+
+    /// The condition for the next range.
+    async fn take(&self, view: &mut Conn) -> Result<Option<String>, Failure> {
+        let mut rest = self.rest.lock().await;
+        let (Some(Column(name, kind, _)), Some(start)) = (&self.column, rest.clone()) else { return Ok(rest.take()) };
+        let (name, table) = (quoted(name), &self.table);
+        let sql = format!("SELECT {name} FROM {table} WHERE {start} ORDER BY {name} LIMIT 1 OFFSET {RANGE_ROWS}");
+        let end = query::<Vec<u8>>(view, &sql).await?.pop().and_then(|value| bound(kind, &value));
+        *rest = end.as_ref().map(|end| format!("{name} > {end}"));
+        Ok(Some(end.map(|end| format!("{start} AND {name} <= {end}")).unwrap_or(start)))
+    }
+}
+
+/// A value that the server sent as text, as SQL. `None` for a type that is not divided.
+fn bound(kind: &Kind, value: &[u8]) -> Option<String> {
+    let is_numeric = value.iter().all(|byte| byte.is_ascii_digit() || b"-.".contains(byte));
+    match kind {
+        Kind::Signed(_) | Kind::Unsigned(_) | Kind::Decimal(..) if is_numeric => Some(value.escape_ascii().to_string()),
+        Kind::Text(_, charset) => Some(literal(charset, value)),
+        Kind::Binary(_) => Some(literal("binary", value)),
+        Kind::Uuid => Some(literal("ascii", value)),
+        _ => None,
+    }
+}

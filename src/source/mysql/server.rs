@@ -1,0 +1,144 @@
+//! The server as a whole: questions to it, its settings, and its character sets.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use mysql_async::{Conn, Error as Failure, Row};
+use parking_lot::Mutex;
+
+use super::catalog::Entry;
+use super::connection::{Address, query, quoted};
+use super::offset::{Gtids, Place};
+use crate::error::Result;
+use crate::format::mysql::Charset;
+use crate::source::database::server::Settings;
+
+pub struct Server {
+    pub address: Address,
+    pub settings: Settings,
+    /// The selected tables as they were last read.
+    pub catalog: Mutex<Vec<Entry>>,
+    idle: Mutex<Option<Conn>>,
+    charsets: Mutex<HashMap<String, Arc<Charset>>>,
+    warnings: Mutex<BTreeSet<String>>,
+}
+
+impl Server {
+    pub fn new(address: Address, settings: Settings) -> Self {
+        let (catalog, idle, charsets, warnings) = Default::default();
+        Self { address, settings, catalog, idle, charsets, warnings }
+    }
+
+    /// For work that makes its own connections, and should not take long.
+    pub fn run<T>(&self, work: impl Future<Output = Result<T, Failure>>) -> Result<T> {
+        self.settings.network.ask(&self.address.name, async { work.await.map_err(|why| self.address.explain(why)) })
+    }
+
+    /// On a connection that is kept for the next question, unless this one fails.
+    pub fn ask<T>(&self, work: impl AsyncFnOnce(&mut Conn) -> Result<T, Failure>) -> Result<T> {
+        let idle = self.idle.lock().take();
+        self.run(async {
+            let mut connection = match idle {
+                Some(connection) => connection,
+                None => self.address.connect().await?,
+            };
+            let answer = work(&mut connection).await?;
+            *self.idle.lock() = Some(connection);
+            Ok(answer)
+        })
+    }
+
+    pub fn warn_once(&self, warning: String) {
+        if self.warnings.lock().insert(warning.clone()) {
+            log::warn!("{warning}");
+        }
+    }
+
+    /// The server's tables differ from the standards of the same names, so it is asked for them.
+    pub fn charset(&self, name: &str) -> Result<Arc<Charset>> {
+        if let Some(known) = self.charsets.lock().get(name) {
+            return Ok(known.clone());
+        }
+        let charset = Arc::new(match Charset::unicode(name) {
+            Some(charset) => charset,
+            None if name == "gb18030" => Charset::Gb18030(self.characters(name)?),
+            None => Charset::Listed(self.characters(name)?),
+        });
+        self.charsets.lock().insert(name.to_owned(), charset.clone());
+        Ok(charset)
+    }
+
+    fn characters(&self, charset: &str) -> Result<hashbrown::HashMap<Vec<u8>, char>> {
+        let bytes: Vec<_> = (0..256).map(|byte| format!("SELECT {byte} n")).collect();
+        // Only the EUC sets have sequences of three bytes, and those begin with 0x8f.
+        let sql = format!(
+            "WITH b AS ({}), codes AS (SELECT n FROM b \
+               UNION ALL SELECT s.n + h.n * 256 + l.n FROM b h, b l, (SELECT 0 n UNION SELECT 9371648) s \
+               WHERE h.n > 127 AND l.n > 31) \
+             SELECT CHAR(n), CONVERT(CHAR(n USING {}) USING utf8mb4) FROM codes",
+            bytes.join(" UNION ALL "),
+            quoted(charset)
+        );
+        let pairs: Vec<(Vec<u8>, Option<String>)> = self.ask(async |connection| query(connection, &sql).await)?;
+        let character = |(bytes, text): (Vec<u8>, Option<String>)| {
+            // What the server cannot convert comes back cut short, or as a question mark.
+            let character = text?.parse().ok().filter(|character| *character != '?' || bytes == b"?")?;
+            Some((bytes, character))
+        };
+        Ok(pairs.into_iter().filter_map(character).collect())
+    }
+}
+
+/// The server's global settings.
+pub struct Facts(HashMap<String, String>);
+
+impl Facts {
+    pub async fn read(connection: &mut Conn) -> Result<Self, Failure> {
+        let sql = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('version', 'server_id', 'server_uuid', 'log_bin', \
+            'gtid_mode', 'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_row_value_options', \
+            'log_replica_updates', 'log_slave_updates', 'lower_case_table_names', 'innodb_native_foreign_keys')";
+        Ok(Self(query(connection, sql).await?.into_iter().collect()))
+    }
+
+    /// Empty if the server has no such setting.
+    pub fn get(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", String::as_str)
+    }
+
+    pub fn is_mariadb(&self) -> bool {
+        self.get("version").contains("MariaDB")
+    }
+
+    pub fn has_gtids(&self) -> bool {
+        self.is_mariadb() || self.get("gtid_mode") == "ON"
+    }
+
+    pub fn identity(&self) -> String {
+        self.get(if self.is_mariadb() { "server_id" } else { "server_uuid" }).to_owned()
+    }
+
+    /// The file, position, logged databases, ignored databases and, from MySQL, GTIDs. Empty if there is no log.
+    pub async fn status(&self, connection: &mut Conn) -> Result<[String; 5], Failure> {
+        let is_renamed = !self.is_mariadb() && connection.server_version() >= (8, 2, 0);
+        let sql = if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" };
+        let rows: Vec<Row> = query(connection, sql).await?;
+        Ok(std::array::from_fn(|place| rows.first().and_then(|row| row.get_opt(place)?.ok()).unwrap_or_default()))
+    }
+
+    /// The end of the log. While transactions commit, its GTIDs and its position may be a little apart.
+    pub async fn head(&self, connection: &mut Conn) -> Result<Place, Failure> {
+        let [file, position, _, _, mut gtids] = self.status(connection).await?;
+        if self.is_mariadb() {
+            gtids = query(connection, "SELECT @@global.gtid_binlog_pos").await?.pop().unwrap_or_default();
+        }
+        self.place(file, &position, &gtids)
+    }
+
+    pub fn place(&self, file: String, position: &str, gtids: &str) -> Result<Place, Failure> {
+        let parsed = if self.is_mariadb() { Gtids::mariadb(gtids) } else { Gtids::mysql(gtids) };
+        let (Ok(position), Some(gtids)) = (position.parse(), parsed) else {
+            return Err(Failure::Other("it reports no place in a binary log; start it with `log_bin`".into()));
+        };
+        Ok(Place { server: self.identity(), file, begun: 0, position, gtids: self.has_gtids().then_some(gtids) })
+    }
+}

@@ -1,0 +1,126 @@
+//! What a table's rows look like, read from the types as the catalog and DDL spell them.
+
+use serde::{Deserialize, Serialize};
+
+use super::tokens::{Dialect, Token, Tokens};
+use crate::format::mysql::{Kind, Length};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub columns: Vec<Column>,
+    /// The character set of a text column that names none.
+    pub charset: String,
+    /// The name of the index that is the key.
+    pub index: Option<String>,
+    pub key: Vec<String>,
+    /// The hashes that MariaDB logs after the columns, one for each unique index of long values.
+    pub hashes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column(pub String, pub Kind, pub Rule);
+
+/// What a column does about a missing value.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rule {
+    Null,
+    NotNull,
+    AutoIncrement,
+    Generated,
+}
+
+impl Shape {
+    pub fn place_of(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| same_name(&column.0, name))
+    }
+
+    /// Whether a column's stored values are still right when it has become `new`.
+    pub fn keeps_values(&self, Column(name, kind, _): &Column, new: &Column) -> bool {
+        // A float is spelled anew in a record key when it becomes a double.
+        let respells_key = *kind == Kind::Float && new.1 != Kind::Float && self.key.contains(name);
+        *name == new.0 && kind.widens_to(&new.1) && !respells_key
+    }
+
+    /// The place in `later` of each column, or else why rows of this shape are not rows of that one.
+    pub fn places_in(&self, later: &Self) -> Result<Vec<usize>, String> {
+        let place = |column: &Column| match later.columns.iter().position(|new| new.0 == column.0) {
+            Some(place) if self.keeps_values(column, &later.columns[place]) => Ok(place),
+            Some(_) => Err(format!("the column `{}` has another type", column.0)),
+            None => Err(format!("the column `{}` was dropped or renamed", column.0)),
+        };
+        self.columns.iter().map(place).collect()
+    }
+}
+
+/// The names of columns and indexes are the same in any letter case.
+pub fn same_name(one: &str, other: &str) -> bool {
+    one.to_lowercase() == other.to_lowercase()
+}
+
+/// From the name of a character set or of a collation.
+pub fn charset_of(name: &str) -> String {
+    match name.split('_').next().unwrap_or(name).to_lowercase() {
+        charset if charset == "utf8" => "utf8mb3".to_owned(),
+        charset => charset,
+    }
+}
+
+/// Takes a type's name, arguments and sign. `charset` is the column's, should it be text.
+pub fn parse_kind(tokens: &mut Tokens, charset: &str, dialect: Dialect) -> Option<Kind> {
+    let name = tokens.name()?.to_lowercase();
+    let name = if tokens.eat("VARYING") { "varchar" } else { &name };
+    tokens.eat("PRECISION");
+    let arguments = tokens.brackets();
+    tokens.eat("SIGNED");
+    let is_unsigned = tokens.eat("UNSIGNED ZEROFILL|ZEROFILL UNSIGNED|UNSIGNED|ZEROFILL");
+    if let "enum" | "set" = name {
+        let label = |label: Tokens| match label.0 {
+            [Token::Text(label)] => Some(label.trim_end_matches(' ').to_owned()),
+            _ => None,
+        };
+        let labels = arguments?.list().map(label).collect::<Option<_>>()?;
+        return Some(if name == "enum" { Kind::Enum(labels) } else { Kind::Set(labels) });
+    }
+    let numbers = arguments.into_iter().flat_map(Tokens::list).map(|mut number| number.name()?.parse().ok());
+    let numbers: Vec<u32> = numbers.collect::<Option<_>>()?;
+    let number = |place: usize, usual: u32| numbers.get(place).copied().unwrap_or(usual);
+    let small = |place: usize, usual: u32, most: u8| u8::try_from(number(place, usual)).ok().filter(|n| *n <= most);
+    let integer = if is_unsigned { Kind::Unsigned } else { Kind::Signed };
+    let text = |length| if charset == "binary" { Kind::Binary(length) } else { Kind::Text(length, charset.to_owned()) };
+    let long = |suffix: &str| {
+        let size = ["tiny", "", "medium", "long"].iter().position(|size| name.strip_suffix(suffix) == Some(size));
+        size.filter(|_| numbers.is_empty()).map(|size| Length::Long(size as u8 + 1))
+    };
+    Some(match name {
+        "tinyint" | "bool" | "boolean" => integer(1),
+        "smallint" => integer(2),
+        "mediumint" => integer(3),
+        "int" | "integer" => integer(4),
+        "bigint" => integer(8),
+        "year" if number(0, 4) == 4 => Kind::Year,
+        "decimal" | "numeric" | "dec" | "fixed" => Kind::Decimal(small(0, 10, 65)?, small(1, 0, 65)?),
+        "float" if numbers.len() == 1 && number(0, 0) > 24 => Kind::Double,
+        "float" => Kind::Float,
+        "real" if dialect.has(Dialect::REAL_AS_FLOAT) => Kind::Float,
+        "double" | "real" => Kind::Double,
+        "bit" => Kind::Bit(small(0, 1, 64)?),
+        "char" | "character" => text(Length::Fixed(number(0, 1))),
+        "varchar" => text(Length::Varying(number(0, 0))),
+        "binary" => Kind::Binary(Length::Fixed(number(0, 1))),
+        "varbinary" => Kind::Binary(Length::Varying(number(0, 0))),
+        "json" if dialect.is_mariadb => Kind::Text(Length::Long(4), "utf8mb4".to_owned()),
+        "json" => Kind::Json,
+        "date" => Kind::Date,
+        "time" => Kind::Time(small(0, 0, 6)?),
+        "datetime" => Kind::Datetime(small(0, 0, 6)?),
+        "timestamp" => Kind::Timestamp(small(0, 0, 6)?),
+        "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
+        | "geometrycollection" | "geomcollection" => Kind::Geometry,
+        "vector" => Kind::Vector,
+        "uuid" => Kind::Uuid,
+        "inet4" => Kind::Inet4,
+        "inet6" => Kind::Inet6,
+        _ => return long("text").map(text).or(long("blob").map(Kind::Binary)),
+    })
+}

@@ -1,0 +1,141 @@
+//! What a statement in the log does, and to which tables.
+
+use super::tokens::Tokens;
+
+/// A schema and a table.
+pub type Name = (String, String);
+
+pub enum Statement<'a> {
+    Begin,
+    Commit,
+    /// The log has rows that were taken back. It also ends the transaction, unless it is to a savepoint.
+    Rollback {
+        ends: bool,
+    },
+    /// A step of an XA transaction. Each but the first has the transaction's name.
+    XaStart,
+    XaEnd(String),
+    XaCommit(String),
+    XaRollback(String),
+    Truncate(Name),
+    /// With the other tables whose rows or name it takes.
+    Alter {
+        table: Name,
+        clauses: Tokens<'a>,
+        others: Vec<Name>,
+    },
+    DropIndex {
+        table: Name,
+        index: &'a str,
+    },
+    /// These tables are gone, or have other rows.
+    Replace(Vec<Name>),
+    DropSchema(&'a str),
+    /// It changes no row of a table that is there.
+    Harmless,
+    /// It may change any table, if only through a trigger or a view.
+    Unknown,
+}
+
+impl<'a> Statement<'a> {
+    /// `schema` is the session's.
+    pub fn parse(tokens: Tokens<'a>, schema: &str) -> Self {
+        Self::recognize(tokens, schema).unwrap_or(Self::Unknown)
+    }
+
+    fn recognize(mut tokens: Tokens<'a>, schema: &str) -> Option<Self> {
+        let table = |tokens: &mut Tokens| {
+            tokens.eat("IF EXISTS");
+            let first = tokens.name()?.to_owned();
+            let name = if tokens.eat(".") { (first, tokens.name()?.to_owned()) } else { (schema.to_owned(), first) };
+            let _waits = tokens.eat("NOWAIT") || (tokens.eat("WAIT") && tokens.next().is_some());
+            Some(name)
+        };
+        let transaction = |tokens: Tokens| format!("{:?}", tokens.0);
+        if tokens.eat("SET STATEMENT") {
+            tokens.seek("FOR");
+        }
+        Some(if tokens.eat("BEGIN") {
+            Self::Begin
+        } else if tokens.eat("COMMIT") {
+            Self::Commit
+        } else if tokens.eat("ROLLBACK") {
+            Self::Rollback { ends: !tokens.contains("TO") }
+        } else if tokens.eat("XA START") {
+            Self::XaStart
+        } else if tokens.eat("XA END") {
+            Self::XaEnd(transaction(tokens))
+        } else if tokens.eat("XA COMMIT") {
+            Self::XaCommit(transaction(tokens))
+        } else if tokens.eat("XA ROLLBACK") {
+            Self::XaRollback(transaction(tokens))
+        } else if tokens.eat("TRUNCATE TABLE|TRUNCATE") {
+            Self::Truncate(table(&mut tokens)?)
+        } else if tokens.eat("ALTER TABLE|ALTER ONLINE TABLE") {
+            let (altered, mut rest, mut others) = (table(&mut tokens)?, tokens, Vec::new());
+            while rest.seek("TABLE|RENAME TO|RENAME AS|RENAME") {
+                others.extend(table(&mut rest));
+            }
+            Self::Alter { table: altered, clauses: tokens, others }
+        } else if tokens.eat("DROP INDEX IF EXISTS|DROP INDEX") {
+            Self::DropIndex { index: tokens.name()?, table: tokens.eat("ON").then(|| table(&mut tokens))?? }
+        } else if tokens.eat("RENAME TABLE|RENAME TABLES") {
+            let mut names = vec![table(&mut tokens)?];
+            while tokens.eat("TO|,") {
+                names.push(table(&mut tokens)?);
+            }
+            Self::Replace(names)
+        } else if tokens.eat("DROP TABLE|DROP TABLES|REPAIR TABLE|REPAIR TABLES") {
+            Self::Replace(tokens.list().map(|mut name| table(&mut name)).collect::<Option<_>>()?)
+        } else if tokens.eat("CREATE TABLE IF NOT EXISTS") {
+            Self::Harmless
+        } else if tokens.eat("CREATE TABLE|CREATE OR REPLACE TABLE|ALTER IGNORE TABLE|ALTER ONLINE IGNORE TABLE") {
+            Self::Replace(vec![table(&mut tokens)?])
+        } else if tokens.eat("DROP DATABASE|DROP SCHEMA|CREATE OR REPLACE DATABASE|CREATE OR REPLACE SCHEMA") {
+            tokens.eat("IF EXISTS");
+            Self::DropSchema(tokens.name()?)
+        } else if tokens.eat("INSERT INTO|REPLACE INTO|DELETE FROM|UPDATE") {
+            // Managed servers log their own heartbeats as statements.
+            (table(&mut tokens)?.0 == "mysql").then_some(Self::Harmless)?
+        } else {
+            let harmless = "CREATE|ALTER|DROP|GRANT|REVOKE|RENAME USER|SET PASSWORD|SET DEFAULT ROLE|FLUSH|ANALYZE|\
+                            OPTIMIZE|SAVEPOINT|RELEASE|INSTALL|UNINSTALL";
+            (tokens.0.is_empty() || tokens.eat(harmless)).then_some(Self::Harmless)?
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tokens::{Dialect, tokenize};
+    use super::*;
+
+    #[test]
+    fn a_statement_names_every_table_that_it_may_change() {
+        let dialect = Dialect { is_mariadb: true, mode: Dialect::ANSI_QUOTES };
+        for (sql, expected) in [
+            ("/* app */ truncate `a b`", "s.a b"),
+            ("RENAME TABLE t TO old, \"x\".new TO t", "s.t s.old x.new s.t"),
+            ("DROP TABLE IF EXISTS `a`,x.`b` /* generated by server */", "s.a x.b"),
+            ("SET STATEMENT max_statement_time = 9 FOR ALTER TABLE t NOWAIT RENAME x.u", "s.t x.u"),
+            ("ALTER TABLE t EXCHANGE PARTITION p WITH TABLE u", "s.t s.u"),
+            ("ALTER IGNORE TABLE t ADD UNIQUE (a)", "s.t"),
+            ("DROP /*!40005 TEMPORARY */ TABLE t", ""),
+            ("CREATE TABLE IF NOT EXISTS t (a int)", ""),
+            ("INSERT INTO mysql.heartbeat VALUES (1)", ""),
+            ("INSERT INTO v VALUES (1)", "any"),
+            ("SELECT f()", "any"),
+            ("DROP TABLE", "any"),
+        ] {
+            let names = match Statement::parse(Tokens(&tokenize(sql, dialect)), "s") {
+                Statement::Truncate(table) => vec![table],
+                Statement::Replace(tables) => tables,
+                Statement::Alter { table, others, .. } => [vec![table], others].concat(),
+                Statement::Harmless => Vec::new(),
+                _ => vec![("any".into(), String::new())],
+            };
+            let names: Vec<_> = names.iter().map(|(schema, table)| format!("{schema}.{table}")).collect();
+            assert_eq!(names.join(" ").trim_end_matches('.'), expected, "{sql}");
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! What the log's events mean for the followed tables.
+//!
+//! Invariant: a table's shape is the one in force at the event being read. When that is in doubt the table
+//! is stale, and every later change to it says only that.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+use super::Mysql;
+use super::alter::altered;
+use super::catalog::name_of;
+use super::event::{RowsEvent, TableMap};
+use super::offset::Place;
+use super::rows::{Mapped, decoder};
+use super::server::Server;
+use super::shape::same_name;
+use super::statement::{Name, Statement};
+use super::tokens::Dialect;
+use crate::error::Result;
+use crate::source::database::server::{Event, Followed, Offset};
+
+const MISFIT: &str = "its rows in the log do not have the columns that were expected";
+
+struct Table {
+    followed: Followed<Mysql>,
+    /// The last table map, with its decoder once rows have needed that.
+    map: Vec<u8>,
+    mapped: Option<Arc<Mapped>>,
+    is_stale: bool,
+}
+
+pub struct Tables {
+    server: Arc<Server>,
+    tables: Vec<Option<Table>>,
+    places: HashMap<Name, usize>,
+    ignores_case: bool,
+    /// Just inside the transaction being read, with only its own GTID.
+    pub transaction: Place,
+    /// The transaction's table maps, with the table that each concerns.
+    maps: HashMap<u64, Option<usize>>,
+    written: BTreeSet<usize>,
+    pub events: VecDeque<Event<Mysql>>,
+}
+
+impl Tables {
+    pub fn new(server: Arc<Server>, followed: Vec<Option<Followed<Mysql>>>, ignores_case: bool, start: Place) -> Self {
+        let name = |table: &Followed<Mysql>| folded(name_of(&table.planned.table), ignores_case);
+        let places = followed.iter().enumerate().filter_map(|(place, table)| Some((name(table.as_ref()?), place)));
+        let places = places.collect();
+        let table = |followed| Table { followed, map: Vec::new(), mapped: None, is_stale: false };
+        let tables = followed.into_iter().map(|followed| followed.map(table)).collect();
+        let (maps, written, events) = Default::default();
+        Self { server, tables, places, ignores_case, transaction: start, maps, written, events }
+    }
+
+    pub fn begin(&mut self, transaction: Place) {
+        self.transaction = transaction;
+        self.maps.clear();
+        self.written.clear();
+    }
+
+    /// Unless the table has this transaction already.
+    fn active(&mut self, place: usize) -> Option<&mut Table> {
+        self.tables[place].as_mut().filter(|table| !table.followed.since.includes(&self.transaction))
+    }
+
+    fn find(&mut self, name: Name) -> Option<(usize, &mut Table)> {
+        let place = *self.places.get(&folded(name, self.ignores_case))?;
+        Some((place, self.active(place)?))
+    }
+
+    fn spoil(&mut self, places: impl IntoIterator<Item = usize>, reason: &str) {
+        for place in places {
+            if let Some(table) = self.active(place) {
+                (table.is_stale, table.mapped) = (true, None);
+                self.events.push_back(Event::Stale(place, reason.to_owned()));
+            }
+        }
+    }
+
+    pub fn spoil_all(&mut self, reason: &str) {
+        self.spoil(0..self.tables.len(), reason);
+    }
+
+    pub fn map(&mut self, map: TableMap) {
+        let place = self.find(map.table).map(|(place, table)| {
+            if table.map != map.columns {
+                (table.map, table.mapped) = (map.columns, None);
+            }
+            place
+        });
+        self.maps.insert(map.id, place);
+    }
+
+    pub fn rows(&mut self, event: RowsEvent) -> Result<()> {
+        let place = match self.maps.get(&event.map) {
+            Some(Some(place)) => *place,
+            None if event.rows != Ok(Vec::new()) => {
+                self.spoil_all("the log has rows without a table");
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        let Some(Table { followed: Followed { planned, shape, .. }, map, mapped, is_stale }) = &mut self.tables[place]
+        else {
+            return Ok(());
+        };
+        if mapped.is_none() && !*is_stale {
+            match shape.places_in(&planned.shape) {
+                Ok(places) => {
+                    let decoder = decoder(&self.server, &planned.table, shape, places)?;
+                    *mapped = Mapped::new(decoder, shape.hashes, map).map(Arc::new);
+                }
+                // DDL is logged just before the catalog shows it, so the plan may have missed it.
+                Err(_) => self.events.push_back(Event::Ddl),
+            }
+        }
+        match event.rows.and_then(|rows| mapped.as_ref().and_then(|map| map.rows(event.action, rows)).ok_or(MISFIT)) {
+            Ok(rows) => {
+                self.written.insert(place);
+                self.events.push_back(Event::Rows(place, rows));
+            }
+            Err(reason) => self.spoil([place], reason),
+        }
+        Ok(())
+    }
+
+    pub fn statement(&mut self, statement: Statement, dialect: Dialect) {
+        let mut replaced = Vec::new();
+        match statement {
+            Statement::Rollback { .. } => {
+                let written = std::mem::take(&mut self.written);
+                return self.spoil(written, "the log has rows of it that were rolled back");
+            }
+            Statement::Unknown => {
+                return self.spoil_all("a change was logged as a statement; set binlog_format to ROW in every session");
+            }
+            Statement::Truncate(name) => {
+                let place = self.find(name).map(|(place, _)| place);
+                return self.events.extend(place.map(Event::Truncate));
+            }
+            Statement::Alter { table: name, clauses, others } => {
+                self.events.push_back(Event::Ddl);
+                replaced = others;
+                if let Some((place, table)) = self.find(name) {
+                    match altered(&table.followed.shape, clauses, dialect).filter(|_| !table.is_stale) {
+                        Some(shape) if shape == table.followed.shape => {}
+                        Some(shape) => {
+                            (table.followed.shape, table.mapped) = (shape.clone(), None);
+                            self.events.push_back(Event::Reshaped(place, shape));
+                        }
+                        None => self.spoil([place], "ALTER TABLE may have changed its rows"),
+                    }
+                }
+            }
+            Statement::DropIndex { table: name, index } => {
+                self.events.push_back(Event::Ddl);
+                let is_key = |table: &Table| table.followed.shape.index.iter().any(|key| same_name(key, index));
+                let place = self.find(name).filter(|(_, table)| is_key(table)).map(|(place, _)| place);
+                self.spoil(place, "the index that was its key was dropped");
+            }
+            Statement::Replace(names) => {
+                self.events.push_back(Event::Ddl);
+                replaced = names;
+            }
+            Statement::DropSchema(schema) => {
+                self.events.push_back(Event::Ddl);
+                let (schema, _) = folded((schema.to_owned(), String::new()), self.ignores_case);
+                replaced = self.places.keys().filter(|name| name.0 == schema).cloned().collect();
+            }
+            _ => {}
+        }
+        let places: Vec<_> = replaced.into_iter().filter_map(|name| Some(self.find(name)?.0)).collect();
+        self.spoil(places, "DDL has replaced it or its rows");
+    }
+}
+
+fn folded(name: Name, ignores_case: bool) -> Name {
+    if ignores_case { (name.0.to_lowercase(), name.1.to_lowercase()) } else { name }
+}
