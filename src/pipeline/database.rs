@@ -74,7 +74,7 @@ pub fn mysql(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
         return Err(site.node.at(&["server_id"]).mistake("`server_id` must be above 0; leave it out for a random one"));
     }
     let settings = any.settings(site, &Mysql::usual_schema(&any.url), "*")?;
-    any.connect(site, Mysql::new(&any.url, server_id, settings))
+    any.connect(site, Mysql::new(&any.url, site.base, server_id, settings))
 }
 
 impl AnyDatabase {

@@ -1,10 +1,9 @@
 """The independent readers. One that cannot start fails its tests."""
 
 import pytest
-from mysql_support import db, mysql_servers  # noqa: F401
 from support import Reader, read
 
-pytest_plugins = ["postgres"]
+pytest_plugins = ["mysql", "postgres"]
 
 
 def started(*arguments):

@@ -6,7 +6,7 @@ import random
 import struct
 
 import pytest
-from mysql_support import on, on_both
+from mysql import on, on_both
 from support import ordered
 
 LABELS = ", ".join(f"'l{n}'" for n in range(300))
@@ -19,9 +19,10 @@ INSTANTS = ["'1970-01-01 00:00:01'", "'2038-01-19 03:14:07'", "'2024-02-29 12:34
 NINES = "9" * 65
 
 
-def integers(name, bits):
-    yield name, "{}", [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, -1, 0]
-    yield f"{name} unsigned", "{}", [0, 2 ** (bits - 1), 2**bits - 1]
+def integers():
+    for name, bits in {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}.items():
+        yield name, "{}", [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, -1, 0]
+        yield f"{name} unsigned", "{}", [0, 2 ** (bits - 1), 2**bits - 1]
 
 
 def trimmed_time(digits):
@@ -30,7 +31,7 @@ def trimmed_time(digits):
 
 # A type, the SQL that gives what the lake must hold of it, and values.
 SHARED = [
-    *(case for pair in {"tiny": 8, "small": 16, "medium": 24, "": 32, "big": 64}.items() for case in integers(f"{pair[0]}int", pair[1])),
+    *integers(),
     ("boolean", "{}", ["true", "false", 127]),
     ("int(6) zerofill", "{} + 0", [42, 3349714808]),
     ("year", "{} + 0", [0, 1901, 2155]),
@@ -90,10 +91,10 @@ MARIADB = [
 ]
 
 
-def both_ways(db, job, columns, fill):
+def both_ways(mysql, job, columns, fill):
     """Makes the tables `loaded` and `streamed`, which `fill` is to give the same rows."""
-    db.run(f"CREATE TABLE loaded (id int PRIMARY KEY, {columns})", "CREATE TABLE streamed LIKE loaded")
-    db.run("SET sql_mode = '', time_zone = '+00:00'")
+    mysql.run(f"CREATE TABLE loaded (id int PRIMARY KEY, {columns})", "CREATE TABLE streamed LIKE loaded")
+    mysql.run("SET sql_mode = '', time_zone = '+00:00'")
     fill("loaded")
     said = job.once()
     fill("streamed")
@@ -110,21 +111,21 @@ def in_lake_form(kind, value):
     return value
 
 
-def every_type(db):
+def every_type(mysql):
     """Returns the job, and the rows that the database has."""
-    cases = SHARED + (MARIADB if db.is_mariadb else MYSQL)
+    cases = SHARED + (MARIADB if mysql.is_mariadb else MYSQL)
 
     def fill(table):
         for row in range(7):
             given = "".join(f", c{n} = {values[row]}" for n, (*_, values) in enumerate(cases) if row < len(values))
-            db.run(f"INSERT INTO {table} SET id = {row + 100}{given}")
-        db.run(f"UPDATE {table} SET id = id - 100")
+            mysql.run(f"INSERT INTO {table} SET id = {row + 100}{given}")
+        mysql.run(f"UPDATE {table} SET id = id - 100")
 
-    job = db.job()
+    job = mysql.job()
     job.environment = job.environment | {"TZ": "Asia/Shanghai"}
-    both_ways(db, job, ", ".join(f"c{n} {kind}" for n, (kind, *_) in enumerate(cases)), fill)
+    both_ways(mysql, job, ", ".join(f"c{n} {kind}" for n, (kind, *_) in enumerate(cases)), fill)
     selected = ", ".join(f"{sql.format(f'c{n}')} c{n}" for n, (_, sql, _) in enumerate(cases))
-    rows = db.run(f"SELECT id, {selected} FROM streamed")
+    rows = mysql.run(f"SELECT id, {selected} FROM streamed")
     for row in rows:
         row.update({f"c{n}": in_lake_form(kind, row[f"c{n}"]) for n, (kind, *_) in enumerate(cases)})
     return job, ordered(rows)
@@ -138,58 +139,61 @@ def assert_same(found, expected):
 
 
 @on_both
-def test_every_type_arrives_as_the_database_has_it(db):
-    job, expected = every_type(db)
+def test_every_type_arrives_as_the_database_has_it(mysql):
+    job, expected = every_type(mysql)
     assert_same(job.rows("loaded"), expected)
     assert_same(job.rows("streamed"), expected)
 
 
 @on_both
-def test_spark_reads_every_type(db, spark):
-    job, expected = every_type(db)
+def test_spark_reads_every_type(mysql, spark):
+    job, expected = every_type(mysql)
     assert_same(spark.read(job.table("loaded")), expected)
     assert_same(spark.read(job.table("streamed")), expected)
 
 
-def test_doubles_in_json_are_spelled_as_the_server_spells_them(db):
+def test_doubles_in_json_are_spelled_as_the_server_spells_them(mysql):
     draw = random.Random(1)
     numbers = [draw.choice([-1, 1]) * draw.random() * 10.0 ** draw.randint(-20, 20) for _ in range(3000)]
     numbers += [float(f"{digits}e{power}") for digits in (1, 12, 1.5) for power in range(-320, 308)]
     numbers += [2.0**50 + n / 4 for n in range(50)] + [2.0**power for power in range(-1074, 1024)] + [0.0, -0.0]
-    job = db.job()
-    both_ways(db, job, "doc json", lambda table: db.run(f"INSERT INTO {table} VALUES (1, '{json.dumps(numbers)}')"))
-    assert job.rows("streamed")[0]["doc"].split() == db.rows("streamed")[0]["doc"].split()
+    job = mysql.job()
+    both_ways(
+        mysql, job, "doc json", lambda table: mysql.run(f"INSERT INTO {table} VALUES (1, '{json.dumps(numbers)}')")
+    )
+    assert job.rows("streamed")[0]["doc"].split() == mysql.rows("streamed")[0]["doc"].split()
 
 
 @on_both
-def test_text_in_every_character_set_is_what_the_server_converts_it_to(db):
-    names = [row["Charset"] for row in db.run("SHOW CHARSET") if row["Charset"] != "binary"]
+def test_text_in_every_character_set_is_what_the_server_converts_it_to(mysql):
+    names = [row["Charset"] for row in mysql.run("SHOW CHARSET") if row["Charset"] != "binary"]
     # What a character set lacks becomes a question mark on its way in.
     text = "".join(map(chr, [*range(0x20, 0x1100), *range(0x2000, 0x2700), *range(0x3000, 0xD7A0, 7), 0x1F30A]))
 
     def fill(table):
-        with db.session.cursor() as cursor:
+        with mysql.session.cursor() as cursor:
             cursor.execute(f"INSERT INTO {table} VALUES (1{', %s' * len(names)})", [text] * len(names))
+            cursor.execute(f"INSERT INTO {table} VALUES (2{', %s' * len(names)})", [text[:95]] * len(names))
 
-    job = db.job()
-    both_ways(db, job, ", ".join(f"{name} mediumtext CHARSET {name}" for name in names), fill)
-    expected = db.rows("streamed")[0]
+    job = mysql.job()
+    both_ways(mysql, job, ", ".join(f"{name} mediumtext CHARSET {name}" for name in names), fill)
     for table in ("loaded", "streamed"):
-        assert [name for name, value in job.rows(table)[0].items() if value != expected[name]] == []
+        for found, expected in zip(job.rows(table), mysql.rows(table), strict=True):
+            assert [name for name in expected if found[name] != expected[name]] == []
 
 
 @on_both
-def test_dates_that_do_not_exist_become_null_and_are_counted(db):
+def test_dates_that_do_not_exist_become_null_and_are_counted(mysql):
     def fill(table):
-        db.run(
+        mysql.run(
             "SET sql_mode = 'ALLOW_INVALID_DATES'",
             f"""INSERT INTO {table} VALUES (1, '0000-00-00', '2024-00-15 01:02:03', '0000-00-00 00:00:00'),
                 (2, '2024-02-30', '0000-01-01', NULL), (3, '2024-02-00', NULL, NULL), (4, '2024-02-29', NULL, NULL)""",
             f"DELETE FROM {table} WHERE id = 3",
         )
 
-    job = db.job()
-    loading, streaming = both_ways(db, job, "day date NOT NULL, at datetime(6), ts timestamp NULL", fill)
+    job = mysql.job()
+    loading, streaming = both_ways(mysql, job, "day date NOT NULL, at datetime(6), ts timestamp NULL", fill)
     days = {1: None, 2: None, 4: datetime.date(2024, 2, 29)}
     expected = ordered({"id": key, "day": day, "at": None, "ts": None} for key, day in days.items())
     assert job.rows("loaded") == job.rows("streamed") == expected
@@ -197,35 +201,35 @@ def test_dates_that_do_not_exist_become_null_and_are_counted(db):
     assert "streamed.day: special values stored as null: 3" in streaming
 
     job.source["special_values"] = "reject"
-    db.run("UPDATE streamed SET day = '2024-01-01', at = NULL, ts = NULL WHERE id = 1")
+    mysql.run("UPDATE streamed SET day = '2024-01-01', at = NULL, ts = NULL WHERE id = 1")
     job.once()
-    db.run("INSERT INTO streamed (id, day) VALUES (5, '0000-00-00')")
+    mysql.run("INSERT INTO streamed (id, day) VALUES (5, '0000-00-00')")
     said = job.once(status=1)
     assert "change 1 of the transaction at" in said and "column `day`" in said and "0000-00-00" in said
 
 
 @on_both
-def test_labels_that_the_catalog_garbles_come_from_the_log_or_not_at_all(db):
-    job = db.job()
-    db.run("CREATE TABLE t (id int PRIMARY KEY, mood enum('?', '🌊'), tags set('a', '🔥'))")
+def test_labels_that_the_catalog_garbles_come_from_the_log_or_not_at_all(mysql):
+    job = mysql.job()
+    mysql.run("CREATE TABLE t (id int PRIMARY KEY, mood enum('?', '🌊'), tags set('a', '🔥'))")
     assert "binlog_row_metadata = 'FULL'" in job.once(status=1)
-    db.run("SET GLOBAL binlog_row_metadata = FULL", "INSERT INTO t VALUES (1, 2, 3)")
+    mysql.run("SET GLOBAL binlog_row_metadata = FULL", "INSERT INTO t VALUES (1, 2, 3)")
     try:
         job.once()
-        db.run("INSERT INTO t VALUES (2, 2, 3), (3, 1, 1)")
+        mysql.run("INSERT INTO t VALUES (2, 2, 3), (3, 1, 1)")
         assert "loading" not in job.once()
     finally:
-        db.run("SET GLOBAL binlog_row_metadata = DEFAULT")
-    assert job.rows("t") == db.rows("t")
+        mysql.run("SET GLOBAL binlog_row_metadata = DEFAULT")
+    assert job.rows("t") == mysql.rows("t")
 
 
 @on("mysql")
 @pytest.mark.parametrize("key", ["binary(4)", "double", "datetime(6)", "enum('1', '2', '3')", "decimal(50,2)"])
-def test_a_key_of_any_type_finds_its_loaded_row(db, key):
+def test_a_key_of_any_type_finds_its_loaded_row(mysql, key):
     one, two, three = ("'2024-01-01'", "'2024-01-02'", "'2024-01-03'") if "date" in key else ("'1'", "'2'", "'3'")
-    db.run(f"CREATE TABLE t (`the key` {key} PRIMARY KEY, n int)", f"INSERT INTO t VALUES ({one}, 1), ({two}, 2)")
-    job = db.job()
+    mysql.run(f"CREATE TABLE t (`the key` {key} PRIMARY KEY, n int)", f"INSERT INTO t VALUES ({one}, 1), ({two}, 2)")
+    job = mysql.job()
     job.once()
-    db.run("DELETE FROM t WHERE n = 1", f"UPDATE t SET `the key` = {three}, n = 3")
+    mysql.run("DELETE FROM t WHERE n = 1", f"UPDATE t SET `the key` = {three}, n = 3")
     job.once()
     assert [(row["n"], sorted(row)) for row in job.rows("t")] == [(3, ["n", "the_key"])]

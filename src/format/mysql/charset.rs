@@ -9,10 +9,13 @@ pub enum Charset {
     Utf16Big,
     Utf16Little,
     Utf32,
-    /// Each sequence of one to three bytes, as the server itself converts it.
-    Listed(HashMap<Vec<u8>, char>),
-    /// The same, and sequences of four bytes, which are too many to list.
-    Gb18030(HashMap<Vec<u8>, char>),
+    Listed {
+        /// Each sequence of one to three bytes, as the server itself converts it.
+        characters: HashMap<Vec<u8>, char>,
+        extends_ascii: bool,
+        /// It also has sequences of four bytes, which are too many to list.
+        is_gb18030: bool,
+    },
 }
 
 impl Charset {
@@ -25,6 +28,11 @@ impl Charset {
             "utf32" => Some(Self::Utf32),
             _ => None,
         }
+    }
+
+    pub fn listed(name: &str, characters: HashMap<Vec<u8>, char>) -> Self {
+        let extends_ascii = (0..128).all(|byte| characters.get(&[byte][..]) == Some(&byte.into()));
+        Self::Listed { characters, extends_ascii, is_gb18030: name == "gb18030" }
     }
 
     /// `None` if some bytes are no character of Unicode.
@@ -40,7 +48,8 @@ impl Charset {
             Self::Utf32 => {
                 bytes.chunks(4).map(|unit| char::from_u32(u32::from_be_bytes(unit.try_into().ok()?))).collect()
             }
-            Self::Listed(characters) | Self::Gb18030(characters) => {
+            Self::Listed { extends_ascii: true, .. } if bytes.is_ascii() => Self::Utf8.decode(bytes),
+            Self::Listed { characters, is_gb18030, .. } => {
                 let (mut text, mut rest) = (String::with_capacity(bytes.len()), bytes);
                 while !rest.is_empty() {
                     match (1..=3).find_map(|length| Some((length, characters.get(rest.get(..length)?)?))) {
@@ -48,7 +57,7 @@ impl Charset {
                             text.push(*character);
                             rest = &rest[length..];
                         }
-                        None if matches!(self, Self::Gb18030(_)) => {
+                        None if *is_gb18030 => {
                             let four = rest.split_off(..4)?;
                             text += &encoding_rs::GB18030.decode_without_bom_handling_and_without_replacement(four)?;
                         }

@@ -3,7 +3,7 @@
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error as Failure, Row};
 
-use super::catalog::{self, name_of, naming};
+use super::catalog::{name_of, naming};
 use super::connection::{is_denied, query, quoted, quoted_table};
 use super::dump;
 use super::rows::doubtful_labels;
@@ -74,17 +74,20 @@ async fn missing_grants(server: &Server, connection: &mut Conn, facts: &Facts) -
 
 pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<String>> {
     let (name, full_name) = (name_of(&table.table), table.table.full_name());
-    let Some(entry) = catalog::one(server, &name)? else { return Ok(Vec::new()) };
+    let entry = server.catalog.lock().iter().find(|entry| entry.name == name).cloned();
+    let Some(entry) = entry else { return Ok(Vec::new()) };
     let (target, schema) = (quoted_table(&name.0, &name.1), &name.0);
     let problems = server.ask(async |connection| {
-        let (facts, mut problems) = (Facts::read(connection).await?, Vec::new());
+        let facts = server.first_facts.get_or_try_init(|| Facts::read(connection)).await?;
+        let mut problems = Vec::new();
         if allowed(connection.query_drop(format!("SELECT * FROM {target} LIMIT 0")).await)?.is_none() {
             problems
                 .push(format!("the user may not read it; GRANT SELECT ON {target} TO {};", user(connection).await?));
         }
         let [_, _, logged, ignored, _] = allowed(facts.status(connection).await)?.unwrap_or_default();
         let lists = |list: &str| list.split(',').any(|listed| listed == schema);
-        if if logged.is_empty() { lists(&ignored) } else { !lists(&logged) } {
+        let is_logged = if logged.is_empty() { !lists(&ignored) } else { lists(&logged) };
+        if !is_logged {
             problems
                 .push("`binlog_do_db` or `binlog_ignore_db` keeps it out of the log; change that and restart".into());
         }
@@ -105,7 +108,7 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
                     quoted(column)
                 ));
             } else if !doubtful_labels(kind).is_empty() && facts.get("binlog_row_metadata") != "FULL" {
-                let mend = setting(&facts, "binlog_row_metadata", "FULL");
+                let mend = setting(facts, "binlog_row_metadata", "FULL");
                 problems.push(format!("a label of `{column}` has a `?`, as the catalog shows any emoji; {mend}"));
             }
         }

@@ -1,6 +1,6 @@
 //! Connections from a URL, and what their failures mean.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 use mysql_async::prelude::{FromRow, Queryable};
@@ -25,11 +25,10 @@ pub struct Address {
     allows_plain: bool,
     /// For messages.
     pub name: String,
-    pub database: Option<String>,
 }
 
 impl Address {
-    pub fn parse(url: &str) -> Result<Self, String> {
+    pub fn parse(url: &str, base: &Path) -> Result<Self, String> {
         let url = Url::parse(url).map_err(|why| {
             format!("this is not {EXAMPLE} ({why}); write `/`, `?` and `#` in a password as %2F, %3F and %23")
         })?;
@@ -38,16 +37,14 @@ impl Address {
             Some(host) => host.to_string(),
             None => return Err(format!("this is not {EXAMPLE}")),
         };
-        let decoded = |part: &str| Some(percent_decode_str(part).decode_utf8_lossy().into_owned());
-        let database = decoded(url.path().trim_start_matches('/')).filter(|name| !name.is_empty());
-        let (tls, allows_plain) = tls(&url)?;
+        let (tls, allows_plain) = tls(&url, base)?;
         let port = url.port().unwrap_or(3306);
         let options = OptsBuilder::default()
             .ip_or_hostname(&host)
             .tcp_port(port)
-            .user(decoded(url.username()))
-            .pass(url.password().and_then(decoded))
-            .db_name(database.clone())
+            .user(Some(decoded(url.username())))
+            .pass(url.password().map(decoded))
+            .db_name(database(&url))
             .ssl_opts(tls)
             .prefer_socket(false)
             .tcp_keepalive(Some(Duration::from_secs(30)))
@@ -55,7 +52,7 @@ impl Address {
             .max_allowed_packet(Some(1 << 30))
             .stmt_cache_size(1)
             .init(vec![SESSION]);
-        Ok(Self { options, allows_plain, name: format!("the server at {host}:{port}"), database })
+        Ok(Self { options, allows_plain, name: format!("the server at {host}:{port}") })
     }
 
     pub async fn connect(&self) -> Result<Conn, Failure> {
@@ -95,12 +92,20 @@ impl Address {
     }
 }
 
+pub fn database(url: &Url) -> Option<String> {
+    Some(decoded(url.path().trim_start_matches('/'))).filter(|name| !name.is_empty())
+}
+
+fn decoded(part: &str) -> String {
+    percent_decode_str(part).decode_utf8_lossy().into_owned()
+}
+
 /// With whether it is only preferred.
-fn tls(url: &Url) -> Result<(Option<SslOpts>, bool), String> {
+fn tls(url: &Url, base: &Path) -> Result<(Option<SslOpts>, bool), String> {
     let (mut mode, mut authority, mut certificate, mut key) = (None, None, None, None);
     for (name, value) in url.query_pairs() {
-        let file = || match std::fs::File::open(&*value) {
-            Ok(_) => Ok(Some(PathBuf::from(&*value))),
+        let file = || match std::fs::File::open(base.join(&*value)) {
+            Ok(_) => Ok(Some(base.join(&*value))),
             Err(why) => Err(format!("cannot read the `{name}` file {value}: {why}")),
         };
         match &*name.replace('_', "-") {
@@ -171,7 +176,7 @@ mod tests {
             ("mysql://u:secret@h/d?ssl-mode=verify_ca", "needs `ssl-ca`"),
             ("mysql://u:secret@h/d?ssl-ca=/no/such.pem", "/no/such.pem"),
         ] {
-            let message = Address::parse(url).err().unwrap();
+            let message = Address::parse(url, Path::new(".")).err().unwrap();
             assert!(message.contains(reason) && !message.contains("secret"), "{message}");
         }
     }

@@ -18,6 +18,7 @@ mod statement;
 mod tables;
 mod tokens;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use self::connection::Address;
@@ -37,14 +38,14 @@ pub struct Mysql {
 }
 
 impl Mysql {
-    /// Does not connect yet.
-    pub fn new(url: &str, server_id: Option<u32>, settings: Settings) -> Result<Self, String> {
-        Ok(Self { server: Arc::new(Server::new(Address::parse(url)?, settings)), server_id })
+    /// Does not connect yet. The relative paths in `url` start at `base`.
+    pub fn new(url: &str, base: &Path, server_id: Option<u32>, settings: Settings) -> Result<Self, String> {
+        Ok(Self { server: Arc::new(Server::new(Address::parse(url, base)?, settings)), server_id })
     }
 
     /// Where a pattern without a dot looks for tables.
     pub fn usual_schema(url: &str) -> String {
-        Address::parse(url).ok().and_then(|address| address.database).unwrap_or_else(|| "*".to_owned())
+        url.parse().ok().as_ref().and_then(connection::database).unwrap_or_else(|| "*".to_owned())
     }
 }
 

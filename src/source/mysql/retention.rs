@@ -7,6 +7,7 @@ use super::dump::{self, CANNOT_SEND};
 use super::offset::{Gtids, Place, file_number};
 use super::server::{Facts, Server};
 use crate::error::{Error, Result};
+use crate::source::database::server::Offset;
 
 const RESET: &str = "the log was reset or cut short, or this is another server";
 
@@ -20,7 +21,8 @@ pub fn check(server: &Server, offset: &Place) -> Result<()> {
         let oldest = files.first().map_or("", |(file, _)| file);
         let purged = format!("the log was purged, and now begins with {oldest}");
 
-        if offset.server != facts.identity() {
+        let is_other = offset.server != facts.identity();
+        if is_other {
             if gtids.is_none_or(Gtids::is_empty) {
                 return Ok(Some(format!("this is another server than {}, and no GTID leads there", offset.server)));
             }
@@ -48,9 +50,13 @@ pub fn check(server: &Server, offset: &Place) -> Result<()> {
                     _ => None,
                 })
             }
+            // MariaDB would pass over a domain that it has never seen.
+            Some(gtids) if is_other && !facts.head(connection).await?.includes(offset) => {
+                Ok(Some(format!("this is another server, which has not come as far as {gtids}")))
+            }
             Some(gtids) => match dump::probe(&server.address, dump::Start::After(gtids)).await {
                 Err(Failure::Server(error)) if error.code == CANNOT_SEND => {
-                    Ok(Some(if offset.server == facts.identity() { purged } else { error.message }))
+                    Ok(Some(if is_other { error.message } else { purged }))
                 }
                 other => other.map(|_| None),
             },

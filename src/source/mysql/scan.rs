@@ -2,6 +2,7 @@
 //!
 //! Invariant: the server finds each range's end and compares with it, so no collation is imitated here.
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use mysql_async::prelude::Queryable;
@@ -58,6 +59,10 @@ pub fn start(
             if let Err(failure) = ranges.read(&mut view, &sender).await {
                 let _ = sender.send(Err(explain(&server, &described, failure))).await;
             }
+            if sender.is_closed() {
+                // Within the runtime, the client would first read the rest of the table.
+                std::thread::spawn(|| drop(view));
+            }
         });
     }
     Ok(receiver)
@@ -77,14 +82,12 @@ impl Ranges {
     async fn read(&self, view: &mut Conn, parts: &Sender<Part>) -> Result<(), Failure> {
         let fresh = || SelectedRows::new(self.decoder.clone());
         let mut part = fresh();
-        while !parts.is_closed()
-            && let Some(range) = self.take(view).await?
-        {
+        while let Some(range) = self.take(view).await? {
             let mut rows = view.exec_iter(format!("{} WHERE {range}", self.select), ()).await?;
             while let Some(row) = rows.next().await? {
                 part.push(row.unwrap());
-                if part.bytes() >= self.bytes {
-                    let _ = parts.send(Ok(Box::new(std::mem::replace(&mut part, fresh())))).await;
+                if part.bytes() >= self.bytes && parts.send(Ok(Box::new(replace(&mut part, fresh())))).await.is_err() {
+                    return Ok(());
                 }
             }
         }

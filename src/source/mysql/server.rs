@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use mysql_async::{Conn, Error as Failure, Row};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::catalog::Entry;
-use super::connection::{Address, query, quoted};
+use super::connection::{Address, literal, query, quoted};
 use super::offset::{Gtids, Place};
 use crate::error::Result;
 use crate::format::mysql::Charset;
@@ -18,6 +19,8 @@ pub struct Server {
     pub settings: Settings,
     /// The selected tables as they were last read.
     pub catalog: Mutex<Vec<Entry>>,
+    /// For checks, which would otherwise read them for every table.
+    pub first_facts: OnceCell<Facts>,
     idle: Mutex<Option<Conn>>,
     charsets: Mutex<HashMap<String, Arc<Charset>>>,
     warnings: Mutex<BTreeSet<String>>,
@@ -25,8 +28,8 @@ pub struct Server {
 
 impl Server {
     pub fn new(address: Address, settings: Settings) -> Self {
-        let (catalog, idle, charsets, warnings) = Default::default();
-        Self { address, settings, catalog, idle, charsets, warnings }
+        let (catalog, first_facts, idle, charsets, warnings) = Default::default();
+        Self { address, settings, catalog, first_facts, idle, charsets, warnings }
     }
 
     /// For work that makes its own connections, and should not take long.
@@ -61,8 +64,7 @@ impl Server {
         }
         let charset = Arc::new(match Charset::unicode(name) {
             Some(charset) => charset,
-            None if name == "gb18030" => Charset::Gb18030(self.characters(name)?),
-            None => Charset::Listed(self.characters(name)?),
+            None => Charset::listed(name, self.characters(name)?),
         });
         self.charsets.lock().insert(name.to_owned(), charset.clone());
         Ok(charset)
@@ -74,9 +76,11 @@ impl Server {
         let sql = format!(
             "WITH b AS ({}), codes AS (SELECT n FROM b \
                UNION ALL SELECT s.n + h.n * 256 + l.n FROM b h, b l, (SELECT 0 n UNION SELECT 9371648) s \
-               WHERE h.n > 127 AND l.n > 31) \
+               WHERE h.n > 127 AND l.n > 31 \
+               AND (SELECT maxlen FROM information_schema.character_sets WHERE character_set_name = {}) > 1) \
              SELECT CHAR(n), CONVERT(CHAR(n USING {}) USING utf8mb4) FROM codes",
             bytes.join(" UNION ALL "),
+            literal("utf8mb3", charset.as_bytes()),
             quoted(charset)
         );
         let pairs: Vec<(Vec<u8>, Option<String>)> = self.ask(async |connection| query(connection, &sql).await)?;

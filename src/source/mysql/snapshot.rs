@@ -4,11 +4,10 @@
 //! by luck if the server is quiet, and else under a lock that is held for a few round trips.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::try_join_all;
 use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Error as Failure};
+use mysql_async::{Conn, Error as Failure, ServerError};
 use tokio::sync::Mutex;
 
 use super::catalog::{self, Entry, name_of};
@@ -22,7 +21,6 @@ use crate::source::database::server::{Captured, Scan, Snapshot};
 
 /// How often the connections try to start between the same two commits.
 const TRIES: usize = 20;
-const LOCK_TRIES: usize = 3;
 const LOCK_TIMEOUT: u16 = 1205;
 const DEADLOCK: u16 = 1213;
 
@@ -139,13 +137,10 @@ async fn start_unmoved(
             }
         }
     }
-    let mut tries = 1..=LOCK_TRIES;
-    while let Err(failure) = lock(guard, tables).await {
-        let is_busy = matches!(&failure, Failure::Server(error) if [LOCK_TIMEOUT, DEADLOCK].contains(&error.code));
-        if !is_busy || tries.next() == Some(LOCK_TRIES) {
-            return Err(failure);
-        }
-        tokio::time::sleep(Duration::from_secs(2)).await;
+    if !lock(guard, tables).await? {
+        let message = "a load cannot start for now: the lock that it needs for a moment would wait for a long query \
+                       or transaction, or the user has neither RELOAD nor LOCK TABLES";
+        return Err(Failure::Server(ServerError { code: LOCK_TIMEOUT, message: message.into(), state: String::new() }));
     }
     start(views).await?;
     let offset = facts.head(guard).await?;
@@ -161,18 +156,20 @@ async fn is_committing(connection: &mut Conn) -> Result<bool, Failure> {
     Ok(!matches!(anonymous[..], [(_, 0)]) || !owned.concat().is_empty())
 }
 
-/// Stops the commits of all tables, or else those of the selected ones.
-async fn lock(guard: &mut Conn, tables: &[Entry]) -> Result<(), Failure> {
+/// Stops the commits of all tables, or else those of the selected ones. False if the server is too busy for it.
+async fn lock(guard: &mut Conn, tables: &[Entry]) -> Result<bool, Failure> {
     // After a flush that meets a long query, its tables stay shut until that ends, even if the flush gives up.
     let sql = "SELECT 1 FROM information_schema.processlist WHERE command IN ('Query', 'Execute') AND time > 1 \
                AND info IS NOT NULL LIMIT 1";
+    let may_flush = query::<u8>(guard, sql).await?.is_empty();
     let locks: Vec<_> = tables.iter().map(|Entry { name, .. }| quoted_table(&name.0, &name.1) + " READ").collect();
-    let mut ways = ["FLUSH TABLES WITH READ LOCK".to_owned(), format!("LOCK TABLES {}", locks.join(", "))];
-    if !query::<u8>(guard, sql).await?.is_empty() {
-        ways.reverse();
+    let ways = ["FLUSH TABLES WITH READ LOCK".to_owned(), format!("LOCK TABLES {}", locks.join(", "))];
+    for way in &ways[usize::from(!may_flush)..] {
+        match guard.query_drop(way).await {
+            Err(failure) if is_denied(&failure) => {}
+            Err(Failure::Server(error)) if [LOCK_TIMEOUT, DEADLOCK].contains(&error.code) => break,
+            locked => return locked.map(|()| true),
+        }
     }
-    match guard.query_drop(&ways[0]).await {
-        Err(failure) if is_denied(&failure) => guard.query_drop(&ways[1]).await,
-        locked => locked,
-    }
+    Ok(false)
 }

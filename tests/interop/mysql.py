@@ -11,24 +11,25 @@ from live import Job, Server
 from support import ordered, wait_for
 
 ZONE = ["--set", "default-time-zone=-03:30"]
+# No GTIDs, and foreign keys that cascade inside InnoDB, as all do before version 9.6.
+OLDER = [f"--set={name}" for name in ("gtid-mode=OFF", "enforce-gtid-consistency=OFF", "innodb-native-foreign-keys=ON")]
 FLAVORS = {
     "mysql": ["mysql", "--tls", *ZONE],
-    # Before version 9.6 foreign keys always cascade inside InnoDB.
-    "mysql-files": ["mysql", *ZONE, "--set", "gtid-mode=OFF", "--set", "innodb-native-foreign-keys=ON"],
-    "mariadb": ["mariadb", "--tls", *ZONE],
+    "mysql-files": ["mysql", *ZONE, *OLDER],
+    "mariadb": ["mariadb", "--tls", *ZONE, "--set", "lower-case-table-names=1"],
 }
 NUMBERS = itertools.count()
-on_all = pytest.mark.parametrize("db", FLAVORS, indirect=True)
-on_both = pytest.mark.parametrize("db", ["mysql", "mariadb"], indirect=True)
+on_all = pytest.mark.parametrize("mysql", FLAVORS, indirect=True)
+on_both = pytest.mark.parametrize("mysql", ["mysql", "mariadb"], indirect=True)
 
 
 def on(*flavors):
-    return pytest.mark.parametrize("db", flavors, indirect=True)
+    return pytest.mark.parametrize("mysql", flavors, indirect=True)
 
 
 class Database:
-    def __init__(self, server, folder):
-        self.server, self.folder, self.name = server, folder, f"db{next(NUMBERS)}"
+    def __init__(self, server, folder, name=None):
+        self.server, self.folder, self.name = server, folder, name or f"db{next(NUMBERS)}"
         self.is_mariadb = server.name == "mariadb"
         self.address = urlsplit(server.facts["url"])
         self.url = self.address._replace(path=self.name).geturl()
@@ -61,6 +62,17 @@ class Database:
     def job(self, lake_tables=None, **source):
         return Job(self.folder, {"type": "mysql", "url": self.url} | source, lake_tables)
 
+    def user(self, grants, requirement=""):
+        """The URL of a new user, who is named after the database."""
+        account = f"{self.name}@'%'"
+        self.run(
+            f"CREATE USER {account} IDENTIFIED BY 'hunter2/@' {requirement}", f"GRANT {grants} ON *.* TO {account}"
+        )
+        return f"mysql://{self.name}:hunter2%2F%40@{self.url.split('@')[1]}"
+
+    def status(self, name):
+        return int(self.run(f"SHOW GLOBAL STATUS LIKE '{name}'")[0]["Value"])
+
     def purge(self):
         self.run("FLUSH BINARY LOGS")
         newest = self.run("SHOW BINARY LOGS")[-1]["Log_name"]
@@ -78,5 +90,5 @@ def mysql_servers():
 
 
 @pytest.fixture
-def db(request, mysql_servers, tmp_path):
+def mysql(request, mysql_servers, tmp_path):
     return Database(mysql_servers(getattr(request, "param", "mysql")), tmp_path)
