@@ -224,3 +224,12 @@ def test_a_second_table_of_one_source_table_misses_nothing_while_the_first_is_st
         for key in (2, 3):
             mysql.run(insert("t", key))
             job.wait_for(lambda: job.rows("early") == job.rows("late") == mysql.rows("t"))
+
+
+def test_a_float_that_becomes_a_double_shows_all_its_bits(mysql):
+    mysql.run("CREATE TABLE t (id int PRIMARY KEY, f float)", "INSERT INTO t VALUES (1, 0.1)")
+    job = mysql.job()
+    job.once()
+    mysql.run("ALTER TABLE t MODIFY f double")
+    job.once()
+    assert job.rows("t") == mysql.rows("t") == [{"id": 1, "f": "0.10000000149011612"}]

@@ -81,7 +81,7 @@ impl Kind {
         match (self, wider) {
             _ if self == wider => true,
             (Signed(old) | Unsigned(old), Signed(new)) | (Unsigned(old), Unsigned(new @ ..=4)) => old < new,
-            (Float, Double) => true,
+
             (Decimal(old, scale), Decimal(new, same)) => old < new && scale == same && (*old > 38 || *new <= 38),
             (Text(old, charset), Text(new, same)) => {
                 let is_same = charset == same || (charset == "utf8mb3" && same == "utf8mb4");

@@ -109,7 +109,7 @@ fn modify(shape: &mut Shape, name: &str, definition: Tokens, dialect: Dialect) -
         (Rule::AutoIncrement, _) | (_, Rule::Null) => true,
         (old, new) => old == Rule::NotNull && new == Rule::NotNull,
     };
-    let keeps_values = fills_nothing && !new.rounds && shape.keeps_values(&old, &new.column);
+    let keeps_values = fills_nothing && !new.rounds && old.0 == new.column.0 && old.1.widens_to(&new.column.1);
     keeps_values.then(|| shape.columns.insert(new.place.unwrap_or(place), new.column))
 }
 

@@ -35,17 +35,10 @@ impl Shape {
         self.columns.iter().position(|column| same_name(&column.0, name))
     }
 
-    /// Whether a column's stored values are still right when it has become `new`.
-    pub fn keeps_values(&self, Column(name, kind, _): &Column, new: &Column) -> bool {
-        // A float is spelled anew in a record key when it becomes a double.
-        let respells_key = *kind == Kind::Float && new.1 != Kind::Float && self.key.contains(name);
-        *name == new.0 && kind.widens_to(&new.1) && !respells_key
-    }
-
     /// The place in `later` of each column, or else why rows of this shape are not rows of that one.
     pub fn places_in(&self, later: &Self) -> Result<Vec<usize>, String> {
         let place = |column: &Column| match later.columns.iter().position(|new| new.0 == column.0) {
-            Some(place) if self.keeps_values(column, &later.columns[place]) => Ok(place),
+            Some(place) if column.1.widens_to(&later.columns[place].1) => Ok(place),
             Some(_) => Err(format!("the column `{}` has another type", column.0)),
             None => Err(format!("the column `{}` was dropped or renamed", column.0)),
         };
