@@ -3,7 +3,7 @@
 
     postgres.py [load] [catch-up] [transaction] [tables] [--runs 3] [--folder target/bench]
 
-load         the first load of 5M rows, beside COPY into a file by the server and by psql
+load         the first load of 5M rows, of two shapes, beside the server's COPY into a file
 catch-up     a backlog of small transactions, and one of large ones, beside pg_recvlogical
 transaction  one transaction that inserts 5M rows, and one that updates them
 tables       200 tables: their first load, and changes to all of them
@@ -17,7 +17,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from run import HERE, Figures, in_turn, lakerace, measure
@@ -83,22 +82,28 @@ def with_ratios(results: dict[str, Figures]) -> dict[str, object]:
 
 
 def load(bench: Bench, runs: int) -> dict[str, object]:
-    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", ROWS), "VACUUM FREEZE orders", "CHECKPOINT")
+    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", ROWS))
+    orders = load_table(bench, "orders", runs)
+    bench.sql("DROP TABLE orders")
+    measure(bench.programs / "pgbench", "--initialize", "--init-steps=dtGp", f"--scale={ROWS // 100_000}", bench.url)
+    bench.sql("DROP TABLE pgbench_branches, pgbench_history, pgbench_tellers")
+    return {"orders": orders, "pgbench_accounts": load_table(bench, "pgbench_accounts", runs)}
+
+
+def load_table(bench: Bench, table: str, runs: int) -> dict[str, object]:
+    bench.sql(f"VACUUM FREEZE {table}", "CHECKPOINT")
 
     def ours() -> Figures:
         shutil.rmtree(bench.lake, ignore_errors=True)
         bench.drop_slots()
         return rated(bench.run(), ROWS)
 
-    def copy(command: str) -> Callable[[], Figures]:
-        def run() -> Figures:
-            figures = bench.psql(f"{command} orders TO '{bench.scratch}/{len(command)}.tsv'")[1]
-            (bench.scratch / f"{len(command)}.tsv").unlink()
-            return rated(figures, ROWS)
+    def copy() -> Figures:
+        seconds = bench.psql(f"COPY {table} TO '{bench.scratch}/copy.tsv'")[1]["seconds"]
+        (bench.scratch / "copy.tsv").unlink()
+        return rated({"seconds": seconds}, ROWS)
 
-        return run
-
-    results = in_turn(runs, {"lakerace": ours, "server_copy": copy("COPY"), "psql_copy": copy("\\copy")})
+    results = in_turn(runs, {"lakerace": ours, "copy": copy})
     bench.verify()
     return with_ratios(results)
 
@@ -108,7 +113,7 @@ def catch_up(bench: Bench, runs: int) -> dict[str, object]:
     bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", keys))
     bench.run()
     results: dict[str, object] = {}
-    for name, count, size in (("transactions_of_4", 500_000, 4), ("transactions_of_1000", 3000, 1000)):
+    for name, count, size in (("transactions_of_4", 200_000, 4), ("transactions_of_1000", 1000, 1000)):
         bench.drop_slots("bench")
         bench.sql("SELECT pg_copy_logical_replication_slot('bench', 'before')")
         shutil.copytree(bench.lake, bench.folder / name)
@@ -163,7 +168,7 @@ def tables(bench: Bench, _runs: int) -> dict[str, object]:
     names = [f"orders_{number}" for number in range(200)]
     create = [f"CREATE TABLE {name} {COLUMNS}; {insert(name, ROWS // 200)}" for name in names]
     change = "; ".join(f"UPDATE {name} SET amount = n WHERE id BETWEEN n * 10 - 9 AND n * 10" for name in names)
-    return {"load": after(bench, ROWS, *create), "changes": after(bench, ROWS, in_transactions(2500, change))}
+    return {"load": after(bench, ROWS, *create), "changes": after(bench, 2_000_000, in_transactions(1000, change))}
 
 
 def main() -> None:

@@ -14,6 +14,19 @@ const GRACE: Duration = Duration::from_secs(2);
 /// How long a server may take over a question that needs no lock and no scan.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+const NAP: Duration = Duration::from_millis(1);
+
+type Lazy = OnceLock<std::io::Result<Runtime>>;
+
+fn started(runtime: &'static Lazy, configure: fn(&mut Builder) -> &mut Builder) -> Result<&'static Handle> {
+    let runtime = runtime.get_or_init(|| {
+        // The dependencies bring two providers, and rustls will not choose between them.
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        configure(&mut Builder::new_multi_thread()).enable_all().build()
+    });
+    runtime.as_ref().map(Runtime::handle).map_err(Error::internal)
+}
+
 #[derive(Clone)]
 pub struct Network {
     stop: Flag,
@@ -26,13 +39,17 @@ impl Network {
 
     /// For tasks that run beside the caller. Its threads start with the first use.
     pub fn runtime(&self) -> Result<&'static Handle> {
-        static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
-        let runtime = RUNTIME.get_or_init(|| {
-            // The dependencies bring two providers, and rustls will not choose between them.
-            let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-            Builder::new_multi_thread().worker_threads(2).thread_name("network").enable_all().build()
-        });
-        runtime.as_ref().map(Runtime::handle).map_err(Error::internal)
+        static RUNTIME: Lazy = OnceLock::new();
+        started(&RUNTIME, |builder| builder.worker_threads(2).thread_name("network"))
+    }
+
+    /// For connections that bring a log. A server sends each change by itself, and waking for each costs both
+    /// sides more than the change does. So this runtime naps when it has read everything, and then reads many.
+    pub fn log_runtime(&self) -> Result<&'static Handle> {
+        static RUNTIME: Lazy = OnceLock::new();
+        started(&RUNTIME, |builder| {
+            builder.worker_threads(1).thread_name("log").on_thread_park(|| std::thread::sleep(NAP))
+        })
     }
 
     /// Waits as long as it takes, unless the job is told to stop.

@@ -23,6 +23,9 @@ const ARRAY_OVERHEAD: usize = 200;
 /// What a staged row takes beside its columns: its hash, its partition and its place in a group.
 const KEYING_BYTES: usize = 40;
 
+/// A source with many tables gives each only a few rows at a time.
+const MAX_STAGED_BATCHES: usize = 64;
+
 struct GroupBuffer {
     /// Rows of the staged batches, with what a [`Run`] says of them.
     staged: (Vec<(usize, usize)>, Vec<Change>, Vec<OwnedOrdering>),
@@ -62,12 +65,13 @@ impl Buffer {
             all_removed.extend(removed);
         }
         // All of the batch stays in memory, however few of its rows are ours.
-        self.staged_bytes += row_bytes * assigned.batch.rows.num_rows();
+        let rows = &assigned.batch.rows;
+        self.staged_bytes += row_bytes * rows.num_rows() + rows.num_columns() * ARRAY_OVERHEAD;
         self.staged.push(assigned.batch);
     }
 
-    pub fn staged_bytes(&self) -> usize {
-        self.staged_bytes
+    pub fn should_gather(&self, max_staged_bytes: usize) -> bool {
+        self.staged_bytes > max_staged_bytes || self.staged.len() >= MAX_STAGED_BATCHES
     }
 
     pub fn bytes(&self) -> usize {

@@ -74,7 +74,9 @@ impl Net {
         // Whether the key was new to the group when this flush first met it.
         let mut is_new: Vec<Vec<_>> =
             runs.iter().map(|run| run.changes.iter().map(|change| *change == Change::Insert).collect()).collect();
-        let wins = if target.spec.operation == Operation::Insert {
+        // As in a load: the record index lets a key be new to a group again only after a delete.
+        let are_distinct = target.spec.has_record_index() && is_new.iter().flatten().all(|is_new| *is_new);
+        let wins = if are_distinct || target.spec.operation == Operation::Insert {
             is_new.clone()
         } else {
             let mut fold = Fold::with_capacity(is_new.iter().map(Vec::len).sum());

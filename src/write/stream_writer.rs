@@ -109,7 +109,7 @@ impl StreamWriter {
             self.buffers.range_mut((key.0, key.1, 0)..key).for_each(|(_, truncated)| truncated.discard());
             let buffer = self.buffers.entry(key).or_default();
             buffer.add(assigned);
-            if buffer.staged_bytes() > max_staged_bytes {
+            if buffer.should_gather(max_staged_bytes) {
                 let gathered = buffer.gather();
                 self.fail_on(key, gathered);
             }

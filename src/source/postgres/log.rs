@@ -19,7 +19,7 @@ use crate::source::database::server::{self, Event, Followed, Rows};
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 /// Status also goes out this often when nothing is said, which keeps the connection open.
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
-const BUFFERED_EVENTS: usize = 1024;
+const BUFFERED_EVENTS: usize = 2048;
 /// How long a slot may still be held by the connection that was just closed.
 const RELEASE: Duration = Duration::from_secs(5);
 
@@ -68,11 +68,12 @@ impl Log {
             .with_buffer_size(BUFFERED_EVENTS);
         let began = Instant::now();
         let client = loop {
+            let config = config.clone();
             let start = async {
-                let mut client = ReplicationClient::connect(config.clone()).await?;
+                let mut client = ReplicationClient::connect(config).await?;
                 client.wait_started().await.map(|()| client)
             };
-            match start.await {
+            match postgres.settings.network.log_runtime()?.spawn(start).await.map_err(Error::internal)? {
                 Err(error) if error.to_string().contains("55006") && began.elapsed() < RELEASE => {
                     tokio::time::sleep(Duration::from_millis(50)).await
                 }
