@@ -10,6 +10,7 @@ use super::tables::{Entry, check_name};
 use super::{Environment, SourcePlan, TablePlan, local_path, suggestion};
 use crate::error::Result;
 use crate::source::{Notes, SourceTable};
+use crate::sql::check_syntax;
 use crate::storage::Storage;
 use crate::write::{Operation, TableSpec};
 
@@ -47,6 +48,18 @@ fn origin(table: &file::Table) -> Option<(&str, Option<&str>)> {
     Some(from.split_once('.').map_or((from, None), |(source, table)| (source, Some(table))))
 }
 
+/// For an entry whose source has shown no table yet.
+fn check_without_columns(name: &str, table: &file::Table, node: &Node) -> Result<()> {
+    let plain = PATTERNS.iter().fold(name.to_owned(), |name, pattern| name.replace(pattern, "_"));
+    check_name(&plain, "table").map_err(|why| node.mistake(why.replace(&plain, name)))?;
+    let columns = table.columns.0.iter().map(|(name, sql)| (node.at(&["columns", name]), sql));
+    let conditions = [(node.at(&["where"]), &table.r#where), (node.at(&["delete_when"]), &table.delete_when)];
+    let check = |(node, sql): (&Node, &Option<String>)| {
+        sql.as_deref().map_or(Ok(()), check_syntax).map_err(|error| node.mistake(error))
+    };
+    columns.chain(conditions).try_for_each(check)
+}
+
 fn overlap(one: &TableSpec, other: &TableSpec) -> bool {
     let (one, other) = (Path::new(one.storage.root()), Path::new(other.storage.root()));
     one.starts_with(other) || other.starts_with(one)
@@ -77,6 +90,9 @@ impl Blueprint {
             if !names.contains(&source) {
                 let nearest = suggestion(source, names.iter().copied());
                 return Err(node.at(&["from"]).mistake(format!("there is no source `{source}`; {nearest}")));
+            }
+            if !plans.iter().any(|plan| plan.name == source && plan.input.is_some() && !plan.tables.is_empty()) {
+                check_without_columns(name, table, node)?;
             }
         }
         let specs: Vec<_> = plans.iter().flat_map(SourcePlan::specs).collect();

@@ -30,6 +30,12 @@ pub(super) fn parse(session: &SessionContext, sql: &str, schema: &SchemaRef) -> 
     session.parse_sql_expr(sql, &DFSchema::try_from(schema.clone()).map_err(planning_error)?).map_err(planning_error)
 }
 
+/// All that can be checked of an expression whose columns are not known.
+pub fn check_syntax(sql: &str) -> Result<()> {
+    let state = SessionContext::new().state();
+    state.sql_to_expr_with_alias(sql, &state.config().options().sql_parser.dialect).map(drop).map_err(planning_error)
+}
+
 /// Puts the definition in the place of each column that `defined` names.
 pub(super) fn inline(expr: Expr, defined: &[(String, Expr)]) -> Result<Expr> {
     let replace = |expr: Expr| {

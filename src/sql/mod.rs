@@ -7,7 +7,7 @@ mod transform;
 
 use datafusion::error::DataFusionError;
 
-pub use self::expression::Condition;
+pub use self::expression::{Condition, check_syntax};
 pub use self::query::Warehouse;
 pub use self::transform::Transform;
 use crate::error::Error;

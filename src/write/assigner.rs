@@ -22,6 +22,8 @@ use crate::hudi::tombstones::Tombstone;
 /// Without an ordering column all values tie, and the later change wins.
 const NO_ORDERING: OrderingValue = OrderingValue::Int(0);
 
+const WARMED_ROWS: usize = 64;
+
 /// Returns the assigned rows, and reports of truncates and of tables that must stop.
 pub fn bucket_assigner<'scope>(
     pieces: Flow<'scope, Piece<Share>>,
@@ -230,7 +232,10 @@ impl Assigner {
         let partitions: Vec<_> = batch.partitions.paths.iter().map(|path| self.placement.partition(path)).collect();
         let keys = batch.rows.column(0).as_string::<i32>();
         let mut routes = Routes::default();
-        for &row in &share.rows {
+        for (done, &row) in share.rows.iter().enumerate() {
+            if done % WARMED_ROWS == 0 && target.spec.has_record_index() {
+                self.index.warm(share.rows[done..].iter().take(WARMED_ROWS).map(|row| batch.hashes[*row as usize]));
+            }
             let at = row as usize;
             let (key, is_delete) = (batch.hashes[at], batch.fates[at] == Fate::Delete);
             let partition = || partitions[batch.partitions.of_row[at] as usize];

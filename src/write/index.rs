@@ -109,6 +109,13 @@ impl KeyIndex {
         Some((KeyState::unpack(entry.state), ordering))
     }
 
+    /// Looks keys up with nothing in between, so that their cache misses overlap.
+    pub fn warm(&self, keys: impl Iterator<Item = KeyHash>) {
+        let found =
+            keys.filter(|key| self.shards[shard(*key)].find(hash(*key), |entry| ({ entry.key }) == *key).is_some());
+        std::hint::black_box(found.count());
+    }
+
     #[inline]
     pub fn put(&mut self, key: KeyHash, state: KeyState, ordering: OrderingValue) {
         let ordering = match ordering {

@@ -6,6 +6,26 @@ const SOURCE: &str = "format: json, schema: {id: int, p: string, ts: bigint, x: 
 const VALIDATE: &[&str] = &["validate", "p.yaml"];
 
 #[test]
+fn a_database_pipeline_is_checked_without_its_server_and_keeps_its_password() {
+    let url = "url: 'postgres://user:hunter2@localhost/shop'";
+    for (source, table, saying) in [
+        (url, "'t_{table}': {from: db, where: a >}", "Expected: an expression"),
+        (url, "'a {table}': {from: db}", "\"a {table}\" may hold only"),
+        (&format!("{url}, slot: A-b"), "t: {from: db.t}", "lower-case letters"),
+        (&format!("{url}, tabels: [t]"), "t: {from: db.t}", "did you mean `tables`?"),
+        ("url: 'postgres://user:hunter2/@localhost/shop'", "t: {from: db.t}", "percent-encode"),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write(
+            "p.yaml",
+            format!("warehouse: lake\nsources:\n  db: {{type: postgres, {source}}}\ntables:\n  {table}"),
+        );
+        let (_, said) = sandbox.exits(2, VALIDATE);
+        assert!(said.contains("p.yaml:") && said.contains(saying) && !said.contains("hunter2"), "{said}");
+    }
+}
+
+#[test]
 fn a_mistake_in_a_table_has_its_line_and_what_to_do() {
     for (table, saying) in [
         ("key: [id], partiton_by: [p]", "unknown key `partiton_by`; did you mean `partition_by`?"),
