@@ -12,7 +12,7 @@ use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::pipeline::TablePlan;
 use crate::source::{Delivery, Parts, SourceChunk};
 use crate::sql::Transform;
-use crate::write::{Halt, KeyedBatch, Piece, TableId, Targets};
+use crate::write::{Halt, KeyedBatch, Piece, SetAside, TableId, Targets};
 
 /// How a table gets its rows. A rejects table has none, and comes after those that do.
 pub struct Route {
@@ -52,7 +52,8 @@ pub fn decode<'scope>(
         // One chunk at a time, so that its rows are still in the cache for the operators that follow.
         if let Some((checkpoint, SourceChunk { sequence, delivery, held })) = queue.pop_front() {
             let Delivery { chunk, tables, is_load } = delivery;
-            let tables = match (chunk.decode)().and_then(|decoded| decoder.route(&decoded, &tables, is_load)) {
+            let tables = match (chunk.decode)().and_then(|decoded| decoder.route(&Arc::new(decoded), &tables, is_load))
+            {
                 Ok(batches) => batches,
                 Err(error) if error.is_interruption() => {
                     context.interrupt(error);
@@ -68,6 +69,7 @@ pub fn decode<'scope>(
     pieces
 }
 
+#[derive(Clone)]
 pub struct Decoder {
     pub source: String,
     pub routes: Arc<[Route]>,
@@ -78,7 +80,7 @@ pub struct Decoder {
 impl Decoder {
     fn route(
         &self,
-        decoded: &Parts,
+        decoded: &Arc<Parts>,
         wanted: &[TableId],
         is_load: bool,
     ) -> Result<Vec<(TableId, Result<KeyedBatch, Halt>)>> {
@@ -93,17 +95,17 @@ impl Decoder {
         for (table, route) in
             self.routes.iter().enumerate().filter(|(table, _)| wants_rejects || wanted.contains(table))
         {
-            let Some((_, part)) = decoded.iter().find(|(of, _)| *of == route.source_table) else { continue };
+            let Some(at) = decoded.iter().position(|(of, _)| *of == route.source_table) else { continue };
+            let part = &decoded[at].1;
             let batch = self.key(table, route, part).and_then(|(mut batch, refused)| {
                 let first =
                     part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
                 if let Some(reject) = first.filter(|_| !has_rejects_table) {
                     return Err(bad_record(&part.origins, reject));
                 }
-                for reject in refused {
-                    let reason = format!("table {}: {}", self.targets[table].spec.name, reject.reason);
-                    rejects.push((&part.origins, Reject { reason, ..reject }));
-                }
+                rejects.extend(refused.into_iter().map(|reject| (&part.origins, self.refused_by(table, reject))));
+                batch.set_aside =
+                    (has_rejects_table && batch.has_gaps()).then(|| self.set_aside(table, decoded.clone(), at));
                 (batch.truncates, batch.is_load) = (part.truncates, is_load);
                 Ok(batch)
             });
@@ -120,6 +122,20 @@ impl Decoder {
             batches.push((rejects_table, Ok(self.reject_rows(rejects)?)));
         }
         Ok(batches)
+    }
+
+    fn refused_by(&self, table: TableId, reject: Reject) -> Reject {
+        Reject { reason: format!("table {}: {}", self.targets[table].spec.name, reject.reason), ..reject }
+    }
+
+    /// For the rows of one part that turn out to be bad later.
+    fn set_aside(&self, table: TableId, decoded: Arc<Parts>, at: usize) -> SetAside {
+        let decoder = self.clone();
+        Box::new(move |bad| {
+            let part = &decoded[at].1;
+            let reject = |(row, reason)| Ok((&part.origins, decoder.refused_by(table, part.reject(row, reason)?)));
+            decoder.reject_rows(bad.into_iter().map(reject).collect::<Result<_>>()?)
+        })
     }
 
     fn key(&self, table: TableId, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {

@@ -28,7 +28,7 @@ use crate::write::{self, Summary, TableSpec};
 const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(15);
-/// A round that lasts this long was no failed try.
+/// A round that commits, or lasts this long, was no failed try.
 const SOUND_ROUND: Duration = Duration::from_secs(30);
 /// A run with `--once` gives up on a server after this many tries, which take about two minutes.
 const TRIES_ONCE: u32 = 13;
@@ -132,6 +132,10 @@ impl Rounds<'_> {
         self.tables[known].2.clone()
     }
 
+    fn commits(&self) -> u64 {
+        self.tables.iter().map(|(.., summary)| summary.lock().commits).sum()
+    }
+
     fn fail(&mut self, name: &str, error: &Error) {
         log::error!("the table {name} has stopped: {error}");
         self.summary(name, "").lock().error = Some(error.to_string());
@@ -148,7 +152,7 @@ impl Rounds<'_> {
     ) -> Result<Vec<TableOutcome>> {
         let (mut next, mut failures, mut last_reason) = (Ok(first), 0, String::new());
         loop {
-            let began = Instant::now();
+            let (began, commits) = (Instant::now(), self.commits());
             let reason = match next {
                 Ok(round) if round.is_empty() && !self.job.once => None,
                 Ok(round) => match self.run_round(round, budget, stop)? {
@@ -157,16 +161,19 @@ impl Rounds<'_> {
                 },
                 Err(error) => Some(error),
             };
+            if began.elapsed() > SOUND_ROUND || self.commits() > commits {
+                (failures, last_reason) = (0, String::new());
+            }
             let pause = match reason {
                 _ if stop.is_raised() => break,
                 None => EMPTY_PERIOD,
-                Some(Error::Changed(what)) if what != last_reason || began.elapsed() > SOUND_ROUND => {
+                Some(Error::Changed(what)) if what != last_reason => {
                     log::info!("{what}, so its tables are opened again");
                     last_reason = what;
                     Duration::ZERO
                 }
                 Some(reason) => {
-                    failures = if began.elapsed() > SOUND_ROUND { 1 } else { failures + 1 };
+                    failures += 1;
                     if !reason.is_interruption() || (self.job.once && failures > TRIES_ONCE) {
                         log::error!("{reason}");
                         self.summary(source, "").lock().error = Some(reason.to_string());

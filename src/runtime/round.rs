@@ -1,5 +1,6 @@
 //! A round: one source with a fixed set of tables, opened, built into a dataflow on every worker, and run.
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::hudi::progress::Position;
 use crate::pipeline::{Input, SourcePlan, TablePlan};
 use crate::source::{Cursors, Feed, Pump, source};
 use crate::storage::Lock;
-use crate::write::{self, Confirm, Held, TableSpec, Targets};
+use crate::write::{self, Confirm, Held, Roll, TableId, TableSpec, Targets};
 
 /// How long an idle worker sleeps before it checks that the others are alive.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
@@ -31,6 +32,7 @@ struct Chain {
     backfill: Backfill,
     /// Taken by the leader.
     lead: Mutex<Option<(Pump, Vec<Held>)>>,
+    rolls: Mutex<BTreeMap<TableId, Roll>>,
 }
 
 impl Round {
@@ -93,9 +95,11 @@ impl Round {
             is_bulk_load: tables.iter().all(|table| table.spec.is_bulk()),
         };
         let needs_backfill = rounds.needs_backfill.clone();
+        let targets = held.iter().map(|held| held.target.clone()).collect();
         Ok(Self(Some(Chain {
             name: plan.name,
-            targets: held.iter().map(|held| held.target.clone()).collect(),
+            rolls: Mutex::new(if needs_backfill.is_raised() { write::rolls(&targets)? } else { BTreeMap::new() }),
+            targets,
             routes: tables.into_iter().map(Route::new).collect(),
             backfill: if needs_backfill.is_raised() { Backfill::At(LEADER) } else { Backfill::Absent(needs_backfill) },
             lead: Mutex::new(Some((pump, held))),
@@ -175,7 +179,11 @@ impl Chain {
                 let (chunks, cuts) = source(notices, context, pump, self.targets.len());
                 let pieces = decode::decode(chunks, context, decoder);
                 match self.backfill {
-                    Backfill::At(_) => (write::backfill(pieces, context, self.targets.clone()), cuts),
+                    Backfill::At(at) => {
+                        let rolls =
+                            if scope.index() == at { std::mem::take(&mut *self.rolls.lock()) } else { BTreeMap::new() };
+                        (write::backfill(pieces, context, self.targets.clone(), rolls), cuts)
+                    }
                     Backfill::Absent(_) => (pieces, cuts),
                 }
             });

@@ -15,7 +15,8 @@ use foldhash::HashMap;
 
 use super::gaps::{Gap, Place, patch};
 use super::keyed::{Fate, KeyedBatch};
-use super::messages::{Piece, TableId};
+use super::messages::{Halt, Piece, TableId};
+use super::roll::Roll;
 use super::{Target, Targets};
 use crate::dataflow::{Checkpoint, Context, Flow, Operator, Use, earliest};
 use crate::error::{Error, Result};
@@ -25,11 +26,19 @@ use crate::storage::{SCRATCH, Storage};
 /// The share of the memory budget beyond which a checkpoint's rows are spilled.
 const BUDGET_SHARE: usize = 16;
 
-/// All pieces must come to one worker.
+/// The keys of each table that can have gaps, if the last table takes rejects.
+pub fn rolls(targets: &Targets) -> Result<BTreeMap<TableId, Roll>> {
+    let has_rejects = targets.last().is_some_and(|last| last.spec.holds_rejects);
+    let tables = targets.iter().enumerate().filter(|(_, target)| has_rejects && may_have_gaps(target));
+    tables.map(|(table, target)| Ok((table, Roll::load(target)?))).collect()
+}
+
+/// All pieces must come to one worker, which is given the `rolls`.
 pub fn backfill<'scope>(
     pieces: Flow<'scope, Piece<KeyedBatch>>,
     context: &Context,
     targets: Targets,
+    mut rolls: BTreeMap<TableId, Roll>,
 ) -> Flow<'scope, Piece<KeyedBatch>> {
     let worker = pieces.scope().index();
     let mut operator = Operator::new("Backfill", pieces.scope());
@@ -43,25 +52,29 @@ pub fn backfill<'scope>(
         while let Some((checkpoint, mut piece)) = waiting.remove(&next) {
             next += 1;
             let is_full = histories.values().map(|history| history.bytes).sum::<usize>() > room;
+            let mut rejects = Vec::new();
             for (table, result) in &mut piece.tables {
-                let Ok(batch) = result else { continue };
+                let (Ok(batch), target) = (&mut *result, &targets[*table]) else { continue };
+                let bad = rolls.get_mut(table).map_or_else(Vec::new, |roll| roll.call(target, batch));
+                rejects.extend(batch.set_aside.take().filter(|_| !bad.is_empty()).map(|set_aside| set_aside(bad)));
                 if batch.truncates {
                     histories.remove(&(checkpoint, *table));
                 }
-                if !batch.is_load && may_have_gaps(&targets[*table]) {
-                    let new = || History::new(targets[*table].spec.storage.clone());
-                    let history = histories.entry((checkpoint, *table)).or_insert_with(new);
+                if !batch.is_load && may_have_gaps(target) {
+                    let history = histories.entry((checkpoint, *table));
+                    let history = history.or_insert_with(|| History::new(target.spec.storage.clone()));
                     if let Err(error) = history.add(batch).and_then(|()| if is_full { history.spill() } else { Ok(()) })
                     {
                         *result = Err(error.into());
                     }
                 }
             }
+            piece.tables.extend(rejects.into_iter().map(|rows| (targets.len() - 1, rows.map_err(Halt::from))));
             output.send(checkpoint, worker, piece);
         }
         let frontier = earliest([input.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
         histories.retain(|(checkpoint, _), _| frontier.is_some_and(|open| *checkpoint >= open));
-        held.resize(histories.values().map(|history| history.bytes + history.latest.capacity() * 25).sum());
+        held.resize(histories.values().map(History::all_bytes).chain(rolls.values().map(Roll::bytes)).sum());
         output.advance(frontier);
     });
     filled
@@ -95,6 +108,10 @@ impl History {
     fn new(storage: Storage) -> Self {
         let (latest, gaps) = Default::default();
         Self { storage, batches: Vec::new(), latest, gaps, spills: Vec::new(), bytes: 0 }
+    }
+
+    fn all_bytes(&self) -> usize {
+        self.bytes + self.latest.capacity() * (size_of::<(KeyHash, u32, u32)>() + 1)
     }
 
     fn add(&mut self, batch: &mut KeyedBatch) -> Result<()> {

@@ -72,7 +72,7 @@ pub fn fill_from_table(
         for start in (0..rows.num_rows()).step_by(FILLED_ROWS) {
             let (count, mut values) = (FILLED_ROWS.min(rows.num_rows() - start), Vec::new());
             for (row, gap) in gaps.range(start..start + count) {
-                let place = places[&gap.key].ok_or_else(|| not_stored(target, gap))?;
+                let place = places[&gap.key].ok_or_else(|| Error::Input(not_stored(target, gap)))?;
                 values.extend(gap.columns.iter().map(|column| (*column, row - start, place)));
             }
             filled.push((patch(&rows.slice(start, count), &donors, &values)?, written.slice(start, count)));
@@ -125,11 +125,11 @@ fn stored_rows<'a>(
     Ok((donors, places))
 }
 
-fn not_stored(target: &Target, gap: &Gap) -> Error {
+pub fn not_stored(target: &Target, gap: &Gap) -> String {
     let column = gap.columns.first().map_or("", |column| target.keyed_columns.field(*column).name());
-    Error::Input(format!(
+    format!(
         "an update of the key {:?} leaves out the column `{column}` as unchanged, and the table has no such row to \
          take it from; {ADVICE}, and load the table again",
         gap.key
-    ))
+    )
 }

@@ -37,6 +37,9 @@ pub enum Fate {
     Skip,
 }
 
+/// Turns rows of a batch into rows of the rejects table.
+pub type SetAside = Box<dyn FnOnce(Vec<BadRow>) -> Result<KeyedBatch> + Send + Sync>;
+
 pub struct KeyedBatch {
     /// The record key, then the table's columns.
     pub rows: RecordBatch,
@@ -51,6 +54,8 @@ pub struct KeyedBatch {
     pub truncates: bool,
     /// No later change of this checkpoint needs these rows' values.
     pub is_load: bool,
+    /// Set if it has gaps, and its source a rejects table.
+    pub set_aside: Option<SetAside>,
 }
 
 impl KeyedBatch {
@@ -139,7 +144,10 @@ impl KeyedBatch {
         let keys = if spec.layout.key == spec.key { identities } else { generated() };
         columns.insert(0, Arc::new(keys));
         let rows = RecordBatch::try_new(target.keyed_columns.clone(), columns)?;
-        Ok((Self { rows, fates, hashes, ordering, partitions, gaps, truncates: false, is_load: false }, bad))
+        Ok((
+            Self { rows, fates, hashes, ordering, partitions, gaps, truncates: false, is_load: false, set_aside: None },
+            bad,
+        ))
     }
 
     pub fn has_gaps(&self) -> bool {

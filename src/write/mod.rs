@@ -25,6 +25,7 @@ mod keyed;
 mod messages;
 mod open;
 mod placement;
+mod roll;
 mod shuffle;
 mod spec;
 mod stream_writer;
@@ -35,12 +36,13 @@ use std::sync::Arc;
 
 use timely::dataflow::operators::{ConnectLoop, Feedback};
 
-pub use self::backfill::backfill;
+pub use self::backfill::{backfill, rolls};
 pub use self::gaps::unfillable;
 pub use self::held::{Confirm, Held, Summary};
-pub use self::keyed::{KeyedBatch, Unkeyed};
+pub use self::keyed::{KeyedBatch, SetAside, Unkeyed};
 pub use self::messages::{Halt, Notice, Piece, Report, TableId};
 pub use self::open::{check, lock, open, preview};
+pub use self::roll::Roll;
 pub use self::spec::{FileSize, Operation, TableSpec, Target};
 use crate::dataflow::{Context, Flow, Scope};
 use crate::service::{Service, service};

@@ -184,3 +184,19 @@ fn debeziums_events_in_avro_files_of_each_codec() {
         assert_eq!(sandbox.read("t"), ["1", "2", "3"]);
     }
 }
+
+#[test]
+fn an_update_that_lacks_a_value_and_an_earlier_version_is_set_aside() {
+    let source = "format: debezium-json, schema: {id: int, n: int, v: string}, on_error: dead_letter";
+    let sandbox = Sandbox::with(source, "key: [id]");
+    let row = |op, id: i32, n: i32, v: &str| debezium(op, json!({"id": id, "n": n, "v": v}));
+    let moved = |from: i32, to| with(row("u", to, 9, LACKING), "before", json!({"id": from}));
+    sandbox.load(&lines(&[row("c", 1, 0, "a"), row("c", 2, 0, "b"), row("c", 3, 0, "c")]));
+    let good = [row("u", 1, 1, LACKING), moved(2, 20), row("d", 3, 0, "")];
+    let bad = [row("u", 3, 1, LACKING), row("u", 4, 1, LACKING), moved(2, 1)];
+    sandbox.load(&lines(&[&good[..], &bad, &[row("c", 4, 2, "d"), row("u", 4, 3, LACKING)]].concat()));
+    assert_eq!(sandbox.read("t"), ["1,1,a", "20,9,b", "4,3,d"]);
+    let rejects =
+        sandbox.json(&["sql", "SELECT raw FROM s_rejects ORDER BY length(position), position", "--warehouse=lake"]);
+    assert_eq!(rejects, bad.map(|record| json!({"raw": record.to_string()})));
+}

@@ -1,0 +1,59 @@
+//! Which keys a table has, so that an update which lacks values and has no earlier version can be set aside.
+//!
+//! The stream writer would find that out too late for the rejects table, and could only stop the table. So a
+//! source with a rejects table pays for these keys, once it has left a value out.
+
+use arrow::array::AsArray;
+use foldhash::HashSet;
+
+use super::Target;
+use super::gaps::not_stored;
+use super::keyed::{Fate, KeyedBatch};
+use crate::error::Result;
+use crate::hudi::keygen::{BadRow, KeyHash};
+use crate::hudi::merge::SliceReader;
+use crate::hudi::schema::RECORD_KEY;
+
+pub struct Roll(HashSet<KeyHash>);
+
+impl Roll {
+    /// Before the dataflow runs, whose services could take the files away.
+    pub fn load(target: &Target) -> Result<Self> {
+        let reader = SliceReader::new(target.table.clone(), &target.schema, target.schema.select([RECORD_KEY])?)?;
+        let mut keys = HashSet::default();
+        for rows in
+            target.slices.iter().filter(|_| !target.is_retyped).flat_map(|(slice, _)| reader.read(slice.clone()))
+        {
+            keys.extend(KeyHash::of_all(rows?[RECORD_KEY].as_string()));
+        }
+        Ok(Self(keys))
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.0.capacity() * (size_of::<KeyHash>() + 1)
+    }
+
+    /// Follows a batch. The updates that cannot be filled are skipped, and returned.
+    pub(super) fn call(&mut self, target: &Target, batch: &mut KeyedBatch) -> Vec<BadRow> {
+        if batch.truncates {
+            self.0.clear();
+        }
+        let mut bad = Vec::new();
+        for row in 0..batch.fates.len() {
+            let (key, fate) = (batch.hashes[row], batch.fates[row]);
+            // A change of key begins with the delete of the old one, and applies whole or not at all.
+            let update = if fate == Fate::Delete { row + 1 } else { row };
+            let needs_key = batch.gaps.get(&update).is_some_and(|gap| KeyHash::of(&gap.key) == key);
+            if needs_key && (update == row || batch.hashes[update] != key) && !self.0.contains(&key) {
+                bad.extend(batch.gaps.remove(&update).map(|gap| (update, not_stored(target, &gap))));
+                batch.fates[row..=update].fill(Fate::Skip);
+            }
+            match batch.fates[row] {
+                Fate::Upsert => drop(self.0.insert(key)),
+                Fate::Delete => drop(self.0.remove(&key)),
+                Fate::Skip => {}
+            }
+        }
+        bad
+    }
+}
