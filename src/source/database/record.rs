@@ -96,3 +96,27 @@ pub fn request(notes: &Notes, table: &str) -> Result<()> {
 pub fn withdraw(notes: &Notes, table: &str) -> Result<()> {
     notes.storage()?.delete(&format!("{REQUESTS}/{table}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::source::mysql::Mysql;
+    use crate::source::postgres::Postgres;
+
+    fn reads_back<D: Database>(stored: &str) {
+        let stored: Value = serde_json::from_str(stored).unwrap();
+        let (mark, record) = (Mark::<D>::deserialize(&stored["position"]), Record::<D>::deserialize(&stored["record"]));
+        let (position, record) = (serde_json::to_value(mark.unwrap()).unwrap().into(), record.unwrap());
+        assert_eq!(digest(&position), record.tables["loaded"].stored);
+        assert_eq!(serde_json::to_value(record).unwrap(), stored["record"]);
+    }
+
+    #[test]
+    fn released_positions_of_tables_of_every_type_still_open() {
+        reads_back::<Postgres>(include_str!("../../../tests/cli/released/positions-1/postgres.json"));
+        reads_back::<Mysql>(include_str!("../../../tests/cli/released/positions-1/mysql.json"));
+        reads_back::<Mysql>(include_str!("../../../tests/cli/released/positions-1/mariadb.json"));
+    }
+}
