@@ -13,6 +13,7 @@ use super::number::{self, Reason};
 use super::types::{Columns, Type};
 use super::{Conventions, Specials, excerpt, temporal};
 use crate::error::{Error, Result};
+use crate::hudi::keygen::from_hex;
 
 #[derive(Clone, Copy)]
 pub enum Scalar<'a> {
@@ -260,7 +261,7 @@ impl Column {
 
 fn binary(text: &str) -> Option<Vec<u8>> {
     match text.strip_prefix("\\x") {
-        Some(hex) => (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok()).collect(),
+        Some(hex) => from_hex(hex),
         None => BASE64.decode(text).ok(),
     }
 }

@@ -35,21 +35,7 @@ struct AnyDatabase {
 /// A database's own keys, beside those of [`AnyDatabase`].
 macro_rules! database {
     ($name:ident { $($fields:tt)* }) => {
-        source!($name {
-            #[serde(rename = "url")]
-            _url: serde::de::IgnoredAny,
-            #[serde(rename = "tables")]
-            _tables: Option<serde::de::IgnoredAny>,
-            #[serde(rename = "exclude")]
-            _exclude: Option<serde::de::IgnoredAny>,
-            #[serde(rename = "schema_changes")]
-            _schema_changes: Option<serde::de::IgnoredAny>,
-            #[serde(rename = "on_truncate")]
-            _on_truncate: Option<serde::de::IgnoredAny>,
-            #[serde(rename = "special_values")]
-            _special_values: Option<serde::de::IgnoredAny>,
-            $($fields)*
-        });
+        source!($name { $($fields)* } url tables exclude schema_changes on_truncate special_values);
     };
 }
 

@@ -95,8 +95,14 @@ pub enum OnError {
     DeadLetter,
 }
 
-/// A source's own keys, beside those of [`AnySource`].
+/// A source's own keys, beside those of [`AnySource`] and any after the braces, which another type reads.
 macro_rules! source {
+    ($name:ident { $($fields:tt)* } $($shared:ident)+) => {
+        $crate::pipeline::file::source!($name {
+            $(#[expect(dead_code)] $shared: Option<serde::de::IgnoredAny>,)+
+            $($fields)*
+        });
+    };
     ($name:ident { $($fields:tt)* }) => {
         #[derive(serde::Deserialize)]
         #[serde(deny_unknown_fields)]

@@ -17,11 +17,8 @@ use crate::source::{Declared, OnTruncate, Selection};
 /// A source's own keys, beside those of [`MessageKeys`].
 macro_rules! message_source {
     ($name:ident { $($fields:tt)* }) => {
-        message_source!($name { $($fields)* } format schema schemas tables exclude csv decimal_mark date_order timezone
-            decimals special_values on_truncate);
-    };
-    ($name:ident { $($fields:tt)* } $($shared:ident)+) => {
-        super::file::source!($name { $(#[expect(dead_code)] $shared: Option<serde::de::IgnoredAny>,)+ $($fields)* });
+        super::file::source!($name { $($fields)* } format schema schemas tables exclude csv decimal_mark date_order
+            timezone decimals special_values on_truncate);
     };
 }
 pub(super) use message_source;

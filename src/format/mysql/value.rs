@@ -132,7 +132,7 @@ impl<'a> Value<'a> {
             (Self::Integer(number), _, Values::Decimal(values)) => values.push(*number),
             (Self::Integer(number), _, Values::Boolean(values)) => values.push(*number != 0),
             (Self::Float(number), _, Values::Float(values)) => values.push(*number),
-            (Self::Float(number), _, Values::Double(values)) => values.push((*number).into()),
+
             (Self::Double(number), _, Values::Double(values)) => values.push(*number),
             (Self::Text(text), Type::Decimal { scale, .. }, Values::Decimal(values))
                 if let Ok(number) = number::scaled(text, *scale) =>

@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
 use crate::error::{Error, Result};
+use crate::hudi::keygen::to_hex;
 
 const EXAMPLE: &str = "a URL such as mysql://user:password@host:3306/database";
 /// Whatever the server's defaults are. The timeouts let a job that is busy writing leave a result unread.
@@ -159,7 +160,7 @@ pub fn quoted_table(schema: &str, table: &str) -> String {
 
 /// A string that takes the collation of what it is compared with.
 pub fn literal(charset: &str, bytes: &[u8]) -> String {
-    format!("_{charset} x'{}'", bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    format!("_{charset} x'{}'", to_hex(bytes))
 }
 
 #[cfg(test)]
