@@ -26,7 +26,7 @@ pub struct Spelling {
     pub prefix_single_field: bool,
     /// Dates in keys are day numbers, and timestamps are milliseconds.
     pub flink_times: bool,
-    /// A key may be null or empty throughout, as a group's may.
+    /// A key may be null throughout, as a group's may.
     pub null_keys: bool,
     pub hive_style: bool,
     pub url_encode: bool,
@@ -101,24 +101,17 @@ impl KeyGenerator {
         self.key.len() == 1 && !self.spelling.prefix_single_field
     }
 
-    /// A bad row gets an empty key.
+    /// The key of a bad row means nothing.
     pub fn keys(&self, rows: &RecordBatch, bad: &mut Vec<BadRow>) -> Result<StringArray> {
         let columns = texts(rows, &self.key, self.spelling.flink_times)?;
         if self.is_bare() && self.spelling.null_keys {
             return Ok(self.nullable_keys(&columns[0], bad));
         }
         if self.is_bare() {
-            let missing = columns[0].iter().enumerate().filter(|(_, value)| value.is_none_or(str::is_empty));
-            bad.extend(missing.map(|(row, value)| {
-                (
-                    row,
-                    format!(
-                        "the key column `{}` is {}; every row needs a key",
-                        self.key[0],
-                        if value.is_some() { "empty" } else { "null" }
-                    ),
-                )
-            }));
+            // The empty text is its own record key. Any other spelling would be the key of another text too.
+            for row in (0..rows.num_rows()).filter(|row| columns[0].is_null(*row)) {
+                bad.push((row, format!("the key column `{}` is null; every row needs a key", self.key[0])));
+            }
             return Ok(columns[0].clone());
         }
         let separators: Vec<_> = self.key.iter().map(|name| format!(",{name}:")).collect();
@@ -141,14 +134,14 @@ impl KeyGenerator {
                              which Hudi's `field:value` keys cannot tell from another key"
                         ));
                     }
-                    has_value |= value.is_some_and(|text| !text.is_empty());
+                    has_value |= value.is_some();
                     key.push_str(&separators[field][usize::from(field == 0)..]);
                     key.push_str(spelled(value));
                 }
                 if has_value {
                     Ok(())
                 } else {
-                    Err(format!("the key ({}) is null or empty throughout; every row needs a key", self.key.join(", ")))
+                    Err(format!("the key ({}) is null throughout; every row needs a key", self.key.join(", ")))
                 }
             };
             if let Err(reason) = spell() {
@@ -380,7 +373,7 @@ mod tests {
         let columns = generator.key_columns(&keys, &good.schema()).unwrap();
         assert_eq!(RecordBatch::try_from_iter(columns).unwrap(), good);
 
-        let refused = rows(vec![Some("__null__"), Some("1,b:2"), None], vec![Some("v"), Some("v"), Some("")]);
+        let refused = rows(vec![Some("__null__"), Some("1,b:2"), None], vec![Some("v"), Some("v"), None]);
         generator.keys(&refused, &mut bad).unwrap();
         assert_eq!(bad.iter().map(|(row, _)| *row).collect::<Vec<_>>(), [0, 1, 2]);
     }
