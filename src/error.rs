@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::sync::OnceLock;
 
 use arrow::error::ArrowError;
 use parquet::errors::ParquetError;
@@ -37,6 +38,9 @@ pub enum Error {
     /// One of the two above, with what it happened to.
     #[error("{0}")]
     Outage(String),
+    /// It happened in another process of the cluster, which the text names.
+    #[error("{text}")]
+    Remote { text: String, is_outage: bool },
     #[error(transparent)]
     Arrow(ArrowError),
     #[error(transparent)]
@@ -66,16 +70,24 @@ impl From<ArrowError> for Error {
     }
 }
 
-/// Another process only reports it.
+/// What the others call this process, if it is one of a cluster.
+static PROCESS: OnceLock<String> = OnceLock::new();
+
+/// From now on, [`Error::with_process`] names this process.
+pub fn name_this_process(name: String) {
+    PROCESS.get_or_init(|| name);
+}
+
 impl serde::Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        (self.with_process(), self.is_outage()).serialize(serializer)
     }
 }
 
 impl<'de> serde::Deserialize<'de> for Error {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer).map(Self::Refused)
+        let (text, is_outage) = serde::Deserialize::deserialize(deserializer)?;
+        Ok(Self::Remote { text, is_outage })
     }
 }
 
@@ -99,7 +111,23 @@ impl Error {
 
     /// Whether it passes once somebody frees a disk, grants a right or puts a file back.
     pub fn is_outage(&self) -> bool {
-        matches!(self, Self::Storage { .. } | Self::Damaged { .. } | Self::Outage(_))
+        matches!(
+            self,
+            Self::Storage { .. } | Self::Damaged { .. } | Self::Outage(_) | Self::Remote { is_outage: true, .. }
+        )
+    }
+
+    /// The text, which in a cluster begins with the process that it happened in.
+    pub fn with_process(&self) -> String {
+        match PROCESS.get() {
+            Some(process) if !matches!(self, Self::Remote { .. }) => format!("{process}: {self}"),
+            _ => self.to_string(),
+        }
+    }
+
+    /// That of a command which ends with this error: 2 if running it again cannot help, and else 1.
+    pub fn exit_status(&self) -> u8 {
+        if matches!(self, Self::Usage(_)) { 2 } else { 1 }
     }
 
     pub fn in_source(self, name: &str) -> Self {

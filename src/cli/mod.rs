@@ -39,7 +39,7 @@ pub fn main() -> ExitCode {
         Err(Error::Storage { source, .. }) if source.kind() == std::io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
             log::error!("{error}");
-            ExitCode::from(if matches!(error, Error::Usage(_)) { 2 } else { 1 })
+            ExitCode::from(error.exit_status())
         }
     }
 }

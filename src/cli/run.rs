@@ -24,7 +24,7 @@ pub fn run(Run { pipeline, once, workers, http, hosts, process }: Run, shows_pro
         log::info!("the dashboard is at http://{bound}/");
     }
     let plan = load(&pipeline, workers, &environment)?;
-    let membership = process.map(|process| plan.membership(hosts, process)).transpose()?;
+    let membership = process.map(|process| plan.membership(hosts, process, once)).transpose()?;
     execute(&job, plan, &environment, |job, plan| {
         let work = || match &membership {
             Some(membership) => job.run_in_cluster(plan, membership),

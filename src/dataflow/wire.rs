@@ -1,13 +1,14 @@
 //! Messages between processes, as bincode with Arrow IPC inside. Both sides are one build, and nothing is stored so.
 
 use std::io::{self, BufReader, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::mpsc::{Receiver, SyncSender};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use timely::communication::allocator::zero_copy::stream::Stream;
 
-use super::cluster::break_up;
+use super::cluster::{Channel, break_up};
 use crate::error::{Error, Result};
 
 /// What an operator sends. By default it never leaves its process.
@@ -64,15 +65,15 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     decode(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
-/// Carries two channels over a connection, each until its sender is dropped. `wake` follows whatever comes, the
+/// Carries two queues over a channel, each until its sender is dropped. `wake` follows whatever comes, the
 /// end too. The loss of the other process is left to the cluster to find.
 pub fn bridge<Out: Serialize + Send + 'static, In: DeserializeOwned + Send + 'static>(
-    mut stream: TcpStream,
+    mut stream: Channel,
     outgoing: Receiver<Out>,
     incoming: SyncSender<In>,
     wake: impl Fn() + Send + 'static,
-) -> Result<()> {
-    let mut reader = BufReader::new(stream.try_clone().map_err(Error::internal)?);
+) {
+    let mut reader = BufReader::new(stream.clone());
     let check = |error: io::Error| {
         if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other) {
             break_up(error)
@@ -91,5 +92,4 @@ pub fn bridge<Out: Serialize + Send + 'static, In: DeserializeOwned + Send + 'st
         drop(incoming);
         wake();
     });
-    Ok(())
 }

@@ -10,7 +10,7 @@ use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
 use timely::communication::{Hooks, WorkerGuards};
 use timely::worker::Worker;
 
-use super::cluster::{Cluster, Invitation, Line, Role};
+use super::cluster::{ChannelId, Cluster, Invitation, Role};
 use super::{Flag, wire};
 use crate::error::{Error, Result};
 
@@ -51,12 +51,11 @@ impl Workers {
 
     pub fn accept(invitation: &Invitation, work: impl Work) -> Result<Self> {
         let cluster = Cluster::get().ok_or_else(|| Error::internal("an invitation came without a cluster"))?;
-        let (processes, line) = (cluster.processes(), Line { instance: invitation.instance, worker: None });
+        let (processes, id) = (cluster.processes(), ChannelId { instance: invitation.instance, worker: None });
         let rank = (cluster.process() + processes - invitation.leader) % processes;
-        let link = |other: usize| {
-            (other != rank).then(|| cluster.connect((other + invitation.leader) % processes, line, other < rank))
-        };
-        let (hooks, sockets) = (Hooks::default(), (0..processes).map(link).collect());
+        let open = |other: usize| cluster.channel((other + invitation.leader) % processes, id);
+        let channels = (0..processes).map(|other| (other != rank).then(|| open(other)).transpose());
+        let (hooks, sockets) = (Hooks::default(), channels.collect::<Result<_>>()?);
         let threads = ProcessBuilder::new_typed_vector(invitation.workers, hooks.refill.clone(), hooks.spill.clone());
         let (builders, links) = initialize_networking_from_sockets(threads, sockets, rank, invitation.workers, hooks)
             .map_err(Error::internal)?;

@@ -15,6 +15,7 @@ pub mod starter;
 mod tables;
 mod units;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,7 +69,7 @@ pub struct Plan {
     pub stores: Stores,
     /// What the processes of a cluster prove to each other, and the values that they must agree on.
     secret: Option<String>,
-    content: String,
+    content: BTreeMap<String, String>,
 }
 
 impl Plan {
@@ -79,7 +80,7 @@ impl Plan {
         }
     }
 
-    pub fn membership(&self, hosts: Vec<String>, process: usize) -> Result<Membership> {
+    pub fn membership(&self, hosts: Vec<String>, process: usize, once: bool) -> Result<Membership> {
         let has_port = |host: &&String| {
             host.rsplit_once(':')
                 .is_some_and(|(name, port)| !name.is_empty() && port.parse::<u16>().is_ok_and(|port| port > 0))
@@ -94,7 +95,9 @@ impl Plan {
             (_, None) => format!(
                 "a cluster needs `runtime.secret`, of {MIN_SECRET} characters or more and the same for every process"
             ),
-            (_, Some(secret)) => return Ok(Membership { hosts, process, secret, pipeline: self.content.clone() }),
+            (_, Some(secret)) => {
+                return Ok(Membership { hosts, process, secret, once, pipeline: self.content.clone() });
+            }
         }))
     }
 
@@ -268,8 +271,8 @@ fn plan(root: Node, base: &Path, file_stem: &str, environment: &Environment) -> 
         .warehouse
         .map(|warehouse| stores.at(base, &warehouse).map_err(|error| root.at(&["warehouse"]).blame(error)))
         .transpose()?;
-    let content = ["warehouse", "checkpoint", "sources", "tables"].map(|key| root.get(key).map(Node::content));
     let name = file.name.unwrap_or_else(|| file_stem.to_owned());
+    let content = shared_content(&name, &root);
     let blueprint = Arc::new(Blueprint {
         pipeline: name.clone(),
         base: base.to_owned(),
@@ -282,7 +285,7 @@ fn plan(root: Node, base: &Path, file_stem: &str, environment: &Environment) -> 
     });
     let (sources, stages, followed) = blueprint.plan()?;
     Ok(Plan {
-        content: format!("{name} {content:?}"),
+        content,
         secret: file.runtime.secret,
         name,
         checkpoint: file.checkpoint,
@@ -314,4 +317,19 @@ impl Node {
             other => other,
         }
     }
+}
+
+/// What the processes of a cluster must agree on, by its key in the file.
+fn shared_content(name: &str, root: &Node) -> BTreeMap<String, String> {
+    let mut content = BTreeMap::from([("name".to_owned(), name.to_owned())]);
+    for key in ["warehouse", "checkpoint"] {
+        content.extend(root.get(key).map(|node| (key.to_owned(), node.content())));
+    }
+    for key in ["sources", "tables"] {
+        // Their order decides which process leads what.
+        for (at, (entry, node)) in root.get(key).into_iter().flat_map(Node::entries).enumerate() {
+            content.insert(format!("{key}.{entry}"), format!("{at} {}", node.content()));
+        }
+    }
+    content
 }

@@ -89,9 +89,7 @@ impl Job {
         let Some(cluster) = Cluster::join(membership, &budget, &self.stop, guest)? else { return Ok(()) };
         division::divide(&mut plan, membership.process, membership.hosts.len());
         let outcome = self.run_feeders(plan, budget).inspect_err(|_| self.stop.raise());
-        let outcome = outcome.and_then(|()| self.status.outcome());
-        let others = cluster.finish(outcome.is_err());
-        outcome.and(others)
+        cluster.finish(outcome.and_then(|()| self.status.outcome()))
     }
 
     /// What stops only some tables is no error.

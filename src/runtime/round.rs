@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 use super::decode::{self, Backfill, Decoder, Route};
 use super::stage::{self, Board, Edition};
 use super::{Rounds, consumer, upkeep};
-use crate::dataflow::cluster::{Invitation, Role};
+use crate::dataflow::cluster::{Cluster, Invitation, Role};
 use crate::dataflow::{Budget, Context, Flag, Workers, all_workers, wire};
 use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
 use crate::pipeline::{Input, Origin, SourcePlan, TablePlan};
 use crate::source::{Cursors, Feed, Pump, source};
 use crate::status::SharedSummary;
-use crate::storage::Lock;
+use crate::storage::{Lock, StorageProbe};
 use crate::write::{self, Announcer, Confirm, Held, Roll, TableId, TableSpec, Targets};
 
 /// How long an idle worker sleeps before it checks that the others are alive.
@@ -33,6 +33,8 @@ struct Chain {
     routes: Arc<[Route]>,
     summaries: Arc<[SharedSummary]>,
     backfill: Backfill,
+    /// For the other processes of a cluster.
+    probe: StorageProbe,
     /// Taken by the leader.
     lead: Mutex<Option<(Pump, Vec<Held>)>>,
     rolls: Mutex<BTreeMap<TableId, Roll>>,
@@ -108,8 +110,13 @@ impl Round {
     pub(super) fn new(rounds: &Rounds, name: String, pump: Pump, held: Vec<Held>, routes: Vec<Route>) -> Result<Self> {
         let needs_backfill = rounds.needs_backfill.clone();
         let targets = held.iter().map(|held| held.target.clone()).collect();
+        let probe = match Cluster::get() {
+            Some(_) => StorageProbe::leave(held.iter().map(|held| held.target.spec.storage.clone()).collect())?,
+            None => StorageProbe::default(),
+        };
         Ok(Self(Some(Chain {
             name,
+            probe,
             rolls: Mutex::new(if needs_backfill.is_raised() { write::rolls(&targets)? } else { BTreeMap::new() }),
             targets,
             routes: routes.into(),
@@ -124,8 +131,9 @@ impl Round {
     }
 
     pub fn run(self, context: &Context) -> Result<()> {
-        let Some(chain) = self.0 else { return Ok(()) };
-        let details = (chain.name.clone(), chain.targets.clone(), matches!(chain.backfill, Backfill::At(_)));
+        let Some(mut chain) = self.0 else { return Ok(()) };
+        let probe = std::mem::take(&mut chain.probe);
+        let details = (chain.name.clone(), chain.targets.clone(), matches!(chain.backfill, Backfill::At(_)), probe);
         let mut workers = Workers::lead(context.workers, Role::Chain, &details, chain.work(context.clone()))?;
         workers.join().inspect_err(|_| context.stop.raise())
     }
@@ -133,10 +141,11 @@ impl Round {
 
 /// Does this process's part in a round that another leads.
 pub fn assist(invitation: &Invitation, budget: &Arc<Budget>) -> Result<()> {
-    let (name, targets, has_backfill) = wire::decode(&invitation.details)?;
+    let (name, targets, has_backfill, probe) = wire::decode(&invitation.details)?;
+    StorageProbe::find(&probe)?;
     let backfill = if has_backfill { Backfill::At(LEADER) } else { Backfill::Absent(Flag::default()) };
     let (routes, summaries, lead, rolls) = Default::default();
-    let chain = Chain { name, targets, routes, summaries, backfill, lead, rolls };
+    let chain = Chain { name, targets, routes, summaries, backfill, probe, lead, rolls };
     Context::with(budget, Arc::default(), invitation.workers, Flag::default(), |context| {
         Workers::accept(invitation, chain.work(context.clone()))?.join()
     })

@@ -7,8 +7,10 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Storage, Stores};
+use super::{Storage, Stores, join};
 use crate::error::{Error, Result};
+
+const PROBES: &str = ".hoodie/.aux/lakerace/probes";
 
 struct Host {
     stores: Stores,
@@ -51,5 +53,41 @@ impl<'de> Deserialize<'de> for Storage {
         }
         let storage = host.stores.at(Path::new(""), &root).map_err(serde::de::Error::custom)?;
         Ok(opened.entry(root).or_insert(Self { is_guest: true, ..storage }).clone())
+    }
+}
+
+/// An empty file with a random name, which a leader leaves in each table. One path may be another disk, and one URL
+/// another store, on each machine: a process that does not find the file must not write to the table.
+#[derive(Default, Serialize, Deserialize)]
+pub struct StorageProbe {
+    path: String,
+    tables: Vec<Storage>,
+}
+
+impl StorageProbe {
+    /// The caller holds the tables' locks.
+    pub fn leave(tables: Vec<Storage>) -> Result<Self> {
+        let path = join(PROBES, &uuid::Uuid::new_v4().to_string());
+        for table in &tables {
+            for earlier in table.list(PROBES)? {
+                table.delete(&join(PROBES, &earlier.name))?;
+            }
+            table.touch(&path)?;
+        }
+        Ok(Self { path, tables })
+    }
+
+    /// Fails unless this process sees the storage that the leader sees.
+    pub fn find(&self) -> Result<()> {
+        for table in &self.tables {
+            if table.get_if_exists(&self.path)?.is_none() {
+                return Err(Error::Usage(format!(
+                    "{} is not the same storage here as in the process that leads it; give all processes one object \
+                     store, or one folder that they share",
+                    table.root()
+                )));
+            }
+        }
+        Ok(())
     }
 }

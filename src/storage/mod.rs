@@ -22,6 +22,7 @@ use bytes::Bytes;
 
 pub use self::clock::Clock;
 pub use self::file::{NewFile, OpenFile, end_writing};
+pub use self::guest::StorageProbe;
 pub use self::inbox::Inbox;
 pub use self::local::modified_ns;
 pub use self::stores::{Stores, is_url};

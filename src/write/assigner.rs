@@ -15,6 +15,7 @@ use super::messages::{Assigned, Change, GroupRows, Halt, Notice, Piece, Report, 
 use super::placement::Placement;
 use super::{Target, Targets};
 use crate::dataflow::{Budget, Checkpoint, Context, Flow, Operator, Reservation, Use, earliest};
+use crate::error::Error;
 use crate::hudi::ordering::{OrderingValue, OwnedOrdering};
 use crate::hudi::tombstones::Tombstone;
 
@@ -174,19 +175,19 @@ impl Assigner {
         let before = std::mem::replace(&mut self.index_bytes, self.index.bytes());
         self.held.resize(self.index_bytes);
         if self.index.keys() > MAX_KEYS {
-            return Err(Halt::Failure(format!(
+            return Err(Halt::from(Error::Refused(format!(
                 "it has more than {MAX_KEYS} keys on one worker; raise `runtime.workers`"
-            )));
+            ))));
         }
         if self.index_bytes <= before || self.budget.index_fits() {
             return Ok(());
         }
-        Err(Halt::Failure(format!(
+        Err(Halt::from(Error::Refused(format!(
             "its key index has outgrown `runtime.memory` ({} MiB) at {} keys on one worker; raise that, or use \
              `index: {{buckets: N}}` or `drop_duplicates: {{within: …}}`, which need less",
             self.budget.limit() >> 20,
             self.index.keys()
-        )))
+        ))))
     }
 
     fn load(&mut self, stored: &Stored) -> Result<(), Halt> {

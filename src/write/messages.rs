@@ -43,7 +43,7 @@ pub enum Halt {
 
 impl From<Error> for Halt {
     fn from(error: Error) -> Self {
-        if error.is_outage() { Self::Outage(error.to_string()) } else { Self::Failure(error.to_string()) }
+        if error.is_outage() { Self::Outage(error.with_process()) } else { Self::Failure(error.with_process()) }
     }
 }
 

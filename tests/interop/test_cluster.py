@@ -4,11 +4,12 @@ import contextlib
 import json
 import random
 import signal
+import socket
 import time
 
 import pytest
 from cable import Cable, address, connect, listener
-from live import Job
+from live import Job, Server
 from support import read
 
 SECRET = "a secret of the tests"
@@ -45,13 +46,18 @@ def free_addresses(count):
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, folder, s3, size):
+    def __init__(self, folder, size, **top):
         super().__init__()
-        self.hosts, settings = free_addresses(size), s3.settings(lease="2s", workers=2, secret=SECRET)
+        self.hosts, settings = free_addresses(size), top | {"runtime": {"lease": "2s", "workers": 2, "secret": SECRET}}
         self.jobs = [self.enter_context(pipeline(folder / f"{size}-{at}", **settings)) for at in range(size)]
 
     def start(self, at, *flags, hosts=None):
         return self.jobs[at].start(f"--hosts={','.join(hosts or self.hosts)}", f"--process={at}", *flags)
+
+    def run_once(self, status):
+        for at in range(len(self.jobs)):
+            self.start(at, "--once")
+        self.assert_all_end(status)
 
     def logs(self):
         return "\n".join(job.log()[-1500:] for job in self.jobs)
@@ -68,7 +74,7 @@ PACED = ["--set=sources.db.rate=1500", "--set=sources.other.rate=1500"]
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "cut off"])
 def test_a_lost_process_ends_all_and_two_then_finish_the_tables(tmp_path, s3, expected, hudi_rs, fault):
-    with Cluster(tmp_path, s3, 3) as three:
+    with Cluster(tmp_path, 3, **s3.settings()) as three:
         cables = [Cable(host) for host in three.hosts[:2]]
         first, second = three.start(0, *PACED), three.start(1, *PACED)
         third = three.start(2, *PACED, hosts=[cable.address for cable in cables] + three.hosts[2:])
@@ -84,10 +90,8 @@ def test_a_lost_process_ends_all_and_two_then_finish_the_tables(tmp_path, s3, ex
         three.assert_all_end(1, within=20)
         assert ("has ended" if fault == "killed" else "has been silent for 10 s") in three.logs()
 
-        with Cluster(tmp_path, s3, 2) as two:
-            for at in range(2):
-                two.start(at, "--once")
-            two.assert_all_end(0)
+        with Cluster(tmp_path, 2, **s3.settings()) as two:
+            two.run_once(0)
         if fault == "frozen":
             third.process.send_signal(signal.SIGCONT)
             assert third.process.wait(20) == 1
@@ -108,13 +112,13 @@ def test_strangers_and_misfits_are_turned_away_and_a_signal_to_one_stops_all(tmp
                 assert len(stranger.makefile("rb").read()) <= 80
         return connect(three.hosts[0])
 
-    with Cluster(tmp_path, s3, 3) as three:
+    with Cluster(tmp_path, 3, **s3.settings()) as three:
         first = three.start(0, *PACED)
         first.wait_for(lambda: "waiting for the others" in first.log())
         with pester():
             for flags, saying in [
                 ([*PACED, "--set=runtime.secret=another secret, as long"], "has another `runtime.secret`"),
-                ([], "runs another pipeline"),
+                ([], "runs another pipeline: they differ in `sources.db`"),
             ]:
                 misfit = three.start(1, *flags)
                 assert misfit.process.wait(60) == 1 and saying in misfit.log()
@@ -138,18 +142,92 @@ def test_strangers_and_misfits_are_turned_away_and_a_signal_to_one_stops_all(tmp
         s3.assert_holds(name, expected[name], hudi_rs)
 
 
+def small_cluster(folder, size, **top):
+    """Its processes read one file into one folder, unless `top` or the test says otherwise."""
+    (folder / "in").write_text("".join(json.dumps({"id": number}) + "\n" for number in range(200)))
+    cluster = Cluster(folder, size, **{"warehouse": str(folder / "lake")} | top)
+    for job in cluster.jobs:
+        job.pipeline["sources"] = {"db": {"type": "files", "path": "../in", "format": "json", "schema": {"id": "int"}}}
+        job.pipeline["tables"] = {"t": {"from": "db", "key": ["id"]}}
+    return cluster
+
+
 def test_a_failure_in_another_process_stops_its_table_and_fails_all(tmp_path, s3):
-    (tmp_path / "in").write_text("".join(json.dumps({"id": number}) + "\n" for number in range(200)))
-    with Cluster(tmp_path, s3, 2) as two:
-        for at, job in enumerate(two.jobs):
-            job.pipeline["sources"] = {
-                "db": {"type": "files", "path": "../in", "format": "json", "schema": {"id": "int"}}
-            }
-            job.pipeline["tables"] = {
-                "t": {"from": "db", "key": ["id"]},
-                "q": {"sql": "SELECT id, 1 / (max(id) - 77) AS x FROM t GROUP BY id"},
-            }
-            two.start(at, "--once")
-        two.assert_all_end(1)
+    with small_cluster(tmp_path, 2, **s3.settings()) as two:
+        for job in two.jobs:
+            job.pipeline["tables"]["q"] = {"sql": "SELECT id, 1 / (max(id) - 77) AS x FROM t GROUP BY id"}
+        two.run_once(1)
         assert "for the row (id = 77" in two.jobs[0].log() and "process 0 at" in two.jobs[1].log()
     assert len(s3.read("t")) == 200
+
+
+def test_a_process_whose_warehouse_is_another_store_writes_nothing(tmp_path, s3):
+    with Server("s3") as other, small_cluster(tmp_path, 3, **s3.settings()) as three:
+        three.jobs[2].pipeline["storage"] = other.facts["storage"]
+        three.run_once(2)
+        for job in three.jobs:
+            assert f"process 2 at {three.hosts[2]} reports: {s3.url}/t is not the same storage" in job.log()
+    assert s3.read("t") == []
+
+
+def test_a_process_whose_warehouse_is_another_disk_writes_nothing(tmp_path):
+    with small_cluster(tmp_path, 2, warehouse="/proc/self/cwd/lake") as two:
+        for at, job in enumerate(two.jobs):
+            with contextlib.chdir(job.folder):
+                two.start(at, "--once")
+        two.assert_all_end(2)
+        assert "is not the same storage" in two.jobs[0].log()
+        assert not two.jobs[1].table("t").exists() and read(two.jobs[0].table("t")) == []
+
+
+def test_once_is_for_all_processes_or_none(tmp_path):
+    with small_cluster(tmp_path, 2) as two:
+        first, second = two.start(0), two.start(1, "--once")
+        assert second.process.wait(60) == 1
+        assert "was started without `--once`, and this with it" in second.log()
+        first.wait_for(lambda: "was started with `--once`, and this without it" in first.log())
+
+
+def test_a_wrong_key_is_reported_as_that_of_its_process(tmp_path, s3):
+    with small_cluster(tmp_path, 2, **s3.settings()) as two:
+        two.jobs[1].pipeline["storage"] = s3.options | {"aws_secret_access_key": "not the key"}
+        two.run_once(1)
+        for job in two.jobs:
+            assert f"process 1 at {two.hosts[1]} reports: cannot read {s3.url}/t/" in job.log()
+
+
+def test_too_little_memory_is_reported_as_that_of_its_process(tmp_path):
+    with small_cluster(tmp_path, 2) as two:
+        (tmp_path / "in").write_text("".join(json.dumps({"id": number}) + "\n" for number in range(80_000)))
+        two.start(0, "--once")
+        two.start(1, "--once", "--set=runtime.memory=1MiB")
+        two.assert_all_end(1)
+        for job in two.jobs:
+            assert f"process 1 at {two.hosts[1]}: its key index has outgrown `runtime.memory` (1 MiB)" in job.log()
+
+
+def test_a_pipeline_that_contradicts_a_table_ends_all_with_status_2(tmp_path):
+    with small_cluster(tmp_path, 3) as three:
+        three.run_once(0)
+        for job in three.jobs:
+            job.pipeline["tables"]["t"]["type"] = "copy_on_write"
+        three.run_once(2)
+        assert "process 0 at" in three.jobs[2].log() and "copy_on_write" in three.jobs[2].log()
+
+
+def test_two_processes_have_one_connection_whatever_the_pipeline_and_its_end_ends_both(tmp_path):
+    stages = {f"q{number}": {"sql": f"SELECT count(*) + {number} AS n FROM t"} for number in range(10)}
+    with small_cluster(tmp_path, 2) as two:
+        for job in two.jobs:
+            job.pipeline["tables"] |= stages
+        cable = Cable(two.hosts[0])
+        first = two.start(0)
+        first.wait_for(lambda: "waiting for the others" in first.log())
+        two.start(1, hosts=[cable.address, two.hosts[1]])
+        first.wait_for(lambda: all(f"{name}: committed" in first.log() for name in stages))
+        assert read(tmp_path / "lake/q9") == [{"n": 209}]
+        assert len(cable.ends) == 2
+        for end in cable.ends:
+            end.shutdown(socket.SHUT_RDWR)
+        two.assert_all_end(1)
+        assert "has ended, or cannot be reached" in first.log()

@@ -1,7 +1,8 @@
-//! How each connection between two processes begins: both prove that they know the secret, and say who they are.
+//! How the connection between two processes begins: both prove that they know the secret, and say who they are.
 //!
 //! Until the other side has proved it, only fields of a fixed size are read from it. Nothing is encrypted.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
@@ -9,42 +10,45 @@ use std::time::Duration;
 use aws_lc_rs::hmac;
 use serde::{Deserialize, Serialize};
 
+use super::Membership;
 use crate::dataflow::wire;
 
 const MAGIC: &[u8; 16] = b"lakerace link 1\n";
-const PATIENCE: Duration = Duration::from_secs(5);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the processes of one job have in common.
 pub struct Credentials {
     key: hmac::Key,
+    process: usize,
+    build: String,
     common: Common,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Common {
-    build: String,
     processes: usize,
-    /// Signed, as a pipeline may hold passwords.
-    pipeline: Vec<u8>,
+    once: bool,
+    /// Each part is signed, as a pipeline may hold passwords.
+    pipeline: BTreeMap<String, Vec<u8>>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Caller {
-    pub process: usize,
-    /// Tells a process from one that had its number before.
-    pub run: u128,
-    /// `None` for the connection that the two keep for as long as they run.
-    pub line: Option<Line>,
+impl Common {
+    /// Completes a sentence about the process that sent `theirs`.
+    fn difference(&self, theirs: &Self) -> Option<String> {
+        if self.processes != theirs.processes {
+            return Some(format!("has {} `--hosts`, and this has {}", theirs.processes, self.processes));
+        }
+        if self.once != theirs.once {
+            let (they, we) = if theirs.once { ("with", "without") } else { ("without", "with") };
+            return Some(format!("was started {they} `--once`, and this {we} it; give it to all or to none"));
+        }
+        let mut parts = self.pipeline.keys().chain(theirs.pipeline.keys());
+        let part = parts.find(|part| self.pipeline.get(*part) != theirs.pipeline.get(*part))?;
+        Some(format!("runs another pipeline: they differ in `{part}`"))
+    }
 }
 
-/// One of the connections of a timely instance.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Line {
-    pub instance: u128,
-    /// `None` for timely's own.
-    pub worker: Option<usize>,
-}
-
+/// Why a greeting has failed.
 pub enum Failure {
     /// Worth another try.
     Broken(io::Error),
@@ -59,19 +63,21 @@ impl From<io::Error> for Failure {
 }
 
 impl Credentials {
-    pub fn new(secret: &str, pipeline: &str, processes: usize) -> Self {
+    pub fn new(membership: &Membership) -> Self {
+        let Membership { hosts, process, secret, once, pipeline } = membership;
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
         // Messages have no format of their own, so two builds of one version must be told apart too.
         let size = std::env::current_exe().and_then(std::fs::metadata).map_or(0, |file| file.len());
         let build = format!("{} ({}, {size} bytes)", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
-        let pipeline = hmac::sign(&key, format!("pipeline {pipeline}").as_bytes()).as_ref().to_vec();
-        Self { key, common: Common { build, processes, pipeline } }
+        let signed = |content: &str| hmac::sign(&key, format!("pipeline {content}").as_bytes()).as_ref().to_vec();
+        let pipeline = pipeline.iter().map(|(part, content)| (part.clone(), signed(content))).collect();
+        Self { key, process: *process, build, common: Common { processes: hosts.len(), once: *once, pipeline } }
     }
 
-    /// Returns who the other side is.
-    pub fn greet(&self, mut stream: &TcpStream, own: Caller, is_dialling: bool) -> Result<Caller, Failure> {
+    /// Returns which process the other side is.
+    pub fn greet(&self, mut stream: &TcpStream, is_dialling: bool) -> Result<usize, Failure> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
         let (mut challenge, mut theirs) = ([0; 32], [0; 32]);
         aws_lc_rs::rand::fill(&mut challenge).map_err(|_| io::Error::other("there are no random numbers"))?;
         stream.write_all(&[&MAGIC[..], &challenge].concat())?;
@@ -89,16 +95,15 @@ impl Credentials {
         hmac::verify(&self.key, &proven(!is_dialling, &challenge, &theirs), &proof)
             .map_err(|_| Failure::Refused("has another `runtime.secret`".into()))?;
 
-        wire::send(&mut stream, &(&self.common, own))?;
-        let (common, caller): (Common, Caller) = wire::receive(&mut stream)?;
+        // Another build may greet in another form, and is understood as far as this.
+        wire::send(&mut stream, &self.build)?;
+        let build: String = wire::receive(&mut stream)?;
+        if build != self.build {
+            return Err(Failure::Refused(format!("runs lakerace {build}, and this is {}", self.build)));
+        }
+        wire::send(&mut stream, &(&self.common, self.process))?;
+        let (common, process): (Common, usize) = wire::receive(&mut stream)?;
         stream.set_read_timeout(None)?;
-        Err(Failure::Refused(match &self.common {
-            own if own.build != common.build => format!("runs lakerace {}, and this is {}", common.build, own.build),
-            own if own.processes != common.processes => {
-                format!("has {} `--hosts`, and this has {}", common.processes, own.processes)
-            }
-            own if own.pipeline != common.pipeline => "runs another pipeline".into(),
-            _ => return Ok(caller),
-        }))
+        self.common.difference(&common).map_or(Ok(process), |why| Err(Failure::Refused(why)))
     }
 }

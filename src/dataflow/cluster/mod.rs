@@ -1,14 +1,16 @@
 //! The processes of one job.
 //!
-//! Any of them may lead a timely instance, which it invites the others to. They also keep one connection each, on
-//! which they show that they live. A process that loses any other ends at once: that is as safe as being killed,
-//! and whatever restarts one restarts all.
+//! Any of them may lead a timely instance, which it invites the others to. Each two keep one connection, on which they
+//! also show that they live. A process that loses any other ends at once: that is as safe as being killed, and
+//! whatever restarts one restarts all.
 
+mod connection;
+mod gathering;
 mod handshake;
 pub mod loans;
-mod switchboard;
 
-use std::net::TcpStream;
+use std::collections::BTreeMap;
+use std::io::{self, BufReader};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
@@ -16,27 +18,34 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-pub use self::handshake::Line;
-use self::handshake::{Credentials, Failure};
+use self::connection::Connection;
+pub use self::connection::{Channel, ChannelId};
+use self::gathering::{JOIN_TIMEOUT, gather};
 use self::loans::Loans;
-use self::switchboard::Switchboard;
-use super::{Budget, Flag, wire};
-use crate::error::{Error, Result};
+use super::{Budget, Flag};
+use crate::error::{self, Error, Result};
 
-/// How long the processes wait for each other at the start.
-const GATHERING: Duration = Duration::from_secs(120);
 const BEAT: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// Messages are encoded and decoded where nothing else is at hand, and a process runs one job.
 static CLUSTER: OnceLock<Cluster> = OnceLock::new();
 
+/// A process's place in its cluster.
+#[derive(Clone)]
 pub struct Membership {
     pub hosts: Vec<String>,
     pub process: usize,
     pub secret: String,
-    /// What the processes must agree on.
-    pub pipeline: String,
+    pub once: bool,
+    /// What the processes must agree on, by its key in the pipeline file.
+    pub pipeline: BTreeMap<String, String>,
+}
+
+impl Membership {
+    fn name(&self, process: usize) -> String {
+        format!("process {process} at {}", self.hosts[process])
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -56,46 +65,59 @@ pub struct Invitation {
     pub details: Vec<u8>,
 }
 
-#[derive(Serialize, Deserialize)]
-enum Word {
+/// Does this process's part in an instance that another leads.
+pub type RemoteWork = fn(Invitation, &Arc<Budget>) -> Result<()>;
+
+#[derive(Clone, Serialize, Deserialize)]
+enum ControlMessage {
     Beat,
     Stop,
     Invite(Invitation),
     Repay(u64),
     /// All that it leads has ended.
-    Done {
-        has_failed: bool,
-    },
+    Done(Result<(), Failure>),
+    /// The job cannot go on, and every process ends at once.
+    Abort(Failure),
 }
 
-struct Peer {
-    run: u128,
-    stream: Mutex<TcpStream>,
+/// Why a process has failed, as the others are told.
+#[derive(Clone, Serialize, Deserialize)]
+struct Failure {
+    process: usize,
+    reason: String,
+    /// Starting again would not mend it.
+    is_usage: bool,
 }
 
 pub struct Cluster {
-    switchboard: Arc<Switchboard>,
+    membership: Membership,
     /// `None` for this process.
-    peers: Vec<Option<Peer>>,
+    connections: Vec<Option<Arc<Connection>>>,
     budget: Arc<Budget>,
     stop: Flag,
     awake_at: Mutex<Option<Instant>>,
     loans: Mutex<Loans>,
     repayments: Sender<(usize, u64)>,
-    /// For each process that is done, whether it has failed.
-    done: Mutex<Vec<Option<bool>>>,
+    /// The outcome of each process that is done.
+    done: Mutex<Vec<Option<Result<(), Failure>>>>,
     more_done: Condvar,
 }
 
 /// Says why, once, and ends the process.
 pub fn break_up(why: impl std::fmt::Display) -> ! {
-    static SAID: Once = Once::new();
-    SAID.call_once(|| {
-        log::error!("{why}, so this process ends too. What was committed is intact; start all of them again")
+    exit(1, format!("{why}, so this process ends too. What was committed is intact; start all of them again"))
+}
+
+fn exit(status: u8, why: String) -> ! {
+    static FIRST: Once = Once::new();
+    // A second caller waits here for the first to end the process.
+    FIRST.call_once(|| {
+        log::error!("{why}");
+        // A file that is landing too late is still to be taken back.
+        let _no_more = crate::storage::end_writing(Duration::from_secs(2));
+        std::process::exit(status.into())
     });
-    // A file that is landing too late is still to be taken back.
-    let _no_more = crate::storage::end_writing(Duration::from_secs(2));
-    std::process::exit(1)
+    std::process::exit(status.into())
 }
 
 impl Cluster {
@@ -103,94 +125,51 @@ impl Cluster {
         CLUSTER.get()
     }
 
-    /// Waits for the others. `None` if `stop` is raised first. `guest` does this process's part in their instances.
+    /// Waits for the others. `None` if `stop` is raised first.
     pub fn join(
         membership: &Membership,
         budget: &Arc<Budget>,
         stop: &Flag,
-        guest: fn(Invitation, &Arc<Budget>) -> Result<()>,
+        work: RemoteWork,
     ) -> Result<Option<&'static Self>> {
-        let Membership { hosts, process, secret, pipeline } = membership;
-        let switchboard = Switchboard::open(hosts.clone(), *process, Credentials::new(secret, pipeline, hosts.len()))?;
-        log::info!("process {process} of {}: waiting for the others", hosts.len());
-        let (began, mut peers) = (Instant::now(), Vec::new());
-        for other in 0..hosts.len() {
-            let mut problem = "it has not called".to_owned();
-            peers.push(loop {
-                let call = match other.cmp(process) {
-                    std::cmp::Ordering::Equal => break None,
-                    std::cmp::Ordering::Greater => switchboard.take_call(other, None, BEAT),
-                    std::cmp::Ordering::Less => match switchboard.dial(other, None) {
-                        Ok(call) => Some(call),
-                        Err(Failure::Refused(why)) => {
-                            return Err(Error::Refused(format!("{} {why}", switchboard.name(other))));
-                        }
-                        Err(Failure::Broken(error)) => {
-                            problem = error.to_string();
-                            std::thread::sleep(BEAT);
-                            None
-                        }
-                    },
-                };
-                match call {
-                    Some((stream, run)) => {
-                        break Some(Peer { run, stream: Mutex::new(stream) });
-                    }
-                    None if stop.is_raised() => return Ok(None),
-                    None if began.elapsed() < GATHERING => {}
-                    None => {
-                        return Err(Error::Refused(format!(
-                            "{} has not joined within {} s: {problem}",
-                            switchboard.name(other),
-                            GATHERING.as_secs()
-                        )));
-                    }
-                }
-            });
-        }
-        let ((repayments, debts), done) = (channel(), Mutex::new(vec![None; hosts.len()]));
-        let (budget, stop) = (budget.clone(), stop.clone());
+        let Some(sockets) = gather(membership, stop)? else { return Ok(None) };
+        error::name_this_process(membership.name(membership.process));
+        let (repayments, debts) = channel();
         let cluster = CLUSTER.get_or_init(|| Self {
-            switchboard,
-            peers,
-            budget,
-            stop,
+            membership: membership.clone(),
+            connections: sockets.into_iter().map(|socket| socket.map(Connection::new)).collect(),
+            budget: budget.clone(),
+            stop: stop.clone(),
             awake_at: Mutex::new(Some(Instant::now())),
             loans: Mutex::default(),
             repayments,
-            done,
+            done: Mutex::new(vec![None; membership.hosts.len()]),
             more_done: Condvar::new(),
         });
         let (ready, all_ready) = channel();
         for other in cluster.others() {
             let ready = ready.clone();
-            std::thread::spawn(move || cluster.listen_to(other, ready, guest));
-            std::thread::spawn(move || {
-                while cluster.is_in_touch() {
-                    cluster.tell(other, if cluster.stop.is_raised() { &Word::Stop } else { &Word::Beat });
-                    std::thread::sleep(BEAT);
-                }
-                break_up(format!("the others have heard nothing from here for {} s", SILENCE.as_secs()))
-            });
+            std::thread::spawn(move || cluster.listen_to(other, ready, work));
+            std::thread::spawn(move || cluster.beat(other));
         }
         std::thread::spawn(move || {
             for (lender, number) in debts {
                 cluster.budget.wait_for_buffers();
-                cluster.tell(lender, &Word::Repay(number));
+                cluster.tell(lender, ControlMessage::Repay(number));
             }
         });
         // A process speaks once it has met all the others.
-        all_ready.iter().take(hosts.len() - 1).for_each(drop);
-        log::info!("process {process} of {}: all have joined", hosts.len());
+        all_ready.iter().take(cluster.processes() - 1).for_each(drop);
+        log::info!("process {} of {}: all have joined", cluster.process(), cluster.processes());
         Ok(Some(cluster))
     }
 
     pub fn process(&self) -> usize {
-        self.switchboard.process
+        self.membership.process
     }
 
     pub fn processes(&self) -> usize {
-        self.peers.len()
+        self.connections.len()
     }
 
     fn others(&self) -> impl Iterator<Item = usize> {
@@ -204,83 +183,111 @@ impl Cluster {
         awake_at.is_some()
     }
 
-    /// A failure shows on the side that listens.
-    fn tell(&self, process: usize, word: &Word) {
-        self.peers[process].iter().for_each(|peer| _ = wire::send(&mut *peer.stream.lock(), word));
+    fn tell(&self, process: usize, message: ControlMessage) {
+        if let Some(connection) = &self.connections[process] {
+            // A failure shows on the side that listens.
+            _ = connection.send(message);
+        }
     }
 
-    fn listen_to(&'static self, process: usize, ready: Sender<()>, guest: fn(Invitation, &Arc<Budget>) -> Result<()>) {
-        let (Some(peer), name, mut ready) = (&self.peers[process], self.switchboard.name(process), Some(ready)) else {
-            return;
-        };
-        let mut listen = || -> std::io::Result<()> {
-            let mut stream = peer.stream.lock().try_clone()?;
-            stream.set_read_timeout(Some(GATHERING))?;
+    fn tell_all(&self, message: &ControlMessage) {
+        for other in self.others() {
+            self.tell(other, message.clone());
+        }
+    }
+
+    fn beat(&self, process: usize) {
+        while self.is_in_touch() {
+            self.tell(process, if self.stop.is_raised() { ControlMessage::Stop } else { ControlMessage::Beat });
+            std::thread::sleep(BEAT);
+        }
+        break_up(format!("the others have heard nothing from here for {} s", SILENCE.as_secs()))
+    }
+
+    fn listen_to(&'static self, process: usize, ready: Sender<()>, work: RemoteWork) {
+        let Some(connection) = &self.connections[process] else { return };
+        let listen = || -> io::Result<()> {
+            let mut reader = BufReader::new(connection.reader()?);
+            reader.get_ref().set_read_timeout(Some(JOIN_TIMEOUT))?;
+            self.hear(process, connection.receive(&mut reader)?, work);
+            reader.get_ref().set_read_timeout(Some(SILENCE))?;
+            _ = ready.send(());
             loop {
-                match wire::receive(&mut stream)? {
-                    Word::Beat => {}
-                    Word::Stop => self.stop.raise(),
-                    Word::Repay(number) => self.loans.lock().close(number),
-                    Word::Invite(invitation) => drop(std::thread::spawn(move || {
-                        guest(invitation, &self.budget).unwrap_or_else(|error| break_up(error))
-                    })),
-                    Word::Done { has_failed } => self.note_done(process, has_failed),
-                }
-                if let Some(ready) = ready.take() {
-                    stream.set_read_timeout(Some(SILENCE))?;
-                    _ = ready.send(());
-                }
+                self.hear(process, connection.receive(&mut reader)?, work);
             }
         };
-        let is_silent = listen()
-            .is_err_and(|error| matches!(error.kind(), std::io::ErrorKind::WouldBlock | std::io::ErrorKind::TimedOut));
+        let is_silent =
+            listen().is_err_and(|error| matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut));
         if [process, self.process()].iter().all(|one| self.done.lock()[*one].is_some()) {
             return;
         }
-        break_up(if is_silent {
-            format!("{name} has been silent for {} s", SILENCE.as_secs())
-        } else {
-            format!("{name} has ended, or cannot be reached")
-        })
+        let name = self.membership.name(process);
+        if is_silent {
+            break_up(format!("{name} has been silent for {} s", SILENCE.as_secs()))
+        }
+        break_up(format!("{name} has ended, or cannot be reached"))
     }
 
-    fn note_done(&self, process: usize, has_failed: bool) {
-        self.done.lock()[process] = Some(has_failed);
+    fn hear(&'static self, process: usize, message: ControlMessage, work: RemoteWork) {
+        match message {
+            ControlMessage::Beat => {}
+            ControlMessage::Stop => self.stop.raise(),
+            ControlMessage::Repay(number) => self.loans.lock().close(number),
+            ControlMessage::Invite(invitation) => {
+                std::thread::spawn(move || {
+                    if let Err(error) = work(invitation, &self.budget) {
+                        self.abort(self.failure(&error));
+                    }
+                });
+            }
+            ControlMessage::Done(outcome) => self.note_done(process, outcome),
+            ControlMessage::Abort(failure) => self.abort(failure),
+        }
+    }
+
+    /// Each process passes it on, so that none takes another's exit for the cause.
+    fn abort(&self, failure: Failure) -> ! {
+        self.tell_all(&ControlMessage::Abort(failure.clone()));
+        let error = self.error(&failure);
+        exit(error.exit_status(), error.to_string())
+    }
+
+    fn failure(&self, error: &Error) -> Failure {
+        Failure { process: self.process(), reason: error.to_string(), is_usage: matches!(error, Error::Usage(_)) }
+    }
+
+    fn error(&self, failure: &Failure) -> Error {
+        let text = format!("{} reports: {}", self.membership.name(failure.process), failure.reason);
+        if failure.is_usage { Error::Usage(text) } else { Error::Refused(text) }
+    }
+
+    fn note_done(&self, process: usize, outcome: Result<(), Failure>) {
+        self.done.lock()[process] = Some(outcome);
         self.more_done.notify_all();
     }
 
-    /// Goes on helping the others until they are done too. Fails if any of them has.
-    pub fn finish(&self, has_failed: bool) -> Result<()> {
-        self.note_done(self.process(), has_failed);
-        self.others().for_each(|other| self.tell(other, &Word::Done { has_failed }));
+    /// Goes on helping the others until they are done too. If any has failed, all fail, and with one exit status.
+    pub fn finish(&self, outcome: Result<()>) -> Result<()> {
+        let told = outcome.as_ref().copied().map_err(|error| self.failure(error));
+        self.note_done(self.process(), told.clone());
+        self.tell_all(&ControlMessage::Done(told));
         let mut done = self.done.lock();
-        self.more_done.wait_while(&mut done, |done| done.contains(&None));
-        let failed = self.others().find(|other| done[*other] == Some(true));
-        failed.map_or(Ok(()), |other| {
-            Err(Error::Refused(format!("{} has failed; its log says why", self.switchboard.name(other))))
-        })
+        self.more_done.wait_while(&mut done, |done| done.iter().any(Option::is_none));
+        let of_others = self.others().filter_map(|other| done[other].as_ref()?.as_ref().err());
+        let errors = outcome.err().into_iter().chain(of_others.map(|failure| self.error(failure)));
+        errors.min_by_key(|error| std::cmp::Reverse(error.exit_status())).map_or(Ok(()), Err)
     }
 
     pub(super) fn invite(&self, role: Role, workers: usize, details: Vec<u8>) -> Invitation {
         let invitation =
             Invitation { instance: uuid::Uuid::new_v4().as_u128(), leader: self.process(), workers, role, details };
-        let word = Word::Invite(invitation.clone());
-        self.others().for_each(|other| self.tell(other, &word));
+        self.tell_all(&ControlMessage::Invite(invitation.clone()));
         invitation
     }
 
-    /// The other process calls this for the same line, and exactly one of the two `dials`.
-    pub fn connect(&self, process: usize, line: Line, dials: bool) -> TcpStream {
-        let (began, run) = (Instant::now(), self.peers[process].as_ref().map(|peer| peer.run));
-        while began.elapsed() < 3 * SILENCE {
-            let call = match dials {
-                true => self.switchboard.dial(process, Some(line)).inspect_err(|_| std::thread::sleep(BEAT)).ok(),
-                false => self.switchboard.take_call(process, Some(line), SILENCE),
-            };
-            if let Some((stream, _)) = call.filter(|(_, caller)| Some(*caller) == run) {
-                return stream;
-            }
-        }
-        break_up(format!("{} cannot be reached", self.switchboard.name(process)))
+    /// A channel to another process, which opens the same `id`.
+    pub fn channel(&self, process: usize, id: ChannelId) -> Result<Channel> {
+        let connection = self.connections[process].as_ref();
+        connection.map(|connection| connection.open(id)).ok_or_else(|| Error::internal("a process called itself"))
     }
 }

@@ -38,7 +38,7 @@ use self::worker::{Command, Done, Report, Task};
 use super::plan::{Input, Program, Query};
 use super::scalar::Scalar;
 use crate::change::ChangeBatch;
-use crate::dataflow::cluster::{Cluster, Invitation, Line, Role, break_up};
+use crate::dataflow::cluster::{ChannelId, Cluster, Invitation, Role, break_up};
 use crate::dataflow::wire::{self, bridge};
 use crate::dataflow::{Budget, Flag, Workers, all_workers};
 use crate::error::{Error, Result};
@@ -96,12 +96,8 @@ impl View {
         if let Some((cluster, instance)) = Cluster::get().zip(threads.instance) {
             for (worker, inbox) in (workers..).zip(afar) {
                 let process = (cluster.process() + worker / workers) % cluster.processes();
-                bridge(
-                    cluster.connect(process, Line { instance, worker: Some(worker) }, false),
-                    inbox,
-                    reporter.clone(),
-                    || {},
-                )?;
+                let channel = cluster.channel(process, ChannelId { instance, worker: Some(worker) })?;
+                bridge(channel, inbox, reporter.clone(), || {});
             }
         }
         Ok(Self {
@@ -126,8 +122,8 @@ impl View {
             let ((orders, commands), (reports, outbox), thread) =
                 (sync_channel(QUEUED), sync_channel(QUEUED), std::thread::current());
             let Some(cluster) = Cluster::get() else { return };
-            let line = cluster.connect(leader, Line { instance, worker: Some(worker.index()) }, true);
-            bridge(line, outbox, orders, move || thread.unpark()).unwrap_or_else(|error| break_up(error));
+            let channel = cluster.channel(leader, ChannelId { instance, worker: Some(worker.index()) });
+            bridge(channel.unwrap_or_else(|error| break_up(error)), outbox, orders, move || thread.unpark());
             Task { program: &program, shape: &shape, budget: &budget, commands, reports: &reports }.run(worker);
         };
         Workers::accept(invitation, work)?.join()

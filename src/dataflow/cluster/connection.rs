@@ -1,0 +1,253 @@
+//! The one connection between two processes. It carries their control messages, and the channels of every dataflow.
+//!
+//! So the beats that show a process to be alive vouch for all its channels, and the number of sockets does not grow
+//! with the pipeline. Receiving never waits for a channel's reader: a sender stops by itself once [`WINDOW`] of its
+//! bytes are unread.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+use timely::communication::allocator::zero_copy::stream::Stream;
+
+use super::ControlMessage;
+use crate::dataflow::wire;
+
+/// How many bytes of one channel may be on their way, or waiting for its reader.
+const WINDOW: usize = 2 << 20;
+/// Longer writes are split, so that beats and other channels get their turn.
+const MAX_FRAME: usize = 256 << 10;
+
+/// Both processes open a channel by the same id, in either order.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ChannelId {
+    /// The timely instance that it belongs to.
+    pub instance: u128,
+    /// `None` for timely's own.
+    pub worker: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Frame {
+    Control(ControlMessage),
+    /// So many bytes follow.
+    Data(ChannelId, usize),
+    /// So many bytes were read, and as many more may be sent.
+    Credit(ChannelId, usize),
+    /// No more data follows.
+    End(ChannelId),
+}
+
+/// One process's end of the connection.
+pub struct Connection {
+    socket: Mutex<TcpStream>,
+    /// A channel is here until it is closed in this process and the other has ended it.
+    channels: Mutex<HashMap<ChannelId, Arc<Shared>>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<ChannelState>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct ChannelState {
+    received: VecDeque<u8>,
+    /// Read here, and not yet given back as credit.
+    read_bytes: usize,
+    /// Sent from here, and not yet given back.
+    sent_bytes: usize,
+    has_received_end: bool,
+    has_sent_end: bool,
+    is_closed: bool,
+}
+
+impl Connection {
+    pub fn new(socket: TcpStream) -> Arc<Self> {
+        Arc::new(Self { socket: Mutex::new(socket), channels: Mutex::default() })
+    }
+
+    /// A second handle on the socket, for [`Self::receive`].
+    pub fn reader(&self) -> io::Result<TcpStream> {
+        self.socket.lock().try_clone()
+    }
+
+    pub(super) fn send(&self, message: ControlMessage) -> io::Result<()> {
+        self.send_frame(&Frame::Control(message), &[])
+    }
+
+    fn send_frame(&self, frame: &Frame, data: &[u8]) -> io::Result<()> {
+        let mut socket = self.socket.lock();
+        wire::send(&mut *socket, frame)?;
+        socket.write_all(data)
+    }
+
+    /// Reads up to the next control message, and hands what comes before it to its channels.
+    pub(super) fn receive(&self, reader: &mut impl Read) -> io::Result<ControlMessage> {
+        let mut data = Vec::new();
+        loop {
+            match wire::receive(reader)? {
+                Frame::Control(message) => return Ok(message),
+                Frame::Data(id, length) => {
+                    data.resize(length, 0);
+                    reader.read_exact(&mut data)?;
+                    self.shared(id).update(|state| state.received.extend(&data));
+                }
+                Frame::Credit(id, bytes) => {
+                    let open = self.channels.lock().get(&id).cloned();
+                    if let Some(shared) = open {
+                        shared.update(|state| state.sent_bytes -= bytes);
+                    }
+                }
+                Frame::End(id) => self.end(id, |state| state.has_received_end = true),
+            }
+        }
+    }
+
+    /// The other process opens the same `id`, once.
+    pub fn open(self: &Arc<Self>, id: ChannelId) -> Channel {
+        Channel(Arc::new(OpenChannel { id, connection: self.clone(), shared: self.shared(id) }))
+    }
+
+    fn shared(&self, id: ChannelId) -> Arc<Shared> {
+        self.channels.lock().entry(id).or_default().clone()
+    }
+
+    /// Notes that one side is done with a channel, and forgets it if both are.
+    fn end(&self, id: ChannelId, note: impl FnOnce(&mut ChannelState)) {
+        let is_over = self.shared(id).update(|state| {
+            note(state);
+            state.is_closed && state.has_received_end
+        });
+        if is_over {
+            self.channels.lock().remove(&id);
+        }
+    }
+}
+
+impl Shared {
+    fn update<T>(&self, change: impl FnOnce(&mut ChannelState) -> T) -> T {
+        let outcome = change(&mut self.state.lock());
+        self.changed.notify_all();
+        outcome
+    }
+}
+
+/// A stream of bytes to and from another process. One thread may read it while another writes to a clone.
+#[derive(Clone)]
+pub struct Channel(Arc<OpenChannel>);
+
+struct OpenChannel {
+    id: ChannelId,
+    connection: Arc<Connection>,
+    shared: Arc<Shared>,
+}
+
+impl OpenChannel {
+    fn send_end(&self) -> io::Result<()> {
+        let has_sent = std::mem::replace(&mut self.shared.state.lock().has_sent_end, true);
+        if has_sent { Ok(()) } else { self.connection.send_frame(&Frame::End(self.id), &[]) }
+    }
+}
+
+impl Drop for OpenChannel {
+    fn drop(&mut self) {
+        // A broken connection shows where it is read.
+        _ = self.send_end();
+        self.connection.end(self.id, |state| state.is_closed = true);
+    }
+}
+
+impl Read for Channel {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let OpenChannel { id, connection, shared } = &*self.0;
+        let mut state = shared.state.lock();
+        shared.changed.wait_while(&mut state, |state| state.received.is_empty() && !state.has_received_end);
+        let length = state.received.read(buffer)?;
+        state.read_bytes += length;
+        if state.received.is_empty() {
+            state.received.shrink_to(MAX_FRAME);
+        }
+        if state.read_bytes >= WINDOW / 4 {
+            let credit = Frame::Credit(*id, std::mem::take(&mut state.read_bytes));
+            drop(state);
+            // What has arrived stays readable after the other process has ended.
+            _ = connection.send_frame(&credit, &[]);
+        }
+        Ok(length)
+    }
+}
+
+impl Write for Channel {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let OpenChannel { id, connection, shared } = &*self.0;
+        let mut state = shared.state.lock();
+        shared.changed.wait_while(&mut state, |state| state.sent_bytes >= WINDOW);
+        let length = data.len().min(MAX_FRAME).min(WINDOW - state.sent_bytes);
+        state.sent_bytes += length;
+        drop(state);
+        connection.send_frame(&Frame::Data(*id, length), &data[..length])?;
+        Ok(length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Stream for Channel {
+    fn try_clone(&self) -> io::Result<Self> {
+        Ok(self.clone())
+    }
+
+    fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
+        if nonblocking { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
+    }
+
+    fn shutdown(&self, _: Shutdown) -> io::Result<()> {
+        self.0.send_end()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    fn connected() -> [Arc<Connection>; 2] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        [dialled, listener.accept().unwrap().0].map(|socket| {
+            let connection = Connection::new(socket);
+            let (own, mut reader) = (connection.clone(), connection.reader().unwrap());
+            std::thread::spawn(move || own.receive(&mut reader).is_ok());
+            connection
+        })
+    }
+
+    #[test]
+    fn a_channel_that_nobody_reads_holds_up_only_its_own_sender() {
+        let [near, far] = connected();
+        let [unread, other] = [1, 2].map(|instance| ChannelId { instance, worker: None });
+        let data: Vec<u8> = (0..3 * WINDOW).map(|at| (at % 251) as u8).collect();
+        let mut sender = near.open(unread);
+        sender.write_all(&data[..WINDOW]).unwrap();
+
+        near.open(other).write_all(b"passes").unwrap();
+        assert_eq!(io::read_to_string(far.open(other)).unwrap(), "passes");
+
+        let mut received = Vec::new();
+        std::thread::scope(|scope| {
+            let rest = &data[WINDOW..];
+            scope.spawn(move || sender.write_all(rest).unwrap());
+            far.open(unread).read_to_end(&mut received).unwrap();
+        });
+        assert!(received == data);
+        assert!(far.channels.lock().is_empty());
+    }
+}
