@@ -1,9 +1,20 @@
-"""The independent readers. One that cannot start fails its tests."""
+"""The independent readers, and which tests share a process. A reader that cannot start fails its tests."""
 
 import pytest
 from support import Reader, read
 
 pytest_plugins = ["buckets", "mysql", "postgres"]
+
+# The fixtures that are slow to start, by the group that shares them.
+GROUPS = {"spark": {"spark", "first_spark"}, "mysql": {"mysql_servers"}}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `--dist loadgroup`, one process runs all the tests of a group, or else of a file."""
+    for item in items:
+        groups = (group for group, fixtures in GROUPS.items() if fixtures.intersection(item.fixturenames))
+        item.add_marker(pytest.mark.xdist_group(next(groups, item.path.stem)))
 
 
 def started(*arguments):
