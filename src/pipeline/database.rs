@@ -6,16 +6,18 @@ use serde::Deserialize;
 
 use super::file::source;
 use super::sources::Site;
+use super::units::Size;
 use crate::error::Result;
 use crate::format::{SpecialValues, Specials};
 use crate::source::database::server::{Database, Settings};
-use crate::source::database::{Options, Replica, Replication, SchemaChanges};
+use crate::source::database::{ColumnNames, Options, Replica, Replication, SchemaChanges};
 use crate::source::mysql::Mysql;
 use crate::source::postgres::Postgres;
 use crate::source::{Network, OnTruncate, Selection};
 
 /// More connections than this load a table no faster, and burden the server.
 const MAX_CONNECTIONS: usize = 8;
+const MAX_RETAINED_LOG: Size = Size(10 << 30);
 
 /// The keys that every database has.
 #[derive(Deserialize, schemars::JsonSchema)]
@@ -45,6 +47,8 @@ database!(PostgresSource {
     /// The replication slot. It is named after the pipeline, the source and the database by default.
     slot: Option<String>,
     publication: Option<String>,
+    /// The most log that a stopped table may hold back. 10GiB by default.
+    max_retained_log: Option<Size>,
 });
 
 pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
@@ -55,7 +59,8 @@ pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
     }
     let settings = any.settings(site, "public", "*.*")?;
     let owner = format!("{}_{}", site.pipeline, site.name);
-    any.connect(site, Postgres::new(&any.url, site.base, &owner, own.slot, own.publication, settings))
+    let postgres = Postgres::new(&any.url, site.base, &owner, own.slot, own.publication, settings);
+    any.connect(site, postgres, Some(own.max_retained_log.unwrap_or(MAX_RETAINED_LOG)))
 }
 
 database!(MysqlSource { server_id: Option<u32> });
@@ -66,7 +71,7 @@ pub fn mysql(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
         return Err(site.node.at(&["server_id"]).mistake("`server_id` must be above 0; leave it out for a random one"));
     }
     let settings = any.settings(site, &Mysql::usual_schema(&any.url), "*")?;
-    any.connect(site, Mysql::new(&any.url, site.base, server_id, settings))
+    any.connect(site, Mysql::new(&any.url, site.base, server_id, settings), None)
 }
 
 impl AnyDatabase {
@@ -79,20 +84,30 @@ impl AnyDatabase {
         Ok(Settings {
             selection: Selection::new(&tables, &self.exclude, usual_schema).map_err(|why| site.node.mistake(why))?,
             specials: Specials { policy: self.special_values, tally: site.environment.tally.clone() },
+            column_names: ColumnNames::default(),
             network: Network::new(site.environment.stop.clone()),
             connections: site.workers.min(MAX_CONNECTIONS),
         })
     }
 
     /// `database` fails if the URL is wrong.
-    fn connect(&self, site: &Site, database: Result<impl Database, String>) -> Result<Option<Arc<dyn Replica>>> {
+    fn connect(
+        &self,
+        site: &Site,
+        database: Result<impl Database, String>,
+        max_retained_log: Option<Size>,
+    ) -> Result<Option<Arc<dyn Replica>>> {
         let database = database.map_err(|why| site.node.at(&["url"]).mistake(why))?;
         site.notes.storage().map_err(|error| site.node.mistake(format!("the source {}: {error}", site.name)))?;
         if !site.environment.connects {
             return Ok(None);
         }
-        let options =
-            Options { schema_changes: self.schema_changes, on_truncate: self.on_truncate, notes: site.notes.clone() };
+        let options = Options {
+            schema_changes: self.schema_changes,
+            on_truncate: self.on_truncate,
+            max_retained_log: max_retained_log.map(|size| size.0),
+            notes: site.notes.clone(),
+        };
         Ok(Some(Arc::new(Replication::connect(database, options).map_err(|error| error.in_source(site.name))?)))
     }
 }

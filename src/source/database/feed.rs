@@ -40,6 +40,8 @@ pub struct Replicating<D: Database> {
     end: Option<D::Offset>,
     /// How often that may still be put off, so that the other tables reach one that was loaded there.
     extensions: u32,
+    /// The loads of the open snapshot put it off.
+    is_extending: bool,
     snapshot: Option<D::Snapshot>,
     load: Option<Load<D>>,
     stream: Option<Stream<D>>,
@@ -57,6 +59,7 @@ impl<D: Database> Replicating<D> {
             once,
             end: None,
             extensions: EXTENSIONS,
+            is_extending: false,
             snapshot: None,
             load: None,
             stream: None,
@@ -141,11 +144,9 @@ impl<D: Database> Replicating<D> {
                     .map_or(Ok(()), |at| database.check_retained(at))?;
                 let planned = unloaded().map(|(_, follower)| &self.source.planned[follower.consumer.source_table]);
                 database.prepare(&planned.collect::<Vec<_>>())?;
-                let snapshot = self.snapshot.insert(database.snapshot()?);
-                if let Some(end) = self.end.as_mut().filter(|_| self.extensions > 0) {
-                    (*end, self.extensions) = (snapshot.offset(), self.extensions - 1);
-                }
-                snapshot
+                self.is_extending = self.end.is_some() && self.extensions > 0;
+                self.extensions -= u32::from(self.is_extending);
+                self.snapshot.insert(database.snapshot()?)
             }
         };
         let tables = unloaded().filter(|(_, follower)| follower.consumer.source_table == source_table);
@@ -153,6 +154,9 @@ impl<D: Database> Replicating<D> {
         match Load::begin(self.source.clone(), snapshot, source_table, tables.clone(), limit.bytes) {
             Ok(load) => self.load = Some(load),
             Err(error) => return self.fail_load(tables, error),
+        }
+        if self.is_extending {
+            self.end = Some(snapshot.offset());
         }
         Ok(Step::Idle(Duration::ZERO))
     }

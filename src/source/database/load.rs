@@ -42,10 +42,12 @@ impl<D: Database> Load<D> {
         tables: Arc<[TableId]>,
         bytes: usize,
     ) -> Result<Self> {
-        let (planned, at) = (&source.planned[source_table], snapshot.offset());
+        let planned = &source.planned[source_table];
+        let began = Instant::now();
+        let scan = snapshot.scan(planned, bytes)?;
+        let at = snapshot.offset();
         let name: Arc<str> = format!("{} as of {at}", planned.table.full_name()).into();
         log::info!("loading {name}");
-        let (began, scan) = (Instant::now(), snapshot.scan(planned, bytes)?);
         Ok(Self { source, source_table, tables, began, at, name, scan, rows_read: None })
     }
 

@@ -1,6 +1,7 @@
 //! Databases as sources: a load of each table, and then the server's log, read once for all tables.
 
 mod backlog;
+mod column_names;
 mod feed;
 mod followers;
 mod load;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
+pub use self::column_names::ColumnNames;
 use self::feed::Replicating;
 use self::record::{Mark, Record};
 use self::server::{Captured, Database, Offset, Snapshot};
@@ -77,6 +79,8 @@ pub trait Replica: Send + Sync {
 pub struct Options {
     pub schema_changes: SchemaChanges,
     pub on_truncate: OnTruncate,
+    /// How many bytes of its log the server keeps for a table that has stopped. `None` if it keeps none for us.
+    pub max_retained_log: Option<u64>,
     pub notes: Notes,
 }
 
@@ -90,6 +94,7 @@ pub struct Replication<D: Database> {
 
 impl<D: Database> Replication<D> {
     pub fn connect(database: D, options: Options) -> Result<Self> {
+        database.settings().column_names.load(&options.notes)?;
         let planned = database.describe()?;
         let tables = planned.iter().map(|captured| captured.table.clone()).collect();
         Ok(Self { database, options, planned, tables })
@@ -161,6 +166,7 @@ impl<D: Database> Replica for Replication<D> {
     }
 
     fn feed(self: Arc<Self>, consumers: Vec<Consumer>, has_rejects: bool, once: bool) -> Result<Box<dyn Feed>> {
+        self.database.settings().column_names.save(&self.options.notes)?;
         Ok(Box::new(Replicating::new(self, consumers, has_rejects, once)?))
     }
 

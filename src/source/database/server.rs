@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::Receiver;
 
+use super::ColumnNames;
 use crate::error::Result;
 use crate::format::{ChangeBuilder, Specials, Wording};
 use crate::source::{Network, Selection, SourceTable};
@@ -17,6 +18,7 @@ use crate::source::{Network, Selection, SourceTable};
 pub struct Settings {
     pub selection: Selection,
     pub specials: Specials,
+    pub column_names: ColumnNames,
     pub network: Network,
     /// How many connections a load may read through.
     pub connections: usize,
@@ -53,6 +55,11 @@ pub trait Database: Send + Sync + Sized + 'static {
 
     /// The selected tables as they are now, in name order. It is asked every few seconds.
     fn describe(&self) -> Result<Vec<Captured<Self::Shape>>>;
+
+    /// For each of a table's columns, an id that it keeps when it is renamed. Empty if the server has none.
+    fn column_ids(_shape: &Self::Shape) -> Vec<String> {
+        Vec::new()
+    }
 
     /// Each missing setting or grant of the server as a whole, with the statement that mends it. Writes nothing.
     fn problems(&self) -> Result<Vec<String>>;
@@ -106,6 +113,8 @@ pub struct Followed<D: Database> {
     pub since: D::Offset,
     /// The shape at `since`.
     pub shape: D::Shape,
+    /// The columns whose old values an update or a delete must bring.
+    pub identifying: Vec<String>,
 }
 
 /// Rows of one table as the server sent them. Decoding is left to the workers.
@@ -155,8 +164,9 @@ pub trait Log<D: Database>: Send {
     fn confirm(&mut self, _offset: &D::Offset) {}
 }
 
-/// The database at one offset.
+/// The database at one offset, or at one for each table.
 pub trait Snapshot<D: Database>: Send {
+    /// That of the last scan. A scan may begin at a later offset than the one before it.
     fn offset(&self) -> D::Offset;
 
     /// Starts reading a table into the planned columns, in parts of about `bytes`. One table is read at a time.

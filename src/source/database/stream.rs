@@ -60,7 +60,13 @@ impl<D: Database> Stream<D> {
             let oldest = &mut followed[consumer.source_table];
             if oldest.as_ref().is_none_or(|oldest| !mark.at.includes(&oldest.since)) {
                 let planned = source.planned[consumer.source_table].clone();
-                *oldest = Some(Followed { planned, since: mark.at.clone(), shape: mark.shape.clone() });
+                let identifying = oldest.take().map_or_else(Vec::new, |earlier| earlier.identifying);
+                *oldest = Some(Followed { planned, since: mark.at.clone(), shape: mark.shape.clone(), identifying });
+            }
+            if let Some(oldest) = oldest {
+                oldest.identifying.extend(consumer.identifying.iter().cloned());
+                oldest.identifying.sort();
+                oldest.identifying.dedup();
             }
         }
         let mut fed = vec![Vec::new(); followed.len()];

@@ -1,0 +1,92 @@
+//! The name in the lake of each column of a database.
+//!
+//! Invariant: a column keeps its name while it exists, whatever columns come and go beside it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::error::Result;
+use crate::format::types::lake_names;
+use crate::source::Notes;
+
+const FILE: &str = "columns.json";
+
+/// One table's names in the lake, by their names in the database. Those of dropped columns stay.
+type Names = BTreeMap<String, String>;
+
+/// The names that a source has given to its columns, which it keeps in its notes.
+#[derive(Clone, Default)]
+pub struct ColumnNames(Arc<Mutex<State>>);
+
+/// By the full name of the source table.
+#[derive(Default)]
+struct State {
+    stored: BTreeMap<String, Names>,
+    /// As of each table's first description, which is the one that was planned.
+    planned: BTreeMap<String, Names>,
+}
+
+impl ColumnNames {
+    /// Reads what earlier rounds have stored.
+    pub(super) fn load(&self, notes: &Notes) -> Result<()> {
+        self.0.lock().stored = notes.load(FILE)?.unwrap_or_default();
+        Ok(())
+    }
+
+    /// Stores the planned names, which must happen before a row is committed under them.
+    pub(super) fn save(&self, notes: &Notes) -> Result<()> {
+        let mut state = self.0.lock();
+        let mut all = state.stored.clone();
+        all.extend(state.planned.clone());
+        if all != state.stored {
+            notes.save(FILE, &all)?;
+            state.stored = all;
+        }
+        Ok(())
+    }
+
+    /// The lake's names for all the columns of a table, in their order.
+    pub fn of<'a>(&self, table: &str, columns: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+        let columns: Vec<_> = columns.into_iter().collect();
+        let mut state = self.0.lock();
+        let mut names = state.stored.get(table).cloned().unwrap_or_default();
+        assign(&mut names, &columns);
+        let in_order = columns.iter().map(|column| names[*column].clone()).collect();
+        state.planned.entry(table.to_owned()).or_insert(names);
+        in_order
+    }
+}
+
+/// Gives a name to each column that has none.
+fn assign(names: &mut Names, columns: &[&str]) {
+    let is_gone = |column: &str| !columns.contains(&column);
+    for column in columns {
+        if names.contains_key(*column) {
+            continue;
+        }
+        let lower_case = column.to_lowercase();
+        let former = names.keys().find(|former| is_gone(former) && former.to_lowercase() == lower_case).cloned();
+        if let Some(name) = former.and_then(|former| names.remove(&former)) {
+            names.insert((*column).to_owned(), name);
+        }
+    }
+    for column in columns {
+        if names.contains_key(*column) {
+            continue;
+        }
+        let mut name = lake_names([*column]).concat();
+        while let Some((holder, held)) = names.iter().find(|(_, held)| held.eq_ignore_ascii_case(&name)) {
+            if is_gone(holder) {
+                // The table still has this column, in this letter case.
+                let holder = holder.clone();
+                name = held.clone();
+                names.remove(&holder);
+                break;
+            }
+            name.push('_');
+        }
+        names.insert((*column).to_owned(), name);
+    }
+}
