@@ -75,6 +75,12 @@ impl Kind {
         }
     }
 
+    /// The places of the labels that the catalog may have garbled: it shows a question mark for each emoji.
+    pub fn doubtful_labels(&self) -> Vec<usize> {
+        let (Self::Enum(labels) | Self::Set(labels)) = self else { return Vec::new() };
+        (0..labels.len()).filter(|place| labels[*place].contains('?')).collect()
+    }
+
     /// Whether every value stays what it is, in the database and in the table, when the column becomes `wider`.
     pub fn widens_to(&self, wider: &Self) -> bool {
         use Kind::*;

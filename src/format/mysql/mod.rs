@@ -19,6 +19,7 @@ pub use self::cursor::Cursor;
 pub use self::kind::{Kind, Length};
 pub use self::packed::{Storage, inflate};
 use self::value::{Refusal, Value};
+use super::special::ColumnSpecials;
 use super::{ChangeBuilder, Specials, escaped};
 use crate::change::Op;
 
@@ -32,6 +33,22 @@ pub struct Field {
     pub charset: Arc<Charset>,
     /// The labels of an enum or set that the catalog may have garbled.
     pub doubtful: Vec<usize>,
+    specials: ColumnSpecials,
+}
+
+impl Field {
+    /// The field for the column at `column` of the changes.
+    pub fn new(
+        full_name: String,
+        column: usize,
+        kind: Kind,
+        charset: Arc<Charset>,
+        specials: &Specials,
+        is_key: bool,
+    ) -> Self {
+        let specials = specials.of_column(full_name.clone(), is_key);
+        Self { full_name, column, doubtful: kind.doubtful_labels(), kind, charset, specials }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +71,6 @@ impl Action {
 
 pub struct Decoder {
     pub fields: Vec<Field>,
-    pub specials: Specials,
 }
 
 impl Decoder {
@@ -93,7 +109,7 @@ impl Decoder {
                 Ok(()) => continue,
                 // An old image is not stored, and must not hold up the change that mends it.
                 Err(_) if op != Op::Upsert => continue,
-                Err(Refusal::Special(text)) => self.specials.allow_null(&field.full_name, &text),
+                Err(Refusal::Special(special, text)) => field.specials.push(column, special, &text),
                 Err(Refusal::Bad(reason)) => Err(reason),
             };
             outcome.map_err(|reason| format!("column `{}`: {reason}", changes.record.names[field.column]))?;

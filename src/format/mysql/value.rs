@@ -9,6 +9,7 @@ use mysql_async::Value as Selected;
 
 use super::{Cursor, Field, Kind, Length, unreadable};
 use crate::format::column::{Column, Values};
+use crate::format::special::Special;
 use crate::format::types::Type;
 use crate::format::{escaped, number};
 
@@ -45,7 +46,7 @@ pub struct Clock {
 
 pub enum Refusal {
     /// This value has no form in a table.
-    Special(String),
+    Special(Special, String),
     Bad(String),
 }
 
@@ -124,7 +125,8 @@ impl<'a> Value<'a> {
     #[inline]
     pub fn push(&self, column: &mut Column) -> Result<(), Refusal> {
         let text = || self.text().unwrap_or_default();
-        let exact = |moment: &Moment| moment.exact().map(|at| at.and_utc()).ok_or_else(|| Refusal::Special(text()));
+        let refusal = |special| Refusal::Special(special, text());
+        let exact = |moment: &Moment| moment.exact().map(|at| at.and_utc()).ok_or_else(|| refusal(moment.special()));
         match (self, &column.ty, &mut column.values) {
             (Self::Null, ..) => return Ok(()),
             (Self::Integer(number), _, Values::Int(values)) => values.push(*number as i32),
@@ -148,8 +150,8 @@ impl<'a> Value<'a> {
             (Self::Instant(micros), _, Values::Long(values)) => values.push(*micros),
             (Self::Bytes(bytes), _, Values::Struct(geometry)) => {
                 // A NOT NULL column that was added holds an empty string in the older rows.
-                let (srid, wkb) = bytes.split_first_chunk().ok_or_else(|| Refusal::Special(text()))?;
-                let srid = i32::try_from(u32::from_le_bytes(*srid)).map_err(|_| Refusal::Special(text()))?;
+                let (srid, wkb) = bytes.split_first_chunk().ok_or_else(|| refusal(Special::Zero))?;
+                let srid = i32::try_from(u32::from_le_bytes(*srid)).map_err(|_| refusal(Special::Other))?;
                 Value::Bytes(wkb.into()).push(&mut geometry.columns[0])?;
                 Value::Integer(srid.into()).push(&mut geometry.columns[1])?;
             }
@@ -172,6 +174,13 @@ impl Moment {
         let Clock { hour, minute, second, micros, .. } = self.clock;
         let date = NaiveDate::from_ymd_opt(self.year.into(), self.month.into(), self.day.into());
         date.filter(|_| self.year > 0)?.and_hms_micro_opt(hour, minute.into(), second.into(), micros)
+    }
+
+    /// What it is, if it does not exist.
+    fn special(&self) -> Special {
+        let Clock { hour, minute, second, micros, .. } = self.clock;
+        let is_zero = (self.year, self.month, self.day) == (0, 0, 0) && (hour, minute, second, micros) == (0, 0, 0, 0);
+        if is_zero { Special::Zero } else { Special::Other }
     }
 
     pub fn date(&self) -> String {

@@ -6,7 +6,6 @@ use mysql_async::{Conn, Error as Failure, Row};
 use super::catalog::{name_of, naming};
 use super::connection::{is_denied, query, quoted, quoted_table};
 use super::dump;
-use super::rows::doubtful_labels;
 use super::server::{Facts, Server};
 use super::shape::{Column, Shape};
 use crate::error::Result;
@@ -107,7 +106,7 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
                      or ALTER TABLE {target} MODIFY {} with another type",
                     quoted(column)
                 ));
-            } else if !doubtful_labels(kind).is_empty() && facts.get("binlog_row_metadata") != "FULL" {
+            } else if !kind.doubtful_labels().is_empty() && facts.get("binlog_row_metadata") != "FULL" {
                 let mend = setting(facts, "binlog_row_metadata", "FULL");
                 problems.push(format!("a label of `{column}` has a `?`, as the catalog shows any emoji; {mend}"));
             }

@@ -17,16 +17,11 @@ pub fn decoder(server: &Server, table: &SourceTable, shape: &Shape, places: Vec<
     let field = |(Column(name, kind, _), column): (&Column, usize)| {
         let charset = server.charset(if let Kind::Text(_, charset) = kind { charset } else { "utf8mb4" })?;
         let full_name = format!("{}.{name}", table.full_name());
-        Ok(Field { full_name, column, kind: kind.clone(), charset, doubtful: doubtful_labels(kind) })
+        let is_key = table.key.contains(&table.columns[column].0);
+        Ok(Field::new(full_name, column, kind.clone(), charset, &server.settings.specials, is_key))
     };
     let fields = shape.columns.iter().zip(places).map(field).collect::<Result<_>>()?;
-    Ok(Decoder { fields, specials: server.settings.specials.clone() })
-}
-
-/// The catalog is in a character set without emoji, and shows a question mark for each.
-pub fn doubtful_labels(kind: &Kind) -> Vec<usize> {
-    let (Kind::Enum(labels) | Kind::Set(labels)) = kind else { return Vec::new() };
-    (0..labels.len()).filter(|place| labels[*place].contains('?')).collect()
+    Ok(Decoder { fields })
 }
 
 /// A decoder for the rows that follow one table map.
