@@ -55,7 +55,7 @@ impl Pipeline {
     }
 
     fn execute(&self, once: bool, stop: &Stop) -> Result<Vec<TableSummary>, Error> {
-        let environment = Environment { connects: true, stop: stop.0.clone(), ..Environment::default() };
+        let environment = Environment { connects: true, is_job: true, stop: stop.0.clone(), ..Environment::default() };
         let overrides = Overrides { settings: self.settings.clone(), ..Overrides::default() };
         let job = Job::new(once, stop.0.clone());
         pipeline::load(&self.file, &overrides, &environment).and_then(|plan| job.run(plan)).map_err(Error)?;

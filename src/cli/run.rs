@@ -16,7 +16,7 @@ pub fn load(pipeline: &Pipeline, workers: Option<usize>, environment: &Environme
 }
 
 pub fn run(Run { pipeline, once, workers, http, hosts, process }: Run, shows_progress: bool) -> Result<()> {
-    let environment = Environment { connects: true, stop: stop_flag()?, ..Environment::default() };
+    let environment = Environment { connects: true, is_job: true, stop: stop_flag()?, ..Environment::default() };
     let job = Job::new(once, environment.stop.clone());
     let monitor = Monitor::new(job.status.clone(), job.stop.clone());
     if let Some(address) = http {

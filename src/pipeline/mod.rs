@@ -220,6 +220,8 @@ pub struct Overrides {
 pub struct Environment {
     /// Whether planning may ask servers for their tables.
     pub connects: bool,
+    /// Whether the plan is for a job, which may mend what it has set up on a server before it checks anything.
+    pub is_job: bool,
     pub stop: Flag,
     pub tally: Tally,
     /// Stands in for the folder of every table.
