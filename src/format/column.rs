@@ -91,7 +91,7 @@ impl Column {
             Type::Float => Values::Float(Vec::with_capacity(rows)),
             Type::Double => Values::Double(Vec::with_capacity(rows)),
             Type::Decimal { .. } => Values::Decimal(Vec::with_capacity(rows)),
-            Type::String | Type::Binary => Values::Bytes(offsets(), Vec::with_capacity(rows * 8)),
+            Type::String | Type::NumericText | Type::Binary => Values::Bytes(offsets(), Vec::with_capacity(rows * 8)),
             Type::Array(element) => Values::List(offsets(), Self::new(element, rows).into()),
             Type::Map(value) => Values::Map(offsets(), [Self::new(&Type::String, rows), Self::new(value, rows)].into()),
             Type::Struct(fields) => Values::Struct(Record::new(fields, rows)),

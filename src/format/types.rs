@@ -21,12 +21,22 @@ pub enum Type {
     Bigint,
     Float,
     Double,
-    Decimal { precision: u8, scale: u8 },
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
     String,
+    /// A string that holds a number, and so does not compare as one.
+    NumericText,
     Binary,
     Date,
-    Time { digits: u8 },
-    Timestamp { digits: u8, zoned: bool },
+    Time {
+        digits: u8,
+    },
+    Timestamp {
+        digits: u8,
+        zoned: bool,
+    },
     Array(Box<Type>),
     Map(Box<Type>),
     Struct(Columns),
@@ -67,7 +77,11 @@ pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> 
 
 impl Type {
     pub fn field(&self, name: &str) -> Field {
-        Field::new(name, self.arrow(), true)
+        let field = Field::new(name, self.arrow(), true);
+        match self {
+            Self::NumericText => field.with_metadata([("lakerace.numeric_text".to_owned(), "true".to_owned())].into()),
+            _ => field,
+        }
     }
 
     pub fn arrow(&self) -> DataType {
@@ -78,7 +92,7 @@ impl Type {
             Self::Float => DataType::Float32,
             Self::Double => DataType::Float64,
             Self::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
-            Self::String => DataType::Utf8,
+            Self::String | Self::NumericText => DataType::Utf8,
             Self::Binary => DataType::Binary,
             Self::Date => DataType::Date32,
             Self::Time { .. } => DataType::Time64(TimeUnit::Microsecond),
