@@ -79,7 +79,7 @@ impl Type {
     pub fn field(&self, name: &str) -> Field {
         let field = Field::new(name, self.arrow(), true);
         match self {
-            Self::NumericText => field.with_metadata([("lakerace.numeric_text".to_owned(), "true".to_owned())].into()),
+            Self::NumericText => field.with_metadata([("lakerace.numeric_text".to_owned(), "true".to_owned())]),
             _ => field,
         }
     }
