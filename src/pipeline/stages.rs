@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{Fields, Schema, SchemaRef};
 
 use super::blueprint::{Blueprint, is_pattern, matches, origin};
 use super::document::Node;
@@ -81,14 +81,23 @@ pub struct Stage {
 /// A table as a query sees it.
 fn input(columns: SchemaRef, layout: &Layout, is_append_only: bool, is_stage: bool) -> Input {
     let has_key = !is_append_only && (is_stage || !layout.key.is_empty());
-    Input { columns, key: has_key.then(|| layout.key.iter().chain(layout.places()).cloned().collect()), is_append_only }
+    let key = has_key.then(|| layout.key.iter().chain(layout.places()).cloned().collect());
+    Input { columns, gone: Fields::empty(), key, is_append_only }
 }
 
 impl StagePlan {
-    /// For inputs with these columns.
+    /// For inputs with these columns. The error is [`Error::Refused`] if the fault is not in the pipeline file.
     pub fn plan(&self, inputs: &[Input]) -> Result<Stage> {
         let (node, table) = (self.blueprint.root.at(&["tables", &self.name]), &self.blueprint.entries[self.entry].1);
-        let program = self.query.plan(inputs).map_err(|error| node.at(&["sql"]).blame(error))?;
+        let mut program = self.query.plan(inputs).map_err(|error| match error {
+            Error::Refused(_) => error,
+            _ => node.at(&["sql"]).blame(error),
+        })?;
+        if self.blueprint.environment.connects
+            && let Some(stored) = Table::open_if_exists(&self.storage)?
+        {
+            self.query.keep_stored_types(inputs, &mut program, stored.schema()?.columns().fields());
+        }
         let spec = Entry { node, table }.stage(self.name.clone(), self.storage.clone(), &program)?;
         Ok(Stage { spec, program: Arc::new(program) })
     }
@@ -121,8 +130,14 @@ impl Blueprint {
                     }
                 });
             }
-            stage.planned =
-                inputs.into_iter().collect::<Option<Vec<_>>>().map(|inputs| stage.plan(&inputs)).transpose()?;
+            stage.planned = match inputs.into_iter().collect::<Option<Vec<_>>>().map(|inputs| stage.plan(&inputs)) {
+                // It stops alone when it is to begin.
+                Some(Err(Error::Refused(why))) => {
+                    log::warn!("{}: {why}", stage.name);
+                    None
+                }
+                planned => planned.transpose()?,
+            };
             stages.push(stage);
         }
         Ok((stages, followed))
@@ -217,7 +232,8 @@ impl Blueprint {
                 Some(table) => evolve_or_replace(table.schema()?.columns().fields(), &spec.columns).0,
                 None => spec.columns.clone(),
             };
-        Ok(input(Arc::new(Schema::new(columns)), &spec.layout, spec.is_append_only(), spec.is_stage))
+        let stored = input(Arc::new(Schema::new(columns)), &spec.layout, spec.is_append_only(), spec.is_stage);
+        Ok(stored.narrowed(Input::filled_columns(spec)))
     }
 
     fn follow(&self, origin: &Origin, reader: &StagePlan) -> Result<(Followed, Input)> {

@@ -8,9 +8,9 @@ use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, Volatility};
-use datafusion::physical_expr::PhysicalExpr;
 use datafusion::prelude::{SessionConfig, SessionContext};
 
+use super::dialect::{self, Evaluator, syntax, with_deep_stack};
 use super::{describe, planning_error, running_error};
 use crate::error::{Error, Result};
 use crate::hudi::config::TableConfig;
@@ -27,17 +27,24 @@ pub(super) fn settings<'a>(mut columns: impl Iterator<Item = &'a FieldRef>) -> S
 }
 
 pub(super) fn session(schema: &SchemaRef) -> SessionContext {
-    SessionContext::new_with_config(settings(schema.fields().iter()))
+    dialect::session(settings(schema.fields().iter()))
 }
 
 pub(super) fn parse(session: &SessionContext, sql: &str, schema: &SchemaRef) -> Result<Expr> {
-    session.parse_sql_expr(sql, &DFSchema::try_from(schema.clone()).map_err(planning_error)?).map_err(planning_error)
+    dialect::plan_expr(session, sql, &DFSchema::try_from(schema.clone()).map_err(planning_error)?)
 }
 
 /// All that can be checked of an expression whose columns are not known.
 pub fn check_syntax(sql: &str) -> Result<()> {
-    let state = SessionContext::new().state();
-    state.sql_to_expr_with_alias(sql, &state.config().options().sql_parser.dialect).map(drop).map_err(planning_error)
+    with_deep_stack(|| syntax::parse_expr(sql).map(drop))
+}
+
+/// The type that an expression has in DataFusion's own dialect, which release 0.1.0 made columns of.
+pub(super) fn former_type(sql: &str, schema: &SchemaRef) -> Option<DataType> {
+    let state = SessionContext::new_with_config(settings(schema.fields().iter())).state();
+    let columns = DFSchema::try_from(schema.clone()).ok()?;
+    let expr = state.create_logical_expr_from_sql_expr(syntax::parse_expr(sql).ok()?, &columns).ok()?;
+    state.create_physical_expr(expr, &columns).ok()?.data_type(schema).ok()
 }
 
 /// Puts the definition in the place of each column that `defined` names.
@@ -71,7 +78,7 @@ pub(super) struct Expression {
     /// The columns it uses.
     pub inputs: SchemaRef,
     pub data_type: DataType,
-    physical: Arc<dyn PhysicalExpr>,
+    evaluator: Evaluator,
 }
 
 impl Expression {
@@ -81,8 +88,11 @@ impl Expression {
         used.sort_unstable();
         let inputs = Arc::new(schema.project(&used)?);
         let compile = || {
-            let physical = session.create_physical_expr(expr, &DFSchema::try_from(inputs.clone())?)?;
-            Ok(Self { data_type: physical.data_type(&inputs)?, inputs: inputs.clone(), physical })
+            let state = session.state();
+            let columns = DFSchema::try_from(inputs.clone())?;
+            let physical = state.create_physical_expr(dialect::prepare_expr(&state, expr, &columns)?, &columns)?;
+            let data_type = physical.data_type(&inputs)?;
+            Ok(Self { data_type, inputs: inputs.clone(), evaluator: Evaluator::new(physical) })
         };
         compile().map_err(planning_error)
     }
@@ -113,7 +123,10 @@ impl Expression {
         while let Some((start, length)) = untried.pop() {
             let (part, selection) = (rows.slice(start, length), selected.slice(start, length));
             let attempt = || {
-                Ok(conform_array(&self.physical.evaluate_selection(&part, &selection)?.into_array(length)?, data_type)?)
+                Ok(conform_array(
+                    &self.evaluator.evaluate_selection(&part, &selection)?.into_array(length)?,
+                    data_type,
+                )?)
             };
             match (selection.true_count() > 0).then(attempt) {
                 Some(Ok(values)) => parts.push(values),
@@ -140,7 +153,7 @@ impl Condition {
     pub fn new(sql: &str, schema: &SchemaRef) -> Result<Self> {
         let session = session(schema);
         let compile = || Expression::compile(&session, parse(&session, sql, schema)?, schema)?.into_condition();
-        compile().map(Self).map_err(|error| Error::Usage(format!("--where: {error}")))
+        with_deep_stack(compile).map(Self).map_err(|error| Error::Usage(format!("--where: {error}")))
     }
 
     pub fn inputs(&self) -> &SchemaRef {
@@ -148,14 +161,14 @@ impl Condition {
     }
 
     pub fn pruning(&self, config: &TableConfig) -> Pruning {
-        super::pruning::pruning(self.0.physical.clone(), self.0.inputs.clone(), config)
+        super::pruning::pruning(&self.0.evaluator, self.0.inputs.clone(), config)
     }
 
     /// Without nulls.
     pub fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray> {
         let values = self
             .0
-            .physical
+            .evaluator
             .evaluate(&conform(rows, &self.0.inputs)?)
             .and_then(|values| values.into_array(rows.num_rows()));
         let values = values.map_err(running_error)?;

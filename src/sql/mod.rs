@@ -1,5 +1,6 @@
 //! SQL on DataFusion: expressions over one table's rows, queries over a warehouse, and queries that are kept current.
 
+mod dialect;
 mod expression;
 mod plan;
 mod pruning;

@@ -7,10 +7,10 @@ use arrow::array::{ArrayRef, BooleanArray, StringArray, UInt64Array};
 use arrow::datatypes::SchemaRef;
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::{Column, ScalarValue};
-use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 
+use super::dialect::Evaluator;
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::config::TableConfig;
 use crate::hudi::keygen::KeyGenerator;
@@ -18,7 +18,11 @@ use crate::hudi::scan::{PartitionFilter, Pruning};
 use crate::hudi::schema::conform_array;
 
 /// `schema` is what `condition` was compiled for.
-pub fn pruning(condition: Arc<dyn PhysicalExpr>, schema: SchemaRef, config: &TableConfig) -> Pruning {
+pub fn pruning(condition: &Evaluator, schema: SchemaRef, config: &TableConfig) -> Pruning {
+    if !condition.is_small() {
+        return Pruning::default();
+    }
+    let condition = condition.physical.clone();
     let Ok(predicate) = PruningPredicateBuilder::new().with_file_schema(schema.clone()).try_build(condition) else {
         return Pruning::default();
     };

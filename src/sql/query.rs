@@ -4,20 +4,24 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{FieldRef, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{SchemaProvider, Session, TableFunctionImpl, TableProvider};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result as SqlResult, plan_datafusion_err, plan_err};
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
-use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion::physical_plan::{ExecutionPlan, Partitioning, execute_stream};
+use datafusion::prelude::SessionConfig;
 use futures::StreamExt;
 
+use super::dialect::{self, Evaluator, syntax, with_deep_stack};
 use super::{planning_error, running_error};
 use crate::error::{Error, Result};
 use crate::hudi::Batches;
@@ -52,28 +56,36 @@ impl Warehouse {
     }
 
     pub fn query(self, sql: &str) -> Result<(SchemaRef, Batches)> {
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_time().build().map_err(Error::internal)?;
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.thread_stack_size(Evaluator::THREAD_STACK_BYTES).enable_time();
+        let runtime = builder.build().map_err(Error::internal)?;
         let known = format!("; the warehouse has: {}", self.names.join(", "));
-        let plan = async {
-            let session = SessionContext::new_with_config(SessionConfig::new().with_information_schema(true));
-            session.register_udtf("as_of", Arc::new(self.clone()));
-            session
-                .catalog("datafusion")
-                .ok_or_else(|| plan_datafusion_err!("no catalog"))?
-                .register_schema("public", Arc::new(self))?;
-            let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-            session.sql_with_options(sql, read_only).await?.execute_stream().await
-        };
-        let mut rows = runtime.block_on(plan).map_err(|error| match planning_error(error) {
+        let mut rows = with_deep_stack(|| runtime.block_on(self.start(sql))).map_err(|error| match error {
             Error::Usage(why) if why.starts_with("table ") && why.ends_with("not found") => {
                 Error::Usage(why.replace("datafusion.public.", "") + &known)
             }
             other => other,
         })?;
-        Ok((
-            rows.schema(),
-            Box::new(std::iter::from_fn(move || Some(runtime.block_on(rows.next())?.map_err(running_error)))),
-        ))
+        let schema = rows.schema();
+        let next = move || Some(with_deep_stack(|| runtime.block_on(rows.next()))?.map_err(running_error));
+        Ok((schema, Box::new(std::iter::from_fn(next))))
+    }
+
+    async fn start(self, sql: &str) -> Result<SendableRecordBatchStream> {
+        let session = dialect::session(SessionConfig::new().with_information_schema(true));
+        session.register_udtf("as_of", Arc::new(self.clone()));
+        let catalog = session.catalog("datafusion").ok_or_else(|| Error::internal("a session has no catalog"))?;
+        catalog.register_schema("public", Arc::new(self)).map_err(planning_error)?;
+        let written = dialect::plan_statement(&session.state(), syntax::parse_statement(sql)?).await?;
+        let start = async {
+            let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
+            read_only.verify_plan(&written)?;
+            let (state, coerced) = session.execute_logical_plan(dialect::coerce_plan(written)?).await?.into_parts();
+            let optimized = dialect::check_sums(state.optimize(&coerced)?)?;
+            let physical = state.query_planner().create_physical_plan(&optimized, &state).await?;
+            execute_stream(physical.transform_up(keep_batches_apart)?.data, state.task_ctx())
+        };
+        start.await.map_err(planning_error)
     }
 
     /// A name is only ever compared with the listing, never made into a path.
@@ -87,6 +99,25 @@ impl Warehouse {
         let snapshot = Snapshot::new(Arc::new(table), as_of)?;
         let columns = if self.has_meta_columns { snapshot.schema.stored() } else { snapshot.schema.columns() }.clone();
         Ok(Some(Arc::new(Scan { snapshot, columns, pruning: Pruning::default() })))
+    }
+}
+
+/// A scan bounds the bytes of a batch. DataFusion would gather 8,192 rows from several, however wide they are.
+fn keep_batches_apart(plan: Arc<dyn ExecutionPlan>) -> SqlResult<Transformed<Arc<dyn ExecutionPlan>>> {
+    let is_narrow = |field: &FieldRef| field.data_type().is_primitive();
+    if plan.schema().fields().iter().all(is_narrow) {
+        return Ok(Transformed::no(plan));
+    }
+    // A batch that has this many rows or more passes whole.
+    let least_rows = 1;
+    if let Some(filter) = plan.downcast_ref::<FilterExec>() {
+        return Ok(Transformed::yes(Arc::new(filter.with_batch_size(least_rows)?)));
+    }
+    match plan.downcast_ref::<RepartitionExec>() {
+        Some(repartition) if matches!(repartition.partitioning(), Partitioning::RoundRobinBatch(_)) => {
+            Ok(Transformed::yes(Arc::new(repartition.clone().with_batch_size(least_rows)?)))
+        }
+        _ => Ok(Transformed::no(plan)),
     }
 }
 
@@ -159,7 +190,8 @@ impl TableProvider for Scan {
         let mut pruning = Pruning::default();
         if let Some(condition) = conjunction(filters.iter().cloned()) {
             let condition = session.create_physical_expr(condition, &DFSchema::try_from(self.columns.clone())?)?;
-            pruning = super::pruning::pruning(condition, self.columns.clone(), &self.snapshot.table.config);
+            pruning =
+                super::pruning::pruning(&Evaluator::new(condition), self.columns.clone(), &self.snapshot.table.config);
         }
         let scan = Arc::new(Self { snapshot: self.snapshot.clone(), columns: columns.clone(), pruning });
         Ok(Arc::new(StreamingTableExec::try_new(columns, vec![scan], None, [], false, limit)?))

@@ -8,13 +8,17 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
+use datafusion::logical_expr::Expr;
 
-use super::expression::{Expression, check_repeatable, inline, parse, session};
+use super::dialect::{keep_mark, with_deep_stack};
+use super::expression::{Expression, check_repeatable, former_type, inline, parse, session};
 use crate::change::{ChangeBatch, Op};
 use crate::error::{Error, Result};
 use crate::format::Decoded;
 use crate::format::types::Type;
 use crate::hudi::schema::extended;
+use crate::hudi::table::Table;
+use crate::storage::Storage;
 use crate::write::{Unkeyed, unfillable};
 
 pub struct Transform {
@@ -22,10 +26,24 @@ pub struct Transform {
     columns: Vec<(FieldRef, Option<Expression>)>,
     filter: Option<Expression>,
     delete_when: Option<Expression>,
+    /// The source's columns that an expression only renames or casts.
+    copied: Vec<String>,
+    /// The computed columns to which release 0.1.0 gave another type, with that type.
+    former_types: Vec<(String, DataType)>,
 }
 
 /// The keys that lead to the mistake in the table's entry, and the mistake.
 pub type Mistake = (Vec<String>, Error);
+
+/// The column that an expression only names, or casts.
+fn copied_column(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Column(column) => Some(column.name.clone()),
+        Expr::Cast(cast) => copied_column(&cast.expr),
+        Expr::TryCast(cast) => copied_column(&cast.expr),
+        _ => None,
+    }
+}
 
 impl Transform {
     /// A column without SQL is dropped.
@@ -35,9 +53,20 @@ impl Transform {
         filter: Option<&str>,
         delete_when: Option<&str>,
     ) -> Result<Self, Mistake> {
+        with_deep_stack(|| Self::compile(source, columns, filter, delete_when))
+    }
+
+    fn compile(
+        source: &SchemaRef,
+        columns: &[(String, Option<String>)],
+        filter: Option<&str>,
+        delete_when: Option<&str>,
+    ) -> Result<Self, Mistake> {
         let session = LazyCell::new(|| session(source));
         let mut outputs: Vec<_> = source.fields().iter().map(|field| (field.clone(), None)).collect();
         let mut added = Vec::new();
+        let mut copied = Vec::new();
+        let mut former_types = Vec::new();
         for (name, sql) in columns {
             let place = outputs.iter().position(|(field, _)| field.name() == name);
             let mut define = || {
@@ -50,10 +79,16 @@ impl Transform {
                 let expr = parse(&session, sql, source)?;
                 check_repeatable(&expr)?;
                 let expression = Expression::compile(&session, expr.clone(), source)?;
-                let output = (
-                    Arc::new(Type::holding(&expression.data_type).map_err(Error::Usage)?.field(name)),
-                    Some(expression),
-                );
+                let mut field = Type::holding(&expression.data_type).map_err(Error::Usage)?.field(name);
+                if let Some(renamed) = expr.try_as_col() {
+                    field = keep_mark(field, source.field_with_name(&renamed.name)?);
+                }
+                let former = former_type(sql, source).and_then(|former| Type::holding(&former).ok());
+                if let Some(former) = former.filter(|former| former.arrow() != *field.data_type()) {
+                    former_types.push((name.clone(), former.arrow()));
+                }
+                copied.extend(copied_column(&expr));
+                let output = (Arc::new(field), Some(expression));
                 match place {
                     Some(place) => outputs[place] = output,
                     None => {
@@ -78,7 +113,25 @@ impl Transform {
             filter: condition("where", filter)?,
             delete_when: condition("delete_when", delete_when)?,
             columns: outputs,
+            copied,
+            former_types,
         })
+    }
+
+    /// Lets each computed column keep the type that release 0.1.0 gave it, if the table there has it so.
+    pub fn keep_stored_types(&mut self, storage: &Storage) -> Result<()> {
+        if self.former_types.is_empty() {
+            return Ok(());
+        }
+        let Some(table) = Table::open_if_exists(storage)? else { return Ok(()) };
+        let stored = table.schema()?;
+        for (field, _) in &mut self.columns {
+            let Ok(stored) = stored.columns().field_with_name(field.name()) else { continue };
+            if self.former_types.contains(&(stored.name().clone(), stored.data_type().clone())) {
+                Arc::make_mut(field).set_data_type(stored.data_type().clone());
+            }
+        }
+        Ok(())
     }
 
     pub fn fields(&self) -> Fields {
@@ -97,6 +150,11 @@ impl Transform {
     /// Whether the column is the source's own, unchanged.
     pub fn passes_through(&self, name: &str) -> bool {
         self.columns.iter().any(|(field, expression)| field.name() == name && expression.is_none())
+    }
+
+    /// Whether the table holds the values of this column of the source, if under another name or in another type.
+    pub fn stores(&self, name: &str) -> bool {
+        self.passes_through(name) || self.copied.iter().any(|copied| copied == name)
     }
 
     /// Whether any expression or condition needs this column of the source.

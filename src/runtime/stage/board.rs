@@ -12,13 +12,15 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::datatypes::Fields;
 use parking_lot::{Condvar, Mutex};
 
 use crate::hudi::changes::latest_cursor;
 use crate::hudi::table::Table;
 use crate::hudi::timeline::Action;
 use crate::pipeline::Origin;
-use crate::write::Wave;
+use crate::sql::Input;
+use crate::write::{TableSpec, Wave};
 
 /// A table as of one commit.
 #[derive(Clone)]
@@ -79,6 +81,8 @@ struct State {
     ended: HashMap<String, bool>,
     /// The stages whose tables will not change again.
     carried: BTreeSet<Origin>,
+    /// The columns that a database or a query now gives each of its tables.
+    columns: HashMap<Origin, Fields>,
 }
 
 #[derive(Default)]
@@ -109,6 +113,18 @@ impl Board {
 
     pub fn is_read(&self, origin: &Origin) -> bool {
         self.state.lock().stages.values().any(|member| member.inputs.contains(origin))
+    }
+
+    /// Tells which columns a table gets from now on. This comes before any edition with rows that lack the others.
+    pub fn describe(&self, origin: Origin, spec: &TableSpec) {
+        if let Some(columns) = Input::filled_columns(spec) {
+            self.state.lock().columns.insert(origin, columns.clone());
+        }
+    }
+
+    /// As [`Self::describe`] has last told them.
+    pub fn columns(&self, origin: &Origin) -> Option<Fields> {
+        self.state.lock().columns.get(origin).cloned()
     }
 
     /// A stage names the wave that it took. A table without an edition is not at the position of the others.
@@ -199,7 +215,12 @@ impl State {
             .filter(|(origin, _)| origin.source().is_some() || self.carried.contains(origin))
             .map(|(origin, edition)| (origin.clone(), edition.clone()))
             .collect();
-        let mut is_new = false;
+        // A source announces all its tables at once. One that it leaves out has stopped at an earlier position.
+        let source = editions.first().and_then(|(origin, _)| origin.source());
+        let is_announced = |table: &Origin| editions.iter().any(|(origin, _)| origin == table);
+        let known = tables.len();
+        tables.retain(|table, _| source.is_none() || table.source() != source || is_announced(table));
+        let mut is_new = tables.len() < known;
         for (origin, edition) in editions {
             let old = tables.remove(&origin);
             is_new |= old

@@ -67,8 +67,11 @@ impl StageFeed {
         let mut mapping =
             Mapping::new(&program, &shape)?.filter(|_| shape.text_places.is_empty() && inputs.iter().all(is_plain));
         claims.lock().outlive_the_job = mapping.is_some();
-        let mark =
-            position.as_ref().map(Mark::parse).transpose()?.filter(|mark| mark.query == program.checksum && !is_repair);
+        let mark = position
+            .as_ref()
+            .map(Mark::parse)
+            .transpose()?
+            .filter(|mark| mark.query == program.checksum && mark.dialect == Mark::DIALECT && !is_repair);
         let resumed = mark
             .filter(|_| mapping.is_some())
             .and_then(|mark| resume(&program, &inputs, &mark).transpose())
@@ -130,7 +133,11 @@ impl StageFeed {
                 return Err(Error::Changed("a repair was asked for".into()));
             }
         }
-        match self.board.next(&self.target.spec.name, PATIENCE) {
+        let turn = self.board.next(&self.target.spec.name, PATIENCE);
+        if let Some(input) = self.inputs.iter().find(|input| self.board.columns(&input.origin) != input.filled) {
+            return Err(Error::Changed(format!("its input {} has other columns", input.origin.name())));
+        }
+        match turn {
             Turn::Take(wave, editions) => {
                 let since = cursors(&self.inputs);
                 let earlier: Vec<_> = self
@@ -191,7 +198,7 @@ impl Feed for StageFeed {
 
     fn cut(&mut self, _: Checkpoint) -> Result<Vec<(TableId, Position)>> {
         let inputs = self.inputs.iter().map(|input| (input.origin.name().to_owned(), input.cursor())).collect();
-        Ok(vec![(0, to_position(&Mark { query: self.program.checksum, inputs })?)])
+        Ok(vec![(0, to_position(&Mark { query: self.program.checksum, dialect: Mark::DIALECT, inputs })?)])
     }
 
     fn measure(&self) -> Measure {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Fields, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use super::board::Edition;
@@ -28,11 +28,21 @@ pub const POSITION: &str = "(sql)";
 pub struct Mark {
     /// A checksum.
     pub query: u32,
+    /// The version of the SQL dialect, as a later one may give the query another result.
+    #[serde(default, skip_serializing_if = "is_first_dialect")]
+    pub dialect: u32,
     /// For each input, the completion time of its last commit.
     pub inputs: BTreeMap<String, InstantTime>,
 }
 
+fn is_first_dialect(version: &u32) -> bool {
+    *version == 0
+}
+
 impl Mark {
+    /// The version of the dialect that queries are computed in.
+    pub const DIALECT: u32 = 1;
+
     pub fn parse(position: &Position) -> Result<Self> {
         Self::deserialize(&**position)
             .map_err(|error| Error::Refused(format!("its stored position cannot be read: {error}")))
@@ -43,16 +53,20 @@ pub struct Reading {
     pub origin: Origin,
     /// As it was when the query was planned.
     pub schema: TableSchema,
+    /// The columns that its database or its query gave it then.
+    pub filled: Option<Fields>,
     pub edition: Edition,
 }
 
 impl Reading {
-    pub fn new(origin: Origin, edition: Edition) -> Result<Self> {
-        Ok(Self { origin, schema: edition.table.schema()?, edition })
+    pub fn new(origin: Origin, edition: Edition, filled: Option<Fields>) -> Result<Self> {
+        Ok(Self { origin, schema: edition.table.schema()?, filled, edition })
     }
 
     pub fn input(&self) -> Input {
-        stored_input(&self.edition.table.config, self.schema.columns().clone(), self.edition.is_append_only)
+        let stored =
+            stored_input(&self.edition.table.config, self.schema.columns().clone(), self.edition.is_append_only);
+        stored.narrowed(self.filled.as_ref())
     }
 
     pub fn cursor(&self) -> InstantTime {

@@ -53,8 +53,8 @@ pub(super) fn open(rounds: &mut Rounds, plan: &StagePlan, claims: &Arc<Mutex<Cla
         }
     };
     claims.lock().stake(&editions);
-    let inputs = plan.inputs.iter().cloned().zip(editions).map(|(origin, edition)| Reading::new(origin, edition));
-    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let read = |(origin, edition): (&Origin, Edition)| Reading::new(origin.clone(), edition, board.columns(origin));
+    let inputs = plan.inputs.iter().zip(editions).map(read).collect::<Result<Vec<_>>>()?;
     let Stage { spec, program } = plan.plan(&inputs.iter().map(Reading::input).collect::<Vec<_>>())?;
     let (lock, summary) = (relock(&spec)?, rounds.summary(name, spec.storage.root()));
     let (target, mut ledger) = write::open(spec, lock, &rounds.job.clock, all_workers(rounds.workers))?;

@@ -12,7 +12,7 @@ use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
 use crate::pipeline::{Origin, Plan, StagePlan};
 use crate::runtime::verify::{Comparison, pause};
-use crate::sql::{Output, View};
+use crate::sql::{Input, Output, View};
 use crate::write;
 
 /// The error is what else was found.
@@ -27,7 +27,8 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
     let (mark, mut inputs, mut until) = (Mark::parse(&position)?, Vec::new(), Vec::new());
     for origin in &stage.inputs {
         let Some(edition) = latest(plan, origin)? else { return not_computed() };
-        let input = Reading::new(origin.clone(), edition)?;
+        let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(Input::filled_columns);
+        let input = Reading::new(origin.clone(), edition, filled.cloned())?;
         match mark.inputs.get(origin.name()) {
             Some(cursor) if input.has_commit(*cursor)? => until.push(*cursor),
             _ => return Ok(Err(format!("not computed from any commit that {} has", origin.name()))),

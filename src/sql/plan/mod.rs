@@ -4,6 +4,7 @@
 //! refused here by its name, so nothing is refused while rows flow.
 
 mod aggregate;
+mod gone;
 mod graph;
 mod join;
 mod lower;
@@ -15,12 +16,13 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
 use datafusion::common::TableReference;
 use datafusion::datasource::empty::EmptyTable;
+use datafusion::optimizer::Analyzer;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion::sql::parser::Statement;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::graph::{Aggregate, Function, Graph, Join, Operator, Top};
 use self::lower::Lowering;
+use super::dialect::{self, DECIMAL_LITERALS, syntax, with_deep_stack};
 use super::expression::{FOLDS_NAMES, settings};
 use super::planning_error;
 use crate::error::{Error, Result};
@@ -32,6 +34,9 @@ use crate::hudi::schema::is_avro_name;
 pub struct Input {
     #[serde(with = "crate::encoding::schema")]
     pub columns: SchemaRef,
+    /// Those that the table stores beside them, and that its source no longer fills.
+    #[serde(with = "crate::encoding::fields")]
+    pub gone: Fields,
     /// Columns whose values no two rows share, if any are known. A table of at most one row needs none.
     pub key: Option<Vec<String>>,
     /// No row of it is updated or deleted.
@@ -60,15 +65,14 @@ pub struct Program {
     pub(super) recipe: (String, Vec<Input>),
 }
 
-fn parse(session: &SessionContext, sql: &str) -> Result<Statement> {
-    let state = session.state();
-    state.sql_to_statement(sql, &state.config().options().sql_parser.dialect).map_err(planning_error)
-}
-
 impl Query {
     pub fn parse(sql: &str) -> Result<Self> {
+        with_deep_stack(|| Self::find_tables(sql))
+    }
+
+    fn find_tables(sql: &str) -> Result<Self> {
         let session = SessionContext::new_with_config(SessionConfig::new().set_bool(FOLDS_NAMES, false));
-        let statement = parse(&session, sql)?;
+        let statement = syntax::parse_statement(sql)?;
         refusals::check_syntax(&statement)?;
         let name = |reference: TableReference| match reference {
             TableReference::Bare { table } => Ok(table.to_string()),
@@ -78,14 +82,43 @@ impl Query {
         Ok(Self { sql: sql.to_owned(), tables: references.into_iter().map(name).collect::<Result<_>>()? })
     }
 
-    /// `inputs` are in the order of [`Self::tables`].
+    /// `inputs` are in the order of [`Self::tables`]. The error is [`Error::Refused`] if it names a column that is gone.
     pub fn plan(&self, inputs: &[Input]) -> Result<Program> {
-        let fields = || inputs.iter().flat_map(|input| input.columns.fields());
-        let session = SessionContext::new_with_config(
-            settings(fields())
-                .set_bool("datafusion.sql_parser.parse_float_as_decimal", true)
-                .set_bool("datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery", false),
-        );
+        with_deep_stack(|| self.plan_without_gone(inputs))
+    }
+
+    /// Gives a column the type that the table has for it, if release 0.1.0 gave it that type for this query.
+    pub fn keep_stored_types(&self, inputs: &[Input], program: &mut Program, stored: &Fields) {
+        let mut columns = program.columns.to_vec();
+        let former = std::cell::LazyCell::new(|| with_deep_stack(|| self.former_columns(inputs)).unwrap_or_default());
+        for column in &mut columns {
+            let Some((_, stored)) = stored.find(column.name()) else { continue };
+            let is_former = || former.find(column.name()).is_some_and(|(_, own)| own.data_type() == stored.data_type());
+            // These decimals were made of floats, many of which they cannot hold.
+            let was_lossy = matches!(
+                (stored.data_type(), column.data_type()),
+                (DataType::Decimal128(_, 15..), DataType::Float64) | (DataType::Decimal128(..), DataType::Float32)
+            );
+            if stored.data_type() != column.data_type() && !was_lossy && is_former() {
+                Arc::make_mut(column).set_data_type(stored.data_type().clone());
+            }
+        }
+        program.columns = columns.into();
+    }
+
+    /// The result's columns in DataFusion's own dialect.
+    fn former_columns(&self, inputs: &[Input]) -> Option<Fields> {
+        let fields = inputs.iter().flat_map(|input| input.columns.fields());
+        let session = SessionContext::new_with_config(settings(fields).set_bool(DECIMAL_LITERALS, true));
+        self.register(&session, inputs).ok()?;
+        let state = session.state();
+        let written = futures::executor::block_on(state.statement_to_plan(syntax::parse_statement(&self.sql).ok()?));
+        let plan = Analyzer::new().execute_and_check(written.ok()?, state.config_options(), |_, _| {}).ok()?;
+        plan.schema().fields().iter().map(|field| column(field).ok()).collect()
+    }
+
+    /// Returns the input that each name stands for.
+    fn register(&self, session: &SessionContext, inputs: &[Input]) -> Result<Vec<(String, usize)>> {
         let mut names = Vec::new();
         for (name, input) in self.tables.iter().zip(inputs) {
             // A name is folded only if it is not in quotes.
@@ -99,12 +132,23 @@ impl Query {
                 }
             }
         }
-        let (statement, state) = (parse(&session, &self.sql)?, session.state());
+        Ok(names)
+    }
+
+    fn plan_over(&self, inputs: &[Input]) -> Result<Program> {
+        let fields = || inputs.iter().flat_map(|input| input.columns.fields());
+        let session = dialect::session(
+            settings(fields()).set_bool("datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery", false),
+        );
+        let names = self.register(&session, inputs)?;
+        let state = session.state();
+        let statement = syntax::parse_statement(&self.sql)?;
         let types: String = fields().map(|field| format!("{} {},", field.name(), field.data_type())).collect();
         let checksum = crc32fast::hash(format!("{statement};{types}").as_bytes());
-        let written = futures::executor::block_on(state.statement_to_plan(statement)).map_err(planning_error)?;
+        let written = futures::executor::block_on(dialect::plan_statement(&state, statement))?;
         refusals::check_plan(&written)?;
-        let plan = state.optimize(&written).map_err(planning_error)?;
+        let coerced = dialect::coerce_plan(written).map_err(planning_error)?;
+        let plan = state.optimize(&coerced).map_err(planning_error)?;
 
         let mut lowering = Lowering::new(&plan, names, inputs)?;
         let result = lowering.lower(&plan, &[])?;
@@ -134,5 +178,5 @@ fn column(field: &Field) -> Result<Field> {
         DataType::UInt64 => Type::Bigint,
         other => Type::holding(other).map_err(|why| Error::Usage(format!("the column `{name}`: {why}; CAST it")))?,
     };
-    Ok(ty.field(name))
+    Ok(dialect::keep_mark(ty.field(name), field))
 }

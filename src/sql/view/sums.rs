@@ -17,6 +17,8 @@ const NANS: u8 = 3;
 const INFINITIES: [u8; 2] = [4, 5];
 /// Followed by one part for each 32 binary exponents.
 const FIRST_LIMB: u8 = 6;
+/// Those for all exponents, and for what the highest carries.
+const LIMBS: usize = 68;
 
 /// An aggregate's place among those of its query.
 pub type Slot = u32;
@@ -112,22 +114,50 @@ impl Sums {
         high.wrapping_mul(i256::from_i128(1 << 64)).wrapping_add(low)
     }
 
+    /// The float that is nearest to the exact sum.
     pub fn float(&self, slot: Slot) -> f64 {
         let special = [(NANS, f64::NAN), (INFINITIES[0], f64::INFINITY), (INFINITIES[1], f64::NEG_INFINITY)];
         let special = special.into_iter().filter(|(part, _)| self.part(slot, *part) != 0).map(|(_, value)| value);
-        let limbs = self.numbers.iter().filter(|((own, part), _)| *own == slot && *part >= FIRST_LIMB).map(
-            |((_, part), amount)| {
-                // In two factors, as no float is as small as the least of them together.
-                let half = 2f64.powi(16 * i32::from(part - FIRST_LIMB) - 537);
-                *amount as f64 * half * half
-            },
-        );
-        special.chain(limbs).fold(0.0, |sum, term| sum + term)
+        if let Some(sum) = special.reduce(|sum, value| sum + value) {
+            return sum;
+        }
+        let mut limbs = [0; LIMBS];
+        for ((_, part), amount) in self.numbers.iter().filter(|((own, part), _)| *own == slot && *part >= FIRST_LIMB) {
+            limbs[usize::from(part - FIRST_LIMB)] = *amount;
+        }
+        match digits(limbs) {
+            Some(digits) => nearest_float(&digits),
+            None => -digits(limbs.map(i128::wrapping_neg)).map_or(0.0, |digits| nearest_float(&digits)),
+        }
     }
 
     pub fn extreme(&self, slot: Slot) -> Option<&Row> {
         self.extremes.iter().find(|((own, _), _)| *own == slot).map(|((_, value), _)| value)
     }
+}
+
+/// The sum of the limbs in base 2^32, the least digit first. `None` if it is negative.
+fn digits(limbs: [i128; LIMBS]) -> Option<[u32; LIMBS]> {
+    let mut digits = [0; LIMBS];
+    let mut carry = 0i128;
+    for (digit, limb) in digits.iter_mut().zip(limbs) {
+        carry = carry.wrapping_add(limb);
+        *digit = carry as u32;
+        carry >>= 32;
+    }
+    (carry >= 0).then_some(digits)
+}
+
+/// The digits count in units of 2^-1074.
+fn nearest_float(digits: &[u32; LIMBS]) -> f64 {
+    let highest = digits.iter().rposition(|digit| *digit != 0).unwrap_or(0);
+    let lowest = highest.saturating_sub(2);
+    let leading = digits[lowest..=highest].iter().rev().fold(0, |value, digit| value << 32 | u128::from(*digit));
+    // Of the other digits it matters only whether there are any, which breaks a tie.
+    let has_more = digits[..lowest].iter().any(|digit| *digit != 0);
+    // In two factors, as no float is as small as the least of them together.
+    let half = 2f64.powi(16 * lowest as i32 - 537);
+    (leading | u128::from(has_more)) as f64 * half * half
 }
 
 #[cfg(test)]

@@ -1,0 +1,80 @@
+//! A scalar function made of plain Rust functions.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{Result, internal_err};
+use datafusion::logical_expr::{
+    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+
+/// What a function takes, gives and does. It gives null if, and only if, an argument is null.
+#[derive(Debug)]
+pub struct Function {
+    pub name: &'static str,
+    /// From the types of the arguments to those that they are cast to, and that of the result.
+    pub types: fn(&[DataType]) -> Result<(Vec<DataType>, DataType)>,
+    pub invoke: fn(ScalarFunctionArgs) -> Result<ColumnarValue>,
+}
+
+impl Function {
+    /// As DataFusion calls it.
+    pub fn into_udf(self, volatility: Volatility) -> ScalarUDF {
+        ScalarUDF::new_from_impl(Udf { function: self, signature: Signature::user_defined(volatility) })
+    }
+}
+
+/// An argument with a value for each row.
+pub fn array(call: &ScalarFunctionArgs, at: usize) -> Result<ArrayRef> {
+    call.args[at].to_array(call.number_rows)
+}
+
+#[derive(Debug)]
+struct Udf {
+    function: Function,
+    signature: Signature,
+}
+
+impl PartialEq for Udf {
+    fn eq(&self, other: &Self) -> bool {
+        self.function.name == other.function.name
+    }
+}
+
+impl Eq for Udf {}
+
+impl Hash for Udf {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.function.name.hash(state);
+    }
+}
+
+impl ScalarUDFImpl for Udf {
+    fn name(&self) -> &str {
+        self.function.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
+        Ok((self.function.types)(given)?.0)
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
+        internal_err!("{} has a return field", self.function.name)
+    }
+
+    fn return_field_from_args(&self, call: ReturnFieldArgs) -> Result<FieldRef> {
+        let given: Vec<_> = call.arg_fields.iter().map(|field| field.data_type().clone()).collect();
+        let is_nullable = call.arg_fields.iter().any(|field| field.is_nullable());
+        Ok(Arc::new(Field::new(self.function.name, (self.function.types)(&given)?.1, is_nullable)))
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        (self.function.invoke)(call)
+    }
+}

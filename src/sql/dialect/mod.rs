@@ -1,0 +1,98 @@
+//! The one SQL dialect of stages, `columns`, `where`, `--where` and `lakerace sql`.
+//!
+//! It is DataFusion's, corrected where that would give a wrong answer. Text is parsed by [`syntax`], planned by a
+//! [`session`], and given its types by [`coercion`], before DataFusion's own analyzer and optimizer see it.
+
+mod arithmetic;
+mod coercion;
+mod common_type;
+mod function;
+mod growth;
+mod numeric_text;
+mod patterns;
+pub mod syntax;
+mod time;
+mod using;
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use datafusion::common::{DFSchema, Result as SqlResult};
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
+
+pub use self::arithmetic::check_sums;
+pub use self::coercion::coerce_plan;
+pub use self::growth::{Evaluator, with_deep_stack};
+pub use self::numeric_text::keep_mark;
+use super::planning_error;
+use crate::error::Result;
+use crate::hudi::schema::UTC;
+
+/// The setting that makes `1.5` a decimal.
+pub const DECIMAL_LITERALS: &str = "datafusion.sql_parser.parse_float_as_decimal";
+
+/// A session that has the dialect's literals, types, joins and functions.
+pub fn session(config: SessionConfig) -> SessionContext {
+    let state = SessionStateBuilder::new()
+        .with_config(config.set_bool(DECIMAL_LITERALS, true))
+        .with_default_features()
+        .with_relation_planners(vec![Arc::new(using::UsingPlanner)])
+        .with_type_planner(Arc::new(ZonedTimestamps))
+        .build();
+    let session = SessionContext::new_with_state(state);
+    for function in time::functions() {
+        session.register_udf(function);
+    }
+    session
+}
+
+/// The plan of a statement as it was written, which has yet to go through [`coerce_plan`].
+pub async fn plan_statement(state: &SessionState, mut statement: Statement) -> Result<LogicalPlan> {
+    syntax::adapt(syntax::body(&mut statement)?);
+    state.statement_to_plan(statement).await.map_err(planning_error)
+}
+
+/// An expression as it was written, which has yet to go through [`prepare_expr`].
+pub fn plan_expr(session: &SessionContext, sql: &str, schema: &DFSchema) -> Result<Expr> {
+    let mut parsed = syntax::parse_expr(sql)?;
+    syntax::adapt(&mut parsed.expr);
+    session.state().create_logical_expr_from_sql_expr(parsed, schema).map_err(planning_error)
+}
+
+/// Gives an expression its casts, and computes what is constant in it, such as `now()`.
+pub fn prepare_expr(state: &SessionState, expr: Expr, schema: &DFSchema) -> SqlResult<Expr> {
+    let coerced = coercion::coerce_expr(expr, schema, &[])?;
+    let context = SimplifyContext::builder()
+        .with_schema(Arc::new(schema.clone()))
+        .with_config_options(state.config_options().clone())
+        .with_current_time()
+        .build();
+    ExprSimplifier::new(context).simplify(coerced)
+}
+
+/// DataFusion takes `timestamptz` for a timestamp without a zone.
+#[derive(Debug)]
+struct ZonedTimestamps;
+
+impl TypePlanner for ZonedTimestamps {
+    fn plan_type_field(&self, sql_type: &ast::DataType) -> SqlResult<Option<FieldRef>> {
+        let ast::DataType::Timestamp(digits, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone) = sql_type else {
+            return Ok(None);
+        };
+        let unit = match digits {
+            Some(0) => TimeUnit::Second,
+            Some(3) => TimeUnit::Millisecond,
+            Some(6) => TimeUnit::Microsecond,
+            None | Some(9) => TimeUnit::Nanosecond,
+            Some(_) => return Ok(None),
+        };
+        Ok(Some(Arc::new(Field::new("", DataType::Timestamp(unit, Some(UTC.into())), true))))
+    }
+}
