@@ -107,7 +107,7 @@ def test_the_lake_equals_the_database_after_kills_and_a_restart(mysql):
     assert sum(row["balance"] for row in job.rows("branches")) == sum(row["amount"] for row in job.rows("history"))
 
 
-@pytest.mark.parametrize("grant, counter", [("RELOAD", "Com_flush"), ("LOCK TABLES", "Com_lock_tables")])
+@pytest.mark.parametrize("grant, counter", [("RELOAD, PROCESS", "Com_flush"), ("LOCK TABLES", "Com_lock_tables")])
 def test_a_busy_server_is_loaded_under_either_lock(mysql, grant, counter):
     open_bank(mysql, 100)
     job = mysql.job(url=mysql.user(f"SELECT, {grant}, REPLICATION SLAVE, REPLICATION CLIENT"))

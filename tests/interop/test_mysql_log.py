@@ -183,19 +183,6 @@ def test_rows_that_a_savepoint_took_back_do_not_stay(mysql):
     catch_up(job, mysql, ["t"] if mysql.is_mariadb else [])
 
 
-@on_all
-def test_cascades_arrive_or_are_warned_of(mysql):
-    job = started(mysql)
-    mysql.run(
-        "INSERT INTO other VALUES (1, NULL)",
-        "ALTER TABLE other ADD FOREIGN KEY (id) REFERENCES t (id) ON DELETE CASCADE",
-    )
-    mysql.run("DELETE FROM t")
-    is_logged = mysql.run("SHOW VARIABLES WHERE variable_name = 'innodb_native_foreign_keys' AND value = 'OFF'")
-    assert ("does not log the rows that the foreign key" in job.once()) == (not is_logged)
-    assert job.rows("other") == ([] if is_logged else [{"id": 1, "doc": None}])
-
-
 @on_both
 def test_odd_names_are_quoted_and_read_in_the_client_s_character_set(mysql):
     mysql.run("CREATE TABLE `é'``x` (`a``b` int PRIMARY KEY)", "INSERT INTO `é'``x` VALUES (1)")

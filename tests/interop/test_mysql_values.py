@@ -183,7 +183,26 @@ def test_text_in_every_character_set_is_what_the_server_converts_it_to(mysql):
 
 
 @on_both
-def test_dates_that_do_not_exist_become_null_and_are_counted(mysql):
+def test_a_zero_date_is_null_and_any_other_that_does_not_exist_is_a_bad_record(mysql):
+    def fill(table):
+        mysql.run(
+            "SET sql_mode = 'ALLOW_INVALID_DATES'",
+            f"""INSERT INTO {table} VALUES (1, '0000-00-00', '0000-00-00 00:00:00', '-838:59:59'),
+                (2, '2024-02-30', NULL, NULL), (3, NULL, '2024-00-15 01:02:03', NULL)""",
+        )
+
+    mysql.run("SET sql_mode = ''", "CREATE TABLE keyed (id int, day date, PRIMARY KEY (id, day))")
+    mysql.run("INSERT INTO keyed VALUES (1, '0000-00-00'), (1, '2024-01-01')")
+    job = mysql.job(on_error="dead_letter")
+    loading, _ = both_ways(mysql, job, "day date, at datetime, span time", fill)
+    assert job.rows("loaded") == job.rows("streamed") == [{"id": 1, "day": None, "at": None, "span": "-838:59:59"}]
+    assert "loaded.day: special values stored as null: 1" in loading and len(job.rows("keyed")) == 1
+    rejects = [str(row) for row in job.rows("db_rejects")]
+    assert len(rejects) == 5 and sum("in a key" in row for row in rejects) == 1
+
+
+@on_both
+def test_dates_that_do_not_exist_become_null_on_request_and_are_counted(mysql):
     def fill(table):
         mysql.run(
             "SET sql_mode = 'ALLOW_INVALID_DATES'",
@@ -192,7 +211,7 @@ def test_dates_that_do_not_exist_become_null_and_are_counted(mysql):
             f"DELETE FROM {table} WHERE id = 3",
         )
 
-    job = mysql.job()
+    job = mysql.job(special_values="set_null")
     loading, streaming = both_ways(mysql, job, "day date NOT NULL, at datetime(6), ts timestamp NULL", fill)
     days = {1: None, 2: None, 4: datetime.date(2024, 2, 29)}
     expected = ordered({"id": key, "day": day, "at": None, "ts": None} for key, day in days.items())

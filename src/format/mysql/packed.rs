@@ -1,13 +1,14 @@
 //! Values as the binary log packs them.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::io::Read;
 
 use flate2::read::{DeflateDecoder, ZlibDecoder};
 
 use super::value::{Clock, Moment, Value};
-use super::{Cursor, Field, Kind, json, unreadable};
+use super::{Cursor, Field, Kind, Length, json, unreadable};
 
 /// The bytes that a decimal takes for up to nine digits.
 const DIGIT_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
@@ -60,6 +61,54 @@ impl Storage {
             },
             _ => return None,
         }))
+    }
+
+    /// The same for a column whose type is known only from the table map.
+    fn of_any(code: u8, metadata: &mut Cursor) -> Option<Self> {
+        let [first, second] = [0, 1].map(|place| metadata.0.get(place).copied().unwrap_or(0));
+        let kind = match (code, first) {
+            (1 | 2 | 8, _) => Kind::Signed(code),
+            (9, _) => Kind::Signed(3),
+            (3, _) => Kind::Signed(4),
+            (4, _) => Kind::Float,
+            (5, _) => Kind::Double,
+            (10 | 14, _) => Kind::Date,
+            (13, _) => Kind::Year,
+            (16, _) => Kind::Bit(second.checked_mul(8)?.checked_add(first)?),
+            (17, _) => Kind::Timestamp(first),
+            (18, _) => Kind::Datetime(first),
+            (19, _) => Kind::Time(first),
+            (242, _) => Kind::Vector,
+            (245, _) => Kind::Json,
+            (246, _) => Kind::Decimal(first, second),
+            (254, 247) => Kind::Enum(Vec::new()),
+            (254, 248) => Kind::Set(Vec::new()),
+            (255, _) => Kind::Geometry,
+            _ => Kind::Binary(Length::Long(4)),
+        };
+        Self::of(&kind, code, metadata)
+    }
+
+    /// Whether the rows of an update change a column at one of `places`. `None` if they are not those of the table map.
+    pub fn updates_any(map: &[u8], rows: &[u8], places: &BTreeSet<usize>) -> Option<bool> {
+        let mut map = Cursor(map);
+        let codes = map.counted()?;
+        let mut metadata = Cursor(map.counted()?);
+        let mut layout = Vec::new();
+        for code in codes {
+            layout.push(Self::of_any(*code, &mut metadata)?);
+        }
+        let (mut rows, mut before, mut after) = (Cursor(rows), Vec::new(), Vec::new());
+        while !rows.0.is_empty() {
+            Self::split(&layout, &mut rows, &mut before)?;
+            Self::split(&layout, &mut rows, &mut after)?;
+            for place in places {
+                if before.get(*place)? != after.get(*place)? {
+                    return Some(true);
+                }
+            }
+        }
+        Some(false)
     }
 
     /// Takes one row image, and gives each value's bytes.

@@ -4,7 +4,7 @@
 
 use super::shape::{Column, Rule, Shape, charset_of, parse_kind, same_name};
 use super::tokens::{Dialect, Tokens};
-use crate::format::mysql::Kind;
+use crate::format::mysql::{Kind, Length};
 
 const HARMLESS: &str = "ADD INDEX|ADD KEY|ADD UNIQUE|ADD FULLTEXT|ADD SPATIAL|ADD VECTOR INDEX|ADD FOREIGN|ADD CHECK|\
     ADD CONSTRAINT|DROP FOREIGN|DROP CHECK|ALTER|ALGORITHM|LOCK|FORCE|ENABLE KEYS|DISABLE KEYS|WITH VALIDATION|\
@@ -17,6 +17,9 @@ const CHARSET: &str = "CHARACTER SET|CHARSET|COLLATE";
 
 /// The shape after these clauses, or `None` if rows may have changed.
 pub fn altered(shape: &Shape, clauses: Tokens, dialect: Dialect) -> Option<Shape> {
+    if clauses.list().any(|clause| fills_new_column(shape, clause)) {
+        return None;
+    }
     let mut shape = shape.clone();
     // A new default character set also holds for the columns that come before it in the statement.
     let mut others = Vec::new();
@@ -28,6 +31,17 @@ pub fn altered(shape: &Shape, clauses: Tokens, dialect: Dialect) -> Option<Shape
     }
     others.into_iter().try_for_each(|clause| apply(&mut shape, clause, dialect))?;
     Some(shape)
+}
+
+/// Whether a clause defines a column again that its own statement adds, so that the old rows may get another default.
+fn fills_new_column(before: &Shape, mut clause: Tokens) -> bool {
+    if clause.starts_with("ALTER INDEX|ALTER KEY|ALTER CHECK|ALTER CONSTRAINT")
+        || !clause.eat("ALTER COLUMN|ALTER|MODIFY COLUMN|MODIFY|CHANGE COLUMN|CHANGE")
+    {
+        return false;
+    }
+    clause.eat("IF EXISTS");
+    clause.name().is_none_or(|name| before.place_of(name).is_none())
 }
 
 /// The default character set after a clause, if that is only harmless options.
@@ -97,6 +111,10 @@ fn add(shape: &mut Shape, definition: Tokens, may_exist: bool, dialect: Dialect)
 }
 
 fn modify(shape: &mut Shape, name: &str, definition: Tokens, dialect: Dialect) -> Option<()> {
+    // A generated column is computed again, and its value may depend on any trait of its inputs, even the collation.
+    if shape.columns.iter().any(|column| column.2 == Rule::Generated) {
+        return None;
+    }
     let place = shape.place_of(name)?;
     let old = shape.columns.remove(place);
     let mut new = Definition::parse(definition, shape, dialect)?;
@@ -105,11 +123,11 @@ fn modify(shape: &mut Shape, name: &str, definition: Tokens, dialect: Dialect) -
         new.column.2 = (shape.index.as_deref() == Some("PRIMARY")).then_some(Rule::NotNull)?;
     }
     let fills_nothing = match (old.2, new.column.2) {
-        (Rule::Generated, _) => false,
         (Rule::AutoIncrement, _) | (_, Rule::Null) => true,
         (old, new) => old == Rule::NotNull && new == Rule::NotNull,
     };
-    let keeps_values = fills_nothing && !new.rounds && old.0 == new.column.0 && old.1.widens_to(&new.column.1);
+    let pads = dialect.has(Dialect::PAD_CHAR_TO_FULL_LENGTH) && matches!(old.1, Kind::Text(Length::Fixed(_), _));
+    let keeps_values = fills_nothing && !new.rounds && !pads && old.0 == new.column.0 && old.1.widens_to(&new.column.1);
     keeps_values.then(|| shape.columns.insert(new.place.unwrap_or(place), new.column))
 }
 
@@ -117,7 +135,7 @@ struct Definition {
     column: Column,
     /// Other than null.
     has_default: bool,
-    /// As `float(7,2)` does.
+    /// As `float(7,2)` does, and as an unsigned decimal or float does with a negative value.
     rounds: bool,
     /// From FIRST or AFTER.
     place: Option<usize>,
@@ -131,8 +149,13 @@ impl Definition {
             charset = known_charset(rest.name()?, &charset)?;
         }
         let has_arguments = Tokens(tokens.0.get(1..)?).starts_with("(|PRECISION (");
+        let is_unsigned = tokens.contains("UNSIGNED|ZEROFILL");
         let kind = parse_kind(&mut tokens, &charset, dialect)?;
-        let rounds = has_arguments && matches!(kind, Kind::Float | Kind::Double);
+        let rounds = match kind {
+            Kind::Float | Kind::Double => has_arguments || is_unsigned,
+            Kind::Decimal(..) => is_unsigned,
+            _ => false,
+        };
         let (mut rule, mut counts, mut has_default, mut place) = (None, false, false, None);
         while !tokens.0.is_empty() {
             if tokens.eat("NULL") {
@@ -192,7 +215,7 @@ mod tests {
             charset: "latin1".into(),
             index: Some("by_id".into()),
             key: vec!["id".into()],
-            hashes: 0,
+            ..Shape::default()
         };
         alter(&key, "ADD (note varchar(10), state enum('a', 'b,'), total decimal(8,2), ratio double)").unwrap()
     }
@@ -227,6 +250,10 @@ mod tests {
     fn whatever_may_change_a_row_gives_no_shape() {
         for clauses in [
             "ADD n int DEFAULT 11",
+            "ADD n int, ALTER n SET DEFAULT 5",
+            "ADD n int, MODIFY n int DEFAULT 5",
+            "MODIFY total decimal(8,2) UNSIGNED",
+            "MODIFY ratio double ZEROFILL",
             "ADD n int NOT NULL",
             "ADD n int AS (id + 1)",
             "ADD n timestamp",

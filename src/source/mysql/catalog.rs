@@ -2,16 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mysql_async::{Conn, Error as Failure};
+use mysql_async::prelude::FromRow;
+use mysql_async::{Conn, Error as Failure, ServerError};
 
-use super::connection::{literal, query};
+use super::connection::{LOCK_TIMEOUT, literal, query};
+use super::foreign_keys::Definitions;
 use super::server::Server;
 use super::shape::{Column, Rule, Shape, charset_of, parse_kind};
 use super::statement::Name;
 use super::tokens::{Dialect, Tokens, tokenize};
+use super::unlogged::{Filters, TableIds, replica_position};
 use crate::error::Result;
 use crate::format::mysql::Kind;
-use crate::format::types::lake_names;
 use crate::source::SourceTable;
 use crate::source::database::server::Captured;
 
@@ -23,15 +25,19 @@ pub struct Entry {
     pub is_versioned: bool,
     /// Whether the key's index has its rows in the order of its first column.
     pub is_ordered: bool,
+    /// Why some of its changes could not be noticed.
+    pub problems: Vec<String>,
 }
 
 /// The table, the index, whether that is a hash, and one of its columns with whether only a prefix counts.
 type IndexPart = (String, String, bool, Option<String>, bool);
 
 impl Entry {
-    pub fn captured(&self) -> Captured<Shape> {
+    /// The table with the names and types that its columns have in the lake.
+    pub fn captured(&self, server: &Server) -> Captured<Shape> {
         let (shape, (schema, name)) = (self.shape.clone(), self.name.clone());
-        let names = lake_names(shape.columns.iter().map(|column| column.0.as_str()));
+        let names =
+            server.settings.column_names.of(&format!("{schema}.{name}"), shape.columns.iter().map(|column| &*column.0));
         let key = shape.key.iter().filter_map(|name| Some(names[shape.place_of(name)?].clone())).collect();
         let columns = names.into_iter().zip(shape.columns.iter().map(|column| column.1.lake_type())).collect();
         Captured { table: SourceTable { schema: Some(schema), name, columns, key }, shape }
@@ -96,7 +102,55 @@ async fn read(server: &Server, connection: &mut Conn, only: Option<&Name>) -> Re
     for schema in names.iter().map(|name| &name.0).collect::<BTreeSet<_>>() {
         entries.extend(read_schema(server, connection, schema, only.map(|name| &name.1)).await?);
     }
+    if !server.first_facts(connection).await?.logs_cascades() {
+        add_cascades(connection, &mut entries).await?;
+    }
+    add_unlogged(server, connection, &mut entries).await?;
     Ok(entries)
+}
+
+/// `entries` are in name order.
+async fn add_cascades(connection: &mut Conn, entries: &mut [Entry]) -> Result<(), Failure> {
+    let mut definitions = Definitions::default();
+    for entries in entries.chunk_by_mut(|one, other| one.name.0 == other.name.0) {
+        let only = (entries.len() == 1).then(|| &entries[0].name.1);
+        let sql = format!(
+            "SELECT table_name FROM information_schema.key_column_usage WHERE {} AND referenced_table_name IS NOT NULL",
+            naming("table_schema", &entries[0].name.0, only)
+        );
+        let children: BTreeSet<String> = query_whole(connection, &sql).await?.into_iter().collect();
+        for entry in entries.iter_mut().filter(|entry| children.contains(&entry.name.1)) {
+            (entry.shape.cascades, entry.problems) = definitions.cascades(connection, &entry.name).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds the traces of changes that the server's settings keep out of its log.
+async fn add_unlogged(server: &Server, connection: &mut Conn, entries: &mut [Entry]) -> Result<(), Failure> {
+    let facts = server.first_facts(connection).await?;
+    let position = replica_position(connection, facts).await?;
+    let ids = match Filters::read(connection, facts).await?.is_empty() {
+        true => None,
+        false => Some(TableIds::read(connection, facts).await?),
+    };
+    for entry in entries {
+        entry.shape.replica_position.clone_from(&position);
+        entry.shape.table_ids = ids.as_ref().and_then(|ids| ids.checksum(&entry.name));
+    }
+    Ok(())
+}
+
+/// MariaDB leaves out a table whose lock it has not got, with only a warning.
+async fn query_whole<T: FromRow + Send + 'static>(connection: &mut Conn, sql: &str) -> Result<Vec<T>, Failure> {
+    let rows = query(connection, sql).await?;
+    if connection.get_warnings() > 0 {
+        let warnings: Vec<(String, u16, String)> = query(connection, "SHOW WARNINGS").await?;
+        if let Some((_, code, message)) = warnings.into_iter().find(|warning| warning.1 == LOCK_TIMEOUT) {
+            return Err(Failure::Server(ServerError { code, message, state: String::new() }));
+        }
+    }
+    Ok(rows)
 }
 
 async fn read_schema(
@@ -111,11 +165,13 @@ async fn read_schema(
          FROM information_schema.tables WHERE {named} AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')"
     );
     let mut entries = BTreeMap::new();
-    for (table, engine, collation, is_versioned) in query::<(String, String, String, bool)>(connection, &sql).await? {
+    for (table, engine, collation, is_versioned) in
+        query_whole::<(String, String, String, bool)>(connection, &sql).await?
+    {
         if server.settings.selection.includes(schema, &table) {
             let shape = Shape { charset: charset_of(&collation), ..Shape::default() };
             let name = (schema.to_owned(), table.clone());
-            entries.insert(table, Entry { name, shape, engine, is_versioned, is_ordered: false });
+            entries.insert(table, Entry { name, shape, engine, is_versioned, is_ordered: false, problems: Vec::new() });
         }
     }
 
@@ -124,7 +180,7 @@ async fn read_schema(
          IFNULL(extra, '') FROM information_schema.columns WHERE {named} ORDER BY ordinal_position"
     );
     type Described = (String, String, Vec<u8>, String, bool, String);
-    for (table, name, spelling, charset, is_nullable, extra) in query::<Described>(connection, &sql).await? {
+    for (table, name, spelling, charset, is_nullable, extra) in query_whole::<Described>(connection, &sql).await? {
         let Some(entry) = entries.get_mut(&table) else { continue };
         let rule = match is_nullable {
             _ if extra.contains("VIRTUAL GENERATED") || extra.contains("STORED GENERATED") => Rule::Generated,
@@ -139,7 +195,7 @@ async fn read_schema(
         "SELECT table_name, index_name, index_type = 'HASH', column_name, sub_part IS NOT NULL \
          FROM information_schema.statistics WHERE {named} AND non_unique = 0 ORDER BY seq_in_index"
     );
-    let mut parts: Vec<IndexPart> = query(connection, &sql).await?;
+    let mut parts: Vec<IndexPart> = query_whole(connection, &sql).await?;
     parts.sort_by(|one, other| (&one.0, &one.1).cmp(&(&other.0, &other.1)));
     for parts in parts.chunk_by(|one, other| one.0 == other.0) {
         entries.get_mut(&parts[0].0).into_iter().for_each(|entry| entry.choose_key(parts));

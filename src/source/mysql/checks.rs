@@ -1,13 +1,15 @@
 //! What the server and its tables lack, with the statement that mends each.
 
-use mysql_async::prelude::Queryable;
-use mysql_async::{Conn, Error as Failure, Row};
+use mysql_async::{Conn, Error as Failure};
 
-use super::catalog::{name_of, naming};
-use super::connection::{is_denied, query, quoted, quoted_table};
+use super::catalog::{Entry, name_of};
+use super::connection::{allowed, is_denied, is_missing, quoted, quoted_table};
 use super::dump;
+use super::grants::{Grants, user};
+use super::locks::is_locked;
 use super::server::{Facts, Server};
 use super::shape::{Column, Shape};
+use super::unlogged::{Filters, replica_problem};
 use crate::error::Result;
 use crate::format::mysql::Kind;
 use crate::source::database::server::Captured;
@@ -30,18 +32,7 @@ pub fn server_problems(server: &Server, server_id: Option<u32>) -> Result<Vec<St
         if server_id.is_some_and(|id| id.to_string() == facts.get("server_id")) {
             problems.push("the source's `server_id` is the server's own; choose another, or leave it out".into());
         }
-        if facts.get("log_replica_updates") != "ON" && facts.get("log_slave_updates") != "ON" {
-            let (sql, name) = match facts.is_mariadb() {
-                true => ("SHOW ALL SLAVES STATUS", "log_slave_updates"),
-                false => ("SHOW REPLICA STATUS", "log_replica_updates"),
-            };
-            if query::<Row>(connection, sql).await.is_ok_and(|sources| !sources.is_empty()) {
-                problems.push(format!(
-                    "the server is a replica that does not log what it receives; \
-                     add `{name}` to its configuration and restart it"
-                ));
-            }
-        }
+        problems.extend(replica_problem(connection, &facts).await?);
         problems.extend(missing_grants(server, connection, &facts).await?);
         Ok(problems)
     })
@@ -58,10 +49,9 @@ async fn missing_grants(server: &Server, connection: &mut Conn, facts: &Facts) -
         missing.push(("read the log", "REPLICATION SLAVE"));
     }
     if !facts.is_mariadb() {
-        // Trying a lock would hold up the server's writers.
-        let grants = query::<String>(connection, "SHOW GRANTS").await?.concat();
-        if !["RELOAD", "FLUSH_TABLES", "LOCK TABLES", "ALL PRIVILEGES"].iter().any(|grant| grants.contains(grant)) {
-            missing.push(("take the brief lock that starts a load", "RELOAD"));
+        let grants = Grants::read(connection).await?;
+        if !grants.may_lock_tables() && !grants.may_flush() {
+            missing.push(("take the brief lock that starts a load", "LOCK TABLES"));
         }
     }
     let user = user(connection).await?;
@@ -75,21 +65,23 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
     let (name, full_name) = (name_of(&table.table), table.table.full_name());
     let entry = server.catalog.lock().iter().find(|entry| entry.name == name).cloned();
     let Some(entry) = entry else { return Ok(Vec::new()) };
-    let (target, schema) = (quoted_table(&name.0, &name.1), &name.0);
+    let target = quoted_table(&name.0, &name.1);
     let problems = server.ask(async |connection| {
-        let facts = server.first_facts.get_or_try_init(|| Facts::read(connection)).await?;
-        let mut problems = Vec::new();
-        if allowed(connection.query_drop(format!("SELECT * FROM {target} LIMIT 0")).await)?.is_none() {
-            problems
-                .push(format!("the user may not read it; GRANT SELECT ON {target} TO {};", user(connection).await?));
+        let facts = server.first_facts(connection).await?;
+        let mut problems = entry.problems.clone();
+        match is_locked(connection, &name).await {
+            Err(failure) if is_denied(&failure) => {
+                let user = user(connection).await?;
+                problems.push(format!("the user may not read it; GRANT SELECT ON {target} TO {user};"));
+            }
+            // The next reading of the catalog finds that it is gone.
+            Err(failure) if !is_missing(&failure) => return Err(failure),
+            _ => {}
         }
-        let [_, _, logged, ignored, _] = allowed(facts.status(connection).await)?.unwrap_or_default();
-        let lists = |list: &str| list.split(',').any(|listed| listed == schema);
-        let is_logged = if logged.is_empty() { !lists(&ignored) } else { lists(&logged) };
-        if !is_logged {
-            problems
-                .push("`binlog_do_db` or `binlog_ignore_db` keeps it out of the log; change that and restart".into());
+        if entry.shape.replica_position.is_some() {
+            problems.extend(replica_problem(connection, facts).await?);
         }
+        problems.extend(filter_problems(connection, facts, &entry).await?);
         if entry.is_versioned {
             problems.push(format!(
                 "its history is logged as rows; exclude it, or ALTER TABLE {target} DROP SYSTEM VERSIONING;"
@@ -111,22 +103,33 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
                 problems.push(format!("a label of `{column}` has a `?`, as the catalog shows any emoji; {mend}"));
             }
         }
-        if facts.get("innodb_native_foreign_keys") != "OFF" {
-            let sql = format!(
-                "SELECT constraint_name FROM information_schema.referential_constraints WHERE {} AND \
-                 (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule IN ('CASCADE', 'SET NULL'))",
-                naming("constraint_schema", schema, Some(&name.1))
-            );
-            for constraint in query::<String>(connection, &sql).await? {
-                server.warn_once(format!(
-                    "{full_name}: this server does not log the rows that the foreign key `{constraint}` deletes or \
-                     updates, so the table will miss those changes; `lakerace verify PIPELINE --repair` mends it"
-                ));
-            }
-        }
         Ok(problems)
     })?;
     Ok(problems.iter().map(|problem: &String| format!("{full_name}: {problem}")).collect())
+}
+
+async fn filter_problems(connection: &mut Conn, facts: &Facts, entry: &Entry) -> Result<Vec<String>, Failure> {
+    const FILTERS: &str = "`binlog_do_db` or `binlog_ignore_db`";
+    let filters = Filters::read(connection, facts).await?;
+    let mut problems = Vec::new();
+    if !filters.logs(&entry.name.0) {
+        problems.push(format!("{FILTERS} keeps it out of the log; change that and restart"));
+    } else if !filters.is_empty() && entry.shape.table_ids.is_none() {
+        problems.push(format!(
+            "{FILTERS} can keep its DDL out of the log, so it must show in InnoDB's catalog, as an InnoDB table with \
+             a name in ASCII does to a user with this grant; GRANT PROCESS ON *.* TO {};",
+            user(connection).await?
+        ));
+    }
+    for (schema, table) in entry.shape.cascades.iter().map(|cascade| &cascade.parent) {
+        if !filters.logs(schema) {
+            problems.push(format!(
+                "a foreign key cascades from {schema}.{table}, which {FILTERS} keeps out of the log; \
+                 change that and restart"
+            ));
+        }
+    }
+    Ok(problems)
 }
 
 fn setting(facts: &Facts, name: &str, value: &str) -> String {
@@ -134,15 +137,4 @@ fn setting(facts: &Facts, name: &str, value: &str) -> String {
         true => format!("SET GLOBAL {name} = '{value}'; and put the same in the server's configuration"),
         false => format!("SET PERSIST {name} = '{value}';"),
     }
-}
-
-/// `None` for want of a grant.
-fn allowed<T>(outcome: Result<T, Failure>) -> Result<Option<T>, Failure> {
-    outcome.map(Some).or_else(|failure| if is_denied(&failure) { Ok(None) } else { Err(failure) })
-}
-
-async fn user(connection: &mut Conn) -> Result<String, Failure> {
-    let account = query::<String>(connection, "SELECT CURRENT_USER()").await?.concat();
-    let (name, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
-    Ok(format!("{}@{}", quoted(name), quoted(host)))
 }

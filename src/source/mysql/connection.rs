@@ -1,11 +1,16 @@
 //! Connections from a URL, and what their failures mean.
 
+use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::time::Duration;
 
 use mysql_async::prelude::{FromRow, Queryable};
-use mysql_async::{ClientIdentity, Conn, DriverError, Error as Failure, IoError, OptsBuilder, SslOpts};
+use mysql_async::{
+    BinlogStream, BinlogStreamRequest, ClientIdentity, Conn, DriverError, Error as Failure, IoError, OptsBuilder,
+    SslOpts,
+};
 use percent_encoding::percent_decode_str;
+use tokio::runtime::Handle;
 use url::{Host, Url};
 
 use crate::error::{Error, Result};
@@ -15,9 +20,53 @@ const EXAMPLE: &str = "a URL such as mysql://user:password@host:3306/database";
 /// Whatever the server's defaults are. The timeouts let a job that is busy writing leave a result unread.
 const SESSION: &str = "SET NAMES utf8mb4, character_set_results = binary, time_zone = '+00:00', sql_mode = '', \
     autocommit = 1, sql_select_limit = 18446744073709551615, sql_big_selects = 1, lock_wait_timeout = 20, \
-    net_write_timeout = 86400, wait_timeout = 604800 \
+    sql_quote_show_create = 1, net_write_timeout = 86400, wait_timeout = 604800 \
     /*!80000 , max_execution_time = 0 */ /*!80030 , show_gipk_in_create_table_and_information_schema = ON */ \
     /*M! , max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0 */";
+/// How long a connection may take to close in good order.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);
+/// The error of a statement that has not got its lock in time.
+pub const LOCK_TIMEOUT: u16 = 1205;
+
+/// A connection that closes when it is dropped, and so ends its transaction and its locks.
+///
+/// The client's own would close on the runtime of whichever thread drops it, which nothing may drive, and would first
+/// read the rest of its result.
+pub struct Connection {
+    /// `None` once it is given up.
+    client: Option<Conn>,
+    runtime: Handle,
+}
+
+impl Connection {
+    /// Turns it into a reader of the log.
+    pub async fn into_log(mut self, request: BinlogStreamRequest<'_>) -> Result<BinlogStream, Failure> {
+        self.client.take().ok_or(DriverError::ConnectionClosed)?.get_binlog_stream(request).await
+    }
+}
+
+impl Deref for Connection {
+    type Target = Conn;
+
+    fn deref(&self) -> &Conn {
+        self.client.as_ref().expect("only its last use takes the client")
+    }
+}
+
+impl DerefMut for Connection {
+    fn deref_mut(&mut self) -> &mut Conn {
+        self.client.as_mut().expect("only its last use takes the client")
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(client) = self.client.take() {
+            // Giving up drops the socket.
+            self.runtime.spawn(async { tokio::time::timeout(CLOSE_TIMEOUT, client.disconnect()).await });
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct Address {
@@ -56,13 +105,15 @@ impl Address {
         Ok(Self { options, allows_plain, name: format!("the server at {host}:{port}") })
     }
 
-    pub async fn connect(&self) -> Result<Conn, Failure> {
-        match Conn::new(self.options.clone()).await {
+    /// The runtime that awaits this also closes the connection.
+    pub async fn connect(&self) -> Result<Connection, Failure> {
+        let client = match Conn::new(self.options.clone()).await {
             Err(Failure::Driver(DriverError::NoClientSslFlagFromServer)) if self.allows_plain => {
-                Conn::new(self.options.clone().ssl_opts(None)).await
+                Conn::new(self.options.clone().ssl_opts(None)).await?
             }
-            connected => connected,
-        }
+            connected => connected?,
+        };
+        Ok(Connection { client: Some(client), runtime: Handle::current() })
     }
 
     pub fn explain(&self, failure: Failure) -> Error {
@@ -148,6 +199,21 @@ pub async fn query<T: FromRow + Send + 'static>(connection: &mut Conn, sql: &str
 /// Whether the server refused for want of a grant.
 pub fn is_denied(failure: &Failure) -> bool {
     matches!(failure, Failure::Server(error) if [1044, 1045, 1142, 1143, 1227].contains(&error.code))
+}
+
+/// `None` for want of a grant.
+pub fn allowed<T>(outcome: Result<T, Failure>) -> Result<Option<T>, Failure> {
+    outcome.map(Some).or_else(|failure| if is_denied(&failure) { Ok(None) } else { Err(failure) })
+}
+
+/// Whether the database or the table is not there.
+pub fn is_missing(failure: &Failure) -> bool {
+    matches!(failure, Failure::Server(error) if [1049, 1146].contains(&error.code))
+}
+
+/// Whether the statement ran out of time while it waited for a lock, or gave way in a deadlock.
+pub fn is_lock_timeout(failure: &Failure) -> bool {
+    matches!(failure, Failure::Server(error) if [LOCK_TIMEOUT, 1213, 3024].contains(&error.code))
 }
 
 pub fn quoted(name: &str) -> String {

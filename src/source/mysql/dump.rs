@@ -50,7 +50,7 @@ pub async fn request(address: &Address, start: Start<'_>, server_id: Option<u32>
         }
     };
     connection.query_drop(session).await?;
-    connection.get_binlog_stream(request).await
+    connection.into_log(request).await
 }
 
 /// When the file was begun. An empty name means the oldest.

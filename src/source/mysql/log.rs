@@ -72,7 +72,7 @@ impl Binlog {
         Ok(Self {
             is_mariadb: facts.is_mariadb(),
             feed: Feed::new(stream, server.settings.network.runtime()?),
-            tables: Tables::new(server.clone(), tables, facts.get("lower_case_table_names") != "0", start.clone()),
+            tables: Tables::new(server.clone(), tables, &facts, start.clone()),
             read: Place { server: facts.identity(), file: String::new(), begun: 0, position: 0, gtids: None },
             open: None,
             ended: None,

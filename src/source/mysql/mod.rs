@@ -6,6 +6,9 @@ mod checks;
 mod connection;
 mod dump;
 mod event;
+mod foreign_keys;
+mod grants;
+mod locks;
 mod log;
 mod offset;
 mod retention;
@@ -17,6 +20,7 @@ mod snapshot;
 mod statement;
 mod tables;
 mod tokens;
+mod unlogged;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -27,7 +31,7 @@ use self::offset::Place;
 use self::rows::LoggedRows;
 use self::server::Server;
 use self::shape::Shape;
-use self::snapshot::Views;
+use self::snapshot::TableSnapshots;
 use super::database::server::{Captured, Database, Drift, Followed, LogSize, Settings};
 use crate::error::Result;
 use crate::format::Wording;
@@ -54,7 +58,7 @@ impl Database for Mysql {
     type Shape = Shape;
     type Rows = LoggedRows;
     type Log = Binlog;
-    type Snapshot = Views;
+    type Snapshot = TableSnapshots;
 
     const WORDING: Wording = |name, origin| match origin.part {
         0 => format!("{name}, row {} of its load", origin.number),
@@ -66,7 +70,7 @@ impl Database for Mysql {
     }
 
     fn describe(&self) -> Result<Vec<Captured<Shape>>> {
-        Ok(catalog::selected(&self.server)?.iter().map(catalog::Entry::captured).collect())
+        Ok(catalog::selected(&self.server)?.iter().map(|entry| entry.captured(&self.server)).collect())
     }
 
     fn problems(&self) -> Result<Vec<String>> {
@@ -83,11 +87,7 @@ impl Database for Mysql {
     }
 
     fn drift(&self, known: &Shape, now: &Shape) -> Result<Drift> {
-        Ok(match known.places_in(now) {
-            Err(reason) => Drift::Reload(reason),
-            Ok(_) if known.key != now.key => Drift::Reload("its key has changed".into()),
-            Ok(_) => Drift::Logged,
-        })
+        Ok(known.unlogged_change(now).map_or(Drift::Logged, Drift::Reload))
     }
 
     fn head(&self) -> Result<Place> {
@@ -100,8 +100,8 @@ impl Database for Mysql {
         Ok(LogSize { unread, retained: None })
     }
 
-    fn snapshot(&self) -> Result<Views> {
-        Views::open(self.server.clone())
+    fn snapshot(&self) -> Result<TableSnapshots> {
+        TableSnapshots::new(self.server.clone())
     }
 
     fn follow(&self, start: &Place, tables: Vec<Option<Followed<Self>>>) -> Result<Binlog> {

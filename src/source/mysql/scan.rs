@@ -7,11 +7,14 @@ use std::sync::Arc;
 
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error as Failure};
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
 use tokio::sync::mpsc::{self, Receiver, Sender};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::task::JoinSet;
 
 use super::catalog::Entry;
-use super::connection::{literal, query, quoted, quoted_table};
+use super::connection::{Connection, literal, query, quoted, quoted_table};
+use super::locks::LockWatcher;
 use super::rows::{SelectedRows, decoder};
 use super::server::Server;
 use super::shape::Column;
@@ -24,7 +27,9 @@ const RANGE_ROWS: usize = 50_000;
 
 type Part = Result<Box<dyn Rows>>;
 
-struct Ranges {
+/// A table's rows, of which each connection takes one range after another.
+pub struct Ranges {
+    described: SourceTable,
     table: String,
     select: String,
     /// Without one, the table is one range.
@@ -35,39 +40,7 @@ struct Ranges {
     bytes: usize,
 }
 
-pub fn start(
-    server: &Arc<Server>,
-    entry: &Entry,
-    views: Vec<OwnedMutexGuard<Conn>>,
-    bytes: usize,
-) -> Result<Receiver<Part>> {
-    let (shape, described, table) = (&entry.shape, entry.captured().table, quoted_table(&entry.name.0, &entry.name.1));
-    let columns: Vec<_> = shape.columns.iter().map(|Column(name, kind, _)| kind.selection(&quoted(name))).collect();
-    let first = shape.key.first().filter(|_| entry.is_ordered).and_then(|name| shape.place_of(name));
-    let ranges = Arc::new(Ranges {
-        select: format!("SELECT {} FROM {table}", columns.join(", ")),
-        table,
-        column: first.map(|place| shape.columns[place].clone()).filter(|column| bound(&column.1, b"").is_some()),
-        rest: Mutex::new(Some("TRUE".to_owned())),
-        decoder: Arc::new(decoder(server, &described, shape, (0..columns.len()).collect())?),
-        bytes,
-    });
-    let (runtime, (sender, receiver)) = (server.settings.network.runtime()?, mpsc::channel(1));
-    for mut view in views {
-        let (server, described, ranges, sender) = (server.clone(), described.clone(), ranges.clone(), sender.clone());
-        runtime.spawn(async move {
-            if let Err(failure) = ranges.read(&mut view, &sender).await {
-                let _ = sender.send(Err(explain(&server, &described, failure))).await;
-            }
-            if sender.is_closed() {
-                // Within the runtime, the client would first read the rest of the table.
-                std::thread::spawn(|| drop(view));
-            }
-        });
-    }
-    Ok(receiver)
-}
-
+/// The error of a statement that reads the table.
 pub fn explain(server: &Server, table: &SourceTable, failure: Failure) -> Error {
     match failure {
         // No such database, column or table, or one that is younger than the snapshot.
@@ -79,22 +52,85 @@ pub fn explain(server: &Server, table: &SourceTable, failure: Failure) -> Error 
 }
 
 impl Ranges {
-    async fn read(&self, view: &mut Conn, parts: &Sender<Part>) -> Result<(), Failure> {
+    /// The rows will come in parts of about `bytes`.
+    pub fn new(server: &Server, entry: &Entry, bytes: usize) -> Result<Self> {
+        let shape = &entry.shape;
+        let described = entry.captured(server).table;
+        let table = quoted_table(&entry.name.0, &entry.name.1);
+        let columns: Vec<_> = shape.columns.iter().map(|Column(name, kind, _)| kind.selection(&quoted(name))).collect();
+        let first = shape.key.first().filter(|_| entry.is_ordered).and_then(|name| shape.place_of(name));
+        Ok(Self {
+            select: format!("SELECT {} FROM {table}", columns.join(", ")),
+            table,
+            column: first.map(|place| shape.columns[place].clone()).filter(|column| bound(&column.1, b"").is_some()),
+            rest: Mutex::new(Some("TRUE".to_owned())),
+            decoder: Arc::new(decoder(server, &described, shape, (0..columns.len()).collect())?),
+            described,
+            bytes,
+        })
+    }
+
+    /// Whether more than one connection can read.
+    pub fn is_divided(&self) -> bool {
+        self.column.is_some()
+    }
+
+    /// Each view closes once no range is left for it, and all do when the scan fails or its receiver is dropped.
+    pub fn start(
+        self,
+        runtime: &Handle,
+        server: Arc<Server>,
+        views: Vec<Connection>,
+        mut watcher: LockWatcher,
+    ) -> Receiver<Part> {
+        let (sender, receiver) = mpsc::channel(1);
+        let ranges = Arc::new(self);
+        let mut readers = JoinSet::new();
+        for view in views {
+            readers.spawn_on(ranges.clone().read(view, sender.clone()), runtime);
+        }
+        runtime.spawn(async move {
+            let mut last_parts = Vec::new();
+            let error = loop {
+                tokio::select! {
+                    biased;
+                    () = sender.closed() => return,
+                    error = watcher.interruption() => break Some(error),
+                    reader = readers.join_next() => match reader {
+                        Some(Ok(Ok(part))) => last_parts.push(part),
+                        Some(Ok(Err(failure))) => break Some(explain(&server, &ranges.described, failure)),
+                        Some(Err(panic)) => break Some(Error::internal(panic)),
+                        None => break None,
+                    },
+                }
+            };
+            if let Some(error) = error {
+                drop((readers, watcher));
+                let _ = sender.send(Err(error)).await;
+                return;
+            }
+            watcher.finish();
+            for part in last_parts.into_iter().filter(|part| part.records() > 0) {
+                let _ = sender.send(Ok(Box::new(part))).await;
+            }
+        });
+        receiver
+    }
+
+    /// Sends the full parts and returns the last, so that the view closes without waiting for that to be taken.
+    async fn read(self: Arc<Self>, mut view: Connection, parts: Sender<Part>) -> Result<SelectedRows, Failure> {
         let fresh = || SelectedRows::new(self.decoder.clone());
         let mut part = fresh();
-        while let Some(range) = self.take(view).await? {
+        while let Some(range) = self.take(&mut view).await? {
             let mut rows = view.exec_iter(format!("{} WHERE {range}", self.select), ()).await?;
             while let Some(row) = rows.next().await? {
                 part.push(row.unwrap());
                 if part.bytes() >= self.bytes && parts.send(Ok(Box::new(replace(&mut part, fresh())))).await.is_err() {
-                    return Ok(());
+                    return Ok(part);
                 }
             }
         }
-        if part.records() > 0 {
-            let _ = parts.send(Ok(Box::new(part))).await;
-        }
-        view.query_drop("ROLLBACK TO SAVEPOINT unlocked").await
+        Ok(part)
     }
 
     /// The condition for the next range.

@@ -1,6 +1,6 @@
 //! The server as a whole: questions to it, its settings, and its character sets.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use mysql_async::{Conn, Error as Failure, Row};
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::catalog::Entry;
-use super::connection::{Address, literal, query, quoted};
+use super::connection::{Address, Connection, literal, query, quoted};
 use super::offset::{Gtids, Place};
 use crate::error::Result;
 use crate::format::mysql::Charset;
@@ -19,17 +19,15 @@ pub struct Server {
     pub settings: Settings,
     /// The selected tables as they were last read.
     pub catalog: Mutex<Vec<Entry>>,
-    /// For checks, which would otherwise read them for every table.
-    pub first_facts: OnceCell<Facts>,
-    idle: Mutex<Option<Conn>>,
+    first_facts: OnceCell<Facts>,
+    idle: Mutex<Option<Connection>>,
     charsets: Mutex<HashMap<String, Arc<Charset>>>,
-    warnings: Mutex<BTreeSet<String>>,
 }
 
 impl Server {
     pub fn new(address: Address, settings: Settings) -> Self {
-        let (catalog, first_facts, idle, charsets, warnings) = Default::default();
-        Self { address, settings, catalog, first_facts, idle, charsets, warnings }
+        let (catalog, first_facts, idle, charsets) = Default::default();
+        Self { address, settings, catalog, first_facts, idle, charsets }
     }
 
     /// For work that makes its own connections, and should not take long.
@@ -51,10 +49,9 @@ impl Server {
         })
     }
 
-    pub fn warn_once(&self, warning: String) {
-        if self.warnings.lock().insert(warning.clone()) {
-            log::warn!("{warning}");
-        }
+    /// The settings as they were first read, for what would otherwise read them for every table.
+    pub async fn first_facts(&self, connection: &mut Conn) -> Result<&Facts, Failure> {
+        self.first_facts.get_or_try_init(|| Facts::read(connection)).await
     }
 
     /// The server's tables differ from the standards of the same names, so it is asked for them.
@@ -100,7 +97,8 @@ impl Facts {
     pub async fn read(connection: &mut Conn) -> Result<Self, Failure> {
         let sql = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('version', 'server_id', 'server_uuid', 'log_bin', \
             'gtid_mode', 'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_row_value_options', \
-            'log_replica_updates', 'log_slave_updates', 'lower_case_table_names', 'innodb_native_foreign_keys')";
+            'log_replica_updates', 'log_slave_updates', 'lower_case_table_names', 'innodb_native_foreign_keys', \
+            'wsrep_on')";
         Ok(Self(query(connection, sql).await?.into_iter().collect()))
     }
 
@@ -115,6 +113,11 @@ impl Facts {
 
     pub fn has_gtids(&self) -> bool {
         self.is_mariadb() || self.get("gtid_mode") == "ON"
+    }
+
+    /// Whether the rows that a foreign key deletes or updates are in the log.
+    pub fn logs_cascades(&self) -> bool {
+        self.get("innodb_native_foreign_keys") == "OFF"
     }
 
     pub fn identity(&self) -> String {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::foreign_keys::Cascade;
 use super::tokens::{Dialect, Token, Tokens};
 use crate::format::mysql::{Kind, Length};
 
@@ -15,6 +16,15 @@ pub struct Shape {
     pub key: Vec<String>,
     /// The hashes that MariaDB logs after the columns, one for each unique index of long values.
     pub hashes: usize,
+    /// What changes its rows through foreign keys, on a server that does not log those rows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cascades: Vec<Cascade>,
+    /// The checksum of InnoDB's ids for it, on a server whose filters can keep its DDL out of the log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table_ids: Option<u32>,
+    /// How far the server has come as a replica, if it does not log what it applies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica_position: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +43,25 @@ pub enum Rule {
 impl Shape {
     pub fn place_of(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| same_name(&column.0, name))
+    }
+
+    /// Why the log may not bring a table that was read in this shape to the other one that the catalog shows `now`.
+    pub fn unlogged_change(&self, now: &Self) -> Option<String> {
+        if let Err(reason) = self.places_in(now) {
+            return Some(reason);
+        }
+        let reason = if self.key != now.key {
+            "its key has changed"
+        } else if self.cascades != now.cascades {
+            "the foreign keys that cascade to it are not those that it was read with"
+        } else if self.replica_position != now.replica_position {
+            "the server has applied changes as a replica, and has not logged them"
+        } else if self != now && self.table_ids.or(now.table_ids).is_some() {
+            "`binlog_do_db` or `binlog_ignore_db` may have kept DDL on it out of the log"
+        } else {
+            return None;
+        };
+        Some(reason.to_owned())
     }
 
     /// The place in `later` of each column, or else why rows of this shape are not rows of that one.

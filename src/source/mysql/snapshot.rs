@@ -1,55 +1,69 @@
-//! Connections that all see the database as it was at one offset.
+//! Connections that all see one table as it was at one offset. They last as long as its scan.
 //!
-//! MariaDB tells each transaction its offset. MySQL does not, so the transactions start while nothing commits:
-//! by luck if the server is quiet, and else under a lock that is held for a few round trips.
+//! MariaDB tells each transaction its offset. MySQL does not, so the transactions start while nothing commits to the
+//! table: by luck if the server is quiet, and else under a lock that is held for a few round trips.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error as Failure, ServerError};
-use tokio::sync::Mutex;
 
-use super::catalog::{self, Entry, name_of};
-use super::connection::{is_denied, literal, query, quoted_table};
+use super::catalog::{self, name_of, naming};
+use super::connection::{Connection, LOCK_TIMEOUT, is_denied, is_lock_timeout, literal, query, quoted_table};
+use super::grants::Grants;
+use super::locks::LockWatcher;
 use super::offset::Place;
 use super::server::{Facts, Server};
 use super::shape::Shape;
+use super::statement::Name;
 use super::{Mysql, dump, scan};
 use crate::error::{Error, Result};
 use crate::source::database::server::{Captured, Scan, Snapshot};
 
 /// How often the connections try to start between the same two commits.
 const TRIES: usize = 20;
-const LOCK_TIMEOUT: u16 = 1205;
-const DEADLOCK: u16 = 1213;
+/// How often a table's read lock is waited for, one second each time.
+const LOCK_TRIES: usize = 10;
+/// A statement that has run this long may run much longer.
+const LONG_STATEMENT: Duration = Duration::from_millis(200);
+/// The server itself ends the transaction of a job that has been frozen or cut off for ten minutes.
+const SESSION: &str = "SET lock_wait_timeout = 1, net_write_timeout = 600, wait_timeout = 600; \
+                       SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ";
 
-pub struct Views {
+/// Takes a snapshot for each table that it scans, so that no transaction is open between two.
+pub struct TableSnapshots {
     server: Arc<Server>,
+    facts: Facts,
+    /// That of the last scan, or else the end of the log.
     offset: Place,
-    /// As they were just before the offset.
-    entries: Vec<Entry>,
-    connections: Vec<Arc<Mutex<Conn>>>,
 }
 
-impl Views {
-    pub fn open(server: Arc<Server>) -> Result<Self> {
-        let (entries, facts) = (catalog::selected(&server)?, server.ask(Facts::read)?);
-        let (offset, connections) = server.run(async {
-            let mut views = try_join_all((0..server.settings.connections.max(1)).map(|_| connect(&server))).await?;
-            let mut offset = match facts.is_mariadb() {
-                true => start_told(&mut views, &facts).await?,
-                false => start_unmoved(&mut connect(&server).await?, &mut views, &facts, &entries).await?,
-            };
-            offset.begun = dump::begun(&server.address, &offset.file).await?;
-            on_all(&mut views, "SAVEPOINT unlocked").await?;
-            Ok((offset, views.into_iter().map(|view| Arc::new(Mutex::new(view))).collect()))
-        })?;
-        Ok(Self { server, offset, entries, connections })
+impl TableSnapshots {
+    pub fn new(server: Arc<Server>) -> Result<Self> {
+        let facts = server.ask(Facts::read)?;
+        let offset = server.ask(async |connection| facts.head(connection).await)?;
+        Ok(Self { server, facts, offset })
+    }
+
+    /// Gives the offset, the connections that see it, and one more that has no transaction.
+    async fn begin(&self, table: &Name, count: usize) -> Result<(Place, Vec<Connection>, Connection), Failure> {
+        let (mut guard, mut views) = connect(&self.server, count).await?;
+        let mut offset = match self.facts.is_mariadb() {
+            true => start_told(&mut views, &self.facts).await?,
+            false => start_unmoved(&mut guard, &mut views, &self.facts, table).await?,
+        };
+        let is_known = self.offset.begun > 0 && self.offset.file == offset.file;
+        offset.begun = match is_known {
+            true => self.offset.begun,
+            false => dump::begun(&self.server.address, &offset.file).await?,
+        };
+        Ok((offset, views, guard))
     }
 }
 
-impl Snapshot<Mysql> for Views {
+impl Snapshot<Mysql> for TableSnapshots {
     fn offset(&self) -> Place {
         self.offset.clone()
     }
@@ -57,45 +71,68 @@ impl Snapshot<Mysql> for Views {
     fn scan(&mut self, planned: &Captured<Shape>, bytes: usize) -> Result<Scan<Mysql>> {
         let (server, name) = (&self.server, name_of(&planned.table));
         let changed = || Error::Changed(format!("{} was altered as its load began", planned.table.full_name()));
-        let entry = self.entries.iter().find(|entry| entry.name == name).ok_or_else(changed)?;
-        // Reading a row keeps DDL out until the scan ends, and fails if the table was rebuilt since the offset.
-        let lock = format!("SELECT 1 FROM {} LIMIT 1", quoted_table(&name.0, &name.1));
-        let views = server.settings.network.wait(try_join_all(self.connections.iter().map(async |view| {
-            let mut view = view.clone().lock_owned().await;
-            view.query_drop(&lock).await.map_err(|failure| scan::explain(server, &planned.table, failure))?;
-            Ok(view)
-        })))?;
-        if entry.captured().table != planned.table || catalog::one(server, &name)?.as_ref() != Some(entry) {
+        let entry = catalog::one(server, &name)?.ok_or_else(changed)?;
+        if entry.captured(server).table != planned.table {
             return Err(changed());
         }
-        let estimate = format!(
-            "SELECT table_rows FROM information_schema.tables WHERE table_schema = {} AND table_name = {}",
-            literal("utf8mb3", name.0.as_bytes()),
-            literal("utf8mb3", name.1.as_bytes())
-        );
-        let expected_rows =
-            server.ask(async |connection| query(connection, &estimate).await)?.pop().flatten().unwrap_or(0);
-        Ok(Scan { shape: entry.shape.clone(), expected_rows, rows: scan::start(server, entry, views, bytes)? })
+        let expected_rows = estimate_rows(server, &name)?;
+        let ranges = scan::Ranges::new(server, &entry, bytes)?;
+        let count = if ranges.is_divided() { server.settings.connections.max(1) } else { 1 };
+
+        let (offset, mut views, guard) = server.run(self.begin(&name, count))?;
+        let runtime = server.settings.network.runtime()?;
+        let sessions = views.iter().map(|view| view.id()).collect();
+        let watcher = LockWatcher::start(runtime, server.clone(), guard, name.clone(), sessions);
+        // Reading a row keeps DDL out until the scan ends, and fails if the table was rebuilt since the offset.
+        let lock = format!("SELECT 1 FROM {} LIMIT 1", quoted_table(&name.0, &name.1));
+        server.settings.network.wait(async {
+            on_all(&mut views, &lock).await.map_err(|failure| scan::explain(server, &planned.table, failure))
+        })?;
+        if catalog::one(server, &name)?.as_ref() != Some(&entry) {
+            return Err(changed());
+        }
+        let rows = ranges.start(runtime, server.clone(), views, watcher);
+        self.offset = offset;
+        Ok(Scan { shape: entry.shape, expected_rows, rows })
     }
 }
 
-async fn connect(server: &Server) -> Result<Conn, Failure> {
-    let mut connection = server.address.connect().await?;
-    // The server's writers queue behind a lock that is waited for.
-    connection.query_drop("SET lock_wait_timeout = 1; SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
-    Ok(connection)
+fn estimate_rows(server: &Server, (schema, table): &Name) -> Result<u64> {
+    let named = naming("table_schema", schema, Some(table));
+    let sql = format!("SELECT table_rows FROM information_schema.tables WHERE {named}");
+    let mut estimates: Vec<Option<u64>> = server.ask(async |connection| query(connection, &sql).await)?;
+    Ok(estimates.pop().flatten().unwrap_or(0))
 }
 
-async fn on_all(views: &mut [Conn], sql: &str) -> Result<(), Failure> {
+/// One connection, and `count` more to the same server.
+async fn connect(server: &Server, count: usize) -> Result<(Connection, Vec<Connection>), Failure> {
+    let opened = try_join_all((0..=count).map(|_| connect_one(server))).await?;
+    let (mut connections, servers): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
+    if servers.iter().any(|other| *other != servers[0]) {
+        return Err(Failure::Other("the URL leads to several servers; give the address of one".into()));
+    }
+    Ok((connections.remove(0), connections))
+}
+
+/// With what tells its server from another behind the same address.
+async fn connect_one(server: &Server) -> Result<(Connection, String), Failure> {
+    let mut connection = server.address.connect().await?;
+    connection.query_drop(SESSION).await?;
+    let identity: Vec<String> =
+        query(&mut connection, "SELECT CONCAT_WS(' ', @@hostname, @@port, @@server_id)").await?;
+    Ok((connection, identity.concat()))
+}
+
+async fn on_all(views: &mut [Connection], sql: &str) -> Result<(), Failure> {
     try_join_all(views.iter_mut().map(|view| view.query_drop(sql))).await.map(drop)
 }
 
-async fn start(views: &mut [Conn]) -> Result<(), Failure> {
+async fn start(views: &mut [Connection]) -> Result<(), Failure> {
     on_all(views, "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await
 }
 
 /// If the connections never agree on an offset, only those that agree with the first are kept.
-async fn start_told(views: &mut Vec<Conn>, facts: &Facts) -> Result<Place, Failure> {
+async fn start_told(views: &mut Vec<Connection>, facts: &Facts) -> Result<Place, Failure> {
     let mut told = Vec::new();
     for _ in 0..TRIES {
         start(views).await?;
@@ -131,9 +168,9 @@ async fn told_offset(view: &mut Conn) -> Result<(String, u64), Failure> {
 
 async fn start_unmoved(
     guard: &mut Conn,
-    views: &mut [Conn],
+    views: &mut [Connection],
     facts: &Facts,
-    tables: &[Entry],
+    table: &Name,
 ) -> Result<Place, Failure> {
     for _ in 0..TRIES {
         let before = facts.head(guard).await?;
@@ -144,14 +181,18 @@ async fn start_unmoved(
             }
         }
     }
-    if !lock(guard, tables).await? {
-        let message = "a load cannot start for now: the lock that it needs for a moment would wait for a long query \
-                       or transaction, or the user has neither RELOAD nor LOCK TABLES";
-        return Err(Failure::Server(ServerError { code: LOCK_TIMEOUT, message: message.into(), state: String::new() }));
+    on_all(views, "ROLLBACK").await?;
+    if !lock_table(guard, table).await? && !lock_server(guard).await? {
+        let message = format!(
+            "{}.{} cannot be read for now: it needs a moment in which no transaction that wrote to it is open; \
+             if it never has one, GRANT RELOAD, PROCESS ON *.* lets a load pause the server's commits instead",
+            table.0, table.1
+        );
+        return Err(Failure::Server(ServerError { code: LOCK_TIMEOUT, message, state: String::new() }));
     }
     start(views).await?;
     let offset = facts.head(guard).await?;
-    guard.query_drop("UNLOCK TABLES").await?;
+    guard.query_drop(format!("UNLOCK TABLES; {SESSION}")).await?;
     Ok(offset)
 }
 
@@ -163,20 +204,42 @@ async fn is_committing(connection: &mut Conn) -> Result<bool, Failure> {
     Ok(!matches!(anonymous[..], [(_, 0)]) || !owned.concat().is_empty())
 }
 
-/// Stops the commits of all tables, or else those of the selected ones. False if the server is too busy for it.
-async fn lock(guard: &mut Conn, tables: &[Entry]) -> Result<bool, Failure> {
-    // After a flush that meets a long query, its tables stay shut until that ends, even if the flush gives up.
-    let sql = "SELECT 1 FROM information_schema.processlist WHERE command IN ('Query', 'Execute') AND time > 1 \
-               AND info IS NOT NULL LIMIT 1";
-    let may_flush = query::<u8>(guard, sql).await?.is_empty();
-    let locks: Vec<_> = tables.iter().map(|Entry { name, .. }| quoted_table(&name.0, &name.1) + " READ").collect();
-    let ways = ["FLUSH TABLES WITH READ LOCK".to_owned(), format!("LOCK TABLES {}", locks.join(", "))];
-    for way in &ways[usize::from(!may_flush)..] {
-        match guard.query_drop(way).await {
-            Err(failure) if is_denied(&failure) => {}
-            Err(Failure::Server(error)) if [LOCK_TIMEOUT, DEADLOCK].contains(&error.code) => break,
+/// Keeps the table's writers out. Waiting for this lock holds nobody up, as writers go first, and a lock on one table
+/// cannot be part of a deadlock.
+async fn lock_table(guard: &mut Conn, (schema, table): &Name) -> Result<bool, Failure> {
+    let sql = format!("LOCK TABLES {} READ", quoted_table(schema, table));
+    for _ in 0..LOCK_TRIES {
+        match lock(guard, &sql).await {
+            Err(failure) if is_denied(&failure) => break,
+            Err(failure) if is_lock_timeout(&failure) => {}
             locked => return locked.map(|()| true),
         }
     }
     Ok(false)
+}
+
+/// Stops all commits. After a flush that meets a long statement, its tables stay shut until that ends, even if the
+/// flush gives up. So it is tried only by a user who can see that there is none.
+async fn lock_server(guard: &mut Conn) -> Result<bool, Failure> {
+    if !Grants::read(guard).await?.may_flush() {
+        return Ok(false);
+    }
+    let sql = "SELECT id, info FROM information_schema.processlist \
+               WHERE command IN ('Query', 'Execute') AND info IS NOT NULL AND id <> CONNECTION_ID()";
+    let earlier: Vec<(u64, Vec<u8>)> = query(guard, sql).await?;
+    tokio::time::sleep(LONG_STATEMENT).await;
+    let running: Vec<(u64, Vec<u8>)> = query(guard, sql).await?;
+    if running.iter().any(|statement| earlier.contains(statement)) {
+        return Ok(false);
+    }
+    match lock(guard, "FLUSH TABLES WITH READ LOCK").await {
+        Err(failure) if is_denied(&failure) || is_lock_timeout(&failure) => Ok(false),
+        locked => locked.map(|()| true),
+    }
+}
+
+/// The server itself releases the lock if this process then says nothing for a second.
+async fn lock(guard: &mut Conn, statement: &str) -> Result<(), Failure> {
+    guard.query_drop("SET wait_timeout = 1").await?;
+    guard.query_drop(statement).await
 }

@@ -12,12 +12,13 @@ use super::Mysql;
 use super::alter::altered;
 use super::catalog::name_of;
 use super::event::{RowsEvent, TableMap};
+use super::foreign_keys::{Cascade, adds_cascade};
 use super::offset::Place;
 use super::rows::{Mapped, decoder};
-use super::server::Server;
+use super::server::{Facts, Server};
 use super::shape::same_name;
 use super::statement::{Name, Statement};
-use super::tokens::Dialect;
+use super::tokens::{Dialect, Tokens};
 use crate::error::Result;
 use crate::source::database::server::{Event, Followed, Offset};
 
@@ -35,29 +36,49 @@ pub struct Tables {
     server: Arc<Server>,
     tables: Vec<Option<Table>>,
     places: HashMap<Name, usize>,
+    /// For each table whose changes may cascade, the followed tables that they reach.
+    children: HashMap<Name, Vec<(usize, Cascade)>>,
+    logs_cascades: bool,
     ignores_case: bool,
     /// Just inside the transaction being read, with only its own GTID.
     pub transaction: Place,
     /// The transaction's table maps, with the table that each concerns.
     maps: HashMap<u64, Option<usize>>,
+    /// Those of its table maps whose tables have `children`.
+    parent_maps: HashMap<u64, (Name, Vec<u8>)>,
     written: BTreeSet<usize>,
     pub events: VecDeque<Event<Mysql>>,
 }
 
 impl Tables {
-    pub fn new(server: Arc<Server>, followed: Vec<Option<Followed<Mysql>>>, ignores_case: bool, start: Place) -> Self {
+    pub fn new(server: Arc<Server>, followed: Vec<Option<Followed<Mysql>>>, facts: &Facts, start: Place) -> Self {
+        let ignores_case = facts.get("lower_case_table_names") != "0";
+        let children = children(&followed, ignores_case);
         let name = |table: &Followed<Mysql>| folded(name_of(&table.planned.table), ignores_case);
         let places = followed.iter().enumerate().filter_map(|(place, table)| Some((name(table.as_ref()?), place)));
         let places = places.collect();
         let table = |followed| Table { followed, map: Vec::new(), mapped: None, is_stale: false };
         let tables = followed.into_iter().map(|followed| followed.map(table)).collect();
-        let (maps, written, events) = Default::default();
-        Self { server, tables, places, ignores_case, transaction: start, maps, written, events }
+        let (maps, parent_maps, written, events) = Default::default();
+        Self {
+            server,
+            tables,
+            places,
+            children,
+            logs_cascades: facts.logs_cascades(),
+            ignores_case,
+            transaction: start,
+            maps,
+            parent_maps,
+            written,
+            events,
+        }
     }
 
     pub fn begin(&mut self, transaction: Place) {
         self.transaction = transaction;
         self.maps.clear();
+        self.parent_maps.clear();
         self.written.clear();
     }
 
@@ -84,7 +105,37 @@ impl Tables {
         self.spoil(0..self.tables.len(), reason);
     }
 
+    /// The followed tables that a parent's changes reach through a cascade for which `matters` holds.
+    fn children_of(&self, parent: &Name, matters: impl Fn(&Cascade) -> bool) -> Vec<usize> {
+        let children = self.children.get(&folded(parent.clone(), self.ignores_case)).into_iter().flatten();
+        children.filter(|(_, cascade)| matters(cascade)).map(|(place, _)| *place).collect()
+    }
+
+    /// The log lacks the rows that a cascade changes, so only a load can bring them.
+    fn cascade(&mut self, event: &RowsEvent) {
+        let Some((parent, map)) = self.parent_maps.get(&event.map) else { return };
+        let children = self.children_of(parent, |cascade| cascade.follows(event, map));
+        if !children.is_empty() {
+            let (schema, table) = parent;
+            let reason =
+                format!("a change to {schema}.{table} may have cascaded to it, which this server does not log");
+            self.spoil(children, &reason);
+        }
+    }
+
+    /// The catalog may never show foreign keys that come and go between two readings.
+    fn alter_foreign_keys(&mut self, table: &Name, clauses: Tokens) {
+        let mut places = self.children_of(table, |cascade| cascade.is_outdated_by(clauses));
+        if !self.logs_cascades && adds_cascade(clauses) {
+            places.extend(self.find(table.clone()).map(|(place, _)| place));
+        }
+        self.spoil(places, "ALTER TABLE may have changed what cascades to it");
+    }
+
     pub fn map(&mut self, map: TableMap) {
+        if !self.children.is_empty() && !self.children_of(&map.table, |_| true).is_empty() {
+            self.parent_maps.insert(map.id, (map.table.clone(), map.columns.clone()));
+        }
         let place = self.find(map.table).map(|(place, table)| {
             if table.map != map.columns {
                 (table.map, table.mapped) = (map.columns, None);
@@ -95,6 +146,7 @@ impl Tables {
     }
 
     pub fn rows(&mut self, event: RowsEvent) -> Result<()> {
+        self.cascade(&event);
         let place = match self.maps.get(&event.map) {
             Some(Some(place)) => *place,
             None if event.rows != Ok(Vec::new()) => {
@@ -144,6 +196,7 @@ impl Tables {
             Statement::Alter { table: name, clauses, others } => {
                 self.events.push_back(Event::Ddl);
                 replaced = others;
+                self.alter_foreign_keys(&name, clauses);
                 if let Some((place, table)) = self.find(name) {
                     match altered(&table.followed.shape, clauses, dialect).filter(|_| !table.is_stale) {
                         Some(shape) if shape == table.followed.shape => {}
@@ -163,6 +216,10 @@ impl Tables {
             }
             Statement::Replace(names) => {
                 self.events.push_back(Event::Ddl);
+                for name in &names {
+                    let children = self.children_of(name, |_| true);
+                    self.spoil(children, "DDL has replaced a table from which a foreign key cascades to it");
+                }
                 replaced = names;
             }
             Statement::DropSchema(schema) => {
@@ -175,6 +232,19 @@ impl Tables {
         let places: Vec<_> = replaced.into_iter().filter_map(|name| Some(self.find(name)?.0)).collect();
         self.spoil(places, "DDL has replaced it or its rows");
     }
+}
+
+/// By the cascades at each table's offset, and by the planned ones, as the lake may also have the table at a later one.
+fn children(followed: &[Option<Followed<Mysql>>], ignores_case: bool) -> HashMap<Name, Vec<(usize, Cascade)>> {
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for (place, table) in followed.iter().enumerate() {
+        let Some(Followed { shape, planned, .. }) = table else { continue };
+        let newer = planned.shape.cascades.iter().filter(|cascade| !shape.cascades.contains(cascade));
+        for cascade in shape.cascades.iter().chain(newer) {
+            children.entry(folded(cascade.parent.clone(), ignores_case)).or_default().push((place, cascade.clone()));
+        }
+    }
+    children
 }
 
 fn folded(name: Name, ignores_case: bool) -> Name {

@@ -23,6 +23,7 @@ impl Dialect {
     /// ORACLE and MAXDB, which give the names of types other meanings.
     pub const FOREIGN: u64 = 1 << 9 | 1 << 12;
     pub const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+    pub const PAD_CHAR_TO_FULL_LENGTH: u64 = 1 << 31;
 
     pub fn has(self, mode: u64) -> bool {
         self.mode & mode != 0
