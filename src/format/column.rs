@@ -1,6 +1,6 @@
 //! Builders that convert values to their column's type, and can take back a half-written row.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::*;
 use arrow::buffer::{NullBuffer, OffsetBuffer};
@@ -9,9 +9,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
 
 use super::encoding::Encoding;
+use super::json::NameIndex;
 use super::number::{self, Reason};
+use super::shape::Shape;
+use super::special::ColumnSpecials;
 use super::types::{Columns, Type};
-use super::{Conventions, Specials, excerpt, temporal};
+use super::{Conventions, excerpt, temporal};
 use crate::error::{Error, Result};
 use crate::hudi::keygen::from_hex;
 
@@ -27,8 +30,14 @@ pub enum Scalar<'a> {
 pub struct Column {
     pub ty: Type,
     pub encoding: Encoding,
-    /// With the column's full name. Set where a database wrote the values.
-    pub specials: Option<Arc<(String, Specials)>>,
+    /// Set where a database wrote the values.
+    pub specials: Option<Arc<ColumnSpecials>>,
+    /// How the values are written, if the encoding is [`Encoding::Retyped`].
+    pub(super) retyped: Option<Arc<Shape>>,
+    /// As JSON: the value of a record that does not have the column.
+    pub(super) default: Option<Arc<str>>,
+    /// Whether a fraction of a microsecond is cut off, and not refused.
+    pub(super) cuts_nanos: bool,
     pub values: Values,
     pub(super) valid: Vec<bool>,
 }
@@ -55,21 +64,31 @@ pub struct Record {
     pub spellings: hashbrown::HashMap<Vec<u8>, Option<usize>>,
     /// Whether a name that is spelled a little differently is another column.
     pub is_exact: bool,
+    /// Whether it is a struct, whose fields go by the names that they have in the table.
+    pub(super) is_nested: bool,
+    pub(super) index: OnceLock<NameIndex>,
 }
 
 impl Record {
     pub fn new(columns: &Columns, rows: usize) -> Self {
         let (names, columns) = columns.iter().map(|(name, ty)| (name.clone(), Column::new(ty, rows))).unzip();
-        Self { names, columns, spellings: Default::default(), is_exact: false }
+        Self {
+            names,
+            columns,
+            spellings: Default::default(),
+            is_exact: false,
+            is_nested: false,
+            index: OnceLock::new(),
+        }
     }
 
     pub fn truncate(&mut self, rows: usize) {
         self.columns.iter_mut().for_each(|column| column.truncate(rows));
     }
 
-    /// Gives the columns that have no value in row `row` a null.
+    /// Gives the columns that have no value in row `row` their default, or a null.
     pub fn end_row(&mut self, row: usize) {
-        self.columns.iter_mut().filter(|column| column.len() == row).for_each(Column::push_null);
+        self.columns.iter_mut().filter(|column| column.len() == row).for_each(Column::push_absent);
     }
 
     pub fn finish(self) -> Result<Vec<ArrayRef>> {
@@ -94,9 +113,18 @@ impl Column {
             Type::String | Type::NumericText | Type::Binary => Values::Bytes(offsets(), Vec::with_capacity(rows * 8)),
             Type::Array(element) => Values::List(offsets(), Self::new(element, rows).into()),
             Type::Map(value) => Values::Map(offsets(), [Self::new(&Type::String, rows), Self::new(value, rows)].into()),
-            Type::Struct(fields) => Values::Struct(Record::new(fields, rows)),
+            Type::Struct(fields) => Values::Struct(Record { is_nested: true, ..Record::new(fields, rows) }),
         };
-        Self { ty: ty.clone(), encoding: Encoding::Plain, specials: None, values, valid: Vec::with_capacity(rows) }
+        Self {
+            ty: ty.clone(),
+            encoding: Encoding::Plain,
+            specials: None,
+            retyped: None,
+            default: None,
+            cuts_nanos: false,
+            values,
+            valid: Vec::with_capacity(rows),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -177,18 +205,15 @@ impl Column {
             }
             (Type::Date, Values::Int(values)) => values.push(temporal::date(text, conventions)?),
             (Type::Time { digits }, Values::Long(values)) => {
-                values.push(temporal::stored_time(if is_number {
-                    counted_nanos(*digits)?
-                } else {
-                    temporal::time(text)?
-                })?);
+                let nanos = if is_number { counted_nanos(*digits)? } else { temporal::time(text)? };
+                values.push(temporal::stored_time(temporal::cut_nanos(nanos, self.cuts_nanos))?);
             }
             (Type::Timestamp { digits, zoned }, Values::Long(values)) => {
                 // Eight digits of text may be a date, so they are never taken for a count.
                 let counts = is_number || (is_count() && text.len() != 8);
                 let nanos =
                     if counts { counted_nanos(*digits)? } else { temporal::timestamp(text, *zoned, conventions)? };
-                values.push(temporal::stored_timestamp(nanos, *digits)?);
+                values.push(temporal::stored_timestamp(temporal::cut_nanos(nanos, self.cuts_nanos), *digits)?);
             }
             (Type::Binary, Values::Bytes(_, bytes)) if !is_number => {
                 bytes.extend(binary(text).ok_or("is neither base64 nor \\x and hex digits")?)

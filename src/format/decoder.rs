@@ -9,7 +9,7 @@ use super::event::{Types, canal, connect};
 use super::found::FoundTable;
 use super::pass::Pass;
 use super::shape::{Fields, lake_columns};
-use super::types::Columns;
+use super::types::{Columns, UNSIGNED_BIGINT};
 use super::{Batch, Conventions, Decoded, Format, Message, Reject, Specials, excerpt, find_name};
 use crate::error::Result;
 
@@ -26,13 +26,18 @@ pub struct Reading {
     pub applies_truncates: Option<bool>,
     /// Decimals without a schema are base64, in the scale of their column.
     pub has_packed_decimals: bool,
+    /// Every image has its whole row, so a column that it lacks is null, and a zero in it is no filler.
+    pub has_full_images: bool,
     pub routing: Routing,
     /// Whether tables take their columns from messages.
     pub finds_columns: bool,
 }
 
-/// Whether a table with this schema and name is wanted.
-pub type Selects = Arc<dyn Fn(&str, &str) -> bool + Send + Sync>;
+/// Whether a table is wanted, by its name.
+pub type Selects = Arc<dyn Fn(&FoundTable) -> bool + Send + Sync>;
+
+/// Gives all tables that the source has shown by now, planned or not.
+pub type KnownTables = Box<dyn Fn() -> Vec<FoundTable> + Send + Sync>;
 
 #[derive(Clone)]
 pub enum Routing {
@@ -61,13 +66,17 @@ pub struct Target {
 
 impl Target {
     /// Unless the table `grows`, it has only the `declared` columns.
-    pub fn new(found: FoundTable, declared: &Columns, grows: bool) -> Self {
+    pub fn new(mut found: FoundTable, declared: &Columns, grows: bool) -> Self {
         let mut all = if grows { found.columns.clone() } else { Columns::new() };
         for (name, ty) in declared {
             match all.iter_mut().find(|(known, _)| known == name) {
                 Some((_, known)) => *known = ty.clone(),
                 None => all.push((name.clone(), ty.clone())),
             }
+        }
+        if grows {
+            // Names in the lake go by the order of columns, so those that no message has had yet keep their place.
+            found.columns.extend_from_slice(&all[found.columns.len()..]);
         }
         let written: Vec<_> = all.iter().map(|(name, _)| name.clone()).collect();
         let columns = if grows { lake_columns(all.iter().map(|(name, ty)| (name, ty))) } else { all };
@@ -82,6 +91,11 @@ impl Target {
             grows,
             written,
         }
+    }
+
+    /// Whether the pipeline says that this column is MySQL's BIGINT UNSIGNED, should it come from there.
+    pub(super) fn is_unsigned(&self, column: usize) -> bool {
+        self.is_declared[column] && self.columns[column].1 == UNSIGNED_BIGINT
     }
 
     /// Deletes get the columns named in `in_deletes`. An update of one in `identifying` also gives its old image.
@@ -105,13 +119,24 @@ type Written = (Vec<u8>, bool);
 pub struct Decoder {
     pub reading: Reading,
     pub targets: Vec<Target>,
+    pub(super) known_tables: KnownTables,
+    /// Whether the meaning of some column depends on which of Debezium's connectors sent it.
+    pub(super) needs_connector: bool,
     schemas: Mutex<HashMap<Written, Arc<Fields>>>,
     reported: Mutex<BTreeSet<String>>,
 }
 
 impl Decoder {
-    pub fn new(reading: Reading, targets: Vec<Target>) -> Self {
-        Self { reading, targets, schemas: Mutex::default(), reported: Mutex::default() }
+    pub fn new(reading: Reading, targets: Vec<Target>, known_tables: KnownTables) -> Self {
+        let has_unsigned = |target: &Target| (0..target.columns.len()).any(|column| target.is_unsigned(column));
+        Self {
+            needs_connector: reading.format.is_debezium() && targets.iter().any(has_unsigned),
+            schemas: Mutex::default(),
+            reported: Mutex::default(),
+            reading,
+            targets,
+            known_tables,
+        }
     }
 
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Outcome> {

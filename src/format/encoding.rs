@@ -8,14 +8,20 @@ use jiter::{Jiter, Peek};
 
 use super::column::{Column, Scalar, Values};
 use super::json::JsonError;
-use super::number::{self, Reason};
+use super::number::{self, Reason, significant_digits};
+use super::special::Special;
 use super::types::Type;
-use super::{Conventions, temporal};
+use super::{Conventions, retype, temporal};
 
 const SECOND: i128 = 1_000_000_000;
 const DAY: i128 = 86_400 * SECOND;
 /// Postgres has the longest numbers: 131,072 digits before the point, and 16,383 after it.
 const MAX_DIGITS: usize = 150_000;
+
+/// Debezium sends Postgres's infinite dates as days of the year 5877611, AD or BC: June 21, and June 22 for `-infinity`.
+const INFINITE_DAYS: [i128; 2] = [2_146_033_979, -2_147_472_692];
+/// The counts that stand for infinite timestamps, in any unit, lie beyond this.
+const INFINITE_TICKS: i128 = 9_223_372_036_000_000_000;
 
 /// How a column's values are written. A tick is so many nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,10 +34,14 @@ pub enum Encoding {
     Decimal {
         scale: i32,
     },
-    /// An unsigned number that was wrapped into 64 signed bits.
-    Unsigned,
-    /// A number whose type is only a guess, so that it may not be rounded.
-    Unrounded,
+    /// An unsigned number that was wrapped into 64 signed bits. Text in its place is base64 if it `is_packed`.
+    Unsigned {
+        is_packed: bool,
+    },
+    /// The column's type is only a guess, so a number may not be rounded, nor text be read loosely.
+    Guessed,
+    /// In another type than the column's.
+    Retyped,
     /// Debezium writes MySQL's year 0000 as 1900.
     Year,
     NullForZero,
@@ -71,6 +81,11 @@ impl Column {
         peek: Peek,
         conventions: &Conventions,
     ) -> Result<(), JsonError> {
+        if self.encoding == Encoding::Retyped
+            && let Some(shape) = self.retyped.clone()
+        {
+            return self.push_retyped(&shape, jiter, peek, conventions);
+        }
         let (text, is_number) = match peek {
             Peek::Null if self.encoding == Encoding::NullForZero => (jiter.known_null().map(|()| "0")?, true),
             Peek::Null | Peek::True | Peek::False | Peek::Array | Peek::Object => {
@@ -79,7 +94,7 @@ impl Column {
             Peek::String => (jiter.known_str()?, false),
             _ => (std::str::from_utf8(jiter.known_number_bytes(peek)?).unwrap_or_default(), true),
         };
-        match (self.encoding.read(text, is_number, &self.ty), &mut self.values) {
+        match (self.encoding.read(text, is_number, &self.ty, self.cuts_nanos), &mut self.values) {
             (Err(why), _) => return Err(self.refusal(text, &why).into()),
             (Ok(Read::Stored(value)), Values::Long(values)) => values.push(value),
             (Ok(Read::Bytes(value)), Values::Bytes(_, bytes)) => bytes.extend(value),
@@ -91,50 +106,69 @@ impl Column {
         Ok(())
     }
 
-    /// Whether a value that was refused is one that a database has and a table has not.
-    pub(super) fn is_special(&self, text: &str) -> bool {
-        let word = text.trim_start_matches(['+', '-']).to_ascii_lowercase();
-        let is_endless = ["infinity", "positive_infinity", "negative_infinity"].contains(&word.as_str());
+    /// What kind a value that was refused is of, if it is one that a database has and a table has not.
+    pub(super) fn special(&self, text: &str) -> Option<Special> {
+        let word = text.to_ascii_lowercase();
+        let infinity = match word.as_str() {
+            "infinity" | "+infinity" | "positive_infinity" => Some(Special::Infinity),
+            "-infinity" | "negative_infinity" => Some(Special::NegativeInfinity),
+            _ => None,
+        };
+        let other = |is_special: bool| is_special.then_some(Special::Other);
         match (&self.ty, self.encoding, text.parse::<i64>().map(i128::from)) {
-            (Type::Decimal { .. }, ..) => is_endless || word == "nan",
-            (Type::Date, Encoding::Days, Ok(_)) => true,
+            (_, Encoding::Retyped, _) => None,
+            (Type::Decimal { .. }, ..) => infinity.or(other(word.trim_start_matches(['+', '-']) == "nan")),
+            (Type::Date, _, Ok(days)) if INFINITE_DAYS.contains(&days) => Some(Special::Infinity),
+            (Type::Date, _, Ok(days)) if INFINITE_DAYS.contains(&(days - 1)) => Some(Special::NegativeInfinity),
+            (Type::Date, Encoding::Days, Ok(_)) => Some(Special::Other),
+            // In nanoseconds, these counts are ordinary times.
+            (Type::Timestamp { .. }, Encoding::Ticks(1), Ok(_)) => None,
+            (Type::Timestamp { .. }, _, Ok(count)) if count > INFINITE_TICKS => Some(Special::Infinity),
+            (Type::Timestamp { .. }, _, Ok(count)) if count < -INFINITE_TICKS => Some(Special::NegativeInfinity),
             (Type::Timestamp { .. }, Encoding::Ticks(tick), Ok(count)) => {
-                temporal::date_from_days((count * tick).div_euclid(DAY)).is_err()
+                other(temporal::date_from_days((count * tick).div_euclid(DAY)).is_err())
             }
-            (Type::Time { .. }, Encoding::Ticks(tick), Ok(count)) => count * tick == DAY,
-            // Without a schema, only the numbers that stand for infinity: any other may have the wrong unit.
-            (Type::Date, _, Ok(days)) => (2_140_000_000..=1 << 31).contains(&days.abs()),
-            (Type::Timestamp { .. }, _, Ok(count)) => count.abs() > 9_223_372_036_000_000_000,
-            (Type::Time { digits }, _, Ok(count)) => count * temporal::tick_nanos(*digits) == DAY,
-            (Type::Time { .. }, ..) => text.starts_with("24:00:00"),
+            (Type::Time { .. }, Encoding::Ticks(tick), Ok(count)) => other(count * tick == DAY),
+            // Without a schema, any other number may have the wrong unit.
+            (Type::Date, _, Ok(days)) => other((2_140_000_000..=1 << 31).contains(&days.abs())),
+            (Type::Timestamp { .. }, _, Ok(_)) => None,
+            (Type::Time { digits }, _, Ok(count)) => other(count * temporal::tick_nanos(*digits) == DAY),
+            (Type::Time { .. }, ..) => other(text.starts_with("24:00:00")),
+            (Type::Date | Type::Timestamp { .. }, ..) if text.starts_with("0000-00-00") => Some(Special::Zero),
             (Type::Date | Type::Timestamp { .. }, encoding, _) => {
                 let mut parts = text.split([' ', 'T']).next().unwrap_or_default().split('-');
                 let has_far_year = encoding == Encoding::Iso && text.starts_with(['+', '-']);
-                is_endless || has_far_year || (parts.clone().count() == 3 && parts.any(|p| p == "00" || p == "0000"))
+                let has_zero_part = parts.clone().count() == 3 && parts.any(|part| part == "00" || part == "0000");
+                infinity.or(other(has_far_year || has_zero_part))
             }
-            _ => false,
+            _ => None,
         }
     }
 }
 
 impl Encoding {
-    fn read(self, text: &str, is_number: bool, ty: &Type) -> Result<Read, Reason> {
+    fn read(self, text: &str, is_number: bool, ty: &Type, cuts_nanos: bool) -> Result<Read, Reason> {
         let nanos = |tick: i128| number::scaled(text, tick.ilog10() as u8);
+        let stored_nanos = |tick: i128| nanos(tick).map(|nanos| temporal::cut_nanos(nanos, cuts_nanos));
         Ok(match (self, is_number, ty) {
             (Self::Decimal { .. }, _, Type::Binary) => Read::AsWritten,
             (Self::Decimal { scale }, false, _) => Read::Number(packed_decimal(text, scale)?),
-            (Self::Unsigned, true, _) if let Ok(wrapped) = text.parse::<i64>() => {
+            (Self::Unsigned { is_packed: true }, false, _) => Read::Number(packed_decimal(text, 0)?),
+            (Self::Unsigned { .. }, true, _) if let Ok(wrapped) = text.parse::<i64>() => {
                 Read::Number((wrapped as u64).to_string())
             }
-            (Self::Unrounded, true, Type::Double) if is_rounded(text) => {
+            (Self::Guessed, false, _) if !is_own_spelling(text, ty) => {
+                return Err(format!("is text, where earlier values were not; {}", retype::ADVICE).into());
+            }
+            (Self::Guessed, true, Type::Double) if is_rounded(text) => {
                 return Err("has more digits than a double holds; give the column a type in `schemas`".into());
             }
             (Self::Year, true, _) if text == "1900" => Read::Number("0".into()),
             (Self::Ticks(tick), true, Type::Timestamp { digits, .. }) => {
-                Read::Stored(temporal::stored_timestamp(nanos(tick)?, *digits)?)
+                Read::Stored(temporal::stored_timestamp(stored_nanos(tick)?, *digits)?)
             }
             (Self::Ticks(tick) | Self::Clock(tick), true, Type::Time { .. }) => {
-                Read::Stored(temporal::stored_time(nanos(tick)?)?)
+                Read::Stored(temporal::stored_time(stored_nanos(tick)?)?)
             }
             (Self::Clock(tick), true, Type::String) => {
                 let (sign, hours, minutes, seconds) = clock_parts(nanos(tick)?);
@@ -214,15 +248,23 @@ fn packed_decimal(text: &str, scale: i32) -> Result<String, Reason> {
     Ok(if is_negative { format!("-{digits}") } else { digits })
 }
 
+/// Whether a column of this type gives `text` back as it is.
+fn is_own_spelling(text: &str, ty: &Type) -> bool {
+    match ty {
+        Type::Bigint => text.parse::<i64>().is_ok_and(|number| number.to_string() == text),
+        Type::Double => {
+            ["NaN", "Infinity", "-Infinity"].contains(&text)
+                || text.parse::<f64>().is_ok_and(|number| format!("{number:?}") == text)
+        }
+        _ => text == "true" || text == "false",
+    }
+}
+
 /// Whether the nearest double has other digits.
 fn is_rounded(text: &str) -> bool {
-    let significant = |text: &str| {
-        let digits: String = text.chars().take_while(|c| !"eE".contains(*c)).filter(char::is_ascii_digit).collect();
-        digits.trim_matches('0').to_owned()
-    };
     text.len() > 15 && {
-        let (digits, nearest) = (significant(text), text.parse::<f64>().unwrap_or_default());
-        digits.len() > 18 || digits != significant(&format!("{nearest:.*e}", digits.len().saturating_sub(1)))
+        let (digits, nearest) = (significant_digits(text), text.parse::<f64>().unwrap_or_default());
+        digits.len() > 18 || digits != significant_digits(&format!("{nearest:.*e}", digits.len().saturating_sub(1)))
     }
 }
 

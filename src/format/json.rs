@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 
 use super::column::{Column, Record, Scalar, Values};
 use super::encoding::{Encoding, variable_decimal};
-use super::types::Type;
-use super::{Conventions, NOT_UTF8, excerpt, find_name};
+use super::types::{Type, lake_name};
+use super::{Conventions, NOT_UTF8, excerpt, normal_name};
 
 /// How deep jiter follows a value that it skips.
 const MAX_NESTING: usize = 200;
@@ -101,6 +102,25 @@ pub fn unescaped(string: &[u8]) -> String {
     Jiter::new(&quoted).next_str().map_or_else(|_| String::from_utf8_lossy(string).into_owned(), str::to_owned)
 }
 
+/// The columns of a record by their names.
+#[derive(Default)]
+pub struct NameIndex {
+    exact: HashMap<String, usize>,
+    /// By [`normal_name`]. `None` where several have it.
+    loose: HashMap<String, Option<usize>>,
+}
+
+impl NameIndex {
+    fn new(names: &[String]) -> Self {
+        let mut index = Self::default();
+        for (column, name) in names.iter().enumerate() {
+            index.exact.entry(name.clone()).or_insert(column);
+            index.loose.entry(normal_name(name)).and_modify(|only| *only = None).or_insert(Some(column));
+        }
+        index
+    }
+}
+
 impl Record {
     /// The column that a key means. Keys mostly come in the order of the schema, so `likely` is tried first.
     #[inline]
@@ -119,7 +139,19 @@ impl Record {
     }
 
     pub fn column_named(&self, name: &str) -> Option<usize> {
-        find_name(self.names.iter().map(String::as_str), name).filter(|at| !self.is_exact || self.names[*at] == name)
+        if let Some(Some(column)) = self.spellings.get(name.as_bytes()) {
+            return Some(*column);
+        }
+        let index = self.index.get_or_init(|| NameIndex::new(&self.names));
+        let exact = index.exact.get(name).copied();
+        if exact.is_some() || self.is_exact {
+            return exact;
+        }
+        let loose = index.loose.get(&normal_name(name)).copied().flatten();
+        if loose.is_some() || !self.is_nested {
+            return loose;
+        }
+        index.exact.get(&lake_name(name)).copied()
     }
 
     /// Calls `each` at the value of every key that means a column, until it returns `false`.
@@ -172,6 +204,20 @@ impl Column {
             .or_else(|error| self.push_special(jiter.slice_to_current(start), error))
     }
 
+    /// The same for an old image, whose special values are neither counted nor refused.
+    pub fn push_old_json(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
+        let start = jiter.current_index();
+        let Err(error) = self.push_ordinary(jiter, peek, conventions) else { return Ok(()) };
+        let text = String::from_utf8_lossy(jiter.slice_to_current(start));
+        match (self.specials.clone(), self.special(text.trim_matches('"')), &error) {
+            (Some(specials), Some(special), JsonError::Value(_)) => {
+                specials.push_old(self, special);
+                Ok(())
+            }
+            _ => self.push_special(text.as_bytes(), error),
+        }
+    }
+
     #[inline]
     pub fn push_ordinary(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
         match self.encoding {
@@ -185,11 +231,9 @@ impl Column {
     fn push_special(&mut self, json: &[u8], error: JsonError) -> Result<(), JsonError> {
         let text = String::from_utf8_lossy(json);
         let value = text.trim_matches('"');
-        match (&self.specials, error) {
-            (Some(specials), JsonError::Value(_)) if self.is_special(value) => {
-                specials.1.allow_null(&specials.0, value)?;
-                self.push_null();
-                Ok(())
+        match (self.specials.clone(), error) {
+            (Some(specials), JsonError::Value(_)) if let Some(special) = self.special(value) => {
+                Ok(specials.push(self, special, value)?)
             }
             (_, JsonError::Value(reason))
                 if self.encoding == Encoding::Debezium

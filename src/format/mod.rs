@@ -8,19 +8,22 @@ mod builder;
 mod column;
 pub mod csv;
 mod decoder;
+mod defaults;
 mod encoding;
 mod event;
 mod found;
 pub mod framing;
-mod from_arrow;
+pub mod from_arrow;
 pub mod guess;
 mod json;
+mod made_up;
 mod message;
 pub mod mysql;
 mod number;
 mod pass;
 pub mod postgres;
 pub mod render;
+mod retype;
 mod rows;
 mod scanner;
 mod shape;
@@ -28,7 +31,9 @@ mod slot;
 mod special;
 mod temporal;
 mod text;
+mod tombstone;
 pub mod types;
+mod widen;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -45,6 +50,7 @@ pub use self::from_arrow::ArrowDecoder;
 pub use self::message::{Batch, Body, Format, Message};
 pub use self::special::{SpecialValues, Specials, Tally};
 pub use self::text::Syntax;
+pub use self::widen::Widening;
 use crate::change::ChangeBatch;
 use crate::error::Result;
 
@@ -83,6 +89,8 @@ pub struct Decoded {
     /// The row and column of each value that an update left out because it is unchanged, in the order of rows.
     /// It is null in `changes`. If the row follows its old image, the value is that of the old key.
     pub unchanged: Vec<(usize, usize)>,
+    /// The old images whose key may be made up, in the order of rows.
+    pub partial_images: Vec<made_up::PartialImage>,
 }
 
 /// A record that cannot be stored exactly.
@@ -96,7 +104,7 @@ pub struct Reject {
 
 impl Decoded {
     pub fn new(changes: ChangeBatch, origins: Origins, rejects: Vec<Reject>) -> Self {
-        Self { changes, origins, rejects, truncates: false, unchanged: Vec::new() }
+        Self { changes, origins, rejects, truncates: false, unchanged: Vec::new(), partial_images: Vec::new() }
     }
 
     /// A row that was decoded, but that a table cannot take.

@@ -88,6 +88,12 @@ pub fn scaled(text: &str, scale: u8) -> Result<i128, Reason> {
     Ok(if negative { -value } else { value })
 }
 
+/// The digits of a number from its first to its last that is not zero.
+pub fn significant_digits(text: &str) -> String {
+    let digits: String = text.chars().take_while(|c| !"eE".contains(*c)).filter(char::is_ascii_digit).collect();
+    digits.trim_matches('0').to_owned()
+}
+
 #[inline]
 fn times_ten(value: i128, times: u32) -> Option<i128> {
     match (value, times) {

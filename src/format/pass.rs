@@ -11,9 +11,12 @@ use super::found::FoundTable;
 use super::json::{JsonError, unescaped};
 use super::rows::Rows;
 use super::slot::Slot;
-use super::{Batch, Body, Format, Message, Reject, escaped};
+use super::{Batch, Body, Format, Message, Reject, escaped, excerpt, tombstone};
 use crate::change::Op;
 use crate::error::Result;
+
+/// Of a table, a schema or a database. Databases allow 128 characters at most.
+const MAX_NAME_BYTES: usize = 1000;
 
 type NoReader = fn(&mut Jiter) -> Result<(), JsonError>;
 
@@ -21,7 +24,10 @@ pub struct Pass<'a> {
     decoder: &'a Decoder,
     batch: &'a Batch<'a>,
     slots: Vec<Slot<'a>>,
-    by_name: HashMap<(&'a [u8], &'a [u8]), usize>,
+    /// By database, schema and table.
+    by_name: HashMap<[&'a [u8]; 3], usize>,
+    /// All tables of the source, once a tombstone has needed them.
+    known_tables: Option<Vec<FoundTable>>,
     /// The slot of the message being read, once that is known.
     current: Option<usize>,
     strays: Vec<Reject>,
@@ -31,13 +37,14 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     pub fn new(decoder: &'a Decoder, batch: &'a Batch) -> Self {
+        let slot = |name| Slot::new(decoder, batch, FoundTable { name, ..FoundTable::default() });
         let slots = match &decoder.reading.routing {
-            Routing::Fixed(name) | Routing::One(name) => vec![Slot::new(decoder, batch, None, name.clone())],
+            Routing::Fixed(name) | Routing::One(name) => vec![slot(name.clone())],
             Routing::Many(_) if decoder.reading.format.has_changes() => Vec::new(),
-            Routing::Many(_) => vec![Slot::new(decoder, batch, None, batch.name.replace('.', "_"))],
+            Routing::Many(_) => vec![slot(batch.name.replace('.', "_"))],
         };
         let (by_name, strays, csv_fields) = Default::default();
-        Self { decoder, batch, slots, by_name, current: None, strays, last_schema: &[], csv_fields }
+        Self { decoder, batch, slots, by_name, known_tables: None, current: None, strays, last_schema: &[], csv_fields }
     }
 
     fn has_one_table(&self) -> bool {
@@ -74,8 +81,11 @@ impl<'a> Pass<'a> {
     fn take_value(&mut self, message: &Message<'a>, text: &'a [u8]) -> Result<(), JsonError> {
         let (reading, is_partitioned) = (&self.decoder.reading, self.batch.is_partitioned);
         let (is_fixed, mut is_read) = (matches!(reading.routing, Routing::Fixed(_)), false);
+        let skips_source = is_fixed && !self.decoder.needs_connector;
         let mut event = match reading.format {
-            Format::DebeziumJson | Format::DebeziumAvro if is_fixed && let Some(change) = self.scan(message, text) => {
+            Format::DebeziumJson | Format::DebeziumAvro
+                if skips_source && let Some(change) = self.scan(message, text) =>
+            {
                 is_read = true;
                 Event { change, ..Event::default() }
             }
@@ -83,7 +93,7 @@ impl<'a> Pass<'a> {
                 let (schema, payload) = debezium::unwrap(text, self.last_schema)?;
                 self.last_schema = schema;
                 // Where the table and its types are known, one pass over the text is enough.
-                if is_fixed
+                if skips_source
                     && schema.is_empty()
                     && let Some(slot) = self.slots.first_mut()
                 {
@@ -112,8 +122,16 @@ impl<'a> Pass<'a> {
         if !slot.is_selected && slot.is_seen {
             return Ok(());
         }
+        if self.decoder.needs_connector
+            && let Some(rows) = &mut slot.rows
+        {
+            rows.expect_connector(event.is_mysql);
+        }
         slot.expect(event.types)?;
         if !is_fixed {
+            if reading.format.is_debezium() && !message.key.is_empty() {
+                slot.learn_topic(&self.batch.name);
+            }
             slot.learn_key(key_names(event.key, message.key, reading.format))?;
         }
         for row in event.change.rows() {
@@ -129,6 +147,9 @@ impl<'a> Pass<'a> {
                 slot.learn_row(row.image())?;
             }
             applied?;
+            if let Some(rows) = &mut slot.rows {
+                rows.check_zeros(text, message.key);
+            }
         }
         Ok(())
     }
@@ -153,28 +174,40 @@ impl<'a> Pass<'a> {
         if event.table.is_empty() {
             return Err("the message names no table; with a `schema` and no `tables`, all go to one".to_owned().into());
         }
-        let slot = match self.by_name.get(&(event.database, event.table)) {
+        let names = [event.database, event.schema, event.table];
+        let slot = match self.by_name.get(&names) {
             Some(slot) => *slot,
             None => {
-                let schema = Some(unescaped(event.database)).filter(|schema| !schema.is_empty());
-                let slot = self.slot_of(schema, unescaped(event.table));
-                self.by_name.insert((event.database, event.table), slot);
+                let slot = self.slot_of(named_table(names)?);
+                self.by_name.insert(names, slot);
                 slot
             }
         };
         Ok(*self.current.insert(slot))
     }
 
-    fn slot_of(&mut self, schema: Option<String>, name: String) -> usize {
-        self.slots.iter().position(|slot| slot.found.schema == schema && slot.found.name == name).unwrap_or_else(|| {
-            self.slots.push(Slot::new(self.decoder, self.batch, schema, name));
-            self.slots.len() - 1
-        })
+    /// Only the name of `table` counts.
+    fn slot_of(&mut self, table: FoundTable) -> usize {
+        let database = table.database.clone();
+        let slot = match self.slots.iter().position(|slot| slot.found.is_same_table(&table)) {
+            Some(slot) => slot,
+            None => {
+                self.slots.push(Slot::new(self.decoder, self.batch, table));
+                self.slots.len() - 1
+            }
+        };
+        let found = &mut self.slots[slot].found;
+        if found.database.is_none() {
+            found.database = database;
+        }
+        slot
     }
 
     fn truncate(&mut self, slot: usize) -> Result<(), JsonError> {
         let (reading, slot) = (&self.decoder.reading, &mut self.slots[slot]);
         let Some(rows) = &mut slot.rows else { return Ok(()) };
+        // The catalog must learn whose truncate it is.
+        slot.is_seen = true;
         match reading.applies_truncates {
             None if self.batch.is_partitioned => {
                 let reason = "the message truncates the table, but the topic has several partitions, so it is unknown \
@@ -197,9 +230,7 @@ impl<'a> Pass<'a> {
             return Ok(());
         }
         if self.current.is_none() {
-            let is_topic = |table: &&FoundTable| self.batch.name.ends_with(&format!(".{}", table.full_name()));
-            let table = self.decoder.targets.iter().map(|target| &target.found).find(is_topic);
-            self.current = table.map(|table| self.slot_of(table.schema.clone(), table.name.clone()));
+            self.current = self.table_of_tombstone(message.key)?.map(|table| self.slot_of(table));
         }
         let Some(slot) = self.current.map(|slot| &mut self.slots[slot]).filter(|slot| slot.rows.is_some()) else {
             return Ok(());
@@ -210,10 +241,21 @@ impl<'a> Pass<'a> {
         self.rows().map_or(Ok(()), |rows| rows.delete_key(key))
     }
 
+    fn table_of_tombstone(&mut self, key: &[u8]) -> Result<Option<FoundTable>, String> {
+        let known = self.known_tables.get_or_insert_with(&self.decoder.known_tables);
+        for slot in self.slots.iter().filter(|slot| slot.found.topics.contains(&*self.batch.name)) {
+            match known.iter_mut().find(|table| table.is_same_table(&slot.found)) {
+                Some(table) => table.topics.extend(slot.found.topics.iter().cloned()),
+                None => known.push(slot.found.clone()),
+            }
+        }
+        Ok(tombstone::table_of(known, &self.batch.name, key)?.cloned())
+    }
+
     pub fn finish(mut self) -> Result<Outcome> {
         // A message of no known table may have been of any.
         for target in self.decoder.targets.iter().filter(|_| !self.strays.is_empty()).collect::<Vec<_>>() {
-            self.slot_of(target.found.schema.clone(), target.found.name.clone());
+            self.slot_of(target.found.clone());
         }
         let mut outcome = Outcome { parts: Vec::new(), found: Vec::new(), strays: self.strays };
         for slot in self.slots {
@@ -229,4 +271,14 @@ impl<'a> Pass<'a> {
         }
         Ok(outcome)
     }
+}
+
+/// The table that a message names by its database, its schema and its own name.
+fn named_table(names: [&[u8]; 3]) -> Result<FoundTable, String> {
+    let [database, schema, name] = names.map(unescaped);
+    if let Some(long) = [&database, &schema, &name].into_iter().find(|name| name.len() > MAX_NAME_BYTES) {
+        return Err(format!("the name {} in it is longer than {MAX_NAME_BYTES} bytes", excerpt(long)));
+    }
+    let [database, schema] = [database, schema].map(|name| Some(name).filter(|name| !name.is_empty()));
+    Ok(FoundTable { database, schema, name, ..FoundTable::default() })
 }

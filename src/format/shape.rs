@@ -1,8 +1,10 @@
 //! What a message's own schema says of a value: the type that holds it, and how it is written.
 
+use std::sync::Arc;
+
 use super::column::{Column, Values};
 use super::encoding::Encoding;
-use super::find_name;
+use super::retype::needs_conversion;
 use super::types::{Columns, MAX_DEPTH, Type, lake_names};
 
 /// Under the names that the message uses.
@@ -14,6 +16,9 @@ pub struct Shape {
     pub encoding: Encoding,
     /// A struct's fields, or the one shape within an array or a map.
     pub parts: Fields,
+    /// Of a field: whether it may be null, and its default as the message would write it.
+    pub is_nullable: bool,
+    pub default: Option<serde_json::Value>,
 }
 
 impl From<Type> for Shape {
@@ -24,7 +29,7 @@ impl From<Type> for Shape {
 
 impl Shape {
     pub fn new(ty: Type, encoding: Encoding) -> Self {
-        Self { ty, encoding, parts: Vec::new() }
+        Self { ty, encoding, parts: Vec::new(), is_nullable: false, default: None }
     }
 
     /// One that no decimal type holds is kept as its digits.
@@ -50,7 +55,7 @@ impl Shape {
 
     /// What a table cannot nest is kept as JSON text.
     fn nested(ty: Type, parts: Fields) -> Self {
-        let shape = Self { ty, encoding: Encoding::Plain, parts };
+        let shape = Self { parts, ..ty.into() };
         if (1..=MAX_DEPTH).contains(&shape.depth()) { shape } else { Type::String.into() }
     }
 
@@ -88,17 +93,24 @@ impl Column {
         }
     }
 
-    /// The values that follow are written as `shape` says.
-    pub(super) fn expect(&mut self, shape: &Shape) {
+    /// The values that follow are written as `shape` says. `is_declared` if the pipeline gave the column its type.
+    pub(super) fn expect(&mut self, shape: &Shape, is_declared: bool) {
+        if needs_conversion(shape, &self.ty, is_declared) {
+            self.encoding = Encoding::Retyped;
+            self.retyped = Some(Arc::new(shape.clone()));
+            return;
+        }
         self.encoding = shape.encoding;
         match (&mut self.values, &shape.ty, &shape.parts[..]) {
-            (Values::List(_, items), Type::Array(_), [(_, item)]) => items.expect(item),
-            (Values::Map(_, pair), Type::Map(_), [(_, value)]) => pair[1].expect(value),
+            (Values::List(_, items), Type::Array(_), [(_, item)]) => items.expect(item, is_declared),
+            (Values::Map(_, pair), Type::Map(_), [(_, value)]) => pair[1].expect(value, is_declared),
             (Values::Struct(record), Type::Struct(in_lake), parts) => {
-                for ((written, part), (name, _)) in parts.iter().zip(in_lake) {
-                    if let Some(index) = find_name(record.names.iter().map(String::as_str), name) {
+                record.spellings.clear();
+                let columns: Vec<_> = in_lake.iter().map(|(name, _)| record.column_named(name)).collect();
+                for ((written, part), column) in parts.iter().zip(columns) {
+                    if let Some(index) = column {
                         record.spellings.insert(written.clone().into_bytes(), Some(index));
-                        record.columns[index].expect(part);
+                        record.columns[index].expect(part, is_declared);
                     }
                 }
             }

@@ -1,13 +1,14 @@
 //! One table's share of a batch: its rows if it was planned, and what the messages show of it.
 
-use super::Batch;
 use super::decoder::{Decoder, Routing, Target};
 use super::event::Types;
-use super::found::{FoundTable, add_column};
-use super::json::{JsonError, members, unescaped};
+use super::found::FoundTable;
+use super::json::{JsonError, Member, members, unescaped};
 use super::rows::Rows;
 use super::shape::Shape;
-use super::types::Type;
+use super::types::{MAX_COLUMNS, Type, too_many_columns};
+use super::widen::Widening;
+use super::{Batch, Format, defaults};
 
 pub struct Slot<'a> {
     decoder: &'a Decoder,
@@ -17,23 +18,27 @@ pub struct Slot<'a> {
     pub is_selected: bool,
     /// Whether it has had a row.
     pub is_seen: bool,
+    /// Whether `found` has the batch's topic.
+    has_topic: bool,
     types: Types<'a>,
     /// The names in the last message's key.
     key: Vec<&'a [u8]>,
 }
 
 impl<'a> Slot<'a> {
-    pub fn new(decoder: &'a Decoder, batch: &'a Batch, schema: Option<String>, name: String) -> Self {
+    /// `table` has only its name.
+    pub fn new(decoder: &'a Decoder, batch: &'a Batch, table: FoundTable) -> Self {
         let (is_selected, room) = match &decoder.reading.routing {
-            Routing::Many(selects) => (selects(schema.as_deref().unwrap_or_default(), &name), batch.records.min(64)),
+            Routing::Many(selects) => (selects(&table), batch.records.min(64)),
             _ => (true, batch.records),
         };
-        let target = decoder.targets.iter().position(|one| one.found.schema == schema && one.found.name == name);
+        let target = decoder.targets.iter().position(|one| one.found.is_same_table(&table));
         let planned = target.map(|target| &decoder.targets[target]);
         Self {
             rows: planned.map(|target| Rows::new(target, &decoder.reading, batch, room)),
-            found: planned.map_or(FoundTable { schema, name, ..FoundTable::default() }, |target| target.found.clone()),
+            found: planned.map_or(table, |target| target.found.clone()),
             is_seen: false,
+            has_topic: false,
             types: Types::Unknown,
             key: Vec::new(),
             decoder,
@@ -49,10 +54,24 @@ impl<'a> Slot<'a> {
     /// The next message has these types.
     #[inline]
     pub fn expect(&mut self, types: Types<'a>) -> Result<(), String> {
-        if types != self.types {
-            self.expect_key(types)?;
-            for (name, shape) in self.decoder.fields(types)?.iter().filter(|_| self.decoder.reading.finds_columns) {
-                add_column(&mut self.found.columns, name, &shape.ty);
+        if types == self.types { Ok(()) } else { self.learn_types(types) }
+    }
+
+    fn learn_types(&mut self, types: Types<'a>) -> Result<(), String> {
+        let (fields, reading) = (self.decoder.fields(types)?, &self.decoder.reading);
+        if reading.finds_columns && !fields.is_empty() {
+            let typed: Vec<_> = fields.iter().map(|(name, shape)| (name.clone(), Some(shape.ty.clone()))).collect();
+            let widening = if self.target.is_some() { Widening::Evolution } else { Widening::Exact };
+            self.found.learn(&typed, widening)?;
+        }
+        self.expect_key(types)?;
+        if reading.finds_columns && reading.format == Format::Avro {
+            for (name, shape) in fields.iter() {
+                let name = self.found.first_spelling(name).to_owned();
+                defaults::collect(&name, shape, &mut self.found.defaults);
+            }
+            if let Some(rows) = &mut self.rows {
+                rows.use_defaults();
             }
         }
         Ok(())
@@ -61,22 +80,35 @@ impl<'a> Slot<'a> {
     /// The same for a key, whose fields need not be columns.
     pub fn expect_key(&mut self, types: Types<'a>) -> Result<(), String> {
         let fields = self.decoder.fields(types)?;
-        self.rows.iter_mut().for_each(|rows| rows.expect(&fields));
+        if let Some(rows) = &mut self.rows {
+            rows.expect(fields);
+        }
         self.types = types;
         Ok(())
+    }
+
+    /// The table has a message with a key in this topic.
+    #[inline]
+    pub fn learn_topic(&mut self, topic: &str) {
+        if !self.has_topic {
+            self.found.topics.insert(topic.to_owned());
+            self.has_topic = true;
+        }
     }
 
     pub fn learn_key(&mut self, names: Vec<&'a [u8]>) -> Result<(), String> {
         if names.is_empty() || names == self.key {
             return Ok(());
         }
-        let key: Vec<_> = names.iter().map(|name| unescaped(name)).collect();
+        let key: Vec<_> = names.iter().map(|name| self.found.first_spelling(&unescaped(name)).to_owned()).collect();
         if self.found.key.is_empty() {
             self.found.key = key;
         } else if let Some(target) = self.planned().filter(|_| self.decoder.reading.format.has_changes()) {
             // With more columns in the database's key than in the table's, rows would replace each other.
-            let is_kept =
-                |name: &String| target.written.iter().zip(&target.identifying).any(|(n, is)| n == name && *is);
+            let is_kept = |name: &String| {
+                let mut columns = target.written.iter().zip(&target.identifying);
+                columns.any(|(written, identifies)| *identifies && written.to_lowercase() == name.to_lowercase())
+            };
             if self.found.key.iter().all(is_kept) && !key.iter().all(is_kept) {
                 let (old, new) = (self.found.key.join(", "), key.join(", "));
                 return Err(format!("its key is [{new}] where it was [{old}]; load a new table with `key: [{new}]`"));
@@ -96,16 +128,7 @@ impl<'a> Slot<'a> {
                     format!("{table}: its messages have no schema, so decimals and times stay as they were sent unless `schemas` gives their types")
                 });
             }
-            let planned = self.planned().map_or(&[][..], |target| &target.written);
-            for (name, value) in members(image)? {
-                let name = unescaped(name);
-                let Some(Shape { ty, .. }) = Shape::guess(value).filter(|_| !planned.contains(&name)) else { continue };
-                match self.found.columns.iter_mut().find(|(known, _)| *known == name) {
-                    Some((_, known @ Type::Bigint)) if matches!(ty, Type::Double | Type::Decimal { .. }) => *known = ty,
-                    Some(_) => {}
-                    None => self.found.columns.push((name, ty)),
-                }
-            }
+            self.guess_columns(&members(image)?)?;
         }
         if self.decoder.reading.finds_columns && self.found.columns.is_empty() {
             return Err("the record is no object with a value in it, so it gives no column".to_owned().into());
@@ -114,6 +137,36 @@ impl<'a> Slot<'a> {
         Ok(())
     }
 
+    fn guess_columns(&mut self, members: &[Member]) -> Result<(), String> {
+        if members.len() > MAX_COLUMNS {
+            return Err(too_many_columns(members.len()));
+        }
+        let planned = self.planned().map_or(&[][..], |target| &target.written);
+        let (mut types, mut has_news) = (Vec::with_capacity(members.len()), false);
+        for (place, (name, value)) in members.iter().enumerate() {
+            let is_planned = self.rows.as_mut().is_some_and(|rows| rows.record.column_for(name, place).is_some());
+            let ty = if is_planned { None } else { Shape::guess(value).map(|shape| shape.ty) };
+            let is_respelled = || planned.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name));
+            has_news |= ty.is_some() || (!is_planned && is_respelled());
+            types.push(ty);
+        }
+        if !has_news && self.rows.is_some() {
+            return Ok(());
+        }
+        let mut fields: Vec<_> = members.iter().map(|(name, _)| unescaped(name)).zip(types).collect();
+        for ((name, ty), (_, value)) in fields.iter_mut().zip(members) {
+            // JSON has these doubles only as text.
+            if ty.is_some()
+                && matches!(*value, b"\"NaN\"" | b"\"Infinity\"" | b"\"-Infinity\"")
+                && self.found.columns.iter().any(|(known, ty)| known == name && *ty != Type::String)
+            {
+                *ty = Some(Type::Double);
+            }
+        }
+        if self.found.knows(&fields) { Ok(()) } else { self.found.learn(&fields, Widening::Guess) }
+    }
+
+    /// What the batch has shown beyond the plan.
     pub fn finding(&self) -> Option<FoundTable> {
         (self.is_seen && self.planned().is_none_or(|target| target.found != self.found)).then(|| self.found.clone())
     }

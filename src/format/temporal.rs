@@ -78,6 +78,12 @@ pub fn tick_nanos(digits: u8) -> i128 {
     10i128.pow(9 - u32::from(digits.div_ceil(3) * 3))
 }
 
+/// Without the fraction of a microsecond if it `cuts`, toward the past.
+#[inline]
+pub fn cut_nanos(nanos: i128, cuts: bool) -> i128 {
+    if cuts { nanos - nanos.rem_euclid(1000) } else { nanos }
+}
+
 pub fn stored_time(nanos: i128) -> Result<i64, Reason> {
     if (0..DAY_NANOS).contains(&nanos) {
         ticks(nanos, 1000)
@@ -98,7 +104,11 @@ pub fn stored_timestamp(nanos: i128, digits: u8) -> Result<i64, Reason> {
 fn ticks(nanos: i128, tick: i128) -> Result<i64, Reason> {
     match (nanos % tick, tick) {
         (0, _) => Ok((nanos / tick) as i64),
-        (_, 1000) => Err("has a fraction of a microsecond, which a table cannot hold".into()),
+        (_, 1000) => Err(
+            "has a fraction of a microsecond, which a table cannot hold; to cut it off in Parquet, Avro or a change \
+             log, declare the column with 6 digits, as in timestamp(6), in `schemas`"
+                .into(),
+        ),
         _ => Err("has a fraction of a millisecond; declare 6 digits".into()),
     }
 }

@@ -8,8 +8,13 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use crate::hudi::schema::{UTC, list_of, map_of, map_value, type_name};
 
 pub const MAX_DEPTH: usize = 16;
+/// How many columns a table can get from its input, with the fields within them.
+pub const MAX_COLUMNS: usize = 10_000;
 const KNOWN: &str = "boolean, int, bigint, float, double, decimal(p,s), string, binary, date, time, timestamp(p), \
                      timestamptz(p), array<T>, map<string,T> and struct<a T, …>";
+
+/// The type of MySQL's BIGINT UNSIGNED.
+pub const UNSIGNED_BIGINT: Type = Type::Decimal { precision: 20, scale: 0 };
 
 pub type Columns = Vec<(String, Type)>;
 
@@ -46,25 +51,47 @@ pub fn arrow_schema(columns: &Columns) -> SchemaRef {
     Arc::new(Schema::new(columns.iter().map(|(name, ty)| ty.field(name)).collect::<Vec<_>>()))
 }
 
+/// Why a message with so many fields is refused.
+pub fn too_many_columns(count: usize) -> String {
+    format!(
+        "it would give its table {count} columns or more, and the limit is {MAX_COLUMNS}; send such data as one \
+         column of JSON text or a map"
+    )
+}
+
+/// A name as Avro allows it.
+pub fn lake_name(name: &str) -> String {
+    let mut spelled = String::with_capacity(name.len());
+    for c in name.chars() {
+        match c {
+            _ if c.is_ascii_alphanumeric() => spelled.push(c),
+            _ if c.is_ascii() => spelled.push('_'),
+            _ => spelled.push_str(&format!("u{:04x}", u32::from(c))),
+        }
+    }
+    if spelled.is_empty() || spelled.starts_with(|c: char| c.is_ascii_digit()) || spelled.starts_with("_hoodie_") {
+        spelled.insert(0, '_');
+    }
+    spelled
+}
+
 /// A database's column names as a table can have them: Avro names that differ in more than letter case.
 pub fn lake_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
-    let spell = |c: char| match c {
-        _ if c.is_ascii_alphanumeric() => c.to_string(),
-        _ if c.is_ascii() => "_".to_owned(),
-        _ => format!("u{:04x}", u32::from(c)),
-    };
-    let mut taken: Vec<String> = Vec::new();
+    let mut taken = foldhash::HashSet::default();
+    // For each name, how many underscores it has needed so far.
+    let mut suffixes = foldhash::HashMap::<String, usize>::default();
+    let mut all = Vec::new();
     for name in names {
-        let mut name: String = name.chars().map(spell).collect();
-        if name.is_empty() || name.starts_with(|c: char| c.is_ascii_digit()) || name.starts_with("_hoodie_") {
-            name.insert(0, '_');
-        }
-        while taken.iter().any(|earlier| earlier.eq_ignore_ascii_case(&name)) {
+        let mut name = lake_name(name);
+        let suffix = suffixes.entry(name.to_ascii_lowercase()).or_default();
+        name.push_str(&"_".repeat(*suffix));
+        while !taken.insert(name.to_ascii_lowercase()) {
             name.push('_');
+            *suffix += 1;
         }
-        taken.push(name);
+        all.push(name);
     }
-    taken
+    all
 }
 
 pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> {
@@ -81,6 +108,15 @@ impl Type {
         match self {
             Self::NumericText => field.with_metadata([("lakerace.numeric_text".to_owned(), "true".to_owned())]),
             _ => field,
+        }
+    }
+
+    /// One, or for structs the number of their fields.
+    pub fn column_count(&self) -> usize {
+        match self {
+            Self::Array(inner) | Self::Map(inner) => inner.column_count(),
+            Self::Struct(fields) => fields.iter().map(|(_, ty)| ty.column_count()).sum(),
+            _ => 1,
         }
     }
 
@@ -162,6 +198,18 @@ impl<'a> Parser<'a> {
         word
     }
 
+    /// One in quotes, such as `"zip code"`, gets the name that a table can have.
+    fn field_name(&mut self) -> String {
+        for quote in ['"', '`'] {
+            if let Some((name, rest)) = self.0.trim_start().strip_prefix(quote).and_then(|rest| rest.split_once(quote))
+            {
+                self.0 = rest;
+                return lake_name(name);
+            }
+        }
+        self.word().to_owned()
+    }
+
     fn eat(&mut self, token: &str) -> bool {
         let text = self.0.trim_start();
         let found = text.get(..token.len()).is_some_and(|start| start.eq_ignore_ascii_case(token));
@@ -205,6 +253,7 @@ impl<'a> Parser<'a> {
         Ok(match name.as_str() {
             "boolean" | "bool" => Type::Boolean,
             "int" | "integer" | "int4" | "int32" | "smallint" | "int2" | "tinyint" => Type::Int,
+            "bigint" if self.eat("unsigned") => UNSIGNED_BIGINT,
             "bigint" | "int8" | "int64" | "long" => Type::Bigint,
             "float" | "real" | "float4" | "float32" if numbers.is_empty() => Type::Float,
             "double" | "float8" | "float64" => Type::Double,
@@ -248,7 +297,7 @@ impl<'a> Parser<'a> {
             _ => {
                 let mut fields = Columns::new();
                 while fields.is_empty() || self.eat(",") {
-                    let name = self.word().to_owned();
+                    let name = self.field_name();
                     self.eat(":");
                     fields.push((name, self.parse(depth)?));
                 }

@@ -11,14 +11,16 @@ use super::sources::Site;
 use crate::error::Result;
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
-use crate::format::{Conventions, DateOrder, DecimalMark, Format, Reading, Routing, SpecialValues, Specials};
+use crate::format::{
+    Conventions, DateOrder, DecimalMark, Format, FoundTable, Reading, Routing, SpecialValues, Specials,
+};
 use crate::source::{Declared, OnTruncate, Selection};
 
 /// A source's own keys, beside those of [`MessageKeys`].
 macro_rules! message_source {
     ($name:ident { $($fields:tt)* }) => {
         super::file::source!($name { $($fields)* } format schema schemas tables exclude csv decimal_mark date_order
-            timezone decimals special_values on_truncate);
+            timezone decimals row_image special_values on_truncate);
     };
 }
 pub(super) use message_source;
@@ -43,6 +45,8 @@ pub struct MessageKeys {
     timezone: Option<String>,
     /// base64 for Debezium's default decimals in messages without a schema.
     decimals: Option<Decimals>,
+    /// full if every event of Debezium or Maxwell has its whole row.
+    row_image: Option<RowImage>,
     #[serde(default)]
     special_values: SpecialValues,
     on_truncate: Option<OnTruncate>,
@@ -57,6 +61,13 @@ enum Decimals {
     Base64,
 }
 
+#[derive(PartialEq, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum RowImage {
+    Minimal,
+    Full,
+}
+
 impl MessageKeys {
     /// `in_topics` if messages have keys, and topics that can stand for tables.
     pub fn declared(&self, site: &Site, in_topics: bool) -> Result<Declared> {
@@ -66,6 +77,7 @@ impl MessageKeys {
         for (key, is_possible, needs) in [
             ("csv", format == Format::Csv, "`format: csv`"),
             ("decimals", format == Format::DebeziumJson, "`format: debezium-json`"),
+            ("row_image", format.is_debezium() || format == Format::MaxwellJson, "a format of Debezium or Maxwell"),
             ("special_values", has_changes || format.is_avro(), "Avro, or a format of changes"),
             ("on_truncate", has_changes, of_changes),
             ("tables", has_changes || in_topics, of_changes),
@@ -90,18 +102,16 @@ impl MessageKeys {
         let tells_keys = in_topics || matches!(format, Format::CanalJson | Format::MaxwellJson);
         let mut expected = Vec::new();
         let routing = if self.tables.is_some() || self.exclude.is_some() || (has_changes && schema.is_none()) {
-            let selection = Selection::new(
-                self.tables.as_deref().unwrap_or(&["*".into()]),
-                self.exclude.as_deref().unwrap_or_default(),
-                "*",
-            );
-            let selection = selection.map_err(|why| mistake("tables", &why))?;
+            let included = matcher(self.tables.as_deref().unwrap_or(&["*".into()]));
+            let included = included.map_err(|why| mistake("tables", &why))?;
+            let excluded = matcher(self.exclude.as_deref().unwrap_or_default());
+            let excluded = excluded.map_err(|why| mistake("exclude", &why))?;
             expected.extend(site.wanted.iter().flatten().cloned());
             // A table that no entry reads needs no decoding, and is no reason to plan again.
             let wanted = site.wanted.iter().cloned().collect::<Option<Vec<_>>>();
-            Routing::Many(Arc::new(move |schema, table| {
-                let is_named = |name: &String| name == table || *name == format!("{schema}.{table}");
-                selection.includes(schema, table) && wanted.as_ref().is_none_or(|names| names.iter().any(is_named))
+            Routing::Many(Arc::new(move |table| {
+                let is_wanted = wanted.as_ref().is_none_or(|names| names.iter().any(|name| table.is_named(name)));
+                included(table) && !excluded(table) && is_wanted
             }))
         } else if format != Format::Parquet && (schema.is_none() || (site.needs_key && tells_keys)) {
             Routing::One(name.to_owned())
@@ -119,6 +129,7 @@ impl MessageKeys {
                 specials: Specials { policy: self.special_values, tally: site.environment.tally.clone() },
                 applies_truncates: self.on_truncate.map(|choice| choice == OnTruncate::Apply),
                 has_packed_decimals: self.decimals == Some(Decimals::Base64),
+                has_full_images: self.row_image == Some(RowImage::Full),
                 finds_columns: schema.is_none(),
                 format,
                 routing,
@@ -129,6 +140,21 @@ impl MessageKeys {
             expected,
         })
     }
+}
+
+/// Tells whether any of the patterns fits a table. One with three parts begins with the database.
+fn matcher(patterns: &[String]) -> Result<impl Fn(&FoundTable) -> bool + use<>, String> {
+    let with_database: Vec<_> = patterns.iter().filter(|one| one.matches('.').count() > 1).cloned().collect();
+    let by_schema = Selection::new(patterns, &[], "*")?;
+    let by_database = Selection::new(&with_database, &[], "*")?;
+    Ok(move |table: &FoundTable| {
+        let (schema, name) = (table.schema.as_deref().unwrap_or_default(), &table.name);
+        by_schema.includes(schema, name)
+            || table
+                .database
+                .as_ref()
+                .is_some_and(|database| by_database.includes(database, &format!("{schema}.{name}")))
+    })
 }
 
 fn columns(node: &Node, entries: &WrittenColumns) -> Result<Columns> {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Notes;
 use crate::error::Result;
-use crate::format::{FoundTable, Target};
+use crate::format::{FoundTable, Target, Widening};
 use crate::hudi::progress::Position;
 
 const TABLES: &str = "tables.json";
@@ -64,27 +64,32 @@ impl Catalog {
     }
 
     fn entry(&mut self, table: &FoundTable) -> Option<&mut Entry> {
-        self.entries.iter_mut().find(|entry| entry.table.schema == table.schema && entry.table.name == table.name)
+        self.entries.iter_mut().find(|entry| entry.table.is_same_table(table))
     }
 
     fn here(&self) -> Start {
         self.seen.clone().map_or(Start::Passed, Start::At)
     }
 
-    /// A table that is not selected is kept too, since the others pass its rows.
-    pub fn absorb(&mut self, table: &FoundTable, is_selected: bool) {
-        let start = if is_selected { Start::Pending } else { self.here() };
-        match self.entry(table) {
-            Some(entry) => {
-                let before = entry.table.clone();
-                entry.table.absorb(table);
-                self.are_tables_unsaved |= entry.table != before;
-            }
-            None => {
-                self.entries.push(Entry { table: table.clone(), start });
-                self.are_tables_unsaved = true;
-            }
+    /// A table that is not selected is kept too, since the others pass its rows. Says whether its name is qualified.
+    pub fn absorb(&mut self, table: &FoundTable, is_selected: bool) -> bool {
+        if let Some(entry) = self.entry(table) {
+            let before = entry.table.clone();
+            // Until it is first opened, it has no table in the lake whose types would bind it.
+            let widening = if entry.start == Start::Pending { Widening::Guess } else { Widening::Evolution };
+            entry.table.absorb(table, widening);
+            self.are_tables_unsaved |= entry.table != before;
+            return before.is_qualified;
         }
+        let is_qualified = self.tables().any(|other| other.is_namesake(table));
+        let table = FoundTable { is_qualified, ..table.clone() };
+        if is_qualified && is_selected {
+            log::warn!("another database had a table of this name first, so this one is {}", table.full_name());
+        }
+        let start = if is_selected { Start::Pending } else { self.here() };
+        self.entries.push(Entry { table, start });
+        self.are_tables_unsaved = true;
+        is_qualified
     }
 
     pub fn see(&mut self, position: Position) {

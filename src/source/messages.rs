@@ -57,13 +57,19 @@ pub struct Declared {
 impl Declared {
     fn selects(&self, table: &FoundTable) -> bool {
         match &self.reading.routing {
-            Routing::Many(selects) => selects(table.schema.as_deref().unwrap_or_default(), &table.name),
+            Routing::Many(selects) => selects(table),
             Routing::Fixed(name) | Routing::One(name) => table.schema.is_none() && table.name == *name,
         }
     }
 
+    /// The schema under which the pipeline knows the table: with its database, if it names that.
+    fn schema_of(&self, table: &FoundTable) -> Option<String> {
+        let is_asked_for = table.name_with_database().is_some_and(|name| self.expected.contains(&name));
+        FoundTable { is_qualified: table.is_qualified || is_asked_for, ..table.clone() }.qualified_schema()
+    }
+
     fn target(&self, found: FoundTable) -> Target {
-        let named = self.schemas.iter().find(|(name, _)| *name == found.name || *name == found.full_name());
+        let named = self.schemas.iter().find(|(name, _)| found.is_named(name));
         let declared = self.schema.as_ref().or(named.map(|(_, columns)| columns));
         Target::new(found, declared.unwrap_or(&Columns::new()), self.schema.is_none())
     }
@@ -82,7 +88,15 @@ impl Intake {
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Parts> {
         let outcome = self.decoder.decode(batch, messages)?;
         let mut catalog = self.catalog.lock();
-        outcome.found.iter().for_each(|table| catalog.absorb(table, self.declared.selects(table)));
+        let mut unplanned = None;
+        for mut table in outcome.found {
+            let is_selected = self.declared.selects(&table);
+            table.is_qualified = catalog.absorb(&table, is_selected);
+            let is_planned = |target: &Target| target.found.is_same_table(&table) && table.has_plan_of(&target.found);
+            if is_selected && !self.decoder.targets.iter().any(is_planned) {
+                unplanned.get_or_insert(table);
+            }
+        }
         if let Some(first_bad) = &self.survey {
             let bad = outcome
                 .strays
@@ -93,7 +107,7 @@ impl Intake {
             return Ok(Vec::new());
         }
         catalog.save()?;
-        match outcome.found.iter().find(|table| self.declared.selects(table)) {
+        match unplanned {
             Some(table) => {
                 let (name, columns) = (table.full_name(), table.columns.len());
                 let is_new = self.decoder.targets.iter().all(|target| target.found.full_name() != name);
@@ -130,7 +144,7 @@ impl<C: Carrier> Messages<C> {
         source.targets = source.found().into_iter().map(|found| source.declared.target(found)).collect();
         let extra = source.carrier.extra_columns();
         let table = |Target { found, columns, key, .. }: &Target| SourceTable {
-            schema: found.schema.clone(),
+            schema: source.declared.schema_of(found),
             name: found.name.clone(),
             columns: [&columns[..], &extra].concat(),
             key: key.clone(),
@@ -151,8 +165,10 @@ impl<C: Carrier> Messages<C> {
     }
 
     fn intake(&self, targets: Vec<Target>, is_survey: bool) -> Arc<Intake> {
+        let catalog = self.catalog.clone();
+        let known_tables = Box::new(move || catalog.lock().tables().cloned().collect());
         Arc::new(Intake {
-            decoder: Decoder::new(self.declared.reading.clone(), targets),
+            decoder: Decoder::new(self.declared.reading.clone(), targets, known_tables),
             declared: self.declared.clone(),
             catalog: self.catalog.clone(),
             survey: is_survey.then(Mutex::default),
@@ -219,7 +235,12 @@ impl<C: Carrier> Source for Messages<C> {
 
     fn begin(&self) -> Result<()> {
         self.carrier.begin()?;
-        self.catalog.lock().begin()
+        let mut catalog = self.catalog.lock();
+        // With the columns that only the pipeline has named so far.
+        for target in &self.targets {
+            catalog.absorb(&target.found, true);
+        }
+        catalog.begin()
     }
 
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {

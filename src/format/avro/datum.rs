@@ -9,7 +9,16 @@ use super::Node;
 use crate::hudi::avro_binary::{Input, Result};
 
 /// Items of no bytes, such as nulls, could otherwise fill any memory.
+const SPARE_JSON_BYTES: usize = 64 << 20;
+/// How much larger than its input a datum's JSON may be, beyond those.
+const GROWTH: usize = 8;
+/// Of all data in one text, whose spans have 32 bits.
 const MAX_JSON_BYTES: usize = 1 << 30;
+
+/// Where the JSON of a datum of at most `input_bytes` must end, if it begins at `start`.
+pub fn greatest_end(start: usize, input_bytes: usize) -> usize {
+    (start + SPARE_JSON_BYTES + GROWTH * input_bytes).min(MAX_JSON_BYTES)
+}
 
 impl Input<'_> {
     fn choose<'b, T>(&mut self, choices: &'b [T]) -> Result<&'b T> {
@@ -24,7 +33,7 @@ impl Input<'_> {
         serde_json::to_writer(json, text).or(Err("a string cannot be written"))
     }
 
-    pub(super) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>) -> Result<()> {
+    pub(super) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>, end: usize) -> Result<()> {
         match node {
             Node::Null => json.extend_from_slice(b"null"),
             Node::Boolean => json.extend_from_slice(if self.array()? == [0] { b"false" } else { b"true" }),
@@ -37,7 +46,7 @@ impl Input<'_> {
             Node::Enum(symbols) => json.extend_from_slice(self.choose(symbols)?.as_bytes()),
             Node::Union(branches) => {
                 let branch = self.choose(branches)?;
-                self.write_json(branch, json)?
+                self.write_json(branch, json, end)?
             }
             Node::Array(item) | Node::Map(item) => {
                 let is_map = matches!(node, Node::Map(_));
@@ -47,31 +56,35 @@ impl Input<'_> {
                         input.write_string(json)?;
                         json.push(b':');
                     }
-                    input.write_json(item, json)?;
+                    input.write_json(item, json, end)?;
                     json.push(b',');
-                    Ok(())
+                    check_size(json, end)
                 })?;
-                close(if is_map { b'}' } else { b']' }, json)?;
+                close(if is_map { b'}' } else { b']' }, json, end)?;
             }
             Node::Record(fields) => {
                 json.push(b'{');
                 for (name, field) in fields {
                     json.extend_from_slice(name.as_bytes());
                     json.push(b':');
-                    self.write_json(field, json)?;
+                    self.write_json(field, json, end)?;
                     json.push(b',');
                 }
-                close(b'}', json)?;
+                close(b'}', json, end)?;
             }
         }
         Ok(())
     }
 }
 
-fn close(bracket: u8, json: &mut Vec<u8>) -> Result<()> {
+fn close(bracket: u8, json: &mut Vec<u8>, end: usize) -> Result<()> {
     json.pop_if(|last| *last == b',');
     json.push(bracket);
-    if json.len() > MAX_JSON_BYTES { Err("it is too large") } else { Ok(()) }
+    check_size(json, end)
+}
+
+fn check_size(json: &[u8], end: usize) -> Result<()> {
+    if json.len() > end { Err("it is too large") } else { Ok(()) }
 }
 
 fn write_bytes(bytes: &[u8], json: &mut Vec<u8>) {

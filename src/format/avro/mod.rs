@@ -2,6 +2,7 @@
 //! can be read by people.
 
 mod datum;
+mod default;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use serde_json::Value;
 use super::encoding::Encoding;
 use super::event::connect::{list, logical};
 use super::shape::{Fields, Shape};
-use super::types::Type;
+use super::types::{MAX_COLUMNS, Type};
 pub use crate::hudi::avro_binary::Input;
 
 /// A few named types that use each other can stand for any number of fields.
@@ -78,7 +79,8 @@ impl Schema {
     /// Takes one datum from `input`.
     pub fn write_json(&self, input: &mut Input, json: &mut Vec<u8>) -> Result<(), String> {
         let start = json.len();
-        input.write_json(&self.root, json).map_err(|why| {
+        let end = datum::greatest_end(start, input.0.len());
+        input.write_json(&self.root, json, end).map_err(|why| {
             json.truncate(start);
             format!("the Avro datum does not fit its schema: {why}")
         })
@@ -98,12 +100,13 @@ impl Parser {
                 let branches = branches.iter().map(|one| self.parse(one, namespace)).collect::<Result<Vec<_>, _>>()?;
                 let values: Vec<_> = branches.iter().filter(|branch| !matches!(*branch.node, Node::Null)).collect();
                 let is = |types: [Type; 2]| values.iter().all(|value| types.contains(&value.shape.ty));
-                let shape = match values[..] {
+                let mut shape = match values[..] {
                     [only] => only.shape.clone(),
                     [_, _] if is([Type::Int, Type::Bigint]) => Type::Bigint.into(),
                     [_, _] if is([Type::Float, Type::Double]) => Type::Double.into(),
                     _ => Type::String.into(),
                 };
+                shape.is_nullable = values.len() < branches.len();
                 let parts = branches.iter().map(|branch| branch.parts).sum();
                 Parsed {
                     node: Node::Union(branches.into_iter().map(|branch| branch.node).collect()).into(),
@@ -144,8 +147,12 @@ impl Parser {
         let mut parsed = match schema["type"].as_str() {
             Some("record" | "error") => {
                 let (mut nodes, mut fields, mut all_parts) = (Vec::new(), Vec::new(), 1);
+                if list(&schema["fields"]).len() > MAX_COLUMNS {
+                    return Err(format!("a record has more than {MAX_COLUMNS} fields"));
+                }
                 for field in list(&schema["fields"]) {
-                    let Parsed { node, shape, parts } = self.parse(&field["type"], namespace)?;
+                    let Parsed { node, mut shape, parts } = self.parse(&field["type"], namespace)?;
+                    shape.default = node.as_datum(&field["default"]).filter(|default| !default.is_null());
                     nodes.push((field["name"].to_string(), node));
                     fields.push((field["name"].as_str().ok_or("a field has no name")?.to_owned(), shape));
                     all_parts += parts;

@@ -4,7 +4,7 @@ use super::{Change, Event, Row, Types, pick, refuse, shown};
 use crate::format::encoding::Encoding;
 use crate::format::json::{JsonError, items};
 use crate::format::shape::{Fields, Shape};
-use crate::format::types::Type;
+use crate::format::types::{MAX_COLUMNS, Type, too_many_columns};
 
 pub fn parse(text: &[u8]) -> Result<Event<'_>, JsonError> {
     let [kind, data, old, database, table, types, key] =
@@ -12,7 +12,8 @@ pub fn parse(text: &[u8]) -> Result<Event<'_>, JsonError> {
     let [is_ddl] = if data.is_none() { pick(text, ["isDdl"])? } else { [None] };
     let (rows, old) = (items(data.unwrap_or(b"[]"))?, items(old.unwrap_or(b"[]"))?);
     let change = match (kind, data) {
-        (Some(b"\"INSERT\""), Some(_)) => Change::Rows(rows.into_iter().map(Row::Insert).collect()),
+        // Alibaba's DTS sends the rows of its first load as INIT.
+        (Some(b"\"INSERT\"" | b"\"INIT\""), Some(_)) => Change::Rows(rows.into_iter().map(Row::Insert).collect()),
         (Some(b"\"DELETE\""), Some(_)) => Change::Rows(rows.into_iter().map(Row::Delete).collect()),
         (Some(b"\"UPDATE\""), Some(_)) => {
             // `old` has no entry for the first rows, if nothing changed in them.
@@ -20,26 +21,32 @@ pub fn parse(text: &[u8]) -> Result<Event<'_>, JsonError> {
             let patch = |(row, after)| Row::patch(old_of(row).filter(|old| *old != b"null"), after);
             Change::Rows(rows.iter().copied().enumerate().map(patch).collect())
         }
-        (Some(b"\"INSERT\"" | b"\"UPDATE\"" | b"\"DELETE\""), None) => {
+        (Some(b"\"INSERT\"" | b"\"INIT\"" | b"\"UPDATE\"" | b"\"DELETE\""), None) => {
             return refuse("the message changes rows, but its `data` is null");
         }
         (Some(b"\"TRUNCATE\""), _) => Change::Truncate,
         (Some(_), _) if rows.is_empty() && is_ddl.or(data).is_some() => Change::Nothing,
-        (Some(kind), Some(_)) => return refuse(format!("`type` is {}, not INSERT, UPDATE or DELETE", shown(kind))),
+        (Some(kind), Some(_)) => {
+            return refuse(format!("`type` is {}, not INIT, INSERT, UPDATE or DELETE", shown(kind)));
+        }
         _ => return refuse("the record lacks `type` or `data`, so it is no Canal message; check `format`"),
     };
     Ok(Event {
-        database: database.unwrap_or_default(),
+        schema: database.unwrap_or_default(),
         table: table.unwrap_or_default(),
         types: types.map_or(Types::Unknown, Types::Canal),
         key: key.unwrap_or_default(),
         change,
+        ..Event::default()
     })
 }
 
 pub fn fields(types: &[u8]) -> Result<Fields, String> {
     let types: serde_json::Map<_, _> =
         serde_json::from_slice(types).map_err(|error| format!("its `mysqlType` is bad: {error}"))?;
+    if types.len() > MAX_COLUMNS {
+        return Err(too_many_columns(types.len()));
+    }
     Ok(types.into_iter().map(|(name, ty)| (name, shape(&ty.as_str().unwrap_or_default().to_lowercase()))).collect())
 }
 

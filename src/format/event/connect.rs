@@ -4,13 +4,18 @@ use serde_json::Value;
 
 use crate::format::encoding::Encoding;
 use crate::format::shape::{Fields, Shape};
-use crate::format::types::Type;
+use crate::format::types::{MAX_COLUMNS, Type, UNSIGNED_BIGINT, too_many_columns};
 
 /// The longest BIT(n) of Postgres. Debezium gives a varying one the greatest integer for a length.
 const MAX_BITS: i32 = 83_886_080;
 
 /// The fields of an envelope's rows, or of a key.
 pub fn fields(schema: &[u8], is_mysql: bool) -> Result<Fields, String> {
+    // Before the schema is parsed, which takes far more memory. An envelope has each column twice, and some more.
+    let count = memchr::memmem::find_iter(schema, b"\"field\"").count();
+    if count > 3 * MAX_COLUMNS {
+        return Err(too_many_columns(count / 3));
+    }
     let schema: Value = serde_json::from_slice(schema).map_err(|error| format!("its `schema` is bad: {error}"))?;
     let is_image = |field: &&Value| field["field"] == "after" && field["fields"].is_array();
     Ok(fields_of(list(&schema["fields"]).iter().find(is_image).unwrap_or(&schema), is_mysql))
@@ -38,7 +43,11 @@ fn shape(schema: &Value, is_mysql: bool) -> Shape {
         "struct" => Shape::record(fields_of(schema, is_mysql)),
         _ => Type::String.into(),
     };
-    logical(plain, schema["name"].as_str().unwrap_or_default(), &schema["parameters"], is_mysql)
+    Shape {
+        is_nullable: schema["optional"] == true,
+        default: Some(schema["default"].clone()).filter(|default| !default.is_null()),
+        ..logical(plain, schema["name"].as_str().unwrap_or_default(), &schema["parameters"], is_mysql)
+    }
 }
 
 /// What a logical type's name and parameters make of the plain shape that carries it.
@@ -90,10 +99,17 @@ pub fn logical(plain: Shape, name: &str, parameters: &Value, is_mysql: bool) -> 
                 Shape::decimal(length.unwrap_or(0), scale.unwrap_or(0), Encoding::Plain)
             }
             ("MONEY", Type::String) => Shape::decimal(38, 2, Encoding::Plain),
-            (source, Type::Bigint) if source.starts_with("BIGINT UNSIGNED") => {
-                Shape::decimal(20, 0, Encoding::Unsigned)
+            (source, Type::Bigint) if is_unsigned_bigint(source) => {
+                Shape::new(UNSIGNED_BIGINT, Encoding::Unsigned { is_packed: false })
             }
             _ => plain,
         },
     }
+}
+
+/// Of a type's name in MySQL, where ZEROFILL and SERIAL are unsigned too.
+fn is_unsigned_bigint(name: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    let is_bigint = name.starts_with("BIGINT") || name.starts_with("INT8");
+    name == "SERIAL" || (is_bigint && (name.contains("UNSIGNED") || name.contains("ZEROFILL")))
 }

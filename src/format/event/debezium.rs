@@ -117,8 +117,11 @@ pub fn parse<'a>(
 
     if read_after.is_none() {
         let [connector, db, within, table] = pick(source.unwrap_or(b"{}"), ["connector", "db", "schema", "table"])?;
-        (event.database, event.table) = (within.or(db).unwrap_or_default(), table.unwrap_or_default());
+        event.database = within.and(db).unwrap_or_default();
+        event.schema = within.or(db).unwrap_or_default();
+        event.table = table.unwrap_or_default();
         let is_mysql = matches!(connector, Some(b"\"mysql\"" | b"\"mariadb\""));
+        event.is_mysql = is_mysql;
         event.types = if schema.is_empty() { Types::Unknown } else { Types::Connect { schema, is_mysql } };
     }
     event.change = change(op, before, after, text)?;

@@ -16,6 +16,6 @@ pub fn parse(text: &[u8]) -> Result<Event<'_>, JsonError> {
         (Some(kind), Some(_)) => return refuse(format!("`type` is {}, not insert, update or delete", shown(kind))),
         _ => return refuse("the record lacks `type` or `data`, so it is no Maxwell message; check `format`"),
     };
-    let [database, table, key] = [database, table, key].map(Option::unwrap_or_default);
-    Ok(Event { database, table, key, change, ..Event::default() })
+    let [schema, table, key] = [database, table, key].map(Option::unwrap_or_default);
+    Ok(Event { schema, table, key, change, ..Event::default() })
 }

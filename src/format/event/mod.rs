@@ -13,9 +13,14 @@ use super::json::{JsonError, items, members};
 
 #[derive(Default)]
 pub struct Event<'a> {
+    /// Set only where a database has schemas.
     pub database: &'a [u8],
+    /// Postgres's schema, or MySQL's database.
+    pub schema: &'a [u8],
     pub table: &'a [u8],
     pub types: Types<'a>,
+    /// Whether one of Debezium's connectors for MySQL and MariaDB sent it.
+    pub is_mysql: bool,
     /// An array of the primary key's names, or nothing.
     pub key: &'a [u8],
     pub change: Change<'a>,

@@ -19,10 +19,11 @@ use crate::format::decoder::{Reading, Target};
 use crate::format::encoding::Encoding;
 use crate::format::event::Row;
 use crate::format::event::debezium::is_placeholder;
-use crate::format::json::{JsonError, parser, skip, unescaped};
+use crate::format::json::{JsonError, members, parser, skip, unescaped};
+use crate::format::made_up::{PartialImage, is_zero};
 use crate::format::shape::Fields;
 use crate::format::types::{Type, arrow_schema};
-use crate::format::{Batch, Conventions, Decoded, NOT_UTF8, Origin, Origins, Reject};
+use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, Reject};
 
 pub struct Rows<'a> {
     target: &'a Target,
@@ -33,7 +34,15 @@ pub struct Rows<'a> {
     origins: Vec<Origin>,
     pub rejects: Vec<Reject>,
     unchanged: Vec<(usize, usize)>,
+    partial_images: Vec<PartialImage>,
+    /// The row of the message being read, if its old image has a zero in a column that identifies rows.
+    zero_in_key: Option<usize>,
     truncates: bool,
+    /// Those of the last message's schema.
+    fields: Arc<Fields>,
+    is_mysql: bool,
+    /// Whether the image that was decoded last has only some of the columns.
+    lacks_columns: bool,
     /// The identifying values of the image that was decoded last.
     identity: Vec<&'a [u8]>,
     /// All of the batch.
@@ -46,13 +55,23 @@ impl<'a> Rows<'a> {
         let mut record = Record::new(&target.columns, rows);
         (record.names, record.is_exact) = (target.written.clone(), target.grows);
         let text_share = batch.text.len() / batch.records.max(1) * rows / (2 * target.columns.len()).max(1);
-        for (column, (name, _)) in record.columns.iter_mut().zip(&target.columns) {
-            let specials = Arc::new((format!("{}.{name}", target.found.full_name()), reading.specials.clone()));
-            let has_specials = reading.format.has_changes() || reading.format.is_avro();
+        for (alias, name) in &target.found.aliases {
+            let column = record.column_named(name);
+            record.spellings.insert(alias.clone().into_bytes(), column);
+        }
+        let (table, is_typed) = (target.found.full_name(), reading.format.has_changes() || reading.format.is_avro());
+        for (index, column) in record.columns.iter_mut().enumerate() {
+            let full_name = format!("{table}.{}", target.columns[index].0);
+            let specials = Arc::new(reading.specials.of_column(full_name, target.identifying[index]));
             if let Values::Bytes(_, bytes) = &mut column.values {
                 bytes.reserve(text_share);
             }
-            column.visit(&mut |column| column.specials = has_specials.then(|| specials.clone()));
+            column.visit(&mut |column| {
+                let counts_nanos =
+                    matches!(column.ty, Type::Time { digits: 7.. } | Type::Timestamp { digits: 7.., .. });
+                column.specials = is_typed.then(|| specials.clone());
+                column.cuts_nanos = is_typed && target.is_declared[index] && !counts_nanos;
+            });
         }
         let point_may_group = batch.csv.is_some_and(|layout| layout.point_may_group());
         let mut rows = Self {
@@ -61,7 +80,13 @@ impl<'a> Rows<'a> {
             origins: Vec::with_capacity(rows),
             rejects: Vec::new(),
             unchanged: Vec::new(),
+            partial_images: Vec::new(),
+            zero_in_key: None,
             truncates: false,
+            fields: Arc::default(),
+            // Until a message tells. A tombstone does not.
+            is_mysql: reading.format.is_debezium(),
+            lacks_columns: false,
             identity: vec![&[]; target.columns.len()],
             text: &batch.text,
             habits: Habits::default(),
@@ -69,26 +94,54 @@ impl<'a> Rows<'a> {
             reading,
             record,
         };
-        rows.expect(&Fields::new());
+        rows.expect(Arc::default());
         rows
     }
 
     /// The rows that follow are written as `fields` say, and else as their format does without a schema.
-    pub fn expect(&mut self, fields: &Fields) {
+    pub fn expect(&mut self, fields: Arc<Fields>) {
         let Reading { format, has_packed_decimals, .. } = *self.reading;
-        for (column, is_declared) in self.record.columns.iter_mut().zip(&self.target.is_declared) {
+        for (index, column) in self.record.columns.iter_mut().enumerate() {
+            let is_declared = self.target.is_declared[index];
             column.visit(&mut |column| {
+                column.default = None;
                 column.encoding = match column.ty {
                     Type::Decimal { scale, .. } if has_packed_decimals => Encoding::Decimal { scale: scale.into() },
-                    Type::Double if !is_declared => Encoding::Unrounded,
+                    Type::Boolean | Type::Bigint | Type::Double if !is_declared => Encoding::Guessed,
                     _ if format.is_debezium() => Encoding::Debezium,
                     _ => Encoding::Plain,
                 }
             });
+            if self.is_mysql && self.target.is_unsigned(index) {
+                column.encoding = Encoding::Unsigned { is_packed: has_packed_decimals };
+            }
         }
-        for (name, shape) in fields {
-            if let Some(column) = self.record.column_named(name) {
-                self.record.columns[column].expect(shape);
+        for (name, shape) in fields.iter() {
+            let Some(index) = self.record.column_named(name) else { continue };
+            let column = &mut self.record.columns[index];
+            let is_wrapped = shape.ty == Type::Bigint && matches!(column.encoding, Encoding::Unsigned { .. });
+            if !is_wrapped {
+                column.expect(shape, self.target.is_declared[index]);
+            }
+        }
+        self.fields = fields;
+    }
+
+    /// The rows that follow are from Debezium's connector for MySQL, or from another.
+    pub fn expect_connector(&mut self, is_mysql: bool) {
+        if is_mysql != self.is_mysql {
+            self.is_mysql = is_mysql;
+            self.expect(self.fields.clone());
+        }
+    }
+
+    /// Until the next [`Self::expect`], a field that a row lacks gets its default.
+    pub fn use_defaults(&mut self) {
+        for (path, default) in &self.target.found.defaults {
+            let mut names = path.split('.');
+            let Some(index) = names.next().and_then(|name| self.record.column_named(name)) else { continue };
+            if let Some(column) = names.try_fold(&mut self.record.columns[index], |column, name| column.field(name)) {
+                column.default = Some(default.as_str().into());
             }
         }
     }
@@ -120,11 +173,13 @@ impl<'a> Rows<'a> {
             let names = self.record.names.join(", ");
             return Err(format!("the record has none of the columns ({names}); check `schema` and `format`").into());
         }
+        self.lacks_columns = found < self.record.columns.len();
         self.record.end_row(self.ops.len());
         Ok(())
     }
 
     fn read_whole(&mut self, image: &'a [u8]) -> Result<(), JsonError> {
+        self.lacks_columns = false;
         if self.scan_image(image).is_some() {
             return Ok(());
         }
@@ -151,6 +206,11 @@ impl<'a> Rows<'a> {
             self.push_old(Op::Before, &[old, unchanged])?;
             self.read_whole(after)?;
         }
+        if let Row::Patch { old, after } = row
+            && self.lacks_columns
+        {
+            self.keep_absent(old, after)?;
+        }
         // Debezium tells of a new key by a delete and an insert. Only that insert can lack values.
         if let (Row::Insert(_), Some(&(last, column))) = (row, self.unchanged.last())
             && last == self.ops.len()
@@ -171,15 +231,49 @@ impl<'a> Rows<'a> {
         Ok(())
     }
 
+    /// Unless MySQL logs whole rows, Maxwell leaves out what an update did not change. It may also leave out nulls,
+    /// so a column that only `old` has became null.
+    fn keep_absent(&mut self, old: &[u8], after: &[u8]) -> Result<(), JsonError> {
+        if self.reading.format != Format::MaxwellJson || self.reading.has_full_images {
+            return Ok(());
+        }
+        let mut is_absent = vec![true; self.record.columns.len()];
+        for (name, _) in members(after)?.into_iter().chain(members(old)?) {
+            if let Some(column) = self.record.column_for(name, 0) {
+                is_absent[column] = false;
+            }
+        }
+        let row = self.ops.len();
+        self.unchanged.extend((0..is_absent.len()).filter(|column| is_absent[*column]).map(|column| (row, column)));
+        Ok(())
+    }
+
+    /// Notes the old image of the `event` that was just applied, if Debezium may have made its key up.
+    #[inline]
+    pub fn check_zeros(&mut self, event: &[u8], message_key: &[u8]) {
+        let Some(row) = self.zero_in_key.take() else { return };
+        let lake_name = |name: String| match self.record.column_named(&name) {
+            Some(column) => self.target.columns[column].0.clone(),
+            None => name,
+        };
+        let image = PartialImage::of(row, event, message_key, &self.fields, lake_name);
+        self.partial_images.extend(image);
+    }
+
     /// Each column comes from the first of `images` that has it.
     fn push_old(&mut self, op: Op, images: &[&[u8]]) -> Result<(), JsonError> {
         let (row, mut found) = (self.ops.len(), 0);
+        let may_be_made_up = self.reading.format.is_debezium() && !self.reading.has_full_images;
         self.take_back(row);
         for image in images {
             found += self.record.each_field(&mut parser(image), |jiter, index, column| {
                 let peek = jiter.peek()?;
                 if self.target.in_deletes[index] && column.len() == row {
-                    column.push_json(jiter, peek, &self.conventions)?;
+                    let start = jiter.current_index();
+                    column.push_old_json(jiter, peek, &self.conventions)?;
+                    if may_be_made_up && self.target.identifying[index] && is_zero(jiter.slice_to_current(start)) {
+                        self.zero_in_key = Some(row);
+                    }
                 } else {
                     jiter.known_skip(peek)?;
                 }
@@ -212,7 +306,11 @@ impl<'a> Rows<'a> {
         match (needed.next(), needed.next()) {
             // The table's key is a column that the source adds.
             (None, _) => {}
-            _ if key.starts_with(b"{") => return self.push_old(Op::Delete, &[key]),
+            _ if key.starts_with(b"{") => {
+                self.push_old(Op::Delete, &[key])?;
+                self.zero_in_key = None;
+                return Ok(());
+            }
             (Some(column), None) if !key.is_empty() => {
                 let text = std::str::from_utf8(key).or(Err(NOT_UTF8.to_owned()))?;
                 let text = if text.starts_with('"') { unescaped(key) } else { text.to_owned() };
@@ -240,6 +338,8 @@ impl<'a> Rows<'a> {
         self.record.truncate(rows);
         self.ops.truncate(rows);
         self.unchanged.truncate(self.unchanged.partition_point(|(row, _)| *row < rows));
+        self.partial_images.truncate(self.partial_images.partition_point(|image| image.row < rows));
+        self.zero_in_key.take_if(|row| *row >= rows);
     }
 
     /// Takes back what was written since the last message that was kept.
@@ -260,6 +360,11 @@ impl<'a> Rows<'a> {
         let (name, text) = (batch.name.clone(), Some(batch.text.clone()));
         let origins = Origins { name, text, rows: self.origins, wording: batch.wording };
         let decoded = Decoded::new(ChangeBatch { rows, ops: self.ops }, origins, self.rejects);
-        Ok(Decoded { truncates: self.truncates, unchanged: self.unchanged, ..decoded })
+        Ok(Decoded {
+            truncates: self.truncates,
+            unchanged: self.unchanged,
+            partial_images: self.partial_images,
+            ..decoded
+        })
     }
 }

@@ -172,7 +172,7 @@ impl Column {
     /// Takes the next value if it is of the commonest kinds, and else leaves the column as it was.
     #[inline(always)]
     fn scan<S: Simd>(&mut self, scanner: &mut Scanner<S>, conventions: &Conventions) -> Option<()> {
-        if !matches!(self.encoding, Encoding::Plain | Encoding::Debezium) {
+        if !matches!(self.encoding, Encoding::Plain | Encoding::Debezium | Encoding::Guessed) {
             return None;
         }
         let first = scanner.byte(scanner.at);
@@ -224,6 +224,7 @@ impl Column {
             !may_be_special && part.has_no_special_parts()
         };
         match &self.values {
+            _ if self.encoding == Encoding::Retyped => false,
             Values::List(_, items) => is_plain(items),
             Values::Map(_, pair) => is_plain(&pair[1]),
             Values::Struct(record) => record.columns.iter().all(is_plain),

@@ -83,6 +83,7 @@ fn what_the_scanner_takes_the_parser_reads_alike() {
             specials: Default::default(),
             applies_truncates: None,
             has_packed_decimals: false,
+            has_full_images: false,
             routing: Routing::Fixed(String::new()),
             finds_columns: false,
         };
