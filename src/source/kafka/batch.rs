@@ -58,7 +58,8 @@ pub struct Entry {
     time: Option<i64>,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
-    follows_gap: bool,
+    /// Whether the message before it may have been of another key.
+    is_alone: bool,
 }
 
 #[derive(Default)]
@@ -84,7 +85,7 @@ fn framed(bytes: &[u8]) -> Option<(u32, &[u8])> {
 }
 
 impl Fetched {
-    pub fn push(&mut self, message: &BorrowedMessage, follows_gap: bool, pairs_key_changes: bool) {
+    pub fn push(&mut self, message: &BorrowedMessage, is_alone: bool, pairs_key_changes: bool) {
         let mut add = |part: &[u8]| {
             self.bytes.extend_from_slice(part);
             self.bytes.len() - part.len()..self.bytes.len()
@@ -96,7 +97,19 @@ impl Fetched {
             });
         }
         let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
-        self.entries.push(Entry { partition, offset: message.offset(), time, key, value, follows_gap });
+        self.entries.push(Entry { partition, offset: message.offset(), time, key, value, is_alone });
+    }
+
+    /// Puts the messages in the order of their times, but for that within each partition.
+    pub fn sort_by_time(&mut self) {
+        let (mut latest, mut timed) = (HashMap::new(), Vec::with_capacity(self.entries.len()));
+        for entry in self.entries.drain(..) {
+            let time = latest.entry(entry.partition).or_insert(i64::MIN);
+            *time = entry.time.unwrap_or(i64::MIN).max(*time);
+            timed.push((*time, entry));
+        }
+        timed.sort_by_key(|(time, _)| *time);
+        self.entries.extend(timed.into_iter().map(|(_, entry)| entry));
     }
 
     pub fn size(&self) -> usize {
@@ -113,14 +126,11 @@ impl Fetched {
 
     /// Asks the registry here, since workers do not wait for servers.
     pub fn schemas(&self, registry: Option<&Registry>) -> Result<HashMap<u32, Lookup>> {
-        let mut schemas = HashMap::new();
-        let Some(registry) = registry else { return Ok(schemas) };
-        for part in self.entries.iter().flat_map(|entry| [&entry.key, &entry.value]) {
-            if let Some((id, _)) = self.part(part).and_then(framed).filter(|(id, _)| !schemas.contains_key(id)) {
-                schemas.insert(id, registry.schema(id)?);
-            }
-        }
-        Ok(schemas)
+        let Some(registry) = registry else { return Ok(HashMap::new()) };
+        let id = |part| self.part(part).and_then(framed).map(|(id, _)| id);
+        let of_values = self.entries.iter().filter_map(|entry| id(&entry.value)).collect();
+        let of_keys = self.entries.iter().filter_map(|entry| id(&entry.key)).collect();
+        registry.schemas(&of_values, &of_keys)
     }
 
     pub fn decode(
@@ -149,9 +159,7 @@ impl Fetched {
             let (span, schema, body) = match value {
                 Some(Ok((span, schema))) => (trimmed(&text, span, format), *schema, Body::Value),
                 Some(Err(reason)) => (entry.value.clone().unwrap_or(0..0), None, Body::Bad(reason)),
-                None if options.applies_tombstones => {
-                    (key.clone(), None, Body::Tombstone { is_alone: entry.follows_gap })
-                }
+                None if options.applies_tombstones => (key.clone(), None, Body::Tombstone { is_alone: entry.is_alone }),
                 None => continue,
             };
             let origin = Origin {

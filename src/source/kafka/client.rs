@@ -1,6 +1,7 @@
 //! A connection to the brokers, and what their refusals mean to the user.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -52,7 +53,7 @@ impl ClientContext for Troubles {
 impl ConsumerContext for Troubles {}
 
 pub struct Client {
-    pub consumer: BaseConsumer<Troubles>,
+    pub consumer: Arc<BaseConsumer<Troubles>>,
     pub cluster: Cluster,
     /// Set once it has partitions: polling for troubles would then lose messages, and waiting is the reader's job.
     pub is_reading: bool,
@@ -64,7 +65,7 @@ impl Client {
             let why = if let KafkaError::ClientCreation(why) = error { why } else { "one of them is bad".into() };
             Error::Usage(format!("its `properties` cannot be used: {why}"))
         })?;
-        Ok(Self { consumer, cluster: cluster.clone(), is_reading: false })
+        Ok(Self { consumer: Arc::new(consumer), cluster: cluster.clone(), is_reading: false })
     }
 
     pub fn trouble(&self) -> Option<(Code, String)> {
@@ -175,6 +176,13 @@ impl Client {
         self.consumer
             .assign(&list)
             .map_err(|error| Error::Unavailable(format!("partitions cannot be assigned: {error}")))
+    }
+
+    /// Fetches no more of this partition.
+    pub fn pause(&self, topic: &str, partition: usize) -> Result<()> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition(topic, partition as i32);
+        self.consumer.pause(&list).map_err(|error| Error::Unavailable(format!("a partition cannot be paused: {error}")))
     }
 
     /// The topic that the last refusal of a fetch was about.

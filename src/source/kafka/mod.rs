@@ -3,6 +3,7 @@
 mod batch;
 mod client;
 mod cluster;
+mod compaction;
 mod group;
 mod offsets;
 mod reader;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::batch::Metadata;
 use self::client::Client;
 pub use self::cluster::{Cluster, Topics};
+use self::compaction::Compaction;
 use self::group::Group;
 use self::offsets::Offsets;
 use self::reader::KafkaReader;
@@ -62,6 +64,7 @@ pub struct Kafka {
     /// What `start` came to.
     start: Mutex<Option<Offsets>>,
     group: Group,
+    compaction: Arc<Compaction>,
     rendezvous: Mutex<Weak<Rendezvous>>,
 }
 
@@ -75,6 +78,7 @@ impl Kafka {
         Ok(Self {
             start: Mutex::new(stored.filter(|(start, _)| *start == options.start).map(|(_, offsets)| offsets)),
             group: Group::new(options.cluster.clone()),
+            compaction: Arc::new(Compaction::new(options.cluster.clone(), notes.clone())),
             options: Arc::new(options),
             rendezvous: Mutex::default(),
             notes,
@@ -114,7 +118,7 @@ impl Carrier for Kafka {
         let mut shared = self.rendezvous.lock();
         let rendezvous = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&rendezvous);
-        Ok(Box::new(KafkaReader::open(&self.options, intake, demand, offsets, is_new, rendezvous)?))
+        Ok(Box::new(KafkaReader::open(self, intake, demand, offsets, is_new, rendezvous)?))
     }
 
     fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {

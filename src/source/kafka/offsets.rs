@@ -16,6 +16,9 @@ pub struct Offsets {
     /// How often a topic was created again. Rows that are stored under their offset must not meet older ones.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub generations: BTreeMap<String, u32>,
+    /// When a new table began to read compacted topics, in milliseconds since 1970, until it has caught up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loading_since: Option<i64>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -67,11 +70,25 @@ impl Offsets {
         *self.generations.entry(topic.to_owned()).or_default() += 1;
     }
 
+    /// For tables that have read nothing: the topics that have no offsets begin at their oldest message.
+    pub fn begin_at(&mut self, lows: &PerPartition) {
+        for (topic, lows) in lows {
+            self.topics.entry(topic.clone()).or_insert_with(|| lows.iter().copied().map(Progress::at).collect());
+        }
+    }
+
+    /// Whether every partition has been read up to these ends.
+    pub fn has_reached(&self, ends: &PerPartition) -> bool {
+        let is_reached = |(topic, ends): (&String, &Vec<i64>)| {
+            self.topics.get(topic).into_iter().flatten().zip(ends).all(|(progress, end)| progress.next >= *end)
+        };
+        ends.iter().all(is_reached)
+    }
+
     /// Adds the partitions that are new, and moves on to what the brokers have. Returns what that passes over.
     pub fn reconcile(&mut self, lows: &PerPartition, ends: &PerPartition) -> Vec<Gap> {
         let mut gaps = Vec::new();
         for ((topic, lows), ends) in lows.iter().zip(ends.values()) {
-            let from_start = || lows.iter().copied().map(Progress::at).collect();
             let known = self.topics.get(topic).map_or(&[][..], Vec::as_slice);
             let shrunk = (known.len() > lows.len())
                 .then(|| format!("it had {} partitions, and has {}", known.len(), lows.len()));
@@ -83,7 +100,7 @@ impl Offsets {
                 gaps.push(Gap::recreated(topic, sign));
                 self.forget(topic);
             }
-            let known = self.topics.entry(topic.clone()).or_insert_with(from_start);
+            let known = self.topics.entry(topic.clone()).or_default();
             known.resize(lows.len(), Progress::default());
             for (partition, (progress, &low)) in known.iter_mut().zip(lows).enumerate() {
                 if progress.next < low {

@@ -1,9 +1,9 @@
 //! Avro schemas from a registry with Confluent's API.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -19,7 +19,14 @@ use crate::format::avro::Schema;
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REFERENCES: usize = 1000;
 const MAX_REFERENCE_DEPTH: usize = 32;
-const SCHEMA_NOT_FOUND: &str = "40403";
+/// The registry's codes for a subject, a version and a schema that it lacks.
+const NOT_FOUND: [&str; 3] = ["40401", "40402", "40403"];
+/// How long a schema is waited for, as one node of a registry may lag behind the one that took it.
+const MISSING_WAIT: Duration = Duration::from_secs(5);
+const MISSING_PAUSE: Duration = Duration::from_millis(250);
+const MAX_MISSING_IDS: usize = 100_000;
+/// No registry gives out others.
+const IDS: std::ops::RangeInclusive<u32> = 1..=i32::MAX as u32;
 
 /// The schema with an id, or why messages with that id are bad records.
 pub type Lookup = Arc<Result<Schema, String>>;
@@ -30,6 +37,15 @@ pub struct Registry {
     authorization: Option<String>,
     agent: ureq::Agent,
     known: Mutex<HashMap<u32, Lookup>>,
+    missing: Mutex<Missing>,
+}
+
+/// The ids that the registry lacked for as long as they were waited for.
+#[derive(Default)]
+struct Missing {
+    ids: BTreeSet<u32>,
+    /// Some were of keys. Those are other bytes that begin with a zero, so no further key is waited for.
+    has_binary_keys: bool,
 }
 
 #[derive(Deserialize)]
@@ -72,6 +88,7 @@ impl Registry {
                 .map(|(user, password)| format!("Basic {}", BASE64.encode(format!("{user}:{password}")))),
             agent: config.tls_config(tls.build()).build().new_agent(),
             known: Mutex::default(),
+            missing: Mutex::default(),
         })
     }
 
@@ -85,7 +102,7 @@ impl Registry {
             request.call().and_then(|mut reply| Ok((reply.status().as_u16(), reply.body_mut().read_to_string()?)));
         match reply {
             Ok((200, body)) => Ok(Some(body)),
-            Ok((404, body)) if body.contains(SCHEMA_NOT_FOUND) => Ok(None),
+            Ok((404, body)) if NOT_FOUND.iter().any(|code| body.contains(code)) => Ok(None),
             Ok((status @ (401 | 403), _)) => Err(Error::Refused(format!(
                 "the schema registry at {url} refused the login (HTTP {status}); check `user` and `password` in \
                  `schema_registry`, and that this user may read schemas"
@@ -123,37 +140,83 @@ impl Registry {
         self.get(path)?.map(parse).transpose()
     }
 
-    /// Adds the schemas that `user` refers to, each after those that it refers to itself.
-    fn gather(&self, user: &Registered, depth: usize, paths: &mut Vec<String>, texts: &mut Vec<String>) -> Result<()> {
+    /// Adds the schemas that `user` refers to, each after those that it refers to itself. Says whether all are there.
+    fn gather(
+        &self,
+        user: &Registered,
+        depth: usize,
+        paths: &mut Vec<String>,
+        texts: &mut Vec<String>,
+    ) -> Result<bool> {
         for Reference { subject, version } in user.references.iter().flatten() {
             let path = format!("subjects/{}/versions/{version}", utf8_percent_encode(subject, NON_ALPHANUMERIC));
-            if !paths.contains(&path) && paths.len() < MAX_REFERENCES && depth < MAX_REFERENCE_DEPTH {
-                let Some(used) = self.registered(&path)? else { continue };
-                paths.push(path);
-                self.gather(&used, depth + 1, paths, texts)?;
-                texts.push(used.schema);
+            if paths.contains(&path) || paths.len() >= MAX_REFERENCES || depth >= MAX_REFERENCE_DEPTH {
+                continue;
             }
+            let used = match self.registered(&path)? {
+                // A subject that was deleted softly still has its schemas.
+                None => self.registered(&format!("{path}?deleted=true"))?,
+                used => used,
+            };
+            let Some(used) = used else { return Ok(false) };
+            paths.push(path);
+            if !self.gather(&used, depth + 1, paths, texts)? {
+                return Ok(false);
+            }
+            texts.push(used.schema);
         }
-        Ok(())
+        Ok(true)
     }
 
-    pub fn schema(&self, id: u32) -> Result<Lookup> {
+    /// `None` while the registry lacks the schema, or one that it refers to.
+    fn schema(&self, id: u32) -> Result<Option<Lookup>> {
         if let Some(known) = self.known.lock().get(&id) {
-            return Ok(known.clone());
+            return Ok(Some(known.clone()));
         }
         let lookup = Arc::new(match self.registered(&format!("schemas/ids/{id}"))? {
-            None => Err(format!("the schema registry at {} has no schema {id}", self.url)),
+            None => return Ok(None),
             Some(Registered { kind: Some(kind), .. }) if kind != "AVRO" => {
                 Err(format!("schema {id} is {kind}, not Avro"))
             }
             Some(registered) => {
                 let mut references = Vec::new();
-                self.gather(&registered, 0, &mut Vec::new(), &mut references)?;
+                if !self.gather(&registered, 0, &mut Vec::new(), &mut references)? {
+                    return Ok(None);
+                }
                 Schema::parse(&registered.schema, &references)
                     .map_err(|why| format!("schema {id} cannot be used: {why}"))
             }
         });
         self.known.lock().insert(id, lookup.clone());
-        Ok(lookup)
+        Ok(Some(lookup))
+    }
+
+    /// Looks up the ids that values and keys begin with. One that is missing is waited for once, and a value's is asked
+    /// for again each time.
+    pub fn schemas(&self, of_values: &BTreeSet<u32>, of_keys: &BTreeSet<u32>) -> Result<HashMap<u32, Lookup>> {
+        let (mut schemas, deadline) = (HashMap::new(), Instant::now() + MISSING_WAIT);
+        let mut missing = self.missing.lock();
+        for &id in of_values.union(of_keys) {
+            let (is_of_value, was_missing) = (of_values.contains(&id), missing.ids.contains(&id));
+            let is_asked_for = IDS.contains(&id) && (is_of_value || !was_missing);
+            let is_waited_for = is_asked_for && !was_missing && (is_of_value || !missing.has_binary_keys);
+            let mut found = if is_asked_for { self.schema(id)? } else { None };
+            while found.is_none() && is_waited_for && Instant::now() < deadline {
+                std::thread::sleep(MISSING_PAUSE);
+                found = self.schema(id)?;
+            }
+            if found.is_some() {
+                missing.ids.remove(&id);
+            } else {
+                missing.has_binary_keys |= !is_of_value;
+                if missing.ids.len() < MAX_MISSING_IDS {
+                    missing.ids.insert(id);
+                }
+            }
+            let lacking =
+                || format!("the schema registry at {} has no schema {id}, or not all that it refers to", self.url);
+            schemas.insert(id, found.unwrap_or_else(|| Arc::new(Err(lacking()))));
+        }
+        Ok(schemas)
     }
 }

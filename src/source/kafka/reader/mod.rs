@@ -1,19 +1,23 @@
 //! Gives what was fetched as one chunk for each topic, and looks for new partitions now and then.
 
+mod barriers;
 mod poll;
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdkafka::Offset;
 
-use super::KafkaOptions;
+use self::barriers::Barrier;
 use super::batch::Fetched;
 use super::client::{Client, PerPartition};
+use super::compaction::{self, Compaction};
 use super::offsets::{Gap, Offsets, Progress};
 use super::rendezvous::Rendezvous;
+use super::{Kafka, KafkaOptions};
 use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
 use crate::source::messages::Intake;
@@ -23,12 +27,19 @@ use crate::status::{Backlog, Unit};
 const POLL: Duration = Duration::from_millis(50);
 /// The least time for which readers keep the same ends.
 const MEETING: Duration = Duration::from_millis(100);
+/// Messages before a barrier wait to be sorted only while they are smaller than this.
+const MAX_SORTED_BYTES: usize = 32 << 20;
 
 /// An assigned topic.
 struct Topic {
     /// For each partition, the offset after the last that was fetched.
     taken: Vec<i64>,
+    /// For each partition of Debezium's, a checksum of the last key.
+    last_keys: Vec<Option<u32>>,
+    /// The partitions from this one on were empty. A message in one may need barriers.
+    first_empty: usize,
     fetched: Fetched,
+    must_sort: bool,
 }
 
 pub struct KafkaReader {
@@ -43,6 +54,15 @@ pub struct KafkaReader {
     ends: Option<Arc<PerPartition>>,
     /// Where the partitions ended at the last look.
     highs: PerPartition,
+    /// Where they ended when it was opened.
+    first_ends: Arc<PerPartition>,
+    /// Whether some table keeps one row for each key, so that the order of a key's messages matters.
+    is_keyed: bool,
+    barriers: VecDeque<Barrier>,
+    /// Set if tombstones delete rows.
+    compaction: Option<Arc<Compaction>>,
+    /// The topics in which `on_gap: skip` has passed over offsets that may have held tombstones.
+    skipped: BTreeSet<String>,
     once: bool,
     rendezvous: Arc<Rendezvous>,
     was_cut_at_ends: Cell<bool>,
@@ -59,19 +79,25 @@ pub struct KafkaReader {
 impl KafkaReader {
     /// `is_new` if the tables have read nothing yet.
     pub fn open(
-        options: &Arc<KafkaOptions>,
+        source: &Kafka,
         intake: Arc<Intake>,
         demand: &Demand,
         mut offsets: Offsets,
         is_new: bool,
         rendezvous: Arc<Rendezvous>,
     ) -> Result<Self> {
+        let (options, format) = (&source.options, intake.decoder.reading.format);
+        let is_keyed = !demand.identifying.is_empty();
+        let applies_tombstones =
+            is_keyed && options.applies_tombstones && (format.is_debezium() || !format.has_changes());
         offsets.topics.retain(|topic, _| options.cluster.topics.includes(topic));
         let client = Client::new(&options.cluster.with_topic_log())?;
         let partitions = client.partitions()?;
         let lows = client.offsets(&partitions, Offset::Beginning)?;
         let ends = client.offsets(&partitions, Offset::End)?;
         if is_new {
+            offsets.loading_since = applies_tombstones.then(compaction::now);
+            offsets.begin_at(&lows);
             offsets
                 .reconcile(&lows, &ends)
                 .iter()
@@ -79,13 +105,19 @@ impl KafkaReader {
         }
         rendezvous.join(&offsets);
         let once = demand.once || intake.survey.is_some();
+        let first_ends = if demand.once { rendezvous.last_ends(ends) } else { ends.into() };
         Ok(Self {
             options: options.clone(),
             client: Client { is_reading: true, ..client },
             has_moved: is_new,
             topics: BTreeMap::new(),
             highs: PerPartition::new(),
-            ends: once.then(|| if intake.survey.is_some() { ends.into() } else { rendezvous.last_ends(ends) }),
+            ends: once.then(|| first_ends.clone()),
+            barriers: VecDeque::new(),
+            compaction: applies_tombstones.then(|| source.compaction.clone()),
+            skipped: BTreeSet::new(),
+            first_ends,
+            is_keyed,
             was_cut_at_ends: Cell::new(false),
             assigned: Vec::new(),
             is_fetching: false,
@@ -100,9 +132,15 @@ impl KafkaReader {
         })
     }
 
+    /// Where reading a partition stops for now.
     fn end(&self, topic: &str, partition: usize) -> i64 {
-        let Some(ends) = &self.ends else { return i64::MAX };
-        ends.get(topic).and_then(|ends| ends.get(partition)).copied().unwrap_or(0)
+        let end_in = |ends: &PerPartition| ends.get(topic).and_then(|ends| ends.get(partition)).copied().unwrap_or(0);
+        let barrier = self.barriers.front().map_or(i64::MAX, |barrier| end_in(&barrier.ends));
+        self.ends.as_deref().map_or(i64::MAX, end_in).min(barrier)
+    }
+
+    fn is_bounded(&self) -> bool {
+        self.ends.is_some() || !self.barriers.is_empty()
     }
 
     fn unfinished(&self) -> impl Iterator<Item = (&String, usize)> {
@@ -112,7 +150,7 @@ impl KafkaReader {
     }
 
     fn is_at_ends(&self) -> bool {
-        self.ends.is_some() && !self.must_settle && self.unfinished().next().is_none()
+        self.ends.is_some() && self.barriers.is_empty() && !self.must_settle && self.unfinished().next().is_none()
     }
 
     fn are_ends_spent(&self) -> bool {
@@ -143,10 +181,17 @@ impl KafkaReader {
             log::warn!("the topic {topic} is gone");
         }
         let topic = |name: String| {
-            let taken = offsets.topics[&name].iter().map(|progress| progress.next).collect();
-            (name, Topic { taken, fetched: Fetched::default() })
+            let taken: Vec<_> = offsets.topics[&name].iter().map(|progress| progress.next).collect();
+            let last_used = ends[&name].iter().rposition(|end| *end > 0).filter(|_| self.is_keyed);
+            let first_empty = last_used.map_or(usize::MAX, |last| last + 1);
+            let last_keys = vec![None; taken.len()];
+            (name, Topic { taken, last_keys, first_empty, fetched: Fetched::default(), must_sort: false })
         };
         self.topics = partitions.into_keys().map(topic).collect();
+        self.record_ends(&ends)?;
+        if !self.compaction.as_ref().is_some_and(|compaction| compaction.has_topics()) {
+            offsets.loading_since = None;
+        }
         self.has_moved |= offsets != self.offsets;
         (self.offsets, self.highs) = (offsets, ends.clone());
         if !self.once {
@@ -159,12 +204,36 @@ impl KafkaReader {
                 self.was_cut_at_ends.set(false);
             }
         }
-        let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
-        let wanted: Vec<_> = if self.ends.is_some() { self.unfinished().collect() } else { all.collect() };
-        self.assigned = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
-        self.assign()?;
+        if self.is_keyed {
+            self.barriers = self.plan_barriers()?;
+        }
+        self.assign_wanted()?;
         self.must_settle = false;
         Ok(())
+    }
+
+    fn record_ends(&self, ends: &PerPartition) -> Result<()> {
+        self.compaction.as_ref().map_or(Ok(()), |compaction| compaction.record(ends))
+    }
+
+    /// Stops at offsets without a message, if a tombstone may have been among them.
+    fn pass_missing(&mut self, topic: &str, partition: usize, missing: Range<i64>) -> Result<()> {
+        let Some(compaction) = self.compaction.as_ref().filter(|_| !missing.is_empty()) else { return Ok(()) };
+        if !self.skipped.contains(topic)
+            && let Some(gap) = compaction.gap(topic, partition, missing, self.offsets.loading_since)
+        {
+            self.pass(&gap)?;
+            self.skipped.insert(gap.topic);
+        }
+        Ok(())
+    }
+
+    /// Fetches the partitions that are not where they stop.
+    fn assign_wanted(&mut self) -> Result<()> {
+        let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
+        let wanted: Vec<_> = if self.is_bounded() { self.unfinished().collect() } else { all.collect() };
+        self.assigned = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
+        self.assign()
     }
 
     fn assign(&mut self) -> Result<()> {
@@ -186,10 +255,11 @@ impl KafkaReader {
             self.settle()
         } else if is_due {
             self.pass_markers();
-            self.client.partitions().map(|now| {
+            self.client.partitions().and_then(|now| {
                 let known = self.topics.iter().map(|(name, topic)| (name, topic.taken.len()));
                 self.must_settle = !now.iter().map(|(name, count)| (name, *count)).eq(known);
                 self.highs = self.client.offsets(&now, Offset::End).unwrap_or_default();
+                self.record_ends(&self.highs)
             })
         } else {
             return Ok(());
@@ -207,9 +277,16 @@ impl KafkaReader {
 
     fn give(&mut self) -> Result<Option<Chunk>> {
         let is_over = self.is_at_ends();
-        let is_ready = |topic: &Topic| !topic.fetched.entries.is_empty() && (is_over || !topic.fetched.awaits_insert);
+        let sorts = self.barriers.front().is_some_and(|barrier| barrier.sorts);
+        let is_ready = |Topic { fetched, must_sort, .. }: &Topic| {
+            let awaits_barrier = *must_sort && sorts && fetched.size() < MAX_SORTED_BYTES;
+            !fetched.entries.is_empty() && !awaits_barrier && (is_over || !fetched.awaits_insert)
+        };
         let Some((name, topic)) = self.topics.iter_mut().find(|(_, topic)| is_ready(topic)) else { return Ok(None) };
         let schemas = topic.fetched.schemas(self.options.registry.as_ref())?;
+        if std::mem::take(&mut topic.must_sort) {
+            topic.fetched.sort_by_time();
+        }
         let (fetched, all) = (std::mem::take(&mut topic.fetched), self.offsets.topics.entry(name.clone()).or_default());
         for entry in fetched.entries.iter().rev() {
             if let Some(progress) = all.get_mut(entry.partition).filter(|progress| progress.next <= entry.offset) {
@@ -230,6 +307,10 @@ impl KafkaReader {
                 self.has_moved |= std::mem::replace(&mut progress.next, *taken) != *taken;
             }
         }
+        if self.offsets.loading_since.is_some() && self.offsets.has_reached(&self.first_ends) {
+            self.offsets.loading_since = None;
+            self.has_moved = true;
+        }
     }
 }
 
@@ -248,10 +329,11 @@ impl Reader for KafkaReader {
             self.poll(limit)?;
         }
         if !self.must_settle {
+            self.pass_barriers()?;
             if let Some(chunk) = self.give()? {
                 return Ok(Next::Chunk(chunk));
             }
-            if self.ends.is_some() {
+            if self.is_bounded() {
                 self.ask_stalled()?;
             }
             self.catch_up();

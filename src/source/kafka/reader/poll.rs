@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
-use super::{KafkaReader, POLL, Topic};
+use super::{KafkaReader, POLL};
 use crate::error::{Error, Result};
 use crate::source::Limit;
 use crate::source::kafka::batch::checksum;
@@ -33,9 +34,9 @@ impl KafkaReader {
 
     pub(super) fn poll(&mut self, limit: Limit) -> Result<()> {
         let (mut records, mut bytes, mut wait) = (0, 0, POLL);
-        let is_debezium = self.intake.decoder.reading.format.is_debezium();
+        let consumer = self.client.consumer.clone();
         while records < limit.records && bytes < limit.bytes && !self.must_settle {
-            let polled = self.client.consumer.poll(std::mem::take(&mut wait));
+            let polled = consumer.poll(std::mem::take(&mut wait));
             self.must_settle = self.client.doubts_topics();
             let Some(polled) = polled.filter(|_| !self.must_settle) else { break };
             self.is_fetching |= matches!(polled, Ok(_) | Err(KafkaError::PartitionEOF(_)));
@@ -46,44 +47,71 @@ impl KafkaReader {
                     continue;
                 }
             };
-            let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
-            let end = self.end(name, partition);
-            let Some(Topic { taken, fetched }) = self.topics.get_mut(name).filter(|one| partition < one.taken.len())
-            else {
-                continue;
-            };
-            if offset < taken[partition] {
-                let sum = checksum(message.timestamp().to_millis(), message.key(), message.payload());
-                if self.offsets.topics[name][partition].last.is_some_and(|last| last.0 == offset && last.1 != sum) {
-                    let sign =
-                        format!("offset {offset} of partition {partition} is another message than was read there");
-                    self.pass(&Gap::recreated(name, sign))?;
-                    self.offsets.forget(name);
-                    self.must_settle = true;
-                }
-            } else if offset >= end {
-                taken[partition] = end.max(taken[partition]);
-            } else {
-                fetched.push(&message, offset > taken[partition], is_debezium && taken.len() == 1);
-                (taken[partition], self.stalled_since) = (offset + 1, None);
-            }
+            self.take(&message)?;
             (records, bytes) = (records + 1, bytes + message.key_len() + message.payload_len());
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, message: &BorrowedMessage) -> Result<()> {
+        let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
+        let Some(&taken) = self.topics.get(name).and_then(|topic| topic.taken.get(partition)) else { return Ok(()) };
+        let end = self.end(name, partition);
+        if offset < taken {
+            self.check_last(message)?;
+        } else if offset > taken {
+            self.pass_missing(name, partition, taken..offset.min(end))?;
+        }
+        let is_debezium = self.intake.decoder.reading.format.is_debezium();
+        let sorts = self.barriers.front().is_some_and(|barrier| barrier.sorts);
+        let Some(topic) = self.topics.get_mut(name) else { return Ok(()) };
+        if offset >= end.max(taken) {
+            topic.taken[partition] = end.max(taken);
+            return Ok(());
+        }
+        if partition >= topic.first_empty {
+            self.must_settle = true;
+            return Ok(());
+        }
+        let key = is_debezium.then(|| crc32fast::hash(message.key().unwrap_or_default()));
+        let last_key = std::mem::replace(&mut topic.last_keys[partition], key);
+        if offset >= taken {
+            let is_alone = offset > taken || last_key.is_some_and(|last| Some(last) != key);
+            topic.fetched.push(message, is_alone, is_debezium && topic.taken.len() == 1);
+            topic.taken[partition] = offset + 1;
+            topic.must_sort |= sorts;
+            self.stalled_since = None;
+        }
+        Ok(())
+    }
+
+    /// Reading starts with the last message that was read before. If that is another now, so is the topic.
+    fn check_last(&mut self, message: &BorrowedMessage) -> Result<()> {
+        let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
+        let sum = checksum(message.timestamp().to_millis(), message.key(), message.payload());
+        if self.offsets.topics[name][partition].last.is_some_and(|last| last.0 == offset && last.1 != sum) {
+            let sign = format!("offset {offset} of partition {partition} is another message than was read there");
+            self.pass(&Gap::recreated(name, sign))?;
+            self.offsets.forget(name);
+            self.must_settle = true;
         }
         Ok(())
     }
 
     fn heed(&mut self, error: KafkaError) -> Result<()> {
         match error {
-            KafkaError::PartitionEOF(_) if self.ends.is_none() => {}
+            KafkaError::PartitionEOF(_) if !self.is_bounded() => {}
             KafkaError::PartitionEOF(number) => {
                 let mut candidates = self.assigned.iter().filter(|(_, partition)| *partition == number as usize);
-                if let (Some((name, partition)), None) = (candidates.next(), candidates.next()) {
+                if let (Some((name, partition)), None) = (candidates.next().cloned(), candidates.next()) {
                     // A replica that lags ends earlier than its leader.
-                    let end = self.end(name, *partition).min(self.client.last_end().unwrap_or(0));
-                    self.topics
-                        .get_mut(name)
-                        .into_iter()
-                        .for_each(|one| one.taken[*partition] = end.max(one.taken[*partition]));
+                    let end = self.end(&name, partition).min(self.client.last_end().unwrap_or(0));
+                    // The client has passed the markers of transactions, which are no sign of compaction.
+                    self.pass_markers();
+                    self.pass_missing(&name, partition, self.topics[&name].taken[partition]..end)?;
+                    if let Some(topic) = self.topics.get_mut(&name) {
+                        topic.taken[partition] = end.max(topic.taken[partition]);
+                    }
                 }
                 self.stalled_since = Some(Instant::now());
             }
