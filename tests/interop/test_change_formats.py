@@ -151,7 +151,11 @@ def test_all_types_equal_the_dump(tmp_path, database, columns, has_schema):
     schema = {name: kind for name, (kind, _) in columns.items() if kind}
     path = Path(FOLDER, f"debezium/{database}-{'schema' if has_schema else 'plain'}.jsonl")
     said, rows = load(
-        tmp_path, path, "debezium-json", **({} if has_schema else {"schema": schema, "decimals": "base64"})
+        tmp_path,
+        path,
+        "debezium-json",
+        special_values="set_null",
+        **({} if has_schema else {"schema": schema, "decimals": "base64"}),
     )
     expected = {}
     for row in dump(database):

@@ -98,7 +98,7 @@ def test_other_modes_of_decimals_and_times(broker, db, tmp_path, properties, amo
     )
     at = datetime.datetime(1972, 3, 4, 5, 6, 7, 89000)
     with debezium(broker, db.url, db.name, *properties):
-        job = Job(tmp_path, broker.source(f"{db.name}.*", format="debezium-json"))
+        job = Job(tmp_path, broker.source(f"{db.name}.*", format="debezium-json", special_values="set_null"))
         wait_for(lambda: job.once() and job.rows("a"))
     assert job.rows("a") == ordered([{"id": 1, "day": at.date(), "clock": at.time(), "at": at} | amounts])
 
@@ -143,7 +143,8 @@ def test_postgres_gives_the_tables_of_our_own_source(broker, db, tmp_path):
             B'0000000011', '(1.5,-2)', '[1,10)', array_fill(7, ARRAY[3000]), array_fill('a,b'::text, ARRAY[3000]),
             '{1.50,NULL}')""",
         """INSERT INTO things (id, day, clock, ts3, ts6, ts_tz) VALUES
-            (2, 'infinity', '24:00', '-infinity', 'infinity', 'infinity'), (3, NULL, NULL, NULL, NULL, NULL)""",
+            (2, 'infinity', NULL, '-infinity', 'infinity', 'infinity'), (3, NULL, NULL, NULL, NULL, NULL),
+            (0, '-infinity', NULL, 'infinity', '-infinity', '-infinity')""",
     ]
     changes = [
         "CREATE TEMPORARY TABLE kept AS SELECT * FROM things WHERE id < 3",

@@ -166,6 +166,114 @@ def test_a_delete_that_compaction_left_only_the_tombstone_of(broker, tmp_path):
     assert job.rows("a") == ids(3)
 
 
+COMPACTED = {"cleanup_policy": "compact", "segment_ms": "100", "min_cleanable_dirty_ratio": "0"}
+
+
+def compact_away(broker, topic, offset, value, key):
+    """Sends a message again and again, which closes segments, until compaction has removed the offset."""
+
+    def is_gone():
+        broker.send(topic, value, key=key)
+        return offset not in broker.offsets_in(topic)
+
+    wait_for(is_gone)
+
+
+def test_a_tombstone_that_is_alone_in_a_routed_topic(broker, tmp_path):
+    topic = broker.create()
+    job = Job(tmp_path, broker.source(topic, format="debezium-json"))
+
+    def key(table, number):
+        return {"id": number, "__dbz__physicalTableIdentifier": f"shop.public.{table}"}
+
+    for number in (1, 2, 3):
+        broker.send(topic, change("a", "c", {"id": number}), key={"id": number})
+    job.once()
+    broker.send(topic, None, key={"id": 1})
+    job.once()
+    assert job.rows("a") == ids(2, 3)
+    broker.send(topic, change("b", "c", {"id": 2}), key=key("b", 2))
+    broker.send(topic, None, key=key("a", 2))
+    broker.send(topic, None, key=key("unknown", 3))
+    job.once()
+    assert (job.rows("a"), job.rows("b")) == (ids(3), ids(2))
+    broker.send(topic, None, key={"id": 2})
+    assert "public.a or public.b" in job.once(status=1)
+
+
+def test_a_tombstone_that_expired_before_it_was_read_is_a_gap(broker, tmp_path):
+    topic = broker.create(delete_retention_ms="1", **COMPACTED)
+    job = Job(tmp_path, broker.source(topic, **IDS), {"t": {"from": "db"}})
+    for number in (1, 2):
+        broker.send(topic, {"id": number}, key={"id": number})
+    job.once()
+    broker.send(topic, None, key={"id": 1})
+    compact_away(broker, topic, 2, {"id": 2}, {"id": 2})
+    said = job.once(status=1)
+    assert "offsets 2 to" in said and "delete.retention.ms" in said and "on_gap: skip" in said
+    assert "gaps skipped" in job.once("--set=sources.db.on_gap=skip")
+    # A new table has no row that the tombstone was for.
+    job.tables["new"] = job.tables["t"]
+    job.once()
+    assert (job.rows("t"), job.rows("new")) == (ids(1, 2), ids(2))
+
+
+def test_a_new_topic_that_has_lost_its_first_offsets_is_a_gap(broker, tmp_path):
+    topic = broker.create()
+    job = Job(tmp_path, broker.source(f"{topic}*", **IDS), APPEND)
+    broker.send(topic, *ids(0))
+    job.once()
+    new = broker.create(f"{topic}-new")
+    broker.send(new, *ids(1, 2, 3))
+    broker.remove_before(new, 2)
+    assert f"offsets 0 to 1 of {new}" in job.once(status=1)
+    job.once("--set=sources.db.on_gap=skip")
+    assert job.rows("t") == ids(0, 3)
+
+
+VERSIONS = {"format": "json", "schema": {"id": "int", "v": "int"}}
+
+
+def send_version(broker, topic, version, partitions, **more):
+    """Sends each of 600 keys to the partition that a hash gives it among so many."""
+    for number in range(600):
+        value, key = json.dumps({"id": number, "v": version}), json.dumps({"id": number})
+        broker.producer.produce(topic, value, key, number % partitions, **more)
+    assert broker.producer.flush(60) == 0
+
+
+@pytest.mark.parametrize("was_read", [True, False], ids=["later", "first"])
+def test_a_backlog_stays_in_order_when_its_topic_gains_partitions(broker, tmp_path, was_read):
+    topic = broker.create(partitions=2)
+    job = Job(tmp_path, broker.source(topic, **VERSIONS), {"t": {"from": "db"}})
+    send_version(broker, topic, 0, 2)
+    if was_read:
+        job.once()
+    for version in (1, 2, 3):
+        send_version(broker, topic, version, 2)
+    for partitions in (3, 5):
+        broker.grow(topic, partitions)
+        send_version(broker, topic, partitions + 1, partitions)
+    job.once()
+    assert job.rows("t") == ordered({"id": number, "v": 6} for number in range(600))
+
+
+def test_a_new_partition_waits_for_the_backlog_whatever_its_times(broker, tmp_path):
+    topic, now = broker.create(), int(time.time() * 1000)
+    job = Job(tmp_path, broker.source(topic, **VERSIONS), {"t": {"from": "db"}})
+    send_version(broker, topic, 0, 1)
+    job.once()
+    for version in range(1, 30):
+        send_version(broker, topic, version, 1)
+    broker.grow(topic, 2)
+    send_version(broker, topic, 30, 2, timestamp=now - 60_000)
+    with job.start():
+        job.wait_for_rows("t", [{"id": number, "v": 30} for number in range(600)])
+        broker.grow(topic, 3)
+        send_version(broker, topic, 31, 3)
+        job.wait_for_rows("t", [{"id": number, "v": 31} for number in range(600)])
+
+
 def test_tables_and_columns_that_appear_miss_nothing_and_see_no_false_gap(broker, tmp_path):
     topic = broker.create()
     broker.send(topic, change("old", "c", {"id": 0}), key={"id": 0})

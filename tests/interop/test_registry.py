@@ -153,3 +153,48 @@ def test_a_registry_behind_tls_and_a_login_with_references(broker, tmp_path):
             assert words in said and "s3cr" not in said
         server.shutdown()
     assert job.rows("t") == [{"id": 1, "inner": {"n": 2}}]
+
+
+def test_a_reference_to_a_subject_that_was_deleted_and_a_schema_that_comes_late(broker, tmp_path):
+    inner, asked = record("Inner", n="int"), []
+    references = [{"name": "Inner", "subject": "inner", "version": 1}]
+    answers = {
+        "/schemas/types": ["AVRO"],
+        "/schemas/ids/7": {"schema": json.dumps(record("V", id="int", inner="Inner")), "references": references},
+        "/subjects/inner/versions/1?deleted=true": {"schema": json.dumps(inner)},
+    }
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            is_there = self.path in answers and (self.path != "/schemas/ids/7" or asked.count(self.path) > 2)
+            missing = {"error_code": 40403 if "ids" in self.path else 40401}
+            body = json.dumps(answers[self.path] if is_there else missing).encode()
+            self.send_response(200 if is_there else 404)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    topic = broker.create()
+    broker.send(topic, framer(7, record("V", id="int", inner=inner))({"id": 1, "inner": {"n": 2}}))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        job = Job(
+            tmp_path, broker.source(topic, format="avro", schema_registry=url, schema={"inner": "string"}), APPEND
+        )
+        job.once()
+        server.shutdown()
+    assert job.rows("t") == [{"inner": '{"n":2}'}]
+
+
+def test_binary_keys_that_begin_with_a_zero(broker, registry, tmp_path):
+    topic = broker.create()
+    value = registry.writer(f"{topic}-value", record("V", id="int"))
+    keys = [(5).to_bytes(8), b"\0\xff\xff\xff\xff\1", b"\0\0\1\x92\0\1\2\3"]
+    for number, key in enumerate(keys):
+        broker.send(topic, value({"id": number}), key=key)
+    source = broker.source(topic, format="avro", schema_registry=registry.facts["url"], metadata={"k": "key_bytes"})
+    job = Job(tmp_path, source, APPEND)
+    job.once()
+    assert job.rows("t") == [{"id": number, "k": key} for number, key in enumerate(keys)]
