@@ -12,7 +12,7 @@ use crate::format::{SpecialValues, Specials};
 use crate::source::database::server::{Database, Settings};
 use crate::source::database::{ColumnNames, Options, Replica, Replication, SchemaChanges};
 use crate::source::mysql::Mysql;
-use crate::source::postgres::Postgres;
+use crate::source::postgres::{Postgres, PostgresOptions};
 use crate::source::{Network, OnTruncate, Selection};
 
 /// More connections than this load a table no faster, and burden the server.
@@ -49,6 +49,9 @@ database!(PostgresSource {
     publication: Option<String>,
     /// The most log that a stopped table may hold back. 10GiB by default.
     max_retained_log: Option<Size>,
+    /// Columns of type numeric without a precision to store as text, as table.column or patterns.
+    #[serde(default)]
+    numeric_as_text: Vec<String>,
 });
 
 pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
@@ -58,8 +61,16 @@ pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
         return Err(site.node.at(&["slot"]).mistake(what));
     }
     let settings = any.settings(site, "public", "*.*")?;
-    let owner = format!("{}_{}", site.pipeline, site.name);
-    let postgres = Postgres::new(&any.url, site.base, &owner, own.slot, own.publication, settings);
+    let numeric_as_text = Selection::new(&own.numeric_as_text, &[], "*");
+    let options = PostgresOptions {
+        owner: format!("{}_{}", site.pipeline, site.name),
+        slot: own.slot,
+        publication: own.publication,
+        numeric_as_text: numeric_as_text.map_err(|why| site.node.at(&["numeric_as_text"]).mistake(why))?,
+        notes: site.notes.clone(),
+        is_job: site.environment.is_job,
+    };
+    let postgres = Postgres::new(&any.url, site.base, options, settings);
     any.connect(site, postgres, Some(own.max_retained_log.unwrap_or(MAX_RETAINED_LOG)))
 }
 

@@ -131,11 +131,10 @@ def test_verify_finds_differences_and_repairs_only_their_table(db, job, is_runni
     job.once()
     assert lakerace("verify", job.file).stdout == "items: equal, 9 rows\nnotes: equal, 2 rows\n"
     lakerace("delete", job.table("items"), "--where", "id = 3")
-    name = f"lakerace_pipeline_db_{db.name}"
-    db.sql(f"ALTER PUBLICATION {name} SET (publish = 'insert')", "UPDATE items SET v = 'w' WHERE id = 4")
-    db.sql(
-        "DELETE FROM items WHERE id > 7", f"ALTER PUBLICATION {name} SET (publish = 'insert,update,delete,truncate')"
-    )
+    # No DDL hides changes from a job, so the catalog is edited by hand.
+    persistence = "UPDATE pg_class SET relpersistence = '{}' WHERE oid = 'items'::regclass"
+    db.sql(persistence.format("u"), "UPDATE items SET v = 'w' WHERE id = 4", "DELETE FROM items WHERE id > 7")
+    db.sql(persistence.format("p"))
     if is_running:
         job.start().wait_for(lambda: db.slot("active"))
     found = lakerace("verify", job.file, status=1).stdout

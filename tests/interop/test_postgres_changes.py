@@ -10,7 +10,8 @@ DOCS = """CREATE TABLE docs (id int PRIMARY KEY, part text, n int, body text, bl
 # Each with whether it loads the table again, and the columns that the lake keeps as null.
 DDL = {
     "add": ("ALTER TABLE items ADD extra text", False, []),
-    "widen": ("ALTER TABLE items ALTER n TYPE bigint, ALTER v TYPE text, ALTER d TYPE numeric(9,1)", False, []),
+    "widen": ("ALTER TABLE items ALTER v TYPE text, ALTER d TYPE numeric(9,1)", False, []),
+    "wider integer": ("ALTER TABLE items ALTER n TYPE bigint", True, []),
     "harmless": ("CREATE INDEX ON items (n); ALTER TABLE items ALTER n SET DEFAULT 4", False, []),
     "cluster": ("CLUSTER items USING items_pkey", False, []),
     "default": ("ALTER TABLE items ADD extra int DEFAULT 11", True, []),

@@ -35,8 +35,11 @@ VALUES = {
     "numeric(2,5)": {"0.00099": Decimal("0.00099")},
     "numeric(50,2)": texts("9" * 48 + ".10"),
     "numeric": texts("1.50", "-0." + "0" * 60 + "1", "1" + "0" * 200, "NaN", "-Infinity"),
+    "amount": {"1.50": Decimal("1.5"), "-9" + "0" * 36: Decimal("-9" + "0" * 36 + ".0"), "NaN": None},
+    "numeric[]": {"{1.50,NaN}": ["1.50", "NaN"]},
     "money": {text: Decimal(text) for text in ["-92233720368547758.08", "92233720368547758.07", "0.00"]},
-    "char(4)": {"ab": "ab  "},
+    "char(4)": {"ab": "ab", " a\t": " a\t", "": ""},
+    "char(4)[]": {"{ab}": ["ab"]},
     "varchar(9)": texts("", "\\N", "NULL", "\\."),
     "text": texts(LONG),
     '"char"': texts("x"),
@@ -98,10 +101,12 @@ VALUES = {
 
 def test_every_type_arrives_alike_by_load_and_by_stream(db, job, spark, hudi_rs):
     job.environment = ENVIRONMENT | {"TZ": "Asia/Shanghai"}
+    dates, numbers = (list(VALUES).index(name) for name in ("date", "numeric"))
+    job.source |= {"special_values": "set_null", "numeric_as_text": [f"c{numbers}"]}
     columns = ", ".join(f"c{at} {name}" for at, name in enumerate(VALUES))
     db.sql(
         "CREATE TYPE mood AS ENUM ('so so', 'fine'); CREATE DOMAIN cents AS numeric(6,2)",
-        "CREATE TYPE pair AS (a int, b text)",
+        "CREATE TYPE pair AS (a int, b text); CREATE DOMAIN amount AS numeric",
         f"CREATE TABLE loaded (id int PRIMARY KEY, {columns}, twice int GENERATED ALWAYS AS (id * 2) STORED)",
         "CREATE TABLE streamed (LIKE loaded INCLUDING ALL); CREATE TABLE updated (LIKE loaded INCLUDING ALL)",
         "ALTER TABLE updated REPLICA IDENTITY FULL",
@@ -120,7 +125,10 @@ def test_every_type_arrives_alike_by_load_and_by_stream(db, job, spark, hudi_rs)
 
     insert("loaded")
     insert("updated")
+    # This row gives the numeric its scale, which would otherwise grow by a load.
+    db.sql(f"INSERT INTO streamed (id, c{list(VALUES).index('amount')}) VALUES (-1, 0.5)")
     loading = job.once()
+    db.sql("DELETE FROM streamed")
     insert("streamed")
     db.sql("UPDATE updated SET id = id")
     streaming = job.once()
@@ -141,7 +149,6 @@ def test_every_type_arrives_alike_by_load_and_by_stream(db, job, spark, hudi_rs)
                 if row[f"c{at}"] != by_id[row["id"]][f"c{at}"]
             ]
             assert wrong == [] and found == expected, (table, name)
-    dates, numbers = (list(VALUES).index(name) for name in ("date", "numeric"))
     for table, said in (("loaded", loading), ("streamed", streaming), ("updated", streaming)):
         assert f"public.{table}.c{dates}: special values stored as null: 4" in said
         assert f"public.{table}.c{numbers}: numbers stored as strings: 5" in said

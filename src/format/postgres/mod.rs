@@ -1,20 +1,24 @@
 //! Postgres's rows: the lines of `COPY`, and the tuples of pgoutput.
 
+mod digits;
 mod value;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use self::digits::Digits;
 pub use self::value::Kind;
+use super::column::Column;
+use super::special::{ColumnSpecials, Special};
+use super::types::Columns;
 use super::{ChangeBuilder, Specials, escaped};
 use crate::change::Op;
 
 const MALFORMED: &str = "the server sent a row that does not match its table";
 
-/// The columns in which one table's rows come.
+/// The columns in which one table's rows come. They are the table's first.
 pub struct Layout {
     fields: Vec<Field>,
-    specials: Specials,
 }
 
 struct Field {
@@ -22,7 +26,7 @@ struct Field {
     column: usize,
     kind: Kind,
     name: String,
-    full_name: String,
+    specials: ColumnSpecials,
     /// Counts the numbers that are stored as text.
     as_text: Option<Arc<AtomicU64>>,
 }
@@ -88,10 +92,21 @@ fn merged<'a>(mut old: Option<Tuple<'a>>, new: Tuple<'a>) -> impl Iterator<Item 
     })
 }
 
+/// The texts of the new row of an insert or update, from after its relation's number. Any other value is empty.
+pub fn new_values(message: &[u8]) -> impl Iterator<Item = &[u8]> {
+    tuples(message).1.into_iter().flatten().map(|value| if let Value::Text(text) = value { text } else { &[] })
+}
+
 impl Layout {
-    /// Each field as its place among the table's columns, its name and its kind.
-    pub fn new<'a>(table: &str, fields: impl Iterator<Item = (usize, &'a str, &'a Kind)>, specials: &Specials) -> Self {
-        let field = |(column, name, kind): (usize, &str, &Kind)| {
+    /// `table` is a full name. `columns` and `key` are as in the lake, and `fields` have the database's names.
+    pub fn new<'a>(
+        table: &str,
+        columns: &Columns,
+        key: &[String],
+        fields: impl Iterator<Item = (&'a str, &'a Kind)>,
+        specials: &Specials,
+    ) -> Self {
+        let field = |(column, (name, kind)): (usize, (&str, &Kind))| {
             let full_name = format!("{table}.{name}");
             let counter = || specials.tally.counter(format!("{full_name}: numbers stored as strings"));
             Field {
@@ -99,22 +114,34 @@ impl Layout {
                 name: name.into(),
                 as_text: (*kind == Kind::Digits).then(counter),
                 kind: kind.clone(),
-                full_name,
+                specials: specials.of_column(full_name, key.contains(&columns[column].0)),
             }
         };
-        Self { fields: fields.map(field).collect(), specials: specials.clone() }
+        Self { fields: fields.enumerate().map(field).collect() }
     }
 
     #[inline]
-    fn push_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8], op: Op) -> Result<(), String> {
-        // What an old image holds was counted when it was new.
-        let special =
-            |value: &str| if op == Op::Upsert { self.specials.allow_null(&field.full_name, value) } else { Ok(()) };
-        if let Some(count) = field.as_text.as_ref().filter(|_| op == Op::Upsert) {
+    fn push_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8]) -> Result<(), String> {
+        if let Some(count) = &field.as_text {
             count.fetch_add(1, Ordering::Relaxed);
         }
+        let special = |column: &mut Column, special, text: &str| field.specials.push(column, special, text);
         let pushed = field.kind.push(&mut changes.record.columns[field.column], text, &special);
         pushed.map_err(|why| format!("column `{}`: {why}", field.name))
+    }
+
+    /// What an old image holds was counted or refused when it was new. It must not hold up the change that mends it,
+    /// so a value that does not fit is null.
+    fn push_old_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8]) {
+        let special = |column: &mut Column, special: Special, _: &str| {
+            field.specials.push_old(column, special);
+            Ok(())
+        };
+        let column = &mut changes.record.columns[field.column];
+        let rows = column.len();
+        if field.kind.push(column, text, &special).is_err() {
+            column.truncate(rows);
+        }
     }
 
     fn push_tuple<'a>(
@@ -125,7 +152,8 @@ impl Layout {
     ) -> Result<(), String> {
         for field in &self.fields {
             match values.next().ok_or(MALFORMED)? {
-                Value::Text(text) => self.push_value(changes, field, text, op)?,
+                Value::Text(text) if op == Op::Upsert => self.push_value(changes, field, text)?,
+                Value::Text(text) => self.push_old_value(changes, field, text),
                 Value::Unchanged if op == Op::Upsert => changes.keep(field.column),
                 _ => {}
             }
@@ -170,9 +198,9 @@ impl Layout {
                     match &tail[..tab.unwrap_or(tail.len())] {
                         b"\\N" => {}
                         text if has_escapes && text.contains(&b'\\') => {
-                            self.push_value(changes, field, unescape(text, &mut unescaped), Op::Upsert)?
+                            self.push_value(changes, field, unescape(text, &mut unescaped))?
                         }
-                        text => self.push_value(changes, field, text, Op::Upsert)?,
+                        text => self.push_value(changes, field, text)?,
                     }
                 }
                 changes.end_row(Op::Upsert);

@@ -5,9 +5,10 @@
 use chrono::{Datelike, NaiveDate};
 use serde::{Deserialize, Serialize};
 
+use super::digits::MAX_DIGITS;
 use crate::format::column::{Column, Values};
-use crate::format::number;
 use crate::format::types::Type;
+use crate::format::{escaped, number, special};
 
 const DAY_MICROS: i64 = 86_400_000_000;
 
@@ -21,10 +22,17 @@ pub enum Kind {
     Float,
     Double,
     Decimal(u8, u8),
-    /// A `numeric` that no decimal can hold.
+    /// A `numeric` without a precision, as the widest decimal of this scale.
+    Numeric(u8),
+    /// A `numeric` as text.
     Digits,
+    /// With two digits after the point.
     Money,
+    /// With any other number of them.
+    ScaledMoney(u8),
     Text,
+    /// A `char(n)`, without its padding.
+    Char,
     Bytes,
     Date,
     Time,
@@ -41,10 +49,20 @@ pub enum Kind {
 pub enum Misfit {
     /// It has no form in a table.
     Special,
+    /// A [`Kind::Numeric`] has no room for it.
+    TooLong,
     Malformed,
 }
 
-use Misfit::{Malformed, Special};
+use Misfit::{Malformed, Special, TooLong};
+
+const NO_ROOM: &str = "needs more than 38 digits, together with the column's other values; list the column in the \
+                       source's `numeric_as_text` to store it as text";
+
+/// Pushes what stands for a value that has no form in a table, or says why its record is a bad one.
+pub trait PushSpecial: Fn(&mut Column, special::Special, &str) -> Result<(), String> {}
+
+impl<F: Fn(&mut Column, special::Special, &str) -> Result<(), String> + ?Sized> PushSpecial for F {}
 
 impl Kind {
     /// Of a type that is neither an array nor a domain. Those not named here are text.
@@ -55,7 +73,7 @@ impl Kind {
             (20 | 26, _) => Self::Bigint,
             (700, _) => Self::Float,
             (701, _) => Self::Double,
-            (1700, ..4) => Self::Digits,
+            (1700, ..4) => Self::Numeric(0),
             (1700, _) => {
                 let (precision, scale) = ((modifier - 4) >> 16, (((modifier - 4) & 0x7ff) ^ 1024) - 1024);
                 match (precision - scale.min(0)).max(scale) {
@@ -64,6 +82,7 @@ impl Kind {
                 }
             }
             (790, _) => Self::Money,
+            (1042, _) => Self::Char,
             (17, _) => Self::Bytes,
             (1082, _) => Self::Date,
             (1083, _) => Self::Time,
@@ -74,6 +93,28 @@ impl Kind {
         }
     }
 
+    /// An array of `element`. A scale is not taken from the values in arrays.
+    pub fn array(element: Self, between: char) -> Self {
+        let element = if matches!(element, Self::Numeric(_)) { Self::Digits } else { element };
+        Self::Array(element.into(), between)
+    }
+
+    /// On a server whose `money` has this many digits after the point.
+    pub fn with_money_scale(self, scale: u8) -> Self {
+        if self == Self::Money && scale != 2 { Self::ScaledMoney(scale) } else { self }
+    }
+
+    /// As the first release read it, which its tables keep.
+    pub fn as_first_released(&self) -> Self {
+        match self {
+            Self::Numeric(_) => Self::Digits,
+            Self::Char => Self::Text,
+            Self::Array(element, between) => Self::Array(element.as_first_released().into(), *between),
+            other => other.clone(),
+        }
+    }
+
+    /// The type of its column in a table.
     pub fn lake_type(&self) -> Type {
         match self {
             Self::Boolean => Type::Boolean,
@@ -82,25 +123,23 @@ impl Kind {
             Self::Float => Type::Float,
             Self::Double => Type::Double,
             &Self::Decimal(precision, scale) => Type::Decimal { precision, scale },
-            Self::Money => Type::Decimal { precision: 38, scale: 2 },
-            Self::Digits | Self::Text => Type::String,
+            Self::Money => Type::Decimal { precision: MAX_DIGITS, scale: 2 },
+            &Self::Numeric(scale) | &Self::ScaledMoney(scale) => Type::Decimal { precision: MAX_DIGITS, scale },
+            Self::Digits => Type::NumericText,
+            Self::Text | Self::Char => Type::String,
             Self::Bytes => Type::Binary,
             Self::Date => Type::Date,
             Self::Time => Type::Time { digits: 6 },
             &Self::Timestamp { digits, zoned } => Type::Timestamp { digits, zoned },
             Self::Point => Type::Struct(["x", "y"].map(|name| (name.to_owned(), Type::Double)).into()),
+            Self::Array(element, _) if **element == Self::Digits => Type::Array(Type::String.into()),
             Self::Array(element, _) => Type::Array(element.lake_type().into()),
         }
     }
 
-    /// `special` says whether a value, or an array's element, that has no form in a table may be null.
+    /// `special` is given a value, or an array's element, that has no form in a table.
     #[inline]
-    pub fn push(
-        &self,
-        column: &mut Column,
-        text: &[u8],
-        special: &impl Fn(&str) -> Result<(), String>,
-    ) -> Result<(), String> {
+    pub fn push(&self, column: &mut Column, text: &[u8], special: &impl PushSpecial) -> Result<(), String> {
         let converted = match (self, &mut column.values) {
             (Self::Array(element, between), Values::List(_, items)) if matches!(text, [b'{', next, ..] if *next != b'{') => {
                 element.push_elements(items, &text[1..], *between as u8, special).map(Ok)?
@@ -109,7 +148,11 @@ impl Kind {
         };
         match converted {
             Ok(()) => column.end_value(true),
-            Err(Special) => special(&String::from_utf8_lossy(text)).map(|()| column.push_null())?,
+            Err(Special) => special(column, special_of(text), &String::from_utf8_lossy(text))?,
+            Err(TooLong) => return Err(column.refusal(&String::from_utf8_lossy(text), NO_ROOM)),
+            Err(Malformed) if str::from_utf8(text).is_err() => {
+                return Err(column.refusal(&escaped(text), "is not UTF-8"));
+            }
             Err(Malformed) => return Err(column.refusal(&String::from_utf8_lossy(text), "does not fit")),
         }
         Ok(())
@@ -125,12 +168,18 @@ impl Kind {
             (Self::Boolean, Values::Boolean(values)) => values.push(matches!(text, b"t" | b"1")),
             (Self::Float, Values::Float(values)) => values.push(utf8()?.parse().or(Err(Malformed))?),
             (Self::Double, Values::Double(values)) => values.push(utf8()?.parse().or(Err(Malformed))?),
-            (Self::Decimal(..), _) if matches!(text, b"NaN" | b"Infinity" | b"-Infinity") => return Err(Special),
-            (Self::Decimal(precision, scale), Values::Decimal(values)) => {
-                let fits = |value: &i128| value.unsigned_abs() < 10u128.pow((*precision).into());
-                values.push(number::scaled(utf8()?, *scale).ok().filter(fits).ok_or(Malformed)?);
+            (Self::Char, Values::Bytes(_, bytes)) => bytes.extend_from_slice(utf8()?.trim_end_matches(' ').as_bytes()),
+            (Self::Decimal(..) | Self::Numeric(_), _) if matches!(text, b"NaN" | b"Infinity" | b"-Infinity") => {
+                return Err(Special);
             }
-            (Self::Money, Values::Decimal(values)) => {
+            (&Self::Decimal(precision, scale), Values::Decimal(values)) => {
+                values.push(decimal(utf8()?, precision, scale).ok_or(Malformed)?)
+            }
+            (&Self::Numeric(scale), Values::Decimal(values)) => {
+                values.push(decimal(utf8()?, MAX_DIGITS, scale).ok_or(TooLong)?)
+            }
+            // The C locale writes the stored integer with two decimals, whatever it counts.
+            (Self::Money | Self::ScaledMoney(_), Values::Decimal(values)) => {
                 values.push(number::scaled(&utf8()?.replace(['$', ','], ""), 2).or(Err(Malformed))?)
             }
             (Self::Bytes, Values::Bytes(_, bytes)) => {
@@ -165,7 +214,7 @@ impl Kind {
         items: &mut Column,
         mut text: &[u8],
         between: u8,
-        special: &dyn Fn(&str) -> Result<(), String>,
+        special: &dyn PushSpecial,
     ) -> Result<(), String> {
         let mut element = Vec::new();
         while !matches!(text, [] | [b'}']) {
@@ -192,6 +241,19 @@ impl Kind {
         }
         Ok(())
     }
+}
+
+fn special_of(text: &[u8]) -> special::Special {
+    match text {
+        b"infinity" | b"Infinity" => special::Special::Infinity,
+        b"-infinity" | b"-Infinity" => special::Special::NegativeInfinity,
+        _ => special::Special::Other,
+    }
+}
+
+#[inline]
+fn decimal(text: &str, precision: u8, scale: u8) -> Option<i128> {
+    number::scaled(text, scale).ok().filter(|value| value.unsigned_abs() < 10u128.pow(precision.into()))
 }
 
 #[inline]

@@ -1,17 +1,18 @@
 //! Reads tables from Postgres's catalog.
+//!
+//! No query here locks a table, so none waits for the application or makes it wait. That rules out the view
+//! `pg_publication_tables`, and functions such as `pg_get_replica_identity_index` and `pg_partition_tree`.
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use tokio_postgres::Client;
-use tokio_postgres::types::{ToSql, Type};
+use serde::Deserialize;
+use tokio_postgres::types::Type;
 
 use super::Postgres;
-use super::connection::quoted;
-use crate::error::{Error, Result};
+use super::connection::{Session, quoted};
+use super::shape::{Column, Publication, Shape};
+use crate::error::Result;
 use crate::format::postgres::Kind;
-use crate::format::types::lake_names;
 use crate::source::SourceTable;
 use crate::source::database::server::Captured;
 
@@ -22,29 +23,83 @@ const TABLES: &str = "
       AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
     ORDER BY 2, 3";
 
-/// A leaf is a table that holds rows: the table itself, or one of its partitions. A generated column counts if
-/// the publication has it, or will when it is created.
+/// The `WITH` clause of a query about the tables that the query `roots` gives. `$1` names the two publications.
+///
+/// - `options`: whether stored generated columns are published, or will be when the publications are created.
+/// - `published`: a row for each table and each of the publications that has it.
+/// - `tree`: each root and its partitions. One `has_identity` if Postgres allows its updates while they are
+///   published. From version 18 on, that needs every generated column of the identity to be published.
+pub fn with_tree(roots: &str) -> String {
+    format!(
+        "WITH RECURSIVE options AS MATERIALIZED (
+            SELECT is_strict, (SELECT coalesce(bool_and(to_jsonb(p) ->> 'pubgencols' IS NOT DISTINCT FROM 's'), is_strict)
+                FROM pg_publication p WHERE pubname = ANY($1)) AS has_stored
+            FROM (SELECT current_setting('server_version_num')::int >= 180000 AS is_strict) server
+        ), schemas AS MATERIALIZED (
+            SELECT objid, p.refobjid AS publication, n.refobjid AS namespace
+            FROM pg_depend p JOIN pg_depend n USING (classid, objid)
+            WHERE p.refclassid = 'pg_publication'::regclass AND n.refclassid = 'pg_namespace'::regclass
+        ), published AS (
+            SELECT prrelid AS root, pubname, r.oid AS membership, true AS is_named, p.xmin::text AS version
+            FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid WHERE pubname = ANY($1)
+            UNION ALL
+            SELECT c.oid, pubname, p.oid, false, concat_ws(' ', p.xmin, s.objid, (SELECT xmin FROM pg_depend
+                WHERE s.objid IS NOT NULL AND classid = 'pg_class'::regclass AND objid = c.oid
+                    AND refclassid = 'pg_namespace'::regclass LIMIT 1))
+            FROM pg_publication p LEFT JOIN schemas s ON publication = p.oid
+                JOIN pg_class c ON puballtables OR namespace = relnamespace
+            WHERE pubname = ANY($1) AND (puballtables OR s.objid IS NOT NULL) AND relkind IN ('r', 'p')
+                AND relpersistence = 'p' AND NOT relispartition AND c.oid >= 16384
+        ), descendants(root, oid, attached_by) AS (
+            SELECT DISTINCT root, root, NULL::int8 FROM ({roots}) roots(root)
+            UNION ALL SELECT root, inhrelid, i.xmin::text::int8 FROM descendants d JOIN pg_inherits i ON inhparent = d.oid
+                JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
+        ), tree AS (
+            SELECT root, c.oid, attached_by, relname, relkind, relpersistence, relfilenode, relreplident, EXISTS (
+                SELECT FROM (
+                    SELECT NULL::int2[] WHERE relreplident = 'f'
+                    UNION ALL SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
+                    WHERE indrelid = c.oid AND indisvalid AND indimmediate
+                        AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+                ) identity(columns)
+                WHERE NOT EXISTS (SELECT FROM pg_attribute, options
+                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND (columns IS NULL OR attnum = ANY(columns))
+                        AND is_strict AND (attgenerated = 'v' OR attgenerated = 's' AND NOT has_stored))
+            ) AS has_identity
+            FROM descendants JOIN pg_class c USING (oid)
+        ), identities AS (
+            SELECT root, coalesce(bool_and(has_identity) FILTER (WHERE relkind = 'r'),
+                bool_and(has_identity) FILTER (WHERE oid = root)) AS has_identity
+            FROM tree GROUP BY root
+        )"
+    )
+}
+
+/// Follows [`with_tree`]. A crash resets all statistics, those of the background writer too.
 const DETAILS: &str = "
-    WITH RECURSIVE tree(root, oid) AS (
-        SELECT oid, oid FROM unnest($1) oid
-        UNION ALL SELECT root, inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
-            JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
-    ), leaves AS (
-        SELECT root, json_object_agg(c.oid, relfilenode::int8) AS files, array_agg(c.oid) AS oids,
+    , leaves AS (
+        SELECT root, json_object_agg(oid, relfilenode::int8) AS files, array_agg(oid) AS oids,
             bool_and(relreplident = 'f') AS is_full,
-            bool_and(relreplident = 'f' OR pg_get_replica_identity_index(c.oid) IS NOT NULL) AS has_identity,
-            sum(pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid)) AS alterations
-        FROM tree JOIN pg_class c USING (oid) WHERE relkind = 'r' GROUP BY root
-    ), published AS MATERIALIZED (
-        SELECT schemaname, tablename, min(p.oid::int8) AS publication
-        FROM pg_publication p JOIN pg_publication_tables USING (pubname) WHERE pubname = ANY($2) GROUP BY 1, 2
+            sum(pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid)) AS alterations
+        FROM tree WHERE relkind = 'r' GROUP BY root
+    ), partitions AS (
+        SELECT root, json_object_agg(oid, attached_by) AS partitions,
+            min(relname) FILTER (WHERE relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p') AS unlogged_partition
+        FROM tree WHERE oid <> root GROUP BY root
+    ), publications AS (
+        SELECT DISTINCT ON (root) root, membership::int8,
+            json_build_object('is_named', is_named, 'is_inserts_only', pubname = ($1)[2], 'version', version) AS publication
+        FROM published ORDER BY root, pubname = ($1)[2], is_named DESC
     )
     SELECT c.oid::int8, c.relkind = 'p' AS is_partitioned, coalesce(files, '{}') AS files,
-        coalesce(is_full, relreplident = 'f') AS is_full,
-        CASE WHEN NOT coalesce(has_identity, relreplident = 'f' OR EXISTS (
-            SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)) THEN coalesce(alterations, 0) END AS alterations,
-        coalesce((SELECT r.oid::int8 FROM pg_publication_rel r WHERE prrelid = c.oid AND prpubid = publication),
-            publication) AS membership,
+        coalesce(is_full, relreplident = 'f') AS is_full, membership, publication, unlogged_partition,
+        CASE WHEN c.relkind = 'p' THEN coalesce(partitions, '{}') END AS partitions,
+        nullif(reltoastrelid, 0)::int8 AS toast,
+        CASE WHEN NOT has_identity THEN coalesce(alterations, 0) END AS alterations,
+        CASE WHEN NOT has_identity THEN concat_ws(' ', pg_stat_get_bgwriter_stat_reset_time(),
+            (SELECT pg_stat_get_db_stat_reset_time(oid) FROM pg_database WHERE datname = current_database()))
+        END AS statistics_reset,
+        (SELECT count(*) FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_columns,
         (SELECT coalesce(json_agg(json_build_object('columns', (indkey::int2[])[0:indnkeyatts - 1], 'is_primary',
             indisprimary, 'is_identity', indisreplident OR (indisprimary AND relreplident = 'd')) ORDER BY indexrelid), '[]')
          FROM pg_index WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL
@@ -53,59 +108,33 @@ const DETAILS: &str = "
             'modifier', atttypmod, 'version', a.xmin::text::int8, 'is_required', attnotnull,
             'is_filled', attnotnull OR atthasdef OR atthasmissing OR (c.relkind = 'p' AND EXISTS (SELECT FROM pg_attribute l
                 WHERE l.attrelid = ANY(oids) AND l.attname = a.attname AND l.atthasmissing))) ORDER BY attnum), '[]')
-         FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-            AND (attgenerated = '' OR attgenerated = 's' AND (SELECT coalesce(
-                bool_and(to_jsonb(p) ->> 'pubgencols' IS NOT DISTINCT FROM 's'),
-                current_setting('server_version_num')::int >= 180000) FROM pg_publication p WHERE pubname = ANY($2)))
+         FROM pg_attribute a, options WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+            AND (attgenerated = '' OR attgenerated = 's' AND has_stored)
         ) AS columns
-    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN leaves ON root = c.oid
-        LEFT JOIN published ON (schemaname, tablename) = (nspname, relname)
-    WHERE c.oid = ANY($1)";
+    FROM identities JOIN pg_class c ON c.oid = root LEFT JOIN leaves USING (root) LEFT JOIN partitions USING (root)
+        LEFT JOIN publications USING (root)";
 
-/// The types of some columns, and those they are made of. `parts` are what a value's text depends on.
+/// The types of some columns, and their `members`: those that they are made of, at any depth.
 const TYPES: &str = "
-    WITH RECURSIVE used(oid) AS (
-        SELECT unnest($1) UNION SELECT CASE WHEN typtype = 'd' THEN typbasetype ELSE typelem END
-        FROM used JOIN pg_type USING (oid)
+    WITH RECURSIVE used(owner, oid) AS (
+        SELECT NULL::oid, unnest($1)
+        UNION SELECT t.oid, member FROM used JOIN pg_type t USING (oid), LATERAL (
+            SELECT CASE WHEN typtype = 'd' THEN typbasetype ELSE typelem END
+            UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+            UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)
+        ) members(member) WHERE member <> 0
     )
     SELECT oid::int8, nullif(typbasetype, 0)::int8 AS base, typtypmod AS modifier, typdelim AS between,
         CASE WHEN typinput = 'array_in'::regproc THEN typelem::int8 END AS element,
+        ARRAY(SELECT oid::int8 FROM used WHERE owner = t.oid ORDER BY 1) AS members,
         ARRAY(SELECT e.oid || ' ' || enumlabel FROM pg_enum e WHERE enumtypid = t.oid
             UNION ALL SELECT string_agg(attnum || ' ' || atttypid, ',' ORDER BY attnum) FROM pg_attribute
-            WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped HAVING count(*) > 0 ORDER BY 1) AS parts
-    FROM used JOIN pg_type t USING (oid)";
-
-/// What is stored of a table with each position, to tell later what its DDL has done.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Shape {
-    pub oid: u32,
-    pub is_partitioned: bool,
-    pub columns: Vec<Column>,
-    /// The file of each leaf, which a rewrite or a truncate replaces.
-    pub files: BTreeMap<u32, u32>,
-    /// The columns that the log has of an old row.
-    pub identity: Vec<i16>,
-    /// Without a replica identity, the server's count of the updates and deletes that are not logged.
-    pub alterations: Option<i64>,
-    /// Changes if the table leaves its publication and comes back.
-    pub membership: Option<u32>,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Column {
-    pub number: i16,
-    pub name: String,
-    pub type_oid: u32,
-    pub modifier: i32,
-    pub kind: Kind,
-    /// The transaction that last altered it.
-    pub version: u32,
-    /// Rows from before it was added may have a value in it.
-    pub is_filled: bool,
-    /// An enum's labels, or a composite's fields.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub parts: Vec<String>,
-}
+            WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped HAVING count(*) > 0 ORDER BY 1) AS parts,
+        CASE typtype
+            WHEN 'e' THEN ARRAY(SELECT e.oid || ' ' || e.xmin FROM pg_enum e WHERE enumtypid = t.oid ORDER BY 1)::text
+            WHEN 'c' THEN ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY attnum)::text
+        END AS version
+    FROM pg_type t WHERE oid IN (SELECT oid FROM used)";
 
 #[derive(Deserialize)]
 struct Listed {
@@ -121,7 +150,13 @@ struct Details {
     files: BTreeMap<u32, u32>,
     is_full: bool,
     alterations: Option<i64>,
+    statistics_reset: Option<String>,
     membership: Option<u32>,
+    publication: Option<Publication>,
+    partitions: Option<BTreeMap<u32, u32>>,
+    unlogged_partition: Option<String>,
+    toast: Option<u32>,
+    dropped_columns: u32,
     indexes: Vec<Index>,
     columns: Vec<Attribute>,
 }
@@ -151,86 +186,142 @@ struct TypeFacts {
     modifier: i32,
     between: char,
     element: Option<u32>,
+    members: Vec<u32>,
     parts: Vec<String>,
+    version: Option<String>,
 }
 
+struct Types {
+    by_oid: HashMap<u32, TypeFacts>,
+    money_scale: u8,
+}
+
+/// A table's name as SQL must spell it.
 pub fn sql_name(table: &SourceTable) -> String {
     format!("{}.{}", quoted(table.schema.as_deref().unwrap_or_default()), quoted(&table.name))
 }
 
-impl Postgres {
-    /// The rows of a query, each as a `T` with fields named like its columns.
-    pub(super) async fn rows<T: DeserializeOwned>(
-        &self,
-        client: &Client,
-        query: &str,
-        parameters: &[(&(dyn ToSql + Sync), Type)],
-    ) -> Result<Vec<T>> {
-        let rows = client.query_typed(&format!("SELECT to_json(r)::text FROM ({query}) r"), parameters).await;
-        let parse = |row: &tokio_postgres::Row| {
-            serde_json::from_str(row.try_get(0).map_err(Error::internal)?).map_err(Error::internal)
-        };
-        rows.map_err(|error| self.address.error(error))?.iter().map(parse).collect()
-    }
+/// The same for a statement that must leave out the tables that inherit from it, but not its partitions.
+pub fn own_rows(Captured { table, shape }: &Captured<Shape>) -> String {
+    format!("{}{}", if shape.is_partitioned { "" } else { "ONLY " }, sql_name(table))
+}
 
+impl Postgres {
     /// The selected tables, or the `only` one of them.
-    pub(super) async fn catalog(&self, client: &Client, only: Option<u32>) -> Result<Vec<Captured<Shape>>> {
-        let mut listed: Vec<Listed> = self.rows(client, TABLES, &[]).await?;
+    pub(super) async fn catalog(&self, session: &Session, only: Option<u32>) -> Result<Vec<Captured<Shape>>> {
+        let mut listed: Vec<Listed> = session.rows(TABLES, &[]).await?;
         listed.retain(|table| {
             only.is_none_or(|oid| oid == table.oid) && self.settings.selection.includes(&table.nspname, &table.relname)
         });
         let oids: Vec<_> = listed.iter().map(|table| table.oid).collect();
-        let parameters = [(&oids as _, Type::OID_ARRAY), (&self.publications as _, Type::TEXT_ARRAY)];
-        let details: Vec<Details> = self.rows(client, DETAILS, &parameters).await?;
+        let parameters = [(&self.publications.names as _, Type::TEXT_ARRAY), (&oids as _, Type::OID_ARRAY)];
+        let details: Vec<Details> = session.rows(&(with_tree("SELECT unnest($2)") + DETAILS), &parameters).await?;
+
         let used: Vec<_> = details.iter().flat_map(|table| &table.columns).map(|column| column.type_oid).collect();
-        let types: Vec<TypeFacts> = self.rows(client, TYPES, &[(&used, Type::OID_ARRAY)]).await?;
-        let types = types.into_iter().map(|facts| (facts.oid, facts)).collect();
+        let types: Vec<TypeFacts> = session.rows(TYPES, &[(&used, Type::OID_ARRAY)]).await?;
+        let by_oid = types.into_iter().map(|facts| (facts.oid, facts)).collect();
+        let types = Types { by_oid, money_scale: session.money_scale };
+
         let mut details: HashMap<_, _> = details.into_iter().map(|table| (table.oid, table)).collect();
-        let capture = |listed: Listed| Some(details.remove(&listed.oid)?.capture(listed, &types));
-        Ok(listed.into_iter().filter_map(capture).filter(|captured| !captured.table.columns.is_empty()).collect())
+        let mut tables = Vec::new();
+        for listed in listed {
+            if let Some(details) = details.remove(&listed.oid).filter(|details| !details.columns.is_empty()) {
+                tables.push(self.capture(listed, details, &types));
+            }
+        }
+        Ok(tables)
+    }
+
+    fn capture(&self, listed: Listed, details: Details, types: &Types) -> Captured<Shape> {
+        let mut table =
+            SourceTable { schema: Some(listed.nspname), name: listed.relname, columns: Vec::new(), key: Vec::new() };
+        let identity = details.identity();
+        let key = details.key(&identity, self.choices.key(&table).as_deref());
+        let mut columns = Vec::new();
+        for Attribute { number, name, type_oid, modifier, version, is_filled, .. } in details.columns {
+            let (kind, parts) = types.resolve(type_oid, modifier);
+            let kind = self.choices.kind(&table, &name, kind);
+            let type_version = types.version(type_oid);
+            columns.push(Column { number, name, type_oid, modifier, kind, version, is_filled, parts, type_version });
+        }
+        let names = self.settings.column_names.of(&table.full_name(), columns.iter().map(|column| &*column.name));
+        table.key = key.into_iter().map(|at| names[at].clone()).collect();
+        table.columns = names.into_iter().zip(columns.iter().map(|column| column.kind.lake_type())).collect();
+        let shape = Shape {
+            oid: details.oid,
+            is_partitioned: details.is_partitioned,
+            columns,
+            files: details.files,
+            identity,
+            alterations: details.alterations,
+            membership: details.membership,
+            publication: details.publication,
+            statistics_reset: details.statistics_reset,
+            partitions: details.partitions,
+            unlogged_partition: details.unlogged_partition,
+            toast: details.toast,
+            dropped_columns: Some(details.dropped_columns),
+        };
+        Captured { table, shape }
     }
 }
 
 impl Details {
-    fn capture(self, listed: Listed, types: &HashMap<u32, TypeFacts>) -> Captured<Shape> {
-        let place = |number: &i16| self.columns.iter().position(|column| column.number == *number);
-        let is_key = |index: &&Index| {
-            index.columns.iter().all(|number| place(number).is_some_and(|at| self.columns[at].is_required))
-        };
-        let identity = match self.indexes.iter().find(|index| index.is_identity) {
+    fn identity(&self) -> Vec<i16> {
+        match self.indexes.iter().find(|index| index.is_identity) {
             _ if self.is_full => self.columns.iter().map(|column| column.number).collect(),
-            index => index.map_or_else(Vec::new, |index| index.columns.clone()),
-        };
-        // The first of the primary key and the other unique indexes that the log can tell rows by.
-        let is_logged =
-            |index: &Index| identity.is_empty() || index.columns.iter().all(|number| identity.contains(number));
-        let key = self.indexes.iter().filter(is_key).min_by_key(|index| (!is_logged(index), !index.is_primary));
-        let names = lake_names(self.columns.iter().map(|column| &*column.name));
-        let key =
-            key.into_iter().flat_map(|index| &index.columns).filter_map(place).map(|at| names[at].clone()).collect();
-        let column = |Attribute { number, name, type_oid, modifier, version, is_filled, .. }| {
-            let (kind, parts) = resolve(types, type_oid, modifier);
-            Column { number, name, type_oid, modifier, kind, version, is_filled, parts }
-        };
-        let columns: Vec<_> = self.columns.into_iter().map(column).collect();
-        let table = SourceTable {
-            schema: Some(listed.nspname),
-            name: listed.relname,
-            columns: names.into_iter().zip(columns.iter().map(|column| column.kind.lake_type())).collect(),
-            key,
-        };
-        let Self { oid, is_partitioned, files, alterations, membership, .. } = self;
-        Captured { table, shape: Shape { oid, is_partitioned, columns, files, identity, alterations, membership } }
+            Some(index) => index.columns.clone(),
+            None => Vec::new(),
+        }
+    }
+
+    /// The places of the key's columns. The key that was `chosen` before stays, while it is unique and the log can
+    /// tell rows by it. Otherwise it is the first such of the primary key and the other unique indexes.
+    fn key(&self, identity: &[i16], chosen: Option<&[String]>) -> Vec<usize> {
+        let required = |number: &i16| self.columns.iter().position(|own| own.number == *number && own.is_required);
+        let mut candidates = Vec::new();
+        for index in &self.indexes {
+            let Some(places) = index.columns.iter().map(required).collect::<Option<Vec<_>>>() else { continue };
+            // A table that has had no key gets one only by a primary key or a replica identity.
+            if chosen.is_some_and(<[_]>::is_empty) && !index.is_primary && !index.is_identity {
+                continue;
+            }
+            let is_logged = identity.is_empty() || index.columns.iter().all(|number| identity.contains(number));
+            let is_chosen = chosen.is_some_and(|names| places.iter().map(|at| &self.columns[*at].name).eq(names));
+            candidates.push(((!is_logged, !is_chosen, !index.is_primary), places));
+        }
+        candidates.into_iter().min_by_key(|(rank, _)| *rank).map_or_else(Vec::new, |(_, places)| places)
     }
 }
 
-fn resolve(types: &HashMap<u32, TypeFacts>, oid: u32, modifier: i32) -> (Kind, Vec<String>) {
-    match types.get(&oid) {
-        Some(&TypeFacts { base: Some(base), modifier, .. }) => resolve(types, base, modifier),
-        Some(&TypeFacts { element: Some(element), between, .. }) => {
-            let (kind, parts) = resolve(types, element, modifier);
-            (Kind::Array(kind.into(), between), parts)
+impl Types {
+    /// A type's kind, and its [`Column::parts`].
+    fn resolve(&self, oid: u32, modifier: i32) -> (Kind, Vec<String>) {
+        match self.by_oid.get(&oid) {
+            Some(&TypeFacts { base: Some(base), modifier, .. }) => self.resolve(base, modifier),
+            Some(&TypeFacts { element: Some(element), between, .. }) => {
+                let (kind, parts) = self.resolve(element, modifier);
+                (Kind::array(kind, between), parts)
+            }
+            facts => {
+                let parts = facts.map_or_else(Vec::new, |facts| facts.parts.clone());
+                (Kind::of(oid, modifier).with_money_scale(self.money_scale), parts)
+            }
         }
-        facts => (Kind::of(oid, modifier), facts.map_or_else(Vec::new, |facts| facts.parts.clone())),
+    }
+
+    /// See [`Column::type_version`].
+    fn version(&self, oid: u32) -> Option<u32> {
+        let facts = self.by_oid.get(&oid)?;
+        let of_members: Vec<_> = facts.members.iter().filter_map(|member| self.version(*member)).collect();
+        if facts.version.is_none() && of_members.is_empty() {
+            return None;
+        }
+        let mut checksum = crc32fast::Hasher::new();
+        checksum.update(facts.version.as_deref().unwrap_or_default().as_bytes());
+        for version in of_members {
+            checksum.update(&version.to_le_bytes());
+        }
+        Some(checksum.finalize())
     }
 }

@@ -5,31 +5,39 @@ use std::path::Path;
 
 use percent_encoding::percent_decode_str;
 use pgwire_replication::tls::rustls::maybe_upgrade_to_tls;
-use pgwire_replication::{PgWireError, ReplicationConfig, SslMode};
+use pgwire_replication::{PgWireError, ReplicationClient, ReplicationConfig, SslMode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::task::AbortHandle;
+use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, NoTls};
 
 use crate::error::{Error, Result};
 
-/// Fixes how values are written and how names resolve, and lifts the limits that a long load would meet.
-const SESSION: [&str; 12] = [
+/// Fixes how values are written and how names resolve, and lifts the limit that a long load would meet.
+const SESSION: [&str; 9] = [
     "DateStyle=ISO",
     "TimeZone=UTC",
     "IntervalStyle=iso_8601",
     "extra_float_digits=3",
     "bytea_output=hex",
-    "lc_monetary=C",
     "search_path=pg_catalog",
     "row_security=off",
     "jit=off",
     "statement_timeout=0",
-    "lock_timeout=0",
-    "idle_in_transaction_session_timeout=0",
 ];
-/// Limits that not every supported version has.
-const LATER_LIMITS: &str = "SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('transaction_timeout', 'idle_session_timeout')";
+/// A query gives up on a lock before Postgres looks for a deadlock, whose victim could be the application.
+const QUERY_LIMITS: &str = "-c lock_timeout=500ms -c idle_in_transaction_session_timeout=30s";
+/// Creating a slot waits for open transactions as for a lock, and holds nobody up by that.
+const REPLICATION_LIMITS: &str = "-c lock_timeout=0 -c idle_in_transaction_session_timeout=0";
+/// What cannot be set at the login. Not every supported version has these limits. A database in SQL_ASCII may hold
+/// any bytes, and the server would end a whole load or stream at the first that is not UTF-8.
+const LATER_SETTINGS: &str = "
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('transaction_timeout', 'idle_session_timeout');
+    SELECT set_config('client_encoding', 'SQL_ASCII', false) WHERE current_setting('server_encoding') = 'SQL_ASCII';
+    SET lc_monetary = 'C'";
 const PARAMETERS: &str =
     "sslmode, sslrootcert, sslcert, sslkey, host, port, user, password, dbname and application_name";
 /// The classes and codes of SQLSTATE that trying again may mend: connections, resources, shutdowns and locks.
@@ -52,7 +60,7 @@ impl Address {
             ReplicationConfig::new(host, user, password, decoded(url.path().trim_start_matches('/')), "", "")
                 .with_port(url.port().unwrap_or(5432))
                 .with_application_name("lakerace")
-                .with_options(SESSION.map(|setting| format!("-c {setting}")).join(" "));
+                .with_options(options(REPLICATION_LIMITS));
         config.tls.mode = SslMode::Prefer;
         for pair in url.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) =
@@ -106,17 +114,32 @@ impl Address {
     }
 
     async fn log_in(&self, socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Session> {
+        #[derive(Deserialize)]
+        struct Facts {
+            pid: i32,
+            money_scale: u8,
+        }
         let (own, mut config) = (&self.0, tokio_postgres::Config::new());
         config.user(&own.user).password(&own.password).dbname(&own.database);
-        config.options(own.options.clone().unwrap_or_default());
+        config.options(options(QUERY_LIMITS));
         config.application_name(own.application_name.clone().unwrap_or_default());
         let (client, connection) = config.connect_raw(socket, NoTls).await.map_err(|error| self.error(error))?;
-        let session = Session { client, task: tokio::spawn(connection).abort_handle() };
-        session.batch_execute(LATER_LIMITS).await.map_err(|error| self.error(error))?;
-        Ok(session)
+        let connection = Task::spawn(connection);
+        let session = Session { client, connection, address: self.clone(), pid: 0, money_scale: 0 };
+        let query = "SELECT pg_backend_pid() AS pid, scale(0::money::numeric) AS money_scale";
+        let Facts { pid, money_scale } = session.row(query, &[]).await?;
+        session.run(LATER_SETTINGS).await?;
+        Ok(Session { pid, money_scale, ..session })
     }
 
-    pub fn error(&self, error: tokio_postgres::Error) -> Error {
+    /// A replication connection that takes commands, and sends the log once it is started.
+    pub async fn replicate(&self) -> Result<ReplicationClient, PgWireError> {
+        let mut client = ReplicationClient::connect_gated(self.0.clone()).await?;
+        client.simple_query(LATER_SETTINGS).await?;
+        Ok(client)
+    }
+
+    fn error(&self, error: tokio_postgres::Error) -> Error {
         match (error.as_db_error(), std::error::Error::source(&error)) {
             (Some(said), _) => self.refusal(said.code().code(), said.message()),
             (None, Some(cause)) if !cause.is::<std::io::Error>() => self.refusal("", &format!("{error}: {cause}")),
@@ -143,11 +166,15 @@ impl Address {
         let text = format!("{}: {what}", self.name());
         match code {
             _ if PASSING.iter().any(|passing| code.starts_with(passing)) => Error::Unavailable(text),
-            // A table or a column has gone since the catalog was read.
-            "42P01" | "42703" => Error::Changed(text),
+            // A table, a column or a schema has gone since the catalog was read.
+            "42P01" | "42703" | "3F000" => Error::Changed(text),
             _ => Error::Refused(text),
         }
     }
+}
+
+fn options(limits: &str) -> String {
+    format!("-c {} {limits}", SESSION.join(" -c "))
 }
 
 fn ssl_mode(name: &str) -> Result<SslMode, &'static str> {
@@ -161,10 +188,68 @@ fn ssl_mode(name: &str) -> Result<SslMode, &'static str> {
     })
 }
 
+/// A task of the network's runtime, which ends when this is dropped.
+pub struct Task(AbortHandle);
+
+impl Task {
+    /// Must be called on that runtime.
+    pub fn spawn(work: impl Future<Output: Send> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// The values of a query's `$1`, `$2` and so on.
+type Parameters<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
+
 /// A connection for queries. Dropping it ends whatever it is doing.
 pub struct Session {
     client: Client,
-    task: AbortHandle,
+    connection: Task,
+    address: Address,
+    /// The number of its process on the server.
+    pub pid: i32,
+    /// The digits after the point that `money` has by the database's `lc_monetary`.
+    pub money_scale: u8,
+}
+
+impl Session {
+    /// The rows of a query, each as a `T` with fields named like its columns.
+    pub async fn rows<T: DeserializeOwned>(&self, query: &str, parameters: Parameters<'_>) -> Result<Vec<T>> {
+        // As bytes, since a name in a database in SQL_ASCII need not be UTF-8.
+        let query = format!("SELECT textsend(to_json(r)::text) FROM ({query}) r");
+        let rows = self.query_typed(&query, parameters).await.map_err(|error| self.error(error))?;
+        let parse = |row: &tokio_postgres::Row| {
+            let json = row.try_get(0).map_err(Error::internal)?;
+            serde_json::from_str(&String::from_utf8_lossy(json)).map_err(Error::internal)
+        };
+        rows.iter().map(parse).collect()
+    }
+
+    /// The same for a query that always has one row.
+    pub async fn row<T: DeserializeOwned>(&self, query: &str, parameters: Parameters<'_>) -> Result<T> {
+        self.rows(query, parameters).await?.pop().ok_or_else(|| Error::internal("a query gave no row"))
+    }
+
+    /// Runs statements that give no rows. They are one transaction, unless they say otherwise.
+    pub async fn run(&self, statements: &str) -> Result<()> {
+        self.batch_execute(statements).await.map_err(|error| self.error(error))
+    }
+
+    /// Our error for one of the client's.
+    pub fn error(&self, error: tokio_postgres::Error) -> Error {
+        self.address.error(error)
+    }
+
+    /// Ends the connection, also while others still hold the session.
+    pub fn close(&self) {
+        self.connection.0.abort();
+    }
 }
 
 impl Deref for Session {
@@ -172,12 +257,6 @@ impl Deref for Session {
 
     fn deref(&self) -> &Client {
         &self.client
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
 

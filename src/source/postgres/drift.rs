@@ -1,73 +1,117 @@
 //! Tells from two shapes of a table whether its rows have changed without being logged. Where in doubt, they have.
 
-use super::catalog::{Column, Shape};
+use serde::de::IgnoredAny;
+use tokio_postgres::types::Type;
+
+use super::connection::Session;
+use super::shape::{Column, Shape};
 use crate::format::postgres::Kind;
 
-/// `smallint`, `integer` and `bigint`.
-const INTEGERS: [u32; 3] = [21, 23, 20];
+const TEXT_OR_VARCHAR: [u32; 2] = [25, 1043];
+const NUMERIC: u32 = 1700;
 
-/// `varchar` to `varchar` or `text`, and `numeric` to `numeric`.
-const LENGTHENED: [(u32, u32); 3] = [(1043, 1043), (1043, 25), (1700, 1700)];
+/// Gives a row if a partition was attached by the transaction that created it, has its first file, and cannot have
+/// had rows before. `ATTACH PARTITION` writes the row of every column again, so a column that is inherited and was
+/// written together with the system columns shows `CREATE TABLE … PARTITION OF`. Any other must still be empty.
+const BEGAN_EMPTY: &str = "
+    SELECT 1 AS found FROM pg_class c JOIN pg_inherits i ON inhrelid = c.oid
+        JOIN pg_attribute created ON created.attrelid = c.oid AND created.attnum = -1
+    WHERE c.oid = $1 AND i.xmin = created.xmin AND (relkind = 'p' OR relfilenode = c.oid) AND CASE
+        WHEN EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attnum > 0 AND a.attinhcount > 0
+            AND a.xmin = created.xmin AND a.cmin = created.cmin) THEN true
+        WHEN relkind = 'r' THEN pg_relation_size($1) = 0 END";
 
 /// Why the table must be loaded again, apart from partitions that it has gained.
 pub fn unlogged_change(known: &Shape, now: &Shape) -> Option<String> {
-    let is_rewritten = known.files.iter().any(|(leaf, file)| now.files.get(leaf) != Some(file));
-    let of_table = [
-        (known.oid != now.oid, "it is another table of the same name"),
-        (known.membership != now.membership, "it was taken out of its publication"),
-        (known.alterations.is_some() != now.alterations.is_some(), "it has gained or lost its replica identity"),
-        (
-            known.alterations != now.alterations,
-            "it has had updates or deletes, which Postgres does not log without a replica identity; give it a primary key",
-        ),
-        (now.is_partitioned && is_rewritten, "one of its partitions was detached, dropped, truncated or rewritten"),
-    ];
-    if let Some((_, why)) = of_table.into_iter().find(|(holds, _)| *holds) {
+    if let Some(why) = table_change(known, now) {
         return Some(why.into());
     }
-    let later = |old: &Column| now.columns.iter().find(|new| new.number == old.number);
-    let is_widened = known.columns.iter().any(|old| later(old).is_some_and(|new| widens_integer(old, new)));
-    let of_old = known.columns.iter().find_map(|old| {
-        let what = match later(old) {
-            None => "was dropped",
-            Some(new) if new.name != old.name => "was renamed",
-            Some(new) if old.parts.iter().any(|part| !new.parts.contains(part)) => "has a type that was altered",
-            Some(new) if widens_integer(old, new) || (is_widened && lengthens(old, new)) => return None,
-            Some(new) if !keeps_text(&old.kind, &new.kind) => "has a new type",
-            Some(new) if is_rewritten && new.version != old.version => "was altered, and the table rewritten",
-            Some(_) => return None,
-        };
-        Some((old, what))
-    });
-    // A default that is volatile leaves no trace but the rewrite, once it is dropped.
+    for old in &known.columns {
+        let new = now.columns.iter().find(|new| new.number == old.number);
+        let what = new.map_or(Some("was dropped"), |new| column_change(old, new, may_be_rewritten(known, now)));
+        if let Some(what) = what {
+            return Some(format!("its column `{}` {what}", old.name));
+        }
+    }
+    // A new file holds the default in every row, and the catalog no longer tells of it once it is dropped.
     let mut added = now.columns.iter().filter(|new| known.columns.iter().all(|old| old.number != new.number));
-    let filled =
-        || added.find(|new| new.is_filled || (is_rewritten && !is_widened)).map(|new| (new, "was added with values"));
-    of_old.or_else(filled).map(|(column, what)| format!("its column `{}` {what}", column.name))
+    if let Some(filled) = added.find(|new| new.is_filled || has_new_file(known, now)) {
+        return Some(format!("its column `{}` was added with values", filled.name));
+    }
+    differs(&known.dropped_columns, &now.dropped_columns).then(|| "a column was added and dropped again".into())
 }
 
-/// Whether a value that was logged in the type `oid` can be read into the column.
-pub fn reads(column: &Column, oid: u32) -> bool {
-    oid == column.type_oid || column.kind == Kind::Text || is_narrower(oid, column.type_oid)
+/// Whether the log has all the rows of a partition that is new. One that is locked just now is in doubt.
+pub async fn began_empty(session: &Session, partition: u32) -> bool {
+    session.rows::<IgnoredAny>(BEGAN_EMPTY, &[(&partition, Type::OID)]).await.is_ok_and(|rows| !rows.is_empty())
 }
 
-fn is_narrower(one: u32, other: u32) -> bool {
-    let width = |oid| INTEGERS.iter().position(|known| *known == oid);
-    width(one).is_some() && width(one) < width(other)
+/// Whether a value of this type is the same value in the column.
+pub fn reads(column: &Column, oid: u32, modifier: i32) -> bool {
+    match oid {
+        NUMERIC if column.type_oid == NUMERIC && column.modifier != modifier => {
+            holds(&column.kind, &Kind::of(oid, modifier))
+        }
+        _ => oid == column.type_oid || (TEXT_OR_VARCHAR.contains(&oid) && TEXT_OR_VARCHAR.contains(&column.type_oid)),
+    }
 }
 
-fn widens_integer(old: &Column, new: &Column) -> bool {
-    is_narrower(old.type_oid, new.type_oid)
+fn table_change(known: &Shape, now: &Shape) -> Option<&'static str> {
+    let attached_by = |oid| now.partitions.as_ref()?.get(oid);
+    let has_left = known.partitions.iter().flatten().any(|(oid, then)| attached_by(oid) != Some(then));
+    let is_named = now.publication.as_ref().is_some_and(|publication| publication.is_named);
+    let changes = [
+        (known.oid != now.oid, "it is another table of the same name"),
+        (known.alterations.is_some() != now.alterations.is_some(), "it has gained or lost its replica identity"),
+        (known.membership != now.membership, "it was taken out of its publication"),
+        (differs(&known.publication, &now.publication), "its publication was altered"),
+        (
+            known.alterations != now.alterations,
+            "it has had updates or deletes, which Postgres does not log without a replica identity; give it a \
+             primary key, and REPLICA IDENTITY DEFAULT if it has a virtual generated column",
+        ),
+        (
+            differs(&known.statistics_reset, &now.statistics_reset),
+            "the server's statistics were reset, which alone tell of updates and deletes without a replica identity",
+        ),
+        (
+            now.is_partitioned && (has_left || has_new_file(known, now)),
+            "one of its partitions was detached, dropped, truncated or rewritten",
+        ),
+        (!is_named && may_be_rewritten(known, now), "it has a new file, and may have been unlogged for a while"),
+    ];
+    changes.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
 }
 
-/// Such a change rewrites nothing by itself.
-fn lengthens(old: &Column, new: &Column) -> bool {
-    // No limit is -1, which is the greatest without a sign.
-    let is_longer = old.modifier != new.modifier && old.modifier as u32 <= new.modifier as u32;
-    LENGTHENED.contains(&(old.type_oid, new.type_oid)) && is_longer && keeps_text(&old.kind, &new.kind)
+fn column_change(old: &Column, new: &Column, may_be_rewritten: bool) -> Option<&'static str> {
+    // A label that is new may have been logged under another name.
+    let is_type_altered =
+        differs(&old.type_version, &new.type_version) || old.parts.iter().any(|part| !new.parts.contains(part));
+    let changes = [
+        (old.name != new.name, "was renamed"),
+        (!reads(new, old.type_oid, old.modifier) || !holds(&new.kind, &old.kind), "has a new type"),
+        (is_type_altered, "has a type that was altered"),
+        (may_be_rewritten && old.version != new.version, "was altered, and the table rewritten"),
+    ];
+    changes.into_iter().find(|(holds, _)| *holds).map(|(_, what)| what)
 }
 
-fn keeps_text(old: &Kind, new: &Kind) -> bool {
+/// What the first release did not store is not compared.
+fn differs<T: PartialEq>(known: &Option<T>, now: &Option<T>) -> bool {
+    known.is_some() && known != now
+}
+
+fn has_new_file(known: &Shape, now: &Shape) -> bool {
+    known.files.iter().any(|(leaf, file)| now.files.get(leaf) != Some(file))
+}
+
+/// Whether `ALTER TABLE` may have written every row anew, with any values.
+fn may_be_rewritten(known: &Shape, now: &Shape) -> bool {
+    has_new_file(known, now) && (known.toast.is_none() || known.toast != now.toast)
+}
+
+/// Whether the lake's values of the kind `old` are right for the kind `new`.
+fn holds(new: &Kind, old: &Kind) -> bool {
     match (old, new) {
         (Kind::Decimal(precision, scale), Kind::Decimal(wider, same)) => precision <= wider && scale == same,
         _ => old == new,

@@ -9,11 +9,12 @@ use foldhash::HashMap;
 use futures::FutureExt;
 use pgwire_replication::{ReplicationClient, ReplicationEvent};
 
-use super::drift::reads;
+use super::connection::Address;
+use super::relation::{Description, Relation};
 use super::{Lsn, Postgres};
 use crate::error::{Error, Result};
 use crate::format::ChangeBuilder;
-use crate::format::postgres::Layout;
+use crate::format::postgres::{Layout, new_values};
 use crate::source::database::server::{self, Event, Followed, Rows};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
@@ -23,6 +24,7 @@ const BUFFERED_EVENTS: usize = 2048;
 /// How long a slot may still be held by the connection that was just closed.
 const RELEASE: Duration = Duration::from_secs(5);
 
+/// The changes that the slot sends.
 pub struct Log {
     postgres: Postgres,
     client: ReplicationClient,
@@ -30,17 +32,15 @@ pub struct Log {
     confirmed: u64,
     /// Where the open transaction commits.
     commits_at: Option<u64>,
+    /// The number of the open transaction.
+    xid: u32,
     relations: HashMap<u32, Relation>,
+    /// The table that was described since the last change. A change of a partition comes under its root's number,
+    /// and the first follows the descriptions of the root and then the partition.
+    described: Option<Description>,
+    /// A root and a partition of it that has had a change, to be looked up once the catalog has been compared.
+    unknown_partition: Option<(u32, u32)>,
     queue: VecDeque<Event<Postgres>>,
-}
-
-struct Relation {
-    table: usize,
-    followed: Followed<Postgres>,
-    /// The name and type of each column, as the server last sent them.
-    columns: Vec<(String, u32)>,
-    /// Worked out for the first row that is taken. `Some(None)` if such rows do not fit the plan.
-    layout: Option<Option<Arc<Layout>>>,
 }
 
 /// An insert, update or delete.
@@ -51,15 +51,16 @@ pub struct Change {
 }
 
 impl Log {
+    /// `has_second` if there is a publication of inserts.
     pub async fn open(
         postgres: &Postgres,
-        start: &Lsn,
+        start: Lsn,
         tables: Vec<Option<Followed<Postgres>>>,
         has_second: bool,
     ) -> Result<Self> {
         let mut config = postgres.address.0.clone();
         config.slot = postgres.slot.clone();
-        config.publication = postgres.publications[..1 + usize::from(has_second)].to_vec().into();
+        config.publication = postgres.publications.names[..1 + usize::from(has_second)].to_vec().into();
         let config = config
             .with_start_lsn(pgwire_replication::Lsn::from_u64(start.lsn))
             .with_ack_lsn(pgwire_replication::Lsn::from_u64(0))
@@ -68,9 +69,10 @@ impl Log {
             .with_buffer_size(BUFFERED_EVENTS);
         let began = Instant::now();
         let client = loop {
-            let config = config.clone();
-            let start = async {
-                let mut client = ReplicationClient::connect(config).await?;
+            let address = Address(config.clone());
+            let start = async move {
+                let mut client = address.replicate().await?;
+                client.start().await?;
                 client.wait_started().await.map(|()| client)
             };
             match postgres.settings.network.log_runtime()?.spawn(start).await.map_err(Error::internal)? {
@@ -81,15 +83,17 @@ impl Log {
             }
         };
         let relation = |(table, followed): (usize, Option<Followed<Postgres>>)| {
-            followed
-                .map(|followed| (followed.shape.oid, Relation { table, followed, columns: Vec::new(), layout: None }))
+            followed.map(|followed| (followed.shape.oid, Relation::new(table, followed)))
         };
         Ok(Self {
             postgres: postgres.clone(),
             client,
-            offset: start.clone(),
+            offset: start,
             confirmed: 0,
             commits_at: None,
+            xid: 0,
+            described: None,
+            unknown_partition: None,
             relations: tables.into_iter().enumerate().filter_map(relation).collect(),
             queue: VecDeque::new(),
         })
@@ -105,45 +109,98 @@ impl Log {
             .ok_or_else(|| Error::Unavailable(format!("{} has ended the stream", self.postgres.address.name())))
     }
 
-    /// `None` if the message is cut short.
-    fn read(&mut self, mut message: Bytes) -> Option<()> {
-        let (tag, commits_at) = (message.try_get_u8().ok()?, self.commits_at.unwrap_or(u64::MAX));
-        let is_taken = |relation: &&mut Relation| relation.followed.since.lsn <= commits_at;
-        match tag {
-            b'I' | b'U' | b'D' => {
-                let Some(relation) = self.relations.get_mut(&message.try_get_u32().ok()?).filter(is_taken) else {
-                    return Some(());
-                };
-                if relation.layout.is_none() {
-                    relation.layout = Some(relation.fit(&self.postgres, &mut self.queue));
-                }
-                let rows = |layout| Event::Rows(relation.table, Change { layout, alters: tag != b'I', message });
-                self.queue.extend(relation.layout.clone().flatten().map(rows));
+    fn read(&mut self, mut message: Bytes) -> Result<()> {
+        let malformed = |offset: &Lsn| Error::Input(format!("a message after {offset} is not one that pgoutput sends"));
+        match message.try_get_u8() {
+            Ok(tag @ (b'I' | b'U' | b'D')) => {
+                let oid = message.try_get_u32().map_err(|_| malformed(&self.offset))?;
+                self.change(oid, tag != b'I', message)
             }
-            b'R' => {
-                let Some(relation) = self.relations.get_mut(&message.try_get_u32().ok()?) else { return Some(()) };
-                let (_schema, _name, _identity) =
-                    (text(&mut message)?, text(&mut message)?, message.try_get_u8().ok()?);
-                let count = message.try_get_u16().ok()?;
-                let column = |_| {
-                    let (_flags, name) = (message.try_get_u8().ok()?, text(&mut message)?);
-                    let (type_oid, _modifier) = (message.try_get_u32().ok()?, message.try_get_i32().ok()?);
-                    Some((name, type_oid))
-                };
-                (relation.columns, relation.layout) = ((0..count).map(column).collect::<Option<_>>()?, None);
-            }
-            b'T' => {
-                let (count, _options) = (message.try_get_u32().ok()?, message.try_get_u8().ok()?);
-                for _ in 0..count {
-                    let relation = self.relations.get_mut(&message.try_get_u32().ok()?).filter(is_taken);
-                    self.queue.extend(relation.map(|relation| Event::Truncate(relation.table)));
-                }
-            }
+            Ok(b'R') => self.describe(message).ok_or_else(|| malformed(&self.offset)),
+            Ok(b'T') => self.truncate(message).ok_or_else(|| malformed(&self.offset)),
             // Origins, type names and logical messages carry no rows.
-            b'O' | b'Y' | b'M' => {}
-            _ => return None,
+            Ok(b'O' | b'Y' | b'M') => Ok(()),
+            _ => Err(malformed(&self.offset)),
+        }
+    }
+
+    /// `None` if the message is cut short.
+    fn describe(&mut self, message: Bytes) -> Option<()> {
+        let description = Description::parse(message)?;
+        if let Some(relation) = self.relations.get_mut(&description.oid) {
+            relation.describe(&description);
+        }
+        self.described = Some(description);
+        Some(())
+    }
+
+    /// `None` if the message is cut short.
+    fn truncate(&mut self, mut message: Bytes) -> Option<()> {
+        let count = message.try_get_u32().ok()?;
+        let _options = message.try_get_u8().ok()?;
+        self.described = None;
+        for _ in 0..count {
+            if let Some(relation) = taker(&mut self.relations, message.try_get_u32().ok()?, self.commits_at) {
+                self.queue.push_back(Event::Truncate(relation.table));
+            }
         }
         Some(())
+    }
+
+    fn change(&mut self, oid: u32, alters: bool, message: Bytes) -> Result<()> {
+        if let Some(leaf) = self.described.take() {
+            self.check_leaf(oid, &leaf);
+        }
+        let Some(relation) = taker(&mut self.relations, oid, self.commits_at) else { return Ok(()) };
+        let table = relation.table;
+        let Some(reading) = relation.reading(&self.postgres, &mut self.queue) else { return Ok(()) };
+        if let Some(scales) = &mut reading.scales {
+            scales.check(new_values(&message))?;
+        }
+        self.queue.push_back(Event::Rows(table, Change { layout: reading.layout.clone(), alters, message }));
+        Ok(())
+    }
+
+    /// Looks at the table that holds the row of a change which is published under `root`.
+    fn check_leaf(&mut self, root: u32, leaf: &Description) {
+        let is_partition = leaf.oid != root;
+        if is_partition && let Some(attached) = taker(&mut self.relations, leaf.oid, self.commits_at) {
+            self.queue.extend([Event::Ddl, attached.stale("it had changes as a partition of another table")]);
+        }
+        let Some(relation) = taker(&mut self.relations, root, self.commits_at) else { return };
+        if !relation.is_identified(leaf) {
+            self.queue.extend([Event::Ddl, relation.stale("it had changes under another replica identity")]);
+        }
+        if !is_partition {
+            return;
+        }
+        if relation.followed.shape.partitions.as_ref().is_some_and(|known| known.contains_key(&leaf.oid)) {
+            self.check_partition(root, leaf.oid);
+        } else {
+            self.queue.push_back(Event::Ddl);
+            self.unknown_partition = Some((root, leaf.oid));
+        }
+    }
+
+    /// If the table has the partition now, it had it when the catalog was just compared, so a later drop will show.
+    fn look_up_partition(&mut self, root: u32, partition: u32) -> Result<()> {
+        let now = self.postgres.ask(async |session| self.postgres.catalog(session, Some(root)).await)?.pop();
+        if let Some(relation) = self.relations.get_mut(&root) {
+            relation.followed.shape.partitions = now.and_then(|now| now.shape.partitions);
+        }
+        self.check_partition(root, partition);
+        Ok(())
+    }
+
+    /// The truncate of a partition is not logged, and in the transaction that created it, it leaves no new file.
+    fn check_partition(&mut self, root: u32, partition: u32) {
+        let Some(relation) = self.relations.get(&root) else { return };
+        let why = match relation.followed.shape.partitions.as_ref().and_then(|known| known.get(&partition)) {
+            None => "the log has rows of a partition that it no longer has",
+            Some(attached_by) if *attached_by == self.xid => "a partition was filled by the transaction that made it",
+            Some(_) => return,
+        };
+        self.queue.push_back(relation.stale(why));
     }
 
     fn advance(&mut self, to: pgwire_replication::Lsn) -> Event<Postgres> {
@@ -152,38 +209,22 @@ impl Log {
     }
 }
 
-fn text(message: &mut Bytes) -> Option<String> {
-    let with_end = message.split_to(memchr::memchr(0, message)? + 1);
-    Some(String::from_utf8_lossy(&with_end[..with_end.len() - 1]).into_owned())
-}
-
-impl Relation {
-    /// Columns other than the plan's are either older or newer than it, which the catalog will tell.
-    fn fit(&self, postgres: &Postgres, queue: &mut VecDeque<Event<Postgres>>) -> Option<Arc<Layout>> {
-        let planned = &self.followed.planned;
-        let columns = &planned.shape.columns;
-        if !self.columns.iter().map(|(name, oid)| (name, *oid)).eq(columns.iter().map(|own| (&own.name, own.type_oid)))
-        {
-            queue.push_back(Event::Ddl);
-        }
-        let field = |(name, oid): &(String, u32)| {
-            let at = columns.iter().position(|own| own.name == *name)?;
-            reads(&columns[at], *oid).then_some((at, &*columns[at].name, &columns[at].kind))
-        };
-        let Some(fields) = self.columns.iter().map(field).collect::<Option<Vec<_>>>() else {
-            queue.push_back(Event::Stale(self.table, "the log has rows in columns that it no longer has".into()));
-            return None;
-        };
-        Some(Arc::new(Layout::new(&planned.table.full_name(), fields.into_iter(), &postgres.settings.specials)))
-    }
+/// The followed table of this number, if it lacks the transaction that commits there.
+fn taker(relations: &mut HashMap<u32, Relation>, oid: u32, commits_at: Option<u64>) -> Option<&mut Relation> {
+    relations.get_mut(&oid).filter(|relation| relation.followed.since.lsn <= commits_at.unwrap_or(u64::MAX))
 }
 
 impl server::Log<Postgres> for Log {
     fn next(&mut self) -> Result<Option<Event<Postgres>>> {
         while self.queue.is_empty() {
+            if let Some((root, partition)) = self.unknown_partition.take() {
+                self.look_up_partition(root, partition)?;
+                continue;
+            }
             match self.receive()? {
                 None => return Ok(None),
-                Some(ReplicationEvent::Begin { final_lsn, .. }) => {
+                Some(ReplicationEvent::Begin { final_lsn, xid, .. }) => {
+                    self.xid = xid;
                     return Ok(Some(Event::Begin(*self.commits_at.insert(final_lsn.as_u64()))));
                 }
                 Some(ReplicationEvent::Commit { end_lsn, .. }) => return Ok(Some(self.advance(end_lsn))),
@@ -192,9 +233,7 @@ impl server::Log<Postgres> for Log {
                 {
                     return Ok(Some(self.advance(wal_end)));
                 }
-                Some(ReplicationEvent::XLogData { data, .. }) => self.read(data).ok_or_else(|| {
-                    Error::Input(format!("a message after {} is not one that pgoutput sends", self.offset))
-                })?,
+                Some(ReplicationEvent::XLogData { data, .. }) => self.read(data)?,
                 Some(_) => {}
             }
         }
@@ -210,7 +249,9 @@ impl server::Log<Postgres> for Log {
     }
 
     fn confirm(&mut self, offset: &Lsn) {
-        if offset.system == self.offset.system {
+        // One from before a restore may be a place that this timeline is yet to send.
+        let is_of_this_log = offset.timeline.is_none() || offset.timeline == self.offset.timeline;
+        if offset.system == self.offset.system && is_of_this_log {
             self.confirmed = offset.lsn;
             self.client.update_applied_lsn(pgwire_replication::Lsn::from_u64(offset.lsn));
         }

@@ -1,63 +1,70 @@
 //! Postgres as a database source, by logical replication.
 
 mod catalog;
+mod choices;
 mod connection;
 mod drift;
 mod log;
+mod lsn;
+mod publication;
+mod relation;
+mod scales;
 mod setup;
+mod shape;
 mod snapshot;
+mod watchdog;
 
-use std::fmt;
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use tokio_postgres::Client;
+use serde::Deserialize;
+use tokio::sync::OnceCell;
 use tokio_postgres::types::Type;
 
-use self::catalog::Shape;
-use self::connection::{Address, Session};
+use self::choices::Choices;
+use self::connection::{Address, Session, Task};
 use self::log::{Change, Log};
+use self::lsn::{History, Lsn};
+use self::publication::Publications;
+use self::shape::{Column, Shape};
 use self::snapshot::Snapshot;
-use super::database::server::{Captured, Database, Drift, Followed, LogSize, Offset, Settings};
+use super::database::server::{Captured, Database, Drift, Followed, LogSize, Settings};
+use super::{Notes, Selection, SourceTable};
 use crate::error::Result;
 use crate::format::Wording;
+use crate::format::postgres::Layout;
 
 const MAX_NAME: usize = 63;
 const SECOND_PUBLICATION: &str = "_inserts";
 
+/// What a `postgres` source has beside the [`Settings`] of every database.
+pub struct PostgresOptions {
+    /// The pipeline and the source. The slot is named after them and the database, unless given.
+    pub owner: String,
+    pub slot: Option<String>,
+    /// The slot's name, unless given.
+    pub publication: Option<String>,
+    /// Patterns of `table.column`.
+    pub numeric_as_text: Selection,
+    pub notes: Notes,
+    /// A job repairs its publications from its first look at the catalog on. Other commands write nothing.
+    pub is_job: bool,
+}
+
+/// One database of a Postgres server. It connects when it is first asked.
 #[derive(Clone)]
 pub struct Postgres {
     address: Address,
     slot: String,
-    /// The second is for tables without a replica identity.
-    publications: Vec<String>,
+    publications: Publications,
     settings: Settings,
+    choices: Arc<Choices>,
+    is_job: bool,
     /// For questions to the catalog.
-    control: Arc<tokio::sync::OnceCell<Session>>,
-}
-
-/// A place in the write-ahead log of one cluster.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Lsn {
-    system: String,
-    lsn: u64,
-}
-
-impl fmt::Display for Lsn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        pgwire_replication::Lsn::from_u64(self.lsn).fmt(f)
-    }
-}
-
-impl Offset for Lsn {
-    fn includes(&self, other: &Self) -> bool {
-        self.system == other.system && self.lsn >= other.lsn
-    }
-
-    fn bytes(&self) -> u64 {
-        self.lsn
-    }
+    control: Arc<OnceCell<Session>>,
+    history: Arc<OnceCell<History>>,
+    repairs: Arc<OnceCell<Task>>,
 }
 
 /// No longer than `length`. A name that is cut ends in its checksum.
@@ -74,47 +81,51 @@ impl Postgres {
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
     }
 
-    /// The slot is named after its `owner` and the database, and the publication after the slot, unless given.
-    pub fn new(
-        url: &str,
-        base: &Path,
-        owner: &str,
-        slot: Option<String>,
-        publication: Option<String>,
-        settings: Settings,
-    ) -> Result<Self, String> {
+    /// Fails if the URL is wrong. Paths in it are relative to `base`.
+    pub fn new(url: &str, base: &Path, options: PostgresOptions, settings: Settings) -> Result<Self, String> {
         let address = Address::parse(url, base)?;
-        let usual = format!("lakerace_{owner}_{}", address.0.database).to_ascii_lowercase();
+        let usual = format!("lakerace_{}_{}", options.owner, address.0.database).to_ascii_lowercase();
+        let usual = usual.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         let room = MAX_NAME - SECOND_PUBLICATION.len();
-        let slot = slot.unwrap_or_else(|| shortened(&usual.replace(|c: char| !c.is_ascii_alphanumeric(), "_"), room));
-        let first = publication.unwrap_or_else(|| slot.clone());
+        let slot = options.slot.unwrap_or_else(|| shortened(&usual, room));
+        let first = options.publication.unwrap_or_else(|| slot.clone());
         let second = shortened(&first, room) + SECOND_PUBLICATION;
-        Ok(Self { address, slot, publications: vec![first, second], settings, control: Arc::default() })
+        Ok(Self {
+            address,
+            slot,
+            publications: Publications { names: vec![first, second] },
+            settings,
+            choices: Arc::new(Choices::new(options.notes, options.numeric_as_text)),
+            is_job: options.is_job,
+            control: Arc::default(),
+            history: Arc::default(),
+            repairs: Arc::default(),
+        })
     }
 
     async fn control(&self) -> Result<&Session> {
         self.control.get_or_try_init(|| self.address.connect()).await
     }
 
-    fn ask<T>(&self, question: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+    async fn history(&self) -> Result<&History> {
+        self.history.get_or_try_init(|| History::read(&self.address)).await
+    }
+
+    fn ask<T>(&self, question: impl AsyncFnOnce(&Session) -> Result<T>) -> Result<T> {
         self.settings.network.ask(&self.address.name(), async { question(self.control().await?).await })
     }
 
-    /// Whether a partition began empty, so that the log has all its rows. One that is attached later may not have.
-    async fn began_empty(&self, client: &Client, leaf: u32) -> Result<bool> {
-        #[derive(Deserialize)]
-        struct Partition {
-            name: String,
-            attached_by: u32,
-        }
-        let query = "SELECT c.oid::regclass::text AS name, i.xmin::text::int8 AS attached_by
-                     FROM pg_class c JOIN pg_type t ON t.oid = reltype JOIN pg_inherits i ON inhrelid = c.oid
-                     WHERE c.oid = $1 AND i.xmin = t.xmin AND has_table_privilege(c.oid, 'SELECT')";
-        let Some(Partition { name, attached_by }) = self.rows(client, query, &[(&leaf, Type::OID)]).await?.pop() else {
-            return Ok(false);
-        };
-        let early = format!("SELECT 1 AS found FROM {name} WHERE xmin = '{attached_by}' LIMIT 1");
-        Ok(self.rows::<serde::de::IgnoredAny>(client, &early, &[]).await?.is_empty())
+    /// For rows that have the first `columns` of a table.
+    fn layout(&self, table: &SourceTable, columns: &[Column]) -> Arc<Layout> {
+        let fields = columns.iter().map(|column| (&*column.name, &column.kind));
+        Arc::new(Layout::new(&table.full_name(), &table.columns, &table.key, fields, &self.settings.specials))
+    }
+
+    /// The first repair comes before the job can refuse its pipeline, as it may for the very key that was dropped.
+    async fn begin_repairs(&self, session: &Session) -> Result<Task> {
+        let mut reported = HashSet::new();
+        self.publications.repair(session, &mut reported).await?;
+        Ok(Task::spawn(self.publications.clone().keep_repairing(self.address.clone(), reported)))
     }
 }
 
@@ -135,22 +146,43 @@ impl Database for Postgres {
     }
 
     fn describe(&self) -> Result<Vec<Captured<Shape>>> {
-        self.ask(async |client| self.catalog(client, None).await)
+        self.choices.load()?;
+        self.ask(async |session| {
+            if self.is_job {
+                self.repairs.get_or_try_init(|| self.begin_repairs(session)).await?;
+            }
+            loop {
+                let tables = self.catalog(session, None).await?;
+                if !self.choices.complete(session, &tables).await {
+                    return Ok(tables);
+                }
+            }
+        })
+    }
+
+    fn column_ids(shape: &Shape) -> Vec<String> {
+        shape.columns.iter().map(|column| format!("{}.{}", shape.oid, column.number)).collect()
     }
 
     fn problems(&self) -> Result<Vec<String>> {
-        self.ask(async |client| Ok(self.server_problems(&self.server(client).await?)))
+        self.ask(async |session| {
+            if !self.is_job {
+                self.publications.report(session).await?;
+            }
+            Ok(self.server_problems(&self.server(session).await?))
+        })
     }
 
     fn table_problems(&self, table: &Captured<Shape>, identifying: &[String]) -> Result<Vec<String>> {
-        self.ask(async |client| self.access_problems(client, table, identifying).await)
+        self.ask(async |session| self.access_problems(session, table, identifying).await)
     }
 
     fn check_retained(&self, offset: &Lsn) -> Result<()> {
-        self.ask(async |client| self.check_slot(&self.server(client).await?, offset))
+        self.ask(async |session| self.check_slot(&self.server(session).await?, offset).await)
     }
 
     fn prepare(&self, tables: &[&Captured<Shape>]) -> Result<()> {
+        self.choices.keep(tables.iter().copied())?;
         self.settings.network.wait(async { self.publish(self.control().await?, tables).await })
     }
 
@@ -158,8 +190,11 @@ impl Database for Postgres {
         if let Some(why) = drift::unlogged_change(known, now) {
             return Ok(Drift::Reload(why));
         }
-        for leaf in now.files.keys().filter(|leaf| !known.files.contains_key(leaf)) {
-            if !self.settings.network.wait(async { self.began_empty(self.control().await?, *leaf).await })? {
+        let earlier: HashSet<_> = known.partition_oids().into_iter().collect();
+        // The first release stored only the leaves.
+        let is_new = |oid: &u32| !earlier.contains(oid) && (known.partitions.is_some() || now.files.contains_key(oid));
+        for partition in now.partition_oids().into_iter().filter(is_new) {
+            if !self.ask(async |session| Ok(drift::began_empty(session, partition).await))? {
                 return Ok(Drift::Reload("a partition that may have had rows was attached to it".into()));
             }
         }
@@ -172,11 +207,11 @@ impl Database for Postgres {
         struct Written {
             lsn: u64,
         }
-        self.ask(async |client| {
-            let server = self.server(client).await?;
+        self.ask(async |session| {
+            let server = self.server(session).await?;
             let write = "SELECT pg_logical_emit_message(true, 'lakerace', '') - '0/0' AS lsn";
-            let written = if server.is_standby { None } else { self.rows::<Written>(client, write, &[]).await?.pop() };
-            Ok(Lsn { lsn: written.map_or(server.end, |written| written.lsn), system: server.system })
+            let lsn = if server.is_standby { server.end } else { session.row::<Written>(write, &[]).await?.lsn };
+            Ok(Lsn { lsn, system: server.system, timeline: Some(self.history().await?.current) })
         })
     }
 
@@ -189,7 +224,7 @@ impl Database for Postgres {
         let query = "SELECT (SELECT restart_lsn - '0/0' FROM pg_replication_slots WHERE slot_name = $1) AS kept_from,
             CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END - '0/0'
             AS flushed";
-        let bounds = self.ask(async |client| self.rows(client, query, &[(&self.slot, Type::TEXT)]).await)?.pop();
+        let bounds = self.ask(async |session| session.rows(query, &[(&self.slot, Type::TEXT)]).await)?.pop();
         Ok(bounds.map_or_else(LogSize::default, |Bounds { kept_from, flushed }| LogSize {
             unread: read_to.map(|offset| flushed.saturating_sub(offset.lsn)),
             retained: kept_from.map(|from| flushed.saturating_sub(from)),
@@ -201,9 +236,17 @@ impl Database for Postgres {
     }
 
     fn follow(&self, start: &Lsn, tables: Vec<Option<Followed<Self>>>) -> Result<Log> {
-        let server = self.ask(async |client| self.server(client).await)?;
-        self.check_slot(&server, start)?;
-        let log = self.settings.network.ask(&self.address.name(), Log::open(self, start, tables, server.has_second))?;
+        self.choices.keep(tables.iter().flatten().map(|followed| &followed.planned))?;
+        let log = self.ask(async |session| {
+            let server = self.server(session).await?;
+            self.check_slot(&server, start).await?;
+            // A table that is ahead of the others may be past the place where the server's timeline branched off.
+            for followed in tables.iter().flatten() {
+                self.check_slot(&server, &followed.since).await?;
+            }
+            let start = Lsn { timeline: Some(self.history().await?.current), ..start.clone() };
+            Log::open(self, start, tables, server.has_second).await
+        })?;
         // The server starts later than it is asked to if the slot is ahead, and only now can nothing else move it.
         self.check_retained(start).map(|()| log)
     }

@@ -1,14 +1,11 @@
 //! What replication needs on the server: settings, grants, publications and a slot.
-//!
-//! A table without a replica identity is put in a second publication, of inserts and truncates only. In the
-//! first, Postgres would refuse the application's own updates and deletes of it.
 
 use serde::Deserialize;
-use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use super::catalog::{Shape, sql_name};
-use super::connection::quoted;
+use super::catalog::{sql_name, with_tree};
+use super::connection::{Session, quoted};
+use super::shape::Shape;
 use super::{Lsn, Postgres};
 use crate::error::{Error, Result};
 use crate::source::database::server::Captured;
@@ -23,6 +20,11 @@ const SERVER: &str = "
         current_user AS user, has_database_privilege(current_database(), 'CREATE') AS may_create,
         EXISTS (SELECT FROM pg_roles WHERE rolname = current_user AND (rolsuper OR rolreplication)
             OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')) AS may_replicate,
+        EXISTS (SELECT FROM pg_language WHERE lanname = 'plpgsql' AND has_language_privilege(oid, 'USAGE')) AS may_loop,
+        has_function_privilege('pg_terminate_backend(int, bigint)', 'EXECUTE') AS may_terminate,
+        NOT pg_is_in_recovery() AND regexp_split_to_array(lower(current_setting('synchronous_standby_names')), '[ ,()\"]+')
+            && ARRAY['*', nullif(lower(current_setting('application_name')), '')] AS is_synchronous,
+        current_setting('track_counts')::bool AS counts_rows,
         current_setting('max_replication_slots')::int AS max_slots, current_setting('max_wal_senders')::int AS max_senders,
         (SELECT count(*) FROM pg_replication_slots WHERE NOT temporary AND slot_name <> $1) AS other_slots,
         (SELECT json_build_object('is_ours', plugin IS NOT DISTINCT FROM 'pgoutput' AND database = current_database(),
@@ -33,12 +35,20 @@ const SERVER: &str = "
             FROM pg_publication WHERE pubname = ($2)[1]) AS publication,
         EXISTS (SELECT FROM pg_publication WHERE pubname = ($2)[2]) AS has_second";
 
+/// Follows [`with_tree`]. The functions give null for a table that is being dropped.
 const TABLE: &str = "
-    SELECT has_schema_privilege(relnamespace, 'USAGE') AS may_use, has_table_privilege(c.oid, 'SELECT') AS may_select,
+    SELECT coalesce(has_schema_privilege(relnamespace, 'USAGE'), true) AS may_use,
+        coalesce(has_table_privilege(c.oid, 'SELECT'), true) AS may_select,
         row_security_active(c.oid) AS is_filtered, pg_has_role(relowner, 'USAGE') AS is_owner,
         EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = c.oid
-            AND pubname = ANY($2) AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL) AS is_partial
-    FROM pg_class c WHERE c.oid = $1";
+            AND pubname = ANY($1) AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL) AS is_partial,
+        EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped AND attgenerated = 'v') AS has_virtual,
+        EXISTS (SELECT FROM pg_attribute, options WHERE attrelid = c.oid AND NOT attisdropped AND attgenerated = 's'
+            AND is_strict AND NOT has_stored) AS has_unpublished,
+        (SELECT coalesce(json_agg(json_build_array(nspname, l.relname)), '[]')
+         FROM descendants JOIN pg_class l USING (oid) JOIN pg_namespace n ON n.oid = l.relnamespace
+         WHERE l.relreplident <> 'f') AS not_full
+    FROM pg_class c WHERE c.oid = $2";
 
 #[derive(Deserialize)]
 pub struct Server {
@@ -49,6 +59,11 @@ pub struct Server {
     user: String,
     may_create: bool,
     may_replicate: bool,
+    may_loop: bool,
+    may_terminate: bool,
+    /// The server would take our connection for a synchronous standby.
+    is_synchronous: bool,
+    counts_rows: bool,
     max_slots: i32,
     max_senders: i32,
     other_slots: i32,
@@ -63,6 +78,7 @@ pub struct Server {
 struct Slot {
     is_ours: bool,
     is_lost: bool,
+    /// 0 while it is being created.
     confirmed: u64,
 }
 
@@ -79,12 +95,39 @@ struct Access {
     is_filtered: bool,
     is_owner: bool,
     is_partial: bool,
+    has_virtual: bool,
+    /// It has a stored generated column that keeps a whole row from being a replica identity.
+    has_unpublished: bool,
+    /// The schemas and names of it and its partitions, where the replica identity is not `FULL`.
+    not_full: Vec<(String, String)>,
 }
 
 impl Server {
     /// A publication that someone else made is only read.
     fn lets_us_publish(&self) -> bool {
         !self.is_standby && (self.publication.is_none() || self.has_second)
+    }
+
+    fn publication_options(&self) -> &'static str {
+        match self.version >= GENERATED_COLUMNS_VERSION {
+            true => "publish_via_partition_root, publish_generated_columns = stored",
+            false => "publish_via_partition_root",
+        }
+    }
+}
+
+impl Access {
+    /// The statements that make the log have whole old rows. With a virtual generated column there are none: Postgres
+    /// would refuse the table's updates.
+    fn full_identity(&self, publication: &str) -> Option<String> {
+        let mut statements = Vec::new();
+        if self.has_unpublished {
+            statements.push(format!("ALTER PUBLICATION {publication} SET (publish_generated_columns = stored);"));
+        }
+        for (schema, name) in &self.not_full {
+            statements.push(format!("ALTER TABLE {}.{} REPLICA IDENTITY FULL;", quoted(schema), quoted(name)));
+        }
+        (!self.has_virtual).then(|| statements.join(" "))
     }
 }
 
@@ -93,13 +136,13 @@ fn those_that_hold<const N: usize>(problems: [(bool, String); N]) -> Vec<String>
 }
 
 impl Postgres {
-    pub(super) async fn server(&self, client: &Client) -> Result<Server> {
-        let parameters = [(&self.slot as _, Type::TEXT), (&self.publications as _, Type::TEXT_ARRAY)];
-        self.rows(client, SERVER, &parameters).await?.pop().ok_or_else(|| Error::internal("a query gave no row"))
+    pub(super) async fn server(&self, session: &Session) -> Result<Server> {
+        let parameters = [(&self.slot as _, Type::TEXT), (&self.publications.names as _, Type::TEXT_ARRAY)];
+        session.row(SERVER, &parameters).await
     }
 
     pub(super) fn server_problems(&self, server: &Server) -> Vec<String> {
-        let (user, publication) = (quoted(&server.user), quoted(&self.publications[0]));
+        let (user, publication) = (quoted(&server.user), quoted(&self.publications.names[0]));
         let (database, slots) = (quoted(&self.address.0.database), server.other_slots + 2);
         let set = |name: &str, value: &dyn std::fmt::Display| {
             format!("ALTER SYSTEM SET {name} = {value}; then restart the server")
@@ -116,6 +159,23 @@ impl Postgres {
             ),
             (server.max_senders == 0, format!("max_wal_senders is 0: {}", set("max_wal_senders", &10))),
             (!server.may_replicate, format!("the user may not replicate: ALTER ROLE {user} REPLICATION;")),
+            (
+                !server.may_loop,
+                format!(
+                    "a load could not give way to other statements: \
+                     CREATE EXTENSION IF NOT EXISTS plpgsql; GRANT USAGE ON LANGUAGE plpgsql TO {user};"
+                ),
+            ),
+            (
+                !server.may_terminate,
+                format!("a load could not end itself: GRANT EXECUTE ON FUNCTION pg_terminate_backend TO {user};"),
+            ),
+            (
+                server.is_synchronous,
+                "synchronous_standby_names matches this connection, so the application's commits could wait for the \
+                 lake; list only the standbys there, by name"
+                    .into(),
+            ),
             (
                 server.publication.is_none() && !server.may_create && !server.is_standby,
                 format!(
@@ -138,31 +198,39 @@ impl Postgres {
 
     pub(super) async fn access_problems(
         &self,
-        client: &Client,
+        session: &Session,
         captured: &Captured<Shape>,
         identifying: &[String],
     ) -> Result<Vec<String>> {
-        let (server, Captured { table, shape }) = (self.server(client).await?, captured);
-        let parameters = [(&shape.oid as _, Type::OID), (&self.publications as _, Type::TEXT_ARRAY)];
-        let gone = || Error::Changed(format!("{} is gone", table.full_name()));
-        let access: Access = self.rows(client, TABLE, &parameters).await?.pop().ok_or_else(gone)?;
-        let (name, user, publication) = (sql_name(table), quoted(&server.user), quoted(&self.publications[0]));
+        let Captured { table, shape } = captured;
+        let server = self.server(session).await?;
+        let parameters = [(&self.publications.names as _, Type::TEXT_ARRAY), (&shape.oid as _, Type::OID)];
+        let access = session.rows(&(with_tree("SELECT $2") + TABLE), &parameters).await?.pop();
+        let access: Access = access.ok_or_else(|| Error::Changed(format!("{} is gone", table.full_name())))?;
+
+        let name = sql_name(table);
         let schema = quoted(table.schema.as_deref().unwrap_or_default());
-        let columns = table.columns.iter().zip(&shape.columns);
-        let is_unlogged =
-            |(name, _): &(String, _), number| identifying.contains(name) && !shape.identity.contains(number);
-        let unlogged =
-            columns.filter(|(own, column)| is_unlogged(own, &column.number)).map(|(_, column)| &*column.name);
-        let unlogged = unlogged.collect::<Vec<_>>().join(", ");
-        let publish = match server.publication {
-            Some(_) => format!("ALTER PUBLICATION {publication} ADD TABLE {name};"),
-            None => format!("CREATE PUBLICATION {publication} FOR ALL TABLES WITH (publish_via_partition_root);"),
+        let user = quoted(&server.user);
+        let publication = quoted(&self.publications.names[0]);
+        let mut unlogged = Vec::new();
+        for ((lake_name, _), column) in table.columns.iter().zip(&shape.columns) {
+            if identifying.contains(lake_name) && !shape.identity.contains(&column.number) {
+                unlogged.push(&*column.name);
+            }
+        }
+        let unlogged = unlogged.join(", ");
+        let is_garbled = |name: &str| name.contains(char::REPLACEMENT_CHARACTER);
+        let is_unpublished = shape.membership.is_none() && !(server.lets_us_publish() && access.is_owner);
+        let publish = format!("ALTER PUBLICATION {publication} ADD TABLE {name};");
+        let full_identity = access.full_identity(&publication);
+        let publish_safely = match (shape.alterations, &full_identity) {
+            (None, _) => publish.clone(),
+            (Some(_), Some(full_identity)) => format!("{full_identity} {publish}"),
+            (Some(_), None) => format!("give it a primary key and REPLICA IDENTITY DEFAULT, and then {publish}"),
         };
-        let identity = if shape.alterations.is_some() {
-            format!("ALTER TABLE {name} REPLICA IDENTITY FULL; ")
-        } else {
-            String::new()
-        };
+        let log_old_values = full_identity
+            .as_deref()
+            .unwrap_or("Postgres cannot log them beside a virtual generated column, so use the table's own key");
         Ok(those_that_hold([
             (
                 !access.may_use,
@@ -171,9 +239,14 @@ impl Postgres {
             (!access.may_select, format!("the user may not read {name}: GRANT SELECT ON {name} TO {user};")),
             (access.is_filtered, format!("row security hides rows of {name}: ALTER ROLE {user} BYPASSRLS;")),
             (
-                shape.membership.is_none() && !(server.lets_us_publish() && access.is_owner),
-                format!("{name} is not published; as its owner or a superuser: {identity}{publish}"),
+                is_unpublished && server.publication.is_none(),
+                format!(
+                    "the user cannot publish every table, so make the publication: \
+                     CREATE PUBLICATION {publication} WITH ({});",
+                    server.publication_options()
+                ),
             ),
+            (is_unpublished, format!("{name} is not published; as its owner or a superuser: {publish_safely}")),
             (
                 access.is_partial,
                 format!(
@@ -189,19 +262,42 @@ impl Postgres {
                 !unlogged.is_empty() && shape.alterations.is_none(),
                 format!(
                     "the lake tells the rows of {name} apart by {unlogged}, whose old values are not logged: \
-                     ALTER TABLE {name} REPLICA IDENTITY FULL;"
+                     {log_old_values}"
                 ),
+            ),
+            (
+                shape.unlogged_partition.is_some(),
+                format!(
+                    "Postgres logs no changes of the partition {} of {name}; make it a logged table of this server \
+                     (ALTER TABLE … SET LOGGED), or detach it",
+                    quoted(shape.unlogged_partition.as_deref().unwrap_or_default())
+                ),
+            ),
+            (
+                shape.alterations.is_some() && !server.counts_rows,
+                format!(
+                    "{name} has no replica identity, so only statistics tell of its updates and deletes: \
+                     ALTER SYSTEM SET track_counts = on; SELECT pg_reload_conf();"
+                ),
+            ),
+            (
+                is_garbled(&name) || shape.columns.iter().any(|column| is_garbled(&column.name)),
+                format!("the name of {name} or of one of its columns is not UTF-8; rename it, or `exclude` the table"),
             ),
         ]))
     }
 
-    pub(super) fn check_slot(&self, server: &Server, offset: &Lsn) -> Result<()> {
+    pub(super) async fn check_slot(&self, server: &Server, offset: &Lsn) -> Result<()> {
+        let history = self.history().await?;
         let slot = &self.slot;
         let what = match &server.slot {
             _ if server.system != offset.system => {
                 format!("{} is not the server that it was read from", self.address.name())
             }
             _ if server.end < offset.lsn => "the server has been set back to before that".to_owned(),
+            _ if !history.contains(offset) => {
+                "the server was promoted or restored from before that, and has gone on in another timeline".to_owned()
+            }
             None => format!("the replication slot {slot} no longer exists"),
             Some(Slot { is_lost: true, .. }) => {
                 format!("the server has given up the slot {slot} (see max_slot_wal_keep_size)")
@@ -218,59 +314,36 @@ impl Postgres {
     }
 
     /// The publications come first, as the slot must not be older than they are.
-    pub(super) async fn publish(&self, client: &Client, wanted: &[&Captured<Shape>]) -> Result<()> {
-        let (server, mut statements) = (self.server(client).await?, Vec::new());
-        let names = [0, 1].map(|which| quoted(&self.publications[which]));
+    pub(super) async fn publish(&self, session: &Session, wanted: &[&Captured<Shape>]) -> Result<()> {
+        let server = self.server(session).await?;
         if server.publication.is_none() {
-            let generated =
-                if server.version >= GENERATED_COLUMNS_VERSION { ", publish_generated_columns = stored" } else { "" };
-            statements.push(format!("DROP PUBLICATION IF EXISTS {}", names[1]));
-            for (name, changes) in names.iter().zip(["insert, update, delete, truncate", "insert, truncate"]) {
-                statements.push(format!(
-                    "CREATE PUBLICATION {name} WITH (publish = '{changes}', publish_via_partition_root{generated})"
-                ));
-            }
+            self.publications.create(session, server.publication_options()).await?;
         }
         if server.lets_us_publish() {
-            #[derive(Deserialize, PartialEq)]
-            struct Member {
-                oid: u32,
-                is_second: bool,
+            let oids: Vec<_> = wanted.iter().map(|captured| captured.shape.oid).collect();
+            self.publications.add(session, &oids).await?;
+        }
+        match server.slot {
+            Some(Slot { is_lost: true, .. }) => {
+                session.run(&format!("SELECT pg_drop_replication_slot('{}')", self.slot)).await?;
+                self.create_slot().await
             }
-            let query = "SELECT prrelid::int8 AS oid, pubname = ($1)[2] AS is_second
-                         FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE pubname = ANY($1)";
-            let members: Vec<Member> = self.rows(client, query, &[(&self.publications, Type::TEXT_ARRAY)]).await?;
-            // The replica identity may have changed since the plan.
-            for Captured { table, shape } in self.catalog(client, None).await? {
-                let is_in = |is_second| members.contains(&Member { oid: shape.oid, is_second });
-                let (is_second, only) = (shape.alterations.is_some(), if shape.is_partitioned { "" } else { "ONLY " });
-                let change = |is_second, verb| {
-                    format!(
-                        "ALTER PUBLICATION {} {verb} TABLE {only}{}",
-                        names[usize::from(is_second)],
-                        sql_name(&table)
-                    )
-                };
-                if wanted.iter().any(|wanted| wanted.shape.oid == shape.oid) {
-                    statements.extend(is_in(!is_second).then(|| change(!is_second, "DROP")));
-                    statements.extend((!is_in(is_second)).then(|| change(is_second, "ADD")));
-                }
-            }
+            Some(Slot { confirmed: 0, .. }) => Err(Error::Unavailable(format!(
+                "an earlier job began to create the replication slot {}, which waits for open transactions to end",
+                self.slot
+            ))),
+            Some(_) => Ok(()),
+            None => self.create_slot().await,
         }
-        let failed = |error| self.address.error(error);
-        client.batch_execute(&statements.join(";")).await.map_err(failed)?;
-        let is_lost = server.slot.map(|slot| slot.is_lost);
-        let slot = [(&self.slot as _, Type::NAME)];
-        if is_lost == Some(true) {
-            client.query_typed("SELECT 1 FROM pg_drop_replication_slot($1)", &slot).await.map_err(failed)?;
-        }
-        if is_lost != Some(false) {
-            log::info!("creating the replication slot {}, which waits for open transactions to end", self.slot);
-            client
-                .query_typed("SELECT 1 FROM pg_create_logical_replication_slot($1, 'pgoutput')", &slot)
-                .await
-                .map_err(failed)?;
-        }
+    }
+
+    /// A query would hold a snapshot while it waits, for which `CREATE INDEX CONCURRENTLY` would wait in turn.
+    async fn create_slot(&self) -> Result<()> {
+        log::info!("creating the replication slot {}, which waits for open transactions to end", self.slot);
+        let failed = |error| self.address.wire_error(error);
+        let mut client = self.address.replicate().await.map_err(failed)?;
+        let create = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput NOEXPORT_SNAPSHOT", quoted(&self.slot));
+        client.simple_query(&create).await.map_err(failed)?;
         Ok(())
     }
 }

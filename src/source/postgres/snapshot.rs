@@ -1,4 +1,6 @@
 //! Reads tables at the snapshot that a temporary slot exports, as ranges of pages on several connections.
+//!
+//! A reader is in a transaction only while it copies a range. In between, the watchdog holds the snapshot.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -6,13 +8,16 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use futures::future::try_join_all;
-use pgwire_replication::ReplicationClient;
 use serde::Deserialize;
 use tokio::sync::mpsc::{Sender, channel};
+use tokio_postgres::CopyOutStream;
 use tokio_postgres::types::Type;
 
-use super::catalog::{Shape, sql_name};
+use super::catalog::own_rows;
 use super::connection::{Session, quoted};
+use super::scales::Scales;
+use super::shape::Shape;
+use super::watchdog::{News, Watchdog, import};
 use super::{Lsn, Postgres};
 use crate::error::{Error, Result};
 use crate::format::ChangeBuilder;
@@ -21,126 +26,164 @@ use crate::source::database::server::{self, Captured, Rows, Scan};
 
 /// A connection gets no fewer pages than this.
 const LEAST_PAGES: u64 = 512;
-/// Going back to it gives up a table's lock, and keeps the snapshot.
-const SAVEPOINT: &str = "unlocked";
 const SIZE: &str = "SELECT coalesce(max(pg_relation_size(oid)), 0) / current_setting('block_size')::int AS pages,
                     coalesce(sum(greatest(reltuples::int8, pg_stat_get_live_tuples(oid), 0)), 0) AS expected_rows
                     FROM pg_class WHERE oid = ANY($1)";
 
+/// The database at one place in its log.
 pub struct Snapshot {
     postgres: Postgres,
     offset: Lsn,
-    sessions: Vec<Arc<Session>>,
-    /// [`Shape::alterations`] from before the snapshot, so that one which it misses is counted later.
-    alterations: HashMap<u32, Option<i64>>,
+    readers: Vec<Arc<Session>>,
+    watchdog: Watchdog,
+    /// The shapes from before the snapshot, so that an alteration which it misses is counted later.
+    earlier: HashMap<u32, Shape>,
 }
 
 impl Snapshot {
+    /// Waits for the transactions that are open to end.
     pub async fn take(postgres: &Postgres) -> Result<Self> {
         let address = &postgres.address;
-        let sessions = try_join_all((0..postgres.settings.connections).map(|_| address.connect())).await?;
-        let system = postgres.server(&sessions[0]).await?.system;
-        let tables = postgres.catalog(&sessions[0], None).await?;
-        let alterations = tables.iter().map(|table| (table.shape.oid, table.shape.alterations)).collect();
+        let holder = address.connect().await?;
+        let readers = try_join_all((0..postgres.settings.connections).map(|_| address.connect())).await?;
+        let readers: Vec<_> = readers.into_iter().map(Arc::new).collect();
+        let system = postgres.server(&holder).await?.system;
+        let timeline = Some(postgres.history().await?.current);
+        let tables = postgres.catalog(&holder, None).await?;
+        let earlier = tables.into_iter().map(|table| (table.shape.oid, table.shape)).collect();
 
         let failed = |error| address.wire_error(error);
-        let mut exporter = ReplicationClient::connect_gated(address.0.clone()).await.map_err(failed)?;
+        let mut exporter = address.replicate().await.map_err(failed)?;
         let slot = format!("lakerace_load_{}", uuid::Uuid::new_v4().simple());
         let create = format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
         let answer = exporter.simple_query(&create).await.map_err(failed)?;
         let field = |at: usize| str::from_utf8(answer.first()?.get(at)?.as_deref()?).ok();
-        let (lsn, name) = field(1)
-            .and_then(|lsn| pgwire_replication::Lsn::parse(lsn).ok())
-            .zip(field(2).filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')))
-            .ok_or_else(|| Error::Refused(format!("{} exported no snapshot", address.name())))?;
-        let import = format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT '{name}'; SAVEPOINT {SAVEPOINT}"
-        );
-        try_join_all(sessions.iter().map(|session| session.batch_execute(&import)))
-            .await
-            .map_err(|error| address.error(error))?;
-        let sessions = sessions.into_iter().map(Arc::new).collect();
-        Ok(Self { postgres: postgres.clone(), offset: Lsn { system, lsn: lsn.as_u64() }, sessions, alterations })
+        let lsn = field(1).and_then(|lsn| pgwire_replication::Lsn::parse(lsn).ok());
+        let (lsn, name) =
+            lsn.zip(field(2)).ok_or_else(|| Error::Refused(format!("{} exported no snapshot", address.name())))?;
+        let watchdog = Watchdog::start(holder, name, readers.clone()).await?;
+        let offset = Lsn { system, lsn: lsn.as_u64(), timeline };
+        Ok(Self { postgres: postgres.clone(), offset, readers, watchdog, earlier })
     }
 
     async fn begin_scan(&self, planned: &Captured<Shape>, bytes: usize) -> Result<Scan<Postgres>> {
-        #[derive(Default, Deserialize)]
+        #[derive(Deserialize)]
         struct Size {
             pages: u64,
             expected_rows: u64,
         }
-        let (postgres, first) = (&self.postgres, &self.sessions[0]);
-        let leaves: Vec<_> = planned.shape.files.keys().copied().collect();
-        let Size { pages, expected_rows } =
-            postgres.rows(first, SIZE, &[(&leaves, Type::OID_ARRAY)]).await?.pop().unwrap_or_default();
-        let sessions = &self.sessions[..self.sessions.len().min(1 + (pages / LEAST_PAGES) as usize)];
-        let name = format!("{}{}", if planned.shape.is_partitioned { "" } else { "ONLY " }, sql_name(&planned.table));
-        // DDL that queues between two of these locks would wait for the first, and the second for it.
-        let lock = format!("SET LOCAL lock_timeout = '10s'; LOCK TABLE {name} IN ACCESS SHARE MODE");
-        try_join_all(sessions.iter().map(|session| session.batch_execute(&lock)))
-            .await
-            .map_err(|error| postgres.address.error(error))?;
+        let name = own_rows(planned);
+        let begin = format!("{}; LOCK TABLE {name} IN ACCESS SHARE MODE", import(&self.watchdog.snapshot));
+        self.readers[0].run(&begin).await?;
+        let shape = self.steady_shape(planned).await?;
+        let leaves: Vec<_> = shape.files.keys().copied().collect();
+        let Size { pages, expected_rows } = self.readers[0].row(SIZE, &[(&leaves, Type::OID_ARRAY)]).await?;
+        let readers = &self.readers[..self.readers.len().min(1 + (pages / LEAST_PAGES) as usize)];
+        try_join_all(readers[1..].iter().map(|reader| reader.run(&begin))).await?;
 
-        // A table that was rewritten after the snapshot looks empty in it.
-        let then = postgres.catalog(first, Some(planned.shape.oid)).await?.pop();
-        let now = postgres.catalog(postgres.control().await?, Some(planned.shape.oid)).await?.pop();
-        let is_steady = |(then, now): &(Captured<Shape>, Captured<Shape>)| {
-            then.table == planned.table
-                && now.table == planned.table
-                && then.shape.columns == now.shape.columns
-                && then.shape.files == now.shape.files
-        };
-        let changed = || Error::Changed(format!("{} has changed just before its load", planned.table.full_name()));
-        let (Captured { table, mut shape }, _) = then.zip(now).filter(is_steady).ok_or_else(changed)?;
-        shape.alterations = shape.alterations.map(|_| self.alterations.get(&shape.oid).copied().flatten().unwrap_or(0));
-
-        let fields = shape.columns.iter().enumerate().map(|(at, column)| (at, &*column.name, &column.kind));
-        let layout = Arc::new(Layout::new(&table.full_name(), fields, &postgres.settings.specials));
+        let layout = self.postgres.layout(&planned.table, &shape.columns);
         let columns = shape.columns.iter().map(|column| quoted(&column.name)).collect::<Vec<_>>().join(", ");
-        let (sender, rows) = channel(sessions.len());
-        let share = pages.div_ceil(sessions.len() as u64);
-        for (part, session) in sessions.iter().enumerate() {
+        let (sender, rows) = channel(readers.len());
+        let share = pages.div_ceil(readers.len() as u64);
+        for (part, reader) in readers.iter().enumerate() {
             let bound = |sign, part: usize| format!(" AND ctid {sign} '({},0)'", share * part as u64);
             let from = if part > 0 { bound(">=", part) } else { String::new() };
-            let to = if part + 1 < sessions.len() { bound("<", part + 1) } else { String::new() };
-            let query = format!("COPY (SELECT {columns} FROM {name} WHERE true{from}{to}) TO STDOUT");
-            let copying = tokio::spawn(copy(session.clone(), query, layout.clone(), bytes, sender.clone()));
-            let (sender, address) = (sender.clone(), postgres.address.clone());
-            tokio::spawn(async move {
-                let copied =
-                    copying.await.map_err(Error::internal).and_then(|done| done.map_err(|error| address.error(error)));
-                if let Err(error) = copied {
-                    // If nobody listens, nobody takes the scan for whole.
-                    let _ = sender.send(Err(error)).await;
-                }
-            });
+            let to = if part + 1 < readers.len() { bound("<", part + 1) } else { String::new() };
+            let range = Range {
+                reader: reader.clone(),
+                query: format!("COPY (SELECT {columns} FROM {name} WHERE true{from}{to}) TO STDOUT"),
+                layout: layout.clone(),
+                scales: Scales::new(&self.postgres.choices, planned.table.full_name(), &shape.columns),
+                bytes,
+                sender: sender.clone(),
+            };
+            tokio::spawn(range.read(planned.table.full_name(), self.watchdog.news()));
         }
         Ok(Scan { shape, expected_rows, rows })
     }
+
+    /// The shape at the snapshot of a table that the first reader has locked. Fails unless that is still the table's
+    /// shape, since one that was rewritten after the snapshot looks empty in it.
+    async fn steady_shape(&self, planned: &Captured<Shape>) -> Result<Shape> {
+        let (postgres, name) = (&self.postgres, planned.table.full_name());
+        let then = postgres.catalog(&self.readers[0], Some(planned.shape.oid)).await?.pop();
+        let now = postgres.catalog(postgres.control().await?, Some(planned.shape.oid)).await?.pop();
+        let changed = || format!("{name} has changed just before its load");
+        let is_planned = |now: &Captured<Shape>| now.table == planned.table && now.shape.unlogged_partition.is_none();
+        let now = now.filter(is_planned).ok_or_else(|| Error::Changed(changed()))?.shape;
+        let is_steady = |then: &Captured<Shape>| {
+            then.table == planned.table
+                && then.shape.columns == now.columns
+                && then.shape.files == now.files
+                && then.shape.partitions == now.partitions
+        };
+        let mut shape = then.filter(is_steady).ok_or_else(|| Error::Unavailable(changed()))?.shape;
+        if shape.publication.as_ref().is_none_or(|own| own.is_inserts_only && shape.alterations.is_none()) {
+            return Err(Error::Unavailable(format!("{name} is not published yet, because it was locked or altered")));
+        }
+        if shape.alterations.is_some() {
+            let earlier = self.earlier.get(&shape.oid).filter(|earlier| earlier.alterations.is_some());
+            shape.alterations = earlier.map_or(Some(0), |earlier| earlier.alterations);
+            shape.statistics_reset = earlier.map_or(shape.statistics_reset, |earlier| earlier.statistics_reset.clone());
+        }
+        Ok(shape)
+    }
 }
 
-async fn copy(
-    session: Arc<Session>,
+/// The pages of a table that one reader copies.
+struct Range {
+    reader: Arc<Session>,
     query: String,
     layout: Arc<Layout>,
+    scales: Option<Scales>,
+    /// Of each part that is sent.
     bytes: usize,
     sender: Sender<Result<Box<dyn Rows>>>,
-) -> Result<(), tokio_postgres::Error> {
-    // Each message is one line.
-    let (mut lines, mut has_more) = (pin!(session.copy_out(&query).await?), true);
-    while has_more {
-        let mut part = Lines { layout: layout.clone(), text: Vec::new(), count: 0 };
-        while has_more && part.text.len() < bytes {
-            match lines.try_next().await? {
-                Some(line) => part.add(&line, bytes),
-                None => has_more = false,
-            }
-        }
-        if part.count > 0 && sender.send(Ok(Box::new(part))).await.is_err() {
-            return Ok(());
+}
+
+impl Range {
+    /// Sends the rows, or why they are not all. A panic must not pass for their end.
+    async fn read(self, table: String, news: News) {
+        let sender = self.sender.clone();
+        let copied = tokio::spawn(self.copy()).await.map_err(Error::internal);
+        if let Err(error) = copied.flatten() {
+            // If nobody listens, nobody takes the scan for whole.
+            let _ = sender.send(Err(news.explain(&table, error).await)).await;
         }
     }
-    session.batch_execute(&format!("ROLLBACK TO {SAVEPOINT}")).await
+
+    /// The commit is sent at once, so that the server ends the transaction when it has sent the last row, however
+    /// long the rows then wait to be taken.
+    async fn copy(self) -> Result<()> {
+        let reader = self.reader.clone();
+        let lines = reader.copy_out(&self.query).await.map_err(|error| reader.error(error))?;
+        tokio::try_join!(self.send(lines), reader.run("COMMIT"))?;
+        Ok(())
+    }
+
+    /// Each message is one line.
+    async fn send(mut self, lines: CopyOutStream) -> Result<()> {
+        let mut lines = pin!(lines);
+        let mut has_more = true;
+        while has_more {
+            let mut part = Lines { layout: self.layout.clone(), text: Vec::new(), count: 0 };
+            while part.text.len() < self.bytes {
+                let Some(line) = lines.try_next().await.map_err(|error| self.reader.error(error))? else {
+                    has_more = false;
+                    break;
+                };
+                if let Some(scales) = &mut self.scales {
+                    scales.check(line.split(|byte| matches!(byte, b'\t' | b'\n')))?;
+                }
+                part.add(&line, self.bytes);
+            }
+            if part.count > 0 && self.sender.send(Ok(Box::new(part))).await.is_err() {
+                self.reader.close();
+                break;
+            }
+        }
+        Ok(())
+    }
 }
 
 struct Lines {
@@ -183,6 +226,12 @@ impl server::Snapshot<Postgres> for Snapshot {
     }
 
     fn scan(&mut self, planned: &Captured<Shape>, bytes: usize) -> Result<Scan<Postgres>> {
-        self.postgres.settings.network.wait(self.begin_scan(planned, bytes))
+        self.postgres.settings.network.wait(async {
+            let error = match self.begin_scan(planned, bytes).await {
+                Ok(scan) => return Ok(scan),
+                Err(error) => error,
+            };
+            Err(self.watchdog.news().explain(&planned.table.full_name(), error).await)
+        })
     }
 }

@@ -1,0 +1,180 @@
+//! What was once chosen for a table where the catalog leaves a choice, and must stay so: its key, and the types of
+//! its `numeric` and `char(n)` columns. It is kept in the source's notes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use tokio_postgres::SimpleQueryMessage;
+
+use super::catalog::own_rows;
+use super::connection::{Session, quoted};
+use super::shape::Shape;
+use crate::error::{Error, Result};
+use crate::format::postgres::{Digits, Kind};
+use crate::source::database::server::Captured;
+use crate::source::{Notes, Selection, SourceTable};
+
+const NOTE: &str = "postgres.json";
+/// Every source that has committed has this note, also one of the first release.
+const RECORD: &str = "record.json";
+const SAMPLE_ROWS: usize = 1000;
+
+/// By the full names of tables, and the database's names of columns.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Note {
+    /// The tables that the first release loaded. They keep its types: text for `numeric`, and `char(n)` with padding.
+    first_release: BTreeSet<String>,
+    keys: BTreeMap<String, Vec<String>>,
+    /// The digits that the values of each `numeric` without a precision are known to need.
+    numerics: BTreeMap<String, BTreeMap<String, Digits>>,
+}
+
+#[derive(Default)]
+struct State {
+    is_loaded: bool,
+    /// The first release has fed the source, and which tables is yet to be noted.
+    is_upgrade: bool,
+    /// Only a job that feeds tables may write the note.
+    is_feeding: bool,
+    note: Note,
+    stored: Option<Note>,
+}
+
+/// The choices for one source's tables.
+pub struct Choices {
+    notes: Notes,
+    /// Patterns of `table.column`.
+    numeric_as_text: Selection,
+    state: Mutex<State>,
+}
+
+impl Choices {
+    /// Reads nothing yet.
+    pub fn new(notes: Notes, numeric_as_text: Selection) -> Self {
+        Self { notes, numeric_as_text, state: Mutex::default() }
+    }
+
+    /// Reads the note, the first time.
+    pub fn load(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        if !state.is_loaded {
+            state.stored = self.notes.load(NOTE)?;
+            state.is_upgrade = state.stored.is_none() && self.notes.load::<IgnoredAny>(RECORD)?.is_some();
+            state.note = state.stored.clone().unwrap_or_default();
+            state.is_loaded = true;
+        }
+        Ok(())
+    }
+
+    /// The key that a table has been fed with, which may be none.
+    pub fn key(&self, table: &SourceTable) -> Option<Vec<String>> {
+        self.state.lock().note.keys.get(&table.full_name()).cloned()
+    }
+
+    /// How a column is read whose type alone gives `kind`.
+    pub fn kind(&self, table: &SourceTable, column: &str, kind: Kind) -> Kind {
+        let name = table.full_name();
+        let note = &self.state.lock().note;
+        match kind {
+            _ if note.first_release.contains(&name) => kind.as_first_released(),
+            Kind::Numeric(_) if self.numeric_as_text.includes(&table.name, column) => Kind::Digits,
+            Kind::Numeric(_) => Kind::Numeric(note.digits(&name, column).unwrap_or_default().scale),
+            kind => kind,
+        }
+    }
+
+    /// Makes the choices that are open for these tables. Says whether there were any, so that they must be read again.
+    pub async fn complete(&self, session: &Session, tables: &[Captured<Shape>]) -> bool {
+        let mut has_chosen = self.note_upgrade(tables);
+        for captured in tables {
+            let name = captured.table.full_name();
+            let open = self.unsampled(&name, &captured.shape);
+            if open.is_empty() {
+                continue;
+            }
+            let sampled = sample(session, captured, &open).await;
+            self.state.lock().note.numerics.entry(name).or_default().extend(open.into_iter().zip(sampled));
+            has_chosen = true;
+        }
+        has_chosen
+    }
+
+    fn note_upgrade(&self, tables: &[Captured<Shape>]) -> bool {
+        let mut state = self.state.lock();
+        let is_upgrade = std::mem::take(&mut state.is_upgrade);
+        if is_upgrade {
+            let published = tables.iter().filter(|captured| captured.shape.membership.is_some());
+            state.note.first_release = published.map(|captured| captured.table.full_name()).collect();
+        }
+        is_upgrade
+    }
+
+    fn unsampled(&self, table: &str, shape: &Shape) -> Vec<String> {
+        let note = &self.state.lock().note;
+        if note.first_release.contains(table) {
+            return Vec::new();
+        }
+        let numerics = shape.columns.iter().filter(|column| matches!(column.kind, Kind::Numeric(_)));
+        numerics.filter(|column| note.digits(table, &column.name).is_none()).map(|column| column.name.clone()).collect()
+    }
+
+    /// These tables are about to get rows, so what was chosen for them must last.
+    pub fn keep<'a>(&self, tables: impl Iterator<Item = &'a Captured<Shape>>) -> Result<()> {
+        let mut state = self.state.lock();
+        state.is_feeding = true;
+        for Captured { table, shape } in tables {
+            let place = |name: &String| table.columns.iter().position(|(own, _)| own == name);
+            let key = table.key.iter().filter_map(place).map(|at| shape.columns[at].name.clone()).collect();
+            state.note.keys.insert(table.full_name(), key);
+        }
+        self.save(&mut state)
+    }
+
+    /// Makes room for a value of a column that is read with this `scale`, and returns the digits that there is room
+    /// for. Fails with [`Error::Changed`] if the scale has grown. A value for which a decimal has no room beside the
+    /// column's other values changes nothing, and will be a bad record.
+    pub fn widen(&self, table: &str, column: &str, scale: u8, value: Digits) -> Result<Digits> {
+        let mut state = self.state.lock();
+        let known = state.note.digits(table, column).unwrap_or_default();
+        let Some(wider) = known.with(value).filter(|_| state.is_feeding) else { return Ok(known) };
+        state.note.numerics.entry(table.to_owned()).or_default().insert(column.to_owned(), wider);
+        if wider.scale <= scale {
+            return Ok(wider);
+        }
+        self.save(&mut state)?;
+        Err(Error::Changed(format!("{table}.{column} has a value with {} digits after the point", wider.scale)))
+    }
+
+    fn save(&self, state: &mut State) -> Result<()> {
+        if state.stored.as_ref() != Some(&state.note) {
+            self.notes.save(NOTE, &state.note)?;
+            state.stored = Some(state.note.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Note {
+    fn digits(&self, table: &str, column: &str) -> Option<Digits> {
+        self.numerics.get(table)?.get(column).copied()
+    }
+}
+
+/// The digits that each column needs in a table's first rows. This only spares a load that would find them out, so
+/// a table that is locked, slow or forbidden counts as empty.
+async fn sample(session: &Session, captured: &Captured<Shape>, columns: &[String]) -> Vec<Digits> {
+    let list = columns.iter().map(|name| quoted(name)).collect::<Vec<_>>().join(", ");
+    let table = own_rows(captured);
+    let query = format!("SET LOCAL statement_timeout = '500ms'; SELECT {list} FROM {table} LIMIT {SAMPLE_ROWS}");
+    let mut needed = vec![Digits::default(); columns.len()];
+    for message in session.simple_query(&query).await.unwrap_or_default() {
+        let SimpleQueryMessage::Row(row) = message else { continue };
+        for (at, digits) in needed.iter_mut().enumerate() {
+            let text = row.try_get(at).ok().flatten().unwrap_or_default();
+            *digits = digits.with(Digits::of(text.as_bytes())).unwrap_or(*digits);
+        }
+    }
+    needed
+}

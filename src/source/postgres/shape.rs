@@ -1,0 +1,82 @@
+//! What is stored of a table with each position, to tell later what its DDL has done.
+//!
+//! A version is the number of the transaction that last wrote a row of the catalog. It shows a change that was
+//! undone. The first release stored none of the fields that have a default, and they are not compared while absent.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::format::postgres::Kind;
+
+/// A table, or a partitioned table with all its partitions. A leaf is one of those that holds rows.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub oid: u32,
+    pub is_partitioned: bool,
+    pub columns: Vec<Column>,
+    /// The file of each leaf, which a rewrite or a truncate replaces.
+    pub files: BTreeMap<u32, u32>,
+    /// The columns that the log has of an old row.
+    pub identity: Vec<i16>,
+    /// Without a replica identity, the server's count of the updates and deletes that are not logged.
+    pub alterations: Option<i64>,
+    /// Changes if the table leaves its publication and comes back.
+    pub membership: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub publication: Option<Publication>,
+    /// With `alterations`: when the server last began to count anew.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub statistics_reset: Option<String>,
+    /// The transaction that attached each partition, at any depth.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<BTreeMap<u32, u32>>,
+    /// The name of a partition whose changes Postgres does not log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unlogged_partition: Option<String>,
+    /// Its TOAST table, which `ALTER TABLE` replaces when it rewrites, and `TRUNCATE` and `VACUUM FULL` keep.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub toast: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dropped_columns: Option<u32>,
+}
+
+/// How a table is published.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Publication {
+    /// The publication names it, so Postgres does not let it become unlogged.
+    pub is_named: bool,
+    /// It is in our second publication only.
+    pub is_inserts_only: bool,
+    /// Of the publication and, if that takes the table by its schema, of the table's place in the schema.
+    pub version: String,
+}
+
+/// A column that the log has.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub number: i16,
+    pub name: String,
+    pub type_oid: u32,
+    pub modifier: i32,
+    pub kind: Kind,
+    pub version: u32,
+    /// Rows from before it was added may have a value in it.
+    pub is_filled: bool,
+    /// An enum's labels, or a composite's fields.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<String>,
+    /// A checksum of the versions of every enum and composite in its type.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub type_version: Option<u32>,
+}
+
+impl Shape {
+    /// Its partitions at any depth, as far as they were stored.
+    pub fn partition_oids(&self) -> Vec<u32> {
+        match &self.partitions {
+            Some(partitions) => partitions.keys().copied().collect(),
+            None => self.files.keys().copied().filter(|leaf| *leaf != self.oid).collect(),
+        }
+    }
+}
