@@ -3,7 +3,7 @@
 use super::arguments::{Pipeline, Run};
 use super::progress;
 use super::signals::stop_flag;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::monitor::{self, Monitor};
 use crate::pipeline::{self, Environment, Origin, Overrides, Plan};
 use crate::runtime::{self, Job};
@@ -69,6 +69,9 @@ pub fn validate(pipeline: &Pipeline, connect: bool) -> Result<()> {
     let plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
     if connect {
         runtime::check(&plan, false)?;
+    }
+    if let Some((table, why)) = plan.sources.iter().flat_map(|source| &source.misfits).next() {
+        return Err(Error::Refused(format!("the table {table} would stop: {why}")));
     }
     for source in &plan.sources {
         if source.input.is_none() {

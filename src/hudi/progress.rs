@@ -54,6 +54,56 @@ pub struct Progress {
     /// The last commit that emptied the table. Deletes before it are forgotten.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub truncated_at: Option<InstantTime>,
+    /// `None` until a source has fed the table under a version that records it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lineage: Option<Lineage>,
+    /// Its files hold values that the pipeline now masks. They are purged once the table has been loaded again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub must_purge: bool,
+}
+
+/// Where a table's rows come from, and what the pipeline keeps out of them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lineage {
+    /// The source table that the folder belongs to. Set if the source names its own tables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<Owner>,
+    /// A checksum of the columns of a database's table.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checksum: Option<u32>,
+    /// The columns that are dropped or masked, each with a checksum of its expression.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub masks: BTreeMap<String, u32>,
+    /// The columns of a database's table, if any of them is dropped or masked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub source_columns: Vec<SourceColumn>,
+}
+
+/// A table of a source.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub source: String,
+    pub schema: Option<String>,
+    pub name: String,
+}
+
+impl Owner {
+    pub fn full_name(&self) -> String {
+        self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
+    }
+}
+
+/// A column of a database, as it is known again after a rename.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceColumn {
+    pub name: String,
+    /// What the server knows it by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// The name under which `columns` drops or masks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub masked_as: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

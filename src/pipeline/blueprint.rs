@@ -1,20 +1,22 @@
-//! Matches the entries under `tables` with the tables that a source has, at the start and whenever those change.
+//! Plans a pipeline's sources and tables, at the start and whenever a source's tables change.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::document::Node;
 use super::file::{self, OnError};
+use super::matching::{Match, Matching};
 use super::sources::{self, PlannedSource, Site};
 use super::tables::{Entry, check_name};
-use super::{Environment, Followed, SourcePlan, StagePlan, TablePlan, suggestion};
+use super::{Environment, Followed, Misfit, SourcePlan, StagePlan, TablePlan, suggestion};
 use crate::error::Result;
 use crate::source::{Notes, SourceTable};
 use crate::sql::check_syntax;
 use crate::storage::{Storage, Stores};
 use crate::write::{Operation, TableSpec};
 
-const PATTERNS: [&str; 2] = ["{table}", "{schema}"];
+/// What a table's name may hold, to stand for each table of its source.
+pub const PATTERNS: [&str; 2] = ["{table}", "{schema}"];
 
 /// A pipeline file that has been read.
 pub struct Blueprint {
@@ -136,19 +138,7 @@ impl Blueprint {
                 .any(|table| table.key.is_none() && (is_keyed(table) || table.drop_duplicates.is_some())),
             environment: &self.environment,
         })?;
-        let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());
-        for (written, table) in self.entries_of(name) {
-            for (name, planned) in self.tables(written, table, &source) {
-                let others = tables.iter().map(|table| (&*table.spec.name, &table.spec.storage));
-                match planned
-                    .and_then(|plan| self.check_folder((&plan.spec.name, &plan.spec.storage), others).map(|()| plan))
-                {
-                    Ok(plan) => tables.push(plan),
-                    Err(error) if is_start => return Err(error),
-                    Err(error) => misfits.push((name, error)),
-                }
-            }
-        }
+        let (tables, misfits) = self.tables(name, &source, is_start)?;
         let rejects = (source.on_error == OnError::DeadLetter).then(|| self.rejects_table(name)).transpose()?;
         Ok(SourcePlan {
             name: name.to_owned(),
@@ -167,49 +157,27 @@ impl Blueprint {
             .filter(move |(_, table)| table.sql.is_none() && origin(table).is_some_and(|(from, _)| from == source))
     }
 
-    /// The tables that one entry stands for.
-    fn tables(&self, written: &str, table: &file::Table, source: &PlannedSource) -> Vec<(String, Result<TablePlan>)> {
-        let node = self.root.at(&["tables", written]);
-        let chosen = match self.choose(written, table, source) {
-            Ok(chosen) => chosen,
-            Err(why) => return vec![(written.to_owned(), Err(node.at(&["from"]).mistake(why)))],
-        };
-        let plan = |(index, input): (usize, &SourceTable)| {
-            let name = fill(written, input);
-            (name == written || self.entries.iter().all(|(other, _)| *other != name)).then(|| {
-                let storage = self.storage(&name, table.path.as_ref().map(|path| fill(path, input)), node);
-                let plan =
-                    storage.and_then(|storage| Entry { node, table }.plan(name.clone(), storage, source, input, index));
-                (name, plan)
-            })
-        };
-        chosen.into_iter().filter_map(plan).collect()
-    }
-
-    fn choose<'a>(
-        &self,
-        written: &str,
-        table: &file::Table,
-        source: &'a PlannedSource,
-    ) -> Result<Vec<(usize, &'a SourceTable)>, String> {
-        let (Some(input), Some((from, wanted))) = (&source.input, origin(table)) else { return Ok(Vec::new()) };
-        let all = input.tables();
-        let is_wanted = |(_, table): &(usize, &SourceTable)| {
-            wanted.is_none_or(|name| table.name == name || table.full_name() == name)
-        };
-        let chosen: Vec<_> = all.iter().enumerate().filter(is_wanted).collect();
-        match (wanted, &chosen[..]) {
-            (Some(wanted), []) if !input.finds_tables() => Err(format!(
-                "the source has no table `{wanted}`; {}",
-                suggestion(wanted, all.iter().map(|table| table.name.as_str()))
-            )),
-            (_, [(_, first), _, ..]) if !is_pattern(written) => Err(format!(
-                "the source has several tables; write `from: {from}.{}`, or put {} in the table's name",
-                if wanted.is_some() { first.full_name() } else { first.name.clone() },
-                PATTERNS[usize::from(wanted.is_some())]
-            )),
-            _ => Ok(chosen),
+    /// The tables that a source feeds, and those that it cannot.
+    fn tables(&self, name: &str, source: &PlannedSource, is_start: bool) -> Result<(Vec<TablePlan>, Vec<Misfit>)> {
+        let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());
+        let Some(input) = &source.input else { return Ok((tables, misfits)) };
+        let matching = Matching { blueprint: self, source_name: name, source, input };
+        for matched in self.entries_of(name).flat_map(|(written, entry)| matching.tables(written, entry)) {
+            match matched {
+                Match::Fits(plan) => {
+                    let others = tables.iter().map(|table| (&*table.spec.name, &table.spec.storage));
+                    match self.check_folder((&plan.spec.name, &plan.spec.storage), others) {
+                        Ok(()) => tables.push(*plan),
+                        Err(error) if is_start => return Err(error),
+                        // Its name in the lake may be the other table's.
+                        Err(error) => misfits.push((input.tables()[plan.source_table].full_name(), error)),
+                    }
+                }
+                Match::Mistake(_, error) if is_start => return Err(error),
+                Match::Mistake(name, error) | Match::Misfit(name, error) => misfits.push((name, error)),
+            }
         }
+        Ok((tables, misfits))
     }
 
     /// Each table as its name and its folder.

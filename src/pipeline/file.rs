@@ -163,6 +163,8 @@ pub struct Table {
     pub sql: Option<String>,
     /// SQL expressions that add or replace columns. null drops one.
     pub columns: Ordered<Option<String>>,
+    /// Those of `columns` whose stored rows may keep the values from before they were masked or dropped.
+    pub keep_unmasked: Vec<String>,
     /// A SQL filter. A stored row that stops matching is deleted.
     pub r#where: Option<String>,
     /// A SQL condition that marks a record as a delete.

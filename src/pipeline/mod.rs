@@ -7,8 +7,11 @@ mod document;
 mod file;
 mod files;
 mod kafka;
+mod masks;
+mod matching;
 mod messages;
 mod schema;
+pub mod secrets;
 mod sources;
 mod stages;
 pub mod starter;
@@ -30,8 +33,8 @@ use crate::dataflow::Flag;
 use crate::dataflow::cluster::Membership;
 use crate::error::{Error, Result};
 use crate::format::Tally;
-use crate::hudi::progress::Position;
-use crate::source::database::{Consumer, Replica};
+use crate::hudi::progress::{Lineage, Position};
+use crate::source::database::{Consumer, LoadSchedule, Replica};
 use crate::source::{Checkpointing, Demand, Source, SourceTable};
 use crate::sql::Transform;
 use crate::storage::Stores;
@@ -108,6 +111,9 @@ impl Plan {
     }
 }
 
+/// The name of a table that does not fit its source, and the reason.
+pub type Misfit = (String, Error);
+
 pub struct SourcePlan {
     pub name: String,
     /// Its `type`.
@@ -117,8 +123,7 @@ pub struct SourcePlan {
     pub tables: Vec<TablePlan>,
     /// Set with `on_error: dead_letter`.
     pub rejects: Option<TableSpec>,
-    /// The tables that no longer fit their source, with the reason.
-    pub misfits: Vec<(String, Error)>,
+    pub misfits: Vec<Misfit>,
     blueprint: Arc<Blueprint>,
 }
 
@@ -145,9 +150,14 @@ pub struct TablePlan {
     pub spec: TableSpec,
     /// Which of the source's tables feeds it.
     pub source_table: usize,
-    pub transform: Transform,
+    pub transform: Arc<Transform>,
     /// It mirrors a database table that has no key.
     pub is_keyless: bool,
+    /// The source's columns whose values it does not hold.
+    pub withheld: Vec<String>,
+    /// The columns whose stored rows may keep the values from before they were masked.
+    pub keep_unmasked: Vec<String>,
+    pub lineage: Lineage,
 }
 
 impl TablePlan {
@@ -161,9 +171,8 @@ impl TablePlan {
         let (spec, transform) = (&self.spec, &self.transform);
         let is_upsert = spec.operation == Operation::Upsert;
         let is_unfillable = |name: &str| {
-            let is_stored = transform.passes_through(name);
-            is_upsert
-                && (transform.computes_from(name) || (is_stored && (transform.drops_rows() || !spec.can_fill(name))))
+            let places_rows = transform.passes_through(name) && !spec.can_fill(name);
+            is_upsert && (transform.computes_from(name) || places_rows)
         };
         Consumer {
             name: spec.name.clone(),
@@ -171,6 +180,7 @@ impl TablePlan {
             identifying: if is_upsert { transform.inputs_of(&self.spec.identifying()) } else { Vec::new() },
             is_keyless: self.is_keyless,
             unfillable: (0..source.columns.len()).filter(|column| is_unfillable(&source.columns[*column].0)).collect(),
+            stored_rows: None,
             position,
         }
     }
@@ -186,6 +196,11 @@ impl SourcePlan {
     pub fn table_names(&self) -> Vec<&str> {
         let entries = self.blueprint.entries_of(&self.name).filter(|_| self.tables.is_empty());
         entries.map(|(name, _)| name.as_str()).chain(self.specs().map(|spec| spec.name.as_str())).collect()
+    }
+
+    /// When its tables may be loaded.
+    pub fn schedule(&self) -> &LoadSchedule {
+        &self.blueprint.environment.schedule
     }
 
     /// Plans it again, for the tables that the source has now.
@@ -224,6 +239,7 @@ pub struct Environment {
     pub is_job: bool,
     pub stop: Flag,
     pub tally: Tally,
+    pub schedule: LoadSchedule,
     /// Stands in for the folder of every table.
     #[cfg(test)]
     pub storage: Option<crate::storage::Storage>,

@@ -6,6 +6,7 @@ use arrow::datatypes::{DataType, Fields};
 
 use super::document::{Node, Value};
 use super::file::{self, Index, Window};
+use super::masks::Masks;
 use super::sources::PlannedSource;
 use super::{Input, TablePlan, suggestion};
 use crate::error::Result;
@@ -13,7 +14,7 @@ use crate::format::types::arrow_schema;
 use crate::hudi::config::{Layout, TableType};
 use crate::hudi::keygen::KeyGenerator;
 use crate::hudi::log::Deletes;
-use crate::hudi::progress::Retention;
+use crate::hudi::progress::{Lineage, Owner, Retention};
 use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
 use crate::service::CompactionPolicy;
 use crate::source::SourceTable;
@@ -42,6 +43,20 @@ pub struct Entry<'a> {
     pub table: &'a file::Table,
 }
 
+/// The source table that feeds a table of the lake.
+pub struct Feeding<'a> {
+    pub source: &'a PlannedSource,
+    pub table: &'a SourceTable,
+    /// Its place among the source's tables.
+    pub index: usize,
+    /// As [`Lineage::owner`].
+    pub owner: Option<Owner>,
+    /// What the table in the lake knows of it.
+    pub stored: &'a Lineage,
+    /// Whether planning may read the lake.
+    pub connects: bool,
+}
+
 impl Entry<'_> {
     fn refuse<T>(&self, key: &str, what: impl std::fmt::Display) -> Result<T> {
         Err(self.node.at(&[key]).mistake(what))
@@ -51,31 +66,40 @@ impl Entry<'_> {
         let table = file::Table::default();
         let columns = ["position", "error", "raw"].map(text_field).into();
         let spec = Entry { node, table: &table }.spec(name, storage, columns, &[], Operation::Insert)?;
-        // Without a key, its duplicates are the rows from one place in the source.
-        Ok(TableSpec { drop_duplicates: true, holds_rejects: true, ..spec })
+        Ok(TableSpec { holds_rejects: true, ..spec })
     }
 
-    pub fn plan(
-        &self,
-        name: String,
-        storage: Storage,
-        source: &PlannedSource,
-        input: &SourceTable,
-        source_table: usize,
-    ) -> Result<TablePlan> {
-        let (table, is_database) = (self.table, matches!(source.input, Some(Input::Database(_))));
-        let is_keyless = is_database && input.key.is_empty() && table.key.is_none() && table.operation.is_none();
+    pub fn plan(&self, name: String, storage: Storage, feeding: Feeding) -> Result<TablePlan> {
+        let Feeding { source, table: input, index, owner, stored, connects } = feeding;
+        let table = self.table;
+        let database = if let Some(Input::Database(database)) = &source.input { Some(database) } else { None };
+        let is_keyless = database.is_some() && input.key.is_empty() && table.key.is_none() && table.operation.is_none();
         let operation = table.operation.unwrap_or(if is_keyless { Operation::Insert } else { Operation::Upsert });
-        let transform = Transform::new(
+        let keeps_versions = operation != Operation::Upsert && !is_keyless;
+        let ids = database.map_or_else(Vec::new, |database| database.column_ids(index));
+        let masks =
+            Masks::new(&table.columns.0, input, ids, stored).map_err(|why| self.node.at(&["columns"]).mistake(why))?;
+        let mut transform = Transform::new(
             &arrow_schema(&input.columns),
-            &table.columns.0,
+            &masks.columns(),
             table.r#where.as_deref(),
             table.delete_when.as_deref(),
         )
         .map_err(|(keys, error)| self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error))?;
+        if connects {
+            transform.keep_stored_types(&storage)?;
+        }
         let spec = TableSpec {
-            is_reloadable: is_database,
+            is_reloadable: database.is_some(),
+            keeps_history: database.is_some_and(|database| keeps_versions || database.ignores_truncates()),
+            drops_rows: transform.drops_rows(),
             ..self.spec(name, storage, transform.fields(), &input.key, operation)?
+        };
+        let lineage = Lineage {
+            owner,
+            checksum: database.map(|_| input.checksum()),
+            masks: masks.checksums(&transform),
+            source_columns: database.map_or_else(Vec::new, |_| masks.source_columns(&transform)),
         };
         if let Some(upstream) = &source.upstream {
             let has_same_key = spec.key.len() == input.key.len()
@@ -99,7 +123,15 @@ impl Entry<'_> {
                 );
             }
         }
-        Ok(TablePlan { spec, source_table, transform, is_keyless })
+        Ok(TablePlan {
+            spec,
+            source_table: index,
+            withheld: masks.withheld(&transform),
+            keep_unmasked: table.keep_unmasked.clone(),
+            transform: transform.into(),
+            is_keyless,
+            lineage,
+        })
     }
 
     pub fn stage(&self, name: String, storage: Storage, program: &Program) -> Result<TableSpec> {
@@ -164,6 +196,8 @@ impl Entry<'_> {
             },
             operation,
             is_reloadable: false,
+            keeps_history: false,
+            drops_rows: false,
             holds_rejects: false,
             is_stage: table.sql.is_some(),
             adopt: table.adopt,
@@ -174,6 +208,11 @@ impl Entry<'_> {
             key,
             drop_duplicates,
         };
+        let is_listed = |name: &String| table.columns.0.iter().any(|(column, _)| column == name);
+        if let Some(unknown) = table.keep_unmasked.iter().find(|name| !is_listed(name)) {
+            return self
+                .refuse("keep_unmasked", format!("`keep_unmasked` names `{unknown}`, which is not in `columns`"));
+        }
         let without_effect = [
             (
                 "delete_retention",

@@ -63,7 +63,13 @@ impl Rounds<'_> {
     }
 
     pub fn fail(&self, name: &str, error: &Error) {
-        self.feeder.table(name).lock().stop(&error.to_string(), error.is_outage());
+        let shared = self.feeder.table(name);
+        let mut summary = shared.lock();
+        let reason = error.to_string();
+        // Each round finds the same fault again.
+        if summary.error.as_ref() != Some(&reason) || error.is_outage() {
+            summary.stop(&reason, error.is_outage());
+        }
     }
 
     fn is_stage(&self) -> bool {

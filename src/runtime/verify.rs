@@ -3,14 +3,11 @@
 //! The database may be changing, and a job following it. So the lake is read once the job has passed the
 //! database's snapshot, and a row counts as different only if a second snapshot shows that it stood still.
 
-use std::hash::Hasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::row::{RowConverter, SortField};
 use foldhash::HashMap;
-use siphasher::sip128::{Hasher128, SipHasher13};
 
 use super::consumer;
 use crate::dataflow::Flag;
@@ -24,11 +21,14 @@ use crate::hudi::table::Table;
 use crate::pipeline::TablePlan;
 use crate::source::database::Replica;
 use crate::storage::Storage;
-use crate::write::{self, KeyedBatch, Target};
+use crate::write::{self, KeyedBatch, Target, row_hashes};
 
 /// How long a running job is given to catch up, beside two of its checkpoints.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
+/// A scan that gives way to the application is begun again this often, after this pause.
+const SCAN_TRIES: u32 = 60;
+const SCAN_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Comparison {
@@ -89,7 +89,11 @@ pub struct Verifier<'a> {
 impl Verifier<'_> {
     /// Fails if the table cannot go on from where it is.
     pub fn check_retained(&self) -> Result<()> {
-        self.database.check_retained(&consumer(self.database, self.source, self.table)?)
+        let consumer = consumer(self.database, self.source, self.table)?;
+        if self.table.spec.keeps_history {
+            self.database.check_gap(&consumer)?;
+        }
+        self.database.check_retained(&consumer)
     }
 
     /// `None` if the table is not there, or its columns have other types.
@@ -97,11 +101,17 @@ impl Verifier<'_> {
         let Some(target) = write::preview(&self.table.spec)?.filter(|target| !target.is_retyped) else {
             return Ok(None);
         };
-        let mut first = Digests::default();
-        let offset = self.read_database(&target, |key, hash, _| add(&mut first, key, hash))?;
+        let (mut first, offset) = self.retry(|| {
+            let mut digests = Digests::default();
+            let offset = self.read_database(&target, |key, hash, _| add(&mut digests, key, hash))?;
+            Ok((digests, offset))
+        })?;
         let was_current = self.wait_for(&offset)?;
         let mut lake = Digests::default();
         self.read_lake(&target, |key, hash, _| add(&mut lake, key, hash))?;
+        if self.table.spec.keeps_history {
+            self.leave_out_history(&mut lake, &first);
+        }
         let rows = first.values().map(|digest| u64::from(digest.0)).sum();
         let mut comparison = Comparison { rows, was_current, ..Comparison::default() };
         first.retain(|key, digest| lake.get(key) != Some(digest) || lake.remove(key).is_none());
@@ -109,20 +119,21 @@ impl Verifier<'_> {
             return Ok(Some(comparison));
         }
 
-        let (mut second, mut names) = (Digests::default(), Vec::new());
-        let mut name =
-            |key, text: &str| names.extend((names.len() < 100 * Comparison::EXAMPLES).then(|| (key, text.to_owned())));
-        self.read_database(&target, |key, hash, text| {
-            if first.contains_key(&key) || lake.contains_key(&key) {
-                add(&mut second, key, hash);
-                name(key, text);
-            }
+        let (second, mut names) = self.retry(|| {
+            let (mut digests, mut names) = (Digests::default(), Vec::new());
+            self.read_database(&target, |key, hash, text| {
+                if first.contains_key(&key) || lake.contains_key(&key) {
+                    add(&mut digests, key, hash);
+                    add_name(&mut names, key, text);
+                }
+            })?;
+            Ok((digests, names))
         })?;
         let is_extra = |key: &KeyHash| lake.contains_key(key) && !first.contains_key(key);
         if lake.keys().any(is_extra) {
             self.read_lake(&target, |key, _, text| {
                 if is_extra(&key) {
-                    name(key, text);
+                    add_name(&mut names, key, text);
                 }
             })?;
         }
@@ -139,6 +150,29 @@ impl Verifier<'_> {
         let steady = names.into_iter().filter(|(key, _)| first.get(key) == second.get(key) && !self.table.is_keyless);
         comparison.examples = steady.map(|(_, text)| text).take(Comparison::EXAMPLES).collect();
         Ok(Some(comparison))
+    }
+
+    /// Rows that the database no longer has are what such a table is for.
+    fn leave_out_history(&self, lake: &mut Digests, database: &Digests) {
+        lake.retain(|key, _| database.contains_key(key));
+        for (key, digest) in lake.iter_mut().filter(|_| self.table.is_keyless) {
+            if digest.0 > database[key].0 {
+                *digest = database[key];
+            }
+        }
+    }
+
+    fn retry<T>(&self, scan: impl Fn() -> Result<T>) -> Result<T> {
+        for _ in 1..SCAN_TRIES {
+            match scan() {
+                Err(Error::Unavailable(why)) if !self.stop.is_raised() => {
+                    log::warn!("{}: its scan was interrupted: {why}; trying again", self.table.spec.name);
+                    pause(self.stop, SCAN_PAUSE)?;
+                }
+                outcome => return outcome,
+            }
+        }
+        scan()
     }
 
     fn wait_for(&self, offset: &Position) -> Result<bool> {
@@ -170,16 +204,22 @@ impl Verifier<'_> {
     fn digest(&self, rows: &RecordBatch, each: &mut impl FnMut(KeyHash, u64, &str)) -> Result<()> {
         pause(self.stop, Duration::ZERO)?;
         let (keys, columns) = (rows[RECORD_KEY].as_string::<i32>(), &rows.columns()[1..]);
-        let fields = columns.iter().map(|column| SortField::new(column.data_type().clone())).collect();
-        for (row, bytes) in RowConverter::new(fields)?.convert_columns(columns)?.iter().enumerate() {
-            let mut hasher = SipHasher13::new();
-            hasher.write(bytes.as_ref());
-            let hash = hasher.finish128();
-            let key =
-                if self.table.is_keyless { KeyHash::from_bytes(hash.as_bytes()) } else { KeyHash::of(keys.value(row)) };
-            each(key, hash.h1, keys.value(row));
+        for (row, hash) in row_hashes(columns)?.into_iter().enumerate() {
+            let key = if self.table.is_keyless {
+                KeyHash::from_bytes(hash.to_le_bytes())
+            } else {
+                KeyHash::of(keys.value(row))
+            };
+            each(key, hash as u64, keys.value(row));
         }
         Ok(())
+    }
+}
+
+/// Keeps some keys, to take examples from.
+fn add_name(names: &mut Vec<(KeyHash, String)>, key: KeyHash, text: &str) {
+    if names.len() < 100 * Comparison::EXAMPLES {
+        names.push((key, text.to_owned()));
     }
 }
 

@@ -52,6 +52,12 @@ impl SourceTable {
     pub fn full_name(&self) -> String {
         self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
     }
+
+    /// Of its columns' names and types. It is stored.
+    pub fn checksum(&self) -> u32 {
+        let columns: String = self.columns.iter().map(|(name, ty)| format!("{name} {ty},")).collect();
+        crc32fast::hash(columns.as_bytes())
+    }
 }
 
 /// A source's `on_truncate`.

@@ -17,6 +17,10 @@ const MOMENT: Duration = Duration::from_millis(1);
 const FIRST_LOOK: Duration = Duration::from_secs(2);
 /// How many checkpoints may have been cut and not yet committed.
 const MAX_UNSETTLED: u64 = 2;
+/// What a record takes as a row of the rejects table, however short it is.
+const REJECT_BYTES: usize = 256;
+/// If all its records are bad, a chunk may take this many times its usual size.
+const REJECTS_GROWTH: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Checkpointing {
@@ -171,6 +175,7 @@ impl Pumping<'_> {
     fn read(&mut self) -> Result<()> {
         let Checkpointing { interval, max_records } = self.pump.checkpointing;
         let (mut ask_at, mut is_idle, feeder) = (Instant::now(), false, self.pump.gauge.feeder.clone());
+        let has_rejects = self.stopped_at.len() > self.pump.data_tables;
         loop {
             let unsettled = self.open.number.saturating_sub(self.hear()?);
             if self.context.stop.is_raised() || !self.stopped_at[..self.pump.data_tables].contains(&Checkpoint::MAX) {
@@ -195,14 +200,19 @@ impl Pumping<'_> {
                 let until_due = interval.checked_sub(open.since.elapsed()).filter(|_| can_cut).unwrap_or(PATIENCE);
                 std::thread::sleep(wait.min(until_due).min(PATIENCE));
             } else if feeder.backpressure.time(|| self.context.budget.wait_for_room(PATIENCE)) {
-                let records = max_records.saturating_sub(open.records).max(1);
-                let step = self.pump.feed.next(Limit { bytes: self.context.budget.chunk_bytes(), records })?;
+                let bytes = self.context.budget.chunk_bytes();
+                let mut records = max_records.saturating_sub(open.records);
+                if has_rejects {
+                    records = records.min(REJECTS_GROWTH * bytes / REJECT_BYTES);
+                }
+                let step = self.pump.feed.next(Limit { bytes, records: records.max(1) })?;
                 is_idle = matches!(step, Step::Idle(pause) if !pause.is_zero());
                 match step {
                     Step::Chunk(delivery) => {
                         (open.records, open.has_moved) = (open.records + delivery.chunk.records, true);
                         feeder.reading.lock().records += delivery.chunk.records as u64;
-                        let held = self.context.budget.reserve(Use::InFlight, delivery.chunk.bytes);
+                        let as_rejects = if has_rejects { delivery.chunk.records * REJECT_BYTES } else { 0 };
+                        let held = self.context.budget.reserve(Use::InFlight, delivery.chunk.bytes.max(as_rejects));
                         (self.emit)(Event::Chunk(delivery, held));
                     }
                     Step::Moved => open.has_moved = true,

@@ -11,9 +11,9 @@ use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use super::gaps::{Gap, Place, patch};
+use super::gaps::{Gap, Place, halt, no_earlier_version, patch};
 use super::keyed::{Fate, KeyedBatch};
 use super::messages::{Halt, Piece, TableId};
 use super::roll::Roll;
@@ -26,10 +26,11 @@ use crate::storage::{SCRATCH, Storage};
 /// The share of the memory budget beyond which a checkpoint's rows are spilled.
 const BUDGET_SHARE: usize = 16;
 
-/// The keys of each table that can have gaps, if the last table takes rejects.
+/// The keys of each table that can have gaps and cannot be loaded again, if the last table takes rejects.
 pub fn rolls(targets: &Targets) -> Result<BTreeMap<TableId, Roll>> {
     let has_rejects = targets.last().is_some_and(|last| last.spec.holds_rejects);
-    let tables = targets.iter().enumerate().filter(|(_, target)| has_rejects && may_have_gaps(target));
+    let needs_keys = |target: &Target| has_rejects && !target.spec.is_reloadable && may_have_gaps(target);
+    let tables = targets.iter().enumerate().filter(|(_, target)| needs_keys(target));
     tables.map(|(table, target)| Ok((table, Roll::load(target)?))).collect()
 }
 
@@ -63,9 +64,10 @@ pub fn backfill<'scope>(
                 if !batch.is_load && may_have_gaps(target) {
                     let history = histories.entry((checkpoint, *table));
                     let history = history.or_insert_with(|| History::new(target.spec.storage.clone()));
-                    if let Err(error) = history.add(batch).and_then(|()| if is_full { history.spill() } else { Ok(()) })
+                    if let Err(error) =
+                        history.add(target, batch).and_then(|()| if is_full { history.spill() } else { Ok(()) })
                     {
-                        *result = Err(error.into());
+                        *result = Err(halt(error));
                     }
                 }
             }
@@ -80,10 +82,11 @@ pub fn backfill<'scope>(
     filled
 }
 
-/// Only a value of variable length is ever left out.
+/// A database leaves out only values of variable length, and a change log any.
 fn may_have_gaps(target: &Target) -> bool {
     let is_variable = |field: &arrow::datatypes::Field| field.data_type().primitive_width().is_none();
-    target.spec.columns.iter().any(|field| is_variable(field) && target.spec.can_fill(field.name()))
+    let may_be_left_out = |field: &arrow::datatypes::Field| is_variable(field) || !target.spec.is_reloadable;
+    target.spec.columns.iter().any(|field| may_be_left_out(field) && target.spec.can_fill(field.name()))
 }
 
 enum Kept {
@@ -100,21 +103,46 @@ struct History {
     latest: HashMap<KeyHash, (u32, u32)>,
     /// What those rows still lack.
     gaps: HashMap<KeyHash, Gap>,
+    /// The keys whose last version may have been filtered out, so that the stored one has outdated values.
+    filtered: HashSet<KeyHash>,
     spills: Vec<String>,
     bytes: usize,
 }
 
 impl History {
     fn new(storage: Storage) -> Self {
-        let (latest, gaps) = Default::default();
-        Self { storage, batches: Vec::new(), latest, gaps, spills: Vec::new(), bytes: 0 }
+        let (latest, gaps, filtered) = Default::default();
+        Self { storage, batches: Vec::new(), latest, gaps, filtered, spills: Vec::new(), bytes: 0 }
     }
 
     fn all_bytes(&self) -> usize {
-        self.bytes + self.latest.capacity() * (size_of::<(KeyHash, u32, u32)>() + 1)
+        let latest = self.latest.capacity() * (size_of::<(KeyHash, u32, u32)>() + 1);
+        let filtered = self.filtered.capacity() * (size_of::<KeyHash>() + 1);
+        self.bytes + latest + filtered
     }
 
-    fn add(&mut self, batch: &mut KeyedBatch) -> Result<()> {
+    /// Fails if an update needs the values of a version that the table's filter has left out.
+    fn check_filtered(&mut self, target: &Target, batch: &KeyedBatch) -> Result<()> {
+        for (row, (key, fate)) in batch.hashes.iter().zip(&batch.fates).enumerate() {
+            if let Some(gap) = batch.gaps.get(&row)
+                && self.filtered.contains(&KeyHash::of(&gap.key))
+            {
+                return Err(no_earlier_version(target, gap));
+            }
+            let moves = |gap: &Gap| KeyHash::of(&gap.key) == *key && batch.hashes[row + 1] != *key;
+            match fate {
+                Fate::Delete if !batch.gaps.get(&(row + 1)).is_some_and(moves) => drop(self.filtered.insert(*key)),
+                Fate::Upsert => drop(self.filtered.remove(key)),
+                Fate::Delete | Fate::Skip => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, target: &Target, batch: &mut KeyedBatch) -> Result<()> {
+        if target.spec.drops_rows {
+            self.check_filtered(target, batch)?;
+        }
         let own = self.batches.len();
         // For each column and row that is filled, the row that really has the value.
         let mut filled: BTreeMap<(usize, usize), Place> = BTreeMap::new();

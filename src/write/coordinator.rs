@@ -7,7 +7,7 @@ use super::held::Held;
 use super::messages::{Halt, Notice, Report, TableId};
 use super::table_coordinator::{Outbox, TableCoordinator};
 use crate::dataflow::{Context, Flow, Operator, Scope, Tasks, earliest};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::service::{Done, Job, Service};
 
 /// How often a quiet table looks for requests and for services that have come due.
@@ -33,6 +33,7 @@ pub fn coordinator<'scope>(
         held.into_iter().enumerate().map(|(id, held)| TableCoordinator::new(id, held, context.stop.clone())).collect();
     let (workers, mut jobs_sent, mut settled, mut next_tick) = (scope.peers(), 0, 0, Instant::now());
     let own_workers = context.workers;
+    let context = context.clone();
     operator.build(move || {
         if tables.is_empty() {
             notices.advance(None);
@@ -40,6 +41,9 @@ pub fn coordinator<'scope>(
         }
         let mut outbox = Outbox::default();
         for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
+            if let Report::Failed(_, Halt::Reload(why)) = &report {
+                context.interrupt(Error::Changed(why.clone()));
+            }
             tables[report.table()].hear(checkpoint, report, &mut outbox);
         }
         for (service, input) in &mut results {

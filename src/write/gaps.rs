@@ -8,7 +8,7 @@ use arrow::compute::{filter_record_batch, interleave};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Target;
+use super::{Halt, Target};
 use crate::error::{Error, Result};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::merge::SliceReader;
@@ -18,7 +18,8 @@ use crate::hudi::view::GroupId;
 
 /// Filled rows can be far larger than they were, so they are cut into batches of this many.
 const FILLED_ROWS: usize = 1024;
-const ADVICE: &str = "have the database log whole rows (in Postgres, ALTER TABLE … REPLICA IDENTITY FULL)";
+const ADVICE: &str = "have the database log whole rows (in Postgres, ALTER TABLE … REPLICA IDENTITY FULL; in MySQL, \
+                      binlog_row_image = FULL, and `row_image: full` in a Maxwell source)";
 
 /// What one row lacks.
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,7 +64,17 @@ pub fn fill_from_table(
     mut runs: Vec<(RecordBatch, BooleanArray, Gaps)>,
 ) -> Result<Vec<(RecordBatch, BooleanArray)>> {
     runs.iter_mut().for_each(|(_, written, gaps)| gaps.retain(|row, _| written.value(*row)));
-    let (donors, places) = stored_rows(target, writer, group, runs.iter().flat_map(|(.., gaps)| gaps.values()))?;
+    let (mut donors, mut places) =
+        stored_rows(target, writer, group, runs.iter().flat_map(|(.., gaps)| gaps.values()))?;
+    if may_repeat_changes(target) && places.values().any(Option::is_none) {
+        for (rows, _, gaps) in &mut runs {
+            let own_keys = rows[RECORD_KEY].as_string::<i32>();
+            for (row, gap) in gaps.iter_mut().filter(|(_, gap)| places[&gap.key].is_none()) {
+                gap.key = own_keys.value(*row).into();
+            }
+        }
+        (donors, places) = stored_rows(target, writer, group, runs.iter().flat_map(|(.., gaps)| gaps.values()))?;
+    }
     let mut filled = Vec::new();
     for (rows, written, gaps) in runs {
         if gaps.is_empty() {
@@ -73,13 +84,19 @@ pub fn fill_from_table(
         for start in (0..rows.num_rows()).step_by(FILLED_ROWS) {
             let (count, mut values) = (FILLED_ROWS.min(rows.num_rows() - start), Vec::new());
             for (row, gap) in gaps.range(start..start + count) {
-                let place = places[&gap.key].ok_or_else(|| Error::Input(not_stored(target, gap)))?;
+                let place = places[&gap.key].ok_or_else(|| no_earlier_version(target, gap))?;
                 values.extend(gap.columns.iter().map(|column| (*column, row - start, place)));
             }
             filled.push((patch(&rows.slice(start, count), &donors, &values)?, written.slice(start, count)));
         }
     }
     Ok(filled)
+}
+
+/// Whether a change of key whose old row is gone, and whose new row is stored, is one that was sent again.
+/// The new row then has the values. With a filter, it could be another row, and the old one never stored.
+pub fn may_repeat_changes(target: &Target) -> bool {
+    !target.spec.is_reloadable && !target.spec.drops_rows
 }
 
 type Found = (Vec<RecordBatch>, HashMap<Arc<str>, Option<Place>>);
@@ -126,11 +143,31 @@ fn stored_rows<'a>(
     Ok((donors, places))
 }
 
+/// Why an update cannot be filled.
 pub fn not_stored(target: &Target, gap: &Gap) -> String {
     let column = gap.columns.first().map_or("", |column| target.keyed_columns.field(*column).name());
     format!(
         "an update of the key {:?} leaves out the column `{column}` as unchanged, and the table has no such row to \
-         take it from; {ADVICE}, and load the table again",
+         take it from; {ADVICE}",
         gap.key
     )
+}
+
+/// The error for an update that cannot be filled. A database has the value still, and [`halt`] has it loaded.
+pub fn no_earlier_version(target: &Target, gap: &Gap) -> Error {
+    let why = not_stored(target, gap);
+    match target.spec.is_reloadable {
+        true => Error::Changed(format!("{} will be loaded again, because {why}", target.spec.name)),
+        false => Error::Input(format!(
+            "{why}, and load the table again. `on_error: dead_letter` in the source sets such updates aside"
+        )),
+    }
+}
+
+/// What an error of filling or writing rows means for their table.
+pub fn halt(error: Error) -> Halt {
+    match error {
+        Error::Changed(why) => Halt::Reload(why),
+        error => error.into(),
+    }
 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::progress::Position;
-use crate::service::{Done, Job, Ledger, Service, mailbox};
+use crate::service::{Done, Job, Keep, Ledger, Policy, Service, mailbox};
 use crate::status::SharedSummary;
 
 /// Answers the request of this name in the mailbox.
@@ -126,6 +126,27 @@ impl Held {
         Ok(Outcome { notices, ..Outcome::default() })
     }
 
+    /// A database loads a table that has no position.
+    pub(super) fn give_up_position(&mut self) -> Result<()> {
+        self.ledger.progress.positions.remove(&self.source);
+        self.ledger.step(|ledger| ledger.save_progress())
+    }
+
+    /// Whether the load that took the place of unmasked rows is committed, and their files are still there.
+    fn is_purge_due(&self) -> bool {
+        self.ledger.progress.must_purge && self.ledger.progress.positions.contains_key(&self.source)
+    }
+
+    fn purge(&mut self) -> Result<()> {
+        self.ledger.compact_all()?;
+        let policy = Policy { cleaning: Some(Keep::LatestOnly), ..Policy::default() };
+        let files = self.ledger.run_now(Service::Cleaner, &policy)?;
+        self.ledger.progress.must_purge = false;
+        self.ledger.step(|ledger| ledger.save_progress())?;
+        log::info!("{}: purged {files} older files, which had the values that are now masked", self.target.spec.name);
+        Ok(())
+    }
+
     pub(super) fn finish_jobs(&mut self, id: TableId, results: Vec<(Service, Result<Done>)>) -> Outcome {
         let compacted = results
             .iter()
@@ -145,9 +166,13 @@ impl Held {
         let mut outcome = Outcome::default();
         outcome.notices.extend(settled.and_then(|settled| self.sweep(settled)).map(|sweep| Notice::Sweep(id, sweep)));
         let requests = mailbox::waiting(&self.target.spec.storage)?;
-        if !requests.is_empty() && !self.ledger.is_idle() {
+        if (!requests.is_empty() || self.is_purge_due()) && !self.ledger.is_idle() {
             // A request has the table to itself, so nothing new starts until the running jobs are done.
             return Ok(outcome);
+        }
+        if self.is_purge_due() {
+            self.purge()?;
+            self.announce(id);
         }
         for name in &requests {
             let answered = (self.answer)(&mut self.ledger, name);

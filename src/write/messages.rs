@@ -37,6 +37,8 @@ pub enum Halt {
     Failure(String),
     /// A failure of storage, which a running job outlasts.
     Outage(String),
+    /// It lacks a row that a change needs. It gives its position up, and the next round loads it.
+    Reload(String),
     /// The next round reads again what was not committed.
     Interruption,
 }

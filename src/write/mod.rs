@@ -30,6 +30,7 @@ mod placement;
 mod roll;
 mod shuffle;
 mod spec;
+mod stored_rows;
 mod stream_writer;
 mod table_coordinator;
 mod truncate;
@@ -47,6 +48,7 @@ pub use self::messages::{Halt, Notice, Piece, Report, TableId};
 pub use self::open::{check, lock, open, preview};
 pub use self::roll::Roll;
 pub use self::spec::{FileSize, Operation, TableSpec, Target};
+pub use self::stored_rows::{StoredRows, row_hashes};
 use crate::dataflow::{Context, Flow, Scope};
 use crate::service::{Service, service};
 

@@ -1,13 +1,13 @@
 //! Which keys a table has, so that an update which lacks values and has no earlier version can be set aside.
 //!
 //! The stream writer would find that out too late for the rejects table, and could only stop the table. So a
-//! source with a rejects table pays for these keys, once it has left a value out.
+//! change log with a rejects table pays for these keys, once it has left a value out.
 
 use arrow::array::AsArray;
 use foldhash::HashSet;
 
 use super::Target;
-use super::gaps::not_stored;
+use super::gaps::{Gap, may_repeat_changes, not_stored};
 use super::keyed::{Fate, KeyedBatch};
 use crate::error::Result;
 use crate::hudi::keygen::{BadRow, KeyHash};
@@ -45,8 +45,17 @@ impl Roll {
             let update = if fate == Fate::Delete { row + 1 } else { row };
             let needs_key = batch.gaps.get(&update).is_some_and(|gap| KeyHash::of(&gap.key) == key);
             if needs_key && (update == row || batch.hashes[update] != key) && !self.0.contains(&key) {
-                bad.extend(batch.gaps.remove(&update).map(|gap| (update, not_stored(target, &gap))));
-                batch.fates[row..=update].fill(Fate::Skip);
+                let is_repeated = may_repeat_changes(target) && self.0.contains(&batch.hashes[update]);
+                match batch.gaps.remove(&update) {
+                    Some(gap) if is_repeated => {
+                        let key = batch.rows[RECORD_KEY].as_string::<i32>().value(update).into();
+                        batch.gaps.insert(update, Gap { key, ..gap });
+                    }
+                    gap => {
+                        bad.extend(gap.map(|gap| (update, not_stored(target, &gap))));
+                        batch.fates[row..=update].fill(Fate::Skip);
+                    }
+                }
             }
             match batch.fates[row] {
                 Fate::Upsert => drop(self.0.insert(key)),

@@ -67,6 +67,10 @@ pub struct TableSpec {
     pub adopt: bool,
     /// Its source can load it again, so its columns may take any new type.
     pub is_reloadable: bool,
+    /// It keeps rows that its database no longer has, so a load is merged with them and never replaces them.
+    pub keeps_history: bool,
+    /// Some rows of its source are not stored, by `where` or `delete_when`.
+    pub drops_rows: bool,
     /// It holds the bad records of the other tables of its source.
     pub holds_rejects: bool,
     /// A query defines it. Its key may be null, and it has one row if it has no key.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::Targets;
 use super::buffer::Buffer;
 use super::flush::GroupFiles;
+use super::gaps;
 use super::messages::{Assigned, Notice, Report, TableId};
 use crate::dataflow::{Checkpoint, Context, Flow, Frontier, Operator, Output, Tasks, Use, Waker, earliest};
 use crate::error::Result;
@@ -100,7 +101,7 @@ impl StreamWriter {
 
     fn fail_on(&mut self, (checkpoint, table, _): Key, result: Result<()>) {
         if let Err(error) = result {
-            self.output.send(checkpoint, self.leader, Report::Failed(table, error.into()));
+            self.output.send(checkpoint, self.leader, Report::Failed(table, gaps::halt(error)));
             self.stop(table, checkpoint);
         }
     }

@@ -69,6 +69,8 @@ pub struct TableCoordinator {
     checkpoints: BTreeMap<Checkpoint, OpenCheckpoint>,
     /// The first checkpoint that will not be committed.
     failed_at: Option<Checkpoint>,
+    /// It cannot go on from the position before that.
+    must_reload: bool,
     results: Vec<(Service, Result<Done>)>,
     jobs_out: usize,
     should_plan: bool,
@@ -92,6 +94,7 @@ impl TableCoordinator {
             last_step: None,
             checkpoints: BTreeMap::new(),
             failed_at: None,
+            must_reload: false,
             results: Vec::new(),
             jobs_out: 0,
             should_plan: true,
@@ -148,6 +151,7 @@ impl TableCoordinator {
             self.summary.lock().stop(reason, matches!(halt, Halt::Outage(_)));
         }
         self.failed_at = Some(checkpoint);
+        self.must_reload = matches!(halt, Halt::Reload(_));
         self.checkpoints.retain(|open, _| *open <= checkpoint);
         self.checkpoints.entry(checkpoint).or_default();
         outbox.notices.push(Notice::Stopped(self.id, checkpoint));
@@ -237,8 +241,13 @@ impl TableCoordinator {
         if let Some(oldest) = self.checkpoints.first_entry().filter(|oldest| has_passed(*oldest.key())) {
             let (checkpoint, OpenCheckpoint { writer, written, position, .. }) = oldest.remove_entry();
             let Some(position) = position.filter(|_| self.failed_at != Some(checkpoint)) else {
-                let roll_back = |held: &mut Held| {
-                    held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes()).map(|()| Outcome::default())
+                let must_reload = self.must_reload && self.failed_at == Some(checkpoint);
+                let roll_back = move |held: &mut Held| {
+                    held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes())?;
+                    if must_reload {
+                        held.give_up_position()?;
+                    }
+                    Ok(Outcome::default())
                 };
                 return Some((Step::RollBack, Box::new(roll_back)));
             };

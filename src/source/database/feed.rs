@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backlog::LogBacklog;
-use super::followers::{Follower, Followers, State};
+use super::follower::{Follower, PendingLoad, State};
+use super::followers::Followers;
 use super::load::{Load, Loaded};
 use super::record::least;
 use super::server::{Captured, Database, Drift, Log, Offset, Snapshot};
 use super::stream::Stream;
-use super::{Consumer, Replication};
+use super::{Consumers, LoadSchedule, Replication};
 use crate::dataflow::Checkpoint;
 use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
@@ -25,6 +26,10 @@ const WATCH_PERIOD: Duration = Duration::from_secs(2);
 const WATCH_SHARE: u32 = 50;
 /// Tables that keep going stale in turn must not keep a run with `--once` from ending.
 const EXTENSIONS: u32 = 2;
+/// A run with `--once` gives up on a table after this many interrupted loads, whose pauses take about 30 minutes.
+const LOAD_TRIES_ONCE: u32 = 125;
+/// How often a load that is held back is looked at.
+const LOAD_POLL: Duration = Duration::from_millis(50);
 
 /// When to ask again what was last asked at `began`.
 fn next_look(began: Instant) -> Instant {
@@ -43,6 +48,8 @@ pub struct Replicating<D: Database> {
     /// The loads of the open snapshot put it off.
     is_extending: bool,
     snapshot: Option<D::Snapshot>,
+    /// The source tables whose changes were sure to be logged when the snapshot was taken.
+    prepared: Vec<usize>,
     load: Option<Load<D>>,
     stream: Option<Stream<D>>,
     watch_at: Instant,
@@ -50,8 +57,10 @@ pub struct Replicating<D: Database> {
 }
 
 impl<D: Database> Replicating<D> {
-    pub fn new(source: Arc<Replication<D>>, consumers: Vec<Consumer>, has_rejects: bool, once: bool) -> Result<Self> {
-        let (followers, watch_at) = (Followers::new(&source, consumers)?, Instant::now() + WATCH_PERIOD);
+    pub fn new(source: Arc<Replication<D>>, consumers: Consumers, schedule: LoadSchedule, once: bool) -> Result<Self> {
+        let Consumers { running, stopped, has_rejects } = consumers;
+        let followers = Followers::new(&source, running, &stopped, schedule)?;
+        let watch_at = Instant::now() + WATCH_PERIOD;
         let mut feed = Self {
             source: source.clone(),
             followers,
@@ -61,14 +70,29 @@ impl<D: Database> Replicating<D> {
             extensions: EXTENSIONS,
             is_extending: false,
             snapshot: None,
+            prepared: Vec::new(),
             load: None,
             stream: None,
             watch_at,
             backlog: LogBacklog::default(),
         };
         feed.followers.hear_requests()?;
+        feed.unload_those_without_log()?;
         feed.judge(&source.planned)?;
         Ok(feed)
+    }
+
+    /// A table that keeps history cannot follow the log up to its repair if the server has lost that log.
+    fn unload_those_without_log(&mut self) -> Result<()> {
+        for follower in &mut self.followers.all {
+            let Some(live) = follower.live().filter(|live| live.pending_load.is_some()) else { continue };
+            match self.source.database.check_retained(&live.mark.at) {
+                Ok(()) => {}
+                Err(error) if error.is_interruption() => return Err(error),
+                Err(_) => (follower.state, follower.durable) = (State::Unloaded, None),
+            }
+        }
+        Ok(())
     }
 
     fn watch(&mut self) -> Result<()> {
@@ -93,7 +117,7 @@ impl<D: Database> Replicating<D> {
         let database = &self.source.database;
         for follower in &mut self.followers.all {
             let captured @ Captured { shape, .. } = &now[follower.consumer.source_table];
-            if follower.live().is_none_or(|live| live.mark.shape == *shape) {
+            if follower.live().is_none_or(|live| live.mark.shape == *shape || live.pending_load.is_some()) {
                 continue;
             }
             // The next round stops the table, if this still holds then.
@@ -117,12 +141,32 @@ impl<D: Database> Replicating<D> {
 
     /// The source table to load now. A run with `--once` loads stale tables at its end, and so only once.
     fn due(&self) -> Option<usize> {
-        let is_due = |follower: &&Follower<D>| match self.once {
-            true => self.stream.is_none() || self.has_ended(),
-            false => follower.load_after <= Instant::now(),
-        };
-        let mut unloaded = self.followers.all.iter().filter(|follower| follower.is_unloaded());
-        unloaded.find(is_due).map(|follower| follower.consumer.source_table)
+        if self.once && self.stream.is_some() && !self.has_ended() {
+            return None;
+        }
+        let is_due = |follower: &&Follower<D>| follower.is_unloaded() && follower.may_load(self.once);
+        self.followers.all.iter().find(is_due).map(|follower| follower.consumer.source_table)
+    }
+
+    /// Moves each pending load a step on, and says whether any table has followed the log as far as it must.
+    fn advance_pending_loads(&mut self) -> Result<bool> {
+        let Some(stream) = self.stream.as_ref().filter(|stream| stream.is_whole()) else { return Ok(false) };
+        let mut is_any_due = false;
+        for follower in &mut self.followers.all {
+            let may_load = follower.needs_load() && follower.may_load(self.once);
+            let Some(pending) = follower.live().and_then(|live| live.pending_load.as_mut()) else { continue };
+            if *pending == PendingLoad::Wanted && may_load {
+                *pending = PendingLoad::After(match &self.end {
+                    Some(end) => end.clone(),
+                    None => self.source.database.head()?,
+                });
+            }
+            if matches!(pending, PendingLoad::After(offset) if stream.log.offset().includes(offset)) {
+                *pending = PendingLoad::Now;
+            }
+            is_any_due |= *pending == PendingLoad::Now;
+        }
+        Ok(is_any_due)
     }
 
     /// Brings the marks of the tables that move with the log up to it.
@@ -134,31 +178,60 @@ impl<D: Database> Replicating<D> {
     }
 
     fn begin_load(&mut self, source_table: usize, limit: Limit) -> Result<Step> {
-        let database = &self.source.database;
-        let unloaded = || self.followers.all.iter().enumerate().filter(|(_, follower)| follower.is_unloaded());
-        let snapshot = match &mut self.snapshot {
-            Some(snapshot) => snapshot,
-            None => {
-                // Preparing may begin a new log, which must not pass for the one that live tables follow.
-                least(self.followers.marks().map(|(_, mark)| &mark.at))
-                    .map_or(Ok(()), |at| database.check_retained(at))?;
-                let planned = unloaded().map(|(_, follower)| &self.source.planned[follower.consumer.source_table]);
-                database.prepare(&planned.collect::<Vec<_>>())?;
-                self.is_extending = self.end.is_some() && self.extensions > 0;
-                self.extensions -= u32::from(self.is_extending);
-                self.snapshot.insert(database.snapshot()?)
-            }
+        let is_loaded_now = |table: &TableId| {
+            let follower = &self.followers.all[*table];
+            follower.is_unloaded() && follower.consumer.source_table == source_table
         };
-        let tables = unloaded().filter(|(_, follower)| follower.consumer.source_table == source_table);
-        let tables: Arc<[TableId]> = tables.map(|(table, _)| table).collect();
-        match Load::begin(self.source.clone(), snapshot, source_table, tables.clone(), limit.bytes) {
+        let tables: Arc<[TableId]> = (0..self.followers.all.len()).filter(is_loaded_now).collect();
+        if self.is_merged(&tables) && !self.followers.is_settled() {
+            return Ok(Step::Idle(LOAD_POLL));
+        }
+        if !self.prepared.contains(&source_table) {
+            self.snapshot = None;
+        }
+        if self.snapshot.is_none() {
+            // Preparing may begin a new log, which must not pass for the one that live tables follow.
+            if let Some(oldest) = least(self.followers.marks().map(|(_, mark)| &mark.at)) {
+                self.source.database.check_retained(oldest)?;
+            }
+        }
+        for table in tables.iter() {
+            if let Some(stored_rows) = &self.followers.all[*table].consumer.stored_rows
+                && let Err(error) = stored_rows.read()
+            {
+                return Ok(Step::Failed([*table].into(), error));
+            }
+        }
+        let mut snapshot = match self.snapshot.take().map_or_else(|| self.take_snapshot(), Ok) {
+            Ok(snapshot) => snapshot,
+            Err(error) if error.is_interruption() => return self.fail_load(tables, error),
+            Err(error) => return Err(error),
+        };
+        match Load::begin(self.source.clone(), &mut snapshot, source_table, tables.clone(), limit.bytes) {
             Ok(load) => self.load = Some(load),
             Err(error) => return self.fail_load(tables, error),
         }
         if self.is_extending {
             self.end = Some(snapshot.offset());
         }
+        self.snapshot = Some(snapshot);
         Ok(Step::Idle(Duration::ZERO))
+    }
+
+    /// For all the tables that may be loaded now.
+    fn take_snapshot(&mut self) -> Result<D::Snapshot> {
+        let due = self.followers.all.iter().filter(|follower| follower.is_unloaded() && follower.may_load(self.once));
+        self.prepared = due.map(|follower| follower.consumer.source_table).collect();
+        let planned: Vec<_> = self.prepared.iter().map(|source_table| &self.source.planned[*source_table]).collect();
+        self.source.database.prepare(&planned)?;
+        self.is_extending = self.end.is_some() && self.extensions > 0;
+        self.extensions -= u32::from(self.is_extending);
+        self.source.database.snapshot()
+    }
+
+    /// Whether a load of these tables adds to the rows of any.
+    fn is_merged(&self, tables: &[TableId]) -> bool {
+        tables.iter().any(|table| self.followers.all[*table].consumer.keeps_history())
     }
 
     fn go_on_loading(&mut self, mut load: Load<D>) -> Result<Step> {
@@ -167,9 +240,10 @@ impl<D: Database> Replicating<D> {
             Some(Ok(Loaded::Chunk(delivery))) => Step::Chunk(delivery),
             Some(Ok(Loaded::NothingYet)) => Step::Moved,
             Some(Ok(Loaded::Everything)) => {
-                load.tables
-                    .iter()
-                    .for_each(|table| self.followers.all[*table].loaded(load.mark(), load.began.elapsed()));
+                for table in load.tables.iter() {
+                    self.followers.all[*table].loaded(load.mark(), load.began.elapsed());
+                }
+                self.prepared.retain(|source_table| *source_table != load.source_table);
                 return Ok(Step::Cut);
             }
             Some(Err(error)) => return self.fail_load(load.tables, error),
@@ -183,9 +257,34 @@ impl<D: Database> Replicating<D> {
         Ok(step)
     }
 
+    /// A load that has given way is tried again after a pause, in which the other tables go on.
     fn fail_load(&mut self, tables: Arc<[TableId]>, error: Error) -> Result<Step> {
         self.snapshot = None;
-        if error.is_interruption() { Err(error) } else { Ok(Step::Failed(tables, error)) }
+        if !error.is_interruption() {
+            return Ok(Step::Failed(tables, error));
+        }
+        self.extensions = self.extensions.max(1);
+        let mut tries = 0;
+        for table in tables.iter() {
+            let name = &self.followers.all[*table].consumer.name;
+            let pause;
+            (tries, pause) = self.followers.schedule.interrupted(name);
+            if matches!(error, Error::Unavailable(_)) {
+                log::warn!("{name}: its load was interrupted: {error}; trying again in {:.1} s", pause.as_secs_f64());
+            }
+        }
+        match error {
+            _ if self.once && tries >= LOAD_TRIES_ONCE => {
+                let why = format!("its load was interrupted {tries} times, the last time because {error}");
+                Ok(Step::Failed(tables, Error::Refused(why)))
+            }
+            // The key index has rows that are given up, and no truncate will empty it.
+            Error::Unavailable(_) if self.is_merged(&tables) => {
+                Err(Error::Changed(format!("try {tries} of a load that is merged was interrupted")))
+            }
+            Error::Unavailable(_) => Ok(Step::Cut),
+            changed => Err(changed),
+        }
     }
 }
 
@@ -216,9 +315,18 @@ impl<D: Database> Feed for Replicating<D> {
             self.stream = Stream::open(self.source.clone(), &mut self.followers)?;
             self.backlog.ask_at.take_if(|_| self.stream.is_some());
         }
+        if self.advance_pending_loads()? {
+            self.take_offset();
+            self.stream = None;
+            return Ok(Step::Cut);
+        }
+        if let Some((stream, limit)) = self.stream.as_ref().zip(self.source.options.max_retained_log) {
+            self.followers.limit_retained_log(&stream.log.offset(), limit);
+        }
         let has_ended = self.has_ended();
         match &mut self.stream {
             Some(stream) if !has_ended => stream.next(&mut self.followers.all, limit, self.end.as_ref()),
+            _ if self.followers.all.iter().any(Follower::needs_load) => Ok(Step::Idle(LOAD_POLL)),
             _ if self.once => Ok(Step::End),
             _ => Ok(Step::Idle(WATCH_PERIOD / 4)),
         }
@@ -248,6 +356,7 @@ impl<D: Database> Feed for Replicating<D> {
     fn standing(&self) -> Standing {
         let Some(offset) = self.stream.as_ref().map(|stream| stream.log.offset()) else { return Standing::default() };
         let is_abreast = |table: &TableId| match self.followers.all.get(*table).map(|follower| &follower.state) {
+            Some(State::Live(live)) if live.pending_load.is_some() => false,
             Some(State::Live(live)) => !live.is_ahead || offset.includes(&live.mark.at),
             Some(_) => false,
             None => self.has_rejects,

@@ -1,11 +1,11 @@
 //! The tables that a database feeds: which are live, which wait for a load, and what each has made durable.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, VecDeque};
 
+use super::follower::{Follower, PendingLoad, Request, State};
 use super::record::{self, Entry, Mark, Record};
-use super::server::Database;
-use super::{Consumer, Replication};
+use super::server::{Database, Offset};
+use super::{Consumer, LoadSchedule, Replication};
 use crate::dataflow::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::Tally;
@@ -13,80 +13,15 @@ use crate::hudi::progress::Position;
 use crate::source::{Notes, to_position};
 use crate::write::TableId;
 
-/// A table that keeps going stale rests this long between two loads, or this many times as long as one takes.
-const LEAST_REST: Duration = Duration::from_secs(10);
-const REST_FACTOR: u32 = 10;
-
-pub enum State<D: Database> {
-    /// It takes and commits nothing until it is loaded.
-    Unloaded,
-    Live(Live<D>),
-    Stopped,
-}
-
-pub struct Live<D: Database> {
-    pub mark: Mark<D>,
-    /// The log has yet to reach its mark. Otherwise it is wherever the log is.
-    pub is_ahead: bool,
-    /// It has rows or a shape that it has not been given a position for.
-    pub is_dirty: bool,
-}
-
-/// How far a user's request to load a table again has come.
-#[derive(Clone, Copy, PartialEq)]
-enum Request {
-    None,
-    Heard,
-    /// The load ended with this checkpoint.
-    Loaded(Checkpoint),
-}
-
-pub struct Follower<D: Database> {
-    pub consumer: Consumer,
-    pub state: State<D>,
-    pub load_after: Instant,
-    request: Request,
-    has_been_stale: bool,
-    stored: String,
-    durable: Option<Entry<D::Offset>>,
-    stopped_at: Checkpoint,
-}
-
-impl<D: Database> Follower<D> {
-    pub fn live(&mut self) -> Option<&mut Live<D>> {
-        if let State::Live(live) = &mut self.state { Some(live) } else { None }
-    }
-
-    pub fn is_unloaded(&self) -> bool {
-        matches!(self.state, State::Unloaded)
-    }
-
-    /// What it has taken since the last cut is given up.
-    pub fn go_stale(&mut self, why: &str, tally: &Tally) {
-        if self.live().is_some() {
-            (self.state, self.has_been_stale) = (State::Unloaded, true);
-            tally.count(format!("{}: loaded again", self.consumer.name));
-            let rest = self.load_after.saturating_duration_since(Instant::now()).as_secs();
-            let when = if rest > 0 { format!(" within {rest} s") } else { String::new() };
-            log::warn!("{}: it will be loaded again{when}, because {why}", self.consumer.name);
-        }
-    }
-
-    pub fn loaded(&mut self, mark: Mark<D>, took: Duration) {
-        if self.is_unloaded() {
-            self.state = State::Live(Live { mark, is_ahead: true, is_dirty: true });
-            let rest = if self.has_been_stale { LEAST_REST.max(took * REST_FACTOR) } else { Duration::ZERO };
-            self.load_after = Instant::now() + rest;
-        }
-    }
-}
-
 /// By [`TableId`].
 type Entries<O> = Vec<Option<Entry<O>>>;
 
 pub struct Followers<D: Database> {
     /// By [`TableId`].
     pub all: Vec<Follower<D>>,
+    /// The entries of the tables that had stopped before this round, by name.
+    unopened: BTreeMap<String, Entry<D::Offset>>,
+    pub schedule: LoadSchedule,
     notes: Notes,
     tally: Tally,
     /// Each table's entry as of the cuts that are not settled yet.
@@ -97,33 +32,29 @@ pub struct Followers<D: Database> {
 }
 
 impl<D: Database> Followers<D> {
-    pub fn new(source: &Replication<D>, consumers: Vec<Consumer>) -> Result<Self> {
-        let (notes, tally) = (source.options.notes.clone(), source.database.settings().specials.tally.clone());
+    /// The tables named in `stopped` take nothing in this round, and keep their place in the log.
+    pub fn new(
+        source: &Replication<D>,
+        consumers: Vec<Consumer>,
+        stopped: &[String],
+        schedule: LoadSchedule,
+    ) -> Result<Self> {
+        let notes = source.options.notes.clone();
         let record = Record::<D>::load(&notes)?;
-        let follower = |consumer: Consumer| {
-            let (mark, stored) = (record.mark_of(&consumer)?, consumer.position.as_ref().map(record::digest));
-            if mark.is_none() && stored.is_some() {
-                log::warn!("{}: it will be loaded again, because its source has gone on without it", consumer.name);
-            }
-            let stored = stored.unwrap_or_default();
-            let durable = mark.as_ref().map(|mark| Entry { stored: stored.clone(), reached: mark.at.clone() });
-            let columns = record::checksum(&source.tables[consumer.source_table]);
-            let live = |mark: Mark<D>| {
-                State::Live(Live { is_dirty: mark.columns != columns, is_ahead: true, mark: Mark { columns, ..mark } })
-            };
-            Ok(Follower {
-                state: mark.map_or(State::Unloaded, live),
-                load_after: Instant::now(),
-                request: Request::None,
-                has_been_stale: false,
-                stopped_at: Checkpoint::MAX,
-                consumer,
-                stored,
-                durable,
-            })
-        };
-        let all = consumers.into_iter().map(follower).collect::<Result<_>>()?;
-        Ok(Self { requested: record::requests(&notes)?, all, notes, tally, cuts: VecDeque::new(), record })
+        let all = consumers.into_iter().map(|consumer| Follower::new(source, &record, consumer, schedule.clone()));
+        let all = all.collect::<Result<Vec<_>>>()?;
+        let mut unopened = record.tables.clone();
+        unopened.retain(|name, _| stopped.contains(name) && all.iter().all(|table| table.consumer.name != *name));
+        Ok(Self {
+            all,
+            unopened,
+            schedule,
+            tally: source.database.settings().specials.tally.clone(),
+            cuts: VecDeque::new(),
+            requested: record::requests(&notes)?,
+            notes,
+            record,
+        })
     }
 
     pub fn hear_requests(&mut self) -> Result<()> {
@@ -136,7 +67,8 @@ impl<D: Database> Followers<D> {
         }
         for follower in self.all.iter_mut().filter(|follower| requested.contains(&follower.consumer.name)) {
             if follower.request == Request::None {
-                (follower.request, follower.load_after) = (Request::Heard, Instant::now());
+                follower.request = Request::Heard;
+                self.schedule.end_rest(&follower.consumer.name);
                 follower.go_stale("a repair was asked for", &self.tally);
             }
         }
@@ -165,8 +97,14 @@ impl<D: Database> Followers<D> {
                 entries.push(None);
                 continue;
             };
-            if follower.request == Request::Heard {
-                follower.request = Request::Loaded(checkpoint);
+            match (&live.pending_load, follower.request) {
+                (None, Request::Heard) => follower.request = Request::Loaded(checkpoint),
+                (None, _) | (Some(_), Request::Heard) => {}
+                // Its position passes what made it stale, which a restart would then not find again.
+                (Some(_), _) => {
+                    record::request(&self.notes, &follower.consumer.name)?;
+                    follower.request = Request::Heard;
+                }
             }
             if std::mem::take(&mut live.is_dirty) {
                 let position = to_position(&live.mark)?;
@@ -174,6 +112,9 @@ impl<D: Database> Followers<D> {
                 positions.push((table, position));
             }
             entries.push(Some(Entry { stored: follower.stored.clone(), reached: live.mark.at.clone() }));
+            if live.pending_load == Some(PendingLoad::Now) {
+                follower.state = State::Unloaded;
+            }
         }
         self.cuts.push_back((checkpoint, entries));
         Ok(positions)
@@ -182,6 +123,25 @@ impl<D: Database> Followers<D> {
     pub fn stop(&mut self, table: TableId, from: Checkpoint) {
         if let Some(follower) = self.all.get_mut(table) {
             (follower.state, follower.stopped_at) = (State::Stopped, follower.stopped_at.min(from));
+        }
+    }
+
+    /// Whether every checkpoint that was cut is committed.
+    pub fn is_settled(&self) -> bool {
+        self.cuts.is_empty()
+    }
+
+    /// Takes the stopped tables out of the record that lie more than `limit` bytes before `offset`.
+    pub fn limit_retained_log(&mut self, offset: &D::Offset, limit: u64) {
+        let is_over = |entry: &Entry<D::Offset>| offset.bytes().saturating_sub(entry.reached.bytes()) > limit;
+        for follower in &mut self.all {
+            if matches!(follower.state, State::Stopped) && follower.durable.as_ref().is_some_and(is_over) {
+                follower.durable = None;
+                record::report_given_up(&follower.consumer.name, limit);
+            }
+        }
+        for (name, _) in self.unopened.extract_if(.., |_, entry| is_over(entry)) {
+            record::report_given_up(&name, limit);
         }
     }
 
@@ -197,14 +157,22 @@ impl<D: Database> Followers<D> {
                     follower.request = Request::None;
                     answered.push(follower.consumer.name.clone());
                 }
-                follower.durable = entry;
+                match (&follower.consumer.stored_rows, entry) {
+                    // If its load is interrupted, it follows the log from where it was.
+                    (Some(_), None) => {}
+                    (Some(stored_rows), entry) => {
+                        stored_rows.forget();
+                        follower.durable = entry;
+                    }
+                    (None, entry) => follower.durable = entry,
+                }
             }
         }
         let entry = |follower: &Follower<D>| Some((follower.consumer.name.clone(), follower.durable.clone()?));
-        let tables = self.all.iter().filter_map(entry).collect();
+        let mut tables = self.unopened.clone();
+        tables.extend(self.all.iter().filter_map(entry));
         if has_settled && tables != self.record.tables {
-            let least =
-                record::least(self.all.iter().flat_map(|follower| &follower.durable).map(|entry| &entry.reached));
+            let least = record::least(tables.values().map(|entry| &entry.reached));
             let record = Record { confirmed: least.or(self.record.confirmed.as_ref()).cloned(), tables };
             record.save(&self.notes)?;
             self.record = record;

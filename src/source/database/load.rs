@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Replication;
-use super::record::{Mark, checksum};
+use super::record::Mark;
 use super::server::{Database, Rows, Scan, Snapshot};
 use crate::error::Result;
 use crate::format::{ChangeBuilder, Decoded, Origins};
@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_millis(50);
 /// One source table being read.
 pub struct Load<D: Database> {
     source: Arc<Replication<D>>,
-    source_table: usize,
+    pub source_table: usize,
     pub tables: Arc<[TableId]>,
     pub began: Instant,
     at: D::Offset,
@@ -82,7 +82,7 @@ impl<D: Database> Load<D> {
     }
 
     pub fn mark(&self) -> Mark<D> {
-        let columns = checksum(&self.source.tables[self.source_table]);
+        let columns = self.source.tables[self.source_table].checksum();
         Mark { at: self.at.clone(), shape: self.scan.shape.clone(), columns }
     }
 }

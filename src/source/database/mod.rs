@@ -3,26 +3,34 @@
 mod backlog;
 mod column_names;
 mod feed;
+mod follower;
 mod followers;
 mod load;
 mod record;
+mod schedule;
 pub mod server;
 mod stream;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Deserialize;
 
 pub use self::column_names::ColumnNames;
 use self::feed::Replicating;
 use self::record::{Mark, Record};
-use self::server::{Captured, Database, Offset, Snapshot};
+pub use self::schedule::LoadSchedule;
+use self::server::{Captured, Database, Log, Offset, Snapshot};
 use super::{Feed, Notes, OnTruncate, SourceTable, parse_position, to_position};
+use crate::dataflow::Flag;
 use crate::error::{Error, Result};
 use crate::format::Decoded;
 use crate::hudi::progress::Position;
+use crate::write::StoredRows;
 
 const SCAN_BYTES: usize = 1 << 20;
+/// How often a log that is only passed over is asked for more.
+const SKIP_POLL: Duration = Duration::from_millis(10);
 
 /// A source's `schema_changes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, schemars::JsonSchema)]
@@ -46,11 +54,36 @@ pub struct Consumer {
     pub is_keyless: bool,
     /// The source's columns for which only a new load can bring a value that the log leaves out.
     pub unfillable: Vec<usize>,
+    /// What a load is merged with. Set when a table that keeps history is opened.
+    pub stored_rows: Option<Arc<StoredRows>>,
+}
+
+impl Consumer {
+    fn keeps_history(&self) -> bool {
+        self.stored_rows.is_some()
+    }
+}
+
+/// The tables of one round.
+pub struct Consumers {
+    pub running: Vec<Consumer>,
+    /// The names of those that could not be planned or opened. The server keeps its log for them.
+    pub stopped: Vec<String>,
+    /// The table after the running ones takes their bad records.
+    pub has_rejects: bool,
 }
 
 /// A database source of any kind.
 pub trait Replica: Send + Sync {
     fn tables(&self) -> &[SourceTable];
+
+    /// Whether `tables` and `exclude` take this table, be it there or not.
+    fn selects(&self, table: &SourceTable) -> bool;
+
+    /// As [`Database::column_ids`].
+    fn column_ids(&self, source_table: usize) -> Vec<String>;
+
+    fn ignores_truncates(&self) -> bool;
 
     /// Names each missing setting, grant and table. Writes nothing.
     fn check(&self, consumers: &[Consumer]) -> Result<()>;
@@ -61,8 +94,13 @@ pub trait Replica: Send + Sync {
     /// Fails if the server no longer has the changes that the table needs next.
     fn check_retained(&self, consumer: &Consumer) -> Result<()>;
 
-    /// With `has_rejects`, the table after the consumers takes their bad records.
-    fn feed(self: Arc<Self>, consumers: Vec<Consumer>, has_rejects: bool, once: bool) -> Result<Box<dyn Feed>>;
+    /// Fails if the source has gone on without the table, unless a load was asked for. For one that keeps history.
+    fn check_gap(&self, consumer: &Consumer) -> Result<()>;
+
+    fn feed(self: Arc<Self>, consumers: Consumers, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>>;
+
+    /// Applies `max_retained_log` while no table runs.
+    fn limit_retained_log(&self, stop: &Flag) -> Result<()>;
 
     /// Gives `each` a table's rows as they are now, and returns the offset at which they were.
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position>;
@@ -108,7 +146,7 @@ impl<D: Database> Replication<D> {
 
     fn check_columns(&self, consumer: &Consumer) -> Result<()> {
         let table = &self.tables[consumer.source_table];
-        let has_changed = Mark::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != record::checksum(table));
+        let has_changed = Mark::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != table.checksum());
         match has_changed && self.options.schema_changes == SchemaChanges::Fail {
             true => Err(Error::Refused(format!(
                 "the columns of {} have changed, and `schema_changes` is `fail`; run once with `evolve` to follow them",
@@ -130,6 +168,18 @@ fn refuse(problems: Vec<String>) -> Result<()> {
 impl<D: Database> Replica for Replication<D> {
     fn tables(&self) -> &[SourceTable] {
         &self.tables
+    }
+
+    fn selects(&self, table: &SourceTable) -> bool {
+        self.database.settings().selection.includes(table.schema.as_deref().unwrap_or_default(), &table.name)
+    }
+
+    fn column_ids(&self, source_table: usize) -> Vec<String> {
+        D::column_ids(&self.planned[source_table].shape)
+    }
+
+    fn ignores_truncates(&self) -> bool {
+        self.options.on_truncate == OnTruncate::Ignore
     }
 
     fn check(&self, consumers: &[Consumer]) -> Result<()> {
@@ -165,9 +215,44 @@ impl<D: Database> Replica for Replication<D> {
         record.mark_of(consumer)?.map_or(Ok(()), |mark| self.check_offset(&record, &mark.at))
     }
 
-    fn feed(self: Arc<Self>, consumers: Vec<Consumer>, has_rejects: bool, once: bool) -> Result<Box<dyn Feed>> {
+    fn check_gap(&self, consumer: &Consumer) -> Result<()> {
+        let has_gap =
+            consumer.position.is_some() && Record::<D>::load(&self.options.notes)?.mark_of(consumer)?.is_none();
+        if !has_gap || self.is_load_requested(&consumer.name)? {
+            return Ok(());
+        }
+        Err(Error::Refused(format!(
+            "it keeps history, and its source has gone on without it, so the changes in between are missing. \
+             To accept that gap and merge a new load with its rows, run `lakerace verify --repair --table {}`",
+            consumer.name
+        )))
+    }
+
+    fn limit_retained_log(&self, stop: &Flag) -> Result<()> {
+        let record = Record::<D>::load(&self.options.notes)?;
+        let Some((start, limit)) = record.confirmed.zip(self.options.max_retained_log) else { return Ok(()) };
+        if self.database.log_size(Some(&start))?.unread.is_none_or(|unread| unread <= limit) {
+            return Ok(());
+        }
+        let head = self.database.head()?;
+        let mut log = self.database.follow(&start, self.planned.iter().map(|_| None).collect())?;
+        Record::<D> { confirmed: Some(head.clone()), tables: Default::default() }.save(&self.options.notes)?;
+        for table in record.tables.keys() {
+            record::report_given_up(table, limit);
+        }
+        log.confirm(&head);
+        // The server frees only what it has decoded.
+        while !log.offset().includes(&head) && !stop.is_raised() {
+            if log.next()?.is_none() {
+                std::thread::sleep(SKIP_POLL);
+            }
+        }
+        Ok(())
+    }
+
+    fn feed(self: Arc<Self>, consumers: Consumers, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>> {
         self.database.settings().column_names.save(&self.options.notes)?;
-        Ok(Box::new(Replicating::new(self, consumers, has_rejects, once)?))
+        Ok(Box::new(Replicating::new(self, consumers, schedule.clone(), once)?))
     }
 
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position> {

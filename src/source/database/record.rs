@@ -12,7 +12,7 @@ use super::server::{Database, Offset};
 use crate::error::Result;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::Position;
-use crate::source::{Notes, SourceTable, parse_position};
+use crate::source::{Notes, parse_position};
 use crate::storage::Inbox;
 
 const RECORD: &str = "record.json";
@@ -25,7 +25,7 @@ const REQUESTS: &str = "reload";
 pub struct Mark<D: Database> {
     pub at: D::Offset,
     pub shape: D::Shape,
-    /// The [`checksum`] of the source's columns.
+    /// A checksum of the source's columns.
     pub columns: u32,
 }
 
@@ -33,11 +33,6 @@ impl<D: Database> Mark<D> {
     pub fn stored(consumer: &Consumer) -> Result<Option<Self>> {
         parse_position(consumer.position.as_ref(), "database")
     }
-}
-
-pub fn checksum(table: &SourceTable) -> u32 {
-    let columns: String = table.columns.iter().map(|(name, ty)| format!("{name} {ty},")).collect();
-    crc32fast::hash(columns.as_bytes())
 }
 
 /// Stands for a stored position in the record.
@@ -84,6 +79,15 @@ impl<D: Database> Record<D> {
 /// The one that all the others include, if they are of one log.
 pub fn least<'a, O: Offset>(offsets: impl Iterator<Item = &'a O>) -> Option<&'a O> {
     offsets.reduce(|least, other| if other.includes(least) { least } else { other })
+}
+
+/// Says that a table has left the record because of `max_retained_log`, which is `limit`.
+pub fn report_given_up(table: &str, limit: u64) {
+    log::warn!(
+        "{table}: it has stopped, and the server's log has grown by more than `max_retained_log` ({:.1} MiB) since, \
+         so it gives its position up. It must be loaded again when it goes on",
+        limit as f64 / f64::from(1 << 20)
+    );
 }
 
 fn inbox(notes: &Notes) -> Result<Inbox<'_>> {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Replication;
-use super::followers::{Follower, Followers};
+use super::follower::{Follower, PendingLoad};
+use super::followers::Followers;
 use super::record::least;
 use super::server::{Database, Event, Followed, Log, Offset, Rows};
+use super::{Consumer, Replication};
 use crate::error::Result;
 use crate::format::{ChangeBuilder, Decoded, Tally};
 use crate::source::pump::Step;
@@ -29,6 +30,20 @@ struct Part<R> {
     truncates: bool,
     /// Each with its transaction's mark, and the number of records before it there.
     rows: Vec<(u64, u64, R)>,
+}
+
+/// Why only a load can bring a table these changes, if that is so.
+fn why_not_applied(consumer: &Consumer, rows: &impl Rows) -> Option<&'static str> {
+    if consumer.is_keyless && rows.alters() {
+        return Some("its source has no key, and has had an update or a delete; give it a primary key");
+    }
+    if !consumer.unfillable.is_empty() && rows.unchanged().iter().any(|at| consumer.unfillable.contains(at)) {
+        return Some(
+            "an update left out a value that the table needs and does not store as it is; \
+             ALTER TABLE … REPLICA IDENTITY FULL avoids this",
+        );
+    }
+    None
 }
 
 pub struct Stream<D: Database> {
@@ -204,20 +219,24 @@ impl<D: Database> Stream<D> {
 
     fn add(&mut self, followers: &mut [Follower<D>], source_table: usize, rows: D::Rows) {
         let mut is_taken = false;
-        self.each_taker(followers, source_table, |follower, tally| {
-            let consumer = &follower.consumer;
-            if consumer.is_keyless && rows.alters() {
-                follower
-                    .go_stale("its source has no key, and has had an update or a delete; give it a primary key", tally);
-            } else if !consumer.unfillable.is_empty()
-                && rows.unchanged().iter().any(|at| consumer.unfillable.contains(at))
-            {
-                let why = "an update left out a value that the table needs and does not store as it is; \
-                           ALTER TABLE … REPLICA IDENTITY FULL avoids this";
+        let mut is_refused = false;
+        self.each_taker(followers, source_table, |follower, tally| match why_not_applied(&follower.consumer, &rows) {
+            Some(why) => {
                 follower.go_stale(why, tally);
+                is_refused = true;
             }
-            is_taken |= follower.live().is_some();
+            None => is_taken |= follower.live().is_some(),
         });
+        if is_taken && is_refused {
+            // The tables of one source table get the same chunk, so one that is still live must stop taking it.
+            self.each_taker(followers, source_table, |follower, _| {
+                if why_not_applied(&follower.consumer, &rows).is_some()
+                    && let Some(live) = follower.live()
+                {
+                    live.pending_load = Some(PendingLoad::Now);
+                }
+            });
+        }
         let (mark, counted) = (self.transaction.unwrap_or_default(), &mut self.counted[source_table]);
         let before = if counted.0 == mark { counted.1 } else { 0 };
         *counted = (mark, before + rows.records() as u64);
@@ -234,7 +253,11 @@ impl<D: Database> Stream<D> {
         parts.retain(|source_table, _| {
             let before = tables.len();
             for table in self.fed[*source_table].iter().filter(|table| self.takes[**table]) {
-                tables.extend(followers[*table].live().map(|live| live.is_dirty = true).map(|()| *table));
+                if let Some(live) = followers[*table].live().filter(|live| live.pending_load != Some(PendingLoad::Now))
+                {
+                    live.is_dirty = true;
+                    tables.push(*table);
+                }
             }
             tables.len() > before
         });

@@ -1,20 +1,27 @@
 //! The decode operator: turns a chunk into keyed rows for each table, and deals with bad records.
 
+mod redaction;
+mod rejected;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::SchemaRef;
+use parking_lot::Mutex;
 
+pub use self::redaction::Redaction;
+pub use self::rejected::Rejected;
 use crate::change::{ChangeBatch, Op};
 use crate::dataflow::{Context, Flag, Flow, Operator, earliest};
 use crate::error::{Error, Result};
+use crate::format::render::json_text;
 use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::pipeline::TablePlan;
 use crate::source::{Delivery, Parts, SourceChunk};
 use crate::sql::Transform;
 use crate::status::SharedSummary;
-use crate::write::{Halt, KeyedBatch, Piece, SetAside, TableId, Targets};
+use crate::write::{Halt, KeyedBatch, Piece, SetAside, StoredRows, TableId, Targets};
 
 /// The record key of the one row of a stage that has no key.
 const ONLY_KEY: &str = "__all__";
@@ -22,19 +29,35 @@ const ONLY_KEY: &str = "__all__";
 /// How a table gets its rows. A rejects table has none, and comes after those that do.
 pub struct Route {
     source_table: usize,
-    transform: Transform,
+    transform: Arc<Transform>,
     in_deletes: Vec<String>,
+    /// The source's columns that tell which stored row a change is about.
+    identifying: Vec<String>,
+    /// Set if a load is merged with the table's rows.
+    pub stored_rows: Option<Arc<StoredRows>>,
 }
 
 impl Route {
-    pub fn new(plan: TablePlan) -> Self {
-        Self { in_deletes: plan.in_deletes(), source_table: plan.source_table, transform: plan.transform }
+    pub fn new(plan: &TablePlan, stored_rows: Option<Arc<StoredRows>>) -> Self {
+        Self {
+            in_deletes: plan.in_deletes(),
+            identifying: plan.transform.inputs_of(&plan.spec.identifying()),
+            source_table: plan.source_table,
+            transform: plan.transform.clone(),
+            stored_rows,
+        }
     }
 
     /// For rows that have the table's columns already.
     pub fn unchanged(columns: &SchemaRef) -> Result<Self> {
         let transform = Transform::new(columns, &[], None, None).map_err(|(_, error)| error)?;
-        Ok(Self { source_table: 0, transform, in_deletes: Vec::new() })
+        Ok(Self {
+            source_table: 0,
+            transform: transform.into(),
+            in_deletes: Vec::new(),
+            identifying: Vec::new(),
+            stored_rows: None,
+        })
     }
 }
 
@@ -87,6 +110,9 @@ pub struct Decoder {
     pub targets: Targets,
     pub summaries: Arc<[SharedSummary]>,
     pub backfill: Backfill,
+    pub redaction: Arc<Redaction>,
+    /// Set if there is a rejects table.
+    pub rejected: Option<Arc<Mutex<Rejected>>>,
 }
 
 impl Decoder {
@@ -99,10 +125,12 @@ impl Decoder {
         let rejects_table = self.routes.len();
         let (has_rejects_table, wants_rejects) = (self.targets.len() > rejects_table, wanted.contains(&rejects_table));
         let mut batches = Vec::new();
-        let mut rejects: Vec<_> = decoded
-            .iter()
-            .flat_map(|(_, part)| part.rejects.iter().map(|reject| (&part.origins, reject.clone())))
-            .collect();
+        let mut rejects = Vec::new();
+        // A source table that feeds no table is left out, and so are its bad records.
+        let is_routed = |source_table: usize| self.routes.iter().any(|route| route.source_table == source_table);
+        for (_, part) in decoded.iter().filter(|(of, part)| !part.rejects.is_empty() && is_routed(*of)) {
+            rejects.extend(part.rejects.iter().map(|reject| self.bad_record(&part.origins, reject.clone())));
+        }
         // The rejects table needs every table's verdict, also if that table has the chunk already.
         for (table, route) in
             self.routes.iter().enumerate().filter(|(table, _)| wants_rejects || wanted.contains(table))
@@ -115,7 +143,7 @@ impl Decoder {
                 if let Some(reject) = first.filter(|_| !has_rejects_table) {
                     return Err(match self.targets[table].spec.is_stage {
                         true => Error::Input(format!("its query gives the row {}, but {}", reject.raw, reject.reason)),
-                        false => bad_record(&part.origins, reject),
+                        false => self.bad_record(&part.origins, reject.clone()).into_error(),
                     });
                 }
                 if wanted.contains(&table) {
@@ -124,10 +152,13 @@ impl Decoder {
                     summary.rows_in += rows as u64;
                     summary.rejected += (part.rejects.len() + refused.len()) as u64;
                 }
-                rejects.extend(refused.into_iter().map(|reject| (&part.origins, self.refused_by(table, reject))));
+                rejects.extend(refused.into_iter().map(|reject| self.refused_by(table, &part.origins, reject)));
                 batch.set_aside =
                     (has_rejects_table && batch.has_gaps()).then(|| self.set_aside(table, decoded.clone(), at));
                 (batch.truncates, batch.is_load) = (part.truncates, is_load);
+                if let Some(stored_rows) = route.stored_rows.as_ref().filter(|_| is_load && wanted.contains(&table)) {
+                    stored_rows.merge(&mut batch)?;
+                }
                 Ok(batch)
             });
             if let (Backfill::Absent(is_needed), Ok(batch)) = (&self.backfill, &batch)
@@ -138,15 +169,31 @@ impl Decoder {
             }
             batches.extend(wanted.contains(&table).then(|| (table, batch.map_err(Halt::from))));
         }
-        // Also if the rejects table is past this chunk: a table that catches up may refuse more. It drops repeats.
+        // Also if the rejects table is past this chunk: a table that catches up may refuse more.
         if has_rejects_table && !rejects.is_empty() {
             batches.push((rejects_table, Ok(self.reject_rows(rejects)?)));
         }
         Ok(batches)
     }
 
-    fn refused_by(&self, table: TableId, reject: Reject) -> Reject {
-        Reject { reason: format!("table {}: {}", self.targets[table].spec.name, reject.reason), ..reject }
+    fn bad_record<'a>(&self, origins: &'a Origins, Reject { origin, reason, raw }: Reject) -> BadRecord<'a> {
+        let raw = self.redaction.record(raw);
+        let reason = self.redaction.reason(reason, raw.is_some());
+        BadRecord { origins, origin, reason, raw }
+    }
+
+    fn refused_by<'a>(&self, table: TableId, origins: &'a Origins, reject: Reject) -> BadRecord<'a> {
+        let record = self.bad_record(origins, reject);
+        BadRecord { reason: format!("table {}: {}", self.targets[table].spec.name, record.reason), ..record }
+    }
+
+    /// A row that a table cannot take. A line of CSV can be redacted only as the row that it gave.
+    fn reject(&self, part: &Decoded, row: usize, reason: String) -> Result<Reject> {
+        let reject = part.reject(row, reason)?;
+        if self.redaction.is_empty() || reject.raw.trim_start().starts_with('{') {
+            return Ok(reject);
+        }
+        Ok(Reject { raw: json_text(&part.changes.rows, row)?, ..reject })
     }
 
     /// For the rows of one part that turn out to be bad later.
@@ -155,13 +202,15 @@ impl Decoder {
         Box::new(move |bad| {
             decoder.summaries[table].lock().rejected += bad.len() as u64;
             let part = &decoded[at].1;
-            let reject = |(row, reason)| Ok((&part.origins, decoder.refused_by(table, part.reject(row, reason)?)));
+            let reject =
+                |(row, reason)| Ok(decoder.refused_by(table, &part.origins, decoder.reject(part, row, reason)?));
             decoder.reject_rows(bad.into_iter().map(reject).collect::<Result<_>>()?)
         })
     }
 
     fn key(&self, table: TableId, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {
-        let unkeyed = route.transform.apply(part, &route.in_deletes)?;
+        let mut unkeyed = route.transform.apply(part, &route.in_deletes)?;
+        unkeyed.bad.extend(part.made_up_keys(&route.identifying));
         let (batch, bad) = KeyedBatch::new(&self.targets[table], unkeyed, |row, key| {
             if self.targets[table].spec.is_stage {
                 key.push_str(ONLY_KEY)
@@ -169,7 +218,7 @@ impl Decoder {
                 self.position_key(&part.origins, &part.origins.rows[row], key)
             }
         })?;
-        Ok((batch, bad.into_iter().map(|(row, reason)| part.reject(row, reason)).collect::<Result<_>>()?))
+        Ok((batch, bad.into_iter().map(|(row, reason)| self.reject(part, row, reason)).collect::<Result<_>>()?))
     }
 
     /// `source/name#id`, or `source/name#part.id`.
@@ -182,37 +231,59 @@ impl Decoder {
         key.push_str(digits.format(origin.id));
     }
 
-    /// One row for each record, however many tables refused it.
-    fn reject_rows(&self, mut rejects: Vec<(&Origins, Reject)>) -> Result<KeyedBatch> {
-        let place = |origins: &Origins, reject: &Reject| (origins.name.clone(), reject.origin.part, reject.origin.id);
-        rejects.sort_by_key(|(origins, reject)| place(origins, reject));
-        rejects.dedup_by(|(later_origins, later), (origins, first)| {
-            let is_same = place(later_origins, later) == place(origins, first);
+    /// One row for each record, however many tables refused it, and none for one that is stored already.
+    fn reject_rows(&self, mut records: Vec<BadRecord>) -> Result<KeyedBatch> {
+        records.sort_by(|one, other| one.place().cmp(&other.place()));
+        records.dedup_by(|later, first| {
+            let is_same = later.place() == first.place();
             if is_same && !first.reason.contains(&later.reason) {
                 first.reason = format!("{}; {}", first.reason, later.reason);
             }
             is_same
         });
-        let column = |text: fn(&(&Origins, Reject)) -> String| {
-            Arc::new(StringArray::from_iter_values(rejects.iter().map(text))) as ArrayRef
-        };
-        let rows = RecordBatch::try_from_iter([
-            ("position", column(|(origins, reject)| origins.place(&reject.origin))),
-            ("error", column(|(_, reject)| reject.reason.clone())),
-            ("raw", column(|(_, reject)| reject.raw.clone())),
-        ])?;
-        self.summaries[self.routes.len()].lock().rows_in += rejects.len() as u64;
+        self.summaries[self.routes.len()].lock().rows_in += records.len() as u64;
+        if let Some(rejected) = &self.rejected {
+            let mut rejected = rejected.lock();
+            let mut key = String::new();
+            records.retain(|record| {
+                key.clear();
+                self.position_key(record.origins, &record.origin, &mut key);
+                rejected.insert(&key)
+            });
+            rejected.account();
+        }
+        let positions =
+            StringArray::from_iter_values(records.iter().map(|record| record.origins.place(&record.origin)));
+        let errors = StringArray::from_iter_values(records.iter().map(|record| &record.reason));
+        let raws: StringArray = records.iter().map(|record| record.raw.as_deref()).collect();
+        let columns = [("position", positions), ("error", errors), ("raw", raws)];
+        let rows = RecordBatch::try_from_iter(columns.map(|(name, column)| (name, Arc::new(column) as ArrayRef)))?;
         let unkeyed = ChangeBatch::uniform(Op::Upsert, rows).into();
-        Ok(KeyedBatch::new(&self.targets[self.routes.len()], unkeyed, |row, key| {
-            self.position_key(rejects[row].0, &rejects[row].1.origin, key)
-        })?
-        .0)
+        let (batch, _) = KeyedBatch::new(&self.targets[self.routes.len()], unkeyed, |row, key| {
+            self.position_key(records[row].origins, &records[row].origin, key)
+        })?;
+        Ok(batch)
     }
 }
 
-fn bad_record(origins: &Origins, Reject { origin, reason, .. }: &Reject) -> Error {
-    Error::Input(format!(
-        "{}: {reason}. Mend the record, or set `on_error: dead_letter` in the source to set such records aside",
-        origins.place(origin)
-    ))
+/// A [`Reject`] as it may be stored or shown.
+struct BadRecord<'a> {
+    origins: &'a Origins,
+    origin: Origin,
+    reason: String,
+    raw: Option<String>,
+}
+
+impl BadRecord<'_> {
+    fn place(&self) -> (&str, u64, u64) {
+        (&self.origins.name, self.origin.part, self.origin.id)
+    }
+
+    fn into_error(self) -> Error {
+        Error::Input(format!(
+            "{}: {}. Mend the record, or set `on_error: dead_letter` in the source to set such records aside",
+            self.origins.place(&self.origin),
+            self.reason
+        ))
+    }
 }

@@ -1,12 +1,14 @@
 //! A round: one source with a fixed set of tables, opened, built into a dataflow on every worker, and run.
 
+mod lineage;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::decode::{self, Backfill, Decoder, Route};
+use super::decode::{self, Backfill, Decoder, Redaction, Rejected, Route};
 use super::stage::{self, Board, Edition};
 use super::{Rounds, consumer, upkeep};
 use crate::dataflow::cluster::{Cluster, Invitation, Role};
@@ -14,10 +16,12 @@ use crate::dataflow::{Budget, Context, Flag, Workers, all_workers, wire};
 use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
 use crate::pipeline::{Input, Origin, SourcePlan, TablePlan};
+use crate::service::Ledger;
+use crate::source::database::{Consumer, Consumers, Replica};
 use crate::source::{Cursors, Feed, Pump, source};
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
-use crate::write::{self, Announcer, Confirm, Held, Roll, TableId, TableSpec, Targets};
+use crate::write::{self, Announcer, Confirm, Held, Roll, StoredRows, TableId, TableSpec, Target, Targets};
 
 /// How long an idle worker sleeps before it checks that the others are alive.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
@@ -33,6 +37,8 @@ struct Chain {
     routes: Arc<[Route]>,
     summaries: Arc<[SharedSummary]>,
     backfill: Backfill,
+    redaction: Arc<Redaction>,
+    rejected: Option<Arc<Mutex<Rejected>>>,
     /// For the other processes of a cluster.
     probe: StorageProbe,
     /// Taken by the leader.
@@ -45,42 +51,54 @@ impl Round {
     /// cannot be opened stops alone.
     pub(super) fn open(rounds: &mut Rounds, mut plan: SourcePlan, locks: Option<Vec<Lock>>) -> Result<Self> {
         let input = plan.input.clone().ok_or_else(|| Error::internal("a source was planned without its server"))?;
-        plan.misfits.iter().for_each(|(name, error)| rounds.fail(name, error));
+        let mut stopped = Vec::new();
+        for (name, error) in &plan.misfits {
+            rounds.fail(name, error);
+            stopped.push(name.clone());
+        }
         let (is_first, demand) = (locks.is_some(), plan.demand(rounds.job.once));
         let locks = locks.map_or_else(|| plan.specs().map(relock).collect(), Ok)?;
         if let Input::Records(source) = &input {
             source.begin().map_err(|error| error.in_source(&plan.name))?;
         }
+        let redaction = Arc::new(Redaction::new(&plan.tables, input.tables()));
         let (mut locks, mut tables, mut held, mut positions) = (locks.into_iter(), Vec::new(), Vec::new(), Vec::new());
         for (table, lock) in std::mem::take(&mut plan.tables).into_iter().zip(&mut locks) {
-            let admitted = match &input {
-                Input::Database(database) if !is_first => {
-                    consumer(&**database, &plan.name, &table).and_then(|consumer| database.admit(&consumer))
-                }
-                _ => Ok(()),
-            };
-            match admitted.and_then(|()| hold(rounds, &plan.name, &input, &table.spec, Some(table.source_table), lock))
-            {
-                Ok((one, position)) => {
+            match admit(rounds, &plan.name, &input, &table, lock, is_first)? {
+                Ok(opened) => {
+                    let (one, position) = hold(rounds, &plan.name, &input, Some(&table), opened);
                     tables.push(table);
                     held.push(one);
                     positions.push(position);
                 }
-                Err(error) if is_first || error.is_interruption() => return Err(error),
-                Err(error) => rounds.fail(&table.spec.name, &error),
+                Err(error) => {
+                    rounds.fail(&table.spec.name, &error);
+                    stopped.push(table.spec.name);
+                }
             }
         }
         if tables.is_empty() {
-            if is_first {
+            if is_first && stopped.is_empty() {
                 log::warn!("the source {} has no table yet", plan.name);
+            }
+            if let Input::Database(database) = &input
+                && let Err(error) = database.limit_retained_log(&rounds.stop)
+            {
+                log::warn!("the source {}: `max_retained_log` could not be applied: {error}", plan.name);
             }
             return Ok(Self(None));
         }
         if let Some((spec, lock)) = plan.rejects.as_ref().zip(locks.next()) {
-            let (one, position) = hold(rounds, &plan.name, &input, spec, None, lock)?;
+            let opened = open_table(rounds, spec, lock)?;
+            let (one, position) = hold(rounds, &plan.name, &input, None, opened);
             held.push(one);
             positions.push(position);
         }
+        let route = |(table, held): (&TablePlan, &Held)| {
+            let stored_rows = table.spec.keeps_history.then(|| Arc::new(StoredRows::new(held.target.clone())));
+            Route::new(table, stored_rows)
+        };
+        let routes: Vec<_> = tables.iter().zip(&held).map(route).collect();
         let origin = |table: &str| Origin::Fed { table: table.to_owned(), source: plan.name.clone() };
         let watched =
             (0..held.len()).filter(|table| rounds.board.is_read(&origin(&held[*table].target.spec.name))).collect();
@@ -89,11 +107,9 @@ impl Round {
                 Cursors::open(&*source, positions, watched, &demand).map(|all| Box::new(all) as Box<dyn Feed>)
             }
             Input::Database(database) => {
-                let consumer = |(table, position): (&TablePlan, _)| {
-                    table.consumer(&database.tables()[table.source_table], position)
-                };
-                let consumers = tables.iter().zip(positions).map(consumer).collect();
-                database.feed(consumers, plan.rejects.is_some(), rounds.job.once)
+                let running = consumers(&*database, &tables, &routes, positions);
+                let consumers = Consumers { running, stopped, has_rejects: plan.rejects.is_some() };
+                database.feed(consumers, plan.schedule(), rounds.job.once)
             }
         };
         let pump = Pump {
@@ -104,12 +120,17 @@ impl Round {
             announcer: announcer(&rounds.board, &mut held, origin),
             gauge: rounds.gauge(&held),
         };
-        Self::new(rounds, plan.name, pump, held, tables.into_iter().map(Route::new).collect())
+        let Self(chain) = Self::new(rounds, plan.name, pump, held, routes)?;
+        Ok(Self(chain.map(|chain| Chain { redaction, ..chain })))
     }
 
     pub(super) fn new(rounds: &Rounds, name: String, pump: Pump, held: Vec<Held>, routes: Vec<Route>) -> Result<Self> {
         let needs_backfill = rounds.needs_backfill.clone();
-        let targets = held.iter().map(|held| held.target.clone()).collect();
+        let targets: Targets = held.iter().map(|held| held.target.clone()).collect();
+        let rejected = match targets.last().filter(|last| last.spec.holds_rejects) {
+            Some(rejects) => Some(Arc::new(Mutex::new(Rejected::load(rejects, &rounds.budget)?))),
+            None => None,
+        };
         let probe = match Cluster::get() {
             Some(_) => StorageProbe::leave(held.iter().map(|held| held.target.spec.storage.clone()).collect())?,
             None => StorageProbe::default(),
@@ -117,6 +138,8 @@ impl Round {
         Ok(Self(Some(Chain {
             name,
             probe,
+            rejected,
+            redaction: Arc::default(),
             rolls: Mutex::new(if needs_backfill.is_raised() { write::rolls(&targets)? } else { BTreeMap::new() }),
             targets,
             routes: routes.into(),
@@ -144,8 +167,8 @@ pub fn assist(invitation: &Invitation, budget: &Arc<Budget>) -> Result<()> {
     let (name, targets, has_backfill, probe) = wire::decode(&invitation.details)?;
     StorageProbe::find(&probe)?;
     let backfill = if has_backfill { Backfill::At(LEADER) } else { Backfill::Absent(Flag::default()) };
-    let (routes, summaries, lead, rolls) = Default::default();
-    let chain = Chain { name, targets, routes, summaries, backfill, probe, lead, rolls };
+    let (routes, summaries, redaction, rejected, lead, rolls) = Default::default();
+    let chain = Chain { name, targets, routes, summaries, backfill, redaction, rejected, probe, lead, rolls };
     Context::with(budget, Arc::default(), invitation.workers, Flag::default(), |context| {
         Workers::accept(invitation, chain.work(context.clone()))?.join()
     })
@@ -157,6 +180,9 @@ pub(super) fn announcer(
     held: &mut [Held],
     origin: impl Fn(&str) -> Origin,
 ) -> Option<Arc<Announcer>> {
+    for held in held.iter() {
+        board.describe(origin(&held.target.spec.name), &held.target.spec);
+    }
     let tables: Vec<_> =
         held.iter().map(|held| (origin(&held.target.spec.name), held.target.spec.is_append_only())).collect();
     let watched =
@@ -180,16 +206,75 @@ pub(super) fn relock(spec: &TableSpec) -> Result<Lock> {
         .map_err(|error| if let Error::Refused(why) = error { Error::Unavailable(why) } else { error })
 }
 
-/// Opens a table, and says where in its source it goes on.
+fn open_table(rounds: &Rounds, spec: &TableSpec, lock: Lock) -> Result<(Target, Ledger)> {
+    write::open(spec.clone(), lock, &rounds.job.clock, all_workers(rounds.workers))
+}
+
+/// Opens a table that a source feeds. The inner error stops that table alone, and the outer one the round.
+fn admit(
+    rounds: &Rounds,
+    source: &str,
+    input: &Input,
+    table: &TablePlan,
+    lock: Lock,
+    is_first: bool,
+) -> Result<Result<(Target, Ledger)>> {
+    let alone = |error: Error| if error.is_interruption() { Err(error) } else { Ok(Err(error)) };
+    // Before the first round, `runtime::check` has done this for all tables.
+    if let Input::Database(database) = input
+        && !is_first
+        && let Err(error) = consumer(&**database, source, table).and_then(|consumer| database.admit(&consumer))
+    {
+        return alone(error);
+    }
+    if let Err(error) = check_history(input, source, table) {
+        return alone(error);
+    }
+    let (target, mut ledger) = match open_table(rounds, &table.spec, lock) {
+        Ok(opened) => opened,
+        Err(error) if is_first => return Err(error),
+        Err(error) => return alone(error),
+    };
+    match lineage::follow(table, source, &mut ledger) {
+        Ok(()) => Ok(Ok((target, ledger))),
+        Err(error) => alone(error),
+    }
+}
+
+/// The tables as their database sees them.
+fn consumers(
+    database: &dyn Replica,
+    tables: &[TablePlan],
+    routes: &[Route],
+    positions: Vec<Option<Position>>,
+) -> Vec<Consumer> {
+    let consumer = |((table, route), position): ((&TablePlan, &Route), _)| Consumer {
+        stored_rows: route.stored_rows.clone(),
+        ..table.consumer(&database.tables()[table.source_table], position)
+    };
+    tables.iter().zip(routes).zip(positions).map(consumer).collect()
+}
+
+/// Fails if going on would cost a table that keeps history its rows, or leave a gap in them.
+fn check_history(input: &Input, source: &str, table: &TablePlan) -> Result<()> {
+    match input {
+        Input::Database(database) if table.spec.keeps_history => {
+            lineage::check_types(table)?;
+            database.check_gap(&consumer(&**database, source, table)?)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Takes an open table into the round, and says where in its source it goes on. Only a rejects table has no `plan`.
 fn hold(
     rounds: &mut Rounds,
     name: &str,
     input: &Input,
-    spec: &TableSpec,
-    source_table: Option<usize>,
-    lock: Lock,
-) -> Result<(Held, Option<Position>)> {
-    let (target, mut ledger) = write::open(spec.clone(), lock, &rounds.job.clock, all_workers(rounds.workers))?;
+    plan: Option<&TablePlan>,
+    (target, mut ledger): (Target, Ledger),
+) -> (Held, Option<Position>) {
+    let spec = &target.spec;
     // If a query defined the table before, it no longer equals that.
     ledger.progress.positions.remove(stage::POSITION);
     let positions = &ledger.progress.positions;
@@ -200,7 +285,7 @@ fn hold(
     let confirm: Confirm = match input {
         Input::Database(_) => Box::new(|_| Ok(())),
         Input::Records(source) => {
-            position = position.or_else(|| source.start_of(source_table?));
+            position = position.or_else(|| source.start_of(plan?.source_table));
             let (source, consumer) = (source.clone(), spec.storage.root().to_owned());
             if let Err(error) = source.confirm(&consumer, position.as_ref()) {
                 log::warn!("{}: its source may not keep what it has yet to read: {error}", spec.name);
@@ -209,7 +294,7 @@ fn hold(
         }
     };
     let summary = rounds.summary(&spec.name, spec.storage.root());
-    Ok((Held::new(target, ledger, name.to_owned(), confirm, upkeep::answer, summary), position))
+    (Held::new(target, ledger, name.to_owned(), confirm, upkeep::answer, summary), position)
 }
 
 impl Chain {
@@ -228,6 +313,8 @@ impl Chain {
             targets: self.targets.clone(),
             summaries: self.summaries.clone(),
             backfill: self.backfill.clone(),
+            redaction: self.redaction.clone(),
+            rejected: self.rejected.clone(),
         };
         worker.dataflow_named(&self.name, |scope| {
             write::chain(scope, context, &self.targets, LEADER, held.unwrap_or_default(), |notices| {

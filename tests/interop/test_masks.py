@@ -1,0 +1,166 @@
+"""What the pipeline leaves out or masks is nowhere in the lake, nor in what the job says."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+from live import Job
+from support import lakerace
+
+SECRET = "778051120"
+PEOPLE = "CREATE TABLE people (id int PRIMARY KEY, ssn text, name text)"
+
+
+def has_secret(job):
+    """Parquet is read as rows, since it may be compressed."""
+    for path in (job.folder / "lake").rglob("*"):
+        if path.is_file():
+            is_parquet = path.suffix == ".parquet"
+            content = repr(pq.read_table(path).to_pylist()).encode() if is_parquet else path.read_bytes()
+            if SECRET.encode() in content:
+                return True
+    return False
+
+
+def files_job(folder, lines, source, **table):
+    (folder / "in").mkdir()
+    (folder / "in/1").write_text("".join(f"{line}\n" for line in lines))
+    return Job(folder, {"type": "files", "path": "in"} | source, {"t": {"from": "db", "key": ["id"]} | table})
+
+
+def as_message(format, row):
+    statement = f"INSERT INTO t VALUES ('{SECRET}')"
+    return {
+        "json": row,
+        "debezium-json": {"op": "u", "before": row, "after": row, "source": {"query": statement}},
+        "maxwell-json": {"type": "insert", "data": row, "query": statement},
+        "canal-json": {"type": "INSERT", "data": [row], "sql": statement},
+    }[format]
+
+
+@pytest.mark.parametrize(
+    "format, mask",
+    [("json", None), ("debezium-json", "md5(CAST(ssn AS text))"), ("maxwell-json", None), ("canal-json", None)],
+)
+def test_bad_messages_are_stored_and_reported_without_it(tmp_path, format, mask):
+    rows = [
+        {"id": 1, "SSN": f"x{SECRET}", "n": 1},
+        {"id": 2, "SSN": int(SECRET), "n": "many"},
+        {"id": None, "SSN": int(SECRET), "n": 3},
+    ]
+    lines = [json.dumps(as_message(format, row)) for row in rows]
+    lines.append(f'{{"id": 4, oops "ssn": "{SECRET}"}}')
+    source = {"format": format, "schema": {"id": "int", "ssn": "bigint", "n": "int"}}
+    job = files_job(tmp_path, lines, source, columns={"ssn": mask})
+    said = job.once(status=1)
+    assert "in/1:1" in said and SECRET not in said
+    job.source["on_error"] = "dead_letter"
+    assert SECRET not in job.once() and not has_secret(job)
+    rejects = sorted(job.rows("db_rejects"), key=lambda row: row["position"])
+    assert [row["raw"] is not None for row in rejects] == [True, True, True, False]
+    assert '{"id":2,"n":"many"}' in rejects[1]["raw"] and '"many"' in rejects[1]["error"]
+
+
+def test_bad_lines_of_csv_are_stored_without_it(tmp_path):
+    lines = ["id,ssn,n", f"1,{SECRET},many", f"2,,{SECRET}x", f",{SECRET},3", f"4,x{SECRET},4", f"5,1,5,{SECRET}"]
+    source = {"format": "csv", "schema": {"id": "int", "ssn": "string", "n": "int"}, "on_error": "dead_letter"}
+    job = files_job(tmp_path, lines, source, columns={"ssn": None, "area": "CAST(ssn AS bigint) / 1000000"})
+    assert SECRET not in job.once() and not has_secret(job)
+    raws = {row["position"]: row["raw"] and json.loads(row["raw"]) for row in job.rows("db_rejects")}
+    assert raws == {
+        "in/1:2": None,
+        "in/1:3": None,
+        "in/1:4": {"id": None, "n": 3},
+        "in/1:5": {"id": 4, "n": 4},
+        "in/1:6": None,
+    }
+
+
+def test_a_renamed_or_cast_column_is_no_secret(tmp_path):
+    source = {"format": "json", "schema": {"id": "int", "a": "string", "b": "string"}, "on_error": "dead_letter"}
+    columns = {"a": "CAST(a AS int)", "c": "b", "b": None}
+    job = files_job(tmp_path, ['{"id": 1, "a": "x", "b": "y"}', "oops"], source, columns=columns)
+    job.once()
+    assert sorted(row["raw"] for row in job.rows("db_rejects")) == ["oops", '{"id": 1, "a": "x", "b": "y"}']
+
+
+@pytest.mark.parametrize("mask", [None, "left(ssn, 1)"])
+def test_a_new_mask_stops_a_table_that_cannot_be_loaded_again(tmp_path, mask):
+    source = {"format": "json", "schema": {"id": "int", "ssn": "string"}}
+    job = files_job(tmp_path, [json.dumps({"id": 1, "ssn": SECRET})], source)
+    job.once()
+    job.tables["t"]["columns"] = {"ssn": mask}
+    (tmp_path / "in/2").write_text('{"id": 2, "ssn": "9999"}\n')
+    for _ in range(2):
+        assert "keep_unmasked: [ssn]" in job.once(status=1) and len(job.rows("t")) == 1
+    job.once("--set=tables.t.keep_unmasked=[ssn]")
+    job.once()
+    assert job.rows("t") == [{"id": 1, "ssn": SECRET}, {"id": 2, "ssn": mask and "9"}]
+
+
+def test_a_table_goes_on_once_its_unmasked_rows_are_purged(tmp_path):
+    source = {"format": "json", "schema": {"id": "int", "ssn": "string"}}
+    job = files_job(tmp_path, [json.dumps({"id": 1, "ssn": SECRET}), '{"id": 2}'], source)
+    job.once()
+    job.tables["t"]["columns"] = {"ssn": None}
+    lakerace("delete", job.table("t"), "--where", "ssn IS NOT NULL", "--purge")
+    job.once()
+    assert job.rows("t") == [{"id": 2, "ssn": None}] and not has_secret(job)
+
+
+@pytest.mark.parametrize("mask", [None, "left(ssn, 1)"])
+def test_a_new_mask_loads_a_databases_table_again_and_purges_it(db, job, mask):
+    db.sql(PEOPLE, f"INSERT INTO people VALUES (1, '{SECRET}', 'a')")
+    job.once()
+    db.sql("UPDATE people SET name = 'b'")
+    job.once()
+    assert has_secret(job)
+    job.tables["{table}"]["columns"] = {"ssn": mask}
+    assert "older files purged" in job.once()
+    assert job.rows("people") == [{"id": 1, "ssn": mask and "7", "name": "b"}] and not has_secret(job)
+    assert "loading" not in job.once()
+
+
+def test_a_column_stays_out_under_any_name_and_may_be_dropped(db, job):
+    db.sql(PEOPLE, f"INSERT INTO people VALUES (1, '{SECRET}', 'a')")
+    job.tables["{table}"]["columns"] = {"ssn": None}
+    job.start().wait_for(lambda: job.rows("people"))
+    db.sql("ALTER TABLE people RENAME ssn TO tax_id", f"INSERT INTO people VALUES (2, '{SECRET}', 'b')")
+    job.wait_for_rows("people", db.rows("people", "id, name"))
+    job.stop()
+    for ddl, stored in [
+        ("ALTER TABLE people RENAME tax_id TO old; ALTER TABLE people ADD ssn text", "id, name"),
+        ("ALTER TABLE people DROP old, DROP ssn, ADD note text DEFAULT 'n'", "id, name, note"),
+    ]:
+        db.sql(ddl)
+        job.once()
+        assert job.rows("people") == db.rows("people", stored) and not has_secret(job)
+    job.once()
+    job.tables["{table}"]["columns"]["snn"] = None
+    assert "no column `snn` to drop" in job.once(status=2)
+
+
+def test_a_mask_whose_column_is_renamed_stops_its_table_alone(db, job):
+    db.sql(PEOPLE, f"INSERT INTO people VALUES (1, '{SECRET}', 'a')", "CREATE TABLE other (id int PRIMARY KEY)")
+    job.tables["people"] = {"from": "db.people", "columns": {"ssn": "left(ssn, 1)"}}
+    job.once()
+    db.sql("ALTER TABLE people RENAME ssn TO tax_id", "INSERT INTO other VALUES (1)")
+    assert "the columns of public.people have changed" in job.once(status=1)
+    assert job.rows("other") == [{"id": 1}]
+    job.tables["people"]["columns"]["ssn"] = "left(tax_id, 1)"
+    job.once()
+    assert job.rows("people") == [{"id": 1, "ssn": "7", "name": "a"}] and not has_secret(job)
+
+
+@pytest.mark.parametrize("ddl", ["RENAME COLUMN ssn TO tax_id", "CHANGE ssn tax_id text, ADD ssn text"])
+def test_without_column_ids_a_possible_new_name_stops_the_table(mysql, ddl):
+    mysql.run(PEOPLE, f"INSERT INTO people VALUES (1, '{SECRET}', 'a')")
+    job = mysql.job({"people": {"from": "db", "columns": {"ssn": None}}})
+    job.once()
+    mysql.run(f"ALTER TABLE people {ddl}")
+    assert "Add `tax_id: null`" in job.once(status=1)
+    job.tables["people"]["columns"]["tax_id"] = None
+    job.once()
+    mysql.run("ALTER TABLE people DROP tax_id", "INSERT INTO people (id, name) VALUES (2, 'b')")
+    job.once()
+    assert job.rows("people") == [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}] and not has_secret(job)
