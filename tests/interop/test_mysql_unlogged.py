@@ -140,6 +140,13 @@ def test_a_table_that_is_given_another_source_table_is_loaded_again(mysql):
     assert job.rows("t") == mysql.rows("b")
 
 
+@on_both
+def test_a_table_whose_rows_are_those_of_others_is_refused(mysql):
+    mysql.run("CREATE TABLE part (id int PRIMARY KEY) ENGINE = MyISAM")
+    mysql.run("CREATE TABLE whole (id int PRIMARY KEY) ENGINE = MERGE UNION = (part)")
+    assert "whole: the log does not tell" in mysql.job().once(status=1)
+
+
 @pytest.fixture(scope="module")
 def filtered():
     """A MariaDB that logs only the database `shop`, and nothing that it applies as a replica."""

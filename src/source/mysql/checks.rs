@@ -14,6 +14,9 @@ use crate::error::Result;
 use crate::format::mysql::Kind;
 use crate::source::database::server::Captured;
 
+/// Engines whose rows are kept in other tables, in files, on other servers, or nowhere.
+const UNLOGGED_ENGINES: [&str; 6] = ["BLACKHOLE", "CONNECT", "FEDERATED", "MRG_MYISAM", "SPHINX", "SPIDER"];
+
 pub fn server_problems(server: &Server, server_id: Option<u32>) -> Result<Vec<String>> {
     server.ask(async |connection| {
         let (facts, mut problems) = (Facts::read(connection).await?, Vec::new());
@@ -87,8 +90,10 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
                 "its history is logged as rows; exclude it, or ALTER TABLE {target} DROP SYSTEM VERSIONING;"
             ));
         }
-        // A load of it is not at one offset, and only a key makes up for a change that is read twice.
-        if entry.engine != "InnoDB" && entry.shape.key.is_empty() {
+        if UNLOGGED_ENGINES.contains(&&*entry.engine.to_uppercase()) {
+            problems.push(format!("the log does not tell what a {} table holds; exclude it", entry.engine));
+        } else if entry.engine != "InnoDB" && entry.shape.key.is_empty() {
+            // A load of it is not at one offset, and only a key makes up for a change that is read twice.
             problems.push(format!("it has no key and no transactions; ALTER TABLE {target} ENGINE = InnoDB;"));
         }
         for Column(column, kind, _) in &entry.shape.columns {

@@ -21,7 +21,8 @@ const EXAMPLE: &str = "a URL such as mysql://user:password@host:3306/database";
 const SESSION: &str = "SET NAMES utf8mb4, character_set_results = binary, time_zone = '+00:00', sql_mode = '', \
     autocommit = 1, sql_select_limit = 18446744073709551615, sql_big_selects = 1, lock_wait_timeout = 20, \
     sql_quote_show_create = 1, net_write_timeout = 86400, wait_timeout = 604800 \
-    /*!80000 , max_execution_time = 0 */ /*!80030 , show_gipk_in_create_table_and_information_schema = ON */ \
+    /*!80000 , max_execution_time = 0 */ /*!80003 , information_schema_stats_expiry = 0 */ \
+    /*!80030 , show_gipk_in_create_table_and_information_schema = ON */ \
     /*M! , max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0 */";
 /// How long a connection may take to close in good order.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(200);

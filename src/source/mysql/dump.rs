@@ -68,6 +68,24 @@ pub async fn probe(address: &Address, start: Start<'_>) -> Result<u32, Failure> 
     }
 }
 
+/// The GTIDs of the transactions between two positions of a file, which lie below 4 GiB.
+pub async fn gtids_between(address: &Address, file: &str, start: u64, end: u64) -> Result<Vec<Gtids>, Failure> {
+    let mut gtids = Vec::new();
+    if start < end {
+        let mut stream = request(address, Start::At(file, start), None).await?;
+        loop {
+            let event = read(&mut stream).await?;
+            if let Body::Start { gtid, .. } = event.body {
+                gtids.extend(gtid);
+            }
+            if u64::from(event.end) >= end {
+                break;
+            }
+        }
+    }
+    Ok(gtids)
+}
+
 async fn read(stream: &mut BinlogStream) -> Result<Logged, Failure> {
     let silent = |_| std::io::Error::other(format!("it has sent no heartbeat for {} s", SILENCE.as_secs()));
     let event = tokio::time::timeout(SILENCE, stream.next()).await.map_err(silent)?;

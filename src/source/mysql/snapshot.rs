@@ -26,6 +26,9 @@ use crate::source::database::server::{Captured, Scan, Snapshot};
 const TRIES: usize = 20;
 /// How often a table's read lock is waited for, one second each time.
 const LOCK_TRIES: usize = 10;
+/// A table of which the server expects fewer rows is not worth a second connection.
+const FEW_ROWS: u64 = 5_000;
+const SHORT_STRETCH_BYTES: u64 = 32 << 20;
 /// A statement that has run this long may run much longer.
 const LONG_STATEMENT: Duration = Duration::from_millis(200);
 /// The server itself ends the transaction of a job that has been frozen or cut off for ten minutes.
@@ -36,7 +39,7 @@ const SESSION: &str = "SET lock_wait_timeout = 1, net_write_timeout = 600, wait_
 pub struct TableSnapshots {
     server: Arc<Server>,
     facts: Facts,
-    /// That of the last scan, or else the end of the log.
+    /// That of the last scan, or else the end of the log, which has no `begun`.
     offset: Place,
 }
 
@@ -51,7 +54,10 @@ impl TableSnapshots {
     async fn begin(&self, table: &Name, count: usize) -> Result<(Place, Vec<Connection>, Connection), Failure> {
         let (mut guard, mut views) = connect(&self.server, count).await?;
         let mut offset = match self.facts.is_mariadb() {
-            true => start_told(&mut views, &self.facts).await?,
+            true => {
+                let (file, position) = start_told(&mut views).await?;
+                self.place_at(&mut guard, file, position).await?
+            }
             false => start_unmoved(&mut guard, &mut views, &self.facts, table).await?,
         };
         let is_known = self.offset.begun > 0 && self.offset.file == offset.file;
@@ -60,6 +66,27 @@ impl TableSnapshots {
             false => dump::begun(&self.server.address, &offset.file).await?,
         };
         Ok((offset, views, guard))
+    }
+
+    /// Adds MariaDB's GTIDs to a position. The server reads the whole file for them, which is too slow for each of many
+    /// tables, so a short stretch after the last scan is read here.
+    async fn place_at(&self, connection: &mut Conn, file: String, position: u64) -> Result<Place, Failure> {
+        let last = &self.offset;
+        let near = last.position..u64::from(u32::MAX).min(last.position + SHORT_STRETCH_BYTES);
+        if last.begun > 0
+            && last.file == file
+            && near.contains(&position)
+            && let Some(mut gtids) = last.gtids.clone()
+        {
+            for gtid in dump::gtids_between(&self.server.address, &file, last.position, position).await? {
+                gtids.add(&gtid);
+            }
+            return Ok(Place { position, gtids: Some(gtids), ..last.clone() });
+        }
+        let sql = format!("SELECT BINLOG_GTID_POS({}, {position})", literal("utf8mb4", file.as_bytes()));
+        let gtids: Option<String> = query(connection, &sql).await?.pop().flatten();
+        let place = self.facts.place(file, &position.to_string(), gtids.as_deref().unwrap_or_default())?;
+        Ok(Place { gtids: place.gtids.filter(|_| gtids.is_some()), ..place })
     }
 }
 
@@ -77,7 +104,8 @@ impl Snapshot<Mysql> for TableSnapshots {
         }
         let expected_rows = estimate_rows(server, &name)?;
         let ranges = scan::Ranges::new(server, &entry, bytes)?;
-        let count = if ranges.is_divided() { server.settings.connections.max(1) } else { 1 };
+        let is_divided = ranges.is_divided() && expected_rows >= FEW_ROWS;
+        let count = if is_divided { server.settings.connections.max(1) } else { 1 };
 
         let (offset, mut views, guard) = server.run(self.begin(&name, count))?;
         let runtime = server.settings.network.runtime()?;
@@ -132,7 +160,7 @@ async fn start(views: &mut [Connection]) -> Result<(), Failure> {
 }
 
 /// If the connections never agree on an offset, only those that agree with the first are kept.
-async fn start_told(views: &mut Vec<Connection>, facts: &Facts) -> Result<Place, Failure> {
+async fn start_told(views: &mut Vec<Connection>) -> Result<(String, u64), Failure> {
     let mut told = Vec::new();
     for _ in 0..TRIES {
         start(views).await?;
@@ -146,11 +174,7 @@ async fn start_told(views: &mut Vec<Connection>, facts: &Facts) -> Result<Place,
     }
     let mut agrees = told.iter().map(|offset| *offset == told[0]);
     views.retain(|_| agrees.next() == Some(true));
-    let (file, position) = told.swap_remove(0);
-    let sql = format!("SELECT BINLOG_GTID_POS({}, {position})", literal("utf8mb4", file.as_bytes()));
-    let gtids: Option<String> = query(&mut views[0], &sql).await?.pop().flatten();
-    let place = facts.place(file, &position.to_string(), gtids.as_deref().unwrap_or_default())?;
-    Ok(Place { gtids: place.gtids.filter(|_| gtids.is_some()), ..place })
+    Ok(told.swap_remove(0))
 }
 
 /// The server passes this answer through a variable that all sessions share, so it must come twice.
