@@ -5,15 +5,16 @@ from support import Reader, read
 
 pytest_plugins = ["buckets", "mysql", "postgres"]
 
-# The fixtures that are slow to start, by the group that shares them.
-GROUPS = {"spark": {"spark", "first_spark"}, "mysql": {"mysql_servers"}}
+# The fixtures that are slow to start. A test is in the group of the first that it uses. Spark has two, since its tests
+# would take longer in one process than all the others together.
+SLOW_FIXTURES = ["first_spark", "spark", "mysql_servers"]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With `--dist loadgroup`, one process runs all the tests of a group, or else of a file."""
     for item in items:
-        groups = (group for group, fixtures in GROUPS.items() if fixtures.intersection(item.fixturenames))
+        groups = (fixture for fixture in SLOW_FIXTURES if fixture in item.fixturenames)
         item.add_marker(pytest.mark.xdist_group(next(groups, item.path.stem)))
 
 

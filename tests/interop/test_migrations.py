@@ -39,6 +39,10 @@ class OnPostgres:
         cursor = session.execute(statement)
         return cursor.fetchall() if cursor.description else None
 
+    def flush_statistics(self, session):
+        """They alone tell of updates to a table without a key, and a session may hold them back for 10 seconds."""
+        session.execute("SELECT pg_stat_force_next_flush()")
+
     def open_transactions(self):
         ours = "datname = current_database() AND application_name != 'application'"
         return self.db.sql(f"SELECT query FROM pg_stat_activity WHERE {ours} AND state LIKE 'idle in transaction%'")
@@ -50,7 +54,7 @@ class OnMysql:
     BALLAST = f"SELECT 1000001 + a.n * 100 + b.n * 10 + c.n n FROM ({DIGITS}) a, ({DIGITS}) b, ({DIGITS}) c"
 
     def __init__(self, db):
-        url = db.user("SELECT, REPLICATION SLAVE, REPLICATION CLIENT, RELOAD, LOCK TABLES, PROCESS")
+        url = db.user("SELECT, REPLICATION SLAVE, REPLICATION CLIENT" + ", LOCK TABLES" * (not db.is_mariadb))
         self.db, self.source = db, {"type": "mysql", "url": url}
 
     def connect(self):
@@ -58,6 +62,9 @@ class OnMysql:
 
     def run(self, session, statement):
         return self.db.run(statement, session=session)
+
+    def flush_statistics(self, _):
+        pass
 
     def open_transactions(self):
         # The server renews this table only once nobody has read it for a tenth of a second.
@@ -139,6 +146,8 @@ class Migration:
             self.step(may_kill)
             time.sleep(seconds / STEPS + self.rng.choice([0, 0, 0.01, 0.1]))
         self.end_other_session()
+        for session in (self.session, self.other_session):
+            self.server.flush_statistics(session)
 
     def assert_job_goes_on(self):
         if self.application.rekeyed:
