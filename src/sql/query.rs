@@ -81,7 +81,7 @@ impl Warehouse {
             let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
             read_only.verify_plan(&written)?;
             let (state, coerced) = session.execute_logical_plan(dialect::coerce_plan(written)?).await?.into_parts();
-            let optimized = dialect::check_sums(state.optimize(&coerced)?)?;
+            let optimized = dialect::prepare_to_execute(state.optimize(&coerced)?)?;
             let physical = state.query_planner().create_physical_plan(&optimized, &state).await?;
             execute_stream(physical.transform_up(keep_batches_apart)?.data, state.task_ctx())
         };

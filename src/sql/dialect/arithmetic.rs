@@ -90,20 +90,16 @@ fn may_overflow(binary: &BinaryExpr, schema: &DFSchema) -> Result<bool> {
     Ok(left.is_integer() || matches!(result, DataType::Decimal128(DECIMAL128_MAX_PRECISION, _)))
 }
 
-/// Has DataFusion add each sum up in a wider type, and fail if the total does not fit. For an optimized plan.
+/// Has DataFusion add each sum up in a wider type, and fail if the total does not fit. For a node of an optimized plan.
 pub fn check_sums(plan: LogicalPlan) -> Result<LogicalPlan> {
-    Ok(plan.transform_up_with_subqueries(check_sums_of_node)?.data)
-}
-
-fn check_sums_of_node(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     if !matches!(plan, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_)) {
-        return Ok(Transformed::no(plan));
+        return Ok(plan);
     }
     let input = merge_schema(&plan.inputs());
     let wanted = plan.schema().clone();
     let widened = plan.map_expressions(|expr| expr.transform_up(|expr| widen_sum(expr, &input)))?;
     if !widened.transformed {
-        return Ok(widened);
+        return Ok(widened.data);
     }
     let widened = widened.data.recompute_schema()?;
     let mut columns = Vec::new();
@@ -115,7 +111,7 @@ fn check_sums_of_node(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
             columns.push(cast(column, field.data_type().clone()).alias_qualified(qualifier.cloned(), field.name()));
         }
     }
-    Ok(Transformed::yes(LogicalPlan::Projection(Projection::try_new(columns, widened.into())?)))
+    Ok(LogicalPlan::Projection(Projection::try_new(columns, widened.into())?))
 }
 
 fn widen_sum(mut expr: Expr, input: &DFSchema) -> Result<Transformed<Expr>> {

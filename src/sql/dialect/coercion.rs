@@ -18,7 +18,7 @@ use datafusion::optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 
 use super::common_type::{convert, element_type, meet, meeting_types};
 use super::growth::{self, ColumnSizes};
-use super::{arithmetic, numeric_text, patterns, time, using};
+use super::{arithmetic, floats, numeric_text, patterns, time, using};
 use crate::hudi::schema::UTC;
 
 const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
@@ -119,7 +119,7 @@ pub fn coerce_expr(expr: Expr, schema: &DFSchema, outer: &[&DFSchema]) -> Result
         Ok(Transformed::yes(rewriter.f_up(expr)?.data))
     })?;
     let checked = coerced.data.transform_up(|expr| arithmetic::checked(expr, schema))?;
-    growth::contain(checked.data)
+    growth::contain(floats::unsign_nans(checked.data, schema)?)
 }
 
 /// The operands of `expr` have all their casts.

@@ -6,6 +6,7 @@
 mod arithmetic;
 mod coercion;
 mod common_type;
+mod floats;
 mod function;
 mod growth;
 mod numeric_text;
@@ -17,6 +18,7 @@ mod using;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result as SqlResult};
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::planner::TypePlanner;
@@ -27,8 +29,8 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 
-pub use self::arithmetic::check_sums;
 pub use self::coercion::coerce_plan;
+pub use self::floats::canonical;
 pub use self::growth::{Evaluator, with_deep_stack};
 pub use self::numeric_text::keep_mark;
 use super::planning_error;
@@ -44,7 +46,7 @@ pub fn session(config: SessionConfig) -> SessionContext {
         .with_config(config.set_bool(DECIMAL_LITERALS, true))
         .with_default_features()
         .with_relation_planners(vec![Arc::new(using::UsingPlanner)])
-        .with_type_planner(Arc::new(ZonedTimestamps))
+        .with_type_planner(Arc::new(TemporalTypes))
         .build();
     let session = SessionContext::new_with_state(state);
     for function in time::functions() {
@@ -77,12 +79,21 @@ pub fn prepare_expr(state: &SessionState, expr: Expr, schema: &DFSchema) -> SqlR
     ExprSimplifier::new(context).simplify(coerced)
 }
 
-/// DataFusion takes `timestamptz` for a timestamp without a zone.
-#[derive(Debug)]
-struct ZonedTimestamps;
+/// Corrects an optimized plan for DataFusion's own operators, which a stage does not use.
+pub fn prepare_to_execute(plan: LogicalPlan) -> SqlResult<LogicalPlan> {
+    let correct = |node| arithmetic::check_sums(floats::sort_by_value(node)?).map(Transformed::yes);
+    Ok(plan.transform_up_with_subqueries(correct)?.data)
+}
 
-impl TypePlanner for ZonedTimestamps {
+/// DataFusion takes `timestamptz` for a timestamp without a zone, and `time` for one that no column compares with.
+#[derive(Debug)]
+struct TemporalTypes;
+
+impl TypePlanner for TemporalTypes {
     fn plan_type_field(&self, sql_type: &ast::DataType) -> SqlResult<Option<FieldRef>> {
+        if let ast::DataType::Time(None, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) = sql_type {
+            return Ok(Some(Arc::new(Field::new("", DataType::Time64(TimeUnit::Microsecond), true))));
+        }
         let ast::DataType::Timestamp(digits, TimezoneInfo::Tz | TimezoneInfo::WithTimeZone) = sql_type else {
             return Ok(None);
         };

@@ -270,6 +270,7 @@ impl VisitorMut for Adapter {
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Infallible> {
         select.from.iter_mut().for_each(using::nest);
+        using::nest_condition(select);
         ControlFlow::Continue(())
     }
 

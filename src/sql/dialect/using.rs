@@ -2,6 +2,9 @@
 //!
 //! DataFusion takes a bare name for one side's column. So each such join gets a third column, before those of its
 //! sides, and DataFusion is made to resolve the bare name and `*` to that one.
+//!
+//! A planner is given only whole factors of FROM. So [`nest`] and [`nest_condition`] put what [`UsingPlanner`] is to
+//! plan in brackets, as one join that has the flag `global`, which means nothing to DataFusion.
 
 use std::sync::Arc;
 
@@ -12,7 +15,7 @@ use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::logical_expr::expr_rewriter::normalize_col;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion::logical_expr::{self as logical, Expr, LogicalPlan, LogicalPlanBuilder, lit};
-use datafusion::sql::sqlparser::ast::{self, Join, JoinConstraint, JoinOperator, TableFactor, TableWithJoins};
+use datafusion::sql::sqlparser::ast::{self, Join, JoinConstraint, JoinOperator, Select, TableFactor, TableWithJoins};
 
 /// Begins the qualifier of a joined column. `*` keeps the column whose qualifier sorts first.
 const JOINED: char = '#';
@@ -30,32 +33,50 @@ fn using(join: &Join) -> Option<(JoinType, &JoinConstraint)> {
     (is_by_name && !is_lateral).then_some((join_type, constraint))
 }
 
-/// Puts each join by names in brackets of its own, where [`UsingPlanner`] finds it. One inner join needs none.
+/// Brackets each join by names, unless DataFusion gets them right: all are inner, and no two have a name in common.
 pub fn nest(from: &mut TableWithJoins) {
-    let types: Vec<_> = from.joins.iter().filter_map(using).map(|(join_type, _)| join_type).collect();
-    if matches!(types[..], [] | [JoinType::Inner]) {
+    let joins: Vec<_> = from.joins.iter().filter_map(using).collect();
+    let is_outer = joins.iter().any(|(join_type, _)| *join_type != JoinType::Inner);
+    let is_repeated = |at: usize| joins[..at].iter().any(|(_, earlier)| *earlier == joins[at].1);
+    if !is_outer && !(0..joins.len()).any(is_repeated) {
         return;
     }
     for join in std::mem::take(&mut from.joins) {
-        if using(&join).is_none() {
-            from.joins.push(join);
-            continue;
+        match using(&join) {
+            Some(_) => join_in_brackets(from, join),
+            None => from.joins.push(join),
         }
-        if !from.joins.is_empty() {
-            bracket(from);
-        }
-        from.joins.push(join);
-        bracket(from);
     }
 }
 
-fn bracket(from: &mut TableWithJoins) {
-    let nothing = TableFactor::TableFunction { expr: ast::Expr::Tuple(Vec::new()), alias: None };
-    let inner = std::mem::replace(from, TableWithJoins { relation: nothing, joins: Vec::new() });
-    from.relation = TableFactor::NestedJoin { table_with_joins: inner.into(), alias: None };
+/// Brackets the WHERE after a join by names, as DataFusion finds the bare name ambiguous there.
+pub fn nest_condition(select: &mut Select) {
+    let [from] = &mut select.from[..] else { return };
+    if let Some(condition) = select.selection.take_if(|_| has_using(from)) {
+        let join_operator = JoinOperator::Inner(JoinConstraint::On(condition));
+        join_in_brackets(from, Join { relation: nothing(), global: true, join_operator });
+    }
 }
 
-/// Plans a join by names that is alone in its brackets.
+fn has_using(from: &TableWithJoins) -> bool {
+    let mut factors = std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation));
+    let nests =
+        |factor| matches!(factor, &TableFactor::NestedJoin { ref table_with_joins, .. } if has_using(table_with_joins));
+    from.joins.iter().any(|join| using(join).is_some()) || factors.any(nests)
+}
+
+fn nothing() -> TableFactor {
+    TableFactor::TableFunction { expr: ast::Expr::Tuple(Vec::new()), alias: None }
+}
+
+fn join_in_brackets(from: &mut TableWithJoins, join: Join) {
+    let bracketed = |joined: TableWithJoins| TableFactor::NestedJoin { table_with_joins: joined.into(), alias: None };
+    let left = std::mem::replace(from, TableWithJoins { relation: nothing(), joins: Vec::new() });
+    let relation = if left.joins.is_empty() { left.relation } else { bracketed(left) };
+    from.relation = bracketed(TableWithJoins { relation, joins: vec![Join { global: true, ..join }] });
+}
+
+/// Plans what [`nest`] and [`nest_condition`] have bracketed.
 #[derive(Debug)]
 pub struct UsingPlanner;
 
@@ -65,23 +86,28 @@ impl RelationPlanner for UsingPlanner {
         relation: TableFactor,
         context: &mut dyn RelationPlannerContext,
     ) -> Result<RelationPlanning> {
-        let (join_type, constraint) = match &relation {
-            TableFactor::NestedJoin { table_with_joins, .. }
-                if let [join] = &table_with_joins.joins[..]
-                    && let Some((join_type, constraint)) = using(join) =>
-            {
-                (join_type, constraint.clone())
+        let is_ours = |join: &Join| join.global && (using(join).is_some() || join.relation == nothing());
+        let mut joined = match relation {
+            TableFactor::NestedJoin { table_with_joins: joined, alias: None } if matches!(&joined.joins[..], [join] if is_ours(join)) => {
+                joined
             }
-            _ => return Ok(RelationPlanning::Original(relation.into())),
+            other => return Ok(RelationPlanning::Original(other.into())),
         };
-        let TableFactor::NestedJoin { mut table_with_joins, alias } = relation else {
-            return Ok(RelationPlanning::Original(relation.into()));
+        let join = joined.joins.swap_remove(0);
+        let left = context.plan(joined.relation)?;
+        let plan = match (using(&join), &join.join_operator) {
+            (Some((join_type, constraint)), _) => {
+                let right = context.plan(join.relation.clone())?;
+                let names = joined_names(constraint, &left, &right, context)?;
+                join_by_names(left, right, join_type, &names)?
+            }
+            (None, JoinOperator::Inner(JoinConstraint::On(condition))) => {
+                let condition = context.sql_to_expr(condition.clone(), left.schema())?;
+                LogicalPlanBuilder::from(left).filter(condition)?.build()?
+            }
+            (None, _) => return plan_err!("a join has no table"),
         };
-        let right = context.plan(table_with_joins.joins.swap_remove(0).relation)?;
-        let left = context.plan(table_with_joins.relation)?;
-        let names = joined_names(&constraint, &left, &right, context)?;
-        let plan = join_by_names(left, right, join_type, &names)?;
-        Ok(RelationPlanning::Planned(PlannedRelation::new(plan, alias).into()))
+        Ok(RelationPlanning::Planned(PlannedRelation::new(plan, None).into()))
     }
 }
 

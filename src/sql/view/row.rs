@@ -5,16 +5,16 @@
 
 use std::cmp::Ordering;
 use std::ops::Deref;
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
+use arrow::array::{ArrayRef, new_null_array};
 use arrow::compute::SortOptions;
-use arrow::datatypes::{DataType, FieldRef, Float32Type, Float64Type};
+use arrow::datatypes::{DataType, FieldRef};
 use arrow::row::{RowConverter, Rows, SortField};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::error::Result;
+use crate::sql::dialect::canonical;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row(SmallVec<[u8; 24]>);
@@ -140,23 +140,6 @@ impl Codec {
     pub fn nulls(&self) -> Result<Row> {
         let columns: Vec<_> = self.types.iter().map(|ty| new_null_array(ty, 1)).collect();
         Ok(Row::new(self.encode(&columns)?.row(0)))
-    }
-}
-
-/// With one zero and one NaN.
-fn canonical(column: &ArrayRef) -> ArrayRef {
-    match column.data_type() {
-        DataType::Float32 => Arc::new(
-            column
-                .as_primitive::<Float32Type>()
-                .unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + 0.0 }),
-        ),
-        DataType::Float64 => Arc::new(
-            column
-                .as_primitive::<Float64Type>()
-                .unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + 0.0 }),
-        ),
-        _ => column.clone(),
     }
 }
 

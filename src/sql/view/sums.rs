@@ -119,7 +119,7 @@ impl Sums {
         let special = [(NANS, f64::NAN), (INFINITIES[0], f64::INFINITY), (INFINITIES[1], f64::NEG_INFINITY)];
         let special = special.into_iter().filter(|(part, _)| self.part(slot, *part) != 0).map(|(_, value)| value);
         if let Some(sum) = special.reduce(|sum, value| sum + value) {
-            return sum;
+            return if sum.is_nan() { f64::NAN } else { sum };
         }
         let mut limbs = [0; LIMBS];
         for ((_, part), amount) in self.numbers.iter().filter(|((own, part), _)| *own == slot && *part >= FIRST_LIMB) {

@@ -1,0 +1,92 @@
+//! One NaN and one zero. Arrow compares floats by their bits, so a NaN with a sign is less than every other value.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Float32Type, Float64Type};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Volatility};
+
+use super::function::{Function, array};
+
+const UNSIGNED_NAN: Function = Function {
+    name: "unsigned_nan",
+    types: |given| Ok((given.to_vec(), given[0].clone())),
+    // Adding this zero changes no value.
+    invoke: |call| Ok(plus_zero(&array(&call, 0)?, -0.0).into()),
+};
+
+const SORT_KEY: Function = Function {
+    name: "sort_key",
+    types: |given| Ok((given.to_vec(), given[0].clone())),
+    invoke: |call| Ok(canonical(&array(&call, 0)?).into()),
+};
+
+/// The same values, of which those that SQL calls equal have the same bits.
+pub fn canonical(column: &ArrayRef) -> ArrayRef {
+    plus_zero(column, 0.0)
+}
+
+fn plus_zero(column: &ArrayRef, zero: f32) -> ArrayRef {
+    match column.data_type() {
+        DataType::Float32 => {
+            let floats = column.as_primitive::<Float32Type>();
+            Arc::new(floats.unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + zero }))
+        }
+        DataType::Float64 => {
+            let floats = column.as_primitive::<Float64Type>();
+            Arc::new(floats.unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + f64::from(zero) }))
+        }
+        _ => column.clone(),
+    }
+}
+
+/// Takes the sign from each NaN that arithmetic or a function gives, once a whole computation is done.
+pub fn unsign_nans(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    unsign_within(expr, false, schema)
+}
+
+fn unsign_within(expr: Expr, is_operand: bool, schema: &DFSchema) -> Result<Expr> {
+    let is_arithmetic = match &expr {
+        Expr::BinaryExpr(binary) => binary.op.is_numerical_operators(),
+        Expr::Negative(_) => true,
+        _ => false,
+    };
+    let computes = is_arithmetic || matches!(expr, Expr::ScalarFunction(_));
+    let needs_call = computes && !is_operand && expr.get_type(schema)?.is_floating();
+    let expr = expr.map_children(|operand| unsign_within(operand, is_arithmetic, schema).map(Transformed::yes))?.data;
+    Ok(if needs_call { UNSIGNED_NAN.into_udf(Volatility::Immutable).call(vec![expr]) } else { expr })
+}
+
+/// Has DataFusion sort and partition floats by their values. For a node of an optimized plan.
+pub fn sort_by_value(mut plan: LogicalPlan) -> Result<LogicalPlan> {
+    let input = merge_schema(&plan.inputs());
+    let names = NamePreserver::new(&plan);
+    let wrap = |key: &mut Expr| -> Result<()> {
+        if key.get_type(&input)?.is_floating() {
+            *key = SORT_KEY.into_udf(Volatility::Immutable).call(vec![std::mem::take(key)]);
+        }
+        Ok(())
+    };
+    let wrap_in_window = |mut expr: Expr| {
+        if let Expr::WindowFunction(call) = &mut expr {
+            call.params.partition_by.iter_mut().try_for_each(wrap)?;
+            call.params.order_by.iter_mut().try_for_each(|sort| wrap(&mut sort.expr))?;
+        }
+        Ok(Transformed::yes(expr))
+    };
+    match &mut plan {
+        LogicalPlan::Sort(sort) => sort.expr.iter_mut().try_for_each(|sort| wrap(&mut sort.expr))?,
+        LogicalPlan::Window(window) => {
+            for expr in &mut window.window_expr {
+                let name = names.save(expr);
+                *expr = name.restore(std::mem::take(expr).transform_up(wrap_in_window)?.data);
+            }
+        }
+        _ => {}
+    }
+    Ok(plan)
+}
