@@ -29,6 +29,9 @@ pub struct FoundTable {
     /// The defaults of Avro fields, as JSON, by paths such as `home.zip`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub defaults: BTreeMap<String, String>,
+    /// The columns that Canal has given a type of TEXT or BLOB, which MySQL may leave out of an update.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub blobs: BTreeSet<String>,
     /// The topics that have had Debezium's events of it. A tombstone names no table.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub topics: BTreeSet<String>,
@@ -78,6 +81,7 @@ impl FoundTable {
             && self.key == other.key
             && self.aliases == other.aliases
             && self.defaults == other.defaults
+            && self.blobs == other.blobs
     }
 
     /// The name under which `columns` has the column that a message calls `name`.
@@ -98,6 +102,9 @@ impl FoundTable {
         }
         for (path, default) in &other.defaults {
             self.defaults.entry(path.clone()).or_insert_with(|| default.clone());
+        }
+        for name in &other.blobs {
+            self.blobs.insert(self.first_spelling(name).to_owned());
         }
         if self.key.is_empty() {
             self.key = other.key.iter().map(|name| self.first_spelling(name).to_owned()).collect();

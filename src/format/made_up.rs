@@ -13,7 +13,7 @@ use super::shape::{Fields, Shape};
 /// A before-image that has zeros, and does not show that it is the whole row.
 pub struct PartialImage {
     pub(super) row: usize,
-    /// The columns outside the message's key that hold zero, and all that hold something else.
+    /// The columns outside the message's key that hold zero or their default, and all that hold something else.
     zeros: Vec<String>,
     values: Vec<String>,
     has_message_key: bool,
@@ -60,7 +60,8 @@ impl PartialImage {
                     return None;
                 }
             }
-            match (is_zero(value), is_in_key) {
+            let is_filler = is_zero(value) || shape.is_some_and(|shape| is_default(shape, value));
+            match (is_filler, is_in_key) {
                 (true, true) => {}
                 (true, false) => image.zeros.push(lake_name(name)),
                 (false, _) => image.values.push(lake_name(name)),
@@ -70,7 +71,8 @@ impl PartialImage {
     }
 }
 
-fn is_default(shape: &Shape, json: &[u8]) -> bool {
+/// Whether `json` is the default of a field.
+pub fn is_default(shape: &Shape, json: &[u8]) -> bool {
     shape.default.is_some() && serde_json::from_slice(json).ok() == shape.default
 }
 
@@ -83,9 +85,9 @@ impl Decoded {
             // Without the message's key, only a value in another column shows that the identity lies elsewhere.
             if image.has_message_key || image.values.iter().any(|name| !identifying.contains(name)) {
                 let reason = format!(
-                    "column `{column}`: the old row has zero or nothing there, which Debezium makes up outside the \
-                     replica identity, so it is unknown which row goes away; use the database's key as `key`, or set \
-                     the table's REPLICA IDENTITY to FULL and then `row_image: full` in the source"
+                    "column `{column}`: the old row has zero or the default there, which Debezium makes up outside \
+                     the replica identity, so it is unknown which row goes away; use the database's key as `key`, or \
+                     set the table's REPLICA IDENTITY to FULL and then `row_image: full` in the source"
                 );
                 bad.push((image.row, reason));
             }

@@ -19,6 +19,8 @@ pub struct Shape {
     /// Of a field: whether it may be null, and its default as the message would write it.
     pub is_nullable: bool,
     pub default: Option<serde_json::Value>,
+    /// Whether MySQL stores it as a BLOB, as it does TEXT, JSON and geometries.
+    pub is_blob: bool,
 }
 
 impl From<Type> for Shape {
@@ -29,7 +31,7 @@ impl From<Type> for Shape {
 
 impl Shape {
     pub fn new(ty: Type, encoding: Encoding) -> Self {
-        Self { ty, encoding, parts: Vec::new(), is_nullable: false, default: None }
+        Self { ty, encoding, parts: Vec::new(), is_nullable: false, default: None, is_blob: false }
     }
 
     /// One that no decimal type holds is kept as its digits.

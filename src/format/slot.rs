@@ -63,6 +63,9 @@ impl<'a> Slot<'a> {
             let typed: Vec<_> = fields.iter().map(|(name, shape)| (name.clone(), Some(shape.ty.clone()))).collect();
             let widening = if self.target.is_some() { Widening::Evolution } else { Widening::Exact };
             self.found.learn(&typed, widening)?;
+            for (name, _) in fields.iter().filter(|(_, shape)| shape.is_blob) {
+                self.found.blobs.insert(self.found.first_spelling(name).to_owned());
+            }
         }
         self.expect_key(types)?;
         if reading.finds_columns && reading.format == Format::Avro {

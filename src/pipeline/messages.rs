@@ -45,7 +45,7 @@ pub struct MessageKeys {
     timezone: Option<String>,
     /// base64 for Debezium's default decimals in messages without a schema.
     decimals: Option<Decimals>,
-    /// full if every event of Debezium or Maxwell has its whole row.
+    /// full if every change has its whole row.
     row_image: Option<RowImage>,
     #[serde(default)]
     special_values: SpecialValues,
@@ -77,7 +77,7 @@ impl MessageKeys {
         for (key, is_possible, needs) in [
             ("csv", format == Format::Csv, "`format: csv`"),
             ("decimals", format == Format::DebeziumJson, "`format: debezium-json`"),
-            ("row_image", format.is_debezium() || format == Format::MaxwellJson, "a format of Debezium or Maxwell"),
+            ("row_image", has_changes, of_changes),
             ("special_values", has_changes || format.is_avro(), "Avro, or a format of changes"),
             ("on_truncate", has_changes, of_changes),
             ("tables", has_changes || in_topics, of_changes),

@@ -223,6 +223,21 @@ def test_a_delete_by_a_key_that_debezium_made_up_is_a_bad_record(tmp_path):
     assert log.rows("by_id") == [rows[1]]
 
 
+def test_a_delete_by_a_default_that_debezium_filled_in_is_a_bad_record(tmp_path):
+    fields = [field("id", "int32"), field("code", "string", default="none")]
+    log = Log(tmp_path, "debezium-json", {"t": {"from": "db.t", "key": ["code"]}})
+    log.send(debezium("c", {"id": 1, "code": "none"}, fields)).once()
+    assert "column `code`" in log.send(debezium("d", {"id": 2, "code": "none"}, fields)).once(status=1)
+    assert log.rows("t") == [{"id": 1, "code": "none"}]
+
+
+def test_canal_keeps_the_text_that_an_update_leaves_out(tmp_path):
+    types = {"id": "int", "n": "int", "body": "longtext", "dropped": "varchar(8)"}
+    log = Log(tmp_path, "canal-json").send(canal(types, {"id": "1", "n": "1", "body": "a", "dropped": "b"}))
+    log.send(canal({"id": "int", "n": "int"}, {"id": "1", "n": "2"}, kind="UPDATE") | {"old": [{"n": "1"}]}).once()
+    assert log.rows("t") == [{"id": 1, "n": 2, "body": "a", "dropped": None}]
+
+
 @pytest.mark.parametrize("proof", ["schema", "row_image", "connector"])
 def test_a_zero_in_a_whole_before_image_is_a_key(tmp_path, proof):
     fields = [field("id", "int32"), field("note", "string", optional=True)] if proof == "schema" else None

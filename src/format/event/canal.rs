@@ -55,7 +55,7 @@ fn shape(ty: &str) -> Shape {
     let mut words = ty.split(['(', ',', ')', ' ']).filter(|word| !word.is_empty());
     let name = words.next().unwrap_or_default();
     let [size, scale] = [(); 2].map(|()| words.next().and_then(|word| word.parse::<u8>().ok()));
-    match (name, ty.contains("unsigned")) {
+    let shape = match (name, ty.contains("unsigned")) {
         ("int" | "integer", true) | ("bigint", false) => Type::Bigint.into(),
         ("bigint", true) => Shape::decimal(20, 0, Encoding::Plain),
         ("tinyint" | "smallint" | "mediumint" | "int" | "integer" | "year" | "bool" | "boolean", _) => Type::Int.into(),
@@ -79,5 +79,7 @@ fn shape(ty: &str) -> Shape {
             Shape::new(Type::Binary, Encoding::Latin1)
         }
         _ => Type::String.into(),
-    }
+    };
+    let is_blob = name == "json" || name.ends_with("text") || (shape.ty == Type::Binary && !name.ends_with("binary"));
+    Shape { is_blob, ..shape }
 }

@@ -20,7 +20,7 @@ use crate::format::encoding::Encoding;
 use crate::format::event::Row;
 use crate::format::event::debezium::is_placeholder;
 use crate::format::json::{JsonError, members, parser, skip, unescaped};
-use crate::format::made_up::{PartialImage, is_zero};
+use crate::format::made_up::{PartialImage, is_default, is_zero};
 use crate::format::shape::Fields;
 use crate::format::types::{Type, arrow_schema};
 use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, Reject};
@@ -35,11 +35,13 @@ pub struct Rows<'a> {
     pub rejects: Vec<Reject>,
     unchanged: Vec<(usize, usize)>,
     partial_images: Vec<PartialImage>,
-    /// The row of the message being read, if its old image has a zero in a column that identifies rows.
+    /// The row of the message being read, if its old image has a zero or a default in a column that identifies rows.
     zero_in_key: Option<usize>,
     truncates: bool,
     /// Those of the last message's schema.
     fields: Arc<Fields>,
+    /// The columns that identify rows and have a default there, each with its place among them.
+    key_defaults: Vec<(usize, usize)>,
     is_mysql: bool,
     /// Whether the image that was decoded last has only some of the columns.
     lacks_columns: bool,
@@ -84,6 +86,7 @@ impl<'a> Rows<'a> {
             zero_in_key: None,
             truncates: false,
             fields: Arc::default(),
+            key_defaults: Vec::new(),
             // Until a message tells. A tombstone does not.
             is_mysql: reading.format.is_debezium(),
             lacks_columns: false,
@@ -116,8 +119,12 @@ impl<'a> Rows<'a> {
                 column.encoding = Encoding::Unsigned { is_packed: has_packed_decimals };
             }
         }
-        for (name, shape) in fields.iter() {
+        self.key_defaults.clear();
+        for (place, (name, shape)) in fields.iter().enumerate() {
             let Some(index) = self.record.column_named(name) else { continue };
+            if self.target.identifying[index] && shape.default.is_some() {
+                self.key_defaults.push((index, place));
+            }
             let column = &mut self.record.columns[index];
             let is_wrapped = shape.ty == Type::Bigint && matches!(column.encoding, Encoding::Unsigned { .. });
             if !is_wrapped {
@@ -231,13 +238,16 @@ impl<'a> Rows<'a> {
         Ok(())
     }
 
-    /// Unless MySQL logs whole rows, Maxwell leaves out what an update did not change. It may also leave out nulls,
+    /// Unless MySQL logs whole rows, an update leaves out what it did not change. Maxwell may also leave out nulls,
     /// so a column that only `old` has became null.
     fn keep_absent(&mut self, old: &[u8], after: &[u8]) -> Result<(), JsonError> {
-        if self.reading.format != Format::MaxwellJson || self.reading.has_full_images {
+        if self.reading.has_full_images {
             return Ok(());
         }
-        let mut is_absent = vec![true; self.record.columns.len()];
+        // Canal's minimal images lack the key, so they are bad records. Only NOBLOB leaves columns out.
+        let may_be_left_out =
+            |name: &String| self.reading.format == Format::MaxwellJson || self.target.found.blobs.contains(name);
+        let mut is_absent: Vec<_> = self.target.written.iter().map(may_be_left_out).collect();
         for (name, _) in members(after)?.into_iter().chain(members(old)?) {
             if let Some(column) = self.record.column_for(name, 0) {
                 is_absent[column] = false;
@@ -271,7 +281,12 @@ impl<'a> Rows<'a> {
                 if self.target.in_deletes[index] && column.len() == row {
                     let start = jiter.current_index();
                     column.push_old_json(jiter, peek, &self.conventions)?;
-                    if may_be_made_up && self.target.identifying[index] && is_zero(jiter.slice_to_current(start)) {
+                    let value = jiter.slice_to_current(start);
+                    let is_own_default = |(column, place): &(usize, usize)| {
+                        *column == index && is_default(&self.fields[*place].1, value)
+                    };
+                    let may_be_filler = may_be_made_up && self.target.identifying[index];
+                    if may_be_filler && (is_zero(value) || self.key_defaults.iter().any(is_own_default)) {
                         self.zero_in_key = Some(row);
                     }
                 } else {

@@ -92,6 +92,10 @@ impl Compaction {
         for (topic, highs) in highs {
             let Some(retention) = retentions[topic] else { continue };
             let all = history.entry(topic.clone()).or_default();
+            // The topic was created again.
+            if all.last().is_some_and(|last| last.offsets.iter().zip(highs).any(|(then, now)| then > now)) {
+                all.clear();
+            }
             if all.last().is_some_and(|last| now - last.at < last.window(retention) / RECORDS_PER_WINDOW) {
                 continue;
             }
