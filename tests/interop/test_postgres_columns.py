@@ -157,3 +157,13 @@ def test_a_column_keeps_its_name_in_the_lake(db, job):
     db.sql('ALTER TABLE t DROP "net-price"', 'ALTER TABLE t RENAME "Tax" TO tax', "INSERT INTO t VALUES (2, 21, 31)")
     job.once()
     assert {(row["net_price_"], row["Tax"]) for row in job.rows("t")} == {(20, 30), (21, 31)}
+
+
+def test_changes_follow_a_new_type_that_is_the_same_in_the_lake(db, job):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, n smallint, v text); INSERT INTO t VALUES (1, 1, 'a')")
+    job.start().wait_for(lambda: job.rows("t") and db.slot("active"))
+    db.sql("ALTER TABLE t ALTER n TYPE int USING n + 1, ALTER v TYPE char(3)")
+    job.wait_for_rows("t", [{"id": 1, "n": 2, "v": "a"}])
+    db.sql("UPDATE t SET n = 99999, v = 'b'")
+    job.wait_for_rows("t", [{"id": 1, "n": 99999, "v": "b"}])
+    assert job.log().count("loading") == 2

@@ -16,8 +16,8 @@ use tokio_postgres::{Client, NoTls};
 
 use crate::error::{Error, Result};
 
-/// Fixes how values are written and how names resolve, and lifts the limit that a long load would meet.
-const SESSION: [&str; 9] = [
+/// Fixes how values are written and how names resolve, lets a load take any time, and no transaction stay idle.
+const SESSION: [&str; 10] = [
     "DateStyle=ISO",
     "TimeZone=UTC",
     "IntervalStyle=iso_8601",
@@ -27,11 +27,12 @@ const SESSION: [&str; 9] = [
     "row_security=off",
     "jit=off",
     "statement_timeout=0",
+    "idle_in_transaction_session_timeout=30s",
 ];
 /// A query gives up on a lock before Postgres looks for a deadlock, whose victim could be the application.
-const QUERY_LIMITS: &str = "-c lock_timeout=500ms -c idle_in_transaction_session_timeout=30s";
+const QUERY_LOCK_TIMEOUT: &str = "500ms";
 /// Creating a slot waits for open transactions as for a lock, and holds nobody up by that.
-const REPLICATION_LIMITS: &str = "-c lock_timeout=0 -c idle_in_transaction_session_timeout=0";
+const REPLICATION_LOCK_TIMEOUT: &str = "0";
 /// What cannot be set at the login. Not every supported version has these limits. A database in SQL_ASCII may hold
 /// any bytes, and the server would end a whole load or stream at the first that is not UTF-8.
 const LATER_SETTINGS: &str = "
@@ -60,7 +61,7 @@ impl Address {
             ReplicationConfig::new(host, user, password, decoded(url.path().trim_start_matches('/')), "", "")
                 .with_port(url.port().unwrap_or(5432))
                 .with_application_name("lakerace")
-                .with_options(options(REPLICATION_LIMITS));
+                .with_options(options(REPLICATION_LOCK_TIMEOUT));
         config.tls.mode = SslMode::Prefer;
         for pair in url.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) =
@@ -121,7 +122,7 @@ impl Address {
         }
         let (own, mut config) = (&self.0, tokio_postgres::Config::new());
         config.user(&own.user).password(&own.password).dbname(&own.database);
-        config.options(options(QUERY_LIMITS));
+        config.options(options(QUERY_LOCK_TIMEOUT));
         config.application_name(own.application_name.clone().unwrap_or_default());
         let (client, connection) = config.connect_raw(socket, NoTls).await.map_err(|error| self.error(error))?;
         let connection = Task::spawn(connection);
@@ -173,8 +174,8 @@ impl Address {
     }
 }
 
-fn options(limits: &str) -> String {
-    format!("-c {} {limits}", SESSION.join(" -c "))
+fn options(lock_timeout: &str) -> String {
+    format!("-c {} -c lock_timeout={lock_timeout}", SESSION.join(" -c "))
 }
 
 fn ssl_mode(name: &str) -> Result<SslMode, &'static str> {

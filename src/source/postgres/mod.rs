@@ -14,7 +14,7 @@ mod shape;
 mod snapshot;
 mod watchdog;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -121,6 +121,19 @@ impl Postgres {
         Arc::new(Layout::new(&table.full_name(), &table.columns, &table.key, fields, &self.settings.specials))
     }
 
+    /// The plan outlasts a column's new type if the lake's type is the same, as from `varchar` to `uuid`. The table
+    /// has then been loaded again, and its changes come in the new type.
+    async fn renew_types(&self, session: &Session, tables: &mut [Option<Followed<Self>>]) -> Result<()> {
+        let now = self.catalog(session, None).await?;
+        let mut now: HashMap<_, _> = now.into_iter().map(|captured| (captured.shape.oid, captured)).collect();
+        for followed in tables.iter_mut().flatten() {
+            if let Some(now) = now.remove(&followed.shape.oid).filter(|now| now.table == followed.planned.table) {
+                followed.planned = now;
+            }
+        }
+        Ok(())
+    }
+
     /// The first repair comes before the job can refuse its pipeline, as it may for the very key that was dropped.
     async fn begin_repairs(&self, session: &Session) -> Result<Task> {
         let mut reported = HashSet::new();
@@ -183,7 +196,8 @@ impl Database for Postgres {
 
     fn prepare(&self, tables: &[&Captured<Shape>]) -> Result<()> {
         self.choices.keep(tables.iter().copied())?;
-        self.settings.network.wait(async { self.publish(self.control().await?, tables).await })
+        self.settings.network.wait(async { self.publish(self.control().await?, tables).await })?;
+        self.ask(async |session| snapshot::check_unlocked(session, tables).await)
     }
 
     fn drift(&self, known: &Shape, now: &Shape) -> Result<Drift> {
@@ -235,7 +249,7 @@ impl Database for Postgres {
         self.settings.network.wait(Snapshot::take(self))
     }
 
-    fn follow(&self, start: &Lsn, tables: Vec<Option<Followed<Self>>>) -> Result<Log> {
+    fn follow(&self, start: &Lsn, mut tables: Vec<Option<Followed<Self>>>) -> Result<Log> {
         self.choices.keep(tables.iter().flatten().map(|followed| &followed.planned))?;
         let log = self.ask(async |session| {
             let server = self.server(session).await?;
@@ -244,6 +258,7 @@ impl Database for Postgres {
             for followed in tables.iter().flatten() {
                 self.check_slot(&server, &followed.since).await?;
             }
+            self.renew_types(session, &mut tables).await?;
             let start = Lsn { timeline: Some(self.history().await?.current), ..start.clone() };
             Log::open(self, start, tables, server.has_second).await
         })?;

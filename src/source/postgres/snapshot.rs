@@ -30,6 +30,26 @@ const SIZE: &str = "SELECT coalesce(max(pg_relation_size(oid)), 0) / current_set
                     coalesce(sum(greatest(reltuples::int8, pg_stat_get_live_tuples(oid), 0)), 0) AS expected_rows
                     FROM pg_class WHERE oid = ANY($1)";
 
+const LOCKED: &str = "
+    SELECT relation::int8 AS oid FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND granted AND relation IS NOT NULL
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+
+/// Fails for now if one of these tables cannot be read. A snapshot would wait for the end of the transaction that has
+/// locked it, and the source's other tables would wait for the snapshot.
+pub async fn check_unlocked(session: &Session, tables: &[&Captured<Shape>]) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Lock {
+        oid: u32,
+    }
+    let locks: Vec<Lock> = session.rows(LOCKED, &[]).await?;
+    for Captured { table, shape } in tables {
+        if locks.iter().any(|lock| lock.oid == shape.oid || shape.files.contains_key(&lock.oid)) {
+            return Err(Error::Unavailable(format!("{} is locked", table.full_name())));
+        }
+    }
+    Ok(())
+}
+
 /// The database at one place in its log.
 pub struct Snapshot {
     postgres: Postgres,
