@@ -1,5 +1,8 @@
 //! Hudi's bucket index. It hashes the text of the record key as Hudi 1.2 does, quirks included.
 
+use super::keygen::KeyHash;
+use super::timeline::{Action, Timeline};
+
 /// `key_fields` are the columns that the key is made of.
 pub fn bucket_of(record_key: &str, key_fields: &[String], buckets: u32) -> u32 {
     let add = |hash: i32, part: i32| hash.wrapping_mul(31).wrapping_add(part);
@@ -26,9 +29,12 @@ pub fn bucket_of_file(file_id: &str) -> Option<u32> {
     file_id.get(..8)?.parse().ok()
 }
 
-/// The same id on every worker and every attempt, so that a bucket never gets two file groups.
-pub fn file_id_of(bucket: u32) -> String {
-    format!("{bucket:08}-0000-0000-0000-000000000000-0")
+/// The id of a bucket's new file group. It is the same on every worker and every attempt, so that a bucket never gets
+/// two, and another after each replacecommit, which hides the groups that it names whatever is written to them later.
+pub fn file_id_of(bucket: u32, timeline: &Timeline) -> String {
+    let replace = timeline.commits().rfind(|commit| commit.action.when_completed() == Action::ReplaceCommit);
+    let [high, low, ..] = replace.map_or([0; 4], |replace| KeyHash::of(&replace.requested.to_string()).0);
+    format!("{bucket:08}-0000-0000-0000-{:04x}{low:08x}-0", high as u16)
 }
 
 #[cfg(test)]

@@ -14,18 +14,19 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 use parking_lot::Mutex;
 
+use super::file_list::check_files_exist;
 use super::file_name::FileName;
 use super::history::History;
 use super::keygen::KeyHash;
 use super::merge::SliceReader;
 use super::metadata::{CommitMetadata, RestoreMetadata, WriteStat};
 use super::progress::RESOLVED_KEY;
-use super::scan::{Pruning, in_parallel, retained_view};
+use super::scan::{Pruning, in_parallel, uncleaned_view};
 use super::schema::{COMMIT_TIME, PARTITION_PATH, RECORD_KEY, TableSchema, conform, extended};
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
-use super::view::{DataFile, FileSlice, GroupId};
+use super::view::{DataFile, FileSlice, FileView, GroupId, folders_down_to};
 use super::{Batches, Stream, lazily};
 use crate::change::{ChangeBatch, Op};
 use crate::error::{Error, Result};
@@ -117,6 +118,14 @@ pub struct CommitChanges {
     upserts: Vec<Batches>,
 }
 
+/// What one commit wrote to the partitions that are read.
+struct WrittenFiles {
+    instant: InstantTime,
+    groups: BTreeMap<GroupId, Vec<WriteStat>>,
+    /// Whether its files alone tell its changes.
+    is_resolved: bool,
+}
+
 impl ChangeReader {
     /// A delete holds the key columns and, from the old row, those named in `in_deletes`.
     pub fn new(table: Arc<Table>, schema: TableSchema, output: SchemaRef, in_deletes: &[String]) -> Result<Self> {
@@ -142,22 +151,54 @@ impl ChangeReader {
     /// Fails now if any file that the commit's changes need is gone.
     /// A row that moves into a partition which `pruning` rules out shows as a delete.
     pub fn plan(&self, commit: &Instant, pruning: &Pruning) -> Result<CommitChanges> {
-        let metadata: CommitMetadata = self.table.read(commit)?;
-        if metadata.is_service() {
-            return Ok(CommitChanges::default());
-        }
-        let mut written: BTreeMap<GroupId, Vec<&WriteStat>> = BTreeMap::new();
-        for stat in metadata.stats().filter(|stat| FileName::parse(stat.file_name()).is_some()) {
-            written.entry(GroupId::of(stat)).or_default().push(stat);
-        }
-        written.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), Vec::new())));
-        written.retain(|group, _| pruning.wants_partition(&group.partition));
-        let logs_tell = commit.action == Action::DeltaCommit && metadata.extra(RESOLVED_KEY).is_some();
-        let planned = match logs_tell && !self.needs_old_rows {
-            true => self.plan_resolved(commit.requested, written),
-            false => self.plan_comparison(commit.requested, written),
+        Ok(self.plan_all(std::slice::from_ref(commit), pruning)?.pop().unwrap_or_default())
+    }
+
+    /// Like [`Self::plan`], for commits given oldest first. It lists the table once at most.
+    pub fn plan_all(&self, commits: &[Instant], pruning: &Pruning) -> Result<Vec<CommitChanges>> {
+        let pruning = pruning.sound_for(&self.table)?;
+        let commits = commits.iter().map(|commit| self.written_files(commit, &pruning)).collect::<Result<Vec<_>>>()?;
+        let compared: Vec<_> = commits.iter().filter(|commit| !commit.is_resolved).collect();
+        let (table, view) = self.list_for(&compared)?;
+        let plan = |commit: &WrittenFiles| {
+            let planned = match commit.is_resolved {
+                true => self.plan_resolved(commit),
+                false => self.plan_comparison(commit, &table, &view),
+            };
+            planned.map_err(|error| if error.is_not_found() { too_late(&self.table, commit.instant) } else { error })
         };
-        planned.map_err(|error| if error.is_not_found() { too_late(&self.table, commit.requested) } else { error })
+        commits.iter().map(plan).collect()
+    }
+
+    fn written_files(&self, commit: &Instant, pruning: &Pruning) -> Result<WrittenFiles> {
+        let (instant, metadata) = (commit.requested, self.table.read::<CommitMetadata>(commit)?);
+        let mut groups: BTreeMap<GroupId, Vec<WriteStat>> = BTreeMap::new();
+        if metadata.is_service() {
+            return Ok(WrittenFiles { instant, groups, is_resolved: true });
+        }
+        for stat in metadata.stats().filter(|stat| FileName::parse(stat.file_name()).is_some()) {
+            groups.entry(GroupId::of(stat)).or_default().push(stat.clone());
+        }
+        groups.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), Vec::new())));
+        groups.retain(|group, _| pruning.wants_partition(&group.partition));
+        let logs_tell = commit.action == Action::DeltaCommit && metadata.extra(RESOLVED_KEY).is_some();
+        Ok(WrittenFiles { instant, groups, is_resolved: logs_tell && !self.needs_old_rows })
+    }
+
+    /// The files of the partitions that these commits wrote to, and the timeline that they were listed under.
+    fn list_for(&self, commits: &[&WrittenFiles]) -> Result<(Arc<Table>, FileView)> {
+        let mut table = self.table.clone();
+        let Some(first) = commits.first() else { return Ok((table, FileView::default())) };
+        let groups = commits.iter().flat_map(|commit| commit.groups.keys());
+        let folders: BTreeSet<_> = groups.flat_map(|group| folders_down_to(&group.partition)).collect();
+        let is_wanted = |folder: &str| folders.contains(folder);
+        let times: Vec<_> = commits.iter().map(|commit| commit.instant).collect();
+        let view = uncleaned_view(&mut table, &times, &is_wanted)?;
+        // Each commit names its own files and the base file that it rewrote, but not what lies under its logs.
+        if table.config.is_merge_on_read() {
+            check_files_exist(&table, &view, first.instant, &is_wanted)?;
+        }
+        Ok((table, view))
     }
 
     fn reader(&self, table: Arc<Table>) -> Result<SliceReader> {
@@ -165,16 +206,13 @@ impl ChangeReader {
         SliceReader::new(table, &self.schema, extended(&self.output, needed.fields()))
     }
 
-    fn plan_resolved(
-        &self,
-        instant: InstantTime,
-        written: BTreeMap<GroupId, Vec<&WriteStat>>,
-    ) -> Result<CommitChanges> {
+    fn plan_resolved(&self, commit: &WrittenFiles) -> Result<CommitChanges> {
+        let instant = commit.instant;
         let reader = self.reader(self.table.clone())?;
         let mut changes = CommitChanges::default();
-        for (group, stats) in written {
-            let mut slice = FileSlice::empty(group);
-            for stat in &stats {
+        for (group, stats) in &commit.groups {
+            let mut slice = FileSlice::empty(group.clone());
+            for stat in stats {
                 let path = join(stat.partition(), stat.file_name());
                 self.table.storage.open(&path)?;
                 let file = DataFile { path: path.into(), size: stat.size(), instant, placed_at: instant };
@@ -203,24 +241,15 @@ impl ChangeReader {
         Ok(RecordBatch::try_from_iter(columns)?)
     }
 
-    fn plan_comparison(
-        &self,
-        instant: InstantTime,
-        written: BTreeMap<GroupId, Vec<&WriteStat>>,
-    ) -> Result<CommitChanges> {
-        let folders: BTreeSet<_> = written
-            .keys()
-            .flat_map(|id| id.partition.match_indices('/').map(|(end, _)| &id.partition[..end]).chain([&*id.partition]))
-            .collect();
-        let mut table = self.table.clone();
-        let view = retained_view(&mut table, Some(instant), &|folder| folders.contains(folder))?;
-        let after_reader = self.reader(table)?.as_of(instant);
+    fn plan_comparison(&self, commit: &WrittenFiles, table: &Arc<Table>, view: &FileView) -> Result<CommitChanges> {
+        let instant = commit.instant;
+        let after_reader = self.reader(table.clone())?.as_of(instant);
         let before_reader = after_reader.as_of(instant.just_before()).with_output(self.delete_columns.clone());
         let mut changes = CommitChanges::default();
-        for (group, stats) in &written {
+        for (group, stats) in &commit.groups {
             let slice = |as_of| view.slice(group, as_of).unwrap_or_else(|| FileSlice::empty(group.clone()));
             let (before, after) = (slice(instant.just_before()), slice(instant));
-            let is_whole = |stat: &&WriteStat| {
+            let is_whole = |stat: &WriteStat| {
                 let previous =
                     stat.prev_commit.as_deref().and_then(InstantTime::parse).filter(|previous| *previous < instant);
                 after.files().any(|file| file.name() == stat.file_name()) && previous <= before.base_instant()

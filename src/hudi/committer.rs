@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::config::TableConfig;
 use super::data_writer::{DataWriter, MARKERS};
+use super::file_list::check_files_exist;
 use super::metadata::{CommitMetadata, WriteStat, encode};
 use super::schema::TableSchema;
 use super::table::Table;
@@ -46,7 +47,9 @@ impl Committer {
     pub fn reload(&mut self) -> Result<()> {
         self.storage().settle()?;
         let table = Table::open(&self.table.storage)?;
-        self.view = Arc::new(FileView::load(&table)?);
+        let view = FileView::load(&table)?;
+        check_files_exist(&table, &view, InstantTime::MAX, &|_| true)?;
+        self.view = Arc::new(view);
         self.table = Arc::new(table);
         Ok(())
     }
@@ -139,13 +142,14 @@ impl Committer {
         extra.insert("schema".into(), writer.schema.avro().into());
         // While the writer shares the view, changing the view would copy it.
         drop(writer);
+        self.admit_partitions(stats.iter().map(WriteStat::partition))?;
         let commit = CommitMetadata::new(operation, stats, extra);
         let completed = self.complete(&instant, &encode(&commit)?)?;
         Arc::make_mut(&mut self.view).add_commit(completed, &commit);
         self.delete_markers(instant.requested)
     }
 
-    /// On an object store none are written, and Hudi's own rollback lists the table, as ours always does.
+    /// On an object store none are written. Our rollback lists the table, and the properties ask Hudi's to.
     pub(super) fn delete_markers(&self, instant: InstantTime) -> Result<()> {
         if self.storage().is_remote() { Ok(()) } else { self.storage().delete_folder(&format!("{MARKERS}/{instant}")) }
     }

@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 use crate::storage::Storage;
 
 const PATH: &str = ".hoodie/hoodie.properties";
+/// Where the tables that lakerace creates have their timeline.
+pub const TIMELINE: &str = ".hoodie/timeline";
 const BACKUP: &str = ".hoodie/hoodie.properties.backup";
 const METADATA_PARTITIONS: [&str; 2] =
     ["hoodie.table.metadata.partitions", "hoodie.table.metadata.partitions.inflight"];
@@ -24,6 +26,10 @@ const FORMAT: (&str, &str) = ("lakerace.format.version", "1");
 const BUCKETS: &str = "lakerace.buckets";
 const FLINK_TIMES: &str = "lakerace.key.flink.times";
 const NULL_KEYS: &str = "lakerace.key.nullable";
+/// Partition values are URL-encoded, also while [`URL_ENCODE`] is false because none has needed it.
+const ENCODES_WHEN_NEEDED: &str = "lakerace.partition.urlencode";
+const NO_FINAL_DOTS: &str = "lakerace.partition.no.final.dots";
+const NULL_PARTITION_ONLY: &str = "lakerace.partition.default.null.only";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -59,7 +65,7 @@ impl Layout {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TableConfig {
     pub name: String,
     pub version: u8,
@@ -111,7 +117,10 @@ impl TableConfig {
         }
         let mut config =
             Self { name: name.into(), version: 8, layout: layout.clone(), zone: TimelineZone::Utc, properties };
-        config.take_over(layout.buckets, config.spelling());
+        // Hudi 1.0 spells a key of one field only without its name.
+        let null_partition_only = !layout.partition_by.is_empty();
+        let spelling = Spelling { prefix_single_field: false, null_partition_only, ..config.spelling() };
+        config.take_over(layout.buckets, spelling);
         config
     }
 
@@ -228,13 +237,45 @@ impl TableConfig {
 
     /// The spelling that the properties state or imply. Only stored rows can confirm it for another engine's table.
     pub fn spelling(&self) -> Spelling {
-        let is_complex = self.generator_name().to_lowercase().starts_with("complex");
+        let encoding = self.properties.get(COMPLEX_ENCODING);
         Spelling {
-            prefix_single_field: self.properties.get(COMPLEX_ENCODING).map_or(is_complex, |e| e == "FIELD_PREFIXED"),
+            prefix_single_field: encoding.map_or(self.has_complex_generator(), |name| name == "FIELD_PREFIXED"),
             flink_times: self.properties.is_true(FLINK_TIMES),
             null_keys: self.properties.is_true(NULL_KEYS),
             hive_style: self.properties.is_true(HIVE_STYLE),
-            url_encode: self.properties.is_true(URL_ENCODE),
+            url_encode: self.properties.is_true(URL_ENCODE) || self.properties.is_true(ENCODES_WHEN_NEEDED),
+            no_final_dots: self.properties.is_true(NO_FINAL_DOTS),
+            null_partition_only: self.properties.is_true(NULL_PARTITION_ONLY),
+        }
+    }
+
+    /// Whether the key generator is the one that names each field in a key.
+    pub fn has_complex_generator(&self) -> bool {
+        self.generator_name().to_lowercase().starts_with("complex")
+    }
+
+    /// Whether other engines are told not to URL-encode partition values, though lakerace does.
+    pub fn hides_url_encoding(&self) -> bool {
+        self.spelling().url_encode && !self.properties.is_true(URL_ENCODE)
+    }
+
+    /// Tells other engines whether partition values are URL-encoded. Where lakerace encodes them, it goes on to.
+    pub fn state_url_encoding(&mut self, is_encoded: bool) {
+        if self.spelling().url_encode {
+            self.properties.set(ENCODES_WHEN_NEEDED, true);
+            self.properties.set(URL_ENCODE, is_encoded);
+        }
+    }
+
+    /// From now on, no partition's folder ends in a dot.
+    pub fn avoid_final_dots(&mut self) {
+        self.properties.set(NO_FINAL_DOTS, true);
+    }
+
+    /// Sets an option for Spark's writer, which takes its defaults from the table, unless the table has it.
+    pub fn set_writer_default(&mut self, key: &str, value: impl ToString) {
+        if self.properties.get(key).is_none() {
+            self.properties.set(key, value);
         }
     }
 
@@ -275,6 +316,10 @@ impl TableConfig {
         if spelling.null_keys {
             self.properties.set(NULL_KEYS, true);
         }
+        if spelling.null_partition_only {
+            self.properties.set(NULL_PARTITION_ONLY, true);
+        }
+        self.properties.remove(ENCODES_WHEN_NEEDED);
         self.properties.set(HIVE_STYLE, spelling.hive_style);
         self.properties.set(URL_ENCODE, spelling.url_encode);
         if self.layout.key.len() == 1 && (spelling.prefix_single_field || self.spelling().prefix_single_field) {

@@ -16,7 +16,7 @@ use super::properties::Properties;
 use super::schema::{COMMIT_SEQNO, COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, TableSchema, with_columns};
 use super::table::Table;
 use super::time::InstantTime;
-use super::view::{DataFile, FileSlice, FileView, GroupId, PARTITION_METADATA};
+use super::view::{DataFile, FileSlice, FileView, GroupId, PARTITION_METADATA, folders_down_to};
 use crate::error::Result;
 use crate::storage::{NewFile, SCRATCH, join};
 
@@ -241,14 +241,47 @@ impl DataWriter {
         std::iter::from_fn(data).chain((!deletes.is_empty()).then_some(Ok((deletes, 0))))
     }
 
-    fn create(&self, group: &GroupId, name: &str, marker: &str) -> Result<NewFile> {
-        let storage = &self.table.storage;
-        let metafile = join(&group.partition, PARTITION_METADATA);
-        if !self.view.has_partition(&group.partition) && storage.get_if_exists(&metafile)?.is_none() {
+    fn create_partition(&self, partition: &str) -> Result<()> {
+        let (storage, metafile) = (&self.table.storage, join(partition, PARTITION_METADATA));
+        self.check_not_nested(partition)?;
+        if storage.get_if_exists(&metafile)?.is_none() {
             let mut properties = Properties::default();
             properties.set("commitTime", self.instant);
-            properties.set("partitionDepth", group.partition.split_terminator('/').count());
+            properties.set("partitionDepth", partition.split_terminator('/').count());
             storage.put(&metafile, &properties.to_bytes())?;
+            // Another worker may have created the other one meanwhile.
+            self.check_not_nested(partition)?;
+        }
+        Ok(())
+    }
+
+    /// Without a metadata table, Spark does not look for partitions inside a partition.
+    fn check_not_nested(&self, partition: &str) -> Result<()> {
+        let storage = &self.table.storage;
+        if partition.is_empty() || self.table.config.spelling().url_encode {
+            return Ok(());
+        }
+        let refuse = |outer: &str, inner: &str| {
+            self.table.refusal(format!(
+                "would have the partition {inner} inside the partition {outer}, where Spark does not look; \
+                 replace the `/` of such values in `columns`"
+            ))
+        };
+        for outer in folders_down_to(partition).filter(|folder| *folder != partition) {
+            if storage.get_if_exists(&join(outer, PARTITION_METADATA))?.is_some() {
+                return Err(refuse(outer, partition));
+            }
+        }
+        match storage.list(partition)?.iter().find(|entry| entry.is_folder) {
+            Some(inner) => Err(refuse(partition, &join(partition, &inner.name))),
+            None => Ok(()),
+        }
+    }
+
+    fn create(&self, group: &GroupId, name: &str, marker: &str) -> Result<NewFile> {
+        let storage = &self.table.storage;
+        if !self.view.has_partition(&group.partition) {
+            self.create_partition(&group.partition)?;
         }
         let path = join(&group.partition, name);
         if !storage.is_remote() {

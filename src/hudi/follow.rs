@@ -128,7 +128,7 @@ impl Follower {
         let Some(since) = self.cursor else { return Ok(self.snapshot(until)?.0) };
         let reader = self.reader()?;
         let commits = writes_between(&self.table, since, until)?;
-        Ok(reader.read(commits.iter().map(|commit| reader.plan(commit, &self.pruning)).collect::<Result<_>>()?))
+        Ok(reader.read(reader.plan_all(&commits, &self.pruning)?))
     }
 
     fn snapshot(&mut self, until: InstantTime) -> Result<Step> {

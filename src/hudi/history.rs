@@ -5,11 +5,13 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int32Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use bytes::Bytes;
+use parking_lot::Mutex;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::file::properties::EnabledStatistics;
 use serde::{Deserialize, Serialize};
 
+use super::Batches;
 use super::base_file::ParquetFile;
 use super::encode::writer_properties;
 use super::table::Table;
@@ -132,25 +134,6 @@ impl History {
         Ok(instants)
     }
 
-    /// What the instant's completed file held, or for any other state its plan.
-    pub fn body(&self, instant: &Instant) -> Result<Option<Bytes>> {
-        let columns = Arc::new(SCHEMA.project(&[0, if instant.completed().is_some() { 3 } else { 4 }])?);
-        let time = instant.requested.to_string();
-        for file in &self.manifest.files {
-            let (least, greatest, _) = file.extent();
-            if !(least..=greatest).contains(&instant.requested) {
-                continue;
-            }
-            for batch in self.open(file)?.with_batch_rows(BODY_ROWS).read(&columns)? {
-                let batch = batch?;
-                if let Some(row) = batch.column(0).as_string::<i32>().iter().position(|found| found == Some(&time)) {
-                    return Ok(Some(Bytes::copy_from_slice(batch.column(1).as_binary::<i32>().value(row))));
-                }
-            }
-        }
-        Ok(None)
-    }
-
     /// Copies completed instants of the active timeline here, unless an interrupted run already has.
     pub fn append(&mut self, table: &Table, instants: &[Instant]) -> Result<()> {
         let present = self.instants_from(instants.first().map_or(InstantTime::MAX, |first| first.requested))?;
@@ -226,6 +209,73 @@ impl History {
         let mut unneeded =
             entries.iter().filter(|entry| entry.name.ends_with(".parquet") && !needed.contains(&entry.name));
         unneeded.try_for_each(|entry| self.storage.delete(&self.path(&entry.name)))
+    }
+}
+
+/// Reads the bodies of archived instants. It goes on where it last stopped, so that asking for them oldest first
+/// reads each file once.
+#[derive(Clone, Default)]
+pub struct ArchiveReader {
+    metadata: Arc<Mutex<Option<BodyScan>>>,
+    plans: Arc<Mutex<Option<BodyScan>>>,
+}
+
+impl ArchiveReader {
+    /// What the instant's completed file held, or for any other state its plan.
+    pub fn body(&self, table: &Table, instant: &Instant) -> Result<Option<Bytes>> {
+        let (open, column) = if instant.completed().is_some() { (&self.metadata, 3) } else { (&self.plans, 4) };
+        let mut open = open.lock();
+        // A failure may only mean that the file has been merged into another meanwhile.
+        if let Some(mut scan) = open.take().filter(|scan| scan.is_before(instant.requested))
+            && let Ok(Some(body)) = scan.find(instant.requested)
+        {
+            *open = Some(scan);
+            return Ok(Some(body));
+        }
+        let history = History::load(table)?;
+        let columns = Arc::new(SCHEMA.project(&[0, column])?);
+        for file in &history.manifest.files {
+            let (least, greatest, _) = file.extent();
+            if !(least..=greatest).contains(&instant.requested) {
+                continue;
+            }
+            let rest = history.open(file)?.with_batch_rows(BODY_ROWS).read(&columns)?;
+            let mut scan = BodyScan { batch: RecordBatch::new_empty(columns.clone()), rest, found: least, greatest };
+            if let Some(body) = scan.find(instant.requested)? {
+                *open = Some(scan);
+                return Ok(Some(body));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// One pass over the times and bodies of a history file.
+struct BodyScan {
+    batch: RecordBatch,
+    rest: Batches,
+    /// The time that it has come to.
+    found: InstantTime,
+    greatest: InstantTime,
+}
+
+impl BodyScan {
+    fn is_before(&self, time: InstantTime) -> bool {
+        (self.found..=self.greatest).contains(&time)
+    }
+
+    fn find(&mut self, time: InstantTime) -> Result<Option<Bytes>> {
+        let text = time.to_string();
+        loop {
+            if let Some(row) = self.batch.column(0).as_string::<i32>().iter().position(|found| found == Some(&text)) {
+                self.found = time;
+                return Ok(Some(Bytes::copy_from_slice(self.batch.column(1).as_binary::<i32>().value(row))));
+            }
+            match self.rest.next() {
+                Some(batch) => self.batch = batch?,
+                None => return Ok(None),
+            }
+        }
     }
 }
 

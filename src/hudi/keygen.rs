@@ -30,6 +30,10 @@ pub struct Spelling {
     pub null_keys: bool,
     pub hive_style: bool,
     pub url_encode: bool,
+    /// No folder's name ends in a dot, which Azure would drop.
+    pub no_final_dots: bool,
+    /// The default partition holds only nulls, so that engines which go by the folder read its rows rightly.
+    pub null_partition_only: bool,
 }
 
 /// Stands for a record key in indexes and tombstone files, which thus hold no key's text.
@@ -108,11 +112,7 @@ impl KeyGenerator {
             return Ok(self.nullable_keys(&columns[0], bad));
         }
         if self.is_bare() {
-            // The empty text is its own record key. Any other spelling would be the key of another text too.
-            for row in (0..rows.num_rows()).filter(|row| columns[0].is_null(*row)) {
-                bad.push((row, format!("the key column `{}` is null; every row needs a key", self.key[0])));
-            }
-            return Ok(columns[0].clone());
+            return Ok(self.bare_keys(&columns[0], bad));
         }
         let separators: Vec<_> = self.key.iter().map(|name| format!(",{name}:")).collect();
         let mut keys = StringBuilder::with_capacity(rows.num_rows(), rows.num_rows() * 24);
@@ -153,6 +153,21 @@ impl KeyGenerator {
         Ok(keys.finish())
     }
 
+    /// Hudi's writers cannot store an empty record key, so the empty text has the word that it has in longer keys.
+    fn bare_keys(&self, values: &StringArray, bad: &mut Vec<BadRow>) -> StringArray {
+        let (name, mut has_empty) = (&self.key[0], false);
+        for (row, value) in values.iter().enumerate() {
+            match value {
+                None => bad.push((row, format!("the key column `{name}` is null; every row needs a key"))),
+                Some(EMPTY) => {
+                    bad.push((row, format!("the key column `{name}` is {EMPTY:?}, which stands for an empty key")))
+                }
+                Some(text) => has_empty |= text.is_empty(),
+            }
+        }
+        if has_empty { values.iter().map(|value| value.map(|_| spelled(value))).collect() } else { values.clone() }
+    }
+
     fn nullable_keys(&self, values: &StringArray, bad: &mut Vec<BadRow>) -> StringArray {
         let mimics = values
             .iter()
@@ -172,7 +187,8 @@ impl KeyGenerator {
             let (prefix, next) = (format!("{name}:"), self.key.get(field + 1).map(|next| format!(",{next}:")));
             let values = rests.iter_mut().map(|rest| {
                 if self.is_bare() {
-                    return if self.spelling.null_keys { unspelled(rest) } else { Some(*rest) };
+                    // Where no key is null, that word is an ordinary text.
+                    return unspelled(rest).or((!self.spelling.null_keys).then_some(*rest));
                 }
                 let text = rest.strip_prefix(&prefix).unwrap_or(rest);
                 let end = next.as_ref().and_then(|next| text.find(next)).unwrap_or(text.len());
@@ -202,6 +218,13 @@ impl KeyGenerator {
         let columns = texts(rows, &self.partition_by, false)?;
         let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.num_rows()) };
         let mut known: hashbrown::HashMap<Vec<&str>, Result<u32, String>> = Default::default();
+        if self.spelling.null_partition_only {
+            for (name, column) in self.partition_by.iter().zip(&columns) {
+                if rows[name.as_str()].data_type() == &DataType::Utf8 {
+                    refuse_look_alikes_of_null(name, column, bad);
+                }
+            }
+        }
         let mut values = Vec::new();
         for row in 0..rows.num_rows() {
             values.clear();
@@ -227,12 +250,17 @@ impl KeyGenerator {
                     false => segment.push(c),
                 }
             }
+            if self.spelling.no_final_dots && self.spelling.url_encode && segment.ends_with('.') {
+                segment.replace_range(segment.len() - 1.., "%2E");
+            }
             let is_folder =
                 |name: &str| !matches!(name, "" | "." | "..") && !name.starts_with(".hoodie") && !name.contains('\0');
             let problem = if segment.split('/').any(|folder| folder.len() > MAX_FOLDER_NAME) {
                 format!("too long for a folder name ({MAX_FOLDER_NAME} bytes)")
             } else if !segment.split('/').all(is_folder) {
                 "no possible folder name".to_owned()
+            } else if self.spelling.no_final_dots && segment.split('/').any(|folder| folder.ends_with('.')) {
+                "no possible folder name on Azure, as it ends in a dot".to_owned()
             } else {
                 return Ok(segment);
             };
@@ -261,6 +289,19 @@ impl KeyGenerator {
     /// Whether a `/` in a value is kept out of the path, so that each folder is one whole value.
     pub fn encodes_paths(&self) -> bool {
         self.spelling.url_encode
+    }
+}
+
+/// These texts would share the default partition with null.
+fn refuse_look_alikes_of_null(name: &str, column: &StringArray, bad: &mut Vec<BadRow>) {
+    for (row, value) in column.iter().enumerate() {
+        if let Some(text @ ("" | DEFAULT_PARTITION)) = value {
+            let reason = format!(
+                "the partition column `{name}` is {text:?}, which Spark and Trino would read as null; \
+                 give such rows another value, or null with NULLIF({name}, '{text}'), in `columns` or the query"
+            );
+            bad.push((row, reason));
+        }
     }
 }
 
@@ -355,6 +396,8 @@ mod tests {
         null_keys: false,
         hive_style: true,
         url_encode: true,
+        no_final_dots: false,
+        null_partition_only: false,
     };
 
     fn rows(a: Vec<Option<&str>>, b: Vec<Option<&str>>) -> RecordBatch {

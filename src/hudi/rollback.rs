@@ -7,15 +7,48 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::committer::Committer;
 use super::data_writer::MARKERS;
+use super::file_list::check_files_exist;
 use super::metadata::{
     InstantInfo, RollbackMetadata, RollbackPartitionMetadata, RollbackPlan, RollbackRequest, encode,
 };
 use super::progress::Progress;
+use super::sweep::{recorded_rollbacks, rolled_back};
+use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
 use super::tombstones;
-use super::view::DataFile;
+use super::view::{DataFile, FileView};
 use crate::error::{Error, Result};
+use crate::storage::{SCRATCH, is_disk_full};
+
+/// No crash leaves these states, and a rollback would turn the loss of a timeline file into a loss of rows.
+fn check_timeline_is_whole(table: &Table, view: &FileView) -> Result<()> {
+    let timeline = &table.timeline;
+    if let Some((_, file)) = view.uncommitted.iter().find(|(_, file)| timeline.get(file.instant).is_none()) {
+        return Err(table.refusal(format!(
+            "holds {}, but its timeline has no instant {}; put back that instant's files, or delete this one",
+            file.path, file.instant
+        )));
+    }
+    if let Some(pending) = timeline.pending().find(|instant| instant.action.is_write())
+        && Progress::last_commit(table)?.is_some_and(|(last, _)| last > pending.requested)
+    {
+        let path = table.storage.full_path(&timeline.path(pending));
+        return Err(
+            table.refusal(format!("has later commits than {path}, whose completed file is missing; put it back"))
+        );
+    }
+    Ok(())
+}
+
+/// Fails where opening the table for writing would, and writes nothing.
+pub fn check_recoverable(table: &Table, view: &FileView) -> Result<()> {
+    let mut swept = view.clone();
+    let rolled_back = &rolled_back(table)? | &recorded_rollbacks(&table.storage)?;
+    swept.uncommitted.retain(|(_, file)| !rolled_back.contains(&file.instant));
+    check_timeline_is_whole(table, &swept)?;
+    check_files_exist(table, view, InstantTime::MAX, &|_| true)
+}
 
 impl Committer {
     /// Leaves only compactions and cleans pending, which their services take up again.
@@ -24,7 +57,11 @@ impl Committer {
             self.finish_restore(restore)?;
         }
         self.sweep()?;
-        self.check_timeline_is_whole()?;
+        check_timeline_is_whole(&self.table, &self.view)?;
+        if !self.storage().is_remote() {
+            // First, as a rollback needs room.
+            self.storage().delete_folder(SCRATCH)?;
+        }
         self.roll_back_failed_writes()?;
         for abandoned in self.pending(|action| matches!(action, Action::Savepoint | Action::Indexing)) {
             self.remove_pending(&abandoned)?;
@@ -37,26 +74,6 @@ impl Committer {
         std::sync::Arc::make_mut(&mut self.view).uncommitted.clear();
         let mut leftovers = self.storage().list(MARKERS)?.into_iter().filter(|entry| entry.is_folder);
         leftovers.try_for_each(|folder| self.storage().delete_folder(&format!("{MARKERS}/{}", folder.name)))
-    }
-
-    /// No crash leaves these states, and a rollback would turn the loss of a timeline file into a loss of rows.
-    fn check_timeline_is_whole(&self) -> Result<()> {
-        let timeline = &self.table.timeline;
-        if let Some((_, file)) = self.view.uncommitted.iter().find(|(_, file)| timeline.get(file.instant).is_none()) {
-            return Err(self.table.refusal(format!(
-                "holds {}, but its timeline has no instant {}; put back that instant's files, or delete this one",
-                file.path, file.instant
-            )));
-        }
-        if let Some(pending) = self.pending(Action::is_write).first()
-            && Progress::last_commit(&self.table)?.is_some_and(|(last, _)| last > pending.requested)
-        {
-            let path = self.storage().full_path(&timeline.path(pending));
-            return Err(self
-                .table
-                .refusal(format!("has later commits than {path}, whose completed file is missing; put it back")));
-        }
-        Ok(())
     }
 
     fn pending(&self, wanted: impl Fn(Action) -> bool) -> Vec<Instant> {
@@ -86,7 +103,14 @@ impl Committer {
                 rollback_requests: Some(self.uncommitted_paths(failed.requested).into_iter().map(request).collect()),
                 version: Some(1),
             };
-            let rollback = self.request(Action::Rollback, &encode(&plan)?)?;
+            let plan = encode(&plan)?;
+            let rollback = match self.request(Action::Rollback, &plan) {
+                Err(error) if is_disk_full(&error) => {
+                    self.delete_uncommitted_files(failed.requested)?;
+                    self.request(Action::Rollback, &plan)?
+                }
+                requested => requested?,
+            };
             self.finish_rollback(&rollback)?;
             log::info!(
                 "{}: rolled back the unfinished {} {}",
@@ -106,6 +130,7 @@ impl Committer {
         })?;
         let rollback = self.start(rollback)?;
         let done = self.undo(time, target, rollback.requested)?;
+        self.record_rollbacks(&[time].into())?;
         self.complete(&rollback, &encode(&done)?).map(drop)
     }
 
@@ -133,12 +158,16 @@ impl Committer {
                 RollbackPartitionMetadata { partition_path, success_delete_files, failed_delete_files: Vec::new() };
             done.partition_metadata.insert(partition.partition_path.clone(), partition);
         }
-        self.uncommitted_files(time).try_for_each(|(_, file)| self.storage().delete(&file.path))?;
+        self.delete_uncommitted_files(time)?;
         std::sync::Arc::make_mut(&mut self.view).uncommitted.retain(|(_, file)| file.instant != time);
         tombstones::delete_instants(self.storage(), |other| other == time)?;
         self.delete_markers(time)?;
         self.remove_pending(&pending)?;
         Ok(done)
+    }
+
+    fn delete_uncommitted_files(&self, time: InstantTime) -> Result<()> {
+        self.uncommitted_files(time).try_for_each(|(_, file)| self.storage().delete(&file.path))
     }
 
     fn uncommitted_files(&self, time: InstantTime) -> impl Iterator<Item = (&str, &DataFile)> {

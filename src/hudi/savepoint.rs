@@ -26,7 +26,7 @@ impl Committer {
         if self.table.timeline.savepoints().any(|saved| saved.requested == time && saved.completed().is_some()) {
             return Ok(time);
         }
-        self.table.check_retained(time)?;
+        self.table.check_retained(&[time])?;
         let mut partitions = HashMap::new();
         for slice in self.view.slices(time) {
             let partition_path = slice.group.partition.to_string();

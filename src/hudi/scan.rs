@@ -6,7 +6,9 @@ use std::sync::mpsc::sync_channel;
 use arrow::datatypes::SchemaRef;
 use parking_lot::Mutex;
 
+use super::file_list::check_files_exist;
 use super::merge::{RowGroupFilter, SliceReader};
+use super::progress::Progress;
 use super::schema::TableSchema;
 use super::table::Table;
 use super::time::InstantTime;
@@ -29,6 +31,13 @@ impl Pruning {
     pub fn wants_partition(&self, path: &str) -> bool {
         self.partitions.as_ref().is_none_or(|wanted| wanted(path))
     }
+
+    /// Itself, or no filter on partitions if another engine may have spelled their paths in another way.
+    pub(super) fn sound_for(&self, table: &Table) -> Result<Self> {
+        let is_in_doubt =
+            self.partitions.is_some() && table.config.hides_url_encoding() && !Progress::is_last_writer(table)?;
+        Ok(Self { partitions: self.partitions.clone().filter(|_| !is_in_doubt), ..self.clone() })
+    }
 }
 
 #[derive(Clone)]
@@ -48,6 +57,7 @@ impl Snapshot {
 
     /// One stream for each file slice.
     pub fn scan(&self, output: SchemaRef, pruning: &Pruning) -> Result<Vec<Batches>> {
+        let pruning = pruning.sound_for(&self.table)?;
         let wanted = |path: &str| pruning.wants_partition(path);
         // Without URL-encoding a folder may be only part of a value, so nothing is ruled out while listing.
         let whole_values = self.table.config.key_generator().encodes_paths();
@@ -66,11 +76,22 @@ impl Snapshot {
     }
 }
 
-/// Lists files, and makes sure that the cleaner has taken none of the snapshot at `as_of`: a listing alone
-/// would just miss them. `table` moves on to a newer timeline if the listing has to be repeated.
+/// Lists files, and makes sure that the snapshot at `as_of` has all of its own: a listing alone would just miss
+/// them. `table` moves on to a newer timeline if the listing has to be repeated.
 pub fn retained_view(
     table: &mut Arc<Table>,
     as_of: Option<InstantTime>,
+    wanted: &dyn Fn(&str) -> bool,
+) -> Result<FileView> {
+    let view = uncleaned_view(table, as_of.as_slice(), wanted)?;
+    check_files_exist(table, &view, as_of.unwrap_or(InstantTime::MAX), wanted)?;
+    Ok(view)
+}
+
+/// Like [`retained_view`], for several snapshots. It only makes sure that the cleaner has taken none of their files.
+pub(super) fn uncleaned_view(
+    table: &mut Arc<Table>,
+    times: &[InstantTime],
     wanted: &dyn Fn(&str) -> bool,
 ) -> Result<FileView> {
     let last_clean =
@@ -78,9 +99,7 @@ pub fn retained_view(
     loop {
         let view = FileView::load_where(table, wanted)?;
         let later = Table::open(&table.storage)?;
-        if let Some(as_of) = as_of {
-            later.check_retained(as_of)?;
-        }
+        later.check_retained(times)?;
         // A new clean may have taken the inputs of a compaction that `table` does not know has completed.
         let newest = table.timeline.commits().next_back().map(|commit| commit.requested);
         let was_settled = || table.timeline.pending().all(|instant| instant.action != Action::Compaction);

@@ -3,18 +3,31 @@
 //! A process that was paused may land its last requests after another has taken the table over. None of them can
 //! commit, but Hudi takes any file from before the active timeline for committed, and any old instant for the start
 //! of that timeline. So the former writer takes back what it finds it has put late, and in case it dies first, the
-//! present one sweeps at its start and before it archives.
+//! present one sweeps at its start and before it archives. Each rollback is also recorded beside the table, so that
+//! a file which lands later still is never read by lakerace, and is swept at the next start.
 
 use std::collections::BTreeSet;
 
+use super::AUX;
 use super::committer::Committer;
 use super::history::History;
-use super::metadata::RollbackPlan;
+use super::metadata::{RollbackMetadata, RollbackPlan};
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant, State};
 use super::tombstones;
 use crate::error::Result;
+use crate::storage::Storage;
+
+/// It has an empty file for each instant that was rolled back.
+fn rollbacks_folder() -> String {
+    format!("{AUX}/rolled-back")
+}
+
+/// The instants that are known to have been rolled back, archived or not.
+pub(super) fn recorded_rollbacks(storage: &Storage) -> Result<BTreeSet<InstantTime>> {
+    Ok(storage.list(&rollbacks_folder())?.iter().filter_map(|entry| InstantTime::parse(&entry.name)).collect())
+}
 
 /// The instants of the active timeline that the archiver has been past: those that it has moved, and writes that
 /// never completed. Hudi's own archiver may leave a savepoint behind on purpose.
@@ -30,22 +43,50 @@ fn passed_by_archiver(table: &Table) -> Result<BTreeSet<InstantTime>> {
     Ok(table.timeline.instants().filter(is_passed).map(|instant| instant.requested).collect())
 }
 
-impl Committer {
-    /// The instants that the rollbacks of the active timeline have undone.
-    fn rolled_back(&self) -> Result<BTreeSet<InstantTime>> {
-        let timeline = &self.table.timeline;
-        let target = |rollback: &Instant| match self.table.read_plan::<RollbackPlan>(rollback) {
-            Ok(plan) => Ok(plan.instant_to_rollback.and_then(|target| InstantTime::parse(&target.commit_time))),
-            Err(error) if error.is_not_found() => Ok(None),
-            Err(error) => Err(error),
+/// The instants that the rollbacks of the active timeline have undone.
+pub(super) fn rolled_back(table: &Table) -> Result<BTreeSet<InstantTime>> {
+    let mut times = BTreeSet::new();
+    for rollback in table.timeline.instants().filter(|i| i.action == Action::Rollback && i.completed().is_some()) {
+        let target = match table.read_plan::<RollbackPlan>(rollback) {
+            Err(error) if error.is_not_found() => None,
+            plan => plan?.instant_to_rollback,
         };
-        let rollbacks =
-            timeline.instants().filter(|instant| instant.action == Action::Rollback && instant.completed().is_some());
-        let times = rollbacks.filter_map(|rollback| target(rollback).transpose()).collect::<Result<BTreeSet<_>>>()?;
-        Ok(times
-            .into_iter()
-            .filter(|time| timeline.get(*time).is_none_or(|instant| instant.completed().is_none()))
-            .collect())
+        times.extend(target.and_then(|target| InstantTime::parse(&target.commit_time)));
+    }
+    times.retain(|time| !is_completed(table, *time));
+    Ok(times)
+}
+
+fn is_completed(table: &Table, time: InstantTime) -> bool {
+    table.timeline.get(time).and_then(Instant::completed).is_some()
+}
+
+impl Committer {
+    /// Records that these instants were rolled back, and says whether it recorded any. It leaves out those that
+    /// were completed or are pending all the same: Hudi runs a compaction again under the time that it rolled back.
+    pub(super) fn record_rollbacks(&self, times: &BTreeSet<InstantTime>) -> Result<bool> {
+        let mut gone: BTreeSet<_> = times.iter().filter(|time| self.table.timeline.get(**time).is_none()).collect();
+        if let Some(first) = gone.first().filter(|first| self.table.timeline.is_archived(***first)) {
+            for archived in History::load(&self.table)?.instants_from(**first)? {
+                gone.remove(&archived.requested);
+            }
+        }
+        for time in &gone {
+            self.storage().put(&format!("{}/{time}", rollbacks_folder()), &[])?;
+        }
+        Ok(!gone.is_empty())
+    }
+
+    /// Records the rollbacks that another engine has archived, which may have left files.
+    pub fn record_archived_rollbacks(&self) -> Result<()> {
+        let mut times = BTreeSet::new();
+        for instant in History::load(&self.table)?.instants_from(InstantTime::MIN)? {
+            if instant.action == Action::Rollback {
+                let done: RollbackMetadata = self.table.read(&instant)?;
+                times.extend(done.commits_rollback.iter().filter_map(|time| InstantTime::parse(time)));
+            }
+        }
+        self.record_rollbacks(&(&times - &recorded_rollbacks(self.storage())?)).map(drop)
     }
 
     /// Before instants are archived. No write may be open.
@@ -59,7 +100,13 @@ impl Committer {
 
     /// Goes by what was last listed.
     pub(super) fn sweep(&mut self) -> Result<()> {
-        let (rolled_back, storage) = (self.rolled_back()?, self.storage().clone());
+        let storage = self.storage().clone();
+        let (mut rolled_back, recorded) = (rolled_back(&self.table)?, recorded_rollbacks(&storage)?);
+        // Another engine, or an earlier version, made these.
+        if self.record_rollbacks(&(&rolled_back - &recorded))? {
+            self.reload()?;
+        }
+        rolled_back.extend(recorded.into_iter().filter(|time| !is_completed(&self.table, *time)));
         let passed = if storage.is_remote() { passed_by_archiver(&self.table)? } else { BTreeSet::new() };
         let is_late = |time: InstantTime| rolled_back.contains(&time);
         let files: Vec<_> = self

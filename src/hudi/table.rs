@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::config::TableConfig;
-use super::history::History;
+use super::history::{ArchiveReader, History};
 use super::metadata::{self, CleanerPlan, CommitMetadata};
 use super::schema::TableSchema;
 use super::time::InstantTime;
@@ -17,6 +17,8 @@ pub struct Table {
     pub storage: Storage,
     pub config: TableConfig,
     pub timeline: Timeline,
+    #[serde(skip)]
+    archive: ArchiveReader,
 }
 
 impl Table {
@@ -29,14 +31,14 @@ impl Table {
     pub fn open_if_exists(storage: &Storage) -> Result<Option<Self>> {
         let Some(config) = TableConfig::load(storage)? else { return Ok(None) };
         let timeline = Timeline::load(storage, &config.timeline_folder(), config.is_merge_on_read())?;
-        Ok(Some(Self { storage: storage.clone(), config, timeline }))
+        Ok(Some(Self { storage: storage.clone(), config, timeline, archive: ArchiveReader::default() }))
     }
 
     /// The body of an instant's furthest file, also if it has been archived since the listing.
     pub fn read<T: DeserializeOwned + Default>(&self, instant: &Instant) -> Result<T> {
         let path = self.timeline.path(instant);
         let bytes = match self.storage.get(&path) {
-            Err(error) if error.is_not_found() => History::load(self)?.body(instant)?.ok_or(error)?,
+            Err(error) if error.is_not_found() => self.archive.body(self, instant)?.ok_or(error)?,
             other => other?,
         };
         metadata::decode(&self.storage.full_path(&path), &bytes)
@@ -97,17 +99,17 @@ impl Table {
         Ok(pending.max(self.find_latest(horizon)?).unwrap_or(InstantTime::MIN))
     }
 
-    /// Fails unless every file of the snapshot at `as_of` is still there.
-    pub fn check_retained(&self, as_of: InstantTime) -> Result<()> {
-        // Past a compaction, other files than the saved ones would be read.
-        let is_saved = |at| {
+    /// Fails if the cleaner may have taken a file of the snapshot at any of these times.
+    pub fn check_retained(&self, times: &[InstantTime]) -> Result<()> {
+        // Past a compaction, other files than those of the snapshot at `at` would be read.
+        let is_same = |at, as_of| {
             at <= as_of && self.timeline.commits().all(|commit| commit.requested <= at || commit.requested > as_of)
         };
-        if self.timeline.commits().all(|commit| commit.requested <= as_of)
-            || self.timeline.savepoints().any(|savepoint| is_saved(savepoint.requested))
-        {
-            return Ok(());
-        }
+        let is_kept = |as_of: InstantTime| {
+            self.timeline.commits().all(|commit| commit.requested <= as_of)
+                || self.timeline.savepoints().any(|savepoint| is_same(savepoint.requested, as_of))
+        };
+        let Some(as_of) = times.iter().copied().filter(|as_of| !is_kept(*as_of)).min() else { return Ok(()) };
         match self.clean_horizon()? {
             horizon if as_of < horizon => Err(self.refusal(format!(
                 "has been cleaned up to {horizon}, so its state at {as_of} is gone; use a later time, \

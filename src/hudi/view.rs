@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::file_name::FileName;
 use super::history::History;
 use super::metadata::{CommitMetadata, WriteStat};
+use super::sweep::recorded_rollbacks;
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
@@ -15,6 +16,11 @@ use crate::error::Result;
 use crate::storage::{Entry, join};
 
 pub const PARTITION_METADATA: &str = ".hoodie_partition_metadata";
+
+/// The folders above a partition, outermost first, and then its own.
+pub fn folders_down_to(partition: &str) -> impl Iterator<Item = &str> {
+    partition.match_indices('/').map(|(end, _)| &partition[..end]).chain([partition])
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct GroupId {
@@ -111,12 +117,11 @@ impl FileView {
             let inner = entries.iter().filter(|entry| entry.is_folder && entry.name != ".hoodie");
             folders.extend(inner.map(|entry| join(&folder, &entry.name)).filter(|path| wanted(path)));
         }
+        view.set_late_files_aside(table)?;
         view.place_archived_logs(table)?;
         for instant in table.timeline.commits().filter(|i| i.action.when_completed() == Action::ReplaceCommit) {
             for (partition, file_id) in table.read::<CommitMetadata>(instant)?.replaced() {
-                if let Some(group) = view.groups.get_mut(&GroupId::new(partition, file_id)) {
-                    Arc::make_mut(group).replaced_at.get_or_insert(instant.requested);
-                }
+                view.replace(&GroupId::new(partition, file_id), instant.requested);
             }
         }
         Ok(view)
@@ -146,7 +151,35 @@ impl FileView {
         }
     }
 
-    fn add(&mut self, id: GroupId, file: DataFile, is_log: bool) {
+    /// Takes note that a replacecommit retired the group.
+    pub(super) fn replace(&mut self, id: &GroupId, at: InstantTime) {
+        if let Some(group) = self.groups.get_mut(id) {
+            Arc::make_mut(group).replaced_at.get_or_insert(at);
+        }
+    }
+
+    /// A file that landed after its instant was rolled back is not committed, however old it is.
+    fn set_late_files_aside(&mut self, table: &Table) -> Result<()> {
+        let is_archived = |file: &DataFile| table.timeline.is_archived(file.instant);
+        if !self.files().any(|(_, file)| is_archived(file)) {
+            return Ok(());
+        }
+        let rolled_back = recorded_rollbacks(&table.storage)?;
+        let late = self.files().filter(|(_, file)| is_archived(file) && rolled_back.contains(&file.instant));
+        let late: Vec<_> = late.map(|(id, file)| (id.clone(), file.clone())).collect();
+        for (id, file) in late {
+            self.remove_file(&id.partition, file.name());
+            self.uncommitted.push((id, file));
+        }
+        Ok(())
+    }
+
+    /// Every committed file, of older slices too.
+    pub(super) fn files(&self) -> impl Iterator<Item = (&GroupId, &DataFile)> {
+        self.groups().flat_map(|(id, group)| group.bases.iter().chain(&group.logs).map(move |file| (id, file)))
+    }
+
+    pub(super) fn add(&mut self, id: GroupId, file: DataFile, is_log: bool) {
         let group = Arc::make_mut(self.groups.entry(id).or_default());
         if is_log {
             group.logs.push(file);

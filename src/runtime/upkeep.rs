@@ -9,10 +9,10 @@ use crate::hudi::progress::{Progress, Retention};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::service::mailbox::{self, Outcome};
-use crate::service::{CompactionPolicy, Keep, Ledger, Policy, Service};
-use crate::storage::{Clock, Lock};
+use crate::service::{CompactionPolicy, Keep, Ledger, Policy, Service, empty_due_files};
+use crate::storage::{Clock, Lock, is_disk_full};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Compact {
@@ -38,6 +38,18 @@ pub enum Request {
 /// Says what was done.
 pub fn request(table: &Table, request: Request, clock: &Clock) -> Result<String> {
     check_is_ours(table)?;
+    match (submit(table, request.clone(), clock), &request) {
+        (Err(error), Request::Clean { retention }) if is_disk_full(&error) => {
+            let retention = retention.unwrap_or(Progress::load(table)?.1.retention);
+            empty_due_files(&Table::open(&table.storage)?, Keep::History(retention), clock)?;
+            submit(table, request, clock)
+        }
+        (outcome, _) => outcome,
+    }
+}
+
+/// Carries a request out, or has the job do so that holds the table.
+fn submit(table: &Table, request: Request, clock: &Clock) -> Result<String> {
     let lock = match try_lock(&table.storage)? {
         Some(lock) => lock,
         None => match mailbox::ask(&table.storage, &request)? {
@@ -53,7 +65,10 @@ pub fn restore(table: &Table, to: InstantTime, clock: &Clock) -> Result<String> 
     let lock = try_lock(&table.storage)?.ok_or_else(|| {
         table.refusal("is held by a job, whose position a restore would take away; stop the job first")
     })?;
-    let (savepoint, undone) = open(table, lock, clock)?.committer.restore(to)?;
+    // No ledger is opened: that fails if a file is gone, which the savepoint may not need.
+    let mut committer = Committer::open(&table.storage, lock, clock.clone())?;
+    committer.recover()?;
+    let (savepoint, undone) = committer.restore(to)?;
     Ok(format!("restored to {savepoint}, undoing {undone} commits; a job goes on from that commit's source position"))
 }
 
@@ -86,7 +101,13 @@ fn carry_out(ledger: &mut Ledger, request: Request) -> Result<String> {
         Request::Clean { retention } => {
             let keep = Keep::History(retention.unwrap_or(ledger.progress.retention));
             let policy = Policy { cleaning: Some(keep), ..Policy::default() };
-            let deleted = ledger.run_now(Service::Cleaner, &policy)?;
+            let deleted = match ledger.run_now(Service::Cleaner, &policy) {
+                Err(error) if is_disk_full(&error) => {
+                    empty_due_files(&ledger.committer.table, keep, &ledger.committer.clock)?;
+                    ledger.run_now(Service::Cleaner, &policy)?
+                }
+                deleted => deleted?,
+            };
             ledger.run_now(Service::Archiver, &policy)?;
             format!("deleted {deleted} files")
         }

@@ -3,15 +3,34 @@
 //! Invariant: what moves is an unbroken oldest run of completed instants, because readers take
 //! everything before the active timeline for committed.
 
+use std::time::Duration;
+
 use crate::error::Result;
 use crate::hudi::history::History;
+use crate::hudi::progress::Retention;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::hudi::timeline::{Instant, State, Timeline};
+use crate::hudi::timeline::{Action, Instant, State, Timeline};
 use crate::hudi::view::FileView;
 
 /// How many commits the active timeline has beyond those it must keep, at least and in each run.
 const SLACK: usize = 10;
+
+/// How long after it was signed S3 and Azure still take a request.
+const REQUEST_LIFETIME: Duration = Duration::from_secs(15 * 60);
+
+/// The write before the first rollback whose writer may still have a file on its way. While that write is active,
+/// no engine takes such a file for committed. A table that keeps less history waits less.
+pub fn before_recent_rollback(table: &Table, retention: Retention, now: InstantTime) -> Option<InstantTime> {
+    if !table.storage.is_remote() {
+        return None;
+    }
+    let wait = REQUEST_LIFETIME.min(retention.duration);
+    let is_recent = |instant: &&Instant| instant.action == Action::Rollback && now.since(instant.requested) < wait;
+    let rollback = table.timeline.instants().find(is_recent)?;
+    let before = table.timeline.writes().rfind(|write| write.requested < rollback.requested);
+    Some(before.map_or(InstantTime::MIN, |write| write.requested))
+}
 
 /// `needed` is how many commits other services count. Nothing from `spared_from` on moves.
 pub fn due_instants(

@@ -8,11 +8,12 @@ use std::collections::{HashMap, HashSet};
 use crate::error::{Error, Result};
 use crate::hudi::metadata::{ActionInstant, CleanFileInfo, CleanMetadata, CleanPartitionMetadata, CleanerPlan};
 use crate::hudi::progress::Retention;
+use crate::hudi::readers;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Timeline};
 use crate::hudi::view::FileView;
-use crate::storage::join;
+use crate::storage::{Clock, join};
 
 const POLICY: &str = "KEEP_LATEST_COMMITS";
 
@@ -23,8 +24,38 @@ pub enum Keep {
     LatestOnly,
 }
 
+/// Paths, by partition.
+type Files = HashMap<String, Vec<String>>;
+
+/// The oldest snapshot to keep, and the files that no later one needs. `None` if there are none.
+pub fn due_files(table: &Table, view: &FileView, keep: Keep, clock: &Clock) -> Result<Option<(InstantTime, Files)>> {
+    let now = table.config.zone.instant(clock.now());
+    let Some(mut horizon) = horizon(&table.timeline, keep, now) else { return Ok(None) };
+    let mut obsolete = obsolete_files(&table.timeline, view, keep, horizon);
+    if !obsolete.is_empty()
+        && matches!(keep, Keep::History(_))
+        && let Some(needed) = readers::oldest_needed(table, clock)?.filter(|needed| *needed < horizon)
+    {
+        horizon = needed;
+        obsolete = obsolete_files(&table.timeline, view, keep, horizon);
+    }
+    Ok((!obsolete.is_empty()).then_some((horizon, obsolete)))
+}
+
+/// Makes room for a clean's plan on a full disk, by emptying the files that are due. It needs no lock. Their names
+/// stay, so that the clean still records them, and a reader fails rather than misses their rows.
+pub fn empty_due_files(table: &Table, keep: Keep, clock: &Clock) -> Result<()> {
+    let Some((_, obsolete)) = due_files(table, &FileView::load(table)?, keep, clock)? else { return Ok(()) };
+    for path in obsolete.values().flatten() {
+        // Not truncated, as a backup may be a link to the same file.
+        table.storage.delete(path)?;
+        table.storage.touch(path)?;
+    }
+    Ok(())
+}
+
 /// The oldest snapshot to keep. `None` keeps all.
-pub fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<InstantTime> {
+fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<InstantTime> {
     let Keep::History(retention) = keep else {
         return timeline.commits().next_back().map(|commit| commit.requested);
     };
@@ -36,17 +67,11 @@ pub fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<Inst
     Some(timeline.commits().rfind(|commit| commit.requested <= horizon).map_or(horizon, |commit| commit.requested))
 }
 
-/// The paths to delete, by partition.
-pub fn obsolete_files(
-    timeline: &Timeline,
-    view: &FileView,
-    keep: Keep,
-    horizon: InstantTime,
-) -> HashMap<String, Vec<String>> {
+fn obsolete_files(timeline: &Timeline, view: &FileView, keep: Keep, horizon: InstantTime) -> Files {
     // The changes of the oldest retained write are told from the snapshot before it.
     let is_write = timeline.get(horizon).is_none_or(|instant| instant.action.is_write());
     let oldest = if is_write && matches!(keep, Keep::History(_)) { horizon.just_before() } else { horizon };
-    let mut obsolete: HashMap<String, Vec<String>> = HashMap::new();
+    let mut obsolete = Files::new();
     for (id, group) in view.groups() {
         let first_needed = match group.replaced_at {
             Some(replaced) if replaced <= oldest => InstantTime::MAX,
@@ -65,7 +90,7 @@ pub fn obsolete_files(
     obsolete
 }
 
-pub fn plan(table: &Table, horizon: InstantTime, obsolete: HashMap<String, Vec<String>>) -> CleanerPlan {
+pub fn plan(table: &Table, horizon: InstantTime, obsolete: Files) -> CleanerPlan {
     let file = |path: String| CleanFileInfo {
         file_path: Some(table.storage.full_path(&path)),
         is_bootstrap_base_file: Some(false),

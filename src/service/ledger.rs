@@ -15,6 +15,7 @@ use super::compaction::{self, CompactionPolicy};
 use crate::error::{Error, Result};
 use crate::hudi::committer::Committer;
 use crate::hudi::data_writer::DataWriter;
+use crate::hudi::file_list::{FileList, check_files_exist};
 use crate::hudi::metadata::{CleanMetadata, CleanerPlan, WriteStat, encode};
 use crate::hudi::progress::Progress;
 use crate::hudi::scan::in_parallel;
@@ -26,6 +27,8 @@ use crate::hudi::view::FileSlice;
 use crate::hudi::{Stream, readers, tombstones};
 
 const COMMITS_BETWEEN_TIDYING: usize = 8;
+/// Fewer than the archiver leaves, so that the list's last commit stays in the active timeline.
+const COMMITS_BETWEEN_FILE_LISTS: usize = 10;
 
 /// Which services to plan. What is already pending is always taken up.
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,6 +113,8 @@ pub struct Ledger {
     pub progress: Progress,
     last_commit: Option<InstantTime>,
     clean_horizon: InstantTime,
+    /// The last commit that the saved [`FileList`] covers.
+    files_listed_at: Option<InstantTime>,
     /// The jobs that each service has yet to report on.
     outstanding: [usize; 3],
     compaction: Option<Compaction>,
@@ -121,10 +126,12 @@ pub struct Ledger {
 impl Ledger {
     pub fn open(mut committer: Committer) -> Result<Self> {
         committer.recover()?;
+        check_files_exist(&committer.table, &committer.view, InstantTime::MAX, &|_| true)?;
         let (last_commit, progress) = Progress::load(&committer.table)?;
         Ok(Self {
             schema: committer.table.schema()?,
             clean_horizon: committer.table.clean_horizon()?,
+            files_listed_at: FileList::load(&committer.table)?.map(|list| list.requested),
             committer,
             progress,
             last_commit,
@@ -236,20 +243,7 @@ impl Ledger {
             None => {
                 let Some(keep) = policy.cleaning else { return Ok(None) };
                 let Committer { table, view, clock, .. } = &self.committer;
-                let Some(mut horizon) = cleaner::horizon(&table.timeline, keep, self.committer.now()) else {
-                    return Ok(None);
-                };
-                let mut obsolete = cleaner::obsolete_files(&table.timeline, view, keep, horizon);
-                if !obsolete.is_empty()
-                    && matches!(keep, Keep::History(_))
-                    && let Some(needed) = readers::oldest_needed(table, clock)?.filter(|needed| *needed < horizon)
-                {
-                    horizon = needed;
-                    obsolete = cleaner::obsolete_files(&table.timeline, view, keep, horizon);
-                }
-                if obsolete.is_empty() {
-                    return Ok(None);
-                }
+                let Some((horizon, obsolete)) = cleaner::due_files(table, view, keep, clock)? else { return Ok(None) };
                 // What an earlier clean took stays gone, even if the retention has grown since.
                 self.clean_horizon = self.clean_horizon.max(horizon);
                 let plan = cleaner::plan(table, self.clean_horizon, obsolete);
@@ -272,10 +266,16 @@ impl Ledger {
     fn plan_archiving(&mut self, policy: &Policy) -> Result<Option<Job>> {
         let Some(Keep::History(retention)) = policy.cleaning else { return Ok(None) };
         let Committer { table, view, clock, .. } = &self.committer;
+        let unlisted = table.timeline.commits().filter(|commit| Some(commit.requested) > self.files_listed_at);
+        if unlisted.count() >= COMMITS_BETWEEN_FILE_LISTS {
+            self.files_listed_at = FileList::save(table, view)?;
+        }
         let needed = retention.commits.max(policy.compaction.delta_commits.unwrap_or(0));
-        let mut due = archiver::due_instants(&table.timeline, view, needed, None);
+        let unsettled = archiver::before_recent_rollback(table, retention, self.committer.now());
+        let mut due = archiver::due_instants(&table.timeline, view, needed, unsettled);
         if !due.is_empty() {
-            due = archiver::due_instants(&table.timeline, view, needed, readers::oldest_needed(table, clock)?);
+            let spared_from = readers::oldest_needed(table, clock)?.into_iter().chain(unsettled).min();
+            due = archiver::due_instants(&table.timeline, view, needed, spared_from);
         }
         if due.is_empty() {
             return Ok(None);

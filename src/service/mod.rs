@@ -10,7 +10,7 @@ mod ledger;
 pub mod mailbox;
 mod operator;
 
-pub use self::cleaner::Keep;
+pub use self::cleaner::{Keep, empty_due_files};
 pub use self::compaction::CompactionPolicy;
 pub use self::ledger::{Done, Job, Ledger, Policy, Service};
 pub use self::operator::service;

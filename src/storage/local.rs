@@ -5,22 +5,25 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Entry, Lock, Object, OpenFile, Store, Upload};
+use super::{Entry, Lock, Object, OpenFile, Store, Upload, WRITER_LOCK};
 use crate::error::{Error, Result};
 
 pub struct LocalStore {
     root: PathBuf,
+    /// While this process is the table's writer.
+    writer_lock: Mutex<Weak<File>>,
 }
 
 impl LocalStore {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned() }
+        Self { root: root.to_owned(), writer_lock: Mutex::default() }
     }
 }
 
@@ -84,15 +87,29 @@ impl Store for LocalStore {
         unless_missing(fs::remove_dir_all(self.root.join(folder))).map(drop)
     }
 
-    fn try_lock(&self, path: &str) -> io::Result<Option<Lock>> {
-        let path = self.root.join(path);
+    fn try_lock(&self, name: &str) -> io::Result<Option<Lock>> {
+        let path = self.root.join(name);
         create_synced_folder(parent(&path))?;
-        let file = File::options().create(true).append(true).open(path)?;
+        let file = Arc::new(File::options().create(true).append(true).open(path)?);
         match file.try_lock() {
-            Ok(()) => Ok(Some(Box::new(file))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error),
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
         }
+        if name == WRITER_LOCK {
+            *self.writer_lock.lock() = Arc::downgrade(&file);
+        }
+        Ok(Some(Box::new(file)))
+    }
+
+    /// A lock whose file was deleted keeps nobody out, and what is at its path now is not the table that was opened.
+    fn check_lock(&self) -> io::Result<()> {
+        let Some(held) = self.writer_lock.lock().upgrade() else { return Ok(()) };
+        let found = unless_missing(fs::metadata(self.root.join(WRITER_LOCK)))?;
+        if found.map(|found| found.ino()) == Some(held.metadata()?.ino()) {
+            return Ok(());
+        }
+        Err(io::Error::other("the table's folder was deleted or replaced while this process wrote to it"))
     }
 }
 

@@ -54,19 +54,25 @@ pub trait Store: Send + Sync {
         self.open(path).and_then(|file| file.read(0..file.size()))
     }
 
-    // The rest differs only where a lock is a lease, which a living process can lose.
+    /// Whether a folder whose name ends in a dot loses it.
+    fn drops_final_dots(&self) -> bool {
+        false
+    }
+
+    // The rest differs only where a living process can lose its lock.
 
     fn lease_span(&self) -> Option<Duration> {
         None
     }
 
-    /// Fails with [`Deposed`] if this process had the writer's lock and may have lost it.
+    /// Fails if this process had the writer's lock and may have lost it: with [`Deposed`], if to another process.
     fn check_lock(&self) -> io::Result<()> {
         Ok(())
     }
 
     /// Writes a file that a process which has lost the writer's lock cannot make count.
     fn publish(&self, path: &str, content: &[u8]) -> io::Result<()> {
+        self.check_lock()?;
         self.replace(path, content, SCRATCH)
     }
 
@@ -155,6 +161,11 @@ impl Storage {
         self.store.lease_span()
     }
 
+    /// Whether a folder whose name ends in a dot loses it, as on Azure.
+    pub fn drops_final_dots(&self) -> bool {
+        self.store.drops_final_dots()
+    }
+
     pub fn root(&self) -> &str {
         &self.root
     }
@@ -175,7 +186,7 @@ impl Storage {
         if self.is_guest {
             return guest::check_in_touch();
         }
-        self.named("renew", WRITER_LOCK, self.store.check_lock())
+        self.named("keep", WRITER_LOCK, self.store.check_lock())
     }
 
     pub fn open(&self, path: &str) -> Result<OpenFile> {
@@ -269,6 +280,12 @@ impl Storage {
     pub fn try_lock(&self, path: &str) -> Result<Option<Lock>> {
         self.named("lock", path, self.store.try_lock(path))
     }
+}
+
+/// Whether a write failed for want of room.
+pub fn is_disk_full(error: &Error) -> bool {
+    let Error::Storage { source, .. } = error else { return false };
+    matches!(source.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 fn folder_of(path: &str) -> &str {

@@ -29,6 +29,13 @@ pub fn is_url(text: &str) -> bool {
     text.split_once("://").is_some_and(|(scheme, _)| scheme != "file")
 }
 
+/// Whether a URL ends in parameters that hold a secret, as a shared access signature does.
+fn has_signed_query(url: &str) -> bool {
+    let Some((_, query)) = url.split_once('?') else { return false };
+    let mut names = query.split('&').filter_map(|pair| pair.split_once('=')).map(|(name, _)| name.to_lowercase());
+    names.any(|name| ["sig", "secret", "token", "password", "key"].iter().any(|word| name.contains(word)))
+}
+
 impl Stores {
     pub fn new(options: Vec<(String, String)>, lease: Option<Duration>) -> Self {
         Self { options, lease, ..Self::default() }
@@ -57,10 +64,15 @@ impl Stores {
             Some(url) => url,
         };
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        if bucket.is_empty() || bucket.contains(':') || object_store::path::Path::parse(prefix).is_err() {
+        // Only Azure has a part before the `@`, which is the container.
+        let has_user = bucket.contains(':') || (bucket.contains('@') && !matches!(scheme, "az" | "abfs" | "abfss"));
+        if has_user || has_signed_query(rest) {
             return Err(Error::Usage(format!(
-                "a URL has the form {scheme}://bucket/folder, with no password and no empty part"
+                "a URL has the form {scheme}://bucket/folder, with no password; credentials are options of `storage`"
             )));
+        }
+        if bucket.is_empty() || object_store::path::Path::parse(prefix).is_err() {
+            return Err(Error::Usage(format!("a URL has the form {scheme}://bucket/folder, with no empty part")));
         }
         let (bucket, mut clients) = (format!("{scheme}://{bucket}"), self.clients.lock());
         let client = match clients.get(&bucket) {

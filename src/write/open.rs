@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::datatypes::Fields;
+
 use super::adoption::Adoption;
 use super::placement::deal;
 use super::{TableSpec, Target};
@@ -11,7 +13,9 @@ use crate::hudi::committer::{Committer, create_table, try_lock};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
 use crate::hudi::keygen::{KeyGenerator, Spelling};
-use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace};
+use crate::hudi::leftovers::{self, FolderContent};
+use crate::hudi::progress::Progress;
+use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::service::Ledger;
@@ -30,20 +34,7 @@ pub struct Checked {
 /// Writes nothing. `None` if there is no table yet.
 pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     let Some(table) = Table::open_if_exists(&spec.storage)? else {
-        return match spec
-            .storage
-            .list("")?
-            .iter()
-            .find(|entry| !entry.name.starts_with('.') && entry.name != "lost+found")
-        {
-            Some(entry) => Err(Error::Usage(format!(
-                "{} holds {} but is no Hudi table; give the table {} an empty folder",
-                spec.storage.root(),
-                entry.name,
-                spec.name
-            ))),
-            None => Ok(None),
-        };
+        return leftovers_in(spec).map(|_| None);
     };
     let contradiction = |what: String| {
         let root = spec.storage.root();
@@ -55,7 +46,10 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     if let Some(feature) = table.config.unwritable_feature() {
         return Err(table.refusal(format!("cannot be written by lakerace, because it uses {feature}")));
     }
-    let stored = table.schema()?;
+    let mut stored = table.schema()?;
+    if !Progress::is_last_writer(&table)? {
+        stored = stored.with_columns(&with_times_of(stored.columns().fields(), &spec.columns))?;
+    }
     let (has, wants) = (&table.config.layout, &spec.layout);
     let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { format!("[{}]", names.join(", ")) };
     let index = |buckets: Option<u32>| buckets.map_or("record".to_owned(), |count| format!("{{buckets: {count}}}"));
@@ -89,10 +83,30 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     };
     let schema = stored.with_columns(&columns)?;
     let adoption = Adoption::plan(spec, &table, &stored)?;
-    match &adoption {
-        Some(adoption) if !spec.adopt => Err(Error::Usage(adoption.consent_needed(spec))),
-        _ => Ok(Some(Checked { schema, is_retyped, adoption })),
+    Ok(Some(Checked { schema, is_retyped, adoption }))
+}
+
+/// The files to delete before the table is created. Fails if its folder holds anything else.
+fn leftovers_in(spec: &TableSpec) -> Result<Vec<String>> {
+    match leftovers::inspect(&spec.storage)? {
+        FolderContent::Leftovers(paths) => Ok(paths),
+        FolderContent::Other(path) => Err(Error::Usage(format!(
+            "{} holds {path} but is no Hudi table; give the table {} an empty folder",
+            spec.storage.root(),
+            spec.name
+        ))),
     }
+}
+
+/// Makes an empty table in a folder that has none, and returns its schema.
+fn create(spec: &TableSpec) -> Result<TableSchema> {
+    leftovers::delete(&spec.storage, &leftovers_in(spec)?)?;
+    let columns = evolve(&Fields::empty(), &spec.columns).map_err(Error::Usage)?;
+    let schema = TableSchema::new(&spec.name, &columns)?;
+    let mut config = TableConfig::new(&spec.name, &spec.layout, &schema);
+    config.take_over(spec.layout.buckets, Spelling { null_keys: spec.is_stage, ..config.spelling() });
+    create_table(&spec.storage, &config)?;
+    Ok(schema)
 }
 
 /// The table as rows would be keyed for it, without opening it. `None` if there is no table yet.
@@ -138,19 +152,14 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
     // Checked again, as the table may have changed before the lock was ours.
     let Checked { schema, is_retyped, adoption } = match check(&spec)? {
         Some(checked) => checked,
-        None => {
-            let schema = TableSchema::new(&spec.name, &spec.columns)?;
-            let mut config = TableConfig::new(&spec.name, &spec.layout, &schema);
-            config.take_over(spec.layout.buckets, Spelling { null_keys: spec.is_stage, ..config.spelling() });
-            create_table(&spec.storage, &config)?;
-            Checked { schema, is_retyped: false, adoption: None }
-        }
+        None => Checked { schema: create(&spec)?, is_retyped: false, adoption: None },
     };
     let committer = Committer::open(&spec.storage, lock, clock.clone())?;
     let mut ledger = match &adoption {
         Some(adoption) => adoption.carry_out(&spec, committer)?,
         None => Ledger::open(committer)?,
     };
+    ledger.committer.update_properties(&schema)?;
     ledger.progress.retention = spec.retention;
     if is_retyped {
         log::warn!("{}: it will be loaded again, because a column has a new type", spec.name);

@@ -190,7 +190,7 @@ impl Placement {
         }
         let group = self.open(
             partition,
-            &file_id_of(bucket),
+            &file_id_of(bucket, &self.target.table.timeline),
             (home_of(&state.path, self.workers) + bucket as usize) % self.workers,
         );
         self.partitions[partition as usize].buckets.insert(bucket, group);

@@ -69,8 +69,8 @@ fn bare_decimals_and_sentinels_follow_the_declared_types() {
     let sandbox = Sandbox::with(source, "key: [id]");
     sandbox.write("in/a", lines(&[debezium("c", row)]));
     sandbox.fails(1, &[RUN, &["--set=sources.s.special_values=reject"]].concat(), &["in/a:1: column `at`"]);
-    assert!(sandbox.exits(0, RUN).1.contains("s.at: special values stored as null"));
-    assert_eq!(sandbox.read("t"), ["1,0.1032,3.14159,"]);
+    assert!(sandbox.exits(0, RUN).1.contains("s.at: special values stored as the first or last"));
+    assert_eq!(sandbox.read("t"), ["1,0.1032,3.14159,9999-12-31T23:59:59.999999"]);
     sandbox.append("in/a", lines(&[debezium("c", json!({"id": 2, "at": 1709210096789012000i64}))]));
     sandbox.fails(1, RUN, &["in/a:2: column `at`", "timestamp(p)"]);
 }
@@ -193,7 +193,7 @@ fn an_update_that_lacks_a_value_and_an_earlier_version_is_set_aside() {
     let moved = |from: i32, to| with(row("u", to, 9, LACKING), "before", json!({"id": from}));
     sandbox.load(&lines(&[row("c", 1, 0, "a"), row("c", 2, 0, "b"), row("c", 3, 0, "c")]));
     let good = [row("u", 1, 1, LACKING), moved(2, 20), row("d", 3, 0, "")];
-    let bad = [row("u", 3, 1, LACKING), row("u", 4, 1, LACKING), moved(2, 1)];
+    let bad = [row("u", 3, 1, LACKING), row("u", 4, 1, LACKING), moved(2, 5)];
     sandbox.load(&lines(&[&good[..], &bad, &[row("c", 4, 2, "d"), row("u", 4, 3, LACKING)]].concat()));
     assert_eq!(sandbox.read("t"), ["1,1,a", "20,9,b", "4,3,d"]);
     let rejects =

@@ -88,6 +88,15 @@ def test_the_three_stage_example_gives_the_same_tables_on_azure(tmp_path, shop):
         azure.command("compact", f"{azure.url}/dwd_orders")
         assert {name: azure.read(name) for name in SHOP} == shop
 
+        # Azure would drop a final dot from the folder's name, though Azurite does not.
+        (tmp_path / "in").write_text('{"id": 1, "p": "Acme Inc."}\n{"id": 2, "p": "Acme Inc"}\n')
+        Job(tmp_path, FILES, {"t": {"from": "db", "key": ["id"], "partition_by": ["p"]}}, **azure.settings()).once()
+        assert {row["partition"] for row in azure.output_of("files", f"{azure.url}/t")} == {
+            "p=Acme Inc%2E",
+            "p=Acme Inc",
+        }
+        assert azure.read("t", "--where=p = 'Acme Inc.'") == [{"id": 1, "p": "Acme Inc."}]
+
 
 def test_a_large_file_goes_in_parts_and_comes_back_by_ranges_while_requests_go_wrong(tmp_path, s3, relay, hudi_rs):
     rng = random.Random(2)

@@ -73,21 +73,12 @@ def typed_rows(side, shift):
 
 # A string ordering column makes the logs Avro instead of Parquet.
 @pytest.mark.parametrize(("table_type", "ordering"), [(TYPES[0], None), (TYPES[0], "o"), (TYPES[1], None)])
-def test_every_type_in_base_files_logs_and_compacted_files(tmp_path, table_type, ordering, all_read, spark, hudi_rs):
+def test_every_type_in_base_files_logs_and_compacted_files(tmp_path, table_type, ordering, all_read):
     schema = {"id": "int", "o": "string"} | {name: kind for name, (kind, _) in COLUMNS.items()}
     pipeline = Pipeline(tmp_path, schema, type=table_type, ordering=ordering)
     for shift in (0, 1):
         pipeline.run(*typed_rows(0, shift))
-        if ordering and shift:
-            # Hudi 1.0 takes the milliseconds of an Avro block for microseconds.
-            assert (
-                read(pipeline.table)
-                == spark.read(pipeline.table)
-                == hudi_rs.read(pipeline.table)
-                == ordered(typed_rows(1, 1))
-            )
-        else:
-            all_read(pipeline.table, ordered(typed_rows(1, shift)))
+        all_read(pipeline.table, ordered(typed_rows(1, shift)))
     lakerace("compact", pipeline.table)
     all_read(pipeline.table, ordered(typed_rows(1, 1)))
 
@@ -103,12 +94,14 @@ def test_odd_partition_values(tmp_path, table_type, all_read, spark):
     assert spark.read(pipeline.table, meta=True) == read(pipeline.table, "--meta")
 
 
-@pytest.mark.parametrize("table_type", TYPES)
-def test_an_empty_partition_value(tmp_path, table_type, spark, hudi_rs):
-    pipeline = Pipeline(tmp_path, {"id": "int", "p": "string"}, type=table_type, partition_by=["p"])
-    pipeline.run({"id": 1, "p": ""}, {"id": 2})
-    assert read(pipeline.table) == hudi_rs.read(pipeline.table) == [{"id": 1, "p": ""}, {"id": 2, "p": None}]
-    assert spark.read(pipeline.table) == [{"id": 1, "p": None}, {"id": 2, "p": None}]
+@pytest.mark.parametrize("text", ["", "__HIVE_DEFAULT_PARTITION__"])
+def test_a_partition_value_that_spark_reads_as_null_is_refused_but_for_a_released_table(tmp_path, text, hudi_rs):
+    pipeline = Pipeline(tmp_path, {"id": "int", "p": "string"}, partition_by=["p"])
+    assert f"NULLIF(p, '{text}')" in pipeline.run({"id": 1, "p": text}, {"id": 2}, status=1).stderr
+    properties = pipeline.table / ".hoodie/hoodie.properties"
+    properties.write_text(properties.read_text().replace("lakerace.partition.default.null.only=true\n", ""))
+    pipeline.run()
+    assert read(pipeline.table) == hudi_rs.read(pipeline.table) == [{"id": 1, "p": text}, {"id": 2, "p": None}]
 
 
 @pytest.mark.parametrize("table_type", TYPES)
@@ -122,10 +115,7 @@ def test_typed_partitions_and_one_key_field(tmp_path, table_type, all_read):
         {"id": "b", "day": None, "n": None, "b": None, "v": 0},
     ]
     all_read(pipeline.table, ordered(expected))
-    assert [row["_hoodie_record_key"] for row in read(pipeline.table, "--columns=_hoodie_record_key")] == [
-        "id:a",
-        "id:b",
-    ]
+    assert [row["_hoodie_record_key"] for row in read(pipeline.table, "--columns=_hoodie_record_key")] == ["a", "b"]
 
 
 ORDERINGS = {

@@ -83,7 +83,10 @@ impl Chunk {
         let mut dictionary = Dictionary::default();
         dictionary.number(value.as_bytes(), |page| write_text(value.as_bytes(), page));
         let (dictionary, text_bytes) = (Some(dictionary), Some((value.len() * rows) as i64));
-        let mut chunk = Self { dictionary, page_counts: [1, 0], rows, text_bytes, ..Self::new(column, false, false) };
+        let mut chunk = Self { dictionary, page_counts: [1, 0], rows, text_bytes, ..Self::new(column, false, true) };
+        if let Some(bounds) = &mut chunk.bounds {
+            bounds.add_text(value.as_bytes());
+        }
         hybrid::write_constant(rows, &mut scratch.page);
         chunk.pages.add_data(rows, Encoding::RLE_DICTIONARY, scratch)?;
         chunk.finish(scratch)

@@ -5,6 +5,7 @@
 
 mod bounds;
 mod chunk;
+mod floats;
 mod hybrid;
 mod page;
 #[cfg(test)]
@@ -23,6 +24,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPrope
 use parquet::file::writer::SerializedFileWriter;
 
 use self::chunk::Chunk;
+use self::floats::{TypeOrderSink, drop_bounds_if_nan};
 use self::page::Scratch;
 use super::base_file::ParquetFile;
 use super::merge::Part;
@@ -35,6 +37,8 @@ const PENDING_BYTES: usize = 8 << 20;
 /// A writer holds one encoded row group in memory. The smaller they are, the more of them a rewrite leaves untouched.
 const ROW_GROUP_ROWS: usize = 128 << 10;
 const ROW_GROUP_BYTES: usize = 32 << 20;
+/// Readers size their batches by a row group's average row, so this bounds a batch where wide rows come in a run.
+const ROW_GROUP_DECODED_BYTES: usize = 64 << 20;
 /// The `parquet` crate begins every column with a dictionary, and gives it up at this size.
 const SMALL_DICTIONARY_BYTES: usize = 32 << 10;
 
@@ -79,7 +83,7 @@ enum Column<'a> {
 }
 
 pub struct ParquetWriter<'a, W: Write + Send> {
-    file: SerializedFileWriter<W>,
+    file: SerializedFileWriter<TypeOrderSink<W>>,
     factory: ArrowRowGroupWriterFactory,
     stored: SchemaRef,
     constants: Constants<'a>,
@@ -90,6 +94,7 @@ pub struct ParquetWriter<'a, W: Write + Send> {
     /// Empty between row groups.
     columns: Vec<Column<'a>>,
     group_rows: usize,
+    group_decoded_bytes: usize,
     /// All that it has been given.
     pub rows: usize,
 }
@@ -106,8 +111,8 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             .with_skip_arrow_metadata(true)
             .with_parquet_schema(schema.parquet()?);
         let stored = schema.stored().clone();
-        let (file, factory) =
-            ArrowWriter::try_new_with_options(sink, stored.clone(), options)?.into_serialized_writer()?;
+        let (file, factory) = ArrowWriter::try_new_with_options(TypeOrderSink::new(sink), stored.clone(), options)?
+            .into_serialized_writer()?;
         Ok(Self {
             file,
             factory,
@@ -119,6 +124,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             pending_bytes: 0,
             columns: Vec::new(),
             group_rows: 0,
+            group_decoded_bytes: 0,
             rows: 0,
         })
     }
@@ -146,7 +152,10 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         if self.pending_rows >= PAGE_ROWS || self.pending_bytes >= PENDING_BYTES {
             self.encode_pending()?;
         }
-        if self.group_rows >= ROW_GROUP_ROWS || self.group_bytes() >= ROW_GROUP_BYTES {
+        if self.group_rows >= ROW_GROUP_ROWS
+            || self.group_bytes() >= ROW_GROUP_BYTES
+            || self.group_decoded_bytes >= ROW_GROUP_DECODED_BYTES
+        {
             self.end_row_group()?;
         }
         Ok(())
@@ -175,10 +184,11 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         let (columns, rows) = (self.file.schema_descr().columns().to_vec(), from.rows_in(row_group));
         let mut group = self.file.next_row_group()?;
         for (leaf, column) in columns.into_iter().enumerate() {
-            let (bytes, chunk) = match self.constants.get(&column.path().string()) {
+            let (bytes, mut chunk) = match self.constants.get(&column.path().string()) {
                 Some(value) => Chunk::constant(column, value, rows, &mut self.scratch)?,
                 None => from.encoded_chunk(row_group, leaf)?,
             };
+            drop_bounds_if_nan(&mut chunk)?;
             group.append_column(&bytes, chunk)?;
         }
         group.close()?;
@@ -188,7 +198,9 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
 
     pub fn finish(mut self) -> Result<W> {
         self.end_row_group()?;
-        Ok(self.file.into_inner()?)
+        let columns = self.file.schema_descr().num_columns();
+        self.file.inner_mut().begin_footer();
+        self.file.into_inner()?.finish(columns)
     }
 
     fn group_bytes(&self) -> usize {
@@ -241,7 +253,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
 
     fn encode_pending(&mut self) -> Result<()> {
         let (batches, rows) = (std::mem::take(&mut self.pending), std::mem::take(&mut self.pending_rows));
-        self.pending_bytes = 0;
+        self.group_decoded_bytes += std::mem::take(&mut self.pending_bytes);
         let Some(largest) = batches.iter().max_by_key(|batch| batch.num_rows()).filter(|_| rows > 0) else {
             return Ok(());
         };
@@ -270,6 +282,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
     fn end_row_group(&mut self) -> Result<()> {
         self.encode_pending()?;
         let rows = std::mem::take(&mut self.group_rows);
+        self.group_decoded_bytes = 0;
         if rows == 0 {
             return Ok(());
         }
@@ -282,7 +295,11 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
                 }
                 Column::Flat(chunk) => chunk.finish(&mut self.scratch)?,
                 Column::Other(writers) => {
-                    writers.into_iter().try_for_each(|writer| writer.close()?.append_to_row_group(&mut group))?;
+                    for writer in writers {
+                        let mut chunk = writer.close()?;
+                        drop_bounds_if_nan(chunk.close_mut())?;
+                        chunk.append_to_row_group(&mut group)?;
+                    }
                     continue;
                 }
             };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Field, Fields, TimeUnit};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{UTC, decimal_bytes, list_of, map_of, map_value};
@@ -12,6 +13,26 @@ use super::{UTC, decimal_bytes, list_of, map_of, map_value};
 pub const ZONELESS: &str = "lakerace.zoneless";
 /// Field metadata for another engine's `local-timestamp-*` column, which must stay one.
 pub const LOCAL_TIMESTAMP: &str = "avro.local-timestamp";
+/// Field metadata, and an attribute of the Avro type, for text that holds a database's numbers.
+pub const NUMERIC_TEXT: &str = "lakerace.numeric_text";
+/// Marks a `long` that counts the microseconds since midnight.
+const TIME: &str = "lakerace.time";
+
+/// The Avro type of a table's `time` columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TimeType {
+    /// A `long` with an attribute.
+    Long,
+    /// `time-micros`, which Spark reads and cannot write. A table that has it keeps it.
+    Logical,
+}
+
+impl TimeType {
+    /// The one that a stored schema uses.
+    pub fn of(avro: &str) -> Self {
+        if avro.contains("\"time-micros\"") { Self::Logical } else { Self::Long }
+    }
+}
 
 pub fn is_avro_name(name: &str) -> bool {
     !name.is_empty() && sanitize(name) == name
@@ -69,6 +90,11 @@ fn parse_type(
             let marker = HashMap::from([(LOCAL_TIMESTAMP.to_owned(), String::new())]);
             return Ok(Field::new(name, DataType::Timestamp(unit, None), true).with_metadata(marker));
         }
+        ("long", _) if avro.get(TIME).is_some() => DataType::Time64(TimeUnit::Microsecond),
+        ("string", _) if avro.get(NUMERIC_TEXT).is_some() => {
+            let marker = HashMap::from([(NUMERIC_TEXT.to_owned(), "true".to_owned())]);
+            return Ok(Field::new(name, DataType::Utf8, true).with_metadata(marker));
+        }
         ("boolean", _) => DataType::Boolean,
         ("int", _) => DataType::Int32,
         ("long", _) => DataType::Int64,
@@ -96,21 +122,21 @@ fn parse_type(
 }
 
 /// Names inner types as Spark does, so that Spark's next write finds the same schema.
-pub fn render(record_name: &str, fields: &Fields) -> Result<String, String> {
+pub fn render(record_name: &str, fields: &Fields, times: TimeType) -> Result<String, String> {
     let (namespace, name) = record_name.rsplit_once('.').unwrap_or(("", record_name));
-    render_record(namespace, name, fields).map(|record| record.to_string())
+    render_record(namespace, name, fields, times).map(|record| record.to_string())
 }
 
-fn render_record(namespace: &str, name: &str, fields: &Fields) -> Result<Value, String> {
+fn render_record(namespace: &str, name: &str, fields: &Fields, times: TimeType) -> Result<Value, String> {
     let inner = if namespace.is_empty() { name.to_owned() } else { format!("{namespace}.{name}") };
     let fields = fields.iter().map(|field| {
-        Ok(json!({"name": field.name(), "type": render_type(&inner, field.name(), field)?, "default": null}))
+        Ok(json!({"name": field.name(), "type": render_type(&inner, field.name(), field, times)?, "default": null}))
     });
     let fields = fields.collect::<Result<Vec<_>, String>>()?;
     Ok(json!({"type": "record", "name": name, "namespace": namespace, "fields": fields}))
 }
 
-fn render_type(namespace: &str, name: &str, field: &Field) -> Result<Value, String> {
+fn render_type(namespace: &str, name: &str, field: &Field, times: TimeType) -> Result<Value, String> {
     let logical = |base: &str, logical: &str| json!({"type": base, "logicalType": logical});
     let fixed =
         |size| json!({"type": "fixed", "name": "fixed", "namespace": format!("{namespace}.{name}"), "size": size});
@@ -120,6 +146,9 @@ fn render_type(namespace: &str, name: &str, field: &Field) -> Result<Value, Stri
         DataType::Int64 => json!("long"),
         DataType::Float32 => json!("float"),
         DataType::Float64 => json!("double"),
+        DataType::Utf8 if field.metadata().contains_key(NUMERIC_TEXT) => {
+            json!({"type": "string", NUMERIC_TEXT: "true"})
+        }
         DataType::Utf8 => json!("string"),
         DataType::Binary => json!("bytes"),
         DataType::FixedSizeBinary(size) => fixed(*size),
@@ -132,7 +161,10 @@ fn render_type(namespace: &str, name: &str, field: &Field) -> Result<Value, Stri
         }
         DataType::Date32 => logical("int", "date"),
         DataType::Time32(TimeUnit::Millisecond) => logical("int", "time-millis"),
-        DataType::Time64(TimeUnit::Microsecond) => logical("long", "time-micros"),
+        DataType::Time64(TimeUnit::Microsecond) => match times {
+            TimeType::Long => json!({"type": "long", TIME: "true"}),
+            TimeType::Logical => logical("long", "time-micros"),
+        },
         DataType::Timestamp(unit @ (TimeUnit::Millisecond | TimeUnit::Microsecond), zone) => {
             let unit = if *unit == TimeUnit::Millisecond { "millis" } else { "micros" };
             if field.metadata().contains_key(LOCAL_TIMESTAMP) {
@@ -145,11 +177,11 @@ fn render_type(namespace: &str, name: &str, field: &Field) -> Result<Value, Stri
                 timestamp
             }
         }
-        DataType::List(element) => json!({"type": "array", "items": render_type(namespace, name, element)?}),
+        DataType::List(element) => json!({"type": "array", "items": render_type(namespace, name, element, times)?}),
         DataType::Map(entries, _) => {
-            json!({"type": "map", "values": render_type(namespace, name, map_value(entries))?})
+            json!({"type": "map", "values": render_type(namespace, name, map_value(entries), times)?})
         }
-        DataType::Struct(fields) => render_record(namespace, name, fields)?,
+        DataType::Struct(fields) => render_record(namespace, name, fields, times)?,
         other => return Err(format!("the type {other} in `{name}`, which Hudi cannot store")),
     };
     Ok(json!(["null", avro]))

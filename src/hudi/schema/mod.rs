@@ -11,9 +11,10 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use parquet::schema::types::SchemaDescriptor;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub use self::avro::is_avro_name;
+use self::avro::TimeType;
+pub use self::avro::{NUMERIC_TEXT, is_avro_name};
 pub use self::conform::{conform, conform_array, with_columns};
-pub use self::evolve::{evolve, evolve_or_replace, type_name};
+pub use self::evolve::{evolve, evolve_or_replace, type_name, with_times_of};
 use crate::error::{Error, Result};
 
 pub const COMMIT_TIME: &str = "_hoodie_commit_time";
@@ -39,50 +40,53 @@ struct Forms {
     avro: String,
     stored_avro: String,
     record_name: String,
+    times: TimeType,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Parts(String, #[serde(with = "crate::encoding::fields")] Fields);
+struct Parts(String, #[serde(with = "crate::encoding::fields")] Fields, TimeType);
 
 impl Serialize for TableSchema {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Parts(self.0.record_name.clone(), self.columns().fields().clone()).serialize(serializer)
+        Parts(self.0.record_name.clone(), self.columns().fields().clone(), self.0.times).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for TableSchema {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Parts(record_name, columns) = Parts::deserialize(deserializer)?;
-        Self::named(record_name, &columns).map_err(serde::de::Error::custom)
+        let Parts(record_name, columns, times) = Parts::deserialize(deserializer)?;
+        Self::named(record_name, &columns, times).map_err(serde::de::Error::custom)
     }
 }
 
 impl TableSchema {
     pub fn new(table_name: &str, columns: &Fields) -> Result<Self> {
         let name = avro::sanitize(table_name);
-        Self::named(format!("hoodie.{name}.{name}_record"), columns).map_err(Error::Internal)
+        Self::named(format!("hoodie.{name}.{name}_record"), columns, TimeType::Long).map_err(Error::Internal)
     }
 
     /// The error completes "a schema with …".
     pub fn parse(avro: &str) -> Result<Self, String> {
         let (record_name, fields) = avro::parse(avro)?;
         let is_meta = |name: &str| META_COLUMNS.contains(&name) || name == OPERATION;
-        Self::named(record_name, &fields.iter().filter(|field| !is_meta(field.name())).cloned().collect())
+        let columns = fields.iter().filter(|field| !is_meta(field.name())).cloned().collect();
+        Self::named(record_name, &columns, TimeType::of(avro))
     }
 
     /// The same record with other columns.
     pub fn with_columns(&self, columns: &Fields) -> Result<Self> {
-        Self::named(self.0.record_name.clone(), columns).map_err(Error::Internal)
+        Self::named(self.0.record_name.clone(), columns, self.0.times).map_err(Error::Internal)
     }
 
-    fn named(record_name: String, columns: &Fields) -> Result<Self, String> {
+    fn named(record_name: String, columns: &Fields, times: TimeType) -> Result<Self, String> {
         let stored: Fields = META_COLUMNS.map(text_field).into_iter().chain(columns.iter().cloned()).collect();
         Ok(Self(Arc::new(Forms {
-            avro: avro::render(&record_name, columns)?,
-            stored_avro: avro::render(&record_name, &stored)?,
+            avro: avro::render(&record_name, columns, times)?,
+            stored_avro: avro::render(&record_name, &stored, times)?,
             columns: Arc::new(Schema::new(columns.clone())),
             stored: Arc::new(Schema::new(stored)),
             record_name,
+            times,
         })))
     }
 
@@ -108,7 +112,7 @@ impl TableSchema {
         physical::descriptor(&self.0.record_name, self.stored().fields())
     }
 
-    /// An Arrow schema for the footer, where there is a time column. Spark refuses Parquet's TIME annotation,
+    /// An Arrow schema for the footer, where a column has Avro's time type. Spark refuses Parquet's TIME annotation,
     /// and hudi-rs cannot merge a plain integer as a time, but it takes the type from here.
     pub fn time_hint(&self) -> Option<Schema> {
         let avro = self.stored_avro();

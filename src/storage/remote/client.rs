@@ -17,6 +17,7 @@ use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, RetryCon
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
+use super::options::{Secrets, with_environment, without_credentials};
 use crate::error::{Error, Result};
 
 /// How long a request is tried for.
@@ -40,10 +41,11 @@ pub struct Client {
     pub lease: Duration,
     pub lost: Arc<OnceLock<String>>,
     has_conditions: AtomicBool,
+    secrets: Secrets,
 }
 
 /// A request on its way.
-pub struct Pending<T>(JoinHandle<object_store::Result<T>>);
+pub struct Pending<T>(JoinHandle<io::Result<T>>);
 
 impl<T> Pending<T> {
     pub fn wait(self) -> io::Result<T> {
@@ -58,7 +60,7 @@ impl<T> Pending<T> {
             (Arc::new(Unpark(std::thread::current())).into(), std::pin::pin!(tokio::task::unconstrained(self.0)));
         loop {
             match task.as_mut().poll(&mut std::task::Context::from_waker(&waker)) {
-                std::task::Poll::Ready(done) => return done?.map_err(to_io),
+                std::task::Poll::Ready(done) => return done?,
                 std::task::Poll::Pending => std::thread::park(),
             }
         }
@@ -77,16 +79,18 @@ fn is_of_connection(error: &object_store::Error) -> bool {
 }
 
 /// Why a client cannot be built. The HTTP client keeps its reason in the last cause.
-fn refusal(url: &str, error: &object_store::Error) -> Error {
+fn refusal(url: &str, error: &object_store::Error, secrets: &Secrets) -> Error {
     let reason = causes(error).last().map_or_else(|| error.to_string(), ToString::to_string);
     Error::Usage(match reason.contains("CA certificates") {
         true => format!("{url} needs root certificates, and none are installed; install `ca-certificates`"),
-        false if error.to_string().contains(&reason) => format!("the options for {url} do not fit: {error}"),
-        false => format!("the options for {url} do not fit: {error}: {reason}"),
+        false if error.to_string().contains(&reason) => {
+            format!("the options for {url} do not fit: {}", secrets.hide(error))
+        }
+        false => format!("the options for {url} do not fit: {}: {}", secrets.hide(error), secrets.hide(reason)),
     })
 }
 
-fn to_io(error: object_store::Error) -> io::Error {
+fn to_io(error: object_store::Error, secrets: &Secrets) -> io::Error {
     use object_store::Error::*;
     match error {
         NotFound { source, .. } if source.to_string().contains("NoSuchBucket") => {
@@ -96,21 +100,26 @@ fn to_io(error: object_store::Error) -> io::Error {
         AlreadyExists { .. } | Precondition { .. } => {
             io::Error::new(ErrorKind::AlreadyExists, "it was changed meanwhile")
         }
-        NotImplemented { .. } | NotSupported { .. } => io::Error::new(ErrorKind::Unsupported, error),
+        NotImplemented { .. } | NotSupported { .. } => io::Error::new(ErrorKind::Unsupported, secrets.hide(error)),
         PermissionDenied { .. } | Unauthenticated { .. } => {
-            io::Error::new(ErrorKind::PermissionDenied, format!("{error}; check the credentials and what they may do"))
+            let text = format!("{}; check the credentials and what they may do", secrets.hide(error));
+            io::Error::new(ErrorKind::PermissionDenied, text)
         }
-        other => io::Error::other(other),
+        other => io::Error::other(secrets.hide(other)),
     }
 }
 
+fn is_plain_url(text: &str) -> bool {
+    url::Url::parse(text).is_ok_and(|url| url.has_host()) && !text.contains(['?', '#', ' '])
+}
+
 macro_rules! build {
-    ($builder:ty, $url:expr, $options:expr) => {{
+    ($builder:expr, $url:expr, $options:expr) => {{
         let backoff = BackoffConfig { init_backoff: FIRST_PAUSE, max_backoff: LAST_PAUSE, base: 3.0 };
         let retry = RetryConfig { backoff, max_retries: 30, retry_timeout: PATIENCE };
         // An option that this store does not know is another store's.
         let known = $options.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
-        let builder = known.fold(<$builder>::from_env(), |builder, (key, value)| builder.with_config(key, value));
+        let builder = known.fold($builder, |builder, (key, value)| builder.with_config(key, value));
         builder.with_url($url).with_retry(retry).build().map(|bucket| Arc::new(bucket) as Arc<dyn Bucket>)
     }};
 }
@@ -119,13 +128,19 @@ impl Client {
     pub fn new(url: &str, options: &[(String, String)], lease: Duration, lost: Arc<OnceLock<String>>) -> Result<Self> {
         // The dependencies bring two providers, and rustls will not choose between them.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let is_set = |ending: &str, check: fn(&str) -> bool| {
-            let environment = std::env::vars_os()
-                .map(|(name, value)| (name.to_string_lossy().to_lowercase(), value.to_string_lossy().into_owned()));
-            environment
-                .filter(|(name, _)| Self::knows_option(name))
-                .chain(options.iter().cloned())
-                .any(|(name, value)| name.contains(ending) && check(&value))
+        let mut options = with_environment(options, Self::knows_option);
+        let secrets = Secrets::of(&options);
+        for (name, value) in options.iter_mut().filter(|(name, _)| name.contains("endpoint")) {
+            *value = without_credentials(value);
+            // The client would panic, and quote it.
+            if !value.is_empty() && !is_plain_url(value) {
+                return Err(Error::Usage(format!(
+                    "{name} must be a URL such as https://host:port, with no `?` or `#`"
+                )));
+            }
+        }
+        let is_set = |part: &str, check: fn(&str) -> bool| {
+            options.iter().any(|(name, value)| name.contains(part) && check(value))
         };
         // The client would say no more than "builder error".
         if is_set("endpoint", |value| value.starts_with("http://")) && !is_set("allow_http", |value| value != "false") {
@@ -134,13 +149,23 @@ impl Client {
             )));
         }
         let bucket = match url.split_once("://").unwrap_or_default().0 {
-            "s3" | "s3a" => build!(AmazonS3Builder, url, options),
-            "gs" => build!(GoogleCloudStorageBuilder, url, options),
-            "az" | "abfs" | "abfss" => build!(MicrosoftAzureBuilder, url, options),
+            // A bulk delete's reply names the objects, and the client retries any reply with `SlowDown` in it.
+            "s3" | "s3a" => build!(AmazonS3Builder::from_env().with_disable_bulk_delete(true), url, options),
+            "gs" => build!(GoogleCloudStorageBuilder::from_env(), url, options),
+            "az" | "abfs" | "abfss" => build!(MicrosoftAzureBuilder::from_env(), url, options),
             other => return Err(Error::Usage(format!("{other}:// is none of s3://, gs://, az:// and file://"))),
         };
-        let bucket = bucket.map_err(|error| refusal(url, &error))?;
-        Ok(Self { bucket, url: url.to_owned(), lease, lost, has_conditions: false.into() })
+        let bucket = bucket.map_err(|error| refusal(url, &error, &secrets))?;
+        Ok(Self { bucket, url: url.to_owned(), lease, lost, has_conditions: false.into(), secrets })
+    }
+
+    /// How long the store wants between two writes of one object.
+    pub fn write_interval(&self) -> Duration {
+        if self.url.starts_with("gs:") { Duration::from_secs(1) } else { Duration::ZERO }
+    }
+
+    pub fn is_azure(&self) -> bool {
+        self.url.starts_with("az:") || self.url.starts_with("abfs")
     }
 
     pub fn knows_option(name: &str) -> bool {
@@ -158,15 +183,13 @@ impl Client {
         // `Path::from` would encode a partition's name a second time.
         let (bucket, path) = (self.bucket.clone(), Path::parse(key).map_err(io::Error::other)?);
         let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+        let secrets = self.secrets.clone();
         Ok(Pending(runtime.spawn(async move {
             let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
             loop {
-                let error = match request(bucket.clone(), path.clone()).await {
-                    Err(error) if began.elapsed() < PATIENCE => error,
-                    done => return done,
-                };
-                if !is_of_connection(&error) {
-                    return Err(error);
+                match request(bucket.clone(), path.clone()).await {
+                    Err(error) if began.elapsed() < PATIENCE && is_of_connection(&error) => {}
+                    done => return done.map_err(|error| to_io(error, &secrets)),
                 }
                 tokio::time::sleep(pause).await;
                 pause = LAST_PAUSE.min(pause * 3);

@@ -46,6 +46,8 @@ struct State {
     version: Option<UpdateVersion>,
     /// The path in the stored record's claim.
     stored_claim: Option<String>,
+    /// When the store last took a write of it.
+    written: Option<Instant>,
     is_lost: bool,
     is_given_up: bool,
 }
@@ -103,6 +105,7 @@ impl Lease {
             record: Record { owner, ..found },
             version,
             stored_claim: None,
+            written: None,
             is_lost: false,
             is_given_up: false,
         };
@@ -125,6 +128,9 @@ impl Lease {
     /// Says whether the lease is ours now.
     fn write(&self, state: &mut State, span: Duration) -> io::Result<bool> {
         loop {
+            // Being refused for haste costs more than waiting.
+            let pause = state.written.map(|written| self.client.write_interval().saturating_sub(written.elapsed()));
+            std::thread::sleep(pause.unwrap_or_default());
             let began = (Instant::now(), now_ms());
             state.record.beat += 1;
             state.record.expires_at_ms = if span.is_zero() { 0 } else { began.1 + span.as_millis() as i64 };
@@ -132,6 +138,7 @@ impl Lease {
                 Swap::Done(version) => {
                     state.version = Some(version);
                     state.stored_claim = state.record.claim.as_ref().map(|claim| claim.path.clone());
+                    state.written = Some(Instant::now());
                     *self.renewed.lock() = began;
                     return Ok(true);
                 }

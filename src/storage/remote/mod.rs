@@ -3,6 +3,7 @@
 mod client;
 mod lease;
 mod object;
+mod options;
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Write};
@@ -61,6 +62,10 @@ impl Store for RemoteStore {
 
     fn lease_span(&self) -> Option<Duration> {
         Some(self.client.lease)
+    }
+
+    fn drops_final_dots(&self) -> bool {
+        self.client.is_azure()
     }
 
     fn open(&self, path: &str) -> io::Result<Arc<dyn Object>> {
@@ -160,7 +165,15 @@ impl Store for RemoteStore {
     fn delete_folder(&self, folder: &str) -> io::Result<()> {
         let delete = |bucket: Arc<dyn client::Bucket>, path| async move {
             let files = bucket.list(Some(&path)).map_ok(|object| object.location).boxed();
-            bucket.delete_stream(files).try_for_each(|_| std::future::ready(Ok(()))).await
+            let mut outcomes = bucket.delete_stream(files);
+            while let Some(outcome) = outcomes.next().await {
+                match outcome {
+                    // Hadoop marks a folder with the object `name/`, which is listed as `name`. It holds nothing.
+                    Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            Ok(())
         };
         self.client.start(&self.key(folder), delete)?.wait()
     }

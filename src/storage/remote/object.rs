@@ -177,13 +177,13 @@ impl Upload for RemoteUpload {
             let (id, parts) = (id.clone(), parts.clone());
             async move { bucket.complete_multipart(&path, &id, parts).await }
         });
-        match complete?.wait() {
-            // The upload is gone if an earlier try completed it.
-            Err(error) if error.kind() != ErrorKind::NotFound || head(&self.client, &self.key)?.size != self.size => {
+        if let Err(error) = complete?.wait() {
+            // An earlier try may have completed it, and each store has its own error for the next.
+            if !head(&self.client, &self.key).is_ok_and(|found| found.size == self.size) {
                 return Err(error);
             }
-            _ => self.id = None,
         }
+        self.id = None;
         Ok(())
     }
 }
