@@ -107,7 +107,8 @@ def assert_same_tables(broker, folder, kind, url, run, before, changes, *propert
     """The last change sets a column `added`."""
     run(*before)
     (folder / "own").mkdir()
-    own = Job(folder / "own", {"type": kind, "url": url, "tables": ["things"]})
+    as_text = {"numeric_as_text": ["free"]} if kind == "postgres" else {}
+    own = Job(folder / "own", {"type": kind, "url": url, "tables": ["things"]} | as_text)
     own.once()
     with (
         debezium(broker, url, kind, *properties),
@@ -137,7 +138,7 @@ def test_postgres_gives_the_tables_of_our_own_source(broker, db, tmp_path):
         "ALTER TABLE things "
         + ", ".join(f"ALTER {c} SET STORAGE EXTERNAL" for c in ("body", "bytes", "ints", "words")),
         """INSERT INTO things VALUES (1, 0.1032, -1e40, 1.5, 19.99, true, -32768, 9223372036854775807, 'NaN', 5e-324,
-            'ab', repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999',
+            'abcd', repeat('世界', 2000), decode(repeat('00ff', 4000), 'hex'), '0001-01-01', '23:59:59.999999',
             '12:34:56.5+00', '1972-03-04 05:06:07.089', '9999-12-31 23:59:59.999999', '2024-02-29 12:34:56.789012+08',
             '1 year 3 days -04:05:06.5', gen_random_uuid(), '{"b": 1,  "a": [null]}', 'high', '192.0.2.1/24', B'1',
             B'0000000011', '(1.5,-2)', '[1,10)', array_fill(7, ARRAY[3000]), array_fill('a,b'::text, ARRAY[3000]),
