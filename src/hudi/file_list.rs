@@ -90,7 +90,10 @@ pub fn check_files_exist(
     for (path, placed_at) in named.iter().filter(|(path, _)| !listed.contains(path.as_str())) {
         let (partition, name) = path.rsplit_once('/').unwrap_or(("", path));
         let was_listed = || partition.is_empty() || folders_down_to(partition).all(wanted);
-        let Some(name) = FileName::parse(name) else { continue };
+        // The list may have been saved after a compaction that is still pending in this timeline.
+        let Some(name) = FileName::parse(name).filter(|name| table.timeline.is_committed(name.instant)) else {
+            continue;
+        };
         let (id, is_log) = (GroupId::new(partition, name.file_id), name.log_version.is_some());
         // Of a base file that Spark wrote twice, the view has either.
         let has_twin =
