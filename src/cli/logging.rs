@@ -1,6 +1,7 @@
 //! Messages on stderr, as text or as JSON, above the progress panel if there is one.
 
 use std::io::Write;
+use std::sync::LazyLock;
 
 use clap::ValueEnum;
 use log::kv::{self, Key, VisitSource};
@@ -9,11 +10,34 @@ use parking_lot::Mutex;
 use serde_json::{Map, Value};
 
 use crate::dataflow::cluster::{Cluster, break_up};
+use crate::format::render::{printable, printable_json};
 use crate::hudi::base_file::IS_DECODING;
 use crate::monitor::journal::Entry;
+use crate::pipeline::secrets::{value_without_password, without_passwords};
 
 /// The lines that stand below the messages.
 static PANEL: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Each argument of this process that holds a password, and how to show it.
+static SECRET_ARGUMENTS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
+    let mut secrets = Vec::new();
+    for argument in std::env::args_os() {
+        let argument = argument.to_string_lossy();
+        let flag_and_value = argument.split_once('=').filter(|_| argument.starts_with("--"));
+        let value = flag_and_value.map_or(&*argument, |(_, value)| value);
+        secrets.extend(value_without_password(value).map(|hidden| (value.to_owned(), hidden)));
+    }
+    secrets
+});
+
+/// The message without the passwords of URLs, and without those on the command line.
+pub fn without_secrets(message: &str) -> String {
+    let mut message = message.to_owned();
+    for (argument, hidden) in &*SECRET_ARGUMENTS {
+        message = message.replace(argument, hidden);
+    }
+    without_passwords(&message).into_owned()
+}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {
@@ -35,11 +59,11 @@ impl Log for LogFormat {
             Level::Warn => ("warning", true),
             _ => ("info", false),
         };
-        let entry = Entry::now(level, record.args().to_string());
+        let entry = Entry::now(level, without_secrets(&record.args().to_string()));
         let line = match self {
-            Self::Json => json_line(&entry, record),
-            Self::Text if is_trouble => format!("{level}: {}", entry.message),
-            Self::Text => entry.message.clone(),
+            Self::Json => printable_json(&json_line(&entry, record)).into_owned(),
+            Self::Text if is_trouble => format!("{level}: {}", printable(&entry.message)),
+            Self::Text => printable(&entry.message).into_owned(),
         };
         if is_trouble {
             entry.keep();
@@ -60,7 +84,7 @@ fn json_line(entry: &Entry, record: &Record) -> String {
     impl<'a> VisitSource<'a> for Fields {
         fn visit_pair(&mut self, key: Key<'a>, value: kv::Value<'a>) -> Result<(), kv::Error> {
             let number = value.to_u64().map(Value::from).or_else(|| value.to_f64().map(Value::from));
-            self.0.insert(key.to_string(), number.unwrap_or_else(|| value.to_string().into()));
+            self.0.insert(key.to_string(), number.unwrap_or_else(|| without_secrets(&value.to_string()).into()));
             Ok(())
         }
     }

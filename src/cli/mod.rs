@@ -10,6 +10,7 @@ mod progress;
 mod read;
 mod run;
 mod signals;
+mod table;
 mod verify;
 
 use std::io::Write;
@@ -20,6 +21,7 @@ use clap::{CommandFactory, Parser};
 use self::arguments::{Arguments, Command};
 use self::logging::LogFormat;
 use crate::error::{Error, Result};
+use crate::format::render::printable;
 use crate::hudi::progress::Retention;
 use crate::hudi::table::Table;
 use crate::hudi::time::{InstantTime, PointInTime};
@@ -31,7 +33,7 @@ use crate::storage::{Clock, Stores};
 /// Runs the command that the process's arguments name, and returns its exit status: 0 for done, 1 for
 /// failed, and 2 for bad usage or a bad pipeline file.
 pub fn main() -> ExitCode {
-    let Arguments { command, quiet, log_format } = Arguments::parse();
+    let Arguments { command, quiet, log_format } = Arguments::try_parse().unwrap_or_else(|error| exit_with(&error));
     logging::install(log_format, quiet);
     match execute(command, !quiet && log_format == LogFormat::Text && progress::is_possible()) {
         Ok(()) => ExitCode::SUCCESS,
@@ -42,6 +44,17 @@ pub fn main() -> ExitCode {
             ExitCode::from(error.exit_status())
         }
     }
+}
+
+/// Clap repeats the argument that it refuses.
+fn exit_with(error: &clap::Error) -> ! {
+    let text = error.to_string();
+    let safe = printable(&logging::without_secrets(&text)).into_owned();
+    if !error.use_stderr() || safe == text {
+        error.exit();
+    }
+    _ = std::io::stderr().write_all(safe.as_bytes());
+    std::process::exit(error.exit_code())
 }
 
 fn execute(command: Command, shows_progress: bool) -> Result<()> {
@@ -96,8 +109,10 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
     }
 }
 
+/// For what is not rows. Control characters are spelled out.
 fn print(text: &[u8]) -> Result<()> {
-    std::io::stdout().write_all(text).map_err(|error| Error::storage("write", "stdout", error))
+    let text = String::from_utf8_lossy(text);
+    std::io::stdout().write_all(printable(&text).as_bytes()).map_err(|error| Error::storage("write", "stdout", error))
 }
 
 fn open_table(location: &str) -> Result<Table> {

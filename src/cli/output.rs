@@ -1,22 +1,21 @@
 //! Prints rows as they come, in one of four formats.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use arrow::util::pretty::pretty_format_batches_with_schema;
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringBuilder};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
 use clap::{Args, ValueEnum};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
+use super::table::Page;
 use crate::error::{Error, Result};
-use crate::format::render::{flatten, json_lines};
-
-/// A table's column widths fit this many rows, and then its header is printed again.
-const PAGE_ROWS: usize = 10_000;
+use crate::format::render::{flatten, is_formula, json_lines, printable, printable_json};
+use crate::hudi::schema::conform_array;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
@@ -35,6 +34,9 @@ pub struct Output {
     /// Write to this file instead of stdout
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Cut no long value of a table, and put no ' before CSV text that a spreadsheet would run as a formula
+    #[arg(long)]
+    exact: bool,
 }
 
 impl Output {
@@ -66,16 +68,23 @@ impl Output {
 
     fn printer_to(&self, path: Option<&Path>, schema: &SchemaRef) -> Result<Printer> {
         let name = self.output.as_ref().map_or("the output".into(), |path| path.display().to_string());
-        let sink: Box<dyn Write + Send> = match path {
-            Some(path) => Box::new(File::create(path).map_err(|e| Error::storage("write", &name, e))?),
-            None => Box::new(io::stdout()),
+        let (is_terminal, sink): (bool, Box<dyn Write + Send>) = match path {
+            Some(path) => {
+                let file = File::create(path).map_err(|e| Error::storage("write", &name, e))?;
+                (file.is_terminal(), Box::new(file))
+            }
+            None => (io::stdout().is_terminal(), Box::new(io::stdout())),
         };
         let by_name = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
         let format = self.format.or_else(by_name).unwrap_or(Format::Table);
+        if format == Format::Parquet && is_terminal {
+            return Err(Error::Usage("Parquet is not for a terminal; name a file with --output".into()));
+        }
         let properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_max_row_group_bytes(Some(64 << 20))
             .build();
+        let schema = &if format == Format::Parquet { for_parquet(schema) } else { schema.clone() };
         let parquet = (format == Format::Parquet)
             .then(|| ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties)))
             .transpose()?;
@@ -85,10 +94,29 @@ impl Output {
             format,
             schema: schema.clone(),
             parquet,
-            page: Vec::new(),
+            page: Page::new(schema, self.exact),
+            is_terminal,
+            is_exact: self.exact,
+            formulas: 0,
             has_header: false,
         })
     }
+}
+
+/// Parquet has no unit of seconds, and would hold such times as bare numbers.
+fn for_parquet(schema: &Schema) -> SchemaRef {
+    fn in_millis(field: &FieldRef) -> FieldRef {
+        let data_type = match field.data_type() {
+            DataType::Timestamp(TimeUnit::Second, zone) => DataType::Timestamp(TimeUnit::Millisecond, zone.clone()),
+            DataType::Time32(TimeUnit::Second) => DataType::Time32(TimeUnit::Millisecond),
+            DataType::List(element) => DataType::List(in_millis(element)),
+            DataType::Map(entries, is_sorted) => DataType::Map(in_millis(entries), *is_sorted),
+            DataType::Struct(fields) => DataType::Struct(fields.iter().map(in_millis).collect()),
+            other => other.clone(),
+        };
+        Arc::new(Field::clone(field).with_data_type(data_type))
+    }
+    Arc::new(Schema::new(schema.fields().iter().map(in_millis).collect::<Vec<_>>()))
 }
 
 pub struct Printer {
@@ -97,7 +125,11 @@ pub struct Printer {
     format: Format,
     schema: SchemaRef,
     parquet: Option<ArrowWriter<Vec<u8>>>,
-    page: Vec<RecordBatch>,
+    page: Page,
+    is_terminal: bool,
+    is_exact: bool,
+    /// How many texts of CSV have got a `'`.
+    formulas: usize,
     has_header: bool,
 }
 
@@ -109,33 +141,88 @@ impl Printer {
     pub fn print(&mut self, rows: &RecordBatch) -> Result<()> {
         match (&mut self.parquet, self.format) {
             (Some(writer), _) => {
-                writer.write(rows)?;
+                let columns = rows.columns().iter().zip(self.schema.fields());
+                let columns = columns.map(|(column, field)| conform_array(column, field.data_type()));
+                writer.write(&RecordBatch::try_new(self.schema.clone(), columns.collect::<Result<_, _>>()?)?)?;
                 let encoded = std::mem::take(writer.inner_mut());
                 self.write(&encoded)
             }
-            (_, Format::Jsonl) => self.write(&json_lines(rows)?),
-            (_, Format::Csv) => {
-                let mut writer = arrow::csv::WriterBuilder::new().with_header(!self.has_header).build(Vec::new());
-                writer.write(&flatten(rows)?)?;
-                self.has_header = true;
-                self.write(&writer.into_inner())
-            }
-            _ => {
-                self.page.push(flatten(rows)?);
-                if self.page.iter().map(RecordBatch::num_rows).sum::<usize>() >= PAGE_ROWS {
-                    self.flush()
-                } else {
-                    Ok(())
+            (_, Format::Jsonl) => {
+                let lines = json_lines(rows)?;
+                // Any control character that JSON leaves as it is begins with one of these bytes.
+                match memchr::memchr3(0x7F, 0xC2, 0xE2, &lines) {
+                    Some(_) => self.write(printable_json(&String::from_utf8_lossy(&lines)).as_bytes()),
+                    None => self.write(&lines),
                 }
             }
+            (_, Format::Csv) => self.print_csv(flatten(rows)?),
+            _ => self.print_table(&flatten(rows)?),
         }
     }
 
+    fn print_csv(&mut self, mut rows: RecordBatch) -> Result<()> {
+        if !self.is_exact {
+            rows = self.without_formulas(&rows)?;
+        }
+        let mut writer = arrow::csv::WriterBuilder::new().with_header(!self.has_header).build(Vec::new());
+        writer.write(&rows)?;
+        self.has_header = true;
+        let text = writer.into_inner();
+        if self.is_terminal {
+            self.write(printable(&String::from_utf8_lossy(&text)).as_bytes())
+        } else {
+            self.write(&text)
+        }
+    }
+
+    /// Puts `'` before each name and text that a spreadsheet would run.
+    fn without_formulas(&mut self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let mut columns = Vec::new();
+        for (field, column) in rows.schema_ref().fields().iter().zip(rows.columns()) {
+            let mut name = field.name().clone();
+            if !self.has_header && is_formula(&name) {
+                name.insert(0, '\'');
+                self.formulas += 1;
+            }
+            columns.push((name, self.texts_without_formulas(column), true));
+        }
+        Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
+    }
+
+    fn texts_without_formulas(&mut self, column: &ArrayRef) -> ArrayRef {
+        let Some(texts) = column.as_string_opt::<i32>().filter(|texts| texts.iter().flatten().any(is_formula)) else {
+            return column.clone();
+        };
+        let mut safe = StringBuilder::with_capacity(texts.len(), 0);
+        for text in texts {
+            match text {
+                Some(text) if is_formula(text) => {
+                    safe.append_value(format!("'{text}"));
+                    self.formulas += 1;
+                }
+                _ => safe.append_option(text),
+            }
+        }
+        Arc::new(safe.finish())
+    }
+
+    fn print_table(&mut self, rows: &RecordBatch) -> Result<()> {
+        let mut taken = self.page.fill(rows, 0)?;
+        while taken < rows.num_rows() {
+            self.write_page()?;
+            taken = self.page.fill(rows, taken)?;
+        }
+        Ok(())
+    }
+
+    fn write_page(&mut self) -> Result<()> {
+        self.has_header = true;
+        self.page.write(&mut self.sink).map_err(|e| Error::storage("write", &self.name, e))
+    }
+
     pub fn flush(&mut self) -> Result<()> {
-        let page = std::mem::take(&mut self.page);
-        if let Some(first) = page.first().filter(|_| !self.has_header || page.iter().any(|rows| rows.num_rows() > 0)) {
-            self.has_header = true;
-            self.write(format!("{}\n", pretty_format_batches_with_schema(first.schema(), &page)?).as_bytes())?;
+        if !self.page.is_empty() {
+            self.write_page()?;
         }
         self.sink.flush().map_err(|e| Error::storage("write", &self.name, e))
     }
@@ -143,11 +230,18 @@ impl Printer {
     pub fn finish(mut self) -> Result<()> {
         match self.parquet.take() {
             Some(writer) => self.write(&writer.into_inner()?)?,
-            None if !self.has_header && !self.schema.fields().is_empty() => {
-                self.print(&RecordBatch::new_empty(self.schema.clone()))?
-            }
-            None => {}
+            None if self.has_header || self.schema.fields().is_empty() => {}
+            None if self.format == Format::Table => self.write_page()?,
+            None => self.print(&RecordBatch::new_empty(self.schema.clone()))?,
         }
-        self.flush()
+        self.flush()?;
+        if self.formulas > 0 {
+            let count = self.formulas;
+            log::warn!("texts that got a ' so that no spreadsheet runs them: {count}; --exact leaves them as they are");
+        }
+        if self.page.values_cut > 0 {
+            log::warn!("long values that were cut: {}; --exact or another --format prints all", self.page.values_cut);
+        }
+        Ok(())
     }
 }

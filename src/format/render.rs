@@ -1,8 +1,10 @@
-//! Rows as JSON that this module's decoders read back exactly.
+//! Rows as text: JSON that this module's decoders read back exactly, and what a terminal or a spreadsheet may see.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray, StructArray};
+use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Float32Type, Float64Type};
 use arrow::error::ArrowError;
 use arrow::json::writer::{Encoder, EncoderFactory, EncoderOptions, NullableEncoder, make_encoder};
@@ -54,9 +56,49 @@ pub fn json_text(rows: &RecordBatch, row: usize) -> Result<String> {
     Ok(String::from_utf8_lossy(json_lines(&rows.slice(row, 1))?.trim_ascii_end()).into_owned())
 }
 
-/// For CSV and the terminal: nested values become JSON text, and binary ones base64.
+/// Whether a terminal would act on it, or reorder the text around it. Line ends and tabs are let through.
+fn is_control(c: char) -> bool {
+    (c.is_control() && c != '\n' && c != '\t') || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+}
+
+fn with_escapes(text: &str, escape: fn(char) -> String) -> Cow<'_, str> {
+    if !text.contains(is_control) {
+        return text.into();
+    }
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if is_control(c) { escaped += &escape(c) } else { escaped.push(c) }
+    }
+    escaped.into()
+}
+
+/// Text that a terminal only shows: control characters are spelled out, as in `\u{1b}`.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    with_escapes(text, |c| c.escape_default().to_string())
+}
+
+/// The same for JSON, whose meaning stays as it is.
+pub fn printable_json(json: &str) -> Cow<'_, str> {
+    with_escapes(json, |c| format!("\\u{:04x}", u32::from(c)))
+}
+
+/// Whether a spreadsheet would run this field of CSV as a formula. A number with a sign is only a number.
+pub fn is_formula(text: &str) -> bool {
+    let Some(rest) = text.trim_start().strip_prefix(['=', '+', '-', '@']) else { return false };
+    let is_number = text.trim().parse::<f64>().is_ok_and(f64::is_finite);
+    !is_number && !rest.is_empty()
+}
+
+/// For CSV and the terminal: nested values become JSON text, binary ones base64, and all text has one Arrow type.
 pub fn flatten(rows: &RecordBatch) -> Result<RecordBatch> {
     let flat = |column: &ArrayRef| -> Result<ArrayRef> {
+        let column = match column.data_type() {
+            DataType::Dictionary(_, values) => &cast(column, values)?,
+            _ => column,
+        };
+        if column.data_type().is_string() {
+            return Ok(cast(column, &DataType::Utf8)?);
+        }
         if !column.data_type().is_nested() && column.data_type() != &DataType::Binary {
             return Ok(column.clone());
         }

@@ -26,7 +26,10 @@ impl de::Error for Problem {
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
-        Self::Unplaced(format!("unknown key `{key}`; {}", suggestion(key, known.iter().copied())))
+        // A missing space or an unquoted comma makes a value part of a key.
+        let is_name = key.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c));
+        let shown = if is_name { format!(" `{key}`") } else { String::new() };
+        Self::Unplaced(format!("unknown key{shown}; {}", suggestion(key, known.iter().copied())))
     }
 
     fn unknown_variant(value: &str, known: &'static [&'static str]) -> Self {
@@ -55,10 +58,11 @@ impl Node {
         result.map_err(|problem| Problem::Placed(self.place_of(problem)))
     }
 
+    /// A value in the wrong place may be a password, so it is not shown.
     fn expected<T>(&self, what: &str) -> Result<T, Problem> {
         let found = match &self.value {
             Value::Null => "nothing".into(),
-            Value::Text(text) => format!("`{}`", text.lines().next().unwrap_or_default()),
+            Value::Text(_) => self.template().map_or("other text".into(), |template| format!("`{template}`")),
             Value::List(_) => "a list".into(),
             Value::Map(_) => "keys and values".into(),
         };
@@ -160,7 +164,12 @@ impl<'de> Deserializer<'de> for &Node {
         match &self.value {
             Value::Text(text) => {
                 let spelled = known.iter().copied().find(|name| name.eq_ignore_ascii_case(text));
-                visitor.visit_enum(spelled.unwrap_or(text).into_deserializer())
+                visitor.visit_enum(spelled.unwrap_or(text).into_deserializer()).map_err(|problem| match problem {
+                    Problem::Unplaced(_) if spelled.is_none() && self.template().is_none() => {
+                        Problem::Unplaced(format!("unknown value; {}", suggestion(text, known.iter().copied())))
+                    }
+                    other => other,
+                })
             }
             Value::Map(entries) if entries.len() == 1 => {
                 visitor.visit_enum(de::value::MapAccessDeserializer::new(Entries(entries.iter(), None)))

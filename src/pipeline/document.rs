@@ -2,17 +2,21 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 use granit_parser::{Event, Parser, ScalarStyle};
 
+use super::secrets::{value_without_password, without_passwords};
 use crate::error::{Error, Result};
 
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: usize = 32;
 /// Aliases of aliases could otherwise fill memory from a small file.
 const MAX_NODES: usize = 200_000;
+/// The same for a long text that aliases or variables repeat.
+const MAX_TEXT_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -20,7 +24,7 @@ pub struct Node {
     /// `file:line:column`, or the flag that gave it.
     place: Arc<str>,
     /// The text as written, if variables were replaced in it. Messages show this, as they may hold secrets.
-    template: Option<String>,
+    template: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug)]
@@ -34,11 +38,15 @@ pub enum Value {
 
 impl Node {
     pub fn read(path: &Path) -> Result<Self> {
-        let refuse = |why: &dyn Display| Error::Usage(format!("cannot read {}: {why}", path.display()));
-        if std::fs::metadata(path).map_err(|e| refuse(&e))?.len() > MAX_BYTES {
-            return Err(refuse(&format!("a pipeline file has at most {} MiB", MAX_BYTES >> 20)));
-        }
-        let bytes = std::fs::read(path).map_err(|e| refuse(&e))?;
+        let bytes = read_file(path).map_err(|why| {
+            let name = path.to_string_lossy();
+            let hint =
+                if name.contains("://") { "; name a pipeline file, which `lakerace init` can write" } else { "" };
+            Error::Usage(format!(
+                "cannot read {}: {why}{hint}",
+                value_without_password(&name).as_deref().unwrap_or(&name)
+            ))
+        })?;
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
         if is_malformed {
             let line = text.split('\u{FFFD}').next().unwrap_or_default().matches('\n').count() + 1;
@@ -77,16 +85,36 @@ impl Node {
         Ok(builder.root.unwrap_or(Self { value: Value::Null, place: place(1, 1).into(), template: None }))
     }
 
+    /// An error with this node's place, and without a secret that it holds.
     pub fn mistake(&self, what: impl Display) -> Error {
-        Error::Usage(format!("{}: {}", self.place, self.redact(what.to_string())))
+        Error::Usage(format!("{}: {}", self.place, without_passwords(&self.redact(what.to_string()))))
     }
 
     fn redact(&self, message: String) -> String {
         match (&self.value, &self.template) {
             (Value::Text(text), Some(template)) if !text.is_empty() => message.replace(text, template),
             (Value::List(items), _) => items.iter().fold(message, |message, item| item.redact(message)),
-            _ => message,
+            _ => self.hide_passwords(message),
         }
+    }
+
+    fn hide_passwords(&self, message: String) -> String {
+        match &self.value {
+            Value::Null => message,
+            Value::Text(text) => match value_without_password(text) {
+                Some(hidden) => message.replace(text, &hidden),
+                None => message,
+            },
+            Value::List(items) => items.iter().fold(message, |message, item| item.hide_passwords(message)),
+            Value::Map(entries) => {
+                entries.iter().fold(message, |message, (key, value)| value.hide_passwords(key.hide_passwords(message)))
+            }
+        }
+    }
+
+    /// The text as it was written, if that has variables.
+    pub fn template(&self) -> Option<&str> {
+        self.template.as_deref()
     }
 
     /// Its values, without where and how they were written.
@@ -107,7 +135,7 @@ impl Node {
     }
 
     pub fn with_text(&self, text: &str) -> Self {
-        Self { value: Value::Text(text.to_owned()), ..self.clone() }
+        Self { value: Value::Text(text.to_owned()), place: self.place.clone(), template: self.template.clone() }
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&str, &Node)> {
@@ -166,12 +194,18 @@ impl Node {
 
     /// Replaces `${X}`, `${X:-default}` and `${file:PATH}` in values. `$${` stands for `${`.
     pub fn substitute(&mut self, base: &Path) -> Result<()> {
+        let mut room = MAX_TEXT_BYTES;
+        self.substitute_within(base, &mut room)
+    }
+
+    /// `room` is how many bytes variables may still give.
+    fn substitute_within(&mut self, base: &Path, room: &mut usize) -> Result<()> {
         match &mut self.value {
-            Value::List(items) => items.iter_mut().try_for_each(|item| item.substitute(base)),
-            Value::Map(entries) => entries.iter_mut().try_for_each(|(_, value)| value.substitute(base)),
+            Value::List(items) => items.iter_mut().try_for_each(|item| item.substitute_within(base, room)),
+            Value::Map(entries) => entries.iter_mut().try_for_each(|(_, value)| value.substitute_within(base, room)),
             Value::Text(text) if text.contains("${") && self.template.is_none() => {
-                let template = text.clone();
-                self.value = Value::Text(expand(&template, base).map_err(|why| self.mistake(why))?);
+                let template: Arc<str> = text.as_str().into();
+                self.value = Value::Text(expand(&template, base, room).map_err(|why| self.mistake(why))?);
                 self.template = Some(template);
                 Ok(())
             }
@@ -180,7 +214,16 @@ impl Node {
     }
 }
 
-fn expand(template: &str, base: &Path) -> Result<String, String> {
+fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(std::io::Error::other(format!("it may have at most {} MiB", MAX_BYTES >> 20)));
+    }
+    Ok(bytes)
+}
+
+fn expand(template: &str, base: &Path, room: &mut usize) -> Result<String, String> {
     let (mut text, mut rest) = (String::new(), template);
     while let Some((before, after)) = rest.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
@@ -192,8 +235,8 @@ fn expand(template: &str, base: &Path) -> Result<String, String> {
             after.split_once('}').ok_or("a `${` has no `}`; write `$${` for the characters themselves")?;
         let value = match (name.strip_prefix("file:"), name.split_once(":-")) {
             (Some(path), _) => {
-                let content =
-                    std::fs::read_to_string(base.join(path)).map_err(|e| format!("cannot read {path}: {e}"))?;
+                let bytes = read_file(&base.join(path)).map_err(|e| format!("cannot read {path}: {e}"))?;
+                let content = String::from_utf8(bytes).map_err(|_| format!("cannot read {path}: it is not UTF-8"))?;
                 content.trim_end_matches(['\r', '\n']).to_owned()
             }
             (None, Some((name, default))) => {
@@ -202,45 +245,72 @@ fn expand(template: &str, base: &Path) -> Result<String, String> {
             (None, None) => std::env::var(name)
                 .or(Err(format!("the variable {name} is not set; set it, or write ${{{name}:-default}}")))?,
         };
+        let too_much = || format!("variables give more than {} MiB of text", MAX_TEXT_BYTES >> 20);
+        *room = room.checked_sub(value.len()).ok_or_else(too_much)?;
         text.extend([before, &value]);
         rest = after;
     }
     Ok(text + rest)
 }
 
+/// How much a value holds, counting what its aliases stand for.
+#[derive(Clone, Copy, Default)]
+struct Size {
+    nodes: usize,
+    bytes: usize,
+}
+
 #[derive(Default)]
 struct Builder {
-    /// The lists and maps that are open: each with its anchor, its items, and the count of nodes before it.
-    open: Vec<(Node, usize, Vec<Node>, usize)>,
-    /// Each with its count of nodes.
-    anchors: HashMap<usize, (Node, usize)>,
-    nodes: usize,
+    /// The lists and maps that are open: each with its anchor, its items, and the size of all before it.
+    open: Vec<(Node, usize, Vec<Node>, Size)>,
+    anchors: HashMap<usize, (Node, Size)>,
+    size: Size,
+    /// Of the copies in `anchors`.
+    anchored: Size,
     root: Option<Node>,
+}
+
+impl Size {
+    fn grow(&mut self, more: Self, at: &Node) -> Result<()> {
+        self.nodes += more.nodes;
+        self.bytes += more.bytes;
+        if self.nodes > MAX_NODES {
+            return Err(at.mistake(format!("the file has more than {MAX_NODES} values, counting those of aliases")));
+        }
+        if self.bytes > MAX_TEXT_BYTES {
+            let most = MAX_TEXT_BYTES >> 20;
+            return Err(at.mistake(format!("the file has more than {most} MiB of text, counting that of aliases")));
+        }
+        Ok(())
+    }
 }
 
 impl Builder {
     fn take(&mut self, event: Event, mut node: Node) -> Result<()> {
         let (node, anchor, size) = match event {
             Event::Scalar { value, style, anchor_id, .. } => {
+                let size = Size { nodes: 1, bytes: value.len() };
+                self.size.grow(size, &node)?;
                 if !matches!(style, ScalarStyle::Plain { .. }) || !["", "~", "null", "Null", "NULL"].contains(&&*value)
                 {
                     node.value = Value::Text(value.into_owned());
                 }
-                self.nodes += 1;
-                (node, anchor_id, 1)
+                (node, anchor_id, size)
             }
             Event::Alias { anchor_id, .. } => {
                 let (target, size) =
-                    self.anchors.get(&anchor_id).cloned().ok_or_else(|| node.mistake("an alias refers to itself"))?;
-                self.nodes += size;
-                (target, 0, size)
+                    self.anchors.get(&anchor_id).ok_or_else(|| node.mistake("an alias refers to itself"))?;
+                self.size.grow(*size, &node)?;
+                (target.clone(), 0, *size)
             }
             Event::SequenceStart { .. } | Event::MappingStart { .. } if self.open.len() == MAX_DEPTH => {
                 return Err(node.mistake(format!("values nest more than {MAX_DEPTH} deep")));
             }
             Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
-                self.open.push((node, anchor_id, Vec::new(), self.nodes));
-                self.nodes += 1;
+                let before = self.size;
+                self.size.grow(Size { nodes: 1, bytes: 0 }, &node)?;
+                self.open.push((node, anchor_id, Vec::new(), before));
                 return Ok(());
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. }
@@ -251,14 +321,12 @@ impl Builder {
                 } else {
                     Value::List(items)
                 };
-                (whole, anchor, self.nodes - before)
+                (whole, anchor, Size { nodes: self.size.nodes - before.nodes, bytes: self.size.bytes - before.bytes })
             }
             _ => return Ok(()),
         };
-        if self.nodes > MAX_NODES {
-            return Err(node.mistake(format!("the file has more than {MAX_NODES} values, counting those of aliases")));
-        }
         if anchor > 0 {
+            self.anchored.grow(size, &node)?;
             self.anchors.insert(anchor, (node.clone(), size));
         }
         match (self.open.last_mut(), &self.root, &node.value) {

@@ -12,7 +12,9 @@ pub fn key(text: &str) -> String {
         false => {
             let escape = |c: char| match c {
                 '"' | '\\' => format!("\\{c}"),
-                _ if c.is_control() || "\u{2028}\u{2029}\u{feff}".contains(c) => format!("\\u{:04x}", u32::from(c)),
+                _ if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}') => {
+                    format!("\\u{:04x}", u32::from(c))
+                }
                 _ => c.to_string(),
             };
             format!("\"{}\"", text.chars().map(escape).collect::<String>())
