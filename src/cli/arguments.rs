@@ -189,6 +189,9 @@ pub struct Init {
     /// For a topic of Avro
     #[arg(long, value_name = "URL")]
     pub schema_registry: Option<String>,
+    /// For CSV: whether its first line names the columns, where a guess would be wrong or unsure
+    #[arg(long, value_name = "BOOL")]
+    pub header: Option<bool>,
 }
 
 #[derive(Args)]

@@ -9,13 +9,14 @@ use crate::error::{Error, Result};
 use crate::pipeline::starter::{Request, Starter};
 use crate::runtime;
 
-pub fn init(Init { sample, output, property, schema_registry }: Init) -> Result<()> {
+pub fn init(Init { sample, output, property, schema_registry, header }: Init) -> Result<()> {
     let taken = |path: &Path| Error::Usage(format!("{} exists; remove it, or name another file", path.display()));
     if let Some(path) = output.as_deref().filter(|path| path.exists()) {
         return Err(taken(path));
     }
     let base = output.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
-    let starter = Starter::new(&Request { sample: &sample, base, properties: &property, schema_registry })?;
+    let starter =
+        Starter::new(&Request { sample: &sample, base, properties: &property, schema_registry, has_header: header })?;
     if let Err(error) = runtime::check(&starter.plan, true) {
         log::warn!("before the pipeline can run: {error}");
     }

@@ -3,6 +3,7 @@
 //! The splitter is our own because the usual crates pass over broken quoting in silence.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use serde::Deserialize;
 
@@ -10,10 +11,12 @@ use super::column::{Record, Scalar, Values};
 use super::framing::Framing;
 use super::json::parser;
 use super::types::{Columns, Type};
-use super::{Conventions, NOT_UTF8, excerpt, find_name};
+use super::{Conventions, NOT_UTF8, excerpt, normal_name};
 
 pub(super) const DELIMITERS: [u8; 4] = *b",;\t|";
 const MAX_LINES_ABOVE_HEADER: usize = 50;
+/// Each field takes more memory than its delimiter.
+const MAX_FIELDS: usize = 1_000_000;
 
 #[derive(Clone, Debug, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -123,10 +126,52 @@ impl Dialect {
                 }
             };
             match rest.get(end + 1..) {
+                Some(_) if fields.len() == MAX_FIELDS => {
+                    return Err(format!("the record has more than {MAX_FIELDS} fields"));
+                }
                 Some(more) => rest = more,
                 None => return Ok(()),
             }
         }
+    }
+}
+
+/// The name of a column that no header names, by the number of its field.
+pub(super) fn unnamed(field: usize) -> String {
+    format!("column_{}", field + 1)
+}
+
+/// Finds the column that a header's name stands for: an exact match, or else the only loose one.
+struct ColumnNames<'a> {
+    exact: HashMap<&'a str, usize>,
+    /// `None` where several are alike.
+    loose: HashMap<String, Option<usize>>,
+}
+
+impl<'a> ColumnNames<'a> {
+    fn new(columns: &'a Columns) -> Self {
+        let mut names = Self { exact: HashMap::new(), loose: HashMap::new() };
+        for (column, (name, _)) in columns.iter().enumerate() {
+            names.exact.insert(name, column);
+            names.loose.entry(normal_name(name)).and_modify(|known| *known = None).or_insert(Some(column));
+        }
+        names
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        self.exact.get(name).copied().or_else(|| *self.loose.get(&normal_name(name))?)
+    }
+
+    /// The column of each field of a header.
+    fn targets(&self, header: &[(Cow<str>, bool)]) -> Vec<Option<usize>> {
+        let mut targets: Vec<_> = header.iter().map(|(name, _)| self.find(name)).collect();
+        for field in (0..header.len()).filter(|field| header[*field].0.trim().is_empty()) {
+            let column = self.exact.get(&*unnamed(field)).copied();
+            if column.is_some() && !targets.contains(&column) {
+                targets[field] = column;
+            }
+        }
+        targets
     }
 }
 
@@ -140,6 +185,10 @@ pub struct CsvLayout {
     pub ignored: Vec<String>,
     /// The column that each field goes to.
     targets: Vec<Option<usize>>,
+    /// How many fields a record must have.
+    needed: usize,
+    /// The columns that a record may have no field for.
+    optional: Vec<usize>,
     /// The header has a space after each delimiter, or at its end, so values do too.
     padded: (bool, bool),
     null: String,
@@ -148,18 +197,33 @@ pub struct CsvLayout {
 impl CsvLayout {
     /// The header is the first line that names every column. `None` if it may be yet to come.
     pub fn find(head: &[u8], is_all: bool, options: &CsvOptions, columns: &Columns) -> Result<Option<Self>, String> {
+        Self::find_without(head, is_all, options, columns, &vec![false; columns.len()])
+    }
+
+    /// The same, but the file need not have the columns that `is_optional` marks. They are null then.
+    pub fn find_without(
+        head: &[u8],
+        is_all: bool,
+        options: &CsvOptions,
+        columns: &Columns,
+        is_optional: &[bool],
+    ) -> Result<Option<Self>, String> {
+        let required = is_optional.iter().rposition(|is_optional| !is_optional).map_or(0, |last| last + 1);
         let delimiters = options.delimiter.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter.0]);
         let layout = |delimiter| Self {
             dialect: Dialect { delimiter, quote: options.quote.0 },
             body_start: 0,
             ignored: Vec::new(),
             targets: (0..columns.len()).map(Some).collect(),
+            needed: required,
+            optional: (required..columns.len()).collect(),
             padded: (false, false),
             null: options.null.clone(),
         };
         if !options.header {
             return Ok(Some(layout(delimiters[0])));
         }
+        let known = ColumnNames::new(columns);
         let mut closest: Option<(usize, Vec<&str>)> = None;
         let (mut start, mut lines) = (0, 0);
         while start < head.len() && lines <= MAX_LINES_ABOVE_HEADER {
@@ -174,22 +238,26 @@ impl CsvLayout {
                 if found.dialect.split(line.trim_end_matches(['\r', '\n']), &mut names).is_err() {
                     continue;
                 }
-                found.targets = names
-                    .iter()
-                    .map(|(name, _)| find_name(columns.iter().map(|(name, _)| name.as_str()), name))
-                    .collect();
-                let count = |column| found.targets.iter().filter(|target| **target == Some(column)).count();
-                let missing: Vec<_> = (0..columns.len())
-                    .filter(|column| count(*column) == 0)
-                    .map(|column| columns[column].0.as_str())
-                    .collect();
+                found.targets = known.targets(&names);
+                let mut counts = vec![0; columns.len()];
+                for column in found.targets.iter().flatten() {
+                    counts[*column] += 1;
+                }
+                let absent: Vec<_> = (0..columns.len()).filter(|column| counts[*column] == 0).collect();
+                let missing = absent.iter().filter(|column| !is_optional[**column]);
+                let missing: Vec<_> = missing.map(|column| columns[*column].0.as_str()).collect();
+                if absent.len() == columns.len() {
+                    continue;
+                }
                 if !missing.is_empty() {
-                    if missing.len() < closest.as_ref().map_or(columns.len(), |(_, fewest)| fewest.len()) {
+                    if closest.as_ref().is_none_or(|(_, fewest)| missing.len() < fewest.len()) {
                         closest = Some((lines, missing));
                     }
                     continue;
                 }
-                if let Some(twice) = (0..columns.len()).find(|column| count(*column) > 1) {
+                found.optional = absent;
+                found.needed = found.targets.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+                if let Some(twice) = counts.iter().position(|count| *count > 1) {
                     return Err(format!(
                         "{lines}: the header names the column `{}` twice; rename one",
                         columns[twice].0
@@ -220,6 +288,11 @@ impl CsvLayout {
         }
     }
 
+    /// Whether every record has a field for this column.
+    pub fn has_column(&self, column: usize) -> bool {
+        !self.optional.contains(&column)
+    }
+
     pub fn framing(&self) -> Framing {
         Framing::Csv(self.dialect)
     }
@@ -241,8 +314,7 @@ impl CsvLayout {
         let Some(last_filled) = fields.iter().rposition(|(value, _)| !value.trim().is_empty()) else {
             return Ok(false);
         };
-        let needed = self.targets.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        if last_filled >= self.targets.len() || fields.len() < needed {
+        if last_filled >= self.targets.len() || fields.len() < self.needed {
             return Err(format!(
                 "the record {} has {} fields where {} are expected; a value that holds the delimiter needs quotes",
                 excerpt(&String::from_utf8_lossy(text)),
@@ -279,6 +351,12 @@ impl CsvLayout {
                 };
                 format!("column `{}`: {reason}{hint}", record.names[target])
             })?;
+        }
+        for column in &self.optional {
+            let has_field = self.targets.iter().take(fields.len()).any(|target| *target == Some(*column));
+            if !has_field {
+                record.columns[*column].push_null();
+            }
         }
         Ok(true)
     }

@@ -1,18 +1,67 @@
 //! Rows that already have types, such as Parquet's, into the declared types.
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, ListArray, MapArray, RecordBatch, StructArray, new_null_array,
+};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{DataType, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, Fields, TimeUnit};
+use arrow::error::ArrowError;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 use super::column::{Column, Scalar, Values};
 use super::render::json_text;
-use super::types::{Columns, Type, arrow_schema};
-use super::{Conventions, Decoded, Origins, Reject, find_name};
+use super::types::{Columns, Type, arrow_schema, lake_names};
+use super::{Conventions, Decoded, Origins, Reject, normal_name};
 use crate::change::ChangeBatch;
 use crate::error::Result;
 use crate::hudi::schema::conform_array;
 
+/// The place of each `wanted` name among the `available`: an exact match, or else the only loose one. No place is
+/// given twice.
+pub fn match_names<'a, 'b>(
+    wanted: impl Iterator<Item = &'a str>,
+    available: impl Iterator<Item = &'b str>,
+) -> Vec<Option<usize>> {
+    let wanted: Vec<_> = wanted.collect();
+    let available: Vec<_> = available.collect();
+    let mut unmatched: HashMap<&str, usize> = available.iter().copied().zip(0..available.len()).rev().collect();
+    let mut places = Vec::new();
+    for name in &wanted {
+        places.push(unmatched.remove(*name));
+    }
+    // `None` where several are alike.
+    let mut loose: HashMap<String, Option<usize>> = HashMap::new();
+    for (name, place) in unmatched {
+        loose.entry(normal_name(name)).and_modify(|known| *known = None).or_insert(Some(place));
+    }
+    for (name, place) in wanted.iter().zip(&mut places).filter(|(_, place)| place.is_none()) {
+        *place = loose.remove(&normal_name(name)).flatten();
+    }
+    places
+}
+
+/// The same for the fields of a struct, which a table has under names that Hudi allows.
+pub fn match_fields(wanted: &Columns, available: &Fields) -> Vec<Option<usize>> {
+    let wanted = lake_names(wanted.iter().map(|(name, _)| name.as_str()));
+    let available = lake_names(available.iter().map(|field| field.name().as_str()));
+    match_names(wanted.iter().map(String::as_str), available.iter().map(String::as_str))
+}
+
+/// An array of the one value that `text` stands for. Only in a string is empty text no null.
+pub fn array_of(text: &str, ty: &Type, conventions: &Conventions) -> Result<ArrayRef, String> {
+    let mut column = Column::new(ty, 1);
+    if text.is_empty() && *ty != Type::String {
+        column.push_null();
+    } else {
+        column.push(Scalar::Text(text), conventions)?;
+    }
+    column.finish().map_err(|error| error.to_string())
+}
+
+/// Converts batches to a table's columns.
 pub struct ArrowDecoder {
     columns: Columns,
     conventions: Conventions,
@@ -23,26 +72,17 @@ impl ArrowDecoder {
         Self { columns, conventions }
     }
 
-    /// The columns of `available` to read, in the declared order.
-    pub fn projection(&self, available: &Schema) -> Result<SchemaRef, String> {
-        let names = available.fields().iter().map(|field| field.name().as_str());
-        let field = |(name, _): &(String, Type)| match find_name(names.clone(), name) {
-            Some(index) => Ok(available.fields()[index].clone()),
-            None => Err(format!("it has no column `{name}`, only {}", names.clone().collect::<Vec<_>>().join(", "))),
-        };
-        Ok(Schema::new(self.columns.iter().map(field).collect::<Result<Vec<_>, _>>()?).into())
-    }
-
-    /// The columns of `changes` are those of a [`Self::projection`].
+    /// `changes` has an array for each column, in their order.
     pub fn decode(&self, changes: ChangeBatch, mut origins: Origins) -> Result<Decoded> {
         let mut reasons: Vec<Option<String>> = vec![None; changes.ops.len()];
         let convert = |((name, ty), array): (&(String, Type), &ArrayRef)| {
-            if let Some(same) = without_loss(array, ty) {
-                return Ok(same);
+            let array = aligned(array, ty)?;
+            if *array.data_type() == ty.arrow() {
+                return Ok(array);
             }
             let mut column = Column::new(ty, array.len());
             for (row, reason) in reasons.iter_mut().enumerate() {
-                if let Err(why) = column.push_arrow(array, row, &self.conventions) {
+                if let Err(why) = column.push_arrow(&array, row, &self.conventions) {
                     reason.get_or_insert(format!("column `{name}`: {why}"));
                     column.truncate(row);
                     column.push_null();
@@ -68,12 +108,48 @@ impl ArrowDecoder {
     }
 }
 
+/// The array with the fields of `ty` in their order, and with each part that can have its type without loss in that.
+fn aligned(array: &ArrayRef, ty: &Type) -> Result<ArrayRef, ArrowError> {
+    let field = |name: &str, array: &ArrayRef| Field::new(name, array.data_type().clone(), true);
+    Ok(match (array.data_type(), ty) {
+        (own, _) if *own == ty.arrow() => array.clone(),
+        (DataType::Struct(own), Type::Struct(wanted)) => {
+            let old = array.as_struct();
+            let mut fields = Vec::new();
+            let mut columns = Vec::new();
+            for ((name, ty), place) in wanted.iter().zip(match_fields(wanted, own)) {
+                let column = match place {
+                    Some(place) => aligned(old.column(place), ty)?,
+                    None => new_null_array(&ty.arrow(), old.len()),
+                };
+                fields.push(field(name, &column));
+                columns.push(column);
+            }
+            Arc::new(StructArray::try_new_with_length(fields.into(), columns, old.nulls().cloned(), old.len())?)
+        }
+        (DataType::List(_), Type::Array(element)) => {
+            let old = array.as_list::<i32>();
+            let values = aligned(old.values(), element)?;
+            let element = Arc::new(field("element", &values));
+            Arc::new(ListArray::try_new(element, old.offsets().clone(), values, old.nulls().cloned())?)
+        }
+        (DataType::Map(..), Type::Map(value)) => {
+            let old = array.as_map();
+            let values = aligned(old.values(), value)?;
+            let pair = Fields::from(vec![field("key", old.keys()).with_nullable(false), field("value", &values)]);
+            let entries = StructArray::try_new(pair.clone(), vec![old.keys().clone(), values], None)?;
+            let key_value = Arc::new(Field::new("key_value", DataType::Struct(pair), false));
+            Arc::new(MapArray::try_new(key_value, old.offsets().clone(), entries, old.nulls().cloned(), false)?)
+        }
+        _ => without_loss(array, ty).unwrap_or_else(|| array.clone()),
+    })
+}
+
 /// The whole array in the declared type, where the two types show that no value can change.
 fn without_loss(array: &ArrayRef, ty: &Type) -> Option<ArrayRef> {
     let target = ty.arrow();
     let exact = match (array.data_type(), &target) {
         (DataType::Null, _) => return Some(new_null_array(&target, array.len())),
-        (from, to) if from == to => true,
         (from, DataType::Int32 | DataType::Int64) if from.is_integer() => true,
         (DataType::Float32, DataType::Float64) => true,
         (DataType::Decimal128(_, from), DataType::Decimal128(_, to)) => from <= to,
@@ -89,6 +165,7 @@ fn without_loss(array: &ArrayRef, ty: &Type) -> Option<ArrayRef> {
 }
 
 impl Column {
+    /// `array` is [`aligned`] to the column's type.
     fn push_arrow(&mut self, array: &dyn Array, row: usize, conventions: &Conventions) -> Result<(), String> {
         if array.is_null(row) || array.data_type() == &DataType::Null {
             self.push_null();
@@ -105,11 +182,9 @@ impl Column {
                     (0..values.len()).try_for_each(|entry| column.push_arrow(values, entry, conventions))?;
                 }
             }
-            (Values::Struct(record), DataType::Struct(fields)) => {
-                for (name, column) in record.names.iter().zip(&mut record.columns) {
-                    if let Some(index) = find_name(fields.iter().map(|field| field.name().as_str()), name) {
-                        column.push_arrow(array.as_struct().column(index), row, conventions)?;
-                    }
+            (Values::Struct(record), DataType::Struct(_)) => {
+                for (column, values) in record.columns.iter_mut().zip(array.as_struct().columns()) {
+                    column.push_arrow(values, row, conventions)?;
                 }
             }
             (Values::Bytes(_, bytes), DataType::Binary | DataType::FixedSizeBinary(_)) => {

@@ -21,7 +21,7 @@ message_source!(FilesSource {
     /// Of text without a byte-order mark, such as windows-1252.
     pub encoding: Option<String>,
     pub max_record_size: Option<Size>,
-    /// The time between looks for new data.
+    /// The time between looks for new data. Unless it is given, it grows with the number of files.
     pub check_interval: Option<Span>,
 });
 
@@ -33,12 +33,7 @@ pub fn plan(site: &Site) -> Result<Arc<dyn Source>> {
         return Err(mistake("path", "the path is empty"));
     }
     let is_parquet = keys.format == Format::Parquet;
-    for (key, is_wrong, format) in [
-        ("encoding", is_parquet, "Parquet"),
-        ("max_record_size", is_parquet, "Parquet"),
-        ("schemas", is_parquet, "Parquet"),
-        ("encoding", keys.format.is_avro(), "Avro"),
-    ] {
+    for (key, is_wrong, format) in [("encoding", is_parquet, "Parquet"), ("encoding", keys.format.is_avro(), "Avro")] {
         if is_wrong && node.get(key).is_some() {
             return Err(mistake(key, &format!("`{key}` is for text formats, not {format}")));
         }
@@ -58,12 +53,18 @@ pub fn plan(site: &Site) -> Result<Arc<dyn Source>> {
         encoding: encoding.transpose()?.filter(|encoding| *encoding != encoding_rs::UTF_8),
         max_record_bytes: max_record_bytes as usize,
         check_interval: check_interval(files.check_interval, if is_url(&files.path) { 250 } else { 100 }),
+        is_interval_fixed: files.check_interval.is_some(),
     };
     let in_entry = |error: Error| node.mistake(error.in_source(name));
-    let files = Files::new(site.stores, base, files.path.strip_prefix("file://").unwrap_or(&files.path), options)
-        .map_err(in_entry)?;
+    let path = files.path.strip_prefix("file://").unwrap_or(&files.path);
+    let mut files = Files::new(site.stores, base, path, options, &site.notes).map_err(in_entry)?;
     if is_parquet && declared.schema.is_none() {
-        declared.schema = Some(files.parquet_columns().map_err(in_entry)?);
+        if let Some((other, _)) = declared.schemas.iter().find(|(table, _)| table != name) {
+            let what = format!("Parquet files make one table, which has the source's name: `{name}`");
+            return Err(node.at(&["schemas", other]).mistake(what));
+        }
+        let types = declared.schemas.pop().map(|(_, columns)| columns).unwrap_or_default();
+        declared.schema = Some(files.find_parquet_columns(types).map_err(in_entry)?);
     }
     Ok(Arc::new(Messages::plan(files, declared, &site.notes).map_err(|error| error.in_source(name))?))
 }

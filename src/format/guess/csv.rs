@@ -1,14 +1,15 @@
 //! Finds the delimiter and the header of CSV whose columns nobody has named.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use super::{Guess, Sample, Value, records};
-use crate::format::csv::{DELIMITERS, Dialect};
+use super::header::is_header;
+use super::{Guess, MAX_COLUMNS, Sample, Value, records, too_many_columns};
+use crate::format::csv::{DELIMITERS, Dialect, unnamed};
 use crate::format::framing::Framing;
 use crate::format::{Format, NOT_UTF8, normal_name};
 
-type Fields<'a> = Vec<Cow<'a, str>>;
+pub type Fields<'a> = Vec<Cow<'a, str>>;
 
 /// The records that have any value.
 fn rows(text: &[u8], is_all: bool, delimiter: u8) -> Vec<Fields<'_>> {
@@ -32,31 +33,49 @@ fn usual_width(rows: &[Fields]) -> (usize, usize) {
     counts.into_iter().map(|(width, rows)| (rows, width)).max().unwrap_or((0, 1))
 }
 
-pub fn guess(text: &[u8], is_all: bool) -> Result<Guess, String> {
+/// Whether the values count up from 0 or 1.
+fn are_row_numbers(values: &[Value]) -> bool {
+    let is_number = |value: &Value, number: usize| matches!(value, Value::Field(text) if text.parse() == Ok(number));
+    (0..2).any(|first| values.iter().zip(first..).all(|(value, number)| is_number(value, number)))
+}
+
+pub fn guess(text: &[u8], is_all: bool, has_header: Option<bool>) -> Result<Guess, String> {
     if text.contains(&0) || str::from_utf8(text).is_err_and(|error| error.error_len().is_some()) {
         return Err(format!("{NOT_UTF8}; give `init` a copy in UTF-8"));
     }
     let by_delimiter = DELIMITERS.into_iter().rev().map(|delimiter| (delimiter, rows(text, is_all, delimiter)));
     let (delimiter, mut rows) = by_delimiter.max_by_key(|(_, rows)| usual_width(rows)).unwrap_or_default();
     let width = usual_width(&rows).1;
+    // A header of very many columns may not even end within the sample.
+    let first_line = text.split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
+    let is_too_wide = |delimiter| memchr::memchr_iter(delimiter, first_line).count() >= MAX_COLUMNS;
+    if width > MAX_COLUMNS || (rows.is_empty() && DELIMITERS.into_iter().any(is_too_wide)) {
+        return Err(too_many_columns());
+    }
     // What is above it is a title.
     let first = rows.iter().position(|fields| fields.len() >= width && filled(fields) > (width / 2).min(1));
     rows.drain(..first.ok_or("it is neither JSON, Parquet nor Avro, and has no line that could head CSV")?);
-    let is_number = |name: &Cow<str>| name.trim().parse::<f64>().is_ok_and(f64::is_finite);
-    let is_headless = rows[0].iter().any(is_number);
+    let is_headless = !has_header
+        .or_else(|| is_header(&rows[0], &rows[1..]))
+        .ok_or("its first line could be a header or a row; say which with `--header true` or `--header false`")?;
     let names: Vec<_> = match is_headless {
-        true => (1..=width).map(|number| format!("column_{number}")).collect(),
+        true => (0..width).map(unnamed).collect(),
         false => rows.remove(0).iter().map(|name| name.trim().to_owned()).collect(),
     };
     let mut sample = Sample { rows: rows.len(), columns: Vec::new() };
-    for (at, name) in names.into_iter().enumerate() {
+    let mut taken = HashSet::new();
+    for (at, mut name) in names.into_iter().enumerate() {
         let values = rows.iter().filter_map(|fields| fields.get(at)).filter(|value| !value.trim().is_empty());
         let values: Vec<_> = values.cloned().map(Value::Field).collect();
         if name.is_empty() {
             match at {
-                _ if values.is_empty() => {}
+                _ if values.is_empty() => continue,
                 // Data frames write their row numbers so.
-                0 => log::warn!("the first column has no name, so it is left out"),
+                0 if are_row_numbers(&values) => {
+                    log::warn!("the first column has no name and only counts the rows, so it is left out");
+                    continue;
+                }
+                0 => name = unnamed(at),
                 _ => {
                     return Err(format!(
                         "its header has no name for column {}; add one, or remove the lines above the real header",
@@ -64,16 +83,15 @@ pub fn guess(text: &[u8], is_all: bool) -> Result<Guess, String> {
                     ));
                 }
             }
-            continue;
         }
-        if sample.columns.iter().any(|(other, _)| normal_name(other) == normal_name(&name)) {
+        if !taken.insert(normal_name(&name)) {
             return Err(format!("its header names the column `{name}` twice; rename one"));
         }
         sample.columns.push((name, values));
     }
     Ok(Guess {
-        format: Format::Csv,
         schema: Some(sample.typed(delimiter == b';')),
         headless_delimiter: is_headless.then_some(delimiter.into()),
+        ..Guess::of(Format::Csv)
     })
 }

@@ -1,11 +1,50 @@
 //! Tells change events from plain JSON, and gathers the fields of that.
 
+use std::collections::HashMap;
+
 use jiter::Peek;
 
-use super::{Guess, Sample, Value};
+use super::{Guess, MAX_COLUMNS, Sample, Value, too_many_columns};
 use crate::format::Format;
 use crate::format::event::{debezium, pick};
-use crate::format::json::{JsonError, parser, skip};
+use crate::format::json::{JsonError, members, parser, skip};
+
+/// How many values of each field a sample is to have.
+const VALUES_OF_FIELD: usize = 1000;
+const MAX_SAMPLE_BYTES: usize = 16 << 20;
+
+/// The records that first show each field, wherever in the files they are.
+#[derive(Default)]
+pub struct JsonSample {
+    records: Vec<Vec<u8>>,
+    bytes: usize,
+    /// For each field, how many values the records have. A null counts only as the first.
+    values: HashMap<Vec<u8>, usize>,
+}
+
+impl JsonSample {
+    /// Keeps the record if it is `in_head` or adds to what is known. Says whether there is room for more.
+    pub fn offer(&mut self, record: &[u8], in_head: bool) -> bool {
+        let mut is_kept = in_head && !record.is_empty();
+        for (name, value) in members(record).unwrap_or_default() {
+            match self.values.get_mut(name) {
+                Some(count) if *count >= VALUES_OF_FIELD || value == b"null" => continue,
+                Some(count) => *count += 1,
+                None => _ = self.values.insert(name.to_vec(), 1),
+            }
+            is_kept = true;
+        }
+        if is_kept {
+            self.bytes += record.len();
+            self.records.push(record.to_vec());
+        }
+        self.bytes < MAX_SAMPLE_BYTES
+    }
+
+    pub fn guess(&self) -> Result<Guess, String> {
+        guess(self.records.iter().map(Vec::as_slice))
+    }
+}
 
 /// An event's format, and its row if it does not name its table.
 fn event(record: &[u8]) -> Option<(Format, Option<&[u8]>)> {
@@ -33,10 +72,14 @@ pub fn guess<'a>(records: impl Iterator<Item = &'a [u8]>) -> Result<Guess, Strin
         None => Format::Json,
     };
     let (mut sample, mut first_error) = (Sample::default(), None);
+    let mut places = HashMap::new();
     for object in objects {
         match fields(object) {
-            Ok(fields) => sample.add(fields),
+            Ok(fields) => sample.add(fields, &mut places),
             Err(error) => _ = first_error.get_or_insert_with(|| error.describe(object)),
+        }
+        if sample.columns.len() > MAX_COLUMNS {
+            return Err(too_many_columns());
         }
     }
     match (sample.columns.is_empty(), first_error) {
@@ -69,12 +112,16 @@ fn fields(object: &[u8]) -> Result<Vec<(String, Option<Value<'_>>)>, JsonError> 
 }
 
 impl<'a> Sample<'a> {
-    fn add(&mut self, fields: Vec<(String, Option<Value<'a>>)>) {
+    /// `places` has the number of each column.
+    pub(super) fn add(&mut self, fields: Vec<(String, Option<Value<'a>>)>, places: &mut HashMap<String, usize>) {
         self.rows += 1;
         for (name, value) in fields {
-            match self.columns.iter_mut().find(|(known, _)| *known == name) {
-                Some((_, values)) => values.extend(value),
-                None => self.columns.push((name, value.into_iter().collect())),
+            match places.get(&name) {
+                Some(place) => self.columns[*place].1.extend(value),
+                None => {
+                    places.insert(name.clone(), self.columns.len());
+                    self.columns.push((name, value.into_iter().collect()));
+                }
             }
         }
     }

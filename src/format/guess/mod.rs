@@ -1,23 +1,32 @@
 //! Guesses the format and the columns of a sample, for `init`. A running job never guesses.
 
+mod change_keys;
 mod csv;
+mod header;
 mod json;
 mod typing;
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
-pub use self::typing::Guessed;
+pub use self::change_keys::ChangeKeys;
+pub use self::json::JsonSample;
+pub use self::typing::{Guessed, GuessedColumn};
 use super::framing::Framing;
-use super::types::lake_names;
-use super::{Format, normal_name};
+use super::from_arrow::match_names;
+use super::types::{MAX_COLUMNS, lake_names};
+use super::{Conventions, Format, normal_name};
 use crate::hudi::schema::is_avro_name;
 
+/// What a sample seems to hold.
 pub struct Guess {
     pub format: Format,
     /// `None` if the records bring their own columns.
     pub schema: Option<Guessed>,
     /// Set for CSV without a header.
     pub headless_delimiter: Option<char>,
+    /// The columns that only the names of folders hold, if there is no `schema` for them to be in.
+    pub in_folders: Vec<GuessedColumn>,
 }
 
 /// A value that is not null.
@@ -38,11 +47,11 @@ struct Sample<'a> {
 
 impl Guess {
     pub fn of(format: Format) -> Self {
-        Self { format, schema: None, headless_delimiter: None }
+        Self { format, schema: None, headless_delimiter: None, in_folders: Vec::new() }
     }
 
     /// From the start of a file, as text unless it is Parquet or Avro. `is_all` if that is the whole file.
-    pub fn of_file(head: &[u8], is_all: bool) -> Result<Self, String> {
+    pub fn of_file(head: &[u8], is_all: bool, has_header: Option<bool>) -> Result<Self, String> {
         let text = head.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(head);
         match text.trim_ascii_start() {
             _ if head.starts_with(b"PAR1") => Ok(Self::of(Format::Parquet)),
@@ -55,7 +64,27 @@ impl Guess {
             _ if text.split(|byte| *byte == b'\n').take(5).any(|line| line.starts_with(b"{\"")) => {
                 Err("it has other text before its JSON; remove that".into())
             }
-            _ => csv::guess(text, is_all),
+            _ => csv::guess(text, is_all, has_header),
+        }
+    }
+
+    /// Adds the columns that folders name, given each folder's value. A Parquet file has the columns `in_file` itself.
+    pub fn add_folder_columns(&mut self, values: &[(String, Option<String>)], in_file: &[String]) {
+        let mut sample = Sample::default();
+        let mut places = HashMap::new();
+        for (name, value) in values {
+            let value = value.as_deref().filter(|text| !text.is_empty()).map(|text| Value::Field(text.into()));
+            sample.add(vec![(name.clone(), value)], &mut places);
+        }
+        let guessed = self.schema.iter().flat_map(|schema| &schema.columns).map(|column| &column.name);
+        let own = guessed.chain(in_file).map(String::as_str);
+        let places = match_names(sample.columns.iter().map(|(name, _)| name.as_str()), own);
+        let conventions = self.schema.as_ref().map_or(Conventions::default(), |schema| schema.conventions);
+        let columns = sample.columns_under(conventions).into_iter().zip(places);
+        let new = columns.filter(|(_, place)| place.is_none()).map(|(column, _)| column);
+        match &mut self.schema {
+            Some(schema) => schema.columns.extend(new),
+            None => self.in_folders.extend(new),
         }
     }
 
@@ -67,6 +96,10 @@ impl Guess {
             Some(_) => json::guess(values.iter().map(Vec::as_slice)),
         }
     }
+}
+
+fn too_many_columns() -> String {
+    format!("it has more than {MAX_COLUMNS} columns; write a pipeline whose `schema` names those to keep")
 }
 
 /// The content of each whole record.
@@ -89,9 +122,12 @@ pub fn table_names(names: &[&str]) -> Vec<(String, bool)> {
         }
     };
     let tidied = lake_names(names.iter().map(tidy).collect::<Vec<_>>().iter().map(String::as_str));
-    let is_found = |(name, new): (&&str, &String)| {
-        let alike = |other: &&&str| normal_name(other) == normal_name(new);
-        name == new || names.iter().filter(alike).eq([name])
-    };
+    // `None` where several are alike.
+    let mut by_normal_name: HashMap<String, Option<&str>> = HashMap::new();
+    for name in names {
+        by_normal_name.entry(normal_name(name)).and_modify(|known| *known = None).or_insert(Some(*name));
+    }
+    let is_found =
+        |(name, new): (&&str, &String)| name == new || by_normal_name.get(&normal_name(new)) == Some(&Some(*name));
     names.iter().zip(&tidied).map(|pair| (pair.1.clone(), is_found(pair))).collect()
 }

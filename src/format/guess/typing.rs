@@ -16,7 +16,7 @@ pub struct Guessed {
 pub struct GuessedColumn {
     pub name: String,
     pub ty: Type,
-    /// Every row has a value, and no two have the same.
+    /// Every row of the sample has a value, and no two have the same.
     pub is_unique: bool,
     /// It stays a string until the source's key of this name says how to read it.
     pub waits_for: Option<&'static str>,
@@ -84,7 +84,12 @@ impl Sample<'_> {
                 conventions = best.1;
             }
         }
-        let column = |((name, values), ty): (&(String, Vec<Value>), Option<Type>)| {
+        Guessed { columns: self.columns_under(conventions), conventions }
+    }
+
+    pub(super) fn columns_under(&self, conventions: Conventions) -> Vec<GuessedColumn> {
+        let column = |(name, values): &(String, Vec<Value>)| {
+            let ty = narrowest(values, &conventions);
             let settles = |(_, choices): &(_, [Choice; 2])| {
                 ty.is_none() && choices.iter().all(|choose| narrowest(values, &choose(conventions)).is_some())
             };
@@ -95,7 +100,7 @@ impl Sample<'_> {
                 ty: ty.unwrap_or(Type::String),
             }
         };
-        Guessed { columns: self.columns.iter().zip(typed(conventions)).map(column).collect(), conventions }
+        self.columns.iter().map(column).collect()
     }
 }
 
@@ -150,7 +155,7 @@ mod tests {
     use crate::format::guess::Guess;
 
     fn types(text: &str) -> String {
-        let columns = Guess::of_file(text.as_bytes(), true).unwrap().schema.unwrap().columns;
+        let columns = Guess::of_file(text.as_bytes(), true, None).unwrap().schema.unwrap().columns;
         let shown = columns
             .iter()
             .map(|column| column.waits_for.map_or_else(|| column.ty.to_string(), |key| format!("{key}?")));

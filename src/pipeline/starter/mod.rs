@@ -1,5 +1,6 @@
 //! A starter pipeline for a sample: its source is written first, and then asked for its tables.
 
+mod keys;
 mod tables;
 mod yaml;
 
@@ -8,9 +9,10 @@ use std::path::Path;
 use self::yaml::Lines;
 use super::document::Node;
 use super::sources::{self, Site};
-use super::{Environment, Plan, kafka};
+use super::{Environment, Input, Plan, kafka};
 use crate::error::{Error, Result};
 use crate::format::guess::{Guess, Guessed, table_names};
+use crate::format::types::Type;
 use crate::format::{DateOrder, DecimalMark, Format};
 use crate::hudi::table::Table;
 use crate::source::{self, Notes, SourceTable};
@@ -25,6 +27,8 @@ pub struct Request<'a> {
     /// Each as `key=value`.
     pub properties: &'a [String],
     pub schema_registry: Option<String>,
+    /// Whether CSV begins with a header. `None` leaves that to a guess.
+    pub has_header: Option<bool>,
 }
 
 pub struct Starter {
@@ -40,6 +44,8 @@ struct Draft<'a> {
     base: &'a Path,
     /// Of the pipeline, of its source, and of a table that the source does not name.
     name: String,
+    /// Set for files.
+    path: Option<String>,
     lines: Lines,
 }
 
@@ -54,11 +60,18 @@ impl Starter {
             "postgres" | "postgresql" => (Draft::of_database(base, "postgres", sample), None),
             "mysql" | "mariadb" => (Draft::of_database(base, "mysql", sample), None),
             "kafka" => Draft::of_topic(request).map(|(draft, guess)| (draft, Some(guess)))?,
-            _ => Draft::of_path(base, sample)?,
+            _ => Draft::of_path(request)?,
         };
+        if request.has_header.is_some() && guess.as_ref().is_none_or(|guess| guess.format != Format::Csv) {
+            return Err(Error::Usage("--header is for CSV files".into()));
+        }
         let guess = guess.map(|guess| draft.add_format(guess)).transpose()?;
         let found = draft.tables()?;
-        tables::add(&mut draft.lines, &draft.name, &found, guess.as_ref());
+        let keys = match &guess {
+            Some(guess) => keys::guess(&draft, &found, guess)?,
+            None => vec![None; found.len()],
+        };
+        tables::add(&mut draft.lines, &draft.name, &found, &keys, guess.as_ref());
         let plan = super::plan(draft.document()?, base, &draft.name, &connected())?;
         Ok(Self { text: draft.lines.shown, variables: draft.lines.variables, plan })
     }
@@ -89,7 +102,7 @@ impl<'a> Draft<'a> {
         lines.add(0, format!("warehouse: {WAREHOUSE}\n\nsources:"));
         lines.add(1, format!("{}:", yaml::key(&name)));
         lines.entry(2, "type", kind, None);
-        Self { base, name, lines }
+        Self { base, name, path: None, lines }
     }
 
     fn of_database(base: &'a Path, kind: &str, url: &str) -> Self {
@@ -120,7 +133,7 @@ impl<'a> Draft<'a> {
             let variable = is_secret.then(|| format!("KAFKA_{}", name_of(std::iter::once(key)).to_uppercase()));
             draft.lines.entry(3, key, value, variable.as_deref());
         }
-        let guess = draft.at_site(|site| source::kafka::sample(&kafka::cluster(site, &site.node.parse()?)?))?;
+        let guess = draft.at_site(true, |site| source::kafka::sample(&kafka::cluster(site, &site.node.parse()?)?))?;
         if guess.format.is_avro() && request.schema_registry.is_none() {
             return Err(Error::Usage("the topic has Avro messages; name their registry with --schema-registry".into()));
         }
@@ -128,7 +141,8 @@ impl<'a> Draft<'a> {
     }
 
     /// A Hudi table needs no guess.
-    fn of_path(base: &'a Path, sample: &str) -> Result<(Self, Option<Guess>)> {
+    fn of_path(request: &Request<'a>) -> Result<(Self, Option<Guess>)> {
+        let Request { sample, base, has_header, .. } = *request;
         let path = match Path::new(sample).strip_prefix(base) {
             _ if is_url(sample) => sample.to_owned(),
             Ok(within) => {
@@ -138,9 +152,11 @@ impl<'a> Draft<'a> {
         };
         let name = name_of(sample.rsplit('/').map(|part| part.split('.').next().unwrap_or_default()));
         let is_table = Table::open_if_exists(&Stores::default().at(base, &path)?).is_ok_and(|table| table.is_some());
-        let guess = (!is_table).then(|| source::files::sample(base, path.trim_start_matches("file://"))).transpose()?;
+        let files = (!is_table).then(|| path.trim_start_matches("file://").to_owned());
+        let guess = files.as_deref().map(|files| source::files::sample(base, files, has_header)).transpose()?;
         let mut draft = if is_table { Self::new(base, name + "_copy", "hudi") } else { Self::new(base, name, "files") };
         draft.lines.entry(2, "path", &path, None);
+        draft.path = files;
         Ok((draft, guess))
     }
 
@@ -159,6 +175,14 @@ impl<'a> Draft<'a> {
             self.lines.add(2, format!("csv: {{header: false, delimiter: {}}}", yaml::value(&delimiter.to_string())));
         }
         guess.schema.iter().for_each(|schema| self.add_schema(schema));
+        let typed: Vec<_> = guess.in_folders.iter().filter(|column| column.ty != Type::String).collect();
+        if !typed.is_empty() {
+            self.lines.add(2, "schemas: # Guessed from the names of folders.");
+            self.lines.add(3, format!("{}:", yaml::key(&self.name)));
+        }
+        for column in typed {
+            self.lines.add(4, format!("{}: {}", yaml::key(&column.name), column.ty));
+        }
         Ok(guess)
     }
 
@@ -185,7 +209,7 @@ impl<'a> Draft<'a> {
         root.substitute(self.base).map(|()| root)
     }
 
-    fn at_site<T>(&self, work: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
+    fn at_site<T>(&self, needs_key: bool, work: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
         let (root, stores) = (self.document()?, Stores::default());
         work(&Site {
             name: &self.name,
@@ -197,12 +221,17 @@ impl<'a> Draft<'a> {
             notes: Notes(Some(stores.at(self.base, WAREHOUSE)?.within(".lakerace"))),
             stores: &stores,
             wanted: &[None],
-            needs_key: true,
+            needs_key,
             environment: &connected(),
         })
     }
 
+    /// With a `schema` and no need for a key, the source keeps no notes even when it is read.
+    fn input(&self, needs_key: bool) -> Result<Option<Input>> {
+        Ok(self.at_site(needs_key, sources::plan)?.input)
+    }
+
     fn tables(&self) -> Result<Vec<SourceTable>> {
-        Ok(self.at_site(sources::plan)?.input.map_or_else(Vec::new, |input| input.tables().to_vec()))
+        Ok(self.input(true)?.map_or_else(Vec::new, |input| input.tables().to_vec()))
     }
 }

@@ -16,10 +16,10 @@ use crate::storage::{OpenFile, Storage, Stores, is_url, join, modified_ns};
 const MAX_DEPTH: usize = 32;
 const UNFINISHED_ENDINGS: [&str; 5] = [".tmp", ".part", ".crdownload", ".inprogress", "~"];
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
-    modified_ns: u64,
+    pub modified_ns: u64,
 }
 
 pub struct Found {
@@ -46,6 +46,10 @@ impl Found {
         }
     }
 
+    pub fn is_local(&self) -> bool {
+        matches!(self.place, Place::Local(_))
+    }
+
     /// A local file may have grown since it was listed.
     pub fn size_now(&self) -> u64 {
         let grown = if let Place::Local(path) = &self.place { fs::metadata(path).ok() } else { None };
@@ -60,8 +64,10 @@ impl Found {
     }
 }
 
-fn is_passed_over(name: &str) -> bool {
-    name.starts_with(['.', '_']) || UNFINISHED_ENDINGS.iter().any(|ending| name.ends_with(ending))
+/// A folder such as `_day=1` or `host=a.tmp` holds a column's value, whatever it begins or ends with.
+fn is_passed_over(name: &str, is_folder: impl FnOnce() -> bool) -> bool {
+    let is_marked = name.starts_with('_') || UNFINISHED_ENDINGS.iter().any(|ending| name.ends_with(ending));
+    name.starts_with('.') || (is_marked && !(name.contains('=') && is_folder()))
 }
 
 pub struct Location {
@@ -150,7 +156,7 @@ impl Location {
         if depth > 0 && entries.iter().any(|entry| entry.name == ".hoodie") {
             return Ok(());
         }
-        for entry in entries.into_iter().filter(|entry| !is_passed_over(&entry.name)) {
+        for entry in entries.into_iter().filter(|entry| !is_passed_over(&entry.name, || entry.is_folder)) {
             let (name, stamp) = (join(within, &entry.name), Stamp { size: entry.size, modified_ns: entry.modified_ns });
             if entry.is_folder && depth < self.depth {
                 self.walk_bucket(bucket, root, &name, depth + 1, found)?;
@@ -171,7 +177,7 @@ impl Location {
         for entry in entries {
             let path = entry.map_err(failed)?.path();
             let own_name = path.file_name().unwrap_or_default().to_string_lossy();
-            if is_passed_over(&own_name) {
+            if is_passed_over(&own_name, || path.is_dir()) {
                 continue;
             }
             let name = join(within, &own_name);

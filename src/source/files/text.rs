@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{Buf, Bytes};
 
+use super::folders::{FolderValues, folder_texts};
 use super::listing::Found;
-use super::unpack::decoded;
+use super::unpack::{check_unpacked, decoded};
 use super::{Offset, Shared, changed_after_reading};
 use crate::error::{Error, Result};
 use crate::format::csv::CsvLayout;
@@ -41,6 +42,7 @@ pub struct TextFile {
     at_end: bool,
     syntax: Arc<Syntax>,
     last_bytes: Vec<u8>,
+    folders: Arc<FolderValues>,
 }
 
 impl TextFile {
@@ -55,8 +57,7 @@ impl TextFile {
         let unpacked = Arc::<AtomicU64>::default();
         let (stream, is_plain) = match bookmark {
             Some(Bookmark { last_bytes, .. }) => (found.stream_from(offset.read - last_bytes.len() as u64)?, true),
-            None => decoded(found.stream_from(0)?, shared.options.encoding, unpacked.clone())
-                .map_err(|error| Error::storage("read", &found.label, error))?,
+            None => decoded(found, shared.options.encoding, unpacked.clone())?,
         };
         let mut text = Self {
             offset: Offset::default(),
@@ -69,6 +70,7 @@ impl TextFile {
             at_end: false,
             syntax: Arc::new(Syntax::Json(Framing::Lines)),
             last_bytes: Vec::new(),
+            folders: Arc::default(),
         };
         text.fill(HEAD_BYTES)?;
         let is_unchanged = match bookmark {
@@ -76,19 +78,30 @@ impl TextFile {
                 text.syntax = syntax.clone();
                 text.take(last_bytes.len().min(text.buffer.len())) == last_bytes
             }
-            None if offset.read == 0 => return Ok(text.read_head()?.then_some(text)),
-            None => text.read_head().unwrap_or(false) && text.skip_to(offset)?,
+            None if offset.read == 0 => {
+                return if text.read_head(found)? { text.with_folders(found).map(Some) } else { Ok(None) };
+            }
+            None => text.read_head(found).unwrap_or(false) && text.skip_to(offset)?,
         };
         text.offset = offset;
         text.fill_if_empty()?;
         if !is_unchanged || (offset.unterminated && text.buffer.first().is_some_and(|next| !b"\r\n".contains(next))) {
             return Err(changed_after_reading(found));
         }
-        Ok(Some(text))
+        text.with_folders(found).map(Some)
+    }
+
+    /// A change tells all of its row, wherever its file lies.
+    fn with_folders(mut self, found: &Found) -> Result<Self> {
+        if !self.shared.format.has_changes() {
+            let is_in_file = |column| self.syntax.csv().is_some_and(|layout| layout.has_column(column));
+            self.folders = Arc::new(FolderValues::new(&self.shared, found, is_in_file)?);
+        }
+        Ok(self)
     }
 
     /// Finds out how records are written, and passes over what comes before the first.
-    fn read_head(&mut self) -> Result<bool> {
+    fn read_head(&mut self, found: &Found) -> Result<bool> {
         self.take(if self.buffer.starts_with(UTF8_BOM) { UTF8_BOM.len() } else { 0 });
         let (options, head) = (&self.shared.options, &self.buffer);
         if [&b"PAR1"[..], b"Obj\x01", b"PK\x03\x04"].iter().any(|magic| head.starts_with(magic)) {
@@ -97,10 +110,15 @@ impl TextFile {
                 self.label
             )));
         }
+        if !self.is_plain {
+            check_unpacked(found, head)?;
+        }
         let json = || Framing::of_json(head).or((!self.at_end).then_some(Framing::Lines));
         let syntax = match self.shared.format {
             Format::Csv => {
-                let layout = CsvLayout::find(head, self.at_end && self.shared.once, &options.csv, &self.shared.columns);
+                let is_all = self.at_end && self.shared.once;
+                let in_folders: Vec<_> = folder_texts(&self.shared, found).iter().map(Option::is_some).collect();
+                let layout = CsvLayout::find_without(head, is_all, &options.csv, &self.shared.columns, &in_folders);
                 layout.map_err(|why| Error::Input(format!("{}:{why}", self.label)))?.map(Syntax::Csv)
             }
             _ => json().map(Syntax::Json),
@@ -209,10 +227,15 @@ impl TextFile {
         };
         self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
         let (shared, label, syntax) = (self.shared.clone(), self.label.clone(), self.syntax.clone());
+        let folders = self.folders.clone();
         let decode = move || {
             let batch =
                 Batch { name: label, wording: Origins::LINE, text, csv: syntax.csv(), records, is_partitioned: false };
-            shared.intake.decode(&batch, syntax.split(&batch.text, lines, read))
+            let mut parts = shared.intake.decode(&batch, syntax.split(&batch.text, lines, read))?;
+            for (_, decoded) in &mut parts {
+                folders.fill(&mut decoded.changes.rows)?;
+            }
+            Ok(parts)
         };
         Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode) }))
     }
