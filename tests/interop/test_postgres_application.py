@@ -81,13 +81,17 @@ def test_a_locked_table_holds_no_other_up(db, job, statement):
     job.stop()
 
 
-def test_migrations_in_quick_succession_all_finish(db, job):
-    db.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 2000)")
+def test_migrations_in_the_first_moments_of_loads_all_finish(db, job):
+    names = [f"t{number}" for number in range(4)]
+    for name in names:
+        db.sql(f"CREATE TABLE {name} (id int PRIMARY KEY); INSERT INTO {name} SELECT generate_series(1, 2000)")
     job.start()
-    for number in range(6):
-        job.wait_for(lambda number=number: job.log().count("loading") > number)
-        db.sql(IMPATIENT, f"ALTER TABLE t ADD c{number} int DEFAULT 0", f"UPDATE t SET c{number} = 1 WHERE id = 1")
-    job.wait_for_rows("t", db.rows("t"))
+    for name in names:
+        job.wait_for(lambda name=name: f"loading public.{name}" in job.log())
+        db.sql(IMPATIENT, *(f"ALTER TABLE {name} ADD c{number} int DEFAULT 0" for number in range(3)))
+    job.stop()
+    job.once()
+    assert all(job.rows(name) == db.rows(name) for name in names)
 
 
 @pytest.mark.parametrize("generated", ["VIRTUAL", "STORED"])
