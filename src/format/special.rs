@@ -76,21 +76,6 @@ impl Specials {
     pub fn of_column(&self, full_name: String, is_key: bool) -> ColumnSpecials {
         ColumnSpecials { specials: self.clone(), full_name, is_key }
     }
-
-    /// `Ok` if the value is to be stored as null. `column` is named in full, as in `public.orders.total`.
-    pub fn allow_null(&self, column: &str, value: &str) -> Result<(), String> {
-        let value = excerpt(value);
-        if self.policy == SpecialValues::Reject {
-            return Err(format!("the value {value} has no form in a table; `special_values: set_null` stores null"));
-        }
-        if self.tally.count(format!("{column}: special values stored as null")) {
-            log::warn!(
-                "{column}: the value {value} has no form in a table, so it and its like are stored as null and \
-                 counted; `special_values: reject` makes them bad records"
-            );
-        }
-        Ok(())
-    }
 }
 
 /// What a source does with the special values of one column, and of the values nested in it.
