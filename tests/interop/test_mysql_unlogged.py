@@ -72,6 +72,17 @@ def test_a_cascade_is_followed_though_the_catalog_never_shows_it(mysql):
         job.wait_for_rows("t", [])
 
 
+@on("mariadb")
+def test_a_child_that_keeps_versions_misses_none_after_a_cascade(mysql):
+    mysql.run("CREATE TABLE up (id int PRIMARY KEY)", child("t", "up (id)", "ON DELETE SET NULL"))
+    mysql.run("INSERT INTO up VALUES (1), (2), (3)", "INSERT INTO t VALUES (1, 1), (2, 1)")
+    job = mysql.job({"t": {"from": "db.t", "operation": "insert"}})
+    job.once()
+    mysql.run("DELETE FROM up WHERE id = 1", "UPDATE t SET up = 2 WHERE id = 2", "UPDATE t SET up = 3 WHERE id = 2")
+    job.once()
+    assert {(row["id"], row["up"]) for row in job.rows("t")} == {(1, 1), (1, None), (2, 1), (2, 2), (2, 3)}
+
+
 @on("mysql-files", "mariadb")
 def test_validate_names_the_grant_on_a_parent_that_the_user_cannot_see(mysql):
     mysql.run("CREATE TABLE up (id int PRIMARY KEY)", child("t", "up (id)", "ON DELETE CASCADE"))

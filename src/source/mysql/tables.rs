@@ -101,6 +101,15 @@ impl Tables {
         }
     }
 
+    /// For tables that lack rows, but whose own changes can still be read, as one that keeps history needs.
+    fn request_load(&mut self, places: Vec<usize>, reason: &str) {
+        for place in places {
+            if self.active(place).is_some() {
+                self.events.push_back(Event::Stale(place, reason.to_owned()));
+            }
+        }
+    }
+
     pub fn spoil_all(&mut self, reason: &str) {
         self.spoil(0..self.tables.len(), reason);
     }
@@ -119,7 +128,7 @@ impl Tables {
             let (schema, table) = parent;
             let reason =
                 format!("a change to {schema}.{table} may have cascaded to it, which this server does not log");
-            self.spoil(children, &reason);
+            self.request_load(children, &reason);
         }
     }
 
@@ -129,7 +138,7 @@ impl Tables {
         if !self.logs_cascades && adds_cascade(clauses) {
             places.extend(self.find(table.clone()).map(|(place, _)| place));
         }
-        self.spoil(places, "ALTER TABLE may have changed what cascades to it");
+        self.request_load(places, "ALTER TABLE may have changed what cascades to it");
     }
 
     pub fn map(&mut self, map: TableMap) {
@@ -218,7 +227,7 @@ impl Tables {
                 self.events.push_back(Event::Ddl);
                 for name in &names {
                     let children = self.children_of(name, |_| true);
-                    self.spoil(children, "DDL has replaced a table from which a foreign key cascades to it");
+                    self.request_load(children, "DDL has replaced a table from which a foreign key cascades to it");
                 }
                 replaced = names;
             }
