@@ -40,7 +40,8 @@ pub struct PlannedSource {
 
 pub struct Upstream {
     pub storage: Storage,
-    pub has_buckets: bool,
+    /// The columns that tell rows apart beside its key, if that is unique only in a partition.
+    pub places: Vec<String>,
 }
 
 pub fn check_interval(given: Option<Span>, usual_millis: u64) -> Duration {
@@ -62,7 +63,7 @@ pub fn plan(site: &Site) -> Result<PlannedSource> {
             let storage = site.stores.at(base, &hudi.path).map_err(|error| at.blame(error))?;
             let source = HudiSource::new(&storage, hudi.start, check_interval(hudi.check_interval, 1000))
                 .map_err(|error| at.blame(error))?;
-            upstream = Some(Upstream { storage, has_buckets: source.has_buckets() });
+            upstream = Some(Upstream { storage, places: source.places() });
             Some(Input::Records(Arc::new(source)))
         }
         SourceType::Datagen => {

@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Fields};
 use super::document::{Node, Value};
 use super::file::{self, Index, Window};
 use super::masks::Masks;
-use super::sources::PlannedSource;
+use super::sources::{PlannedSource, Upstream};
 use super::{Input, TablePlan, suggestion};
 use crate::error::Result;
 use crate::format::types::arrow_schema;
@@ -16,6 +16,7 @@ use crate::hudi::keygen::KeyGenerator;
 use crate::hudi::log::Deletes;
 use crate::hudi::progress::{Lineage, Owner, Retention};
 use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
+use crate::hudi::table::Table;
 use crate::service::CompactionPolicy;
 use crate::source::SourceTable;
 use crate::sql::{Program, Transform};
@@ -89,11 +90,15 @@ impl Entry<'_> {
         if connects {
             transform.keep_stored_types(&storage)?;
         }
+        let mut source_key = input.key.clone();
+        if let Some(upstream) = source.upstream.as_ref().filter(|_| operation == Operation::Upsert) {
+            source_key.extend(self.places_in_key(upstream, &transform, &storage, connects)?);
+        }
         let spec = TableSpec {
             is_reloadable: database.is_some(),
             keeps_history: database.is_some_and(|database| keeps_versions || database.ignores_truncates()),
             drops_rows: transform.drops_rows(),
-            ..self.spec(name, storage, transform.fields(), &input.key, operation)?
+            ..self.spec(name, storage, transform.fields(), &source_key, operation)?
         };
         let lineage = Lineage {
             owner,
@@ -102,8 +107,9 @@ impl Entry<'_> {
             source_columns: database.map_or_else(Vec::new, |_| masks.source_columns(&transform)),
         };
         if let Some(upstream) = &source.upstream {
-            let has_same_key = spec.key.len() == input.key.len()
-                && input.key.iter().all(|name| spec.key.contains(name) && transform.passes_through(name));
+            let is_upstreams = |name: &String| input.key.contains(name) || upstream.places.contains(name);
+            let has_same_key = input.key.iter().all(|name| spec.key.contains(name))
+                && spec.key.iter().all(|name| is_upstreams(name) && transform.passes_through(name));
             if spec.storage.is_same_folder(&upstream.storage) {
                 return self.refuse("from", "a table cannot be its own source");
             }
@@ -116,7 +122,8 @@ impl Entry<'_> {
                     ),
                 );
             }
-            if upstream.has_buckets && spec.has_record_index() {
+            let identifying = spec.identifying();
+            if spec.operation == Operation::Upsert && !upstream.places.iter().all(|name| identifying.contains(name)) {
                 log::warn!(
                     "{}: its source has buckets, so rows with one key in several partitions become one row",
                     spec.name
@@ -132,6 +139,28 @@ impl Entry<'_> {
             is_keyless,
             lineage,
         })
+    }
+
+    /// The upstream partition columns that the default key needs, so that rows of one key stay apart.
+    fn places_in_key(
+        &self,
+        upstream: &Upstream,
+        transform: &Transform,
+        storage: &Storage,
+        connects: bool,
+    ) -> Result<Vec<String>> {
+        let has_buckets = matches!(self.table.index, Index::Buckets(_));
+        let mut places = upstream.places.clone();
+        places
+            .retain(|name| transform.passes_through(name) && !(has_buckets && self.table.partition_by.contains(name)));
+        if connects
+            && !places.is_empty()
+            && let Some(table) = Table::open_if_exists(storage)?
+        {
+            // A table cannot change its key.
+            places.retain(|name| table.config.layout.key.contains(name));
+        }
+        Ok(places)
     }
 
     pub fn stage(&self, name: String, storage: Storage, program: &Program) -> Result<TableSpec> {

@@ -48,9 +48,9 @@ impl HudiSource {
         Ok(Self { table: Arc::new(table), schema, start, check_interval, tables })
     }
 
-    /// Whether a key is unique only in its partition.
-    pub fn has_buckets(&self) -> bool {
-        self.table.config.layout.buckets.is_some()
+    /// The partition columns that, with buckets, tell rows of one key apart.
+    pub fn places(&self) -> Vec<String> {
+        self.table.config.layout.places().cloned().collect()
     }
 
     fn cursor(&self, position: Option<&Position>) -> Result<Option<InstantTime>> {

@@ -173,10 +173,8 @@ def test_verify_does_not_count_the_rows_that_a_truncate_left(db, job):
 def test_a_load_waits_for_a_lock_while_the_other_tables_go_on(db, job):
     db.sql(ITEMS, OTHER, "INSERT INTO items VALUES (1, 'a')")
     job.once()
-    lakerace("delete", job.table("items"), "--where", "id = 1")
     db.sql("ALTER TABLE items ADD n int DEFAULT 7")
     with db.connect() as application:
-        # Only this mode stops a load, and it takes a transaction id, for which a new snapshot waits.
         application.execute("LOCK TABLE items")
         job.start().wait_for(lambda: job.log().count("items: its load was interrupted") >= 2)
         db.sql("INSERT INTO other VALUES (1)")
@@ -243,3 +241,22 @@ def test_bad_records_take_no_index_and_are_stored_once(tmp_path):
     count = "SELECT count(*) AS n FROM db_rejects"
     assert lakerace("sql", count, "--warehouse", tmp_path / "lake", "--format=csv").stdout.split() == ["n", "150000"]
     assert read(job.table("db_rejects"), "--where", "position = 'in/000:150000'")[0]["raw"] == "0"
+
+
+def test_rows_of_one_key_in_several_partitions_stay_apart_downstream(tmp_path):
+    def event(op, before=None, after=None):
+        return {"op": op, "before": before, "after": after}
+
+    tables = {"t": {"from": "db", "key": ["id"], "partition_by": ["p"], "index": {"buckets": 2}}}
+    job, send = change_log(tmp_path, "debezium-json", tables, schema={"id": "int", "p": "int"})
+    (tmp_path / "down").mkdir()
+    down = Job(tmp_path / "down", {"type": "hudi", "path": str(job.table("t"))}, {"t": {"from": "db"}})
+    for messages in [
+        [event("c", after={"id": 1, "p": p}) for p in (1, 2, 3)],
+        [event("d", before={"id": 1, "p": 1}), event("u", before={"id": 1, "p": 2}, after={"id": 1, "p": 4})],
+    ]:
+        send(*messages)
+        job.once()
+        down.once()
+        assert down.rows("t") == job.rows("t")
+    assert down.rows("t") == [{"id": 1, "p": 3}, {"id": 1, "p": 4}]

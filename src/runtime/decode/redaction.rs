@@ -17,6 +17,8 @@ const ENVELOPES: [&str; 6] = ["payload", "before", "after", "data", "old", "sour
 const LABELS: [&str; 8] = ["op", "type", "table", "schema", "db", "database", "ts", "tsms"];
 /// Those that may hold the statement, with its values.
 const STATEMENTS: [&str; 2] = ["sql", "query"];
+/// The end of a reason that says what to do, and has no value in it.
+const SPECIAL_ADVICE: &str = "; `special_values: set_null` stores null";
 
 /// A column's or a member's name, so that all spellings of it are equal.
 fn folded(name: &str) -> String {
@@ -123,7 +125,10 @@ impl Redaction {
             let is_secret = |name: &str| self.withheld.contains(&folded(name)) || self.derived.contains(&folded(name));
             let is_secret = is_secret(subject) || subject.split(['.', '[']).any(is_secret);
             if is_secret && reason != unfillable(subject) {
-                return format!("`{subject}` fails for a value that is not shown, because `columns` masks or drops it");
+                let advice = if reason.ends_with(SPECIAL_ADVICE) { SPECIAL_ADVICE } else { "" };
+                return format!(
+                    "`{subject}` fails for a value that is not shown, because `columns` masks or drops it{advice}"
+                );
             }
             if has_names {
                 return reason;

@@ -139,6 +139,16 @@ impl<D: Database> Follower<D> {
         log::warn!("{name}: it will be loaded again{when}{how}, because {why}");
     }
 
+    /// Says that the log gives a table that keeps history nothing more until its load.
+    pub fn report_gap(&self, offset: &D::Offset, why: &str) {
+        if self.consumer.keeps_history() {
+            log::warn!(
+                "{}: from {offset} to its load it gets only the last version of each row, and no deletes, because {why}",
+                self.consumer.name
+            );
+        }
+    }
+
     pub fn loaded(&mut self, mark: Mark<D>, took: Duration) {
         if self.is_unloaded() {
             self.state = State::Live(Live { mark, is_ahead: true, is_dirty: true, pending_load: None });

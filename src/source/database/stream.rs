@@ -151,7 +151,11 @@ impl<D: Database> Stream<D> {
                         .for_each(|live| (live.mark.shape, live.is_dirty) = (shape.clone(), true))
                 }),
                 Event::Stale(table, why) => {
-                    self.each_taker(followers, table, |follower, tally| follower.go_stale(&why, tally))
+                    let offset = self.log.offset();
+                    self.each_taker(followers, table, |follower, tally| {
+                        follower.go_stale(&why, tally);
+                        follower.report_gap(&offset, &why);
+                    })
                 }
                 Event::Ddl => {
                     self.saw_ddl = true;
