@@ -253,7 +253,7 @@ class Trial:
         self.write(range(24))
         self.write(range(18, 28), deleted=range(0, 18, 7))
         if self.is_encoded:
-            self.ask(sql=f"SET {PREFIX_ANALYSIS} = false")
+            self.ask(sql=f"SET `{PREFIX_ANALYSIS}` = false")
         try:
             wrong = self.differences(clauses, "before Spark wrote")
             self.write_in_spark()
