@@ -44,6 +44,7 @@ pub const DECIMAL_LITERALS: &str = "datafusion.sql_parser.parse_float_as_decimal
 pub fn session(config: SessionConfig) -> SessionContext {
     let state = SessionStateBuilder::new()
         .with_config(config.set_bool(DECIMAL_LITERALS, true))
+        .with_expr_planners(vec![Arc::new(using::JoinedNames)])
         .with_default_features()
         .with_relation_planners(vec![Arc::new(using::UsingPlanner)])
         .with_type_planner(Arc::new(TemporalTypes))

@@ -62,7 +62,7 @@ pub fn body(statement: &mut Statement) -> Result<&mut ast::Statement> {
 
 /// Spells what the dialect means in a way that DataFusion plans rightly.
 pub fn adapt(tree: &mut impl VisitMut) {
-    let ControlFlow::Continue(()) = tree.visit(&mut Adapter);
+    let ControlFlow::Continue(()) = tree.visit(&mut Adapter::default());
 }
 
 fn parser(sql: &str) -> Result<DFParser<'_>> {
@@ -255,7 +255,11 @@ impl Visitor for Measure {
     }
 }
 
-struct Adapter;
+#[derive(Default)]
+struct Adapter {
+    /// How many expressions enclose what is being visited. A SELECT within any is a subquery.
+    depth: usize,
+}
 
 impl VisitorMut for Adapter {
     type Break = Infallible;
@@ -269,6 +273,9 @@ impl VisitorMut for Adapter {
     }
 
     fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Infallible> {
+        if self.depth > 0 {
+            using::mark_names(select);
+        }
         select.from.iter_mut().for_each(using::nest);
         using::nest_condition(select);
         ControlFlow::Continue(())
@@ -281,8 +288,14 @@ impl VisitorMut for Adapter {
         ControlFlow::Continue(())
     }
 
+    fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Infallible> {
+        self.depth += 1;
+        ControlFlow::Continue(())
+    }
+
     /// A number with an exponent is a double, and so is one with more digits than a decimal has.
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Infallible> {
+        self.depth -= 1;
         if let Expr::Value(value) = expr
             && let Value::Number(text, _) = &value.value
             && (text.contains(['e', 'E']) || digits(text) > MAX_DECIMAL_DIGITS)

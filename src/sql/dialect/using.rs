@@ -6,16 +6,23 @@
 //! A planner is given only whole factors of FROM. So [`nest`] and [`nest_condition`] put what [`UsingPlanner`] is to
 //! plan in brackets, as one join that has the flag `global`, which means nothing to DataFusion.
 
+use std::convert::Infallible;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::common::{
-    Column, JoinConstraint as Constraint, JoinType, NullEquality, Result, TableReference, plan_err,
+    Column, DFSchema, JoinConstraint as Constraint, JoinType, NullEquality, Result, TableReference, plan_err,
 };
 use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::logical_expr::expr_rewriter::normalize_col;
-use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
+use datafusion::logical_expr::planner::{
+    ExprPlanner, PlannedRelation, PlannerResult, RawBinaryExpr, RelationPlanner, RelationPlannerContext,
+    RelationPlanning,
+};
 use datafusion::logical_expr::{self as logical, Expr, LogicalPlan, LogicalPlanBuilder, lit};
-use datafusion::sql::sqlparser::ast::{self, Join, JoinConstraint, JoinOperator, Select, TableFactor, TableWithJoins};
+use datafusion::sql::sqlparser::ast::{
+    self, BinaryOperator, Join, JoinConstraint, JoinOperator, Select, TableFactor, TableWithJoins,
+};
 
 /// Begins the qualifier of a joined column. `*` keeps the column whose qualifier sorts first.
 const JOINED: char = '#';
@@ -52,17 +59,61 @@ pub fn nest(from: &mut TableWithJoins) {
 /// Brackets the WHERE after a join by names, as DataFusion finds the bare name ambiguous there.
 pub fn nest_condition(select: &mut Select) {
     let [from] = &mut select.from[..] else { return };
-    if let Some(condition) = select.selection.take_if(|_| has_using(from)) {
+    if let Some(condition) = select.selection.take_if(|_| !joins_by_names(from).is_empty()) {
         let join_operator = JoinOperator::Inner(JoinConstraint::On(condition));
         join_in_brackets(from, Join { relation: nothing(), global: true, join_operator });
     }
 }
 
-fn has_using(from: &TableWithJoins) -> bool {
-    let mut factors = std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation));
-    let nests =
-        |factor| matches!(factor, &TableFactor::NestedJoin { ref table_with_joins, .. } if has_using(table_with_joins));
-    from.joins.iter().any(|join| using(join).is_some()) || factors.any(nests)
+/// Marks the bare names in a subquery that may be joined columns, for [`JoinedNames`].
+pub fn mark_names(select: &mut Select) {
+    let mut names = Vec::new();
+    let mut is_natural = false;
+    for (_, constraint) in select.from.iter().flat_map(joins_by_names) {
+        match constraint {
+            JoinConstraint::Using(written) => names.extend(written.iter().map(|name| name.to_string().to_lowercase())),
+            _ => is_natural = true,
+        }
+    }
+    let ControlFlow::<Infallible>::Continue(()) = ast::visit_expressions_mut(select, |expr| {
+        if let ast::Expr::Identifier(name) = expr
+            && (is_natural || names.contains(&name.to_string().to_lowercase()))
+        {
+            let left = Box::new(expr.clone());
+            let right = Box::new(ast::Expr::value(ast::Value::Null));
+            *expr = ast::Expr::BinaryOp { left, op: BinaryOperator::Custom(JOINED.into()), right };
+        }
+        ControlFlow::Continue(())
+    });
+}
+
+/// DataFusion takes a bare name that both sides of a subquery's join have for a column of the outer query.
+#[derive(Debug)]
+pub struct JoinedNames;
+
+impl ExprPlanner for JoinedNames {
+    fn plan_binary_op(&self, marked: RawBinaryExpr, schema: &DFSchema) -> Result<PlannerResult<RawBinaryExpr>> {
+        if marked.op != BinaryOperator::Custom(JOINED.into()) {
+            return Ok(PlannerResult::Original(marked));
+        }
+        Ok(PlannerResult::Planned(match marked.left {
+            Expr::OuterReferenceColumn(_, outer) if schema.has_column_with_unqualified_name(&outer.name) => {
+                Expr::Column(Column::new_unqualified(outer.name))
+            }
+            resolved => resolved,
+        }))
+    }
+}
+
+/// Also those in brackets.
+fn joins_by_names(from: &TableWithJoins) -> Vec<(JoinType, &JoinConstraint)> {
+    let mut joins: Vec<_> = from.joins.iter().filter_map(using).collect();
+    for factor in std::iter::once(&from.relation).chain(from.joins.iter().map(|join| &join.relation)) {
+        if let TableFactor::NestedJoin { table_with_joins, .. } = factor {
+            joins.extend(joins_by_names(table_with_joins));
+        }
+    }
+    joins
 }
 
 fn nothing() -> TableFactor {
