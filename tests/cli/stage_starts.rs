@@ -39,6 +39,9 @@ fn null_and_an_empty_text_are_one_partition_of_a_bucket_table() {
         "placed: {sql: 'SELECT id, g FROM t', partition_by: [g], index: {buckets: 2}}
 later: {sql: 'SELECT id, g FROM placed'}",
     );
+    // As version 0.1 made it, which takes these texts.
+    let properties = "lake/placed/.hoodie/hoodie.properties";
+    sandbox.write(properties, sandbox.text(properties).replace("lakerace.partition.default.null.only=true\n", ""));
     for g in ["null", "\"\"", "\"__HIVE_DEFAULT_PARTITION__\"", "null", "\"\""] {
         let rows: String = (0..40).map(|id| format!("{{\"id\": {id}, \"g\": {g}, \"v\": 1}}\n")).collect();
         sandbox.append("in/a", rows);

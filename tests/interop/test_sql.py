@@ -128,6 +128,7 @@ def test_a_joined_column_is_that_of_the_side_with_the_row(lake):
     sides = "WITH z(k) AS (VALUES (1), (2)), y(k) AS (VALUES (2), (3)), x(k) AS (VALUES (3), (4)) "
     for joins, keys in [
         ("z JOIN y USING (k)", [2]),
+        ("z NATURAL JOIN y JOIN z AS w USING (k)", [2]),
         ("z LEFT JOIN y USING (k)", [1, 2]),
         ("z RIGHT JOIN y USING (k)", [2, 3]),
         ("z NATURAL FULL JOIN y", [1, 2, 3]),

@@ -37,7 +37,8 @@ def random_row(rng, table, key):
     def maybe(value):
         return None if rng.random() < 0.15 else value
 
-    group = maybe(rng.choice(["p", "q", "r", ""]))
+    # `a` is partitioned by it, and a partition has no empty text.
+    group = maybe(rng.choice(["p", "q", "r", " " if table == "a" else ""]))
     if table == "events":
         return {"n": key, "g": group, "v": maybe(rng.randrange(-2, KEYS))}
     if table == "b":

@@ -117,8 +117,7 @@ impl Reading {
                 return Err(table.refusal("has lost commits"));
             }
             let reader = ChangeReader::new(table.clone(), self.schema.clone(), self.columns(used)?, &[])?;
-            let planned =
-                commits.iter().map(|commit| reader.plan(commit, &Pruning::default())).collect::<Result<Vec<_>>>()?;
+            let planned = reader.plan_all(&commits, &Pruning::default())?;
             if !self.edition.is_append_only {
                 return Ok(reader.read(planned));
             }

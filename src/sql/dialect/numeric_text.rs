@@ -6,18 +6,17 @@ use datafusion::logical_expr::expr::{InSubquery, SetComparison};
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
 use datafusion::logical_expr::{Distinct, Expr, ExprSchemable, LogicalPlan, Operator};
 
-/// The key in the metadata of such a column's field.
-const MARK: &str = "lakerace.numeric_text";
+use crate::hudi::schema::NUMERIC_TEXT;
 
 /// A cast to text keeps the metadata, but gives another of Arrow's text types.
 fn is_marked(field: &Field) -> bool {
-    *field.data_type() == DataType::Utf8 && field.metadata().contains_key(MARK)
+    *field.data_type() == DataType::Utf8 && field.metadata().contains_key(NUMERIC_TEXT)
 }
 
 /// The field of a table's column, which has the mark if the values that it gets have it.
 pub fn keep_mark(mut column: Field, values: &Field) -> Field {
     if is_marked(values) {
-        column.metadata_mut().insert(MARK.to_owned(), values.metadata()[MARK].clone());
+        column.metadata_mut().insert(NUMERIC_TEXT.to_owned(), values.metadata()[NUMERIC_TEXT].clone());
     }
     column
 }

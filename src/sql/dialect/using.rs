@@ -44,7 +44,11 @@ fn using(join: &Join) -> Option<(JoinType, &JoinConstraint)> {
 pub fn nest(from: &mut TableWithJoins) {
     let joins: Vec<_> = from.joins.iter().filter_map(using).collect();
     let is_outer = joins.iter().any(|(join_type, _)| *join_type != JoinType::Inner);
-    let is_repeated = |at: usize| joins[..at].iter().any(|(_, earlier)| *earlier == joins[at].1);
+    let may_share = |one: &JoinConstraint, other: &JoinConstraint| match (one, other) {
+        (JoinConstraint::Using(one), JoinConstraint::Using(other)) => one.iter().any(|name| other.contains(name)),
+        _ => true,
+    };
+    let is_repeated = |at: usize| joins[..at].iter().any(|(_, earlier)| may_share(earlier, joins[at].1));
     if !is_outer && !(0..joins.len()).any(is_repeated) {
         return;
     }
