@@ -7,8 +7,9 @@ import pytest
 from cable import Gate
 from support import BINARY, ENVIRONMENT, wait_for
 
+# It is 30 MB as text, and so few pages that one reader copies it while the others have nothing to do.
 BIG = """CREATE TABLE big (id int PRIMARY KEY, v text); CREATE TABLE other (id int PRIMARY KEY);
-         INSERT INTO big SELECT id, repeat('v', 1000) FROM generate_series(1, 30000) id"""
+         INSERT INTO big SELECT id, repeat('v', 100000) FROM generate_series(1, 300) id"""
 # A statement that waited for a load which the gate holds would fail by this.
 IMPATIENT = "SET lock_timeout = '10s'"
 PARCELS = "CREATE TABLE parcels (id int PRIMARY KEY, grams int, kilos int GENERATED ALWAYS AS (grams / 1000) {})"
@@ -43,7 +44,7 @@ def test_a_stalled_load_gives_way_and_starts_again(db, job, ddl):
 
 
 def test_a_stalled_verify_gives_way(db, job):
-    db.sql(BIG, "DELETE FROM big WHERE id > 5000")
+    db.sql(BIG)
     job.once()
     (job.folder / "log").write_text("loading")
     with Gate(job, 1_000_000) as gate:
@@ -55,7 +56,7 @@ def test_a_stalled_verify_gives_way(db, job):
                 db.sql(IMPATIENT, "ALTER TABLE big ALTER v SET DEFAULT 'v'")
             finally:
                 gate.is_open.set()
-            assert verify.communicate()[0] == "big: equal, 5000 rows\n"
+            assert verify.communicate()[0] == "big: equal, 300 rows\n"
 
 
 def test_a_killed_load_leaves_no_session(db, job):
