@@ -193,13 +193,13 @@ def test_sql_beyond_a_limit_is_refused(tmp_path, lake):
     for sql, saying in [
         (f"WITH c0 AS (SELECT id FROM t), {steps} SELECT id FROM c20", "2000 SELECTs and tables"),
         (" UNION ".join(["SELECT 1"] * 5000), "2000 SELECTs and tables"),
-        ("SELECT id" + "+1" * 50_000 + " FROM t", "1000 operators deep"),
-        ("SELECT id::int" + "[]" * 50_000 + " FROM t", "1000 operators deep"),
+        ("SELECT id" + "+1" * 40_000 + " FROM t", "1000 operators deep"),
+        ("SELECT id::int" + "[]" * 40_000 + " FROM t", "1000 operators deep"),
         ("SELECT " + "(" * 10_000 + "id" + ")" * 10_000 + " FROM t", "50 deep"),
     ]:
         assert saying in refusal(lake, sql)
         assert saying in job_of(tmp_path, {"q": {"sql": sql}}).command("validate", status=2)
-    for condition, saying in [("id" + "+1" * 150_000, "200000 terms"), ("id" + " " * 600_000 + "=1", "512 KiB")]:
+    for condition, saying in [("id" + "+1" * 150_000, "100000 terms"), ("id" + " " * 600_000 + "=1", "512 KiB")]:
         job = job_of(tmp_path, {"q": {"from": "db", "key": ["id"], "where": condition}})
         assert saying in job.command("validate", status=2)
 

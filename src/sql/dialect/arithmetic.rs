@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr_common::datum::apply;
 
-use super::function::{Function, array};
+use super::function::{Function, Types, array};
 
 /// The sum of a decimal has ten more digits, so only that of a longer one can outgrow its type.
 const SAFE_DIGITS: u8 = DECIMAL128_MAX_PRECISION - 10;
@@ -43,7 +43,7 @@ const NEGATE: Function = Function {
     invoke: |call| Ok(numeric::neg(&array(&call, 0)?)?.into()),
 };
 
-fn operand_types(given: &[DataType], operator: Operator) -> Result<(Vec<DataType>, DataType)> {
+fn operand_types(given: &[DataType], operator: Operator) -> Types {
     if given[0].is_integer() {
         return Ok((given.to_vec(), given[0].clone()));
     }

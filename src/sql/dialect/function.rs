@@ -10,12 +10,15 @@ use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
+/// The types that a function's arguments are cast to, and that of its result.
+pub type Types = Result<(Vec<DataType>, DataType)>;
+
 /// What a function takes, gives and does. It gives null if, and only if, an argument is null.
 #[derive(Debug)]
 pub struct Function {
     pub name: &'static str,
-    /// From the types of the arguments to those that they are cast to, and that of the result.
-    pub types: fn(&[DataType]) -> Result<(Vec<DataType>, DataType)>,
+    /// From the types of the arguments.
+    pub types: fn(&[DataType]) -> Types,
     pub invoke: fn(ScalarFunctionArgs) -> Result<ColumnarValue>,
 }
 

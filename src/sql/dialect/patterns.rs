@@ -12,7 +12,7 @@ use datafusion::common::{Result, exec_datafusion_err, plan_datafusion_err, plan_
 use datafusion::functions::datetime;
 use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs};
 
-use super::function::{Function, array};
+use super::function::{Function, Types, array};
 use super::time::{in_zone, microseconds, temporal_type};
 
 pub const TO_CHAR: Function = Function { name: "to_char", types, invoke: |call| format(call, postgres) };
@@ -42,7 +42,7 @@ enum Case {
     Unchanged,
 }
 
-fn types(given: &[DataType]) -> Result<(Vec<DataType>, DataType)> {
+fn types(given: &[DataType]) -> Types {
     let value = match given {
         [duration @ DataType::Duration(_), _] => duration.clone(),
         [value, _] => temporal_type(value)?,

@@ -23,7 +23,7 @@ use crate::sql::planning_error;
 
 const MAX_BYTES: usize = 512 << 10;
 /// Of values and operators, with each CTE counted wherever it is used.
-const MAX_TERMS: usize = 200_000;
+const MAX_TERMS: usize = 100_000;
 /// Of SELECTs and tables, counted likewise.
 const MAX_RELATIONS: usize = 2000;
 /// Of operators that take each other's results. A chain of AND or OR is balanced first.
@@ -80,6 +80,11 @@ fn check_tokens(sql: &str) -> Result<()> {
     if tokens.len() > MAX_TERMS {
         return Err(too_many_terms());
     }
+    // Parsed, each takes kilobytes.
+    let begins_query = |token: &Token| matches!(token, Token::Word(word) if [Keyword::SELECT, Keyword::VALUES].contains(&word.keyword));
+    if tokens.iter().filter(|token| begins_query(&token.token)).count() > MAX_RELATIONS {
+        return Err(too_many_relations());
+    }
     // The parser does not count these two ways to nest.
     let nests = |pair: (&Token, &Token)| match pair {
         (Token::RBracket, Token::LBracket) => true,
@@ -108,6 +113,10 @@ fn too_large(what: String) -> Error {
 
 fn too_many_terms() -> Error {
     too_large(format!("has more than {MAX_TERMS} terms, with each CTE counted wherever it is used"))
+}
+
+fn too_many_relations() -> Error {
+    too_large(format!("has more than {MAX_RELATIONS} SELECTs and tables, with each CTE counted wherever it is used"))
 }
 
 fn too_deep() -> Error {
@@ -194,8 +203,7 @@ impl Measure {
         self.size.terms += more.terms;
         self.size.relations += more.relations;
         if self.size.relations > MAX_RELATIONS {
-            let what = format!("has more than {MAX_RELATIONS} SELECTs and tables");
-            return ControlFlow::Break(too_large(format!("{what}, with each CTE counted wherever it is used")));
+            return ControlFlow::Break(too_many_relations());
         }
         if self.size.terms > MAX_TERMS {
             return ControlFlow::Break(too_many_terms());

@@ -20,7 +20,7 @@ use datafusion::logical_expr::{
     cast,
 };
 
-use super::function::{Function, array};
+use super::function::{Function, Types, array};
 use super::patterns;
 
 const MICROSECOND: TimeUnit = TimeUnit::Microsecond;
@@ -29,8 +29,6 @@ const SECOND_MICROS: i64 = 1_000_000;
 const DAY_MICROS: i64 = 86_400 * SECOND_MICROS;
 /// The days of a month, when intervals are compared.
 const MONTH_DAYS: i64 = 30;
-
-type Types = Result<(Vec<DataType>, DataType)>;
 
 const TO_TIMESTAMP: Function =
     Function { name: "to_timestamp", types: seconds_or_text_types, invoke: seconds_or_text_to_timestamp };
