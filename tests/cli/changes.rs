@@ -133,7 +133,8 @@ fn canal_gives_mysqls_types_and_each_row_of_a_message() {
         message("INSERT", json!([row("1"), row("2")]), Value::Null),
         message("UPDATE", json!([row("1"), row("18446744073709551615")]), json!([{"d": "0"}, {"id": "2"}])),
     ]));
-    let rest = "1.50,AP8=,0101,-01:02:03.5,,2026-01-31T00:00:00Z";
+    // In CSV, text that a spreadsheet would run as a formula begins with an apostrophe.
+    let rest = "1.50,AP8=,0101,'-01:02:03.5,,2026-01-31T00:00:00Z";
     assert_eq!(sandbox.read("t"), [format!("1,{rest}"), format!("18446744073709551615,{rest}")]);
     assert_eq!(sandbox.read("log").len(), 4);
 }
