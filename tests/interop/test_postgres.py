@@ -19,9 +19,9 @@ def test_pgbench_through_kills_and_server_restarts(db, job, hudi_rs):
     assert db.pgbench("-i", "-s", 2).wait() == 0
     job.pipeline["runtime"] = {"memory": "64MiB"}
     chance, load = random.Random(5), db.pgbench("-n", "-c", 2, "-R", 300, "-T", 600)
-    # The accounts take 20 MB, of which this memory buffers less than the gate passes.
+    # The accounts are 20 MB as sent, mostly padding. This memory buffers fewer of their rows than the gate passes.
     with Gate(job, 19_000_000):
-        job.start("--workers=2", "--set=runtime.memory=32MiB")
+        job.start("--workers=2", "--set=runtime.memory=16MiB")
         job.wait_for(lambda: list(job.table(BANK[0]).glob("*.parquet")))
         job.kill()
     assert not writes(job.table(BANK[0])), "the kill was to come during the first load"
