@@ -42,9 +42,11 @@ def test_pgbench_through_kills_and_server_restarts(db, job, hudi_rs):
     job.stop()
     assert "trying again" in job.log()
     job.once()
+    # The cast takes the padding off `char(n)`, and its column takes the place of the first.
+    expected = {table: db.rows(table, "*, filler::text") for table in BANK}
     for table in BANK:
-        assert job.rows(table) == db.rows(table), table
-    assert hudi_rs.read(job.table(BANK[0])) == db.rows(BANK[0])
+        assert job.rows(table) == expected[table], table
+    assert hudi_rs.read(job.table(BANK[0])) == expected[BANK[0]]
 
 
 def test_each_commit_holds_whole_transactions(db, job):
