@@ -10,6 +10,7 @@ import threading
 import time
 
 import pytest
+from disks import fill, mounted
 from live import Job
 from support import TYPES, lakerace, ordered, read
 
@@ -31,17 +32,13 @@ class Feeder:
 
 @pytest.fixture
 def disk(tmp_path):
-    (tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", tmp_path / "disk"], check=True)
-    yield tmp_path / "disk"
-    subprocess.run(["umount", "--lazy", tmp_path / "disk"], check=True)
+    with mounted(tmp_path / "disk", "16m") as disk:
+        yield disk
 
 
 @contextlib.contextmanager
 def full(disk):
-    with contextlib.suppress(OSError), (disk / "ballast").open("wb", buffering=0) as ballast:
-        while True:
-            ballast.write(bytes(4096))
+    fill(disk)
     # Enough for an instant to begin, but not for its data.
     with (disk / "ballast").open("ab") as ballast:
         ballast.truncate(ballast.tell() - 5 * 4096)

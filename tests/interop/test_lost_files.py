@@ -1,13 +1,12 @@
 """Files that vanish, files that come too late, and disks that are full."""
 
-import contextlib
 import json
 import shutil
-import subprocess
 import threading
 
 import pyarrow.fs
 import pytest
+from disks import fill, mounted
 from live import Job
 from support import TYPES, lakerace, ordered, read, timeline, writes
 from test_adoption import NAMES
@@ -138,10 +137,8 @@ def test_spark_rolls_back_our_files_though_they_have_no_markers(tmp_path, s3, re
 
 @pytest.fixture
 def disk(tmp_path):
-    (tmp_path / "lake").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path / "lake"], check=True)
-    yield tmp_path / "lake"
-    subprocess.run(["umount", "--lazy", tmp_path / "lake"], check=True)
+    with mounted(tmp_path / "lake", "4m") as disk:
+        yield disk
 
 
 @pytest.mark.parametrize("is_running", [False, True])
@@ -152,9 +149,7 @@ def test_clean_frees_a_full_disk(tmp_path, disk, is_running):
         job.wait_for(lambda: job.log().count("t: committed") == 12)
         if not is_running:
             job.stop()
-        with contextlib.suppress(OSError), (disk / "ballast").open("wb", buffering=0) as ballast:
-            while True:
-                ballast.write(bytes(4096))
+        fill(disk)
         table = job.table("t")
         assert "deleted 10 files" in lakerace("clean", table, "--retain-commits=1").stderr
     assert len(list(table.glob("*.parquet"))) == 2 and read(table) == [row]
