@@ -10,7 +10,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::prelude::{SessionConfig, SessionContext};
 
-use super::dialect::{self, Evaluator, syntax, with_deep_stack};
+use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
 use super::{describe, planning_error, running_error};
 use crate::error::{Error, Result};
 use crate::hudi::config::TableConfig;
@@ -117,7 +117,7 @@ impl Expression {
         what: &str,
         bad: &mut Vec<BadRow>,
     ) -> Result<ArrayRef> {
-        let rows = conform(rows, &self.inputs)?;
+        let rows = unsign_columns(conform(rows, &self.inputs)?)?;
         let (mut parts, mut untried) = (Vec::new(), vec![(0, rows.num_rows())]);
         // DataFusion fails a batch as a whole, so one that fails is halved until the row is found.
         while let Some((start, length)) = untried.pop() {
@@ -166,11 +166,8 @@ impl Condition {
 
     /// Without nulls.
     pub fn matches(&self, rows: &RecordBatch) -> Result<BooleanArray> {
-        let values = self
-            .0
-            .evaluator
-            .evaluate(&conform(rows, &self.0.inputs)?)
-            .and_then(|values| values.into_array(rows.num_rows()));
+        let rows = unsign_columns(conform(rows, &self.0.inputs)?)?;
+        let values = self.0.evaluator.evaluate(&rows).and_then(|values| values.into_array(rows.num_rows()));
         let values = values.map_err(running_error)?;
         Ok(if values.null_count() > 0 {
             prep_null_mask_filter(values.as_boolean())

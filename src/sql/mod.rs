@@ -11,6 +11,7 @@ mod view;
 
 use datafusion::error::DataFusionError;
 
+pub use self::dialect::unsign_columns;
 pub use self::expression::{Condition, check_syntax};
 pub use self::plan::{Input, Program, Query};
 pub use self::query::Warehouse;

@@ -21,7 +21,7 @@ use datafusion::physical_plan::{ExecutionPlan, Partitioning, execute_stream};
 use datafusion::prelude::SessionConfig;
 use futures::StreamExt;
 
-use super::dialect::{self, Evaluator, syntax, with_deep_stack};
+use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
 use super::{planning_error, running_error};
 use crate::error::{Error, Result};
 use crate::hudi::Batches;
@@ -209,7 +209,7 @@ impl PartitionStream for Scan {
             (stream.tx(), self.snapshot.clone(), self.columns.clone(), self.pruning.clone());
         stream.spawn_blocking(move || {
             for batch in in_parallel(snapshot.scan(columns, &pruning)?) {
-                if sender.blocking_send(Ok(batch?)).is_err() {
+                if sender.blocking_send(Ok(unsign_columns(batch?)?)).is_err() {
                     break;
                 }
             }

@@ -8,6 +8,8 @@ import re
 import shutil
 from decimal import Decimal
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from live import Job
 from support import ROOT, lakerace, output_of, read
@@ -159,6 +161,22 @@ def test_a_float_sum_is_rounded_once(tmp_path):
     job = job_of(tmp_path, {"sums": {"sql": "SELECT n, sum(price) AS total FROM t GROUP BY n"}}, rows)
     job.once()
     assert {row["n"]: float(row["total"]) for row in job.rows("sums")} == dict(enumerate(map(math.fsum, groups)))
+
+
+def test_a_nan_with_a_sign_is_the_greatest_too(tmp_path):
+    tables = {
+        "filtered": {"from": "db", "key": ["id"], "where": "v > 5"},
+        "mapped": {"sql": "SELECT id, v FROM t WHERE v > 5"},
+        "most": {"sql": "SELECT max(v) AS v FROM t"},
+    }
+    job, table = job_of(tmp_path, tables, schema={"id": "int", "v": "double"}), tmp_path / "lake/t"
+    job.source["format"] = "parquet"
+    pq.write_table(pa.table({"id": [1, 2], "v": [math.copysign(math.nan, -1), 1.0]}), tmp_path / "in/rows")
+    job.once()
+    greatest = [{"id": 1, "v": "nan"}]
+    assert job.rows("filtered") == job.rows("mapped") == read(table, "--where=v > 5") == greatest
+    assert query(table.parent, "FROM t WHERE v > 5") == greatest
+    assert job.rows("most") == query(table.parent, "SELECT max(v) AS v FROM t") == [{"v": "nan"}]
 
 
 def test_long_and_deep_expressions_work_on_every_thread(tmp_path):

@@ -13,7 +13,7 @@ use crate::hudi::config::Layout;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::time::InstantTime;
 use crate::hudi::{Batches, Stream};
-use crate::sql::{Difference, Mapping, Output, Program, Shape, View};
+use crate::sql::{Difference, Mapping, Output, Program, Shape, View, unsign_columns};
 use crate::write::Target;
 
 pub enum Engine {
@@ -85,7 +85,11 @@ impl Pass {
             return Ok(Output::Changes(changes));
         }
         if let Some((input, is_final, stream)) = self.unread.front_mut() {
-            match (stream.next().transpose()?, engine) {
+            let changes = match stream.next().transpose()? {
+                Some(ChangeBatch { rows, ops }) => Some(ChangeBatch { rows: unsign_columns(rows)?, ops }),
+                None => None,
+            };
+            match (changes, engine) {
                 (None, _) => drop(self.unread.pop_front()),
                 (Some(changes), Engine::Mapping(mapping)) => {
                     self.mapped.extend(mapping.apply(&changes, self.is_into_empty)?)

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
+use arrow::error::ArrowError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
@@ -28,6 +29,23 @@ const SORT_KEY: Function = Function {
 /// The same values, of which those that SQL calls equal have the same bits.
 pub fn canonical(column: &ArrayRef) -> ArrayRef {
     plus_zero(column, 0.0)
+}
+
+/// Rows as SQL must get them. A file may have a NaN with a sign, which is what `0.0 / 0.0` gives on x86.
+pub fn unsign_columns(rows: RecordBatch) -> Result<RecordBatch, ArrowError> {
+    if !rows.columns().iter().any(has_nan) {
+        return Ok(rows);
+    }
+    let columns = rows.columns().iter().map(|column| plus_zero(column, -0.0)).collect();
+    RecordBatch::try_new(rows.schema(), columns)
+}
+
+fn has_nan(column: &ArrayRef) -> bool {
+    match column.data_type() {
+        DataType::Float32 => column.as_primitive::<Float32Type>().values().iter().any(|x| x.is_nan()),
+        DataType::Float64 => column.as_primitive::<Float64Type>().values().iter().any(|x| x.is_nan()),
+        _ => false,
+    }
 }
 
 fn plus_zero(column: &ArrayRef, zero: f32) -> ArrayRef {

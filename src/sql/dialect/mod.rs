@@ -30,7 +30,7 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 
 pub use self::coercion::coerce_plan;
-pub use self::floats::canonical;
+pub use self::floats::{canonical, unsign_columns};
 pub use self::growth::{Evaluator, with_deep_stack};
 pub use self::numeric_text::keep_mark;
 use super::planning_error;
