@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 
 use super::column::Record;
 use super::types::{Columns, arrow_schema};
-use super::{Decoded, Origin, Origins, Reject, Wording};
+use super::{Decoded, Origin, Origins, OtherFields, Reject, Wording};
 use crate::change::{ChangeBatch, Op};
 use crate::error::Result;
 
@@ -69,7 +69,7 @@ impl<'a> ChangeBuilder<'a> {
 
     pub fn finish(self, name: Arc<str>, wording: Wording) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(self.columns), self.record.finish()?)?;
-        let origins = Origins { name, text: None, rows: self.origins, wording };
+        let origins = Origins { name, text: None, rows: self.origins, wording, other_fields: OtherFields::Nowhere };
         let decoded = Decoded::new(ChangeBatch { rows, ops: self.ops }, origins, self.rejects);
         Ok(Decoded { unchanged: self.unchanged, ..decoded })
     }

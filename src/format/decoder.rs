@@ -9,7 +9,7 @@ use super::event::{Types, canal, connect};
 use super::found::FoundTable;
 use super::pass::Pass;
 use super::shape::{Fields, lake_columns};
-use super::types::{Columns, UNSIGNED_BIGINT};
+use super::types::{Columns, Type, UNSIGNED_BIGINT};
 use super::{Batch, Conventions, Decoded, Format, Message, Reject, Specials, excerpt, find_name};
 use crate::error::Result;
 
@@ -91,6 +91,18 @@ impl Target {
             grows,
             written,
         }
+    }
+
+    /// Its columns as SQL sees them: a string that holds numbers is marked, unless the pipeline gave it its type.
+    pub fn marked_columns(&self) -> Columns {
+        let mut columns = self.columns.clone();
+        for (index, (_, ty)) in columns.iter_mut().enumerate() {
+            let holds_numbers = self.found.numeric_texts.contains(&self.written[index]);
+            if *ty == Type::String && holds_numbers && !self.is_declared[index] {
+                *ty = Type::NumericText;
+            }
+        }
+        columns
     }
 
     /// Whether the pipeline says that this column is MySQL's BIGINT UNSIGNED, should it come from there.

@@ -32,6 +32,9 @@ pub struct FoundTable {
     /// The columns that Canal has given a type of TEXT or BLOB, which MySQL may leave out of an update.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub blobs: BTreeSet<String>,
+    /// The columns that have had numbers which only a string can hold.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub numeric_texts: BTreeSet<String>,
     /// The topics that have had Debezium's events of it. A tombstone names no table.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub topics: BTreeSet<String>,
@@ -82,6 +85,7 @@ impl FoundTable {
             && self.aliases == other.aliases
             && self.defaults == other.defaults
             && self.blobs == other.blobs
+            && self.numeric_texts == other.numeric_texts
     }
 
     /// The name under which `columns` has the column that a message calls `name`.
@@ -105,6 +109,9 @@ impl FoundTable {
         }
         for name in &other.blobs {
             self.blobs.insert(self.first_spelling(name).to_owned());
+        }
+        for name in &other.numeric_texts {
+            self.numeric_texts.insert(self.first_spelling(name).to_owned());
         }
         if self.key.is_empty() {
             self.key = other.key.iter().map(|name| self.first_spelling(name).to_owned()).collect();

@@ -126,6 +126,19 @@ pub struct Origins {
     pub text: Option<Bytes>,
     pub rows: Vec<Origin>,
     pub wording: Wording,
+    pub other_fields: OtherFields,
+}
+
+/// Where a record as it was written can have fields that the source's `schema` leaves out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OtherFields {
+    Nowhere,
+    /// In every line, as the header of its CSV shows.
+    InEveryLine,
+    /// Among the members of its JSON.
+    InRow,
+    /// Among the members of the rows within a change message.
+    InImages,
 }
 
 /// Says where a record was, from the name of its [`Origins`].
@@ -156,7 +169,7 @@ impl Origins {
     /// For rows that follow `before` others.
     pub fn numbered(name: Arc<str>, before: u64, rows: usize) -> Self {
         let rows = (1..=rows as u64).map(|row| Origin::numbered(before + row)).collect();
-        Self { name, text: None, rows, wording: Self::ROW }
+        Self { name, text: None, rows, wording: Self::ROW, other_fields: OtherFields::Nowhere }
     }
 
     pub fn place(&self, origin: &Origin) -> String {

@@ -21,6 +21,8 @@ pub struct Shape {
     pub default: Option<serde_json::Value>,
     /// Whether MySQL stores it as a BLOB, as it does TEXT, JSON and geometries.
     pub is_blob: bool,
+    /// Whether it is a number that only a string can hold.
+    pub is_numeric_text: bool,
 }
 
 impl From<Type> for Shape {
@@ -31,16 +33,30 @@ impl From<Type> for Shape {
 
 impl Shape {
     pub fn new(ty: Type, encoding: Encoding) -> Self {
-        Self { ty, encoding, parts: Vec::new(), is_nullable: false, default: None, is_blob: false }
+        Self {
+            ty,
+            encoding,
+            parts: Vec::new(),
+            is_nullable: false,
+            default: None,
+            is_blob: false,
+            is_numeric_text: false,
+        }
     }
 
     /// One that no decimal type holds is kept as its digits.
     pub fn decimal(precision: i32, scale: i32, encoding: Encoding) -> Self {
-        let ty = match (precision.saturating_sub(scale.min(0)).max(scale), scale.max(0)) {
-            (precision @ 1..=38, scale) => Type::Decimal { precision: precision as u8, scale: scale as u8 },
-            _ => Type::String,
-        };
-        Self::new(ty, encoding)
+        match (precision.saturating_sub(scale.min(0)).max(scale), scale.max(0)) {
+            (precision @ 1..=38, scale) => {
+                Self::new(Type::Decimal { precision: precision as u8, scale: scale as u8 }, encoding)
+            }
+            _ => Self::numeric_text(encoding),
+        }
+    }
+
+    /// A number that is kept as its digits.
+    pub fn numeric_text(encoding: Encoding) -> Self {
+        Self { is_numeric_text: true, ..Self::new(Type::String, encoding) }
     }
 
     pub fn array(item: Self) -> Self {

@@ -66,6 +66,9 @@ impl<'a> Slot<'a> {
             for (name, _) in fields.iter().filter(|(_, shape)| shape.is_blob) {
                 self.found.blobs.insert(self.found.first_spelling(name).to_owned());
             }
+            for (name, _) in fields.iter().filter(|(_, shape)| shape.is_numeric_text) {
+                self.found.numeric_texts.insert(self.found.first_spelling(name).to_owned());
+            }
         }
         self.expect_key(types)?;
         if reading.finds_columns && reading.format == Format::Avro {

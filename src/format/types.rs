@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
-use crate::hudi::schema::{UTC, list_of, map_of, map_value, type_name};
+use crate::hudi::schema::{NUMERIC_TEXT, UTC, list_of, map_of, map_value, type_name};
 
 pub const MAX_DEPTH: usize = 16;
 /// How many columns a table can get from its input, with the fields within them.
@@ -96,7 +96,10 @@ pub fn lake_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
 
 pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> {
     let column = |field: &Arc<Field>| {
-        let ty = Type::holding(field.data_type()).map_err(|why| format!("column `{}`: {why}", field.name()))?;
+        let ty = match Type::holding(field.data_type()) {
+            Ok(Type::String) if field.metadata().contains_key(NUMERIC_TEXT) => Type::NumericText,
+            held => held.map_err(|why| format!("column `{}`: {why}", field.name()))?,
+        };
         Ok((field.name().clone(), ty))
     };
     fields.iter().map(column).collect()
@@ -106,7 +109,7 @@ impl Type {
     pub fn field(&self, name: &str) -> Field {
         let field = Field::new(name, self.arrow(), true);
         match self {
-            Self::NumericText => field.with_metadata([("lakerace.numeric_text".to_owned(), "true".to_owned())]),
+            Self::NumericText => field.with_metadata([(NUMERIC_TEXT.to_owned(), "true".to_owned())]),
             _ => field,
         }
     }

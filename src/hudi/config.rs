@@ -29,7 +29,6 @@ const NULL_KEYS: &str = "lakerace.key.nullable";
 /// Partition values are URL-encoded, also while [`URL_ENCODE`] is false because none has needed it.
 const ENCODES_WHEN_NEEDED: &str = "lakerace.partition.urlencode";
 const NO_FINAL_DOTS: &str = "lakerace.partition.no.final.dots";
-const NULL_PARTITION_ONLY: &str = "lakerace.partition.default.null.only";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -118,8 +117,7 @@ impl TableConfig {
         let mut config =
             Self { name: name.into(), version: 8, layout: layout.clone(), zone: TimelineZone::Utc, properties };
         // Hudi 1.0 spells a key of one field only without its name.
-        let null_partition_only = !layout.partition_by.is_empty();
-        let spelling = Spelling { prefix_single_field: false, null_partition_only, ..config.spelling() };
+        let spelling = Spelling { prefix_single_field: false, ..config.spelling() };
         config.take_over(layout.buckets, spelling);
         config
     }
@@ -245,7 +243,6 @@ impl TableConfig {
             hive_style: self.properties.is_true(HIVE_STYLE),
             url_encode: self.properties.is_true(URL_ENCODE) || self.properties.is_true(ENCODES_WHEN_NEEDED),
             no_final_dots: self.properties.is_true(NO_FINAL_DOTS),
-            null_partition_only: self.properties.is_true(NULL_PARTITION_ONLY),
         }
     }
 
@@ -315,9 +312,6 @@ impl TableConfig {
         }
         if spelling.null_keys {
             self.properties.set(NULL_KEYS, true);
-        }
-        if spelling.null_partition_only {
-            self.properties.set(NULL_PARTITION_ONLY, true);
         }
         self.properties.remove(ENCODES_WHEN_NEEDED);
         self.properties.set(HIVE_STYLE, spelling.hive_style);

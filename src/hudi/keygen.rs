@@ -32,8 +32,6 @@ pub struct Spelling {
     pub url_encode: bool,
     /// No folder's name ends in a dot, which Azure would drop.
     pub no_final_dots: bool,
-    /// The default partition holds only nulls, so that engines which go by the folder read its rows rightly.
-    pub null_partition_only: bool,
 }
 
 /// Stands for a record key in indexes and tombstone files, which thus hold no key's text.
@@ -218,13 +216,6 @@ impl KeyGenerator {
         let columns = texts(rows, &self.partition_by, false)?;
         let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.num_rows()) };
         let mut known: hashbrown::HashMap<Vec<&str>, Result<u32, String>> = Default::default();
-        if self.spelling.null_partition_only {
-            for (name, column) in self.partition_by.iter().zip(&columns) {
-                if rows[name.as_str()].data_type() == &DataType::Utf8 {
-                    refuse_look_alikes_of_null(name, column, bad);
-                }
-            }
-        }
         let mut values = Vec::new();
         for row in 0..rows.num_rows() {
             values.clear();
@@ -239,6 +230,24 @@ impl KeyGenerator {
             }));
         }
         Ok(partitions)
+    }
+
+    /// The rows with a text that would share the default partition with null.
+    pub fn look_alikes_of_null(&self, rows: &RecordBatch) -> Vec<BadRow> {
+        let mut bad = Vec::new();
+        for name in &self.partition_by {
+            let Some(texts) = rows[name.as_str()].as_string_opt::<i32>() else { continue };
+            for (row, value) in texts.iter().enumerate() {
+                if let Some(text @ ("" | DEFAULT_PARTITION)) = value {
+                    let reason = format!(
+                        "the partition column `{name}` is {text:?}, which Spark and Trino would read as null; \
+                         give such rows another value, or null with NULLIF({name}, '{text}'), in `columns` or the query"
+                    );
+                    bad.push((row, reason));
+                }
+            }
+        }
+        bad
     }
 
     fn path(&self, values: &[&str]) -> Result<String, String> {
@@ -289,19 +298,6 @@ impl KeyGenerator {
     /// Whether a `/` in a value is kept out of the path, so that each folder is one whole value.
     pub fn encodes_paths(&self) -> bool {
         self.spelling.url_encode
-    }
-}
-
-/// These texts would share the default partition with null.
-fn refuse_look_alikes_of_null(name: &str, column: &StringArray, bad: &mut Vec<BadRow>) {
-    for (row, value) in column.iter().enumerate() {
-        if let Some(text @ ("" | DEFAULT_PARTITION)) = value {
-            let reason = format!(
-                "the partition column `{name}` is {text:?}, which Spark and Trino would read as null; \
-                 give such rows another value, or null with NULLIF({name}, '{text}'), in `columns` or the query"
-            );
-            bad.push((row, reason));
-        }
     }
 }
 
@@ -397,7 +393,6 @@ mod tests {
         hive_style: true,
         url_encode: true,
         no_final_dots: false,
-        null_partition_only: false,
     };
 
     fn rows(a: Vec<Option<&str>>, b: Vec<Option<&str>>) -> RecordBatch {

@@ -42,6 +42,8 @@ pub struct Upstream {
     pub storage: Storage,
     /// The columns that tell rows apart beside its key, if that is unique only in a partition.
     pub places: Vec<String>,
+    /// Unless this is set, a row can change its value there and stay in its partition.
+    pub has_plain_partitions: bool,
 }
 
 pub fn check_interval(given: Option<Span>, usual_millis: u64) -> Duration {
@@ -63,7 +65,11 @@ pub fn plan(site: &Site) -> Result<PlannedSource> {
             let storage = site.stores.at(base, &hudi.path).map_err(|error| at.blame(error))?;
             let source = HudiSource::new(&storage, hudi.start, check_interval(hudi.check_interval, 1000))
                 .map_err(|error| at.blame(error))?;
-            upstream = Some(Upstream { storage, places: source.places() });
+            upstream = Some(Upstream {
+                storage,
+                places: source.places(),
+                has_plain_partitions: source.has_plain_partitions(),
+            });
             Some(Input::Records(Arc::new(source)))
         }
         SourceType::Datagen => {

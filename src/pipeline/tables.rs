@@ -107,7 +107,9 @@ impl Entry<'_> {
             source_columns: database.map_or_else(Vec::new, |_| masks.source_columns(&transform)),
         };
         if let Some(upstream) = &source.upstream {
-            let is_upstreams = |name: &String| input.key.contains(name) || upstream.places.contains(name);
+            let is_upstreams = |name: &String| {
+                input.key.contains(name) || (upstream.has_plain_partitions && upstream.places.contains(name))
+            };
             let has_same_key = input.key.iter().all(|name| spec.key.contains(name))
                 && spec.key.iter().all(|name| is_upstreams(name) && transform.passes_through(name));
             if spec.storage.is_same_folder(&upstream.storage) {
@@ -125,7 +127,7 @@ impl Entry<'_> {
             let identifying = spec.identifying();
             if spec.operation == Operation::Upsert && !upstream.places.iter().all(|name| identifying.contains(name)) {
                 log::warn!(
-                    "{}: its source has buckets, so rows with one key in several partitions become one row",
+                    "{}: its key lacks its source's partition columns, so rows with one key in several become one row",
                     spec.name
                 );
             }
@@ -153,12 +155,18 @@ impl Entry<'_> {
         let mut places = upstream.places.clone();
         places
             .retain(|name| transform.passes_through(name) && !(has_buckets && self.table.partition_by.contains(name)));
-        if connects
-            && !places.is_empty()
-            && let Some(table) = Table::open_if_exists(storage)?
-        {
+        if !connects || places.is_empty() || self.table.key.is_some() {
+            return Ok(if upstream.has_plain_partitions { places } else { Vec::new() });
+        }
+        match Table::open_if_exists(storage)? {
             // A table cannot change its key.
-            places.retain(|name| table.config.layout.key.contains(name));
+            Some(table) => places.retain(|name| table.config.layout.key.contains(name)),
+            None if upstream.has_plain_partitions => {}
+            None => {
+                let advice = "If it never has, give the table that `key`. To keep such rows apart, use `sql`";
+                let why = "its source derives partitions from a column, and may have one key in several of them";
+                return self.refuse("from", format!("{why}. {advice}"));
+            }
         }
         Ok(places)
     }

@@ -195,12 +195,8 @@ impl Shop {
         arrays.push(Arc::new(TimestampMillisecondArray::from_iter_values(
             rows().map(|(event, _)| OPENING_MS + event as i64 * 1000),
         )));
-        let origins = Origins {
-            name: "events".into(),
-            text: None,
-            wording: Origins::ROW,
-            rows: events.iter().map(|event| Origin::numbered(event + 1)).collect(),
-        };
+        let numbers = events.iter().map(|event| Origin::numbered(event + 1)).collect();
+        let origins = Origins { rows: numbers, ..Origins::numbered("events".into(), 0, 0) };
         let rows = RecordBatch::try_new(arrow_schema(&columns(is_order)), arrays)?;
         Ok(Decoded::new(ChangeBatch { rows, ops }, origins, Vec::new()))
     }

@@ -48,9 +48,17 @@ impl HudiSource {
         Ok(Self { table: Arc::new(table), schema, start, check_interval, tables })
     }
 
-    /// The partition columns that, with buckets, tell rows of one key apart.
+    /// The partition columns that tell rows of one key apart, if a key may be in several partitions.
     pub fn places(&self) -> Vec<String> {
-        self.table.config.layout.places().cloned().collect()
+        let config = &self.table.config;
+        let mut places = config.layout.partition_by.clone();
+        places.retain(|name| !config.has_global_keys() && !config.layout.key.contains(name));
+        places
+    }
+
+    /// Whether each value of the partition columns has a partition of its own.
+    pub fn has_plain_partitions(&self) -> bool {
+        self.table.config.has_plain_generator()
     }
 
     fn cursor(&self, position: Option<&Position>) -> Result<Option<InstantTime>> {

@@ -143,11 +143,11 @@ impl<C: Carrier> Messages<C> {
         }
         source.targets = source.found().into_iter().map(|found| source.declared.target(found)).collect();
         let extra = source.carrier.extra_columns();
-        let table = |Target { found, columns, key, .. }: &Target| SourceTable {
-            schema: source.declared.schema_of(found),
-            name: found.name.clone(),
-            columns: [&columns[..], &extra].concat(),
-            key: key.clone(),
+        let table = |target: &Target| SourceTable {
+            schema: source.declared.schema_of(&target.found),
+            name: target.found.name.clone(),
+            columns: [target.marked_columns(), extra.clone()].concat(),
+            key: target.key.clone(),
         };
         source.tables = source.targets.iter().map(table).collect();
         Ok(source)

@@ -109,6 +109,8 @@ impl KeyedBatch {
         let partitions = target.generator.partitions(&rows, &mut homeless)?;
         // The record index finds a delete's partition by its key.
         homeless.retain(|(row, _)| fates[*row] == Fate::Upsert || spec.layout.buckets.is_some());
+        let look_alikes = target.generator.look_alikes_of_null(&rows);
+        homeless.extend(look_alikes.into_iter().filter(|(row, _)| fates[*row] == Fate::Upsert));
         for (row, reason) in keyless.into_iter().chain(homeless) {
             match ops[row] == Op::Before || is_unmatched(row) {
                 true => fates[row] = Fate::Skip,

@@ -34,25 +34,6 @@ fn a_restart_with_nothing_new_writes_nothing() {
 }
 
 #[test]
-fn null_and_an_empty_text_are_one_partition_of_a_bucket_table() {
-    let sandbox = loaded(
-        "placed: {sql: 'SELECT id, g FROM t', partition_by: [g], index: {buckets: 2}}
-later: {sql: 'SELECT id, g FROM placed'}",
-    );
-    // As version 0.1 made it, which takes these texts.
-    let properties = "lake/placed/.hoodie/hoodie.properties";
-    sandbox.write(properties, sandbox.text(properties).replace("lakerace.partition.default.null.only=true\n", ""));
-    for g in ["null", "\"\"", "\"__HIVE_DEFAULT_PARTITION__\"", "null", "\"\""] {
-        let rows: String = (0..40).map(|id| format!("{{\"id\": {id}, \"g\": {g}, \"v\": 1}}\n")).collect();
-        sandbox.append("in/a", rows);
-        sandbox.ok(&[RUN, &["--workers=3"]].concat());
-        assert_eq!(sandbox.read("placed").len(), 40);
-        assert_eq!(sandbox.read("later"), sandbox.read("placed"));
-        assert_eq!(sandbox.ok(VERIFY), "placed: equal, 40 rows\nlater: equal, 40 rows\n");
-    }
-}
-
-#[test]
 fn an_edit_rewrites_only_the_rows_that_differ() {
     let sandbox = loaded(STAGES);
     sandbox.define_stages(

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from live import Job
 from support import TYPES, Pipeline, lakerace, ordered, read, timeline
 
 SCHEMA = {"id": "string", "ts": "bigint", "v": "string", "p": "string"}
@@ -139,12 +140,23 @@ def test_spark_carries_on_our_table_with_its_own_services(tmp_path, table_type, 
     assert read(table) == spark.read(table) == ordered((rows | theirs).values())
 
 
-def test_changes_of_one_key_in_two_partitions_are_both_read(tmp_path, spark):
+def test_changes_of_one_key_in_two_partitions_are_both_read_and_copied(tmp_path, spark):
     name = spark_table(spark, tmp_path / "table", "copy_on_write")
     rows = [{"id": "a", "ts": 1, "v": "x", "p": partition} for partition in "xy"]
     for row in rows:
         upsert(spark, name, [row])
     assert read(tmp_path / "table", "--since=2000-01-01") == ordered(row | {"_op": "upsert"} for row in rows)
+    copy = Job(tmp_path, {"type": "hudi", "path": "table"}, {"t": {"from": "db"}})
+    copy.once()
+    assert copy.rows("t") == ordered(rows)
+    spark.sql(f"DELETE FROM {name} WHERE p = 'x'")
+    copy.once()
+    assert copy.rows("t") == ordered(rows[1:])
+
+    with (tmp_path / "table/.hoodie/hoodie.properties").open("a") as properties:
+        properties.write("hoodie.table.keygenerator.class=org.apache.hudi.keygen.TimestampBasedKeyGenerator\n")
+    copy.pipeline["tables"] = {"other": {"from": "db"}}
+    assert "may have one key in several" in copy.once(status=2)
 
 
 def test_we_read_partial_updates_clustering_and_a_pending_plan(tmp_path, spark):

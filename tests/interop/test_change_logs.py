@@ -8,7 +8,7 @@ from decimal import Decimal
 import fastavro
 import pytest
 from live import Job
-from support import ordered
+from support import lakerace, ordered, output_of
 
 KEYED = {"t": {"from": "db.t", "key": ["id"]}}
 DAY = datetime.date(2024, 5, 7)
@@ -318,6 +318,22 @@ def test_bigint_unsigned_by_the_type_in_the_schema(tmp_path, name):
     log = Log(tmp_path, "debezium-json")
     log.send(debezium("c", {"id": -1}, fields, connector="mysql")).once()
     assert log.rows("t") == [{"id": 2**64 - 1}]
+
+
+def test_numbers_that_are_stored_as_text_are_not_ordered_as_text(tmp_path):
+    parts = [field("scale", "int32"), field("value", "bytes")]
+    fields = [field("id", "int32"), field("total", "struct", fields=parts)]
+    fields[1]["name"] = "io.debezium.data.VariableScaleDecimal"
+    rows = [{"id": n, "total": {"scale": 0, "value": base64.b64encode(bytes([n])).decode()}} for n in (9, 100)]
+    log = Log(tmp_path, "debezium-json").send(*(debezium("c", row, fields) for row in rows))
+    log.once()
+    log.pipeline["sources"]["copied"] = {"type": "hudi", "path": "lake/t"}
+    log.tables["copy"] = {"from": "copied"}
+    log.once()
+    for table in ("t", "copy"):
+        sql = ["sql", "--warehouse", tmp_path / "lake"]
+        assert "holds numbers as text" in lakerace(*sql, f"SELECT max(total) FROM {table}", status=2).stderr
+        assert output_of(*sql, f"SELECT max(CAST(total AS int)) AS most FROM {table}") == [{"most": 100}]
 
 
 def test_nanoseconds_are_cut_only_in_a_declared_column(tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 
+import fastavro
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from live import Job
@@ -76,6 +78,62 @@ def test_bad_lines_of_csv_are_stored_without_it(tmp_path):
     }
 
 
+@pytest.mark.parametrize("format", ["json", "debezium-json", "maxwell-json", "canal-json"])
+def test_a_field_that_the_schema_lacks_is_not_stored_with_a_bad_message(tmp_path, format):
+    leaking = json.dumps(as_message(format, {"id": 1, "n": "many", "ssn": SECRET}))
+    harmless = json.dumps(as_message(format, {"id": 2, "n": "many"})).replace(SECRET, "")
+    lines = [leaking, harmless, leaking[:-1], "oops"]
+    job = files_job(tmp_path, lines, {"format": format, "schema": {"id": "int", "n": "int"}, "on_error": "dead_letter"})
+    assert SECRET not in job.once() and not has_secret(job)
+    first, *others = (row["raw"] for row in sorted(job.rows("db_rejects"), key=lambda row: row["position"]))
+    assert '{"id":1,"n":"many"}' in first and others == [harmless, None, "oops"]
+
+
+def test_a_field_that_the_schema_lacks_is_not_stored_with_a_bad_line_of_csv(tmp_path):
+    lines = ["id,ssn,n", f"1,{SECRET},many", f",{SECRET},3", f"3,x,{SECRET}x,3"]
+    job = files_job(tmp_path, lines, {"format": "csv", "schema": {"id": "int", "n": "int"}, "on_error": "dead_letter"})
+    assert SECRET not in job.once() and not has_secret(job)
+    assert {row["raw"] for row in job.rows("db_rejects")} == {None, '{"id":null,"n":3}'}
+
+
+@pytest.mark.parametrize("how", ["columns", "schema"])
+@pytest.mark.parametrize("format", ["avro", "parquet"])
+def test_bad_rows_of_typed_files_are_stored_without_it(tmp_path, format, how):
+    rows = [{"id": None, "ssn": SECRET, "n": "1"}, {"id": 2, "ssn": SECRET, "n": "many"}]
+    source = {"format": format, "schema": {"id": "int", "n": "int"}, "on_error": "dead_letter"}
+    job = files_job(tmp_path, [], source)
+    if how == "columns":
+        job.source["schema"]["ssn"], job.tables["t"]["columns"] = "string", {"ssn": None}
+    if format == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in/1")
+    else:
+        fields = [{"name": name, "type": ["null", "int", "string"][:: 1 if name == "id" else 2]} for name in rows[0]]
+        with (tmp_path / "in/1").open("wb") as file:
+            fastavro.writer(file, {"type": "record", "name": "Row", "fields": fields}, rows)
+    assert SECRET not in job.once() and not has_secret(job)
+    assert [set(json.loads(row["raw"])) for row in job.rows("db_rejects")] == [{"id", "n"}] * 2
+
+
+def assert_bad_rows_are_stored_without_it(job, insert):
+    """Those of the load, and those of the log."""
+    job.source["on_error"] = "dead_letter"
+    job.tables["people"] = {"from": "db.people", "columns": {"ssn": None, "name": "CAST(name AS int)"}}
+    for number in (1, 2):
+        insert(f"INSERT INTO people VALUES ({number}, '{SECRET}', 'many')")
+        assert SECRET not in job.once() and not has_secret(job)
+    assert [set(json.loads(row["raw"])) for row in job.rows("db_rejects")] == [{"id", "name"}] * 2
+
+
+def test_bad_rows_of_postgres_are_stored_without_it(db, job):
+    db.sql(PEOPLE)
+    assert_bad_rows_are_stored_without_it(job, db.sql)
+
+
+def test_bad_rows_of_mysql_are_stored_without_it(mysql):
+    mysql.run(PEOPLE)
+    assert_bad_rows_are_stored_without_it(mysql.job(), mysql.run)
+
+
 def test_a_renamed_or_cast_column_is_no_secret(tmp_path):
     source = {"format": "json", "schema": {"id": "int", "a": "string", "b": "string"}, "on_error": "dead_letter"}
     columns = {"a": "CAST(a AS int)", "c": "b", "b": None}
@@ -96,6 +154,16 @@ def test_a_new_mask_stops_a_table_that_cannot_be_loaded_again(tmp_path, mask):
     job.once("--set=tables.t.keep_unmasked=[ssn]")
     job.once()
     assert job.rows("t") == [{"id": 1, "ssn": SECRET}, {"id": 2, "ssn": mask and "9"}]
+
+
+def test_a_stricter_mask_stops_a_table_that_cannot_be_loaded_again(tmp_path):
+    source = {"format": "json", "schema": {"id": "int", "ssn": "string"}}
+    job = files_job(tmp_path, [json.dumps({"id": 1, "ssn": SECRET})], source, columns={"ssn": "left(ssn, 4)"})
+    job.once()
+    job.tables["t"]["columns"]["ssn"] = "left(ssn, 1)"
+    assert "has another mask for `ssn`" in job.once(status=1)
+    job.once("--set=tables.t.keep_unmasked=[ssn]")
+    job.once()
 
 
 def test_a_table_goes_on_once_its_unmasked_rows_are_purged(tmp_path):

@@ -95,13 +95,11 @@ def test_odd_partition_values(tmp_path, table_type, all_read, spark):
 
 
 @pytest.mark.parametrize("text", ["", "__HIVE_DEFAULT_PARTITION__"])
-def test_a_partition_value_that_spark_reads_as_null_is_refused_but_for_a_released_table(tmp_path, text, hudi_rs):
+def test_a_partition_value_that_spark_reads_as_null_is_refused(tmp_path, text, hudi_rs):
     pipeline = Pipeline(tmp_path, {"id": "int", "p": "string"}, partition_by=["p"])
     assert f"NULLIF(p, '{text}')" in pipeline.run({"id": 1, "p": text}, {"id": 2}, status=1).stderr
-    properties = pipeline.table / ".hoodie/hoodie.properties"
-    properties.write_text(properties.read_text().replace("lakerace.partition.default.null.only=true\n", ""))
-    pipeline.run()
-    assert read(pipeline.table) == hudi_rs.read(pipeline.table) == [{"id": 1, "p": text}, {"id": 2, "p": None}]
+    pipeline.run(columns={"gone": None, "p": f"NULLIF(p, '{text}')"})
+    assert read(pipeline.table) == hudi_rs.read(pipeline.table) == [{"id": 1, "p": None}, {"id": 2, "p": None}]
 
 
 @pytest.mark.parametrize("table_type", TYPES)

@@ -65,7 +65,7 @@ pub fn logical(plain: Shape, name: &str, parameters: &Value, is_mysql: bool) -> 
             let usual = if is_mysql && scale == 0 { 20 } else { 38 };
             Shape::decimal(number("connect.decimal.precision").unwrap_or(usual), scale, Encoding::Decimal { scale })
         }
-        "VariableScaleDecimal" => text(Encoding::Debezium),
+        "VariableScaleDecimal" => Shape::numeric_text(Encoding::Debezium),
         "Date" => Shape::new(Type::Date, Encoding::Days),
         "IsoDate" => Shape::new(Type::Date, Encoding::Iso),
         "Time" => time(1_000_000, Encoding::Ticks(1_000_000)),

@@ -53,6 +53,7 @@ impl Kind {
             Self::Signed(_) | Self::Unsigned(4) => Type::Bigint,
             Self::Unsigned(_) => Type::Decimal { precision: 20, scale: 0 },
             Self::Decimal(precision @ ..=38, scale) => Type::Decimal { precision, scale },
+            Self::Decimal(..) => Type::NumericText,
             Self::Float => Type::Float,
             Self::Double => Type::Double,
             Self::Bit(1) => Type::Boolean,

@@ -23,7 +23,7 @@ use crate::format::json::{JsonError, members, parser, skip, unescaped};
 use crate::format::made_up::{PartialImage, is_default, is_zero};
 use crate::format::shape::Fields;
 use crate::format::types::{Type, arrow_schema};
-use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, Reject};
+use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, OtherFields, Reject};
 
 pub struct Rows<'a> {
     target: &'a Target,
@@ -373,7 +373,14 @@ impl<'a> Rows<'a> {
     pub fn finish(self, batch: &Batch) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(&self.target.columns), self.record.finish()?)?;
         let (name, text) = (batch.name.clone(), Some(batch.text.clone()));
-        let origins = Origins { name, text, rows: self.origins, wording: batch.wording };
+        let other_fields = match batch.csv {
+            _ if self.reading.finds_columns => OtherFields::Nowhere,
+            Some(layout) if layout.ignored.is_empty() => OtherFields::Nowhere,
+            Some(_) => OtherFields::InEveryLine,
+            None if self.reading.format.has_changes() => OtherFields::InImages,
+            None => OtherFields::InRow,
+        };
+        let origins = Origins { name, text, rows: self.origins, wording: batch.wording, other_fields };
         let decoded = Decoded::new(ChangeBatch { rows, ops: self.ops }, origins, self.rejects);
         Ok(Decoded {
             truncates: self.truncates,

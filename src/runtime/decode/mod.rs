@@ -177,7 +177,10 @@ impl Decoder {
     }
 
     fn bad_record<'a>(&self, origins: &'a Origins, Reject { origin, reason, raw }: Reject) -> BadRecord<'a> {
-        let raw = self.redaction.record(raw);
+        if self.redaction.may_show_whole(&raw, origins.other_fields) {
+            return BadRecord { origins, origin, reason, raw: Some(raw) };
+        }
+        let raw = self.redaction.record(&raw);
         let reason = self.redaction.reason(reason, raw.is_some());
         BadRecord { origins, origin, reason, raw }
     }
@@ -190,7 +193,8 @@ impl Decoder {
     /// A row that a table cannot take. A line of CSV can be redacted only as the row that it gave.
     fn reject(&self, part: &Decoded, row: usize, reason: String) -> Result<Reject> {
         let reject = part.reject(row, reason)?;
-        if self.redaction.is_empty() || reject.raw.trim_start().starts_with('{') {
+        let is_json = reject.raw.trim_start().starts_with('{');
+        if is_json || self.redaction.may_show_whole(&reject.raw, part.origins.other_fields) {
             return Ok(reject);
         }
         Ok(Reject { raw: json_text(&part.changes.rows, row)?, ..reject })

@@ -3,9 +3,13 @@
 //! A message whose table is unknown may be of any, so what one table of a source withholds is taken out of all.
 
 use std::collections::HashSet;
+use std::sync::LazyLock;
 
 use jiter::{Jiter, JiterError, Peek};
+use regex::Regex;
+use serde_json::Value;
 
+use crate::format::OtherFields;
 use crate::format::types::lake_names;
 use crate::pipeline::TablePlan;
 use crate::source::SourceTable;
@@ -13,12 +17,16 @@ use crate::write::unfillable;
 
 /// The members of a change message that hold rows, or say where they are from.
 const ENVELOPES: [&str; 6] = ["payload", "before", "after", "data", "old", "source"];
+/// Those of them that hold rows.
+const IMAGES: [&str; 4] = ["before", "after", "data", "old"];
 /// Those that say what happened, and to which table.
 const LABELS: [&str; 8] = ["op", "type", "table", "schema", "db", "database", "ts", "tsms"];
 /// Those that may hold the statement, with its values.
 const STATEMENTS: [&str; 2] = ["sql", "query"];
 /// The end of a reason that says what to do, and has no value in it.
 const SPECIAL_ADVICE: &str = "; `special_values: set_null` stores null";
+/// A member's name in JSON that does not parse.
+static MEMBER_NAME: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#""([^"]*)"\s*:"#).expect("it is a valid pattern"));
 
 /// A column's or a member's name, so that all spellings of it are equal.
 fn folded(name: &str) -> String {
@@ -52,16 +60,43 @@ impl Redaction {
         redaction
     }
 
-    /// Whether everything may be shown.
-    pub fn is_empty(&self) -> bool {
-        self.withheld.is_empty()
+    /// Whether a record can have no value that is withheld, nor one of a field that the source's `schema` lacks.
+    pub fn may_show_whole(&self, raw: &str, other_fields: OtherFields) -> bool {
+        if !self.withheld.is_empty() || other_fields == OtherFields::InEveryLine {
+            return false;
+        }
+        if other_fields == OtherFields::Nowhere {
+            return true;
+        }
+        match serde_json::from_str(raw) {
+            Ok(message) if other_fields == OtherFields::InImages => self.has_only_columns_in_images(&message),
+            Ok(row) => self.has_only_columns(&row),
+            Err(_) => MEMBER_NAME.captures_iter(raw).map(|found| folded(&found[1])).all(|name| {
+                let is_of_envelope = ENVELOPES.contains(&&*name) || LABELS.contains(&&*name);
+                self.known.contains(&name) || (is_of_envelope && other_fields == OtherFields::InImages)
+            }),
+        }
     }
 
-    /// The record without what is withheld. `None` if it is no JSON object, so that its values cannot be told apart.
-    pub fn record(&self, raw: String) -> Option<String> {
-        if self.is_empty() {
-            return Some(raw);
+    fn has_only_columns(&self, rows: &Value) -> bool {
+        match rows {
+            Value::Object(row) => row.keys().all(|name| self.known.contains(&folded(name))),
+            Value::Array(rows) => rows.iter().all(|row| self.has_only_columns(row)),
+            _ => true,
         }
+    }
+
+    fn has_only_columns_in_images(&self, message: &Value) -> bool {
+        let Value::Object(members) = message else { return self.has_only_columns(message) };
+        members.iter().all(|(name, value)| match &*folded(name) {
+            "payload" => self.has_only_columns_in_images(value),
+            name => !IMAGES.contains(&name) || self.has_only_columns(value),
+        })
+    }
+
+    /// The record with only the columns that are stored. `None` if it is no JSON object, so that its values cannot be
+    /// told apart.
+    pub fn record(&self, raw: &str) -> Option<String> {
         // This also bounds the depth.
         let mut whole = Jiter::new(raw.as_bytes()).with_allow_inf_nan();
         whole.next_skip().and_then(|()| whole.finish()).ok()?;
@@ -85,7 +120,7 @@ impl Redaction {
             let is_column = self.known.contains(&name) && !STATEMENTS.contains(&&*name);
             if !self.withheld.contains(&name) && (!is_envelope || holds_rows || is_label || is_column) {
                 let value = self.value(jiter, peek, holds_rows)?;
-                members.push(format!("{}:{value}", serde_json::Value::from(written)));
+                members.push(format!("{}:{value}", Value::from(written)));
             } else {
                 jiter.known_skip(peek)?;
             }
@@ -117,9 +152,6 @@ impl Redaction {
 
     /// The reason without what is withheld. Unless the record `has_names`, a value may be in another's place.
     pub fn reason(&self, reason: String, has_names: bool) -> String {
-        if self.is_empty() {
-            return reason;
-        }
         let named = reason.strip_prefix("column ").unwrap_or(&reason).strip_prefix('`');
         if let Some((subject, _)) = named.and_then(|named| named.split_once('`')) {
             let is_secret = |name: &str| self.withheld.contains(&folded(name)) || self.derived.contains(&folded(name));

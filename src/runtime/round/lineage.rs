@@ -111,12 +111,11 @@ fn check_masks(plan: &TablePlan, stored: Option<&Lineage>, table: &Arc<Table>) -
                  `{column}`. {OTHER_COPIES}"
             );
             must_purge = true;
-        } else if stored_checksum.is_some() && !is_dropped {
-            log::warn!("{name}: `{column}` has a new expression, and its stored rows keep what the old one gave");
         } else {
+            let change = if stored_checksum.is_some() { "has another mask for" } else { "now masks or drops" };
             return Err(Error::Refused(format!(
-                "`columns` now masks or drops `{column}`, and its stored rows still have their values there. Write to \
-                 a new table, or remove those rows with `lakerace delete --purge`, or accept them with \
+                "`columns` {change} `{column}`, and its stored rows still have their earlier values there. Write to a \
+                 new table, or remove those rows with `lakerace delete --purge`, or accept them with \
                  `keep_unmasked: [{column}]`. {OTHER_COPIES}"
             )));
         }

@@ -61,7 +61,7 @@ impl Round {
         if let Input::Records(source) = &input {
             source.begin().map_err(|error| error.in_source(&plan.name))?;
         }
-        let redaction = Arc::new(Redaction::new(&plan.tables, input.tables()));
+        let redaction = Redaction::new(&plan.tables, input.tables());
         let (mut locks, mut tables, mut held, mut positions) = (locks.into_iter(), Vec::new(), Vec::new(), Vec::new());
         for (table, lock) in std::mem::take(&mut plan.tables).into_iter().zip(&mut locks) {
             match admit(rounds, &plan.name, &input, &table, lock, is_first)? {
@@ -120,11 +120,17 @@ impl Round {
             announcer: announcer(&rounds.board, &mut held, origin),
             gauge: rounds.gauge(&held),
         };
-        let Self(chain) = Self::new(rounds, plan.name, pump, held, routes)?;
-        Ok(Self(chain.map(|chain| Chain { redaction, ..chain })))
+        Self::new(rounds, plan.name, pump, held, routes, redaction)
     }
 
-    pub(super) fn new(rounds: &Rounds, name: String, pump: Pump, held: Vec<Held>, routes: Vec<Route>) -> Result<Self> {
+    pub(super) fn new(
+        rounds: &Rounds,
+        name: String,
+        pump: Pump,
+        held: Vec<Held>,
+        routes: Vec<Route>,
+        redaction: Redaction,
+    ) -> Result<Self> {
         let needs_backfill = rounds.needs_backfill.clone();
         let targets: Targets = held.iter().map(|held| held.target.clone()).collect();
         let rejected = match targets.last().filter(|last| last.spec.holds_rejects) {
@@ -139,7 +145,7 @@ impl Round {
             name,
             probe,
             rejected,
-            redaction: Arc::default(),
+            redaction: Arc::new(redaction),
             rolls: Mutex::new(if needs_backfill.is_raised() { write::rolls(&targets)? } else { BTreeMap::new() }),
             targets,
             routes: routes.into(),

@@ -23,7 +23,7 @@ pub use self::claims::Claims;
 use self::feed::{StageFeed, Start};
 pub use self::inputs::POSITION;
 use self::inputs::Reading;
-use super::decode::Route;
+use super::decode::{Redaction, Route};
 use super::round::{Round, announcer, relock};
 use super::{Rounds, upkeep};
 use crate::dataflow::{Flag, all_workers};
@@ -78,7 +78,7 @@ pub(super) fn open(rounds: &mut Rounds, plan: &StagePlan, claims: &Arc<Mutex<Cla
         announcer,
         gauge: rounds.gauge(&held),
     };
-    Round::new(rounds, name.clone(), pump, held, vec![route]).map(Some)
+    Round::new(rounds, name.clone(), pump, held, vec![route], Redaction::default()).map(Some)
 }
 
 fn foreign_edition(followed: &Followed) -> Result<Edition> {
