@@ -174,7 +174,7 @@ class Application:
     def add_index(self, table):
         table.indexes.append(self.name("index"))
         unique = "UNIQUE" if table.role != "keyless" and self.rng.random() < 0.5 else ""
-        yield f"CREATE {unique} INDEX {table.indexes[-1]} ON {table.name} (part, id)"
+        yield f"CREATE {unique} INDEX {self.concurrently(table)} {table.indexes[-1]} ON {table.name} (part, id)"
 
     def truncate(self, table):
         if table.role != "parent":
@@ -223,6 +223,10 @@ class PostgresApplication(Application):
     def place(self):
         return ""
 
+    def concurrently(self, table):
+        """Such a statement also waits for the snapshots of sessions that never touch its table."""
+        return "" if table.partitions else self.rng.choice(["", "CONCURRENTLY"])
+
     def create_type(self, column):
         if column.type == "enum":
             yield f"CREATE TYPE {column.enum} AS ENUM ('low', 'high')"
@@ -255,7 +259,7 @@ class PostgresApplication(Application):
 
     def reindex(self, table):
         if table.role == "plain":
-            yield f"REINDEX TABLE {table.name}"
+            yield f"REINDEX TABLE {self.concurrently(table)} {table.name}"
 
     def rewrite(self, table):
         yield f"VACUUM {self.rng.choice(['FULL', 'ANALYZE'])} {table.name}"
@@ -296,7 +300,7 @@ class PostgresApplication(Application):
         if table.partitions:
             part = self.rng.choice(table.partitions)
             partition = Table(f"{table.name}_{part}", "plain", table.columns)
-            yield f"ALTER TABLE {table.name} DETACH PARTITION {partition.name}"
+            yield f"ALTER TABLE {table.name} DETACH PARTITION {partition.name} {self.concurrently(partition)}"
             yield from self.update(partition)
             yield f"ALTER TABLE {table.name} ATTACH PARTITION {partition.name} FOR VALUES IN ({part})"
 
@@ -313,6 +317,9 @@ class MysqlApplication(Application):
 
     def place(self):
         return self.rng.choice(["", "", " FIRST", " AFTER id"])
+
+    def concurrently(self, _):
+        return ""
 
     def create_type(self, _):
         return []

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import resource
 import signal
 import socket
 import time
@@ -213,6 +214,17 @@ def test_a_pipeline_that_contradicts_a_table_ends_all_with_status_2(tmp_path):
             job.pipeline["tables"]["t"]["type"] = "copy_on_write"
         three.run_once(2)
         assert "process 0 at" in three.jobs[2].log() and "copy_on_write" in three.jobs[2].log()
+
+
+def test_thirty_stages_on_three_processes_of_eight_workers_need_under_1024_files(tmp_path):
+    stages = {f"q{number}": {"sql": f"SELECT count(*) + {number} AS n FROM t"} for number in range(30)}
+    with small_cluster(tmp_path, 3) as three:
+        for at, job in enumerate(three.jobs):
+            job.pipeline["tables"] |= stages
+            three.start(at, "--once", "--workers=8")
+            resource.prlimit(job.process.pid, resource.RLIMIT_NOFILE, (1024, 1024))
+        three.assert_all_end(0)
+    assert [read(tmp_path / "lake" / name) for name in stages] == [[{"n": 200 + number}] for number in range(30)]
 
 
 def test_two_processes_have_one_connection_whatever_the_pipeline_and_its_end_ends_both(tmp_path):
