@@ -105,6 +105,22 @@ impl Target {
         columns
     }
 
+    /// The columns that may be `column` under another name.
+    pub fn other_names(&self, column: &str) -> Vec<String> {
+        let names = || self.columns.iter().map(|(name, _)| name).zip(&self.written);
+        let Some((_, own)) = names().find(|(name, _)| *name == column) else { return Vec::new() };
+        let others = names().filter(|(_, written)| self.found.renames.may_be_same(own, written));
+        others.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Whether MySQL may store this column as a BLOB. Under a `schema`, the types of earlier messages are not kept.
+    pub(super) fn may_be_blob(&self, column: usize) -> bool {
+        if self.grows {
+            return self.found.blobs.contains(&self.written[column]);
+        }
+        matches!(self.columns[column].1, Type::String | Type::Binary | Type::Array(_) | Type::Map(_) | Type::Struct(_))
+    }
+
     /// Whether the pipeline says that this column is MySQL's BIGINT UNSIGNED, should it come from there.
     pub(super) fn is_unsigned(&self, column: usize) -> bool {
         self.is_declared[column] && self.columns[column].1 == UNSIGNED_BIGINT

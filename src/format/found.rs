@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::renames::Renames;
 use super::types::{Columns, MAX_COLUMNS, Type, too_many_columns};
 use super::widen::Widening;
 
@@ -35,6 +36,8 @@ pub struct FoundTable {
     /// The columns that have had numbers which only a string can hold.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub numeric_texts: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Renames::is_empty")]
+    pub renames: Renames,
     /// The topics that have had Debezium's events of it. A tombstone names no table.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub topics: BTreeSet<String>,
@@ -113,6 +116,7 @@ impl FoundTable {
         for name in &other.numeric_texts {
             self.numeric_texts.insert(self.first_spelling(name).to_owned());
         }
+        self.renames.absorb(&other.renames);
         if self.key.is_empty() {
             self.key = other.key.iter().map(|name| self.first_spelling(name).to_owned()).collect();
         }
@@ -164,8 +168,29 @@ impl FoundTable {
         if count > MAX_COLUMNS && learned.columns != self.columns {
             return Err(too_many_columns(count));
         }
+        learned.note_renames(self.columns.len(), fields, widening);
         *self = learned;
         Ok(())
+    }
+
+    /// The message with these `fields` has brought the columns from `first_new` on.
+    fn note_renames(&mut self, first_new: usize, fields: &[(String, Option<Type>)], widening: Widening) {
+        let (earlier, new) = self.columns.split_at(first_new);
+        if new.is_empty() {
+            return;
+        }
+        let mut lacked: BTreeSet<_> = earlier.iter().map(|(name, _)| name.clone()).collect();
+        for (name, _) in fields {
+            let name = self.first_spelling(name);
+            lacked.remove(name);
+            // Without a schema, a message may lack a column that is only null.
+            for gone in self.renames.gone_before(name).filter(|_| widening != Widening::Guess) {
+                lacked.remove(gone);
+            }
+        }
+        for (name, _) in new {
+            self.renames.note(name, &lacked);
+        }
     }
 }
 

@@ -22,6 +22,7 @@ pub mod mysql;
 mod number;
 mod pass;
 pub mod postgres;
+mod renames;
 pub mod render;
 mod retype;
 mod rows;

@@ -44,12 +44,7 @@ impl<'a> Masks<'a> {
                 masks.renamed.insert(name.clone(), masked_as.clone());
             }
             if !has_same_ids && let Some(suspect) = masks.possible_new_name(known, place) {
-                return Err(format!(
-                    "the column `{suspect}` of {} may be `{}` under a new name, and the pipeline keeps that out of the \
-                     lake. Add `{suspect}: null` to `columns` to leave it out too, or `{suspect}: {suspect}` to store it",
-                    input.full_name(),
-                    column.name
-                ));
+                return Err(may_be_renamed(input, &column.name, suspect));
             }
         }
         for (name, sql) in written {
@@ -121,4 +116,13 @@ impl<'a> Masks<'a> {
         };
         self.input.columns.iter().enumerate().map(column).collect()
     }
+}
+
+/// Why a table stops when its source's column `suspect` may have the values of the `masked` one.
+pub fn may_be_renamed(table: &SourceTable, masked: &str, suspect: &str) -> String {
+    format!(
+        "the column `{suspect}` of {} may be `{masked}` under another name, and the pipeline keeps that out of the \
+         lake. Add `{suspect}: null` to `columns` to leave it out too, or `{suspect}: {suspect}` to store it",
+        table.full_name()
+    )
 }

@@ -3,6 +3,7 @@
 //! Invariant: a folder belongs to the source table that first had it, for as long as the pipeline gives it that folder.
 
 use super::blueprint::{Blueprint, PATTERNS, fill, is_pattern, origin};
+use super::masks::may_be_renamed;
 use super::sources::PlannedSource;
 use super::tables::{Entry, Feeding};
 use super::{Input, TablePlan, file, suggestion};
@@ -111,13 +112,26 @@ impl Matching<'_> {
         let feeding = Feeding { source: self.source, table, index, owner, stored: &stored, connects };
         let has_changed = stored.checksum.is_some_and(|checksum| checksum != table.checksum());
         match (Entry { node, table: entry }).plan(name.to_owned(), storage, feeding) {
-            Ok(plan) => Ok(Match::Fits(plan.into())),
+            Ok(plan) => match self.renamed_mask(entry, &plan) {
+                Some(why) => Ok(Match::Misfit(name.to_owned(), Error::Refused(why))),
+                None => Ok(Match::Fits(plan.into())),
+            },
             Err(error) if has_changed => {
                 let why = format!("the columns of {} have changed, and {error}", table.full_name());
                 Ok(Match::Misfit(name.to_owned(), Error::Refused(why)))
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Says so if the table would store a column that messages may have renamed from one that it withholds.
+    fn renamed_mask(&self, entry: &file::Table, plan: &TablePlan) -> Option<String> {
+        let Input::Records(source) = self.input else { return None };
+        let is_named = |name: &String| entry.columns.0.iter().any(|(column, _)| column == name);
+        plan.withheld.iter().find_map(|masked| {
+            let suspect = source.other_names(plan.source_table, masked).into_iter().find(|name| !is_named(name))?;
+            Some(may_be_renamed(&source.tables()[plan.source_table], masked, &suspect))
+        })
     }
 
     /// Otherwise the pipeline alone says which tables there are.

@@ -220,6 +220,10 @@ impl<C: Carrier> Source for Messages<C> {
         !matches!(self.declared.reading.routing, Routing::Fixed(_))
     }
 
+    fn other_names(&self, source_table: usize, column: &str) -> Vec<String> {
+        self.targets[source_table].other_names(column)
+    }
+
     fn start_of(&self, source_table: usize) -> Option<Position> {
         self.catalog.lock().start_of(&self.targets.get(source_table)?.found)
     }

@@ -92,6 +92,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// The columns of a table that may be `column` under another name.
+    fn other_names(&self, _source_table: usize, _column: &str) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Where a table that has no position starts, if nothing before that concerns it.
     fn start_of(&self, _source_table: usize) -> Option<Position> {
         None

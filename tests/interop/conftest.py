@@ -8,14 +8,20 @@ pytest_plugins = ["buckets", "mysql", "postgres"]
 # The fixtures that are slow to start. A test is in the group of the first that it uses. Spark has two, since its tests
 # would take longer in one process than all the others together.
 SLOW_FIXTURES = ["first_spark", "spark", "mysql_servers"]
+# These start first, so that no process is left alone with one at the end.
+LONG_GROUPS = [*SLOW_FIXTURES, "test_stage_cases", "test_stages", "test_fencing", "test_cluster", "test_faults"]
+
+
+def group_of(item):
+    return next((fixture for fixture in SLOW_FIXTURES if fixture in item.fixturenames), item.path.stem)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With `--dist loadgroup`, one process runs all the tests of a group, or else of a file."""
     for item in items:
-        groups = (fixture for fixture in SLOW_FIXTURES if fixture in item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group(next(groups, item.path.stem)))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: group_of(item) not in LONG_GROUPS)
 
 
 def started(*arguments):

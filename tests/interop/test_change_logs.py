@@ -238,6 +238,14 @@ def test_canal_keeps_the_text_that_an_update_leaves_out(tmp_path):
     assert log.rows("t") == [{"id": 1, "n": 2, "body": "a", "dropped": None}]
 
 
+def test_canal_keeps_that_text_under_a_schema_too(tmp_path):
+    schema = {"id": "int", "n": "int", "body": "string", "dropped": "int"}
+    log = Log(tmp_path, "canal-json", {"t": {"from": "db", "key": ["id"]}}, schema=schema)
+    log.send(canal(schema | {"body": "longtext"}, {"id": "1", "n": "1", "body": "a", "dropped": "7"})).once()
+    log.send(canal({"id": "int", "n": "int"}, {"id": "1", "n": "2"}, kind="UPDATE") | {"old": [{"n": "1"}]}).once()
+    assert log.rows("t") == [{"id": 1, "n": 2, "body": "a", "dropped": None}]
+
+
 @pytest.mark.parametrize("proof", ["schema", "row_image", "connector"])
 def test_a_zero_in_a_whole_before_image_is_a_key(tmp_path, proof):
     fields = [field("id", "int32"), field("note", "string", optional=True)] if proof == "schema" else None

@@ -232,3 +232,75 @@ def test_without_column_ids_a_possible_new_name_stops_the_table(mysql, ddl):
     mysql.run("ALTER TABLE people DROP tax_id", "INSERT INTO people (id, name) VALUES (2, 'b')")
     job.once()
     assert job.rows("people") == [{"id": 1, "name": "a"}, {"id": 2, "name": "b"}] and not has_secret(job)
+
+
+def change(format, table, row):
+    """Debezium's and Canal's tell their types, and Maxwell's do not."""
+    fields = [{"field": name, "type": "string", "optional": True} for name in row]
+    messages = {
+        "maxwell-json": {"database": "d", "table": table, "type": "insert", "data": row},
+        "canal-json": {"table": table, "type": "INSERT", "mysqlType": dict.fromkeys(row, "char(9)"), "data": [row]},
+        "debezium-json": {
+            "schema": {"type": "struct", "fields": [{"field": "after", "type": "struct", "fields": fields}]},
+            "payload": {"op": "c", "after": row, "source": {"db": "d", "table": table}},
+        },
+    }
+    return json.dumps(messages[format])
+
+
+def change_log_job(folder, format, rows):
+    job = files_job(folder, [change(format, "t", row) for row in rows], {"format": format}, columns={"ssn": None})
+    job.tables["t"]["from"] = "db.t"
+    return job
+
+
+@pytest.mark.parametrize("when", ["between runs", "while running", "before the first run", "out of order"])
+@pytest.mark.parametrize("format", ["debezium-json", "canal-json", "maxwell-json"])
+def test_a_possible_new_name_in_a_change_log_stops_its_table_alone(tmp_path, format, when):
+    old, new = {"id": "1", "ssn": SECRET, "name": "a"}, {"id": "2", "tax_id": SECRET, "name": "b"}
+    with change_log_job(tmp_path, format, [new if when == "out of order" else old]) as job:
+        job.tables["other"] = {"from": "db.other", "key": ["id"]}
+        if when == "between runs":
+            job.once()
+        elif when == "while running":
+            job.start().wait_for(lambda: job.rows("t"))
+        later = [change(format, "t", old if when == "out of order" else new), change(format, "other", {"id": "3"})]
+        (tmp_path / "in/2").write_text("".join(f"{line}\n" for line in later))
+        if when == "while running":
+            job.wait_for(lambda: "Add `tax_id: null`" in job.log() and job.rows("other"))
+            job.kill()
+        assert "Add `tax_id: null`" in job.once(status=1)
+        assert job.rows("other") == [{"id": "3"}] and not has_secret(job)
+        job.tables["t"]["columns"]["tax_id"] = None
+        job.once()
+        assert job.rows("t") == [{"id": "1", "name": "a"}, {"id": "2", "name": "b"}] and not has_secret(job)
+
+
+def test_a_change_log_gains_columns_beside_a_masked_one_and_once_that_is_gone(tmp_path):
+    job = change_log_job(tmp_path, "canal-json", [{"id": "1", "ssn": SECRET}])
+    job.once()
+    rows = [{"id": "2", "ssn": SECRET, "a": "a"}, {"id": "3", "a": "a", "b": "b"}, {"id": "4", "b": "b", "c": "c"}]
+    for number, row in enumerate(rows, 2):
+        (tmp_path / f"in/{number}").write_text(change("canal-json", "t", row) + "\n")
+        if number == 3:
+            assert "`b: b` to store it" in job.once(status=1)
+            job.tables["t"]["columns"]["b"] = "b"
+        job.once()
+    assert job.rows("t")[-1] == {"id": "4", "a": None, "b": "b", "c": "c"} and not has_secret(job)
+
+
+def test_a_bad_message_is_stored_without_what_a_stopped_table_masks(tmp_path):
+    job = change_log_job(tmp_path, "maxwell-json", [{"id": "1", "ssn": SECRET}, {"id": "2", "tax_id": SECRET}])
+    job.source["on_error"], job.tables["other"] = "dead_letter", {"from": "db.other", "key": ["id"]}
+    cut_off = change("maxwell-json", "t", {"id": "3", "tax_id": SECRET})[:-1]
+    (tmp_path / "in/2").write_text(change("maxwell-json", "other", {"id": "4"}) + f"\n{cut_off}\n")
+    assert SECRET not in job.once(status=1) and not has_secret(job)
+    assert [row["raw"] for row in job.rows("db_rejects")] == [None]
+
+
+def test_a_nested_field_that_the_schema_lacks_is_not_stored_with_a_bad_message(tmp_path):
+    rows = [{"id": "x", "people": [{"name": "a", "ssn": SECRET}]}, {"id": "y", "people": [{"name": "b"}]}]
+    schema = {"id": "int", "people": "array<struct<name string>>"}
+    job = files_job(tmp_path, map(json.dumps, rows), {"format": "json", "schema": schema, "on_error": "dead_letter"})
+    assert SECRET not in job.once() and not has_secret(job)
+    assert {row["raw"] for row in job.rows("db_rejects")} == {'{"id":"x"}', json.dumps(rows[1])}

@@ -245,9 +245,8 @@ impl<'a> Rows<'a> {
             return Ok(());
         }
         // Canal's minimal images lack the key, so they are bad records. Only NOBLOB leaves columns out.
-        let may_be_left_out =
-            |name: &String| self.reading.format == Format::MaxwellJson || self.target.found.blobs.contains(name);
-        let mut is_absent: Vec<_> = self.target.written.iter().map(may_be_left_out).collect();
+        let may_be_left_out = |column| self.reading.format == Format::MaxwellJson || self.target.may_be_blob(column);
+        let mut is_absent: Vec<_> = (0..self.target.columns.len()).map(may_be_left_out).collect();
         for (name, _) in members(after)?.into_iter().chain(members(old)?) {
             if let Some(column) = self.record.column_for(name, 0) {
                 is_absent[column] = false;

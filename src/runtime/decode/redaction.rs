@@ -10,8 +10,8 @@ use regex::Regex;
 use serde_json::Value;
 
 use crate::format::OtherFields;
-use crate::format::types::lake_names;
-use crate::pipeline::TablePlan;
+use crate::format::types::{Type, lake_names};
+use crate::pipeline::SourcePlan;
 use crate::source::SourceTable;
 use crate::write::unfillable;
 
@@ -34,6 +34,20 @@ fn folded(name: &str) -> String {
     letters.replace('_', "")
 }
 
+/// Whether `ty` has each field within `value`.
+fn has_only_fields_of(ty: &Type, value: &Value) -> bool {
+    match (ty, value) {
+        (Type::Struct(fields), Value::Object(members)) => members.iter().all(|(name, value)| {
+            let name = folded(name);
+            fields.iter().any(|(field, ty)| folded(field) == name && has_only_fields_of(ty, value))
+        }),
+        (Type::Map(item), Value::Object(members)) => members.values().all(|value| has_only_fields_of(item, value)),
+        (Type::Array(item), Value::Array(items)) => items.iter().all(|value| has_only_fields_of(item, value)),
+        (Type::Struct(_) | Type::Map(_) | Type::Array(_), Value::Object(_) | Value::Array(_)) => false,
+        _ => true,
+    }
+}
+
 /// What may be shown of one source's records. All names are [`folded`].
 #[derive(Default)]
 pub struct Redaction {
@@ -43,13 +57,19 @@ pub struct Redaction {
     known: HashSet<String>,
     /// The columns and conditions that are computed from withheld values.
     derived: HashSet<String>,
+    /// The columns that have fields within them, with their types.
+    nested: Vec<(String, Type)>,
+    /// Whether some table could not be planned, so that it is unknown what that withholds.
+    has_unplanned_table: bool,
 }
 
 impl Redaction {
-    pub fn new(tables: &[TablePlan], source_tables: &[SourceTable]) -> Self {
-        let mut redaction = Self::default();
-        for table in tables {
+    pub fn new(plan: &SourcePlan, source_tables: &[SourceTable]) -> Self {
+        let mut redaction = Self { has_unplanned_table: !plan.misfits.is_empty(), ..Self::default() };
+        for table in &plan.tables {
             let columns = &source_tables[table.source_table].columns;
+            let nested = columns.iter().filter(|(_, ty)| matches!(ty, Type::Array(_) | Type::Map(_) | Type::Struct(_)));
+            redaction.nested.extend(nested.map(|(name, ty)| (folded(name), ty.clone())));
             redaction.known.extend(columns.iter().map(|(name, _)| folded(name)));
             redaction.withheld.extend(table.withheld.iter().map(|name| folded(name)));
             redaction.derived.extend(table.lineage.masks.keys().map(|name| folded(name)));
@@ -62,7 +82,7 @@ impl Redaction {
 
     /// Whether a record can have no value that is withheld, nor one of a field that the source's `schema` lacks.
     pub fn may_show_whole(&self, raw: &str, other_fields: OtherFields) -> bool {
-        if !self.withheld.is_empty() || other_fields == OtherFields::InEveryLine {
+        if !self.withheld.is_empty() || self.has_unplanned_table || other_fields == OtherFields::InEveryLine {
             return false;
         }
         if other_fields == OtherFields::Nowhere {
@@ -80,10 +100,17 @@ impl Redaction {
 
     fn has_only_columns(&self, rows: &Value) -> bool {
         match rows {
-            Value::Object(row) => row.keys().all(|name| self.known.contains(&folded(name))),
+            Value::Object(row) => row.iter().all(|(name, value)| {
+                let name = folded(name);
+                self.known.contains(&name) && self.has_only_known_fields(&name, value)
+            }),
             Value::Array(rows) => rows.iter().all(|row| self.has_only_columns(row)),
             _ => true,
         }
+    }
+
+    fn has_only_known_fields(&self, column: &str, value: &Value) -> bool {
+        self.nested.iter().all(|(name, ty)| name != column || has_only_fields_of(ty, value))
     }
 
     fn has_only_columns_in_images(&self, message: &Value) -> bool {
@@ -120,7 +147,11 @@ impl Redaction {
             let is_column = self.known.contains(&name) && !STATEMENTS.contains(&&*name);
             if !self.withheld.contains(&name) && (!is_envelope || holds_rows || is_label || is_column) {
                 let value = self.value(jiter, peek, holds_rows)?;
-                members.push(format!("{}:{value}", Value::from(written)));
+                let has_known_fields = |parsed: Value| self.has_only_known_fields(&name, &parsed);
+                if !(is_envelope && is_nested) || holds_rows || serde_json::from_str(&value).is_ok_and(has_known_fields)
+                {
+                    members.push(format!("{}:{value}", Value::from(written)));
+                }
             } else {
                 jiter.known_skip(peek)?;
             }

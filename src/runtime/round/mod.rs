@@ -61,7 +61,7 @@ impl Round {
         if let Input::Records(source) = &input {
             source.begin().map_err(|error| error.in_source(&plan.name))?;
         }
-        let redaction = Redaction::new(&plan.tables, input.tables());
+        let redaction = Redaction::new(&plan, input.tables());
         let (mut locks, mut tables, mut held, mut positions) = (locks.into_iter(), Vec::new(), Vec::new(), Vec::new());
         for (table, lock) in std::mem::take(&mut plan.tables).into_iter().zip(&mut locks) {
             match admit(rounds, &plan.name, &input, &table, lock, is_first)? {
