@@ -15,9 +15,9 @@ pub fn init(Init { sample, output, property, schema_registry, header }: Init) ->
         return Err(taken(path));
     }
     let base = output.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
-    let starter =
+    let mut starter =
         Starter::new(&Request { sample: &sample, base, properties: &property, schema_registry, has_header: header })?;
-    if let Err(error) = runtime::check(&starter.plan, true) {
+    if let Err(error) = runtime::check(&mut starter.plan, true) {
         log::warn!("before the pipeline can run: {error}");
     }
     match &output {

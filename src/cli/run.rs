@@ -66,9 +66,9 @@ fn summarize(&Summary { ref name, ref root, commits, counts, stale, rejected, ..
 }
 
 pub fn validate(pipeline: &Pipeline, connect: bool) -> Result<()> {
-    let plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
+    let mut plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
     if connect {
-        runtime::check(&plan, false)?;
+        runtime::check(&mut plan, false)?;
     }
     if let Some((table, why)) = plan.sources.iter().flat_map(|source| &source.misfits).next() {
         return Err(Error::Refused(format!("the table {table} would stop: {why}")));

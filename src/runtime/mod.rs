@@ -37,20 +37,34 @@ pub struct Job {
     pub status: Arc<Status>,
 }
 
+/// How often a source is planned again because DDL comes between its plan and its check.
+const MAX_RENEWALS: usize = 20;
+
 /// Checks that the sources can be read and that the plan fits its existing tables. Writes nothing.
-pub fn check(plan: &Plan, once: bool) -> Result<()> {
-    for source in &plan.sources {
-        let checked = match &source.input {
-            Some(Input::Records(records)) => records.check(once),
-            Some(Input::Database(database)) => {
-                let consumers = source.tables.iter().map(|table| consumer(&**database, &source.name, table));
-                database.check(&consumers.collect::<Result<Vec<_>>>()?)
+pub fn check(plan: &mut Plan, once: bool) -> Result<()> {
+    for source in &mut plan.sources {
+        let mut renewals = 0;
+        while let Err(error) = check_source(source, once) {
+            if !matches!(error, Error::Changed(_)) || renewals == MAX_RENEWALS {
+                return Err(error.in_source(&source.name));
             }
-            None => Ok(()),
-        };
-        checked.map_err(|error| error.in_source(&source.name))?;
+            let renew = source.renewal();
+            *source = renew()?;
+            renewals += 1;
+        }
     }
     plan.specs().try_for_each(|spec| write::check(spec).map(drop))
+}
+
+fn check_source(source: &SourcePlan, once: bool) -> Result<()> {
+    match &source.input {
+        Some(Input::Records(records)) => records.check(once),
+        Some(Input::Database(database)) => {
+            let consumers = source.tables.iter().map(|table| consumer(&**database, &source.name, table));
+            database.check(&consumers.collect::<Result<Vec<_>>>()?)
+        }
+        None => Ok(()),
+    }
 }
 
 fn stored_position(spec: &TableSpec, source: &str) -> Result<Option<Position>> {
@@ -93,8 +107,8 @@ impl Job {
     }
 
     /// What stops only some tables is no error.
-    fn run_feeders(&self, plan: Plan, budget: Arc<Budget>) -> Result<()> {
-        check(&plan, self.once)?;
+    fn run_feeders(&self, mut plan: Plan, budget: Arc<Budget>) -> Result<()> {
+        check(&mut plan, self.once)?;
         let checkpointing = plan.checkpointing(self.once);
         let Plan { workers, sources, stages, followed, stores, .. } = plan;
         let lock = |source: &SourcePlan| source.specs().map(|spec| write::lock(&spec.storage)).collect();
@@ -118,7 +132,11 @@ impl Job {
         let mut tasks: Vec<Box<dyn FnOnce() -> Result<()> + Send>> = Vec::new();
         for (source, locks) in sources.into_iter().zip(locks) {
             let (mut rounds, renew) = (rounds(&source.name, source.kind, Vec::new()), source.renewal());
-            let first = Round::open(&mut rounds, source, Some(locks))?;
+            let first = match Round::open(&mut rounds, source, Some(locks)) {
+                Ok(round) => Some(round),
+                Err(Error::Changed(_)) => None,
+                Err(error) => return Err(error),
+            };
             tasks.push(Box::new(move || rounds.run_source(first, renew)));
         }
         for followed in &followed {

@@ -102,8 +102,8 @@ impl Rounds<'_> {
         Some(Error::Unavailable(format!("storage has stopped the table {}", table.lock().name)))
     }
 
-    pub fn run_source(mut self, first: Round, renew: impl Fn() -> Result<SourcePlan>) -> Result<()> {
-        let mut first = Some(first);
+    /// There is no `first` round if the source's tables changed while it was opened.
+    pub fn run_source(mut self, mut first: Option<Round>, renew: impl Fn() -> Result<SourcePlan>) -> Result<()> {
         self.run(|rounds| first.take().map_or_else(|| Round::open(rounds, renew()?, None), Ok).map(Some))?;
         self.board.end_source(&self.feeder.name);
         Ok(())

@@ -107,3 +107,12 @@ class Throttle(Detour):
         if size > self.BULK_BYTES:
             self.is_holding.set()
             self.is_open.wait(size / self.BYTES_A_SECOND)
+
+
+class StartGate(Detour):
+    """Holds the answers to a job that has made its plan, until `is_open` is set."""
+
+    def admit(self, size):
+        if "starting with" in self.job.log():
+            self.is_holding.set()
+            self.is_open.wait()

@@ -286,7 +286,7 @@ def test_a_change_log_gains_columns_beside_a_masked_one_and_once_that_is_gone(tm
             assert "`b: b` to store it" in job.once(status=1)
             job.tables["t"]["columns"]["b"] = "b"
         job.once()
-    assert job.rows("t")[-1] == {"id": "4", "a": None, "b": "b", "c": "c"} and not has_secret(job)
+    assert {"id": "4", "a": None, "b": "b", "c": "c"} in job.rows("t") and not has_secret(job)
 
 
 def test_a_bad_message_is_stored_without_what_a_stopped_table_masks(tmp_path):

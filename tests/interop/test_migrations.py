@@ -12,7 +12,7 @@ import time
 
 import pytest
 from application import MysqlApplication, PostgresApplication
-from cable import Throttle
+from cable import StartGate, Throttle
 from live import Job
 from mysql import on
 from support import plain
@@ -208,3 +208,31 @@ def test_postgres(db, tmp_path, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_mysql(mysql, tmp_path, seed):
     migrate(OnMysql(mysql), tmp_path, seed)
+
+
+def start_beside(ddl, server, folder):
+    with server.connect() as session, Job(folder, server.source) as job, StartGate(job) as gate:
+        for table, key in [("t", 1), ("shadow", 2), ("other", 3)]:
+            server.run(session, f"CREATE TABLE {table} (id int PRIMARY KEY)")
+            server.run(session, f"INSERT INTO {table} VALUES ({key})")
+        job.start().wait_for(gate.is_holding.is_set)
+        for statement in ddl:
+            server.run(session, statement)
+        gate.is_open.set()
+        job.wait_for_rows("other", [{"id": 3}])
+        job.wait_for_rows("t", list(server.run(session, "SELECT * FROM t")))
+        job.stop()
+
+
+AT_THE_START = [["DROP TABLE shadow"], ["DROP TABLE t", "ALTER TABLE shadow RENAME TO t"]]
+
+
+@pytest.mark.parametrize("ddl", AT_THE_START)
+def test_postgres_changes_between_the_plan_and_the_first_round(db, tmp_path, ddl):
+    start_beside(ddl, OnPostgres(db), tmp_path)
+
+
+@on("mysql", "mariadb")
+@pytest.mark.parametrize("ddl", AT_THE_START)
+def test_mysql_changes_between_the_plan_and_the_first_round(mysql, tmp_path, ddl):
+    start_beside(ddl, OnMysql(mysql), tmp_path)
