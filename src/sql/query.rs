@@ -72,7 +72,10 @@ impl Warehouse {
     }
 
     async fn start(self, sql: &str) -> Result<SendableRecordBatchStream> {
-        let session = dialect::session(SessionConfig::new().with_information_schema(true));
+        let mut config = SessionConfig::new().with_information_schema(true);
+        // That rule loses a struct's field in a correlated subquery, and a scan reads whole columns anyway.
+        config.options_mut().optimizer.enable_leaf_expression_pushdown = false;
+        let session = dialect::session(config);
         session.register_udtf("as_of", Arc::new(self.clone()));
         let catalog = session.catalog("datafusion").ok_or_else(|| Error::internal("a session has no catalog"))?;
         catalog.register_schema("public", Arc::new(self)).map_err(planning_error)?;

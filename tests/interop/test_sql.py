@@ -175,8 +175,34 @@ def test_a_nan_with_a_sign_is_the_greatest_too(tmp_path):
     job.once()
     greatest = [{"id": 1, "v": "nan"}]
     assert job.rows("filtered") == job.rows("mapped") == read(table, "--where=v > 5") == greatest
-    assert query(table.parent, "FROM t WHERE v > 5") == greatest
+    assert query(table.parent, "SELECT * FROM t WHERE v > 5") == greatest
     assert job.rows("most") == query(table.parent, "SELECT max(v) AS v FROM t") == [{"v": "nan"}]
+
+
+def test_both_zeros_are_one_value_to_case_and_to_functions(tmp_path):
+    columns = {
+        "nulled": ("nullif(a, b)", None),
+        "kept": ("nullif(a + 1, b)", "1.0"),
+        "chosen": ("CASE a WHEN b THEN 1 END", 1),
+        "listed": ("CASE a WHEN 2 THEN 2 WHEN 0 THEN 1 END", 1),
+        "found": ("array_has([a], b)", True),
+        "place": ("CAST(array_position([1, a], b) AS int)", 2),
+        "different": ("CAST(array_length(array_distinct([a, b])) AS int)", 1),
+    }
+    sql = "SELECT id, " + ", ".join(f"{sql} AS {name}" for name, (sql, _) in columns.items()) + " FROM t"
+    schema = {"id": "int", "a": "double", "b": "double"}
+    job = job_of(tmp_path, {"staged": {"sql": sql}}, [{"id": 1, "a": -0.0, "b": 0.0}], schema)
+    job.once()
+    expected = [{"id": 1} | {name: value for name, (_, value) in columns.items()}]
+    assert job.rows("staged") == query(tmp_path / "lake", sql) == expected
+
+
+def test_a_correlated_subquery_joins_on_a_structs_field(tmp_path):
+    rows = [{"id": 1, "d": 5.0, "point": {"x": 1.0}}, {"id": 2, "point": {"x": 7.0}}, {"id": 3, "d": -1.0}]
+    job_of(tmp_path, {}, rows, {"id": "int", "d": "double", "point": "struct<x double>"}).once()
+    matches = "greatest(0.0, a.d) = coalesce(b.d, b.point['x']) AND coalesce(b.id, 0) = coalesce(b.id, b.id)"
+    sql = f"SELECT a.id FROM t a WHERE EXISTS (SELECT 1 FROM t b WHERE {matches})"
+    assert query(tmp_path / "lake", sql) == [{"id": 1}]
 
 
 def test_long_and_deep_expressions_work_on_every_thread(tmp_path):

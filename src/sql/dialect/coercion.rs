@@ -119,7 +119,8 @@ pub fn coerce_expr(expr: Expr, schema: &DFSchema, outer: &[&DFSchema]) -> Result
         Ok(Transformed::yes(rewriter.f_up(expr)?.data))
     })?;
     let checked = coerced.data.transform_up(|expr| arithmetic::checked(expr, schema))?;
-    growth::contain(floats::unsign_nans(checked.data, schema)?)
+    let by_value = checked.data.transform_up(|expr| floats::compare_by_value(expr, schema))?;
+    growth::contain(floats::unsign_nans(by_value.data, schema)?)
 }
 
 /// The operands of `expr` have all their casts.

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, ListArray, RecordBatch};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use arrow::error::ArrowError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Volatility};
+use datafusion::logical_expr::{Case, Expr, ExprSchemable, LogicalPlan, Volatility};
 
 use super::function::{Function, array};
 
@@ -25,6 +25,26 @@ const SORT_KEY: Function = Function {
     types: |given| Ok((given.to_vec(), given[0].clone())),
     invoke: |call| Ok(canonical(&array(&call, 0)?).into()),
 };
+
+/// The functions that compare their arguments by their bits.
+const COMPARING: [&str; 16] = [
+    "nullif",
+    "array_has",
+    "array_has_all",
+    "array_has_any",
+    "array_position",
+    "array_positions",
+    "array_remove",
+    "array_remove_n",
+    "array_remove_all",
+    "array_replace",
+    "array_replace_n",
+    "array_replace_all",
+    "array_distinct",
+    "array_union",
+    "array_intersect",
+    "array_except",
+];
 
 /// The same values, of which those that SQL calls equal have the same bits.
 pub fn canonical(column: &ArrayRef) -> ArrayRef {
@@ -58,8 +78,38 @@ fn plus_zero(column: &ArrayRef, zero: f32) -> ArrayRef {
             let floats = column.as_primitive::<Float64Type>();
             Arc::new(floats.unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + f64::from(zero) }))
         }
+        DataType::List(item) if holds_floats(item.data_type()) => {
+            let (item, offsets, items, nulls) = column.as_list::<i32>().clone().into_parts();
+            Arc::new(ListArray::new(item, offsets, plus_zero(&items, zero), nulls))
+        }
         _ => column.clone(),
     }
+}
+
+fn holds_floats(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::List(item) => holds_floats(item.data_type()),
+        other => other.is_floating(),
+    }
+}
+
+/// Has `CASE x WHEN` and the functions that look for equal values take both zeros for one.
+pub fn compare_by_value(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let mut compared: Vec<&mut Expr> = Vec::new();
+    match &mut expr {
+        Expr::Case(Case { expr: Some(operand), when_then_expr, .. }) => {
+            compared.push(operand);
+            compared.extend(when_then_expr.iter_mut().map(|(when, _)| &mut **when));
+        }
+        Expr::ScalarFunction(call) if COMPARING.contains(&call.name()) => compared.extend(&mut call.args),
+        _ => {}
+    }
+    for operand in compared {
+        if holds_floats(&operand.get_type(schema)?) {
+            *operand = SORT_KEY.into_udf(Volatility::Immutable).call(vec![std::mem::take(operand)]);
+        }
+    }
+    Ok(Transformed::yes(expr))
 }
 
 /// Takes the sign from each NaN that arithmetic or a function gives, once a whole computation is done.
