@@ -24,15 +24,17 @@ SERVERS = [sys.executable, str(HERE.parent / "tests/interop/servers.py")]
 Figures = dict[str, float]
 
 
-def measure(*command: str | Path) -> tuple[str, Figures]:
-    """Runs a command, and returns its output and what it took."""
+def measure(*command: str | Path, fails: bool = False) -> tuple[str, Figures]:
+    """Runs a command, and returns its output and what it took. Of one that `fails`, the output has the messages."""
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT if fails else None, text=True
+    ) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{command} failed")
+    if os.waitstatus_to_exitcode(status) not in ((1, 2) if fails else (0,)):
+        sys.exit(f"{command} ended with the status {os.waitstatus_to_exitcode(status)}")
     return output, {
         "seconds": time.perf_counter() - start,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
