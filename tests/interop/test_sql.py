@@ -197,6 +197,16 @@ def test_both_zeros_are_one_value_to_case_and_to_functions(tmp_path):
     assert job.rows("staged") == query(tmp_path / "lake", sql) == expected
 
 
+def test_both_zeros_are_one_distinct_value(tmp_path):
+    sql = "SELECT count(DISTINCT v) AS zeros, count(*) FILTER (WHERE id > 1) AS later FROM t"
+    rows, schema = [{"id": 1, "v": -0.0}, {"id": 2, "v": 0.0}], {"id": "int", "v": "double"}
+    job = job_of(tmp_path, {"staged": {"sql": sql}}, rows, schema)
+    job.once()
+    assert job.rows("staged") == query(tmp_path / "lake", sql) == [{"zeros": 1, "later": 1}]
+    windowed = "SELECT count(DISTINCT v) OVER () AS zeros FROM t"
+    assert query(tmp_path / "lake", windowed) == [{"zeros": 1}] * 2
+
+
 def test_a_correlated_subquery_joins_on_a_structs_field(tmp_path):
     rows = [{"id": 1, "d": 5.0, "point": {"x": 1.0}}, {"id": 2, "point": {"x": 7.0}}, {"id": 3, "d": -1.0}]
     job_of(tmp_path, {}, rows, {"id": "int", "d": "double", "point": "struct<x double>"}).once()

@@ -93,7 +93,7 @@ fn holds_floats(data_type: &DataType) -> bool {
     }
 }
 
-/// Has `CASE x WHEN` and the functions that look for equal values take both zeros for one.
+/// Has `CASE x WHEN`, `DISTINCT` in an aggregate and the functions that look for equal values take both zeros for one.
 pub fn compare_by_value(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let mut compared: Vec<&mut Expr> = Vec::new();
     match &mut expr {
@@ -101,6 +101,8 @@ pub fn compare_by_value(mut expr: Expr, schema: &DFSchema) -> Result<Transformed
             compared.push(operand);
             compared.extend(when_then_expr.iter_mut().map(|(when, _)| &mut **when));
         }
+        Expr::AggregateFunction(call) if call.params.distinct => compared.extend(&mut call.params.args),
+        Expr::WindowFunction(call) if call.params.distinct => compared.extend(&mut call.params.args),
         Expr::ScalarFunction(call) if COMPARING.contains(&call.name()) => compared.extend(&mut call.args),
         _ => {}
     }
