@@ -141,11 +141,11 @@ impl RecordBatchReader for Rows {
 /// Its text says where, what, and what to do.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct Error(crate::error::Error);
+pub struct Error(crate::base::error::Error);
 
 impl Error {
     /// Whether the pipeline file or an argument is wrong, so that trying again will not help.
     pub fn is_usage(&self) -> bool {
-        matches!(self.0, crate::error::Error::Usage(_))
+        matches!(self.0, crate::base::error::Error::Usage(_))
     }
 }

@@ -23,11 +23,9 @@
 #![warn(missing_docs)]
 
 mod api;
-mod change;
+mod base;
 mod cli;
 mod dataflow;
-mod encoding;
-mod error;
 mod format;
 mod hudi;
 mod monitor;

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::logging::LogFormat;
-use super::output::Output;
-use crate::hudi::follow::Start;
+use super::output::OutputArguments;
+use crate::hudi::follow::StartOffset;
 use crate::hudi::time::PointInTime;
 use crate::pipeline::Span;
 
@@ -34,15 +34,15 @@ fn examples(commands: &[&str]) -> String {
 pub enum Command {
     /// Write a starter pipeline for a sample of your data, a topic or a database
     #[command(after_help = examples(&["init orders.csv -o orders.yaml", "init kafka://localhost:9092/clicks -o clicks.yaml", r#"init "$DATABASE_URL" -o shop.yaml"#]))]
-    Init(Init),
+    Init(InitArguments),
     /// Run a pipeline until SIGINT or SIGTERM, which commit what was read
     #[command(after_help = examples(&["run shop.yaml --once", "run shop.yaml --http 8080 --set checkpoint.interval=1s"]))]
-    Run(Run),
+    Run(RunArguments),
     /// Check a pipeline file without writing anything
     #[command(after_help = examples(&["validate shop.yaml --connect"]))]
     Validate {
         #[command(flatten)]
-        pipeline: Pipeline,
+        pipeline: PipelineArguments,
         /// Also check servers, their settings and grants, and that existing tables fit
         #[arg(long)]
         connect: bool,
@@ -51,7 +51,7 @@ pub enum Command {
     #[command(after_help = examples(&["graph shop.yaml"]))]
     Graph {
         #[command(flatten)]
-        pipeline: Pipeline,
+        pipeline: PipelineArguments,
         /// Ask servers for their tables, in place of showing a pattern such as ods_{table}
         #[arg(long)]
         connect: bool,
@@ -60,7 +60,7 @@ pub enum Command {
     #[command(after_help = examples(&["verify shop.yaml --table dws_sales"]))]
     Verify {
         #[command(flatten)]
-        pipeline: Pipeline,
+        pipeline: PipelineArguments,
         /// Only this table
         #[arg(long, value_name = "NAME")]
         table: Option<String>,
@@ -70,7 +70,7 @@ pub enum Command {
     },
     /// Print a table's rows, or its changes
     #[command(after_help = examples(&[r#"read lake/ods_orders --where "amount > 400" --limit 10"#, "read lake/ods_orders --since earliest --format jsonl"]))]
-    Read(Read),
+    Read(ReadArguments),
     /// Query the tables of a warehouse by name; as_of('orders', 'TIME') is a table in the past
     #[command(after_help = examples(&[r#"sql --warehouse lake "SELECT region, sum(amount) FROM ods_orders GROUP BY region""#]))]
     Sql {
@@ -86,7 +86,7 @@ pub enum Command {
         #[arg(long)]
         meta: bool,
         #[command(flatten)]
-        output: Output,
+        output: OutputArguments,
     },
     /// List a table's instants
     #[command(after_help = examples(&["timeline lake/ods_orders --archived"]))]
@@ -97,7 +97,7 @@ pub enum Command {
         #[arg(long)]
         archived: bool,
         #[command(flatten)]
-        output: Output,
+        output: OutputArguments,
     },
     /// List a table's latest file slices
     #[command(after_help = examples(&["files lake/ods_orders --format csv"]))]
@@ -108,7 +108,7 @@ pub enum Command {
         #[arg(long)]
         all: bool,
         #[command(flatten)]
-        output: Output,
+        output: OutputArguments,
     },
     /// Merge every log into a new base file
     #[command(after_help = examples(&["compact lake/ods_orders"]))]
@@ -176,7 +176,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Init {
+pub struct InitArguments {
     /// A file, a folder, a glob or a Hudi table; kafka://BROKERS/TOPIC; or a postgres:// or mysql:// URL
     #[arg(value_name = "SAMPLE_OR_URL")]
     pub sample: String,
@@ -195,9 +195,9 @@ pub struct Init {
 }
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunArguments {
     #[command(flatten)]
-    pub pipeline: Pipeline,
+    pub pipeline: PipelineArguments,
     /// Take what the sources hold now, finish the table services that are due, and exit
     #[arg(long)]
     pub once: bool,
@@ -216,7 +216,7 @@ pub struct Run {
 }
 
 #[derive(Args)]
-pub struct Pipeline {
+pub struct PipelineArguments {
     /// The pipeline's YAML file
     #[arg(value_name = "PIPELINE")]
     pub file: PathBuf,
@@ -229,7 +229,7 @@ pub struct Pipeline {
 }
 
 #[derive(Args)]
-pub struct Read {
+pub struct ReadArguments {
     /// The table's folder or URL
     pub table: String,
     /// Read base files only, without the logs that are not compacted yet
@@ -240,7 +240,7 @@ pub struct Read {
     pub as_of: Option<PointInTime>,
     /// Print each key's last change after this time, with an _op column; `earliest` starts with the snapshot
     #[arg(long, value_name = "TIME")]
-    pub since: Option<Start>,
+    pub since: Option<StartOffset>,
     /// End the changes with this time
     #[arg(long, value_name = "TIME", requires = "since", conflicts_with = "follow")]
     pub until: Option<PointInTime>,
@@ -260,5 +260,5 @@ pub struct Read {
     #[arg(long)]
     pub meta: bool,
     #[command(flatten)]
-    pub output: Output,
+    pub output: OutputArguments,
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::pipeline::{Origin, Plan};
+use crate::pipeline::{Plan, StageInput};
 
 #[derive(Default)]
 struct Flowchart {
@@ -43,9 +43,9 @@ pub fn mermaid(plan: &Plan) -> String {
     for stage in &plan.stages {
         for input in &stage.inputs {
             let from = match input {
-                Origin::Fed { table, source } => chart.table(table, plan, source),
-                Origin::Stage(name) => chart.stage(name),
-                Origin::Hudi { source, .. } => chart.source(source, "hudi"),
+                StageInput::Fed { table, source } => chart.table(table, plan, source),
+                StageInput::Stage(name) => chart.stage(name),
+                StageInput::Hudi { source, .. } => chart.source(source, "hudi"),
             };
             let to = chart.stage(&stage.name);
             chart.edges.push((from, to));

@@ -3,20 +3,25 @@
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use super::arguments::Init;
+use super::arguments::InitArguments;
 use super::print;
-use crate::error::{Error, Result};
-use crate::pipeline::starter::{Request, Starter};
+use crate::base::error::{Error, Result};
+use crate::pipeline::starter::{Starter, StarterRequest};
 use crate::runtime;
 
-pub fn init(Init { sample, output, property, schema_registry, header }: Init) -> Result<()> {
+pub fn init(InitArguments { sample, output, property, schema_registry, header }: InitArguments) -> Result<()> {
     let taken = |path: &Path| Error::Usage(format!("{} exists; remove it, or name another file", path.display()));
     if let Some(path) = output.as_deref().filter(|path| path.exists()) {
         return Err(taken(path));
     }
     let base = output.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
-    let mut starter =
-        Starter::new(&Request { sample: &sample, base, properties: &property, schema_registry, has_header: header })?;
+    let mut starter = Starter::new(&StarterRequest {
+        sample: &sample,
+        base,
+        properties: &property,
+        schema_registry,
+        has_header: header,
+    })?;
     if let Err(error) = runtime::check(&mut starter.plan, true) {
         log::warn!("before the pipeline can run: {error}");
     }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::data_writer::Counts;
-use crate::hudi::history::History;
+use crate::hudi::history::ArchivedTimeline;
 use crate::hudi::metadata::{CleanMetadata, CommitMetadata, RollbackMetadata};
 use crate::hudi::scan::retained_view;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::hudi::timeline::{Action, Instant, State};
+use crate::hudi::timeline::{Action, Instant, InstantState};
 use crate::hudi::view::FileSlice;
 
 fn texts<T, S: ToString>(items: &[T], text: impl Fn(&T) -> Option<S>) -> ArrayRef {
@@ -35,11 +35,13 @@ struct Work {
 fn work(table: &Table, instant: &Instant) -> Result<Work> {
     let deleted = |files: i32| Work { files: Some(files.max(0) as u64), ..Work::default() };
     Ok(match (instant.state, instant.action) {
-        (State::Completed(_), Action::Clean) => deleted(table.read::<CleanMetadata>(instant)?.total_files_deleted),
-        (State::Completed(_), Action::Rollback) => {
+        (InstantState::Completed(_), Action::Clean) => {
+            deleted(table.read::<CleanMetadata>(instant)?.total_files_deleted)
+        }
+        (InstantState::Completed(_), Action::Rollback) => {
             deleted(table.read::<RollbackMetadata>(instant)?.total_files_deleted)
         }
-        (State::Completed(_), action) if action.is_commit() => {
+        (InstantState::Completed(_), action) if action.is_commit() => {
             let commit: CommitMetadata = table.read(instant)?;
             Work {
                 operation: commit.operation_type.as_deref().map(str::to_lowercase),
@@ -53,7 +55,8 @@ fn work(table: &Table, instant: &Instant) -> Result<Work> {
 }
 
 pub fn timeline(table: &Table, with_archived: bool) -> Result<RecordBatch> {
-    let mut instants = if with_archived { History::load(table)?.instants_from(InstantTime::MIN)? } else { Vec::new() };
+    let mut instants =
+        if with_archived { ArchivedTimeline::load(table)?.instants_from(InstantTime::MIN)? } else { Vec::new() };
     instants.retain(|archived| table.timeline.get(archived.requested).is_none());
     instants.extend(table.timeline.instants().cloned());
     let works = instants.iter().map(|instant| work(table, instant)).collect::<Result<Vec<_>>>()?;

@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use crate::dataflow::cluster::{Cluster, break_up};
 use crate::format::render::{printable, printable_json};
 use crate::hudi::base_file::IS_DECODING;
-use crate::monitor::journal::Entry;
+use crate::monitor::journal::JournalEntry;
 use crate::pipeline::secrets::{value_without_password, without_passwords};
 
 /// The lines that stand below the messages.
@@ -59,7 +59,7 @@ impl Log for LogFormat {
             Level::Warn => ("warning", true),
             _ => ("info", false),
         };
-        let entry = Entry::now(level, without_secrets(&record.args().to_string()));
+        let entry = JournalEntry::now(level, without_secrets(&record.args().to_string()));
         let line = match self {
             Self::Json => printable_json(&json_line(&entry, record)).into_owned(),
             Self::Text if is_trouble => format!("{level}: {}", printable(&entry.message)),
@@ -78,7 +78,7 @@ impl Log for LogFormat {
     fn flush(&self) {}
 }
 
-fn json_line(entry: &Entry, record: &Record) -> String {
+fn json_line(entry: &JournalEntry, record: &Record) -> String {
     struct Fields(Map<String, Value>);
 
     impl<'a> VisitSource<'a> for Fields {

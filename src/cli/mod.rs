@@ -20,15 +20,16 @@ use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
 use self::logging::LogFormat;
-use crate::error::{Error, Result};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result};
 use crate::format::render::printable;
 use crate::hudi::progress::Retention;
 use crate::hudi::table::Table;
 use crate::hudi::time::{InstantTime, PointInTime};
 use crate::pipeline::{self, Environment};
-use crate::runtime::upkeep::{self, Request};
+use crate::runtime::upkeep::{self, UpkeepRequest};
 use crate::sql::Warehouse;
-use crate::storage::{Clock, Stores};
+use crate::storage::Stores;
 
 /// Runs the command that the process's arguments name, and returns its exit status: 0 for done, 1 for
 /// failed, and 2 for bad usage or a bad pipeline file.
@@ -61,7 +62,7 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
     let instant = |table: &Table, time: Option<PointInTime>| {
         time.map_or(InstantTime::MAX, |time| time.in_zone(table.config.zone))
     };
-    let ask = |table: &str, request: &dyn Fn(&Table) -> Request| {
+    let ask = |table: &str, request: &dyn Fn(&Table) -> UpkeepRequest| {
         let table = open_table(table)?;
         upkeep::request(&table, request(&table), &Clock::system()).map(|done| log::info!("{done}"))
     };
@@ -89,18 +90,18 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
             output.print_all(inspect::timeline(&open_table(&table)?, archived)?)
         }
         Command::Files { table, all, output } => output.print_all(inspect::files(open_table(&table)?, all)?),
-        Command::Compact { table, plan_only } => ask(&table, &|_| Request::Compact { plan_only }),
-        Command::Clean { table, retain_commits, retain } => ask(&table, &|_| Request::Clean {
+        Command::Compact { table, plan_only } => ask(&table, &|_| UpkeepRequest::Compact { plan_only }),
+        Command::Clean { table, retain_commits, retain } => ask(&table, &|_| UpkeepRequest::Clean {
             retention: Retention::of(retain_commits.map(usize::from), retain.map(|span| span.0)),
         }),
         Command::Savepoint { table, instant: at, delete: false } => {
-            ask(&table, &|table| Request::Savepoint { at: instant(table, at) })
+            ask(&table, &|table| UpkeepRequest::Savepoint { at: instant(table, at) })
         }
         Command::Savepoint { table, instant: at, delete: true } => {
-            ask(&table, &|table| Request::DeleteSavepoint { at: instant(table, at) })
+            ask(&table, &|table| UpkeepRequest::DeleteSavepoint { at: instant(table, at) })
         }
         Command::Delete { table, r#where, purge, force } => {
-            ask(&table, &|_| Request::Delete { condition: r#where.clone(), purge, force })
+            ask(&table, &|_| UpkeepRequest::Delete { condition: r#where.clone(), purge, force })
         }
         Command::Restore { table, to } => {
             let table = open_table(&table)?;

@@ -13,12 +13,12 @@ use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
 
 use super::table::Page;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::render::{flatten, is_formula, json_lines, printable, printable_json};
 use crate::hudi::schema::conform_array;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
+pub enum OutputFormat {
     Table,
     #[value(alias = "json", alias = "ndjson")]
     Jsonl,
@@ -27,10 +27,10 @@ pub enum Format {
 }
 
 #[derive(Args)]
-pub struct Output {
+pub struct OutputArguments {
     /// By default a table, or what the name of --output ends with
     #[arg(long)]
-    format: Option<Format>,
+    format: Option<OutputFormat>,
     /// Write to this file instead of stdout
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -39,7 +39,7 @@ pub struct Output {
     exact: bool,
 }
 
-impl Output {
+impl OutputArguments {
     pub fn print_all(&self, rows: RecordBatch) -> Result<()> {
         self.print(&rows.schema(), std::iter::once(Ok(rows)))
     }
@@ -75,17 +75,17 @@ impl Output {
             }
             None => (io::stdout().is_terminal(), Box::new(io::stdout())),
         };
-        let by_name = || Format::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
-        let format = self.format.or_else(by_name).unwrap_or(Format::Table);
-        if format == Format::Parquet && is_terminal {
+        let by_name = || OutputFormat::from_str(self.output.as_ref()?.extension()?.to_str()?, true).ok();
+        let format = self.format.or_else(by_name).unwrap_or(OutputFormat::Table);
+        if format == OutputFormat::Parquet && is_terminal {
             return Err(Error::Usage("Parquet is not for a terminal; name a file with --output".into()));
         }
         let properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_max_row_group_bytes(Some(64 << 20))
             .build();
-        let schema = &if format == Format::Parquet { for_parquet(schema) } else { schema.clone() };
-        let parquet = (format == Format::Parquet)
+        let schema = &if format == OutputFormat::Parquet { for_parquet(schema) } else { schema.clone() };
+        let parquet = (format == OutputFormat::Parquet)
             .then(|| ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties)))
             .transpose()?;
         Ok(Printer {
@@ -122,7 +122,7 @@ fn for_parquet(schema: &Schema) -> SchemaRef {
 pub struct Printer {
     name: String,
     sink: BufWriter<Box<dyn Write + Send>>,
-    format: Format,
+    format: OutputFormat,
     schema: SchemaRef,
     parquet: Option<ArrowWriter<Vec<u8>>>,
     page: Page,
@@ -147,7 +147,7 @@ impl Printer {
                 let encoded = std::mem::take(writer.inner_mut());
                 self.write(&encoded)
             }
-            (_, Format::Jsonl) => {
+            (_, OutputFormat::Jsonl) => {
                 let lines = json_lines(rows)?;
                 // Any control character that JSON leaves as it is begins with one of these bytes.
                 match memchr::memchr3(0x7F, 0xC2, 0xE2, &lines) {
@@ -155,7 +155,7 @@ impl Printer {
                     None => self.write(&lines),
                 }
             }
-            (_, Format::Csv) => self.print_csv(flatten(rows)?),
+            (_, OutputFormat::Csv) => self.print_csv(flatten(rows)?),
             _ => self.print_table(&flatten(rows)?),
         }
     }
@@ -231,7 +231,7 @@ impl Printer {
         match self.parquet.take() {
             Some(writer) => self.write(&writer.into_inner()?)?,
             None if self.has_header || self.schema.fields().is_empty() => {}
-            None if self.format == Format::Table => self.write_page()?,
+            None if self.format == OutputFormat::Table => self.write_page()?,
             None => self.print(&RecordBatch::new_empty(self.schema.clone()))?,
         }
         self.flush()?;

@@ -7,8 +7,8 @@ use console::{Alignment, Term, measure_text_width, pad_str, style, truncate_str}
 use super::logging::show_panel;
 use crate::dataflow::Flag;
 use crate::monitor::Monitor;
-use crate::monitor::report::{Report, TableReport};
-use crate::status::Load;
+use crate::monitor::report::{JobReport, TableReport};
+use crate::status::LoadProgress;
 
 const PERIOD: Duration = Duration::from_millis(250);
 const BAR_WIDTH: usize = 12;
@@ -43,7 +43,7 @@ pub fn beside<T>(monitor: &Monitor, work: impl FnOnce() -> T) -> T {
     })
 }
 
-fn panel(report: &Report, rows: usize, columns: usize) -> Vec<String> {
+fn panel(report: &JobReport, rows: usize, columns: usize) -> Vec<String> {
     let mut tables: Vec<_> = report.tables().collect();
     let (all, room) = (tables.len(), (rows * 2 / 3).saturating_sub(2).max(1));
     if all > room {
@@ -79,7 +79,7 @@ fn panel(report: &Report, rows: usize, columns: usize) -> Vec<String> {
     lines.iter().map(|line| truncate_str(line, columns.saturating_sub(1), "").into_owned()).collect()
 }
 
-fn bar(Load { fraction, seconds_left }: Load) -> String {
+fn bar(LoadProgress { fraction, seconds_left }: LoadProgress) -> String {
     let filled = ((fraction * BAR_WIDTH as f64) as usize).min(BAR_WIDTH);
     let left = seconds_left.map_or_else(String::new, |seconds| format!(" {} left", span(seconds.ceil())));
     format!("{}{} {:>2}%{left}", "█".repeat(filled), "░".repeat(BAR_WIDTH - filled), (fraction * 100.0) as u8)

@@ -7,22 +7,22 @@ use arrow::array::{RecordBatch, StringArray};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 
-use super::arguments::Read;
+use super::arguments::ReadArguments;
 use super::open_table;
 use super::output::Printer;
 use super::signals::stop_flag;
-use crate::change::{ChangeBatch, Op};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
 use crate::hudi::changes::{cursor_at, latest_cursor};
-use crate::hudi::follow::{Follower, Start};
+use crate::hudi::follow::{StartOffset, StreamingReader};
 use crate::hudi::readers;
 use crate::hudi::scan::{Snapshot, in_parallel};
 use crate::hudi::schema::{META_COLUMNS, TableSchema, conform, extended, text_field};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::sql::Condition;
-use crate::storage::Clock;
 
 const OP: &str = "_op";
 const POLL_PERIOD: Duration = Duration::from_millis(200);
@@ -40,7 +40,7 @@ struct Selection {
 }
 
 impl Selection {
-    fn new(arguments: &Read, schema: &TableSchema) -> Result<Self> {
+    fn new(arguments: &ReadArguments, schema: &TableSchema) -> Result<Self> {
         let all: Vec<_> = schema.columns().fields().iter().map(|field| field.name().as_str()).collect();
         if let Some(unknown) = arguments.columns.iter().find(|name| schema.stored().column_with_name(name).is_none()) {
             return Err(Error::Usage(format!(
@@ -86,7 +86,7 @@ fn with_op(changes: Result<ChangeBatch>) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new(extended(rows.schema_ref(), &[text_field(OP)].into()), columns)?)
 }
 
-pub fn read(arguments: Read) -> Result<()> {
+pub fn read(arguments: ReadArguments) -> Result<()> {
     let table = Arc::new(open_table(&arguments.table)?);
     let zone = table.config.zone;
     let mut snapshot = Snapshot::new(table.clone(), arguments.as_of.map(|time| time.in_zone(zone)))?;
@@ -94,7 +94,7 @@ pub fn read(arguments: Read) -> Result<()> {
     let mut selection = Selection::new(&arguments, &snapshot.schema)?;
     let (printed, needed) = (selection.printed.clone(), selection.needed.clone());
     let pruning = selection.condition.as_ref().map(|condition| condition.pruning(&table.config)).unwrap_or_default();
-    let Some(start) = arguments.since.or(arguments.follow.then_some(Start::Latest)) else {
+    let Some(start) = arguments.since.or(arguments.follow.then_some(StartOffset::Latest)) else {
         return arguments
             .output
             .print(&printed, in_parallel(snapshot.scan(needed, &pruning)?).map_while(|rows| selection.select(rows)));
@@ -108,7 +108,8 @@ pub fn read(arguments: Read) -> Result<()> {
         .map(|field| field.name().clone())
         .collect();
     let cursor = start.cursor(&table)?;
-    let follower = Follower::new(table.clone(), snapshot.schema, needed, in_deletes, cursor).with_pruning(pruning);
+    let follower =
+        StreamingReader::new(table.clone(), snapshot.schema, needed, in_deletes, cursor).with_pruning(pruning);
     if arguments.follow {
         let stop = stop_flag()?;
         let mut registration = Registration::new(&table, cursor.unwrap_or_else(|| latest_cursor(&table)));
@@ -127,7 +128,7 @@ pub fn read(arguments: Read) -> Result<()> {
 
 /// Stops only between commits.
 fn follow(
-    mut follower: Follower,
+    mut follower: StreamingReader,
     selection: &mut Selection,
     printer: &mut Printer,
     registration: &mut Registration,

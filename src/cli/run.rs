@@ -1,21 +1,24 @@
 //! `run` and `validate`.
 
-use super::arguments::{Pipeline, Run};
+use super::arguments::{PipelineArguments, RunArguments};
 use super::progress;
 use super::signals::stop_flag;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::monitor::{self, Monitor};
-use crate::pipeline::{self, Environment, Origin, Overrides, Plan};
+use crate::pipeline::{self, Environment, Overrides, Plan, StageInput};
 use crate::runtime::{self, Job};
 use crate::status::Summary;
 use crate::write::TableSpec;
 
-pub fn load(pipeline: &Pipeline, workers: Option<usize>, environment: &Environment) -> Result<Plan> {
+pub fn load(pipeline: &PipelineArguments, workers: Option<usize>, environment: &Environment) -> Result<Plan> {
     let overrides = Overrides { config: pipeline.config.clone(), settings: pipeline.set.clone(), workers };
     pipeline::load(&pipeline.file, &overrides, environment)
 }
 
-pub fn run(Run { pipeline, once, workers, http, hosts, process }: Run, shows_progress: bool) -> Result<()> {
+pub fn run(
+    RunArguments { pipeline, once, workers, http, hosts, process }: RunArguments,
+    shows_progress: bool,
+) -> Result<()> {
     let environment = Environment { connects: true, is_job: true, stop: stop_flag()?, ..Environment::default() };
     let job = Job::new(once, environment.stop.clone());
     let monitor = Monitor::new(job.status.clone(), job.stop.clone());
@@ -65,7 +68,7 @@ fn summarize(&Summary { ref name, ref root, commits, counts, stale, rejected, ..
     );
 }
 
-pub fn validate(pipeline: &Pipeline, connect: bool) -> Result<()> {
+pub fn validate(pipeline: &PipelineArguments, connect: bool) -> Result<()> {
     let mut plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
     if connect {
         runtime::check(&mut plan, false)?;
@@ -80,7 +83,7 @@ pub fn validate(pipeline: &Pipeline, connect: bool) -> Result<()> {
         source.specs().for_each(|spec| describe(&source.name, spec));
     }
     for stage in &plan.stages {
-        let inputs = stage.inputs.iter().map(Origin::name).collect::<Vec<_>>().join(", ");
+        let inputs = stage.inputs.iter().map(StageInput::name).collect::<Vec<_>>().join(", ");
         match &stage.planned {
             Some(planned) => describe(&inputs, &planned.spec),
             None => log::info!(

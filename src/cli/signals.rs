@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
 
 /// Signals this close together are one request: `timeout`, for one, signals the process and then its whole group.
 const ECHO: Duration = Duration::from_millis(500);

@@ -7,7 +7,7 @@ use arrow::datatypes::Schema;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use console::measure_text_width;
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::render::printable;
 
 /// The widths of columns fit one page, and then the header is printed again.

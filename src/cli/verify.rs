@@ -1,12 +1,12 @@
 //! `verify`.
 
-use super::arguments::Pipeline;
+use super::arguments::PipelineArguments;
 use super::print;
 use super::run::{execute, load};
 use super::signals::stop_flag;
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
-use crate::pipeline::{Environment, Input, Plan, StagePlan};
+use crate::pipeline::{Environment, Plan, SourceInput, StagePlan};
 use crate::runtime::Job;
 use crate::runtime::stage::{self, repair};
 use crate::runtime::verify::{Comparison, Verifier, is_held, wait_for_job};
@@ -19,7 +19,7 @@ enum Subject<'a> {
     Stage(&'a Plan, &'a StagePlan),
 }
 
-pub fn verify(pipeline: &Pipeline, only: Option<&str>, repair: bool) -> Result<()> {
+pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) -> Result<()> {
     let environment = Environment { connects: true, stop: stop_flag()?, ..Environment::default() };
     let (stop, is_wanted) = (&environment.stop, |name: &str| only.is_none_or(|only| only == name));
     let load_plan = || {
@@ -28,7 +28,7 @@ pub fn verify(pipeline: &Pipeline, only: Option<&str>, repair: bool) -> Result<(
         if !plan.stages.iter().any(|stage| is_wanted(&stage.name)) {
             (plan.stages, plan.followed) = (Vec::new(), Vec::new());
             plan.sources.retain(|source| {
-                matches!(source.input, Some(Input::Database(_)))
+                matches!(source.input, Some(SourceInput::Database(_)))
                     && source.tables.iter().any(|table| is_wanted(&table.spec.name))
             });
         }
@@ -86,7 +86,7 @@ pub fn verify(pipeline: &Pipeline, only: Option<&str>, repair: bool) -> Result<(
 fn subjects<'a>(plan: &'a Plan, stop: &'a Flag) -> Vec<Subject<'a>> {
     let mut subjects = Vec::new();
     for source in &plan.sources {
-        let Some(Input::Database(database)) = &source.input else { continue };
+        let Some(SourceInput::Database(database)) = &source.input else { continue };
         let interval = plan.checkpointing(false).interval;
         let verifier = |table| Verifier { database: &**database, source: &source.name, interval, stop, table };
         subjects.extend(source.tables.iter().map(verifier).map(Subject::Replica));

@@ -9,10 +9,10 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use super::Waker;
-use super::cluster::loans::Debt;
+use super::cluster::credits::Credit;
 
 #[derive(Clone, Copy)]
-pub enum Use {
+pub enum MemoryUse {
     /// Read from a source, and not yet at a stream writer.
     InFlight,
     /// Buffered or being flushed.
@@ -40,7 +40,7 @@ impl Budget {
         self.limit
     }
 
-    /// The bytes held for each [`Use`], by its name.
+    /// The bytes held for each [`MemoryUse`], by its name.
     pub fn uses(&self) -> [(&'static str, usize); 4] {
         let [in_flight, buffered, index, merge] = *self.used.lock();
         [("in_flight", in_flight), ("buffered", buffered), ("index", index), ("merge", merge)]
@@ -51,15 +51,16 @@ impl Budget {
         (self.limit / 64).clamp(1, 1 << 20)
     }
 
-    pub fn reserve(self: &Arc<Self>, purpose: Use, bytes: usize) -> Reservation {
-        let mut reservation = Reservation { budget: self.clone(), purpose, bytes: 0, _debt: None };
+    pub fn reserve(self: &Arc<Self>, purpose: MemoryUse, bytes: usize) -> Reservation {
+        let mut reservation = Reservation { budget: self.clone(), purpose, bytes: 0, _credit: None };
         reservation.resize(bytes);
         reservation
     }
 
     /// Half of what is left, because encoding a buffer and the allocator's slack take memory too.
     fn buffer_room(&self, used: &[usize; 4]) -> usize {
-        (self.limit.saturating_sub(used[Use::Index as usize] + used[Use::Merge as usize]) / 2).max(self.limit / 16)
+        (self.limit.saturating_sub(used[MemoryUse::Index as usize] + used[MemoryUse::Merge as usize]) / 2)
+            .max(self.limit / 16)
     }
 
     /// The writer has a share for as long as it keeps its waker.
@@ -78,12 +79,12 @@ impl Budget {
     }
 
     pub fn index_fits(&self) -> bool {
-        self.used.lock()[Use::Index as usize] <= self.limit / 4 * 3
+        self.used.lock()[MemoryUse::Index as usize] <= self.limit / 4 * 3
     }
 
-    /// Whether a source may read another chunk. Waits up to `patience` for that.
-    pub fn wait_for_room(&self, patience: Duration) -> bool {
-        self.wait(patience, (self.limit / 8).min(self.workers * (12 << 20)))
+    /// Whether a source may read another chunk. Waits up to `timeout` for that.
+    pub fn wait_for_room(&self, timeout: Duration) -> bool {
+        self.wait(timeout, (self.limit / 8).min(self.workers * (12 << 20)))
     }
 
     /// Until the stream writers can take more. What is in flight may itself be waiting for another process.
@@ -91,29 +92,29 @@ impl Budget {
         while !self.wait(Duration::from_millis(50), usize::MAX) {}
     }
 
-    fn wait(&self, patience: Duration, in_flight_room: usize) -> bool {
-        let buffers_fit = |used: &[usize; 4]| used[Use::Buffered as usize] <= self.buffer_room(used);
-        let is_full = |used: &mut [usize; 4]| used[Use::InFlight as usize] > in_flight_room || !buffers_fit(used);
+    fn wait(&self, timeout: Duration, in_flight_room: usize) -> bool {
+        let buffers_fit = |used: &[usize; 4]| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
+        let is_full = |used: &mut [usize; 4]| used[MemoryUse::InFlight as usize] > in_flight_room || !buffers_fit(used);
         if !buffers_fit(&self.used.lock()) {
             // The room may have shrunk since the writers last looked.
             self.writers.lock().iter().filter_map(Weak::upgrade).for_each(|writer| writer.wake());
         }
-        !self.released.wait_while_for(&mut self.used.lock(), is_full, patience).timed_out()
+        !self.released.wait_while_for(&mut self.used.lock(), is_full, timeout).timed_out()
     }
 }
 
 /// Bytes that count against the budget until this is dropped.
 pub struct Reservation {
     budget: Arc<Budget>,
-    purpose: Use,
+    purpose: MemoryUse,
     bytes: usize,
-    _debt: Option<Debt>,
+    _credit: Option<Credit>,
 }
 
 impl Reservation {
     /// It also holds bytes of another process's budget.
-    pub(super) fn owing(mut self, debt: Debt) -> Self {
-        self._debt = Some(debt);
+    pub(super) fn owing(mut self, credit: Credit) -> Self {
+        self._credit = Some(credit);
         self
     }
 

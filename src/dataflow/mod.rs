@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-pub use self::budget::{Budget, Reservation, Use};
+pub use self::budget::{Budget, MemoryUse, Reservation};
 pub use self::meter::{Meter, Stopwatch};
-pub use self::operator::{Flow, Frontier, Operator, Output, Scope, earliest};
+pub use self::operator::{Flow, Frontier, Operator, OperatorOutput, Scope, earliest};
 pub use self::tasks::{Tasks, Waker};
 pub use self::workers::{Workers, all_workers, panicked};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// The timestamp of every dataflow. Checkpoint 0 is the start-up, and holds no changes.
 pub type Checkpoint = u64;

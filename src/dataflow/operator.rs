@@ -18,11 +18,11 @@ use timely::progress::Stamp;
 use timely::scheduling::Activator;
 
 use super::cluster::break_up;
-use super::wire::Message as Wire;
+use super::wire::WireMessage;
 use super::{Checkpoint, Context, Stopwatch, Waker};
 
 pub type Scope<'scope> = timely::dataflow::Scope<'scope, Checkpoint>;
-pub type Flow<'scope, M> = Stream<'scope, Checkpoint, Parcel<M>>;
+pub type Flow<'scope, M> = Stream<'scope, Checkpoint, Envelope<M>>;
 
 /// The oldest checkpoint that may still get messages. `None` once none will.
 pub type Frontier = Option<Checkpoint>;
@@ -33,21 +33,21 @@ pub fn earliest(frontiers: impl IntoIterator<Item = Frontier>) -> Frontier {
 
 /// One message, with the worker it is for.
 #[derive(Clone)]
-pub struct Parcel<M>(Option<(usize, M)>, OnceCell<Vec<u8>>);
+pub struct Envelope<M>(Option<(usize, M)>, OnceCell<Vec<u8>>);
 
-impl<M> Default for Parcel<M> {
+impl<M> Default for Envelope<M> {
     fn default() -> Self {
         Self(None, OnceCell::new())
     }
 }
 
-impl<M> Accountable for Parcel<M> {
+impl<M> Accountable for Envelope<M> {
     fn record_count(&self) -> i64 {
         self.0.is_some().into()
     }
 }
 
-impl<M: Wire> Parcel<M> {
+impl<M: WireMessage> Envelope<M> {
     /// Timely asks for the length first, and wants a multiple of 8.
     fn encoded(&self) -> &[u8] {
         self.1.get_or_init(|| {
@@ -62,7 +62,7 @@ impl<M: Wire> Parcel<M> {
     }
 }
 
-impl<M: Wire> ContainerBytes for Parcel<M> {
+impl<M: WireMessage> ContainerBytes for Envelope<M> {
     fn from_bytes(bytes: timely::bytes::arc::Bytes) -> Self {
         let message = (!bytes.is_empty()).then(|| M::decode(&bytes).unwrap_or_else(|error| break_up(error)));
         Self(message.map(|message| (0, message)), OnceCell::new())
@@ -79,19 +79,19 @@ impl<M: Wire> ContainerBytes for Parcel<M> {
 
 struct ByAddress;
 
-impl<M> Distributor<Parcel<M>> for ByAddress {
-    fn partition<T: Clone, P: Push<Message<T, Parcel<M>>>>(
+impl<M> Distributor<Envelope<M>> for ByAddress {
+    fn partition<T: Clone, P: Push<Message<T, Envelope<M>>>>(
         &mut self,
-        parcel: &mut Parcel<M>,
+        envelope: &mut Envelope<M>,
         stamp: &Stamp<T>,
         pushers: &mut [P],
     ) {
-        if let Some((worker, _)) = parcel.0 {
-            Message::push_at(parcel, stamp.clone(), &mut pushers[worker]);
+        if let Some((worker, _)) = envelope.0 {
+            Message::push_at(envelope, stamp.clone(), &mut pushers[worker]);
         }
     }
 
-    fn flush<T: Clone, P: Push<Message<T, Parcel<M>>>>(&mut self, _: &Stamp<T>, _: &mut [P]) {}
+    fn flush<T: Clone, P: Push<Message<T, Envelope<M>>>>(&mut self, _: &Stamp<T>, _: &mut [P]) {}
 }
 
 type SharedCapability = Rc<RefCell<Option<Capability<Checkpoint>>>>;
@@ -115,25 +115,25 @@ impl<'scope> Operator<'scope> {
         }
     }
 
-    pub fn input<M: Wire>(&mut self, flow: Flow<'scope, M>) -> Input<M> {
+    pub fn input<M: WireMessage>(&mut self, flow: Flow<'scope, M>) -> OperatorInput<M> {
         let mut handle = self.builder.new_input_connection(flow, DistributorPact(|_| ByAddress), []);
         let frontier = Rc::new(Cell::new(Some(0)));
         self.frontiers.push(frontier.clone());
         let receive = move || {
             let mut messages = Vec::new();
-            handle.for_each(|time, parcel: &mut Parcel<M>| {
-                messages.extend(time.least().copied().zip(parcel.0.take().map(|(_, m)| m)))
+            handle.for_each(|time, envelope: &mut Envelope<M>| {
+                messages.extend(time.least().copied().zip(envelope.0.take().map(|(_, m)| m)))
             });
             messages
         };
-        Input { receive: Box::new(receive), frontier }
+        OperatorInput { receive: Box::new(receive), frontier }
     }
 
-    pub fn output<M: 'static>(&mut self) -> (Output<M>, Flow<'scope, M>) {
+    pub fn output<M: 'static>(&mut self) -> (OperatorOutput<M>, Flow<'scope, M>) {
         let (pusher, flow) = self.builder.new_output_connection([]);
         let capability = SharedCapability::default();
         self.capabilities.push(capability.clone());
-        (Output { pusher, capability, workers: self.scope.peers() }, flow)
+        (OperatorOutput { pusher, capability, workers: self.scope.peers() }, flow)
     }
 
     /// Schedules the operator from its own thread.
@@ -159,12 +159,12 @@ impl<'scope> Operator<'scope> {
     }
 }
 
-pub struct Input<M> {
+pub struct OperatorInput<M> {
     receive: Box<dyn FnMut() -> Vec<(Checkpoint, M)>>,
     frontier: Rc<Cell<Frontier>>,
 }
 
-impl<M> Input<M> {
+impl<M> OperatorInput<M> {
     /// The messages of one sender keep their order.
     pub fn receive(&mut self) -> Vec<(Checkpoint, M)> {
         (self.receive)()
@@ -175,17 +175,17 @@ impl<M> Input<M> {
     }
 }
 
-pub struct Output<M: 'static> {
-    pusher: pushers::Output<Checkpoint, Parcel<M>>,
+pub struct OperatorOutput<M: 'static> {
+    pusher: pushers::Output<Checkpoint, Envelope<M>>,
     capability: SharedCapability,
     workers: usize,
 }
 
-impl<M> Output<M> {
+impl<M> OperatorOutput<M> {
     /// The output must not have advanced past `checkpoint`.
     pub fn send(&mut self, checkpoint: Checkpoint, worker: usize, message: M) {
         let capability = self.capability.borrow().as_ref().expect("the output is open").delayed(&checkpoint);
-        self.pusher.activate().give(&capability, &mut Parcel(Some((worker, message)), OnceCell::new()));
+        self.pusher.activate().give(&capability, &mut Envelope(Some((worker, message)), OnceCell::new()));
     }
 
     pub fn broadcast(&mut self, checkpoint: Checkpoint, message: M)

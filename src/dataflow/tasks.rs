@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use timely::scheduling::SyncActivator;
 
 use super::{Context, Operator, Stopwatch};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 #[derive(Clone)]
 pub struct Waker(Arc<SyncActivator>);

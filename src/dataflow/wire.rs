@@ -9,10 +9,10 @@ use serde::de::DeserializeOwned;
 use timely::communication::allocator::zero_copy::stream::Stream;
 
 use super::cluster::{Channel, break_up};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// What an operator sends. By default it never leaves its process.
-pub trait Message: Sized + Send + 'static {
+pub trait WireMessage: Sized + Send + 'static {
     fn encode(&self) -> Result<Vec<u8>> {
         Err(Error::internal("a message cannot leave its process"))
     }
@@ -28,12 +28,12 @@ macro_rules! message {
         $crate::dataflow::wire::message!($type, |message: &$type| $crate::dataflow::wire::encode(message));
     };
     ($type:ty, $encode:expr) => {
-        impl $crate::dataflow::wire::Message for $type {
-            fn encode(&self) -> $crate::error::Result<Vec<u8>> {
+        impl $crate::dataflow::wire::WireMessage for $type {
+            fn encode(&self) -> $crate::base::error::Result<Vec<u8>> {
                 ($encode)(self)
             }
 
-            fn decode(bytes: &[u8]) -> $crate::error::Result<Self> {
+            fn decode(bytes: &[u8]) -> $crate::base::error::Result<Self> {
                 $crate::dataflow::wire::decode(bytes)
             }
         }

@@ -12,7 +12,7 @@ use timely::worker::Worker;
 
 use super::cluster::{ChannelId, Cluster, Invitation, Role};
 use super::{Flag, wire};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Dropping it waits for the threads.
 pub struct Workers {

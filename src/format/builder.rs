@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
-use super::column::Record;
+use super::column::RecordBuilder;
 use super::types::{Columns, arrow_schema};
 use super::{Decoded, Origin, Origins, OtherFields, Reject, Wording};
-use crate::change::{ChangeBatch, Op};
-use crate::error::Result;
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::Result;
 
 pub struct ChangeBuilder<'a> {
     columns: &'a Columns,
-    pub(super) record: Record,
+    pub(super) record: RecordBuilder,
     ops: Vec<Op>,
     origins: Vec<Origin>,
     rejects: Vec<Reject>,
@@ -25,7 +25,7 @@ impl<'a> ChangeBuilder<'a> {
     pub fn new(columns: &'a Columns, rows: usize) -> Self {
         Self {
             columns,
-            record: Record::new(columns, rows),
+            record: RecordBuilder::new(columns, rows),
             ops: Vec::with_capacity(rows),
             origins: Vec::with_capacity(rows),
             rejects: Vec::new(),

@@ -11,11 +11,11 @@ use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
 use super::encoding::Encoding;
 use super::json::NameIndex;
 use super::number::{self, Reason};
-use super::shape::Shape;
+use super::shape::ValueSchema;
 use super::special::ColumnSpecials;
 use super::types::{Columns, Type};
 use super::{Conventions, excerpt, temporal};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::keygen::from_hex;
 
 #[derive(Clone, Copy)]
@@ -27,13 +27,13 @@ pub enum Scalar<'a> {
     Boolean(bool),
 }
 
-pub struct Column {
+pub struct ColumnBuilder {
     pub ty: Type,
     pub encoding: Encoding,
     /// Set where a database wrote the values.
     pub specials: Option<Arc<ColumnSpecials>>,
     /// How the values are written, if the encoding is [`Encoding::Retyped`].
-    pub(super) retyped: Option<Arc<Shape>>,
+    pub(super) retyped: Option<Arc<ValueSchema>>,
     /// As JSON: the value of a record that does not have the column.
     pub(super) default: Option<Arc<str>>,
     /// Whether a fraction of a microsecond is cut off, and not refused.
@@ -51,15 +51,15 @@ pub enum Values {
     Double(Vec<f64>),
     Decimal(Vec<i128>),
     Bytes(Vec<i32>, Vec<u8>),
-    List(Vec<i32>, Box<Column>),
-    Map(Vec<i32>, Box<[Column; 2]>),
-    Struct(Record),
+    List(Vec<i32>, Box<ColumnBuilder>),
+    Map(Vec<i32>, Box<[ColumnBuilder; 2]>),
+    Struct(RecordBuilder),
 }
 
 /// Named columns of equal length, but for a row that is being written.
-pub struct Record {
+pub struct RecordBuilder {
     pub names: Vec<String>,
-    pub columns: Vec<Column>,
+    pub columns: Vec<ColumnBuilder>,
     /// Which column each spelling of a name was found to mean.
     pub spellings: hashbrown::HashMap<Vec<u8>, Option<usize>>,
     /// Whether a name that is spelled a little differently is another column.
@@ -69,9 +69,9 @@ pub struct Record {
     pub(super) index: OnceLock<NameIndex>,
 }
 
-impl Record {
+impl RecordBuilder {
     pub fn new(columns: &Columns, rows: usize) -> Self {
-        let (names, columns) = columns.iter().map(|(name, ty)| (name.clone(), Column::new(ty, rows))).unzip();
+        let (names, columns) = columns.iter().map(|(name, ty)| (name.clone(), ColumnBuilder::new(ty, rows))).unzip();
         Self {
             names,
             columns,
@@ -88,15 +88,15 @@ impl Record {
 
     /// Gives the columns that have no value in row `row` their default, or a null.
     pub fn end_row(&mut self, row: usize) {
-        self.columns.iter_mut().filter(|column| column.len() == row).for_each(Column::push_absent);
+        self.columns.iter_mut().filter(|column| column.len() == row).for_each(ColumnBuilder::push_absent);
     }
 
     pub fn finish(self) -> Result<Vec<ArrayRef>> {
-        self.columns.into_iter().map(Column::finish).collect()
+        self.columns.into_iter().map(ColumnBuilder::finish).collect()
     }
 }
 
-impl Column {
+impl ColumnBuilder {
     pub fn new(ty: &Type, rows: usize) -> Self {
         let offsets = || {
             let mut offsets = Vec::with_capacity(rows + 1);
@@ -113,7 +113,9 @@ impl Column {
             Type::String | Type::NumericText | Type::Binary => Values::Bytes(offsets(), Vec::with_capacity(rows * 8)),
             Type::Array(element) => Values::List(offsets(), Self::new(element, rows).into()),
             Type::Map(value) => Values::Map(offsets(), [Self::new(&Type::String, rows), Self::new(value, rows)].into()),
-            Type::Struct(fields) => Values::Struct(Record { is_nested: true, ..Record::new(fields, rows) }),
+            Type::Struct(fields) => {
+                Values::Struct(RecordBuilder { is_nested: true, ..RecordBuilder::new(fields, rows) })
+            }
         };
         Self {
             ty: ty.clone(),

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 
-use super::column::{Record, Scalar, Values};
+use super::column::{RecordBuilder, Scalar, Values};
 use super::framing::Framing;
 use super::json::parser;
 use super::types::{Columns, Type};
@@ -52,12 +52,12 @@ impl TryFrom<String> for Character {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Dialect {
+pub struct CsvDialect {
     pub(super) delimiter: u8,
     pub(super) quote: u8,
 }
 
-impl Dialect {
+impl CsvDialect {
     fn is_padding(self, byte: &u8) -> bool {
         *byte == b' ' && *byte != self.delimiter
     }
@@ -178,7 +178,7 @@ impl<'a> ColumnNames<'a> {
 /// How one file is laid out.
 #[derive(Clone, Debug)]
 pub struct CsvLayout {
-    pub dialect: Dialect,
+    pub dialect: CsvDialect,
     /// Where the first record after the header starts.
     pub body_start: usize,
     /// The header's names that are not in the schema.
@@ -211,7 +211,7 @@ impl CsvLayout {
         let required = is_optional.iter().rposition(|is_optional| !is_optional).map_or(0, |last| last + 1);
         let delimiters = options.delimiter.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter.0]);
         let layout = |delimiter| Self {
-            dialect: Dialect { delimiter, quote: options.quote.0 },
+            dialect: CsvDialect { delimiter, quote: options.quote.0 },
             body_start: 0,
             ignored: Vec::new(),
             targets: (0..columns.len()).map(Some).collect(),
@@ -227,7 +227,7 @@ impl CsvLayout {
         let mut closest: Option<(usize, Vec<&str>)> = None;
         let (mut start, mut lines) = (0, 0);
         while start < head.len() && lines <= MAX_LINES_ABOVE_HEADER {
-            let unquoted = Dialect { delimiter: b'\n', quote: b'\n' };
+            let unquoted = CsvDialect { delimiter: b'\n', quote: b'\n' };
             let Some(length) = unquoted.record_end(&head[start..]).or(is_all.then_some(head.len() - start)) else {
                 break;
             };
@@ -307,7 +307,7 @@ impl CsvLayout {
         &self,
         text: &'a [u8],
         fields: &mut Vec<(Cow<'a, str>, bool)>,
-        record: &mut Record,
+        record: &mut RecordBuilder,
         conventions: &Conventions,
     ) -> Result<bool, String> {
         self.dialect.split(simdutf8::basic::from_utf8(text).or(Err(NOT_UTF8))?, fields)?;

@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::event::{Types, canal, connect};
+use super::event::{MessageSchema, canal, connect};
 use super::found::FoundTable;
-use super::pass::Pass;
-use super::shape::{Fields, lake_columns};
+use super::pass::BatchDecoder;
+use super::shape::{FieldSchemas, lake_columns};
 use super::types::{Columns, Type, UNSIGNED_BIGINT};
 use super::{Batch, Conventions, Decoded, Format, Message, Reject, Specials, excerpt, find_name};
-use crate::error::Result;
+use crate::base::error::Result;
 
 const MAX_WARNINGS: usize = 20;
 const MAX_CACHED_SCHEMAS: usize = 2000;
 
 /// How a source's messages are to be read.
 #[derive(Clone)]
-pub struct Reading {
+pub struct DecodeOptions {
     pub format: Format,
     pub conventions: Conventions,
     pub specials: Specials,
@@ -51,7 +51,7 @@ pub enum Routing {
 
 /// A table as it was planned.
 #[derive(Clone)]
-pub struct Target {
+pub struct PlannedTable {
     pub found: FoundTable,
     pub columns: Columns,
     pub key: Vec<String>,
@@ -64,7 +64,7 @@ pub struct Target {
     pub(super) identifying: Vec<bool>,
 }
 
-impl Target {
+impl PlannedTable {
     /// Unless the table `grows`, it has only the `declared` columns.
     pub fn new(mut found: FoundTable, declared: &Columns, grows: bool) -> Self {
         let mut all = if grows { found.columns.clone() } else { Columns::new() };
@@ -133,7 +133,7 @@ impl Target {
     }
 }
 
-pub struct Outcome {
+pub struct DecodedBatch {
     pub parts: Vec<(usize, Decoded)>,
     /// Tables that were not planned, or that have more than was.
     pub found: Vec<FoundTable>,
@@ -144,19 +144,19 @@ pub struct Outcome {
 /// A schema's text, and whether it is MySQL's.
 type Written = (Vec<u8>, bool);
 
-pub struct Decoder {
-    pub reading: Reading,
-    pub targets: Vec<Target>,
+pub struct MessageDecoder {
+    pub reading: DecodeOptions,
+    pub targets: Vec<PlannedTable>,
     pub(super) known_tables: KnownTables,
     /// Whether the meaning of some column depends on which of Debezium's connectors sent it.
     pub(super) needs_connector: bool,
-    schemas: Mutex<HashMap<Written, Arc<Fields>>>,
+    schemas: Mutex<HashMap<Written, Arc<FieldSchemas>>>,
     reported: Mutex<BTreeSet<String>>,
 }
 
-impl Decoder {
-    pub fn new(reading: Reading, targets: Vec<Target>, known_tables: KnownTables) -> Self {
-        let has_unsigned = |target: &Target| (0..target.columns.len()).any(|column| target.is_unsigned(column));
+impl MessageDecoder {
+    pub fn new(reading: DecodeOptions, targets: Vec<PlannedTable>, known_tables: KnownTables) -> Self {
+        let has_unsigned = |target: &PlannedTable| (0..target.columns.len()).any(|column| target.is_unsigned(column));
         Self {
             needs_connector: reading.format.is_debezium() && targets.iter().any(has_unsigned),
             schemas: Mutex::default(),
@@ -167,24 +167,24 @@ impl Decoder {
         }
     }
 
-    pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Outcome> {
-        let mut pass = Pass::new(self, batch);
+    pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<DecodedBatch> {
+        let mut pass = BatchDecoder::new(self, batch);
         messages.for_each(|message| pass.take(&message));
         pass.finish()
     }
 
-    pub(super) fn fields(&self, types: Types) -> Result<Arc<Fields>, String> {
+    pub(super) fn fields(&self, types: MessageSchema) -> Result<Arc<FieldSchemas>, String> {
         let (text, is_mysql) = match types {
-            Types::Unknown => return Ok(Arc::default()),
-            Types::Avro(schema) => return Ok(schema.row_fields(self.reading.format.is_debezium())),
-            Types::Connect { schema, is_mysql } => (schema, is_mysql),
-            Types::Canal(types) => (types, true),
+            MessageSchema::Unknown => return Ok(Arc::default()),
+            MessageSchema::Avro(schema) => return Ok(schema.row_fields(self.reading.format.is_debezium())),
+            MessageSchema::Connect { schema, is_mysql } => (schema, is_mysql),
+            MessageSchema::Canal(types) => (types, true),
         };
         let key = (text.to_vec(), is_mysql);
         if let Some(known) = self.schemas.lock().get(&key) {
             return Ok(known.clone());
         }
-        let is_canal = matches!(types, Types::Canal(_));
+        let is_canal = matches!(types, MessageSchema::Canal(_));
         let fields = Arc::new(if is_canal { canal::fields(text) } else { connect::fields(text, is_mysql) }?);
         let mut schemas = self.schemas.lock();
         if schemas.len() >= MAX_CACHED_SCHEMAS {

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::Conventions;
-use super::column::{Column, Values};
+use super::column::{ColumnBuilder, Values};
 use super::json::parser;
-use super::shape::Shape;
+use super::shape::ValueSchema;
 use super::types::Type;
 
 /// Adds the defaults of the field at `path` and of those within it, as JSON. The first that a field had stays.
-pub fn collect(path: &str, shape: &Shape, defaults: &mut BTreeMap<String, String>) {
+pub fn collect(path: &str, shape: &ValueSchema, defaults: &mut BTreeMap<String, String>) {
     if !defaults.contains_key(path)
         && let Some(json) = plain_default(shape)
     {
@@ -27,17 +27,17 @@ pub fn collect(path: &str, shape: &Shape, defaults: &mut BTreeMap<String, String
 }
 
 /// The default in a form that needs no schema. One that is no value of its type is none.
-fn plain_default(shape: &Shape) -> Option<String> {
+fn plain_default(shape: &ValueSchema) -> Option<String> {
     let written = shape.default.as_ref()?.to_string();
-    let mut column = Column::new(&shape.ty, 1);
+    let mut column = ColumnBuilder::new(&shape.ty, 1);
     column.expect(shape, false);
     column.push_text_of_json(&written)?;
     column.into_json().ok()
 }
 
-impl Column {
+impl ColumnBuilder {
     /// The field of this name in its structs, be they within arrays and maps.
-    pub(super) fn field(&mut self, name: &str) -> Option<&mut Column> {
+    pub(super) fn field(&mut self, name: &str) -> Option<&mut ColumnBuilder> {
         match &mut self.values {
             Values::List(_, items) => items.field(name),
             Values::Map(_, pair) => pair[1].field(name),

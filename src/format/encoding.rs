@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
 use jiter::{Jiter, Peek};
 
-use super::column::{Column, Scalar, Values};
+use super::column::{ColumnBuilder, Scalar, Values};
 use super::json::JsonError;
 use super::number::{self, Reason, significant_digits};
 use super::special::Special;
@@ -74,7 +74,7 @@ enum Read {
     Bytes(Vec<u8>),
 }
 
-impl Column {
+impl ColumnBuilder {
     pub(super) fn push_encoded(
         &mut self,
         jiter: &mut Jiter,

@@ -1,6 +1,6 @@
 //! Where one record of a text file ends and the next begins.
 
-use super::csv::Dialect;
+use super::csv::CsvDialect;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
@@ -10,7 +10,7 @@ pub enum Framing {
     Concatenated,
     /// JSON objects in an array, or spread over several lines.
     Objects,
-    Csv(Dialect),
+    Csv(CsvDialect),
 }
 
 impl Framing {

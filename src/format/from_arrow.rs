@@ -11,12 +11,12 @@ use arrow::datatypes::{DataType, Field, Fields, TimeUnit};
 use arrow::error::ArrowError;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
-use super::column::{Column, Scalar, Values};
+use super::column::{ColumnBuilder, Scalar, Values};
 use super::render::json_text;
 use super::types::{Columns, Type, arrow_schema, lake_names};
 use super::{Conventions, Decoded, Origins, Reject, normal_name};
-use crate::change::ChangeBatch;
-use crate::error::Result;
+use crate::base::change::ChangeBatch;
+use crate::base::error::Result;
 use crate::hudi::schema::conform_array;
 
 /// The place of each `wanted` name among the `available`: an exact match, or else the only loose one. No place is
@@ -52,7 +52,7 @@ pub fn match_fields(wanted: &Columns, available: &Fields) -> Vec<Option<usize>> 
 
 /// An array of the one value that `text` stands for. Only in a string is empty text no null.
 pub fn array_of(text: &str, ty: &Type, conventions: &Conventions) -> Result<ArrayRef, String> {
-    let mut column = Column::new(ty, 1);
+    let mut column = ColumnBuilder::new(ty, 1);
     if text.is_empty() && *ty != Type::String {
         column.push_null();
     } else {
@@ -80,7 +80,7 @@ impl ArrowDecoder {
             if *array.data_type() == ty.arrow() {
                 return Ok(array);
             }
-            let mut column = Column::new(ty, array.len());
+            let mut column = ColumnBuilder::new(ty, array.len());
             for (row, reason) in reasons.iter_mut().enumerate() {
                 if let Err(why) = column.push_arrow(&array, row, &self.conventions) {
                     reason.get_or_insert(format!("column `{name}`: {why}"));
@@ -164,7 +164,7 @@ fn without_loss(array: &ArrayRef, ty: &Type) -> Option<ArrayRef> {
     exact.then(|| conform_array(array, &target).ok()).flatten()
 }
 
-impl Column {
+impl ColumnBuilder {
     /// `array` is [`aligned`] to the column's type.
     fn push_arrow(&mut self, array: &dyn Array, row: usize, conventions: &Conventions) -> Result<(), String> {
         if array.is_null(row) || array.data_type() == &DataType::Null {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 
-use super::column::{Column, Record, Scalar, Values};
+use super::column::{ColumnBuilder, RecordBuilder, Scalar, Values};
 use super::encoding::{Encoding, variable_decimal};
 use super::types::{Type, lake_name};
 use super::{Conventions, NOT_UTF8, excerpt, normal_name};
@@ -71,9 +71,9 @@ pub fn skip(jiter: &mut Jiter) -> Result<Range<usize>, JiterError> {
 }
 
 /// The name, still escaped, and the value of a member of an object.
-pub type Member<'a> = (&'a [u8], &'a [u8]);
+pub type JsonMember<'a> = (&'a [u8], &'a [u8]);
 
-pub fn members(object: &[u8]) -> Result<Vec<Member<'_>>, JsonError> {
+pub fn members(object: &[u8]) -> Result<Vec<JsonMember<'_>>, JsonError> {
     let (mut jiter, mut members) = (parser(object), Vec::with_capacity(16));
     let mut key = jiter.next_object_bytes()?;
     while let Some(name) = key {
@@ -121,7 +121,7 @@ impl NameIndex {
     }
 }
 
-impl Record {
+impl RecordBuilder {
     /// The column that a key means. Keys mostly come in the order of the schema, so `likely` is tried first.
     #[inline]
     pub fn column_for(&mut self, key: &[u8], likely: usize) -> Option<usize> {
@@ -160,7 +160,7 @@ impl Record {
     pub fn each_field(
         &mut self,
         jiter: &mut Jiter,
-        mut each: impl FnMut(&mut Jiter, usize, &mut Column) -> Result<bool, JsonError>,
+        mut each: impl FnMut(&mut Jiter, usize, &mut ColumnBuilder) -> Result<bool, JsonError>,
     ) -> Result<usize, JsonError> {
         let (mut likely, mut found) = (0, 0);
         let mut key = jiter.next_object_bytes()?;
@@ -182,7 +182,7 @@ impl Record {
     }
 }
 
-impl Column {
+impl ColumnBuilder {
     #[inline]
     pub fn push_field(
         &mut self,

@@ -8,7 +8,7 @@ use super::event::debezium::{is_placeholder, unwrap};
 use super::event::{key_names, pick};
 use super::json::{members, unescaped};
 use super::message::Format;
-use super::shape::{Fields, Shape};
+use super::shape::{FieldSchemas, ValueSchema};
 
 /// A before-image that has zeros, and does not show that it is the whole row.
 pub struct PartialImage {
@@ -39,7 +39,7 @@ impl PartialImage {
         row: usize,
         event: &[u8],
         message_key: &[u8],
-        fields: &Fields,
+        fields: &FieldSchemas,
         lake_name: impl Fn(String) -> String,
     ) -> Option<Self> {
         let [before, source] = pick(unwrap(event, &[]).ok()?.1, ["before", "source"]).ok()?;
@@ -72,7 +72,7 @@ impl PartialImage {
 }
 
 /// Whether `json` is the default of a field.
-pub fn is_default(shape: &Shape, json: &[u8]) -> bool {
+pub fn is_default(shape: &ValueSchema, json: &[u8]) -> bool {
     shape.default.is_some() && serde_json::from_slice(json).ok() == shape.default
 }
 

@@ -1,4 +1,4 @@
-//! Messages as a file or a topic hands them to a [`Decoder`](super::Decoder).
+//! Messages as a file or a topic hands them to a [`MessageDecoder`](super::MessageDecoder).
 
 use std::sync::Arc;
 
@@ -59,7 +59,7 @@ pub struct Batch<'a> {
 pub struct Message<'a> {
     /// Its span is the value. The rows of a message count up from its id.
     pub origin: Origin,
-    pub body: Body<'a>,
+    pub body: MessageBody<'a>,
     /// Set if the value was Avro.
     pub schema: Option<&'a Schema>,
     /// Empty if it has none.
@@ -67,7 +67,7 @@ pub struct Message<'a> {
     pub key_schema: Option<&'a Schema>,
 }
 
-pub enum Body<'a> {
+pub enum MessageBody<'a> {
     Value,
     /// `is_alone` if the message before it may be gone.
     Tombstone {
@@ -78,6 +78,6 @@ pub enum Body<'a> {
 
 impl<'a> Message<'a> {
     pub fn new(origin: Origin, schema: Option<&'a Schema>) -> Self {
-        Self { origin, body: Body::Value, schema, key: &[], key_schema: None }
+        Self { origin, body: MessageBody::Value, schema, key: &[], key_schema: None }
     }
 }

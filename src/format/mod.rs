@@ -44,16 +44,16 @@ use bytes::Bytes;
 use serde::Deserialize;
 
 pub use self::builder::ChangeBuilder;
-pub use self::decoder::{Decoder, Reading, Routing, Target};
+pub use self::decoder::{DecodeOptions, MessageDecoder, PlannedTable, Routing};
 pub use self::event::debezium::continues_key_change;
 pub use self::found::FoundTable;
 pub use self::from_arrow::ArrowDecoder;
-pub use self::message::{Batch, Body, Format, Message};
+pub use self::message::{Batch, Format, Message, MessageBody};
 pub use self::special::{SpecialValues, Specials, Tally};
 pub use self::text::Syntax;
 pub use self::widen::Widening;
-use crate::change::ChangeBatch;
-use crate::error::Result;
+use crate::base::change::ChangeBatch;
+use crate::base::error::Result;
 
 /// How a source writes values that can be written in several ways. `None` is unknown.
 #[derive(Clone, Copy, Debug, Default)]

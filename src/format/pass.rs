@@ -5,25 +5,25 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 use jiter::Jiter;
 
-use super::decoder::{Decoder, Outcome, Routing};
-use super::event::{Change, Event, Row, Types, canal, debezium, key_names, maxwell};
+use super::decoder::{DecodedBatch, MessageDecoder, Routing};
+use super::event::{Change, ChangeEvent, MessageSchema, RowChange, canal, debezium, key_names, maxwell};
 use super::found::FoundTable;
 use super::json::{JsonError, unescaped};
-use super::rows::Rows;
-use super::slot::Slot;
-use super::{Batch, Body, Format, Message, Reject, escaped, excerpt, tombstone};
-use crate::change::Op;
-use crate::error::Result;
+use super::rows::RowsBuilder;
+use super::slot::TableDecoder;
+use super::{Batch, Format, Message, MessageBody, Reject, escaped, excerpt, tombstone};
+use crate::base::change::Op;
+use crate::base::error::Result;
 
 /// Of a table, a schema or a database. Databases allow 128 characters at most.
 const MAX_NAME_BYTES: usize = 1000;
 
 type NoReader = fn(&mut Jiter) -> Result<(), JsonError>;
 
-pub struct Pass<'a> {
-    decoder: &'a Decoder,
+pub struct BatchDecoder<'a> {
+    decoder: &'a MessageDecoder,
     batch: &'a Batch<'a>,
-    slots: Vec<Slot<'a>>,
+    slots: Vec<TableDecoder<'a>>,
     /// By database, schema and table.
     by_name: HashMap<[&'a [u8]; 3], usize>,
     /// All tables of the source, once a tombstone has needed them.
@@ -35,9 +35,9 @@ pub struct Pass<'a> {
     csv_fields: Vec<(Cow<'a, str>, bool)>,
 }
 
-impl<'a> Pass<'a> {
-    pub fn new(decoder: &'a Decoder, batch: &'a Batch) -> Self {
-        let slot = |name| Slot::new(decoder, batch, FoundTable { name, ..FoundTable::default() });
+impl<'a> BatchDecoder<'a> {
+    pub fn new(decoder: &'a MessageDecoder, batch: &'a Batch) -> Self {
+        let slot = |name| TableDecoder::new(decoder, batch, FoundTable { name, ..FoundTable::default() });
         let slots = match &decoder.reading.routing {
             Routing::Fixed(name) | Routing::One(name) => vec![slot(name.clone())],
             Routing::Many(_) if decoder.reading.format.has_changes() => Vec::new(),
@@ -57,19 +57,19 @@ impl<'a> Pass<'a> {
         let text = &batch.text[origin.span.start as usize..origin.span.end as usize];
         self.current = self.has_one_table().then_some(0);
         let taken = match message.body {
-            Body::Value => self.take_value(message, text),
-            Body::Tombstone { is_alone } => self.take_tombstone(message, is_alone),
-            Body::Bad(reason) => Err(reason.to_owned().into()),
+            MessageBody::Value => self.take_value(message, text),
+            MessageBody::Tombstone { is_alone } => self.take_tombstone(message, is_alone),
+            MessageBody::Bad(reason) => Err(reason.to_owned().into()),
         };
         let slot = self.current.map(|slot| &mut self.slots[slot]);
         let reject =
             |error: JsonError| Reject { origin: origin.clone(), reason: error.describe(text), raw: escaped(text) };
         match (taken, slot) {
-            (Ok(()), Some(Slot { rows: Some(rows), .. })) => {
+            (Ok(()), Some(TableDecoder { rows: Some(rows), .. })) => {
                 rows.keep(origin, self.decoder.reading.format == Format::CanalJson)
             }
-            (Ok(()), _) | (Err(_), Some(Slot { is_selected: false, .. })) => {}
-            (Err(error), Some(Slot { rows: Some(rows), .. })) => {
+            (Ok(()), _) | (Err(_), Some(TableDecoder { is_selected: false, .. })) => {}
+            (Err(error), Some(TableDecoder { rows: Some(rows), .. })) => {
                 rows.give_up();
                 rows.rejects.push(reject(error));
             }
@@ -87,7 +87,7 @@ impl<'a> Pass<'a> {
                 if skips_source && let Some(change) = self.scan(message, text) =>
             {
                 is_read = true;
-                Event { change, ..Event::default() }
+                ChangeEvent { change, ..ChangeEvent::default() }
             }
             Format::DebeziumJson | Format::DebeziumAvro => {
                 let (schema, payload) = debezium::unwrap(text, self.last_schema)?;
@@ -97,7 +97,7 @@ impl<'a> Pass<'a> {
                     && schema.is_empty()
                     && let Some(slot) = self.slots.first_mut()
                 {
-                    slot.expect(message.schema.map_or(Types::Unknown, Types::Avro))?;
+                    slot.expect(message.schema.map_or(MessageSchema::Unknown, MessageSchema::Avro))?;
                     let Some(rows) = &mut slot.rows else { return Ok(()) };
                     is_read = true;
                     debezium::parse(schema, payload, Some(|jiter: &mut Jiter| rows.read_image(jiter, payload)))?
@@ -107,13 +107,13 @@ impl<'a> Pass<'a> {
             }
             Format::CanalJson => canal::parse(text)?,
             Format::MaxwellJson => maxwell::parse(text)?,
-            _ => Event { change: Change::Row(Row::Insert(text)), ..Event::default() },
+            _ => ChangeEvent { change: Change::Row(RowChange::Insert(text)), ..ChangeEvent::default() },
         };
         if matches!(event.change, Change::Nothing) {
-            self.rows().into_iter().for_each(Rows::give_up);
+            self.rows().into_iter().for_each(RowsBuilder::give_up);
             return Ok(());
         }
-        event.types = message.schema.map_or(event.types, Types::Avro);
+        event.types = message.schema.map_or(event.types, MessageSchema::Avro);
         let slot = self.choose(&event)?;
         if matches!(event.change, Change::Truncate) {
             return self.truncate(slot);
@@ -158,16 +158,16 @@ impl<'a> Pass<'a> {
     #[inline]
     fn scan(&mut self, message: &Message<'a>, text: &'a [u8]) -> Option<Change<'a>> {
         let slot = self.slots.first_mut().filter(|_| self.last_schema.is_empty())?;
-        slot.expect(message.schema.map_or(Types::Unknown, Types::Avro)).ok()?;
+        slot.expect(message.schema.map_or(MessageSchema::Unknown, MessageSchema::Avro)).ok()?;
         slot.rows.as_mut()?.scan_debezium(text)
     }
 
-    fn rows(&mut self) -> Option<&mut Rows<'a>> {
+    fn rows(&mut self) -> Option<&mut RowsBuilder<'a>> {
         self.slots[self.current?].rows.as_mut()
     }
 
     #[inline]
-    fn choose(&mut self, event: &Event<'a>) -> Result<usize, JsonError> {
+    fn choose(&mut self, event: &ChangeEvent<'a>) -> Result<usize, JsonError> {
         if let Some(slot) = self.current {
             return Ok(slot);
         }
@@ -192,7 +192,7 @@ impl<'a> Pass<'a> {
         let slot = match self.slots.iter().position(|slot| slot.found.is_same_table(&table)) {
             Some(slot) => slot,
             None => {
-                self.slots.push(Slot::new(self.decoder, self.batch, table));
+                self.slots.push(TableDecoder::new(self.decoder, self.batch, table));
                 self.slots.len() - 1
             }
         };
@@ -236,8 +236,9 @@ impl<'a> Pass<'a> {
             return Ok(());
         };
         let (schema, key) = debezium::unwrap(message.key, &[]).unwrap_or((&[], message.key));
-        let own = if schema.is_empty() { Types::Unknown } else { Types::Connect { schema, is_mysql: false } };
-        slot.expect_key(message.key_schema.map_or(own, Types::Avro))?;
+        let own =
+            if schema.is_empty() { MessageSchema::Unknown } else { MessageSchema::Connect { schema, is_mysql: false } };
+        slot.expect_key(message.key_schema.map_or(own, MessageSchema::Avro))?;
         self.rows().map_or(Ok(()), |rows| rows.delete_key(key))
     }
 
@@ -252,12 +253,12 @@ impl<'a> Pass<'a> {
         Ok(tombstone::table_of(known, &self.batch.name, key)?.cloned())
     }
 
-    pub fn finish(mut self) -> Result<Outcome> {
+    pub fn finish(mut self) -> Result<DecodedBatch> {
         // A message of no known table may have been of any.
         for target in self.decoder.targets.iter().filter(|_| !self.strays.is_empty()).collect::<Vec<_>>() {
             self.slot_of(target.found.clone());
         }
-        let mut outcome = Outcome { parts: Vec::new(), found: Vec::new(), strays: self.strays };
+        let mut outcome = DecodedBatch { parts: Vec::new(), found: Vec::new(), strays: self.strays };
         for slot in self.slots {
             outcome.found.extend(slot.finding());
             let (Some(target), Some(mut rows)) = (slot.target, slot.rows) else { continue };

@@ -12,7 +12,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// Calls `each` with every value that is not null, as JSON.
 fn each_json(array: &dyn Array, mut each: impl FnMut(Option<&[u8]>)) -> Result<()> {

@@ -7,17 +7,17 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use jiter::{Jiter, Peek};
 
-use super::column::{Column, Scalar};
+use super::column::{ColumnBuilder, Scalar};
 use super::encoding::Encoding;
 use super::json::{JsonError, unescaped};
 use super::number::significant_digits;
-use super::shape::Shape;
+use super::shape::ValueSchema;
 use super::types::Type;
 use super::{Conventions, excerpt, render};
 
 /// Whether values that are written as `shape` says would change their meaning if a column of the type `ty` read them
 /// as its own. To declare a type is to ask for that reading, but not for a day's number where a date was meant.
-pub fn needs_conversion(shape: &Shape, ty: &Type, is_declared: bool) -> bool {
+pub fn needs_conversion(shape: &ValueSchema, ty: &Type, is_declared: bool) -> bool {
     match (&shape.ty, ty) {
         (Type::Date, Type::Date) | (Type::Time { .. }, Type::Time { .. }) => false,
         (Type::Timestamp { zoned, .. }, Type::Timestamp { zoned: wanted, .. }) => zoned != wanted && !is_declared,
@@ -41,17 +41,17 @@ fn is_number(ty: &Type) -> bool {
     matches!(ty, Type::Int | Type::Bigint | Type::Float | Type::Double | Type::Decimal { .. })
 }
 
-impl Column {
+impl ColumnBuilder {
     /// Takes a value that is written as `shape` says.
     #[cold]
     pub(super) fn push_retyped(
         &mut self,
-        shape: &Shape,
+        shape: &ValueSchema,
         jiter: &mut Jiter,
         peek: Peek,
         conventions: &Conventions,
     ) -> Result<(), JsonError> {
-        let mut own = Column::new(&shape.ty, 1);
+        let mut own = ColumnBuilder::new(&shape.ty, 1);
         own.visit(&mut |column| {
             column.specials.clone_from(&self.specials);
             column.cuts_nanos = self.cuts_nanos;
@@ -102,7 +102,7 @@ impl Column {
 
     /// What a column of this type would give back for `scalar`.
     fn stored_text(&self, scalar: Scalar, conventions: &Conventions) -> Option<String> {
-        let mut trial = Column::new(&self.ty, 1);
+        let mut trial = ColumnBuilder::new(&self.ty, 1);
         trial.push(scalar, conventions).ok()?;
         trial.into_text().ok()?
     }

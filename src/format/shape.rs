@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use super::column::{Column, Values};
+use super::column::{ColumnBuilder, Values};
 use super::encoding::Encoding;
 use super::retype::needs_conversion;
 use super::types::{Columns, MAX_DEPTH, Type, lake_names};
 
 /// Under the names that the message uses.
-pub type Fields = Vec<(String, Shape)>;
+pub type FieldSchemas = Vec<(String, ValueSchema)>;
 
 #[derive(Clone, Debug)]
-pub struct Shape {
+pub struct ValueSchema {
     pub ty: Type,
     pub encoding: Encoding,
     /// A struct's fields, or the one shape within an array or a map.
-    pub parts: Fields,
+    pub parts: FieldSchemas,
     /// Of a field: whether it may be null, and its default as the message would write it.
     pub is_nullable: bool,
     pub default: Option<serde_json::Value>,
@@ -25,13 +25,13 @@ pub struct Shape {
     pub is_numeric_text: bool,
 }
 
-impl From<Type> for Shape {
+impl From<Type> for ValueSchema {
     fn from(ty: Type) -> Self {
         Self::new(ty, Encoding::Plain)
     }
 }
 
-impl Shape {
+impl ValueSchema {
     pub fn new(ty: Type, encoding: Encoding) -> Self {
         Self {
             ty,
@@ -67,12 +67,12 @@ impl Shape {
         Self::nested(Type::Map(value.ty.clone().into()), vec![(String::new(), value)])
     }
 
-    pub fn record(fields: Fields) -> Self {
+    pub fn record(fields: FieldSchemas) -> Self {
         Self::nested(Type::Struct(lake_columns(fields.iter().map(|(name, shape)| (name, &shape.ty)))), fields)
     }
 
     /// What a table cannot nest is kept as JSON text.
-    fn nested(ty: Type, parts: Fields) -> Self {
+    fn nested(ty: Type, parts: FieldSchemas) -> Self {
         let shape = Self { parts, ..ty.into() };
         if (1..=MAX_DEPTH).contains(&shape.depth()) { shape } else { Type::String.into() }
     }
@@ -99,9 +99,9 @@ pub fn lake_columns<'a>(written: impl Iterator<Item = (&'a String, &'a Type)> + 
     names.into_iter().zip(written.map(|(_, ty)| ty.clone())).collect()
 }
 
-impl Column {
+impl ColumnBuilder {
     /// Calls `each` with this column and all within it.
-    pub(super) fn visit(&mut self, each: &mut impl FnMut(&mut Column)) {
+    pub(super) fn visit(&mut self, each: &mut impl FnMut(&mut ColumnBuilder)) {
         each(self);
         match &mut self.values {
             Values::List(_, items) => items.visit(each),
@@ -112,7 +112,7 @@ impl Column {
     }
 
     /// The values that follow are written as `shape` says. `is_declared` if the pipeline gave the column its type.
-    pub(super) fn expect(&mut self, shape: &Shape, is_declared: bool) {
+    pub(super) fn expect(&mut self, shape: &ValueSchema, is_declared: bool) {
         if needs_conversion(shape, &self.ty, is_declared) {
             self.encoding = Encoding::Retyped;
             self.retyped = Some(Arc::new(shape.clone()));

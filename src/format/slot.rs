@@ -1,33 +1,33 @@
 //! One table's share of a batch: its rows if it was planned, and what the messages show of it.
 
-use super::decoder::{Decoder, Routing, Target};
-use super::event::Types;
+use super::decoder::{MessageDecoder, PlannedTable, Routing};
+use super::event::MessageSchema;
 use super::found::FoundTable;
-use super::json::{JsonError, Member, members, unescaped};
-use super::rows::Rows;
-use super::shape::Shape;
+use super::json::{JsonError, JsonMember, members, unescaped};
+use super::rows::RowsBuilder;
+use super::shape::ValueSchema;
 use super::types::{MAX_COLUMNS, Type, too_many_columns};
 use super::widen::Widening;
 use super::{Batch, Format, defaults};
 
-pub struct Slot<'a> {
-    decoder: &'a Decoder,
+pub struct TableDecoder<'a> {
+    decoder: &'a MessageDecoder,
     pub target: Option<usize>,
-    pub rows: Option<Rows<'a>>,
+    pub rows: Option<RowsBuilder<'a>>,
     pub found: FoundTable,
     pub is_selected: bool,
     /// Whether it has had a row.
     pub is_seen: bool,
     /// Whether `found` has the batch's topic.
     has_topic: bool,
-    types: Types<'a>,
+    types: MessageSchema<'a>,
     /// The names in the last message's key.
     key: Vec<&'a [u8]>,
 }
 
-impl<'a> Slot<'a> {
+impl<'a> TableDecoder<'a> {
     /// `table` has only its name.
-    pub fn new(decoder: &'a Decoder, batch: &'a Batch, table: FoundTable) -> Self {
+    pub fn new(decoder: &'a MessageDecoder, batch: &'a Batch, table: FoundTable) -> Self {
         let (is_selected, room) = match &decoder.reading.routing {
             Routing::Many(selects) => (selects(&table), batch.records.min(64)),
             _ => (true, batch.records),
@@ -35,11 +35,11 @@ impl<'a> Slot<'a> {
         let target = decoder.targets.iter().position(|one| one.found.is_same_table(&table));
         let planned = target.map(|target| &decoder.targets[target]);
         Self {
-            rows: planned.map(|target| Rows::new(target, &decoder.reading, batch, room)),
+            rows: planned.map(|target| RowsBuilder::new(target, &decoder.reading, batch, room)),
             found: planned.map_or(table, |target| target.found.clone()),
             is_seen: false,
             has_topic: false,
-            types: Types::Unknown,
+            types: MessageSchema::Unknown,
             key: Vec::new(),
             decoder,
             target,
@@ -47,17 +47,17 @@ impl<'a> Slot<'a> {
         }
     }
 
-    fn planned(&self) -> Option<&'a Target> {
+    fn planned(&self) -> Option<&'a PlannedTable> {
         self.target.map(|target| &self.decoder.targets[target])
     }
 
     /// The next message has these types.
     #[inline]
-    pub fn expect(&mut self, types: Types<'a>) -> Result<(), String> {
+    pub fn expect(&mut self, types: MessageSchema<'a>) -> Result<(), String> {
         if types == self.types { Ok(()) } else { self.learn_types(types) }
     }
 
-    fn learn_types(&mut self, types: Types<'a>) -> Result<(), String> {
+    fn learn_types(&mut self, types: MessageSchema<'a>) -> Result<(), String> {
         let (fields, reading) = (self.decoder.fields(types)?, &self.decoder.reading);
         if reading.finds_columns && !fields.is_empty() {
             let typed: Vec<_> = fields.iter().map(|(name, shape)| (name.clone(), Some(shape.ty.clone()))).collect();
@@ -84,7 +84,7 @@ impl<'a> Slot<'a> {
     }
 
     /// The same for a key, whose fields need not be columns.
-    pub fn expect_key(&mut self, types: Types<'a>) -> Result<(), String> {
+    pub fn expect_key(&mut self, types: MessageSchema<'a>) -> Result<(), String> {
         let fields = self.decoder.fields(types)?;
         if let Some(rows) = &mut self.rows {
             rows.expect(fields);
@@ -126,8 +126,8 @@ impl<'a> Slot<'a> {
 
     /// Without a schema, a column gets the type of its first values.
     pub fn learn_row(&mut self, image: &[u8]) -> Result<(), JsonError> {
-        let has_strangers = |rows: &Rows| rows.record.spellings.values().any(Option::is_none);
-        let guesses = self.decoder.reading.finds_columns && self.types == Types::Unknown;
+        let has_strangers = |rows: &RowsBuilder| rows.record.spellings.values().any(Option::is_none);
+        let guesses = self.decoder.reading.finds_columns && self.types == MessageSchema::Unknown;
         if guesses && self.rows.as_ref().is_none_or(has_strangers) {
             if self.rows.is_none() && self.is_selected && !self.is_seen && self.decoder.reading.format.is_debezium() {
                 self.decoder.warn_once(self.found.full_name(), |table| {
@@ -143,7 +143,7 @@ impl<'a> Slot<'a> {
         Ok(())
     }
 
-    fn guess_columns(&mut self, members: &[Member]) -> Result<(), String> {
+    fn guess_columns(&mut self, members: &[JsonMember]) -> Result<(), String> {
         if members.len() > MAX_COLUMNS {
             return Err(too_many_columns(members.len()));
         }
@@ -151,7 +151,7 @@ impl<'a> Slot<'a> {
         let (mut types, mut has_news) = (Vec::with_capacity(members.len()), false);
         for (place, (name, value)) in members.iter().enumerate() {
             let is_planned = self.rows.as_mut().is_some_and(|rows| rows.record.column_for(name, place).is_some());
-            let ty = if is_planned { None } else { Shape::guess(value).map(|shape| shape.ty) };
+            let ty = if is_planned { None } else { ValueSchema::guess(value).map(|shape| shape.ty) };
             let is_respelled = || planned.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name));
             has_news |= ty.is_some() || (!is_planned && is_respelled());
             types.push(ty);

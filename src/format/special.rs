@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::column::{Column, Values};
+use super::column::{ColumnBuilder, Values};
 use super::excerpt;
 use super::types::Type;
 
@@ -97,7 +97,7 @@ enum Substitute {
 impl ColumnSpecials {
     /// Pushes and counts what stands for the value `text` in a new row, or says why its record is a bad one.
     #[cold]
-    pub fn push(&self, column: &mut Column, special: Special, text: &str) -> Result<(), String> {
+    pub fn push(&self, column: &mut ColumnBuilder, special: Special, text: &str) -> Result<(), String> {
         let value = excerpt(text);
         let Some(substitute) = self.substitute(&column.ty, special) else {
             return Err(match self.is_key {
@@ -126,7 +126,7 @@ impl ColumnSpecials {
     /// The same for the old image of an update or a delete. That is not stored, so it is not counted, and it must not
     /// hold up the change that mends it: what would make a bad record is null.
     #[cold]
-    pub fn push_old(&self, column: &mut Column, special: Special) {
+    pub fn push_old(&self, column: &mut ColumnBuilder, special: Special) {
         self.substitute(&column.ty, special).unwrap_or(Substitute::Null).push(column);
     }
 
@@ -147,7 +147,7 @@ impl ColumnSpecials {
 }
 
 impl Substitute {
-    fn push(self, column: &mut Column) {
+    fn push(self, column: &mut ColumnBuilder) {
         let ticks_of_day = match column.ty {
             Type::Timestamp { digits: ..=3, .. } => MILLIS_OF_DAY,
             _ => MILLIS_OF_DAY * 1000,

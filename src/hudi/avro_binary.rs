@@ -4,7 +4,7 @@ const CUT_SHORT: &str = "it ends too early";
 /// Items of no bytes, such as nulls, could otherwise take any time.
 const MAX_EMPTY_ITEMS: u64 = 1 << 16;
 
-pub type Result<T> = std::result::Result<T, &'static str>;
+pub type AvroResult<T> = std::result::Result<T, &'static str>;
 
 /// Seven bits in each byte, as Parquet has them too.
 pub fn put_varint(out: &mut Vec<u8>, mut number: u64) {
@@ -25,27 +25,27 @@ pub fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 /// The bytes that are left.
-pub struct Input<'a>(pub &'a [u8]);
+pub struct AvroInput<'a>(pub &'a [u8]);
 
-impl<'a> Input<'a> {
-    pub fn long(&mut self) -> Result<i64> {
+impl<'a> AvroInput<'a> {
+    pub fn long(&mut self) -> AvroResult<i64> {
         let last = self.0.iter().take(10).position(|byte| *byte < 0x80);
         let bytes = self.take(last.ok_or(if self.0.len() < 10 { CUT_SHORT } else { "a number is too long" })? + 1)?;
         let zigzag = bytes.iter().rev().fold(0u64, |number, byte| number << 7 | u64::from(byte & 0x7F));
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
-    pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+    pub fn take(&mut self, length: usize) -> AvroResult<&'a [u8]> {
         self.0.split_off(..length).ok_or(CUT_SHORT)
     }
 
-    pub fn bytes(&mut self) -> Result<&'a [u8]> {
+    pub fn bytes(&mut self) -> AvroResult<&'a [u8]> {
         let length = usize::try_from(self.long()?).or(Err("a length is negative"))?;
         self.take(length)
     }
 
     /// Calls `each` at every item of an array or a map.
-    pub fn items(&mut self, mut each: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+    pub fn items(&mut self, mut each: impl FnMut(&mut Self) -> AvroResult<()>) -> AvroResult<()> {
         let mut allowed = self.0.len() as u64 + MAX_EMPTY_ITEMS;
         loop {
             let count = self.long()?;
@@ -59,7 +59,7 @@ impl<'a> Input<'a> {
         }
     }
 
-    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+    pub fn array<const N: usize>(&mut self) -> AvroResult<[u8; N]> {
         self.take(N)?.try_into().or(Err(CUT_SHORT))
     }
 }

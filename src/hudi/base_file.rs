@@ -17,7 +17,7 @@ use parquet::schema::types::SchemaDescriptor;
 
 use super::Batches;
 use super::schema::conform;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::OpenFile;
 
 pub const BATCH_ROWS: usize = 8192;

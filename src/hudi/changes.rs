@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::file_list::check_files_exist;
 use super::file_name::FileName;
-use super::history::History;
+use super::history::ArchivedTimeline;
 use super::keygen::KeyHash;
 use super::merge::SliceReader;
 use super::metadata::{CommitMetadata, RestoreMetadata, WriteStat};
@@ -28,8 +28,8 @@ use super::time::InstantTime;
 use super::timeline::{Action, Instant};
 use super::view::{DataFile, FileSlice, FileView, GroupId, folders_down_to};
 use super::{Batches, Stream, lazily};
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::storage::join;
 
 type KeySet = foldhash::HashSet<KeyHash>;
@@ -49,7 +49,7 @@ fn version_6_horizon(table: &Table) -> InstantTime {
 /// The cursor just after the commit requested at `time`, or else `time` itself.
 pub fn cursor_at(table: &Table, time: InstantTime) -> Result<InstantTime> {
     let archived =
-        if table.timeline.is_archived(time) { History::load(table)?.instants_from(time)? } else { Vec::new() };
+        if table.timeline.is_archived(time) { ArchivedTimeline::load(table)?.instants_from(time)? } else { Vec::new() };
     let commit =
         table.timeline.writes().chain(&archived).find(|write| write.requested == time && write.action.is_write());
     Ok(commit.and_then(Instant::completed).unwrap_or(time))
@@ -63,7 +63,7 @@ pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> 
         if table.config.version == 6 && !table.storage.list(&table.config.history_folder())?.is_empty() {
             return Err(too_late(table, since));
         }
-        let archived = History::load(table)?.instants_from(InstantTime::MIN)?;
+        let archived = ArchivedTimeline::load(table)?.instants_from(InstantTime::MIN)?;
         instants.extend(
             archived
                 .into_iter()

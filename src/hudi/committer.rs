@@ -13,10 +13,11 @@ use super::metadata::{CommitMetadata, WriteStat, encode};
 use super::schema::TableSchema;
 use super::table::Table;
 use super::time::InstantTime;
-use super::timeline::{Action, Instant, State};
+use super::timeline::{Action, Instant, InstantState};
 use super::view::FileView;
-use crate::error::{Error, Result};
-use crate::storage::{Clock, Lock, Storage, WRITER_LOCK};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result};
+use crate::storage::{Lock, Storage, WRITER_LOCK};
 
 pub struct Committer {
     pub table: Arc<Table>,
@@ -70,7 +71,11 @@ impl Committer {
     pub(super) fn put(&mut self, instant: Instant, body: &[u8]) -> Result<Instant> {
         let (storage, path) = (self.storage(), self.table.timeline.path(&instant));
         // Marking an instant as started decides nothing.
-        match if instant.state == State::Inflight { storage.put(&path, body) } else { storage.publish(&path, body) } {
+        match if instant.state == InstantState::Inflight {
+            storage.put(&path, body)
+        } else {
+            storage.publish(&path, body)
+        } {
             Err(Error::Deposed(why)) => return self.take_back(&instant).and(Err(Error::Deposed(why))),
             written => written?,
         }
@@ -79,25 +84,25 @@ impl Committer {
     }
 
     pub fn request(&mut self, action: Action, plan: &[u8]) -> Result<Instant> {
-        self.put(Instant::new(self.next_time(), action, State::Requested), plan)
+        self.put(Instant::new(self.next_time(), action, InstantState::Requested), plan)
     }
 
     pub fn start(&mut self, instant: &Instant) -> Result<Instant> {
         match instant.state {
-            State::Requested => self.put(instant.in_state(State::Inflight), &[]),
+            InstantState::Requested => self.put(instant.in_state(InstantState::Inflight), &[]),
             _ => Ok(instant.clone()),
         }
     }
 
     pub fn complete(&mut self, instant: &Instant, body: &[u8]) -> Result<InstantTime> {
         let completed = self.next_time();
-        self.put(instant.in_state(State::Completed(completed)), body)?;
+        self.put(instant.in_state(InstantState::Completed(completed)), body)?;
         Ok(completed)
     }
 
     /// Deletes a pending instant's files, the requested one last.
     pub(super) fn remove_pending(&mut self, instant: &Instant) -> Result<()> {
-        for state in [State::Inflight, State::Requested] {
+        for state in [InstantState::Inflight, InstantState::Requested] {
             self.storage().delete(&self.table.timeline.path(&instant.in_state(state)))?;
         }
         self.forget(std::slice::from_ref(instant));
@@ -134,7 +139,7 @@ impl Committer {
     ) -> Result<()> {
         let stored = TableConfig::load(self.storage())?;
         let instant =
-            self.table.timeline.get(writer.instant).filter(|instant| instant.state == State::Inflight).cloned();
+            self.table.timeline.get(writer.instant).filter(|instant| instant.state == InstantState::Inflight).cloned();
         let unchanged = stored.is_some_and(|now| now.version == self.table.config.version && !now.has_metadata_table());
         let Some(instant) = instant.filter(|_| unchanged) else {
             return Err(self.table.refusal("was changed by another writer meanwhile; stop that writer and run again"));

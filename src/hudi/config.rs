@@ -8,7 +8,7 @@ use super::keygen::{KeyGenerator, Spelling};
 use super::properties::Properties;
 use super::schema::TableSchema;
 use super::time::TimelineZone;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
 const PATH: &str = ".hoodie/hoodie.properties";

@@ -10,14 +10,14 @@ use serde::{Deserialize, Serialize};
 use super::encode::{Constants, ParquetWriter};
 use super::file_name::FileName;
 use super::log::{Block, Deletes, avro_block, delete_blocks, parquet_block};
-use super::merge::{Part, SliceReader};
+use super::merge::{MergedRows, SliceReader};
 use super::metadata::WriteStat;
 use super::properties::Properties;
 use super::schema::{COMMIT_SEQNO, COMMIT_TIME, FILE_NAME, PARTITION_PATH, RECORD_KEY, TableSchema, with_columns};
 use super::table::Table;
 use super::time::InstantTime;
 use super::view::{DataFile, FileSlice, FileView, GroupId, PARTITION_METADATA, folders_down_to};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::storage::{NewFile, SCRATCH, join};
 
 /// Java holds a block in one array, and so do we.
@@ -134,7 +134,7 @@ impl DataWriter {
         rows: &mut impl Iterator<Item = Result<RecordBatch>>,
         max_bytes: u64,
     ) -> Result<WriteStat> {
-        self.write_parts(previous, &mut rows.map(|rows| rows.map(Part::Rows)), max_bytes)
+        self.write_parts(previous, &mut rows.map(|rows| rows.map(MergedRows::Rows)), max_bytes)
     }
 
     /// Writes the base file of `previous` anew, with `blocks` merged in. Row groups that they leave alone are copied.
@@ -146,7 +146,7 @@ impl DataWriter {
     fn write_parts(
         &self,
         previous: &FileSlice,
-        parts: &mut dyn Iterator<Item = Result<Part>>,
+        parts: &mut dyn Iterator<Item = Result<MergedRows>>,
         max_bytes: u64,
     ) -> Result<WriteStat> {
         let group = &previous.group;

@@ -15,7 +15,7 @@ use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::Instant;
 use super::view::{DataFile, FileView, GroupId, folders_down_to};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::join;
 
 /// The files of the latest snapshot at one time.

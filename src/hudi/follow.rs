@@ -12,12 +12,12 @@ use super::schema::TableSchema;
 use super::table::Table;
 use super::time::{InstantTime, PointInTime};
 use super::timeline::Instant;
-use crate::change::{ChangeBatch, Op};
-use crate::error::Result;
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::Result;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(try_from = "String")]
-pub enum Start {
+pub enum StartOffset {
     /// The snapshot, and then its changes.
     #[default]
     Earliest,
@@ -26,7 +26,7 @@ pub enum Start {
     After(PointInTime),
 }
 
-impl std::str::FromStr for Start {
+impl std::str::FromStr for StartOffset {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -38,7 +38,7 @@ impl std::str::FromStr for Start {
     }
 }
 
-impl TryFrom<String> for Start {
+impl TryFrom<String> for StartOffset {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -46,7 +46,7 @@ impl TryFrom<String> for Start {
     }
 }
 
-impl Start {
+impl StartOffset {
     /// The completion time to read after. `None` starts with a snapshot.
     pub fn cursor(self, table: &Table) -> Result<Option<InstantTime>> {
         match self {
@@ -58,9 +58,9 @@ impl Start {
 }
 
 /// Changes that belong together, and the cursor after them.
-pub type Step = (Stream<ChangeBatch>, InstantTime);
+pub type CommitChanges = (Stream<ChangeBatch>, InstantTime);
 
-pub struct Follower {
+pub struct StreamingReader {
     table: Arc<Table>,
     schema: TableSchema,
     output: SchemaRef,
@@ -70,7 +70,7 @@ pub struct Follower {
     unread: VecDeque<Instant>,
 }
 
-impl Follower {
+impl StreamingReader {
     /// Deletes hold the key columns and those named in `in_deletes`.
     pub fn new(
         table: Arc<Table>,
@@ -112,7 +112,7 @@ impl Follower {
     }
 
     /// The snapshot if that is still due, or else the next commit that the last poll found.
-    pub fn next_commit(&mut self) -> Result<Option<Step>> {
+    pub fn next_commit(&mut self) -> Result<Option<CommitChanges>> {
         if self.cursor.is_none() {
             return self.snapshot(InstantTime::MAX).map(Some);
         }
@@ -131,7 +131,7 @@ impl Follower {
         Ok(reader.read(reader.plan_all(&commits, &self.pruning)?))
     }
 
-    fn snapshot(&mut self, until: InstantTime) -> Result<Step> {
+    fn snapshot(&mut self, until: InstantTime) -> Result<CommitChanges> {
         let cursor = latest_cursor(&self.table);
         let as_of = match until >= cursor {
             // Fixed, so that the snapshot holds no commit that completes while its files are listed.

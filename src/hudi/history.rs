@@ -16,8 +16,8 @@ use super::base_file::ParquetFile;
 use super::encode::writer_properties;
 use super::table::Table;
 use super::time::InstantTime;
-use super::timeline::{Action, Instant, State};
-use crate::error::{Error, Result};
+use super::timeline::{Action, Instant, InstantState};
+use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
 const FILES_IN_LEVEL: usize = 10;
@@ -64,7 +64,7 @@ impl HistoryFile {
     }
 }
 
-pub struct History {
+pub struct ArchivedTimeline {
     storage: Storage,
     folder: String,
     merge_on_read: bool,
@@ -72,7 +72,7 @@ pub struct History {
     manifest: Manifest,
 }
 
-impl History {
+impl ArchivedTimeline {
     /// The archive of a version 6 table has another format, and reads as empty.
     pub fn load(table: &Table) -> Result<Self> {
         let (storage, folder) = (table.storage.clone(), table.config.history_folder());
@@ -126,7 +126,7 @@ impl History {
                         action => action,
                     };
                     let completed = InstantTime::parse(text(1, row)).unwrap_or(requested);
-                    Some(Instant::new(requested, action, State::Completed(completed)))
+                    Some(Instant::new(requested, action, InstantState::Completed(completed)))
                 }));
             }
         }
@@ -232,7 +232,7 @@ impl ArchiveReader {
             *open = Some(scan);
             return Ok(Some(body));
         }
-        let history = History::load(table)?;
+        let history = ArchivedTimeline::load(table)?;
         let columns = Arc::new(SCHEMA.project(&[0, column])?);
         for file in &history.manifest.files {
             let (least, greatest, _) = file.extent();
@@ -287,7 +287,7 @@ fn to_row(table: &Table, instant: &Instant) -> Result<RecordBatch> {
     let body = table.storage.get(&table.timeline.path(instant))?;
     let plan = match instant.action {
         Action::Clean | Action::Compaction | Action::LogCompaction | Action::ReplaceCommit | Action::Clustering => {
-            table.storage.get_if_exists(&table.timeline.path(&instant.in_state(State::Requested)))?
+            table.storage.get_if_exists(&table.timeline.path(&instant.in_state(InstantState::Requested)))?
         }
         _ => None,
     };

@@ -12,7 +12,7 @@ use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int64Type, Schema, 
 use serde::{Deserialize, Serialize};
 
 use super::schema::conform_array;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 const NULL: &str = "__null__";
 const EMPTY: &str = "__empty__";

@@ -12,7 +12,7 @@ use super::time::InstantTime;
 use super::timeline::Timeline;
 use super::view::PARTITION_METADATA;
 use super::{file_list, tombstones};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::storage::{Storage, join};
 
 /// What a folder without `hoodie.properties` holds.

@@ -19,7 +19,7 @@ use super::table::Table;
 use super::time::InstantTime;
 use super::view::{DataFile, FileSlice};
 use super::{Batches, Stream, lazily, partial};
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// Says for each row group of a file whether it may hold a wanted row.
 pub type RowGroupFilter = Arc<dyn Fn(&ParquetFile) -> Vec<bool> + Send + Sync>;
@@ -35,7 +35,7 @@ pub struct SliceReader {
 }
 
 /// Some rows of a merge.
-pub enum Part {
+pub enum MergedRows {
     Rows(RecordBatch),
     /// All of a row group, which is not decoded.
     Carried(ParquetFile, usize),
@@ -123,8 +123,8 @@ impl SliceReader {
             merge.read_base(&file, wanted)?;
         }
         Ok(Box::new(merge.filter_map(|part| match part {
-            Ok(Part::Rows(rows)) => Some(Ok(rows)),
-            Ok(Part::Carried(..)) => None,
+            Ok(MergedRows::Rows(rows)) => Some(Ok(rows)),
+            Ok(MergedRows::Carried(..)) => None,
             Err(error) => Some(Err(error)),
         })))
     }
@@ -135,9 +135,9 @@ impl SliceReader {
         base: Option<&DataFile>,
         blocks: Vec<Block>,
         columns: SchemaDescriptor,
-    ) -> Result<Stream<Part>> {
+    ) -> Result<Stream<MergedRows>> {
         if blocks.iter().any(|block| matches!(block, Block::Partial(_))) {
-            return Ok(Box::new(self.merge(base, blocks)?.map(|rows| rows.map(Part::Rows))));
+            return Ok(Box::new(self.merge(base, blocks)?.map(|rows| rows.map(MergedRows::Rows))));
         }
         let (mut merge, mut carried) = (self.begin_merge(blocks)?, Vec::new());
         if let Some(file) = self.open(base)? {
@@ -145,7 +145,7 @@ impl SliceReader {
             for row_group in file.row_groups_to_carry(&columns) {
                 if !merge.touches(&file, row_group)? {
                     touched.retain(|other| *other != row_group);
-                    carried.push(Ok(Part::Carried(file.clone(), row_group)));
+                    carried.push(Ok(MergedRows::Carried(file.clone(), row_group)));
                 }
             }
             merge.read_base(&file, touched)?;
@@ -224,7 +224,7 @@ impl SliceReader {
         block: Block,
         keep: Vec<bool>,
         carries_into: Option<&SchemaDescriptor>,
-    ) -> Result<Stream<Part>> {
+    ) -> Result<Stream<MergedRows>> {
         let (mut carried, mut marks) = (Vec::new(), Vec::new());
         let rows: Batches = match block {
             Block::Parquet(file) if !self.row_groups(&file).0.is_empty() => {
@@ -232,7 +232,7 @@ impl SliceReader {
                 let mut decoded = Vec::new();
                 for (row_group, own) in file.by_row_group(&keep)?.into_iter().enumerate() {
                     if whole.contains(&row_group) && !own.contains(&false) {
-                        carried.push(Ok(Part::Carried(file.clone(), row_group)));
+                        carried.push(Ok(MergedRows::Carried(file.clone(), row_group)));
                     } else if own.contains(&true) {
                         decoded.push(row_group);
                         marks.extend_from_slice(own);
@@ -250,7 +250,7 @@ impl SliceReader {
         Ok(Box::new(carried.into_iter().chain(rows.map(move |batch| {
             let batch = batch?;
             start += batch.num_rows();
-            Ok(Part::Rows(filter_record_batch(&batch, &keep.slice(start - batch.num_rows(), batch.num_rows()))?))
+            Ok(MergedRows::Rows(filter_record_batch(&batch, &keep.slice(start - batch.num_rows(), batch.num_rows()))?))
         }))))
     }
 }
@@ -267,7 +267,7 @@ struct Merge {
     deleted: Vec<Vec<bool>>,
     blocks: Vec<Block>,
     base: Option<Batches>,
-    winners: Option<Stream<Part>>,
+    winners: Option<Stream<MergedRows>>,
     carries_into: Option<SchemaDescriptor>,
 }
 
@@ -292,10 +292,10 @@ impl Merge {
         Ok(self.fold.meet_base(&keys, &ordering).into())
     }
 
-    fn next_part(&mut self) -> Result<Option<Part>> {
+    fn next_part(&mut self) -> Result<Option<MergedRows>> {
         if let Some(batch) = self.base.as_mut().and_then(Iterator::next).transpose()? {
             let stays = self.meet_base(&batch)?;
-            return Ok(Some(Part::Rows(filter_record_batch(&conform(&batch, &self.reader.output)?, &stays)?)));
+            return Ok(Some(MergedRows::Rows(filter_record_batch(&conform(&batch, &self.reader.output)?, &stays)?)));
         }
         let winners = self.winners.get_or_insert_with(|| {
             let wins = std::mem::replace(&mut self.fold, Fold::with_capacity(0)).wins;
@@ -312,10 +312,10 @@ impl Merge {
 }
 
 impl Iterator for Merge {
-    type Item = Result<Part>;
+    type Item = Result<MergedRows>;
 
     fn next(&mut self) -> Option<Self::Item> {
         std::iter::from_fn(|| self.next_part().transpose())
-            .find(|part| !matches!(part, Ok(Part::Rows(rows)) if rows.num_rows() == 0))
+            .find(|part| !matches!(part, Ok(MergedRows::Rows(rows)) if rows.num_rows() == 0))
     }
 }

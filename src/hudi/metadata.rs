@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::timeline::Instant;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 macro_rules! records {
     ($($name:ident = $avro:tt $fields:tt)*) => {$(

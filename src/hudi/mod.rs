@@ -39,7 +39,7 @@ pub mod view;
 
 use arrow::array::{ArrayRef, RecordBatch};
 
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// What lakerace keeps beside a table. Other engines ignore it.
 pub const AUX: &str = ".hoodie/.aux/lakerace";

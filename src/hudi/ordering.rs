@@ -5,7 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OrderingValue<'a> {
@@ -42,8 +42,8 @@ impl From<OrderingValue<'_>> for OwnedOrdering {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum OrderingColumn {
-    Int(#[serde(with = "crate::encoding::array")] Int64Array),
-    Bytes(#[serde(with = "crate::encoding::array")] BinaryArray),
+    Int(#[serde(with = "crate::base::encoding::array")] Int64Array),
+    Bytes(#[serde(with = "crate::base::encoding::array")] BinaryArray),
 }
 
 impl OrderingColumn {

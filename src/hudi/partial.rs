@@ -13,7 +13,7 @@ use super::log::Block;
 use super::merge::{Identities, SliceReader, in_batches};
 use super::ordering::is_stale;
 use super::schema::conform;
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// A block, or the base file, with its rows in the output's columns.
 struct Run {

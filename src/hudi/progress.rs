@@ -14,7 +14,7 @@ use super::AUX;
 use super::metadata::CommitMetadata;
 use super::table::Table;
 use super::time::InstantTime;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
 const KEY: &str = "lakerace.progress";

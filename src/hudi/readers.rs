@@ -9,8 +9,9 @@ use super::keygen::KeyHash;
 use super::progress::{read_json, to_json};
 use super::table::Table;
 use super::time::InstantTime;
-use crate::error::Result;
-use crate::storage::{Clock, Storage};
+use crate::base::clock::Clock;
+use crate::base::error::Result;
+use crate::storage::Storage;
 
 /// How long a job that reads nothing more still holds the cleaner back.
 pub const LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);

@@ -18,7 +18,7 @@ use super::time::InstantTime;
 use super::timeline::{Action, Instant};
 use super::tombstones;
 use super::view::{DataFile, FileView};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::{SCRATCH, is_disk_full};
 
 /// No crash leaves these states, and a rollback would turn the loss of a timeline file into a loss of rows.

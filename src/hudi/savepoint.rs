@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use super::committer::Committer;
-use super::history::History;
+use super::history::ArchivedTimeline;
 use super::metadata::{
     InstantInfo, RestoreMetadata, RestorePlan, SavepointMetadata, SavepointPartitionMetadata, encode,
 };
 use super::progress::Progress;
 use super::time::InstantTime;
-use super::timeline::{Action, Instant, State};
+use super::timeline::{Action, Instant, InstantState};
 use super::tombstones;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 impl Committer {
     /// Saves the last commit that was requested up to `at`, and returns its time.
@@ -42,7 +42,7 @@ impl Committer {
             partition_metadata: partitions,
             version: Some(1),
         };
-        let savepoint = self.put(Instant::new(time, Action::Savepoint, State::Inflight), &[])?;
+        let savepoint = self.put(Instant::new(time, Action::Savepoint, InstantState::Inflight), &[])?;
         self.complete(&savepoint, &encode(&saved)?)?;
         Ok(time)
     }
@@ -75,7 +75,11 @@ impl Committer {
                 later.requested
             )));
         }
-        if History::load(&self.table)?.instants_from(target.next())?.iter().any(|instant| instant.action.is_commit()) {
+        if ArchivedTimeline::load(&self.table)?
+            .instants_from(target.next())?
+            .iter()
+            .any(|instant| instant.action.is_commit())
+        {
             return Err(self.table.refusal(format!("has archived commits after {target}, which cannot be undone")));
         }
         let instants_to_rollback: Vec<_> = self.commits_after(target).iter().map(InstantInfo::from).collect();
@@ -100,7 +104,7 @@ impl Committer {
         let restore = self.start(restore)?;
         // Each commit becomes pending again, newest first, so that a reader always sees some past snapshot.
         for commit in self.commits_after(target).iter().filter(|commit| commit.completed().is_some()) {
-            self.storage().put(&self.table.timeline.path(&commit.in_state(State::Inflight)), &[])?;
+            self.storage().put(&self.table.timeline.path(&commit.in_state(InstantState::Inflight)), &[])?;
             self.storage().delete(&self.table.timeline.path(commit))?;
         }
         self.reload()?;

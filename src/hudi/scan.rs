@@ -15,7 +15,7 @@ use super::time::InstantTime;
 use super::timeline::Action;
 use super::view::FileView;
 use super::{Batches, Stream};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Says whether a partition, or a folder above some, may hold a wanted row.
 pub type PartitionFilter = Arc<dyn Fn(&str) -> bool + Send + Sync>;

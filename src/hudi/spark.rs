@@ -7,7 +7,7 @@ use arrow::datatypes::DataType;
 use super::committer::Committer;
 use super::config::TableConfig;
 use super::schema::TableSchema;
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// The reader's option that keeps it from the faulty listing.
 const PREFIX_ANALYSIS: &str = "hoodie.datasource.read.file.index.listing.partition-path-prefix.analysis.enabled";

@@ -10,13 +10,13 @@ use std::collections::BTreeSet;
 
 use super::AUX;
 use super::committer::Committer;
-use super::history::History;
+use super::history::ArchivedTimeline;
 use super::metadata::{RollbackMetadata, RollbackPlan};
 use super::table::Table;
 use super::time::InstantTime;
-use super::timeline::{Action, Instant, State};
+use super::timeline::{Action, Instant, InstantState};
 use super::tombstones;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::storage::Storage;
 
 /// It has an empty file for each instant that was rolled back.
@@ -33,8 +33,11 @@ pub(super) fn recorded_rollbacks(storage: &Storage) -> Result<BTreeSet<InstantTi
 /// never completed. Hudi's own archiver may leave a savepoint behind on purpose.
 fn passed_by_archiver(table: &Table) -> Result<BTreeSet<InstantTime>> {
     let Some(first) = table.timeline.instants().next() else { return Ok(BTreeSet::new()) };
-    let archived: BTreeSet<_> =
-        History::load(table)?.instants_from(first.requested)?.iter().map(|instant| instant.requested).collect();
+    let archived: BTreeSet<_> = ArchivedTimeline::load(table)?
+        .instants_from(first.requested)?
+        .iter()
+        .map(|instant| instant.requested)
+        .collect();
     let is_passed = |instant: &&Instant| {
         let is_abandoned = instant.action.is_write() && instant.completed().is_none();
         (archived.contains(&instant.requested) || (is_abandoned && Some(&instant.requested) < archived.last()))
@@ -67,7 +70,7 @@ impl Committer {
     pub(super) fn record_rollbacks(&self, times: &BTreeSet<InstantTime>) -> Result<bool> {
         let mut gone: BTreeSet<_> = times.iter().filter(|time| self.table.timeline.get(**time).is_none()).collect();
         if let Some(first) = gone.first().filter(|first| self.table.timeline.is_archived(***first)) {
-            for archived in History::load(&self.table)?.instants_from(**first)? {
+            for archived in ArchivedTimeline::load(&self.table)?.instants_from(**first)? {
                 gone.remove(&archived.requested);
             }
         }
@@ -80,7 +83,7 @@ impl Committer {
     /// Records the rollbacks that another engine has archived, which may have left files.
     pub fn record_archived_rollbacks(&self) -> Result<()> {
         let mut times = BTreeSet::new();
-        for instant in History::load(&self.table)?.instants_from(InstantTime::MIN)? {
+        for instant in ArchivedTimeline::load(&self.table)?.instants_from(InstantTime::MIN)? {
             if instant.action == Action::Rollback {
                 let done: RollbackMetadata = self.table.read(&instant)?;
                 times.extend(done.commits_rollback.iter().filter_map(|time| InstantTime::parse(time)));
@@ -134,7 +137,7 @@ impl Committer {
         let table = Table::open(self.storage())?;
         let is_archived = passed_by_archiver(&table)?.contains(&instant.requested);
         // It has no data files yet, and the new writer rolls it back or has done so.
-        let is_abandoned = instant.action.is_write() && !matches!(instant.state, State::Completed(_));
+        let is_abandoned = instant.action.is_write() && !matches!(instant.state, InstantState::Completed(_));
         if is_archived || is_abandoned { self.storage().take_back(&table.timeline.path(instant)) } else { Ok(()) }
     }
 }

@@ -4,12 +4,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::config::TableConfig;
-use super::history::{ArchiveReader, History};
+use super::history::{ArchiveReader, ArchivedTimeline};
 use super::metadata::{self, CleanerPlan, CommitMetadata};
 use super::schema::TableSchema;
 use super::time::InstantTime;
-use super::timeline::{Action, Instant, State, Timeline};
-use crate::error::{Error, Result};
+use super::timeline::{Action, Instant, InstantState, Timeline};
+use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ impl Table {
     }
 
     pub fn read_plan<T: DeserializeOwned + Default>(&self, instant: &Instant) -> Result<T> {
-        self.read(&instant.in_state(State::Requested))
+        self.read(&instant.in_state(InstantState::Requested))
     }
 
     /// The first answer that `pick` gives, asking about each completed instant from the newest back,
@@ -55,7 +55,7 @@ impl Table {
             instants.iter().rev().filter(|i| i.completed().is_some()).find_map(|i| pick(i).transpose()).transpose()
         };
         match first_answer(self.timeline.instants().cloned().collect())? {
-            None => first_answer(History::load(self)?.instants_from(InstantTime::MIN)?),
+            None => first_answer(ArchivedTimeline::load(self)?.instants_from(InstantTime::MIN)?),
             found => Ok(found),
         }
     }

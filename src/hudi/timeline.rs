@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::time::InstantTime;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::storage::Storage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,14 +68,14 @@ impl Action {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum State {
+pub enum InstantState {
     Requested,
     Inflight,
     /// With the completion time. Version 6 has none, and its requested time stands in.
     Completed(InstantTime),
 }
 
-impl State {
+impl InstantState {
     pub fn name(self) -> &'static str {
         match self {
             Self::Requested => "requested",
@@ -89,18 +89,18 @@ impl State {
 pub struct Instant {
     pub requested: InstantTime,
     pub action: Action,
-    pub state: State,
+    pub state: InstantState,
     /// The name of the furthest file.
     file: String,
 }
 
 impl Instant {
-    pub fn new(requested: InstantTime, action: Action, state: State) -> Self {
+    pub fn new(requested: InstantTime, action: Action, state: InstantState) -> Self {
         let file = match (state, action) {
-            (State::Requested, _) => format!("{requested}.{}.requested", action.name()),
-            (State::Inflight, Action::Commit) => format!("{requested}.inflight"),
-            (State::Inflight, _) => format!("{requested}.{}.inflight", action.name()),
-            (State::Completed(at), _) => format!("{requested}_{at}.{}", action.when_completed().name()),
+            (InstantState::Requested, _) => format!("{requested}.{}.requested", action.name()),
+            (InstantState::Inflight, Action::Commit) => format!("{requested}.inflight"),
+            (InstantState::Inflight, _) => format!("{requested}.{}.inflight", action.name()),
+            (InstantState::Completed(at), _) => format!("{requested}_{at}.{}", action.when_completed().name()),
         };
         Self { requested, action, state, file }
     }
@@ -109,10 +109,10 @@ impl Instant {
         let (times, rest) = file.split_once('.')?;
         let (requested, completed) = times.split_once('_').unwrap_or((times, times));
         let (action, state) = match rest.split_once('.') {
-            None if rest == "inflight" => ("commit", State::Inflight),
-            None => (rest, State::Completed(InstantTime::parse(completed)?)),
-            Some((action, "requested")) => (action, State::Requested),
-            Some((action, "inflight")) => (action, State::Inflight),
+            None if rest == "inflight" => ("commit", InstantState::Inflight),
+            None => (rest, InstantState::Completed(InstantTime::parse(completed)?)),
+            Some((action, "requested")) => (action, InstantState::Requested),
+            Some((action, "inflight")) => (action, InstantState::Inflight),
             Some(_) => return None,
         };
         Some(Self {
@@ -125,12 +125,12 @@ impl Instant {
 
     pub fn completed(&self) -> Option<InstantTime> {
         match self.state {
-            State::Completed(at) => Some(at),
+            InstantState::Completed(at) => Some(at),
             _ => None,
         }
     }
 
-    pub fn in_state(&self, state: State) -> Self {
+    pub fn in_state(&self, state: InstantState) -> Self {
         Self::new(self.requested, self.action, state)
     }
 
@@ -250,7 +250,7 @@ mod tests {
         let time = InstantTime::parse("20260101000000000").unwrap();
         for (action, name) in ACTIONS {
             assert_eq!(action.name(), name);
-            for state in [State::Requested, State::Inflight, State::Completed(time.next())] {
+            for state in [InstantState::Requested, InstantState::Inflight, InstantState::Completed(time.next())] {
                 let parsed = Instant::parse(&Instant::new(time, action, state).file).unwrap();
                 let named = if parsed.completed().is_some() { action.when_completed() } else { action };
                 assert_eq!((parsed.requested, parsed.action, parsed.state), (time, named, state));

@@ -20,7 +20,7 @@ use super::keygen::KeyHash;
 use super::ordering::{OrderingColumn, OwnedOrdering};
 use super::table::Table;
 use super::time::InstantTime;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::{NewFile, Storage};
 
 const SMALL_FILE_BYTES: u64 = 2 << 20;
@@ -49,7 +49,7 @@ pub struct TombstoneFile {
 }
 
 pub fn list(storage: &Storage) -> Result<Vec<TombstoneFile>> {
-    let file = |entry: crate::storage::Entry| {
+    let file = |entry: crate::storage::ListedFile| {
         let newest = InstantTime::parse(entry.name.split_once('_')?.0)?;
         Some(TombstoneFile { newest, path: format!("{AUX}/deletes/{}", entry.name), size: entry.size })
     };

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::file_name::FileName;
-use super::history::History;
+use super::history::ArchivedTimeline;
 use super::metadata::{CommitMetadata, WriteStat};
 use super::sweep::recorded_rollbacks;
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
-use crate::error::Result;
-use crate::storage::{Entry, join};
+use crate::base::error::Result;
+use crate::storage::{ListedFile, join};
 
 pub const PARTITION_METADATA: &str = ".hoodie_partition_metadata";
 
@@ -127,7 +127,7 @@ impl FileView {
         Ok(view)
     }
 
-    fn add_listing(&mut self, table: &Table, partition: &str, entries: &[Entry]) {
+    fn add_listing(&mut self, table: &Table, partition: &str, entries: &[ListedFile]) {
         let mut files: Vec<_> =
             entries.iter().filter_map(|entry| Some((FileName::parse(&entry.name)?, entry))).collect();
         files.sort_by_key(|(name, _)| (name.instant, name.log_version, name.write_token));
@@ -198,7 +198,7 @@ impl FileView {
         let Some(oldest) = doubtful.map(|log| log.instant).min().filter(|_| table.config.version > 6) else {
             return Ok(());
         };
-        let archived = History::load(table)?.instants_from(oldest)?;
+        let archived = ArchivedTimeline::load(table)?.instants_from(oldest)?;
         let completed: HashMap<_, _> = archived.iter().filter_map(|i| Some((i.requested, i.completed()?))).collect();
         for log in self.groups.values_mut().flat_map(|group| &mut Arc::make_mut(group).logs) {
             log.placed_at = completed.get(&log.instant).copied().unwrap_or(log.placed_at);

@@ -13,7 +13,7 @@ use axum::{Json, Router};
 use serde_json::json;
 
 use super::{Monitor, journal, metrics};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::status::SIZE_BOUNDS;
 
 const PAGES: [(&str, &str, &str); 5] = [

@@ -8,16 +8,16 @@ use serde::Serialize;
 
 const ENTRIES: usize = 100;
 
-static JOURNAL: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
+static JOURNAL: Mutex<VecDeque<JournalEntry>> = Mutex::new(VecDeque::new());
 
 #[derive(Clone, Serialize)]
-pub struct Entry {
+pub struct JournalEntry {
     pub time: String,
     pub level: &'static str,
     pub message: String,
 }
 
-impl Entry {
+impl JournalEntry {
     pub fn now(level: &'static str, message: String) -> Self {
         Self { time: Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true), level, message }
     }
@@ -30,6 +30,6 @@ impl Entry {
 }
 
 /// The newest first.
-pub fn entries() -> Vec<Entry> {
+pub fn entries() -> Vec<JournalEntry> {
     JOURNAL.lock().iter().cloned().collect()
 }

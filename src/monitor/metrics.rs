@@ -3,8 +3,8 @@
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::report::{Dataflow, Report, TableReport};
-use crate::error::{Error, Result};
+use super::report::{Dataflow, JobReport, TableReport};
+use crate::base::error::{Error, Result};
 use crate::status::STAGE;
 
 /// The name after `lakerace_`, the help text, and the value. A name that ends in `_total` is a counter's.
@@ -85,7 +85,7 @@ impl Families {
     }
 }
 
-pub fn encode(report: &Report) -> Result<String> {
+pub fn encode(report: &JobReport) -> Result<String> {
     let mut all = Families::default();
     all.add("info", "Always 1.", &[("pipeline", &report.name), ("version", report.version)], 1.0);
     all.add("uptime_seconds", "The time since the job started.", &[], report.uptime_seconds);

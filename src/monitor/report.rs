@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::rates::Rates;
+use crate::base::clock::Clock;
 use crate::dataflow::Flag;
 use crate::hudi::data_writer::Counts;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::source::SOURCE;
-use crate::status::{Feeder, Files, Input, Load, Phase, STAGE, Status, Summary};
-use crate::storage::Clock;
+use crate::status::{InputName, LoadProgress, Phase, STAGE, SliceCounts, SourceStatus, Status, Summary};
 
 pub struct Monitor {
     status: Arc<Status>,
@@ -23,7 +23,7 @@ pub struct Monitor {
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct JobReport {
     pub name: String,
     pub version: &'static str,
     pub uptime_seconds: f64,
@@ -38,7 +38,7 @@ pub struct Dataflow {
     pub r#type: &'static str,
     pub state: &'static str,
     pub reason: Option<String>,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<InputName>,
     pub records: Counter,
     /// With its unit.
     pub backlog: Option<(u64, &'static str)>,
@@ -72,8 +72,8 @@ pub struct TableReport {
     pub commit_seconds: Option<f64>,
     pub commit_seconds_total: f64,
     pub pending_age_seconds: f64,
-    pub load: Option<Load>,
-    pub files: Files,
+    pub load: Option<LoadProgress>,
+    pub files: SliceCounts,
 }
 
 #[derive(Serialize)]
@@ -101,7 +101,7 @@ fn state(phase: &Phase) -> (&'static str, Option<String>) {
     }
 }
 
-impl Report {
+impl JobReport {
     pub fn tables(&self) -> impl Iterator<Item = &TableReport> {
         self.dataflows.iter().flat_map(|dataflow| &dataflow.tables)
     }
@@ -124,31 +124,41 @@ impl Monitor {
             (_, false) => return vec!["the job is starting".into()],
             _ => {}
         }
-        let hindrance = |source: &Arc<Feeder>| {
+        let hindrance = |source: &Arc<SourceStatus>| {
             let phase = source.reading.lock().phase.clone();
             let (state, why) = state(&phase);
             let why = why.map_or_else(String::new, |why| format!(": {why}"));
             (![Phase::Running, Phase::Ended].contains(&phase)).then(|| format!("{} is {state}{why}", source.name))
         };
-        self.status.feeders().iter().filter(|feeder| feeder.kind != STAGE).filter_map(hindrance).collect()
+        self.status
+            .source_statuss()
+            .iter()
+            .filter(|source_status| source_status.kind != STAGE)
+            .filter_map(hindrance)
+            .collect()
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> JobReport {
         let (planned, rates) = (self.status.planned.get(), &mut *self.rates.lock());
         let mut moment = Moment { now: Instant::now(), started: self.status.started, rates, lags: HashMap::new() };
-        Report {
+        JobReport {
             name: planned.map_or_else(String::new, |(name, _)| name.clone()),
             version: env!("CARGO_PKG_VERSION"),
             uptime_seconds: self.status.started.elapsed().as_secs_f64(),
             memory_budget: planned.map_or(0, |(_, budget)| budget.limit()),
             memory: planned.into_iter().flat_map(|(_, budget)| budget.uses()).collect(),
-            dataflows: self.status.feeders().iter().map(|feeder| moment.dataflow(feeder)).collect(),
+            dataflows: self
+                .status
+                .source_statuss()
+                .iter()
+                .map(|source_status| moment.dataflow(source_status))
+                .collect(),
         }
     }
 
     /// The active timeline, newest first. `None` if the job has no such table.
     pub fn timeline(&self, name: &str) -> Option<Vec<InstantReport>> {
-        let tables = self.status.feeders().into_iter().flat_map(|feeder| feeder.tables());
+        let tables = self.status.source_statuss().into_iter().flat_map(|source_status| source_status.tables());
         let summary = tables.into_iter().find(|table| table.lock().name == name)?.lock().clone();
         let Some(table) = &summary.table else { return Some(Vec::new()) };
         let instants = table.timeline.instants().rev().map(|instant| InstantReport {
@@ -178,25 +188,29 @@ impl Moment<'_> {
         Counter { total, rate: self.rates.of(name, total, self.now) }
     }
 
-    fn dataflow(&mut self, feeder: &Feeder) -> Dataflow {
-        let reading = feeder.reading.lock().clone();
+    fn dataflow(&mut self, source_status: &SourceStatus) -> Dataflow {
+        let reading = source_status.reading.lock().clone();
         let (state, reason) = state(&reading.phase);
         let input_lag =
-            |input: &Input| if let Input::Table(name) = input { self.lags.get(name).copied() } else { None };
-        let upstream_lag = feeder.inputs.iter().filter_map(input_lag).fold(0.0, f64::max);
-        let tables =
-            feeder.summaries().into_iter().map(|table| self.table(table, &reading.phase, upstream_lag)).collect();
-        let mut counter = |what: &str, total| self.counter(format!("{} {} {what}", feeder.kind, feeder.name), total);
+            |input: &InputName| if let InputName::Table(name) = input { self.lags.get(name).copied() } else { None };
+        let upstream_lag = source_status.inputs.iter().filter_map(input_lag).fold(0.0, f64::max);
+        let tables = source_status
+            .summaries()
+            .into_iter()
+            .map(|table| self.table(table, &reading.phase, upstream_lag))
+            .collect();
+        let mut counter =
+            |what: &str, total| self.counter(format!("{} {} {what}", source_status.kind, source_status.name), total);
         // A source's time goes mostly into waiting, for its server or for the others.
-        let operators = feeder.meter.readings().into_iter().filter(|(name, _)| name != SOURCE);
+        let operators = source_status.meter.readings().into_iter().filter(|(name, _)| name != SOURCE);
         Dataflow {
-            name: feeder.name.clone(),
-            r#type: feeder.kind,
-            inputs: feeder.inputs.clone(),
+            name: source_status.name.clone(),
+            r#type: source_status.kind,
+            inputs: source_status.inputs.clone(),
             records: counter("records", reading.records as f64),
             backlog: reading.backlog.map(|backlog| (backlog.left, backlog.unit.name())),
             retained_bytes: reading.retained_bytes,
-            backpressure: counter("backpressure", feeder.backpressure.total().as_secs_f64()),
+            backpressure: counter("backpressure", source_status.backpressure.total().as_secs_f64()),
             operators: operators.map(|(name, busy)| (name.clone(), counter(&name, busy.as_secs_f64()))).collect(),
             state,
             reason,

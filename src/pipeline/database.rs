@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::file::source;
-use super::sources::Site;
+use super::sources::SourceContext;
 use super::units::Size;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::{SpecialValues, Specials};
 use crate::source::database::server::{Database, Settings};
 use crate::source::database::{ColumnNames, Options, Replica, Replication, SchemaChanges};
@@ -54,71 +54,77 @@ database!(PostgresSource {
     numeric_as_text: Vec<String>,
 });
 
-pub fn postgres(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
-    let (own, any): (PostgresSource, AnyDatabase) = (site.node.parse()?, site.node.parse()?);
+pub fn postgres(context: &SourceContext) -> Result<Option<Arc<dyn Replica>>> {
+    let (own, any): (PostgresSource, AnyDatabase) = (context.node.parse()?, context.node.parse()?);
     if let Some(slot) = own.slot.as_ref().filter(|slot| !Postgres::is_slot_name(slot)) {
         let what = format!("the slot name {slot:?} may hold only up to 63 lower-case letters, digits and `_`");
-        return Err(site.node.at(&["slot"]).mistake(what));
+        return Err(context.node.at(&["slot"]).mistake(what));
     }
-    let settings = any.settings(site, "public", "*.*")?;
+    let settings = any.settings(context, "public", "*.*")?;
     let numeric_as_text = Selection::new(&own.numeric_as_text, &[], "*");
     let options = PostgresOptions {
-        owner: format!("{}_{}", site.pipeline, site.name),
+        owner: format!("{}_{}", context.pipeline, context.name),
         slot: own.slot,
         publication: own.publication,
-        numeric_as_text: numeric_as_text.map_err(|why| site.node.at(&["numeric_as_text"]).mistake(why))?,
-        notes: site.notes.clone(),
-        is_job: site.environment.is_job,
+        numeric_as_text: numeric_as_text.map_err(|why| context.node.at(&["numeric_as_text"]).mistake(why))?,
+        metadata: context.metadata.clone(),
+        is_job: context.environment.is_job,
     };
-    let postgres = Postgres::new(&any.url, site.base, options, settings);
-    any.connect(site, postgres, Some(own.max_retained_log.unwrap_or(MAX_RETAINED_LOG)))
+    let postgres = Postgres::new(&any.url, context.base, options, settings);
+    any.connect(context, postgres, Some(own.max_retained_log.unwrap_or(MAX_RETAINED_LOG)))
 }
 
 database!(MysqlSource { server_id: Option<u32> });
 
-pub fn mysql(site: &Site) -> Result<Option<Arc<dyn Replica>>> {
-    let (MysqlSource { server_id, .. }, any): (_, AnyDatabase) = (site.node.parse()?, site.node.parse()?);
+pub fn mysql(context: &SourceContext) -> Result<Option<Arc<dyn Replica>>> {
+    let (MysqlSource { server_id, .. }, any): (_, AnyDatabase) = (context.node.parse()?, context.node.parse()?);
     if server_id == Some(0) {
-        return Err(site.node.at(&["server_id"]).mistake("`server_id` must be above 0; leave it out for a random one"));
+        return Err(context
+            .node
+            .at(&["server_id"])
+            .mistake("`server_id` must be above 0; leave it out for a random one"));
     }
-    let settings = any.settings(site, &Mysql::usual_schema(&any.url), "*")?;
-    any.connect(site, Mysql::new(&any.url, site.base, server_id, settings), None)
+    let settings = any.settings(context, &Mysql::usual_schema(&any.url), "*")?;
+    any.connect(context, Mysql::new(&any.url, context.base, server_id, settings), None)
 }
 
 impl AnyDatabase {
     /// A pattern without a dot is in `usual_schema`, and `everything` stands in for `tables`.
-    fn settings(&self, site: &Site, usual_schema: &str, everything: &str) -> Result<Settings> {
+    fn settings(&self, context: &SourceContext, usual_schema: &str, everything: &str) -> Result<Settings> {
         let tables = self.tables.clone().unwrap_or_else(|| vec![everything.to_owned()]);
         if tables.is_empty() {
-            return Err(site.node.at(&["tables"]).mistake("`tables` is empty; leave it out to take every table"));
+            return Err(context.node.at(&["tables"]).mistake("`tables` is empty; leave it out to take every table"));
         }
         Ok(Settings {
-            selection: Selection::new(&tables, &self.exclude, usual_schema).map_err(|why| site.node.mistake(why))?,
-            specials: Specials { policy: self.special_values, tally: site.environment.tally.clone() },
+            selection: Selection::new(&tables, &self.exclude, usual_schema).map_err(|why| context.node.mistake(why))?,
+            specials: Specials { policy: self.special_values, tally: context.environment.tally.clone() },
             column_names: ColumnNames::default(),
-            network: Network::new(site.environment.stop.clone()),
-            connections: site.workers.min(MAX_CONNECTIONS),
+            network: Network::new(context.environment.stop.clone()),
+            connections: context.workers.min(MAX_CONNECTIONS),
         })
     }
 
     /// `database` fails if the URL is wrong.
     fn connect(
         &self,
-        site: &Site,
+        context: &SourceContext,
         database: Result<impl Database, String>,
         max_retained_log: Option<Size>,
     ) -> Result<Option<Arc<dyn Replica>>> {
-        let database = database.map_err(|why| site.node.at(&["url"]).mistake(why))?;
-        site.notes.storage().map_err(|error| site.node.mistake(format!("the source {}: {error}", site.name)))?;
-        if !site.environment.connects {
+        let database = database.map_err(|why| context.node.at(&["url"]).mistake(why))?;
+        context
+            .metadata
+            .storage()
+            .map_err(|error| context.node.mistake(format!("the source {}: {error}", context.name)))?;
+        if !context.environment.connects {
             return Ok(None);
         }
         let options = Options {
             schema_changes: self.schema_changes,
             on_truncate: self.on_truncate,
             max_retained_log: max_retained_log.map(|size| size.0),
-            notes: site.notes.clone(),
+            metadata: context.metadata.clone(),
         };
-        Ok(Some(Arc::new(Replication::connect(database, options).map_err(|error| error.in_source(site.name))?)))
+        Ok(Some(Arc::new(Replication::connect(database, options).map_err(|error| error.in_source(context.name))?)))
     }
 }

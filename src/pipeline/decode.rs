@@ -1,4 +1,4 @@
-//! Lets serde read a [`Node`]. A scalar is text until a field asks for a number or a boolean, so values
+//! Lets serde read a [`YamlNode`]. A scalar is text until a field asks for a number or a boolean, so values
 //! from variables and from `--set` need no quoting.
 
 use std::fmt::{self, Display};
@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, Deserializer, IntoDeserializer, MapAccess, Visitor};
 
-use super::document::{Node, Value};
+use super::document::{YamlNode, YamlValue};
 use super::suggestion;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
@@ -41,7 +41,7 @@ impl de::Error for Problem {
     }
 }
 
-impl Node {
+impl YamlNode {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(self).map_err(|problem| self.place_of(problem))
     }
@@ -61,10 +61,10 @@ impl Node {
     /// A value in the wrong place may be a password, so it is not shown.
     fn expected<T>(&self, what: &str) -> Result<T, Problem> {
         let found = match &self.value {
-            Value::Null => "nothing".into(),
-            Value::Text(_) => self.template().map_or("other text".into(), |template| format!("`{template}`")),
-            Value::List(_) => "a list".into(),
-            Value::Map(_) => "keys and values".into(),
+            YamlValue::Null => "nothing".into(),
+            YamlValue::Text(_) => self.template().map_or("other text".into(), |template| format!("`{template}`")),
+            YamlValue::List(_) => "a list".into(),
+            YamlValue::Map(_) => "keys and values".into(),
         };
         self.placed(Err(Problem::Unplaced(format!("expected {what}, found {found}"))))
     }
@@ -75,7 +75,7 @@ impl Node {
 }
 
 /// Hands a map to serde, and gives each error the place of its key or value.
-struct Entries<'a>(std::slice::Iter<'a, (Node, Node)>, Option<&'a Node>);
+struct Entries<'a>(std::slice::Iter<'a, (YamlNode, YamlNode)>, Option<&'a YamlNode>);
 
 impl<'de> MapAccess<'de> for Entries<'_> {
     type Error = Problem;
@@ -92,7 +92,7 @@ impl<'de> MapAccess<'de> for Entries<'_> {
     }
 }
 
-impl<'de> IntoDeserializer<'de, Problem> for &Node {
+impl<'de> IntoDeserializer<'de, Problem> for &YamlNode {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -100,20 +100,20 @@ impl<'de> IntoDeserializer<'de, Problem> for &Node {
     }
 }
 
-impl<'de> Deserializer<'de> for &Node {
+impl<'de> Deserializer<'de> for &YamlNode {
     type Error = Problem;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
         match &self.value {
-            Value::Null => visitor.visit_unit(),
-            Value::Text(text) => visitor.visit_str(text),
-            Value::List(items) => visitor.visit_seq(SeqDeserializer::new(items.iter())),
-            Value::Map(entries) => visitor.visit_map(Entries(entries.iter(), None)),
+            YamlValue::Null => visitor.visit_unit(),
+            YamlValue::Text(text) => visitor.visit_str(text),
+            YamlValue::List(items) => visitor.visit_seq(SeqDeserializer::new(items.iter())),
+            YamlValue::Map(entries) => visitor.visit_map(Entries(entries.iter(), None)),
         }
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
-        if matches!(self.value, Value::Null) { visitor.visit_none() } else { visitor.visit_some(self) }
+        if matches!(self.value, YamlValue::Null) { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
@@ -133,24 +133,24 @@ impl<'de> Deserializer<'de> for &Node {
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
-        if let Value::Text(text) = &self.value { visitor.visit_str(text) } else { self.expected("a single value") }
+        if let YamlValue::Text(text) = &self.value { visitor.visit_str(text) } else { self.expected("a single value") }
     }
 
     /// `id` and `id, day` are lists too.
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
         let items: Vec<_> = match &self.value {
-            Value::Null => Vec::new(),
-            Value::Text(text) => text.split(',').map(|item| self.with_text(item.trim())).collect(),
-            Value::List(items) => items.clone(),
-            Value::Map(_) => return self.expected("a list"),
+            YamlValue::Null => Vec::new(),
+            YamlValue::Text(text) => text.split(',').map(|item| self.with_text(item.trim())).collect(),
+            YamlValue::List(items) => items.clone(),
+            YamlValue::Map(_) => return self.expected("a list"),
         };
         visitor.visit_seq(SeqDeserializer::new(items.iter()))
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
         match &self.value {
-            Value::Null => visitor.visit_map(MapDeserializer::new(std::iter::empty::<(&Node, &Node)>())),
-            Value::Map(_) => self.deserialize_any(visitor),
+            YamlValue::Null => visitor.visit_map(MapDeserializer::new(std::iter::empty::<(&YamlNode, &YamlNode)>())),
+            YamlValue::Map(_) => self.deserialize_any(visitor),
             _ => self.expected("keys and values"),
         }
     }
@@ -162,7 +162,7 @@ impl<'de> Deserializer<'de> for &Node {
     /// A name alone, or a map with that one key.
     fn deserialize_enum<V: Visitor<'de>>(self, _: &str, known: &[&str], visitor: V) -> Result<V::Value, Problem> {
         match &self.value {
-            Value::Text(text) => {
+            YamlValue::Text(text) => {
                 let spelled = known.iter().copied().find(|name| name.eq_ignore_ascii_case(text));
                 visitor.visit_enum(spelled.unwrap_or(text).into_deserializer()).map_err(|problem| match problem {
                     Problem::Unplaced(_) if spelled.is_none() && self.template().is_none() => {
@@ -171,7 +171,7 @@ impl<'de> Deserializer<'de> for &Node {
                     other => other,
                 })
             }
-            Value::Map(entries) if entries.len() == 1 => {
+            YamlValue::Map(entries) if entries.len() == 1 => {
                 visitor.visit_enum(de::value::MapAccessDeserializer::new(Entries(entries.iter(), None)))
             }
             _ => self.expected(&format!("one of {}", known.join(", "))),

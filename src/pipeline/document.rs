@@ -9,7 +9,7 @@ use std::sync::Arc;
 use granit_parser::{Event, Parser, ScalarStyle};
 
 use super::secrets::{value_without_password, without_passwords};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: usize = 32;
@@ -19,8 +19,8 @@ const MAX_NODES: usize = 200_000;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
-pub struct Node {
-    pub value: Value,
+pub struct YamlNode {
+    pub value: YamlValue,
     /// `file:line:column`, or the flag that gave it.
     place: Arc<str>,
     /// The text as written, if variables were replaced in it. Messages show this, as they may hold secrets.
@@ -28,15 +28,15 @@ pub struct Node {
 }
 
 #[derive(Clone, Debug)]
-pub enum Value {
+pub enum YamlValue {
     Null,
     Text(String),
-    List(Vec<Node>),
-    /// Keys are [`Value::Text`].
-    Map(Vec<(Node, Node)>),
+    List(Vec<YamlNode>),
+    /// Keys are [`YamlValue::Text`].
+    Map(Vec<(YamlNode, YamlNode)>),
 }
 
-impl Node {
+impl YamlNode {
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = read_file(path).map_err(|why| {
             let name = path.to_string_lossy();
@@ -76,13 +76,13 @@ impl Node {
                 ))
             })?;
             let node = Self {
-                value: Value::Null,
+                value: YamlValue::Null,
                 place: place(span.start.line(), span.start.col() + 1).into(),
                 template: None,
             };
             builder.take(event, node)?;
         }
-        Ok(builder.root.unwrap_or(Self { value: Value::Null, place: place(1, 1).into(), template: None }))
+        Ok(builder.root.unwrap_or(Self { value: YamlValue::Null, place: place(1, 1).into(), template: None }))
     }
 
     /// An error with this node's place, and without a secret that it holds.
@@ -92,21 +92,21 @@ impl Node {
 
     fn redact(&self, message: String) -> String {
         match (&self.value, &self.template) {
-            (Value::Text(text), Some(template)) if !text.is_empty() => message.replace(text, template),
-            (Value::List(items), _) => items.iter().fold(message, |message, item| item.redact(message)),
+            (YamlValue::Text(text), Some(template)) if !text.is_empty() => message.replace(text, template),
+            (YamlValue::List(items), _) => items.iter().fold(message, |message, item| item.redact(message)),
             _ => self.hide_passwords(message),
         }
     }
 
     fn hide_passwords(&self, message: String) -> String {
         match &self.value {
-            Value::Null => message,
-            Value::Text(text) => match value_without_password(text) {
+            YamlValue::Null => message,
+            YamlValue::Text(text) => match value_without_password(text) {
                 Some(hidden) => message.replace(text, &hidden),
                 None => message,
             },
-            Value::List(items) => items.iter().fold(message, |message, item| item.hide_passwords(message)),
-            Value::Map(entries) => {
+            YamlValue::List(items) => items.iter().fold(message, |message, item| item.hide_passwords(message)),
+            YamlValue::Map(entries) => {
                 entries.iter().fold(message, |message, (key, value)| value.hide_passwords(key.hide_passwords(message)))
             }
         }
@@ -120,10 +120,10 @@ impl Node {
     /// Its values, without where and how they were written.
     pub fn content(&self) -> String {
         match &self.value {
-            Value::Null => "null".into(),
-            Value::Text(text) => format!("{text:?}"),
-            Value::List(items) => format!("[{}]", items.iter().map(Self::content).collect::<String>()),
-            Value::Map(entries) => format!(
+            YamlValue::Null => "null".into(),
+            YamlValue::Text(text) => format!("{text:?}"),
+            YamlValue::List(items) => format!("[{}]", items.iter().map(Self::content).collect::<String>()),
+            YamlValue::Map(entries) => format!(
                 "{{{}}}",
                 entries.iter().map(|(key, value)| key.content() + &value.content()).collect::<String>()
             ),
@@ -131,15 +131,15 @@ impl Node {
     }
 
     pub fn text(&self) -> &str {
-        if let Value::Text(text) = &self.value { text } else { "" }
+        if let YamlValue::Text(text) = &self.value { text } else { "" }
     }
 
     pub fn with_text(&self, text: &str) -> Self {
-        Self { value: Value::Text(text.to_owned()), place: self.place.clone(), template: self.template.clone() }
+        Self { value: YamlValue::Text(text.to_owned()), place: self.place.clone(), template: self.template.clone() }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (&str, &Node)> {
-        let entries = if let Value::Map(entries) = &self.value { &entries[..] } else { &[] };
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &YamlNode)> {
+        let entries = if let YamlValue::Map(entries) = &self.value { &entries[..] } else { &[] };
         entries.iter().map(|(key, value)| (key.text(), value))
     }
 
@@ -155,7 +155,7 @@ impl Node {
     /// Lays `other` over this node, map by map.
     pub fn merge(&mut self, other: Self) {
         match (&mut self.value, other.value) {
-            (Value::Map(entries), Value::Map(more)) => {
+            (YamlValue::Map(entries), YamlValue::Map(more)) => {
                 for (key, value) in more {
                     match entries.iter_mut().find(|(known, _)| known.text() == key.text()) {
                         Some((_, known)) => known.merge(value),
@@ -163,7 +163,7 @@ impl Node {
                     }
                 }
             }
-            (Value::Map(_), Value::Null) => {}
+            (YamlValue::Map(_), YamlValue::Null) => {}
             (_, value) => *self = Self { value, ..other },
         }
     }
@@ -176,16 +176,20 @@ impl Node {
         let place: Arc<str> = format!("--set {path}").into();
         let new = |value| Self { value, place: place.clone(), template: None };
         let is_yaml = text.starts_with(['[', '{', '"']) || text == "null";
-        let value =
-            if is_yaml { Self::from_yaml(text, &|_, _| place.to_string())? } else { new(Value::Text(text.to_owned())) };
+        let value = if is_yaml {
+            Self::from_yaml(text, &|_, _| place.to_string())?
+        } else {
+            new(YamlValue::Text(text.to_owned()))
+        };
         let mut node = self;
         for key in path.split('.').take(MAX_DEPTH) {
-            if !matches!(node.value, Value::Map(_)) {
-                node.value = Value::Map(Vec::new());
+            if !matches!(node.value, YamlValue::Map(_)) {
+                node.value = YamlValue::Map(Vec::new());
             }
-            let Value::Map(entries) = &mut node.value else { return Err(Error::internal("a map is no map")) };
+            let YamlValue::Map(entries) = &mut node.value else { return Err(Error::internal("a map is no map")) };
             let index = entries.iter().position(|(known, _)| known.text() == key).unwrap_or(entries.len());
-            entries.extend((index == entries.len()).then(|| (new(Value::Text(key.to_owned())), new(Value::Null))));
+            entries
+                .extend((index == entries.len()).then(|| (new(YamlValue::Text(key.to_owned())), new(YamlValue::Null))));
             node = &mut entries[index].1;
         }
         *node = value;
@@ -201,11 +205,13 @@ impl Node {
     /// `room` is how many bytes variables may still give.
     fn substitute_within(&mut self, base: &Path, room: &mut usize) -> Result<()> {
         match &mut self.value {
-            Value::List(items) => items.iter_mut().try_for_each(|item| item.substitute_within(base, room)),
-            Value::Map(entries) => entries.iter_mut().try_for_each(|(_, value)| value.substitute_within(base, room)),
-            Value::Text(text) if text.contains("${") && self.template.is_none() => {
+            YamlValue::List(items) => items.iter_mut().try_for_each(|item| item.substitute_within(base, room)),
+            YamlValue::Map(entries) => {
+                entries.iter_mut().try_for_each(|(_, value)| value.substitute_within(base, room))
+            }
+            YamlValue::Text(text) if text.contains("${") && self.template.is_none() => {
                 let template: Arc<str> = text.as_str().into();
-                self.value = Value::Text(expand(&template, base, room).map_err(|why| self.mistake(why))?);
+                self.value = YamlValue::Text(expand(&template, base, room).map_err(|why| self.mistake(why))?);
                 self.template = Some(template);
                 Ok(())
             }
@@ -263,16 +269,16 @@ struct Size {
 #[derive(Default)]
 struct Builder {
     /// The lists and maps that are open: each with its anchor, its items, and the size of all before it.
-    open: Vec<(Node, usize, Vec<Node>, Size)>,
-    anchors: HashMap<usize, (Node, Size)>,
+    open: Vec<(YamlNode, usize, Vec<YamlNode>, Size)>,
+    anchors: HashMap<usize, (YamlNode, Size)>,
     size: Size,
     /// Of the copies in `anchors`.
     anchored: Size,
-    root: Option<Node>,
+    root: Option<YamlNode>,
 }
 
 impl Size {
-    fn grow(&mut self, more: Self, at: &Node) -> Result<()> {
+    fn grow(&mut self, more: Self, at: &YamlNode) -> Result<()> {
         self.nodes += more.nodes;
         self.bytes += more.bytes;
         if self.nodes > MAX_NODES {
@@ -287,14 +293,14 @@ impl Size {
 }
 
 impl Builder {
-    fn take(&mut self, event: Event, mut node: Node) -> Result<()> {
+    fn take(&mut self, event: Event, mut node: YamlNode) -> Result<()> {
         let (node, anchor, size) = match event {
             Event::Scalar { value, style, anchor_id, .. } => {
                 let size = Size { nodes: 1, bytes: value.len() };
                 self.size.grow(size, &node)?;
                 if !matches!(style, ScalarStyle::Plain { .. }) || !["", "~", "null", "Null", "NULL"].contains(&&*value)
                 {
-                    node.value = Value::Text(value.into_owned());
+                    node.value = YamlValue::Text(value.into_owned());
                 }
                 (node, anchor_id, size)
             }
@@ -317,9 +323,9 @@ impl Builder {
                 if let Some((mut whole, anchor, items, before)) = self.open.pop() =>
             {
                 whole.value = if matches!(event, Event::MappingEnd { .. }) {
-                    Value::Map(pairs(items)?)
+                    YamlValue::Map(pairs(items)?)
                 } else {
-                    Value::List(items)
+                    YamlValue::List(items)
                 };
                 (whole, anchor, Size { nodes: self.size.nodes - before.nodes, bytes: self.size.bytes - before.bytes })
             }
@@ -331,7 +337,7 @@ impl Builder {
         }
         match (self.open.last_mut(), &self.root, &node.value) {
             (Some((_, _, items, _)), ..) => items.push(node),
-            (None, _, Value::Null) => {}
+            (None, _, YamlValue::Null) => {}
             (None, Some(_), _) => return Err(node.mistake("a second document begins here; a file holds one pipeline")),
             (None, None, _) => self.root = Some(node),
         }
@@ -340,23 +346,25 @@ impl Builder {
 }
 
 /// A map's entries, with those that `<<` brings in.
-fn pairs(items: Vec<Node>) -> Result<Vec<(Node, Node)>> {
-    let (mut entries, mut inherited) = (Vec::<(Node, Node)>::new(), Vec::new());
+fn pairs(items: Vec<YamlNode>) -> Result<Vec<(YamlNode, YamlNode)>> {
+    let (mut entries, mut inherited) = (Vec::<(YamlNode, YamlNode)>::new(), Vec::new());
     let mut names = std::collections::HashSet::new();
     let mut items = items.into_iter();
     while let (Some(key), Some(value)) = (items.next(), items.next()) {
         let key = match key.value {
-            Value::Text(_) => key,
+            YamlValue::Text(_) => key,
             // As in `csv: {null: NA}`.
-            Value::Null => key.with_text("null"),
+            YamlValue::Null => key.with_text("null"),
             _ => return Err(key.mistake("a key must be a name; put quotes around a value that begins with `{`")),
         };
         match (key.text(), value.value) {
-            ("<<", Value::Map(more)) => inherited.extend(more),
+            ("<<", YamlValue::Map(more)) => inherited.extend(more),
             (name, _) if !names.insert(name.to_owned()) => return Err(key.mistake(format!("`{name}` is given twice"))),
             // A block's place is that of its key, where a reader looks for it.
-            (_, own @ (Value::Map(_) | Value::Null)) => entries.push((key.clone(), Node { value: own, ..key })),
-            (_, own) => entries.push((key, Node { value: own, ..value })),
+            (_, own @ (YamlValue::Map(_) | YamlValue::Null)) => {
+                entries.push((key.clone(), YamlNode { value: own, ..key }))
+            }
+            (_, own) => entries.push((key, YamlNode { value: own, ..value })),
         }
     }
     entries.extend(inherited.into_iter().filter(|(key, _)| !names.contains(key.text())));

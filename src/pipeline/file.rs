@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use super::decode::Ordered;
 use super::units::{Size, Span};
 use crate::hudi::config::TableType;
-use crate::hudi::follow::Start;
+use crate::hudi::follow::StartOffset;
 use crate::write::Operation;
 
 #[derive(Deserialize, schemars::JsonSchema)]
@@ -140,7 +140,7 @@ source!(HudiSource {
     /// earliest, latest, or a time or instant to read after.
     #[serde(default)]
     #[schemars(with = "Option<String>", !default)]
-    pub start: Start,
+    pub start: StartOffset,
     /// The time between looks for new commits.
     pub check_interval: Option<Span>,
 });

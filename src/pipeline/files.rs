@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::messages::{MessageKeys, message_source};
-use super::sources::{Site, check_interval};
+use super::sources::{SourceContext, check_interval};
 use super::units::{Size, Span};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::Format;
-use crate::source::files::{FileOptions, Files};
+use crate::source::files::{FileOptions, FileSource};
 use crate::source::{Messages, Source};
 use crate::storage::is_url;
 
@@ -25,8 +25,8 @@ message_source!(FilesSource {
     pub check_interval: Option<Span>,
 });
 
-pub fn plan(site: &Site) -> Result<Arc<dyn Source>> {
-    let Site { name, node, base, .. } = *site;
+pub fn plan(context: &SourceContext) -> Result<Arc<dyn Source>> {
+    let SourceContext { name, node, base, .. } = *context;
     let (files, keys): (FilesSource, MessageKeys) = (node.parse()?, node.parse()?);
     let mistake = |key: &str, what: &str| node.at(&[key]).mistake(what);
     if files.path.is_empty() {
@@ -47,7 +47,7 @@ pub fn plan(site: &Site) -> Result<Arc<dyn Source>> {
     if max_record_bytes > LARGEST_RECORD_LIMIT {
         return Err(mistake("max_record_size", "`max_record_size` is at most 256MiB"));
     }
-    let mut declared = keys.declared(site, false)?;
+    let mut declared = keys.declared(context, false)?;
     let options = FileOptions {
         csv: keys.csv.unwrap_or_default(),
         encoding: encoding.transpose()?.filter(|encoding| *encoding != encoding_rs::UTF_8),
@@ -57,7 +57,7 @@ pub fn plan(site: &Site) -> Result<Arc<dyn Source>> {
     };
     let in_entry = |error: Error| node.mistake(error.in_source(name));
     let path = files.path.strip_prefix("file://").unwrap_or(&files.path);
-    let mut files = Files::new(site.stores, base, path, options, &site.notes).map_err(in_entry)?;
+    let mut files = FileSource::new(context.stores, base, path, options, &context.metadata).map_err(in_entry)?;
     if is_parquet && declared.schema.is_none() {
         if let Some((other, _)) = declared.schemas.iter().find(|(table, _)| table != name) {
             let what = format!("Parquet files make one table, which has the source's name: `{name}`");
@@ -66,5 +66,5 @@ pub fn plan(site: &Site) -> Result<Arc<dyn Source>> {
         let types = declared.schemas.pop().map(|(_, columns)| columns).unwrap_or_default();
         declared.schema = Some(files.find_parquet_columns(types).map_err(in_entry)?);
     }
-    Ok(Arc::new(Messages::plan(files, declared, &site.notes).map_err(|error| error.in_source(name))?))
+    Ok(Arc::new(Messages::plan(files, declared, &context.metadata).map_err(|error| error.in_source(name))?))
 }

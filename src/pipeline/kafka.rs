@@ -5,15 +5,15 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::decode::Ordered;
-use super::document::{Node, Value};
+use super::document::{YamlNode, YamlValue};
 use super::messages::{MessageKeys, message_source};
-use super::sources::{Site, check_interval};
+use super::sources::{SourceContext, check_interval};
 use super::units::Span;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::csv::{CsvLayout, CsvOptions};
 use crate::format::{Format, Routing};
 use crate::hudi::time::PointInTime;
-use crate::source::kafka::{Cluster, Kafka, KafkaOptions, Metadata, Registry, Start, Topics};
+use crate::source::kafka::{Kafka, KafkaCluster, KafkaOptions, KafkaStart, Metadata, Registry, Topics};
 use crate::source::{Messages, Source};
 
 message_source!(KafkaSource {
@@ -69,9 +69,9 @@ enum RegistryEntry {
     Keys(RegistryKeys),
 }
 
-/// `None` if its tables cannot be known without connecting, and the site does not connect.
-pub fn plan(site: &Site) -> Result<Option<Arc<dyn Source>>> {
-    let Site { name, node, environment, .. } = *site;
+/// `None` if its tables cannot be known without connecting, and the context does not connect.
+pub fn plan(context: &SourceContext) -> Result<Option<Arc<dyn Source>>> {
+    let SourceContext { name, node, environment, .. } = *context;
     let (kafka, keys): (KafkaSource, MessageKeys) = (node.parse()?, node.parse()?);
     let mistake = |key: &str, what: &str| node.at(&[key]).mistake(what);
     match (keys.format, kafka.schema_registry.is_some()) {
@@ -82,7 +82,7 @@ pub fn plan(site: &Site) -> Result<Option<Arc<dyn Source>>> {
         }
         _ => {}
     }
-    let declared = keys.declared(site, true)?;
+    let declared = keys.declared(context, true)?;
     let is_taken = |name: &String| declared.schema.iter().flatten().any(|(column, _)| column == name);
     if let Some((name, _)) = kafka.metadata.0.iter().find(|(name, _)| is_taken(name)) {
         return Err(node.at(&["metadata", name]).mistake(format!("`schema` has a column `{name}` too")));
@@ -95,14 +95,14 @@ pub fn plan(site: &Site) -> Result<Option<Arc<dyn Source>>> {
         CsvLayout::find(&[], true, &options, columns).map_err(|why| mistake("csv", &why))
     });
     let start = match kafka.start.as_deref().unwrap_or("earliest") {
-        "earliest" => Start::Earliest,
-        "latest" => Start::Latest,
-        time if let Ok(PointInTime::Clock(time)) = time.parse() => Start::Time(time.timestamp_millis().max(0)),
+        "earliest" => KafkaStart::Earliest,
+        "latest" => KafkaStart::Latest,
+        time if let Ok(PointInTime::Clock(time)) = time.parse() => KafkaStart::Time(time.timestamp_millis().max(0)),
         _ => return Err(mistake("start", "`start` is `earliest`, `latest` or a time such as 2026-01-31T12:00:00Z")),
     };
     let options = KafkaOptions {
-        cluster: cluster(site, &kafka)?,
-        registry: kafka.schema_registry.map(|_| registry(site, node.at(&["schema_registry"]))).transpose()?,
+        cluster: cluster(context, &kafka)?,
+        registry: kafka.schema_registry.map(|_| registry(context, node.at(&["schema_registry"]))).transpose()?,
         csv: csv.transpose()?.flatten(),
         metadata: kafka.metadata.0,
         applies_tombstones: kafka.tombstones != Some(Tombstones::Ignore),
@@ -114,12 +114,13 @@ pub fn plan(site: &Site) -> Result<Option<Arc<dyn Source>>> {
     if !environment.connects && !matches!(declared.reading.routing, Routing::Fixed(_)) {
         return Ok(None);
     }
-    let source = Kafka::new(options, site.notes.clone()).and_then(|kafka| Messages::plan(kafka, declared, &site.notes));
+    let source = Kafka::new(options, context.metadata.clone())
+        .and_then(|kafka| Messages::plan(kafka, declared, &context.metadata));
     Ok(Some(Arc::new(source.map_err(|error| error.in_source(name))?)))
 }
 
-pub fn cluster(site: &Site, kafka: &KafkaSource) -> Result<Cluster> {
-    let (node, topic) = (site.node, site.node.at(&["topic"]));
+pub fn cluster(context: &SourceContext, kafka: &KafkaSource) -> Result<KafkaCluster> {
+    let (node, topic) = (context.node, context.node.at(&["topic"]));
     if kafka.brokers.is_empty() || kafka.brokers.iter().any(|broker| broker.is_empty() || broker.contains(['@', '\0']))
     {
         return Err(node.at(&["brokers"]).mistake("`brokers` lists addresses such as localhost:9092"));
@@ -127,24 +128,24 @@ pub fn cluster(site: &Site, kafka: &KafkaSource) -> Result<Cluster> {
     // A regular expression may hold commas.
     let written: Vec<String> = if topic.text().starts_with('^') { vec![topic.text().into()] } else { topic.parse()? };
     let topics = Topics::new(&written).map_err(|why| topic.mistake(why))?;
-    let group = format!("lakerace.{}.{}", site.pipeline, site.name);
-    let mut cluster = Cluster::new(&kafka.brokers.join(","), &group, topics, site.environment.stop.clone());
+    let group = format!("lakerace.{}.{}", context.pipeline, context.name);
+    let mut cluster = KafkaCluster::new(&kafka.brokers.join(","), &group, topics, context.environment.stop.clone());
     for (key, value) in &kafka.properties.0 {
         let is_file = key.starts_with("ssl.") && key.ends_with(".location") && value != "probe";
-        let value = if is_file { site.base.join(value).display().to_string() } else { value.clone() };
+        let value = if is_file { context.base.join(value).display().to_string() } else { value.clone() };
         cluster.set(key, &value).map_err(|why| node.at(&["properties", key]).mistake(why))?;
     }
     Ok(cluster)
 }
 
-fn registry(site: &Site, node: &Node) -> Result<Registry> {
+fn registry(context: &SourceContext, node: &YamlNode) -> Result<Registry> {
     let keys = match node.value {
-        Value::Map(_) => node.parse()?,
+        YamlValue::Map(_) => node.parse()?,
         _ => RegistryKeys { url: node.parse()?, ..RegistryKeys::default() },
     };
     if keys.user.is_some() != keys.password.is_some() {
         return Err(node.mistake("`user` and `password` go together"));
     }
-    let ca = keys.ca.map(|ca| site.base.join(ca));
+    let ca = keys.ca.map(|ca| context.base.join(ca));
     Registry::new(&keys.url, keys.user.zip(keys.password), ca.as_deref()).map_err(|why| node.mistake(why))
 }

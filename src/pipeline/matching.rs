@@ -2,12 +2,12 @@
 //!
 //! Invariant: a folder belongs to the source table that first had it, for as long as the pipeline gives it that folder.
 
-use super::blueprint::{Blueprint, PATTERNS, fill, is_pattern, origin};
 use super::masks::may_be_renamed;
+use super::planner::{PATTERNS, Planner, fill, is_pattern, origin};
 use super::sources::PlannedSource;
-use super::tables::{Entry, Feeding};
-use super::{Input, TablePlan, file, suggestion};
-use crate::error::{Error, Result};
+use super::tables::{Feeding, TableEntry};
+use super::{SourceInput, TablePlan, file, suggestion};
+use crate::base::error::{Error, Result};
 use crate::hudi::progress::{Lineage, Owner, Progress};
 use crate::hudi::table::Table;
 use crate::source::SourceTable;
@@ -36,10 +36,10 @@ fn owner_table(owner: &Owner) -> SourceTable {
 
 /// One source's entries, and its tables.
 pub struct Matching<'a> {
-    pub blueprint: &'a Blueprint,
+    pub planner: &'a Planner,
     pub source_name: &'a str,
     pub source: &'a PlannedSource,
-    pub input: &'a Input,
+    pub input: &'a SourceInput,
 }
 
 impl Matching<'_> {
@@ -48,7 +48,7 @@ impl Matching<'_> {
         let all = self.input.tables();
         let wanted = origin(entry).and_then(|(_, wanted)| wanted);
         let mistake = |why: String| {
-            vec![Match::Mistake(written.to_owned(), self.blueprint.root.at(&["tables", written, "from"]).mistake(why))]
+            vec![Match::Mistake(written.to_owned(), self.planner.root.at(&["tables", written, "from"]).mistake(why))]
         };
         let chosen: Vec<_> = (0..all.len()).filter(|index| is_wanted(entry, &all[*index])).collect();
         if let Some(wanted) = wanted.filter(|_| chosen.is_empty() && !self.input.finds_tables()) {
@@ -77,16 +77,16 @@ impl Matching<'_> {
     /// Whether another entry has the name that a pattern gives this table, and so takes its place.
     fn is_replaced(&self, written: &str, table: &SourceTable) -> bool {
         let name = fill(written, table);
-        name != written && self.blueprint.entries.iter().any(|(other, _)| *other == name)
+        name != written && self.planner.entries.iter().any(|(other, _)| *other == name)
     }
 
     fn storage(&self, written: &str, entry: &file::Table, table: &SourceTable) -> Result<Storage> {
         let path = entry.path.as_ref().map(|path| fill(path, table));
-        self.blueprint.storage(&fill(written, table), path, self.blueprint.root.at(&["tables", written]))
+        self.planner.storage(&fill(written, table), path, self.planner.root.at(&["tables", written]))
     }
 
     fn table(&self, written: &str, entry: &file::Table, name: &str, index: usize) -> Result<Match> {
-        let (node, table) = (self.blueprint.root.at(&["tables", written]), &self.input.tables()[index]);
+        let (node, table) = (self.planner.root.at(&["tables", written]), &self.input.tables()[index]);
         if name.len() > MAX_FOLDER_NAME && is_pattern(written) {
             let why = format!(
                 "its name has {} bytes, and a folder's at most {MAX_FOLDER_NAME}; leave it out with `exclude` in the \
@@ -108,10 +108,10 @@ impl Matching<'_> {
             }
             stored = Lineage::default();
         }
-        let connects = self.blueprint.environment.connects;
+        let connects = self.planner.environment.connects;
         let feeding = Feeding { source: self.source, table, index, owner, stored: &stored, connects };
         let has_changed = stored.checksum.is_some_and(|checksum| checksum != table.checksum());
-        match (Entry { node, table: entry }).plan(name.to_owned(), storage, feeding) {
+        match (TableEntry { node, table: entry }).plan(name.to_owned(), storage, feeding) {
             Ok(plan) => match self.renamed_mask(entry, &plan) {
                 Some(why) => Ok(Match::Misfit(name.to_owned(), Error::Refused(why))),
                 None => Ok(Match::Fits(plan.into())),
@@ -126,7 +126,7 @@ impl Matching<'_> {
 
     /// Says so if the table would store a column that messages may have renamed from one that it withholds.
     fn renamed_mask(&self, entry: &file::Table, plan: &TablePlan) -> Option<String> {
-        let Input::Records(source) = self.input else { return None };
+        let SourceInput::Records(source) = self.input else { return None };
         let is_named = |name: &String| entry.columns.0.iter().any(|(column, _)| column == name);
         plan.withheld.iter().find_map(|masked| {
             let suspect = source.other_names(plan.source_table, masked).into_iter().find(|name| !is_named(name))?;
@@ -136,11 +136,11 @@ impl Matching<'_> {
 
     /// Otherwise the pipeline alone says which tables there are.
     fn names_its_tables(&self) -> bool {
-        matches!(self.input, Input::Database(_)) || self.input.finds_tables()
+        matches!(self.input, SourceInput::Database(_)) || self.input.finds_tables()
     }
 
     fn stored_lineage(&self, storage: &Storage) -> Result<Lineage> {
-        if !self.blueprint.environment.connects || !self.names_its_tables() {
+        if !self.planner.environment.connects || !self.names_its_tables() {
             return Ok(Lineage::default());
         }
         let Some(table) = Table::open_if_exists(storage)? else { return Ok(Lineage::default()) };
@@ -152,8 +152,8 @@ impl Matching<'_> {
     fn still_owns(&self, owner: &Owner, storage: &Storage) -> bool {
         let table = owner_table(owner);
         let is_selected = match self.input {
-            Input::Database(database) => database.selects(&table),
-            Input::Records(source) => source.tables().iter().any(|other| other.full_name() == table.full_name()),
+            SourceInput::Database(database) => database.selects(&table),
+            SourceInput::Records(source) => source.tables().iter().any(|other| other.full_name() == table.full_name()),
         };
         let gives_folder = |(written, entry): &(String, file::Table)| {
             (is_selected || is_pattern(written))
@@ -161,7 +161,7 @@ impl Matching<'_> {
                 && !self.is_replaced(written, &table)
                 && self.storage(written, entry, &table).is_ok_and(|own| own.root() == storage.root())
         };
-        owner.source == self.source_name && self.blueprint.entries_of(self.source_name).any(gives_folder)
+        owner.source == self.source_name && self.planner.entries_of(self.source_name).any(gives_folder)
     }
 
     fn taken(&self, name: &str, owner: &Owner, newcomer: &SourceTable) -> Error {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::decode::Ordered;
-use super::document::Node;
+use super::document::YamlNode;
 use super::file::OnError;
-use super::sources::Site;
-use crate::error::Result;
+use super::sources::SourceContext;
+use crate::base::error::Result;
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
 use crate::format::{
-    Conventions, DateOrder, DecimalMark, Format, FoundTable, Reading, Routing, SpecialValues, Specials,
+    Conventions, DateOrder, DecimalMark, DecodeOptions, Format, FoundTable, Routing, SpecialValues, Specials,
 };
 use crate::source::{Declared, OnTruncate, Selection};
 
@@ -70,8 +70,8 @@ enum RowImage {
 
 impl MessageKeys {
     /// `in_topics` if messages have keys, and topics that can stand for tables.
-    pub fn declared(&self, site: &Site, in_topics: bool) -> Result<Declared> {
-        let (name, node, format) = (site.name, site.node, self.format);
+    pub fn declared(&self, context: &SourceContext, in_topics: bool) -> Result<Declared> {
+        let (name, node, format) = (context.name, context.node, self.format);
         let mistake = |key: &str, what: &str| node.at(&[key]).mistake(what);
         let (has_changes, of_changes) = (format.has_changes(), "a format of changes, such as debezium-json");
         for (key, is_possible, needs) in [
@@ -106,27 +106,27 @@ impl MessageKeys {
             let included = included.map_err(|why| mistake("tables", &why))?;
             let excluded = matcher(self.exclude.as_deref().unwrap_or_default());
             let excluded = excluded.map_err(|why| mistake("exclude", &why))?;
-            expected.extend(site.wanted.iter().flatten().cloned());
+            expected.extend(context.wanted.iter().flatten().cloned());
             // A table that no entry reads needs no decoding, and is no reason to plan again.
-            let wanted = site.wanted.iter().cloned().collect::<Option<Vec<_>>>();
+            let wanted = context.wanted.iter().cloned().collect::<Option<Vec<_>>>();
             Routing::Many(Arc::new(move |table| {
                 let is_wanted = wanted.as_ref().is_none_or(|names| names.iter().any(|name| table.is_named(name)));
                 included(table) && !excluded(table) && is_wanted
             }))
-        } else if format != Format::Parquet && (schema.is_none() || (site.needs_key && tells_keys)) {
+        } else if format != Format::Parquet && (schema.is_none() || (context.needs_key && tells_keys)) {
             Routing::One(name.to_owned())
         } else {
             Routing::Fixed(name.to_owned())
         };
         Ok(Declared {
-            reading: Reading {
+            reading: DecodeOptions {
                 conventions: Conventions {
                     decimal_mark: self.decimal_mark,
                     point_may_group: false,
                     date_order: self.date_order,
                     timezone: timezone.transpose()?,
                 },
-                specials: Specials { policy: self.special_values, tally: site.environment.tally.clone() },
+                specials: Specials { policy: self.special_values, tally: context.environment.tally.clone() },
                 applies_truncates: self.on_truncate.map(|choice| choice == OnTruncate::Apply),
                 has_packed_decimals: self.decimals == Some(Decimals::Base64),
                 has_full_images: self.row_image == Some(RowImage::Full),
@@ -157,7 +157,7 @@ fn matcher(patterns: &[String]) -> Result<impl Fn(&FoundTable) -> bool + use<>, 
     })
 }
 
-fn columns(node: &Node, entries: &WrittenColumns) -> Result<Columns> {
+fn columns(node: &YamlNode, entries: &WrittenColumns) -> Result<Columns> {
     // In `{amount: decimal(12,2)}` YAML ends the value at the comma, and takes the rest for a key.
     let mut written: Vec<(String, String)> = Vec::new();
     for (name, ty) in entries.0.iter().cloned() {

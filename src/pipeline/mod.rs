@@ -1,6 +1,5 @@
 //! From a pipeline file to a checked plan. Every mistake is reported with its line.
 
-mod blueprint;
 mod database;
 mod decode;
 mod document;
@@ -10,6 +9,7 @@ mod kafka;
 mod masks;
 mod matching;
 mod messages;
+mod planner;
 mod schema;
 pub mod secrets;
 mod sources;
@@ -23,15 +23,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::blueprint::Blueprint;
-use self::document::Node;
+use self::document::YamlNode;
 use self::file::{PipelineFile, SettingsFile};
+use self::planner::Planner;
 pub use self::schema::json_schema;
-pub use self::stages::{Followed, Origin, Stage, StagePlan, stored_input};
+pub use self::stages::{FollowedSource, Stage, StageInput, StagePlan, stored_input};
 pub use self::units::Span;
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
 use crate::dataflow::cluster::Membership;
-use crate::error::{Error, Result};
 use crate::format::Tally;
 use crate::hudi::progress::{Lineage, Position};
 use crate::source::database::{Consumer, LoadSchedule, Replica};
@@ -68,7 +68,7 @@ pub struct Plan {
     pub sources: Vec<SourcePlan>,
     /// Each after those that it reads.
     pub stages: Vec<StagePlan>,
-    pub followed: Vec<Followed>,
+    pub followed: Vec<FollowedSource>,
     pub stores: Stores,
     /// What the processes of a cluster prove to each other, and the values that they must agree on.
     secret: Option<String>,
@@ -119,21 +119,21 @@ pub struct SourcePlan {
     /// Its `type`.
     pub kind: &'static str,
     /// `None` if only its server knows its tables, and planning did not connect.
-    pub input: Option<Input>,
+    pub input: Option<SourceInput>,
     pub tables: Vec<TablePlan>,
     /// Set with `on_error: dead_letter`.
     pub rejects: Option<TableSpec>,
     pub misfits: Vec<Misfit>,
-    blueprint: Arc<Blueprint>,
+    planner: Arc<Planner>,
 }
 
 #[derive(Clone)]
-pub enum Input {
+pub enum SourceInput {
     Records(Arc<dyn Source>),
     Database(Arc<dyn Replica>),
 }
 
-impl Input {
+impl SourceInput {
     pub fn tables(&self) -> &[SourceTable] {
         match self {
             Self::Records(source) => source.tables(),
@@ -194,19 +194,19 @@ impl SourcePlan {
 
     /// Its entries as they are written, if it has shown no table.
     pub fn table_names(&self) -> Vec<&str> {
-        let entries = self.blueprint.entries_of(&self.name).filter(|_| self.tables.is_empty());
+        let entries = self.planner.entries_of(&self.name).filter(|_| self.tables.is_empty());
         entries.map(|(name, _)| name.as_str()).chain(self.specs().map(|spec| spec.name.as_str())).collect()
     }
 
     /// When its tables may be loaded.
     pub fn schedule(&self) -> &LoadSchedule {
-        &self.blueprint.environment.schedule
+        &self.planner.environment.schedule
     }
 
     /// Plans it again, for the tables that the source has now.
     pub fn renewal(&self) -> impl Fn() -> Result<Self> + use<> {
-        let (blueprint, name) = (self.blueprint.clone(), self.name.clone());
-        move || blueprint.source(&name, false)
+        let (planner, name) = (self.planner.clone(), self.name.clone());
+        move || planner.source(&name, false)
     }
 
     pub fn demand(&self, once: bool) -> Demand {
@@ -247,9 +247,9 @@ pub struct Environment {
 
 pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {
     let base = path.parent().unwrap_or(Path::new(""));
-    let mut root = Node::read(path)?;
+    let mut root = YamlNode::read(path)?;
     if let Some(config) = &overrides.config {
-        let mut settings = Node::read(config)?;
+        let mut settings = YamlNode::read(config)?;
         settings.substitute(base)?;
         settings.parse::<SettingsFile>()?;
         root.merge(settings);
@@ -260,7 +260,7 @@ pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Re
     plan(root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), environment)
 }
 
-fn plan(root: Node, base: &Path, file_stem: &str, environment: &Environment) -> Result<Plan> {
+fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment) -> Result<Plan> {
     let file: PipelineFile = root.parse()?;
     if let Some((unknown, _)) = file.storage.0.iter().find(|(name, _)| !Stores::knows_option(name)) {
         let nearest = suggestion(unknown, USUAL_STORAGE_OPTIONS);
@@ -291,7 +291,7 @@ fn plan(root: Node, base: &Path, file_stem: &str, environment: &Environment) -> 
         .transpose()?;
     let name = file.name.unwrap_or_else(|| file_stem.to_owned());
     let content = shared_content(&name, &root);
-    let blueprint = Arc::new(Blueprint {
+    let planner = Arc::new(Planner {
         pipeline: name.clone(),
         base: base.to_owned(),
         entries: file.tables.0,
@@ -301,7 +301,7 @@ fn plan(root: Node, base: &Path, file_stem: &str, environment: &Environment) -> 
         stores: stores.clone(),
         workers,
     });
-    let (sources, stages, followed) = blueprint.plan()?;
+    let (sources, stages, followed) = planner.plan()?;
     Ok(Plan {
         content,
         secret: file.runtime.secret,
@@ -327,7 +327,7 @@ fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> St
     }
 }
 
-impl Node {
+impl YamlNode {
     /// Gives an error from elsewhere this node's place.
     fn blame(&self, error: Error) -> Error {
         match error {
@@ -338,14 +338,14 @@ impl Node {
 }
 
 /// What the processes of a cluster must agree on, by its key in the file.
-fn shared_content(name: &str, root: &Node) -> BTreeMap<String, String> {
+fn shared_content(name: &str, root: &YamlNode) -> BTreeMap<String, String> {
     let mut content = BTreeMap::from([("name".to_owned(), name.to_owned())]);
     for key in ["warehouse", "checkpoint"] {
         content.extend(root.get(key).map(|node| (key.to_owned(), node.content())));
     }
     for key in ["sources", "tables"] {
         // Their order decides which process leads what.
-        for (at, (entry, node)) in root.get(key).into_iter().flat_map(Node::entries).enumerate() {
+        for (at, (entry, node)) in root.get(key).into_iter().flat_map(YamlNode::entries).enumerate() {
             content.insert(format!("{key}.{entry}"), format!("{at} {}", node.content()));
         }
     }

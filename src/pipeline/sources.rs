@@ -4,24 +4,24 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::document::Node;
+use super::document::YamlNode;
 use super::file::{self, AnySource, OnError, SourceType};
-use super::{Environment, Input, Span, database, files, kafka};
-use crate::error::Result;
-use crate::source::{Datagen, HudiSource, Notes};
+use super::{Environment, SourceInput, Span, database, files, kafka};
+use crate::base::error::Result;
+use crate::source::{Datagen, HudiSource, SourceMetadata};
 use crate::storage::{Storage, Stores};
 
 const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A source's entry, and what surrounds it.
-pub struct Site<'a> {
+pub struct SourceContext<'a> {
     pub name: &'a str,
-    pub node: &'a Node,
+    pub node: &'a YamlNode,
     /// Where relative paths start.
     pub base: &'a Path,
     pub pipeline: &'a str,
     pub workers: usize,
-    pub notes: Notes,
+    pub metadata: SourceMetadata,
     pub stores: &'a Stores,
     /// For each entry under `tables` that reads it, the one table of it that the entry names.
     pub wanted: &'a [Option<String>],
@@ -32,7 +32,7 @@ pub struct Site<'a> {
 
 pub struct PlannedSource {
     pub r#type: SourceType,
-    pub input: Option<Input>,
+    pub input: Option<SourceInput>,
     pub on_error: OnError,
     /// Set if the source is a Hudi table.
     pub upstream: Option<Upstream>,
@@ -50,19 +50,19 @@ pub fn check_interval(given: Option<Span>, usual_millis: u64) -> Duration {
     given.map_or(Duration::from_millis(usual_millis), |span| span.0.max(MIN_CHECK_INTERVAL))
 }
 
-pub fn plan(site: &Site) -> Result<PlannedSource> {
-    let Site { name, node, base, .. } = *site;
+pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
+    let SourceContext { name, node, base, .. } = *context;
     super::tables::check_name(name, "source").map_err(|why| node.mistake(why))?;
     let AnySource { r#type, on_error } = node.parse()?;
     let mut upstream = None;
     let input = match r#type {
-        SourceType::Files => Some(Input::Records(files::plan(site)?)),
-        SourceType::Kafka => kafka::plan(site)?.map(Input::Records),
-        SourceType::Postgres => database::postgres(site)?.map(Input::Database),
-        SourceType::Mysql => database::mysql(site)?.map(Input::Database),
+        SourceType::Files => Some(SourceInput::Records(files::plan(context)?)),
+        SourceType::Kafka => kafka::plan(context)?.map(SourceInput::Records),
+        SourceType::Postgres => database::postgres(context)?.map(SourceInput::Database),
+        SourceType::Mysql => database::mysql(context)?.map(SourceInput::Database),
         SourceType::Hudi => {
             let (hudi, at): (file::HudiSource, _) = (node.parse()?, node.at(&["path"]));
-            let storage = site.stores.at(base, &hudi.path).map_err(|error| at.blame(error))?;
+            let storage = context.stores.at(base, &hudi.path).map_err(|error| at.blame(error))?;
             let source = HudiSource::new(&storage, hudi.start, check_interval(hudi.check_interval, 1000))
                 .map_err(|error| at.blame(error))?;
             upstream = Some(Upstream {
@@ -70,14 +70,14 @@ pub fn plan(site: &Site) -> Result<PlannedSource> {
                 places: source.places(),
                 has_plain_partitions: source.has_plain_partitions(),
             });
-            Some(Input::Records(Arc::new(source)))
+            Some(SourceInput::Records(Arc::new(source)))
         }
         SourceType::Datagen => {
             let datagen: file::DatagenSource = node.parse()?;
             if datagen.rate.is_some_and(|rate| !rate.is_normal() || rate < 0.0) {
                 return Err(node.at(&["rate"]).mistake("`rate` is the events in a second, and must be above 0"));
             }
-            Some(Input::Records(Arc::new(Datagen::new(datagen.seed, datagen.rate, datagen.events))))
+            Some(SourceInput::Records(Arc::new(Datagen::new(datagen.seed, datagen.rate, datagen.events))))
         }
     };
     Ok(PlannedSource { r#type, input, on_error, upstream })

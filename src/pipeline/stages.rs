@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 
-use super::blueprint::{Blueprint, is_pattern, matches, origin};
-use super::document::Node;
+use super::document::YamlNode;
 use super::file::{self, AnySource, OnError, SourceType};
+use super::planner::{Planner, is_pattern, matches, origin};
 use super::sources::check_interval;
-use super::tables::Entry;
+use super::tables::TableEntry;
 use super::{SourcePlan, suggestion};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::config::{Layout, TableConfig};
-use crate::hudi::follow::Start;
+use crate::hudi::follow::StartOffset;
 use crate::hudi::schema::evolve_or_replace;
 use crate::hudi::table::Table;
-use crate::sql::{Input, Program, Query};
+use crate::sql::{Program, Query, QueryInput};
 use crate::storage::Storage;
 use crate::write::TableSpec;
 
@@ -26,7 +26,7 @@ const NOT_WITH_SQL: [&str; 8] =
 
 /// What a name in a query stands for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Origin {
+pub enum StageInput {
     Fed {
         table: String,
         source: String,
@@ -39,7 +39,7 @@ pub enum Origin {
     },
 }
 
-impl Origin {
+impl StageInput {
     pub fn name(&self) -> &str {
         let (Self::Fed { table: name, .. } | Self::Stage(name) | Self::Hudi { source: name, .. }) = self;
         name
@@ -55,8 +55,8 @@ impl Origin {
 }
 
 /// A `hudi` source that a query reads.
-pub struct Followed {
-    pub origin: Origin,
+pub struct FollowedSource {
+    pub origin: StageInput,
     pub storage: Storage,
     pub check_interval: Duration,
 }
@@ -65,12 +65,12 @@ pub struct StagePlan {
     pub name: String,
     pub storage: Storage,
     /// In the order of the query's tables.
-    pub inputs: Vec<Origin>,
+    pub inputs: Vec<StageInput>,
     /// `None` if the columns of some input are not known yet.
     pub planned: Option<Stage>,
     query: Query,
     entry: usize,
-    blueprint: Arc<Blueprint>,
+    planner: Arc<Planner>,
 }
 
 pub struct Stage {
@@ -79,46 +79,46 @@ pub struct Stage {
 }
 
 /// A table as a query sees it.
-fn input(columns: SchemaRef, layout: &Layout, is_append_only: bool, is_stage: bool) -> Input {
+fn input(columns: SchemaRef, layout: &Layout, is_append_only: bool, is_stage: bool) -> QueryInput {
     let has_key = !is_append_only && (is_stage || !layout.key.is_empty());
     let key = has_key.then(|| layout.key.iter().chain(layout.places()).cloned().collect());
-    Input { columns, gone: Fields::empty(), key, is_append_only }
+    QueryInput { columns, gone: Fields::empty(), key, is_append_only }
 }
 
 impl StagePlan {
     /// For inputs with these columns. The error is [`Error::Refused`] if the fault is not in the pipeline file.
-    pub fn plan(&self, inputs: &[Input]) -> Result<Stage> {
-        let (node, table) = (self.blueprint.root.at(&["tables", &self.name]), &self.blueprint.entries[self.entry].1);
+    pub fn plan(&self, inputs: &[QueryInput]) -> Result<Stage> {
+        let (node, table) = (self.planner.root.at(&["tables", &self.name]), &self.planner.entries[self.entry].1);
         let mut program = self.query.plan(inputs).map_err(|error| match error {
             Error::Refused(_) => error,
             _ => node.at(&["sql"]).blame(error),
         })?;
-        if self.blueprint.environment.connects
+        if self.planner.environment.connects
             && let Some(stored) = Table::open_if_exists(&self.storage)?
         {
             self.query.keep_stored_types(inputs, &mut program, stored.schema()?.columns().fields());
         }
-        let spec = Entry { node, table }.stage(self.name.clone(), self.storage.clone(), &program)?;
+        let spec = TableEntry { node, table }.stage(self.name.clone(), self.storage.clone(), &program)?;
         Ok(Stage { spec, program: Arc::new(program) })
     }
 }
 
-impl Blueprint {
+impl Planner {
     /// Each comes after those that it reads.
-    pub fn stages(self: &Arc<Self>, sources: &[SourcePlan]) -> Result<(Vec<StagePlan>, Vec<Followed>)> {
+    pub fn stages(self: &Arc<Self>, sources: &[SourcePlan]) -> Result<(Vec<StagePlan>, Vec<FollowedSource>)> {
         let queries =
             self.entries.iter().enumerate().filter_map(|(entry, (_, table))| Some((entry, table.sql.as_deref()?)));
         let mut waiting = queries.map(|(entry, sql)| self.stage(entry, sql, sources)).collect::<Result<Vec<_>>>()?;
-        let (mut stages, mut followed) = (Vec::<StagePlan>::new(), Vec::<Followed>::new());
+        let (mut stages, mut followed) = (Vec::<StagePlan>::new(), Vec::<FollowedSource>::new());
         while !waiting.is_empty() {
             let is_ready =
-                |input: &Origin| input.source().is_some() || stages.iter().any(|done| done.name == input.name());
+                |input: &StageInput| input.source().is_some() || stages.iter().any(|done| done.name == input.name());
             let next = waiting.iter().position(|stage| stage.inputs.iter().all(is_ready));
             let mut stage = waiting.remove(next.ok_or_else(|| self.cycle(&waiting))?);
             let mut inputs = Vec::new();
             for origin in &stage.inputs {
                 inputs.push(match origin {
-                    Origin::Hudi { .. } => {
+                    StageInput::Hudi { .. } => {
                         let (one, input) = self.follow(origin, &stage)?;
                         followed.extend(followed.iter().all(|other| other.origin != *origin).then_some(one));
                         Some(input)
@@ -163,7 +163,7 @@ impl Blueprint {
             name: name.clone(),
             inputs: inputs.collect::<Result<_>>()?,
             planned: None,
-            blueprint: self.clone(),
+            planner: self.clone(),
             storage,
             query,
             entry,
@@ -171,13 +171,13 @@ impl Blueprint {
     }
 
     /// What the query of `reader` may name, in the order of preference.
-    fn readable(&self, reader: &str, sources: &[SourcePlan]) -> Result<Vec<Origin>> {
-        let fed = |table: &str, source: &str| Origin::Fed { table: table.to_owned(), source: source.to_owned() };
+    fn readable(&self, reader: &str, sources: &[SourcePlan]) -> Result<Vec<StageInput>> {
+        let fed = |table: &str, source: &str| StageInput::Fed { table: table.to_owned(), source: source.to_owned() };
         let mut known: Vec<_> =
             sources.iter().flat_map(|source| source.specs().map(|spec| fed(&spec.name, &source.name))).collect();
         for (name, table) in self.entries.iter().filter(|(name, _)| name != reader && !is_pattern(name)) {
             known.extend(if table.sql.is_some() {
-                Some(Origin::Stage(name.clone()))
+                Some(StageInput::Stage(name.clone()))
             } else {
                 origin(table).map(|(source, _)| fed(name, source))
             });
@@ -186,27 +186,29 @@ impl Blueprint {
             let AnySource { r#type, on_error } = node.parse()?;
             known.extend(
                 matches!(r#type, SourceType::Hudi)
-                    .then(|| Origin::Hudi { source: source.to_owned(), follower: format!("{source} (sql)") }),
+                    .then(|| StageInput::Hudi { source: source.to_owned(), follower: format!("{source} (sql)") }),
             );
             let has_rejects = on_error == OnError::DeadLetter && sources.iter().any(|plan| plan.name == source);
             known.extend(has_rejects.then(|| fed(&format!("{source}_rejects"), source)));
         }
-        Ok(known.into_iter().chain([Origin::Stage(reader.to_owned())]).collect())
+        Ok(known.into_iter().chain([StageInput::Stage(reader.to_owned())]).collect())
     }
 
-    fn resolve(&self, wanted: &str, known: &[Origin], sources: &[SourcePlan]) -> Result<Origin, String> {
+    fn resolve(&self, wanted: &str, known: &[StageInput], sources: &[SourcePlan]) -> Result<StageInput, String> {
         let exact = known.iter().find(|origin| origin.name() == wanted);
         if let Some(origin) = exact.or_else(|| known.iter().find(|origin| origin.name().eq_ignore_ascii_case(wanted))) {
             return Ok(origin.clone());
         }
         let may_bring = |source: &str| {
-            sources.iter().any(|plan| plan.name == source && plan.input.as_ref().is_none_or(super::Input::finds_tables))
+            sources
+                .iter()
+                .any(|plan| plan.name == source && plan.input.as_ref().is_none_or(super::SourceInput::finds_tables))
         };
         let patterns = self.entries.iter().filter(|(name, _)| is_pattern(name) && matches(name, wanted));
         match patterns.filter_map(|(_, table)| origin(table)).find(|(source, _)| may_bring(source)) {
-            Some((source, _)) => Ok(Origin::Fed { table: wanted.to_owned(), source: source.to_owned() }),
+            Some((source, _)) => Ok(StageInput::Fed { table: wanted.to_owned(), source: source.to_owned() }),
             None => {
-                let names: std::collections::BTreeSet<_> = known.iter().map(Origin::name).collect();
+                let names: std::collections::BTreeSet<_> = known.iter().map(StageInput::name).collect();
                 Err(format!("the pipeline has no table or hudi source `{wanted}`; {}", suggestion(wanted, names)))
             }
         }
@@ -214,8 +216,9 @@ impl Blueprint {
 
     /// Each of `waiting` reads another of them.
     fn cycle(&self, waiting: &[StagePlan]) -> Error {
-        let read =
-            |stage: &&StagePlan| waiting.iter().find(|other| stage.inputs.contains(&Origin::Stage(other.name.clone())));
+        let read = |stage: &&StagePlan| {
+            waiting.iter().find(|other| stage.inputs.contains(&StageInput::Stage(other.name.clone())))
+        };
         let mut path =
             std::iter::successors(waiting.first(), read).map(|stage| stage.name.as_str()).skip(waiting.len());
         let first = path.next().unwrap_or_default();
@@ -226,20 +229,20 @@ impl Blueprint {
     }
 
     /// A table that is there already keeps the columns that its source no longer has.
-    fn as_input(&self, spec: &TableSpec) -> Result<Input> {
+    fn as_input(&self, spec: &TableSpec) -> Result<QueryInput> {
         let columns =
             match self.environment.connects.then(|| Table::open_if_exists(&spec.storage)).transpose()?.flatten() {
                 Some(table) => evolve_or_replace(table.schema()?.columns().fields(), &spec.columns).0,
                 None => spec.columns.clone(),
             };
         let stored = input(Arc::new(Schema::new(columns)), &spec.layout, spec.is_append_only(), spec.is_stage);
-        Ok(stored.narrowed(Input::filled_columns(spec)))
+        Ok(stored.narrowed(QueryInput::filled_columns(spec)))
     }
 
-    fn follow(&self, origin: &Origin, reader: &StagePlan) -> Result<(Followed, Input)> {
-        let node: &Node = self.root.at(&["sources", origin.name()]);
+    fn follow(&self, origin: &StageInput, reader: &StagePlan) -> Result<(FollowedSource, QueryInput)> {
+        let node: &YamlNode = self.root.at(&["sources", origin.name()]);
         let (hudi, at): (file::HudiSource, _) = (node.parse()?, node.at(&["path"]));
-        if hudi.start != Start::Earliest {
+        if hudi.start != StartOffset::Earliest {
             return Err(node
                 .at(&["start"])
                 .mistake(format!("the query of {} is over this whole table, so `start` cannot be set", reader.name)));
@@ -249,15 +252,18 @@ impl Blueprint {
             return Err(at.mistake(format!("the table {} cannot be its own source", reader.name)));
         }
         let table = Table::open(&storage).map_err(|error| at.blame(error))?;
-        let followed =
-            Followed { origin: origin.clone(), storage, check_interval: check_interval(hudi.check_interval, 1000) };
+        let followed = FollowedSource {
+            origin: origin.clone(),
+            storage,
+            check_interval: check_interval(hudi.check_interval, 1000),
+        };
         Ok((followed, stored_input(&table.config, table.schema()?.columns().clone(), table.config.keeps_every_row())))
     }
 }
 
 /// A table as its own files describe it.
-pub fn stored_input(config: &TableConfig, columns: SchemaRef, is_append_only: bool) -> Input {
+pub fn stored_input(config: &TableConfig, columns: SchemaRef, is_append_only: bool) -> QueryInput {
     let input = input(columns, &config.layout, is_append_only, config.spelling().null_keys);
     // Another engine's keys are unique only in a partition, which it may derive from a column in any way.
-    Input { key: input.key.filter(|_| config.is_ours() || config.layout.partition_by.is_empty()), ..input }
+    QueryInput { key: input.key.filter(|_| config.is_ours() || config.layout.partition_by.is_empty()), ..input }
 }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use arrow::datatypes::{DataType, Fields};
 
-use super::document::{Node, Value};
+use super::document::{YamlNode, YamlValue};
 use super::file::{self, Index, Window};
 use super::masks::Masks;
 use super::sources::{PlannedSource, Upstream};
-use super::{Input, TablePlan, suggestion};
-use crate::error::Result;
+use super::{SourceInput, TablePlan, suggestion};
+use crate::base::error::Result;
 use crate::format::types::arrow_schema;
 use crate::hudi::config::{Layout, TableType};
 use crate::hudi::keygen::KeyGenerator;
@@ -39,8 +39,8 @@ pub fn check_name(name: &str, kind: &str) -> Result<(), String> {
 }
 
 /// One entry, for one of the tables that it stands for.
-pub struct Entry<'a> {
-    pub node: &'a Node,
+pub struct TableEntry<'a> {
+    pub node: &'a YamlNode,
     pub table: &'a file::Table,
 }
 
@@ -58,22 +58,22 @@ pub struct Feeding<'a> {
     pub connects: bool,
 }
 
-impl Entry<'_> {
+impl TableEntry<'_> {
     fn refuse<T>(&self, key: &str, what: impl std::fmt::Display) -> Result<T> {
         Err(self.node.at(&[key]).mistake(what))
     }
 
-    pub fn rejects(node: &Node, name: String, storage: Storage) -> Result<TableSpec> {
+    pub fn rejects(node: &YamlNode, name: String, storage: Storage) -> Result<TableSpec> {
         let table = file::Table::default();
         let columns = ["position", "error", "raw"].map(text_field).into();
-        let spec = Entry { node, table: &table }.spec(name, storage, columns, &[], Operation::Insert)?;
+        let spec = TableEntry { node, table: &table }.spec(name, storage, columns, &[], Operation::Insert)?;
         Ok(TableSpec { holds_rejects: true, ..spec })
     }
 
     pub fn plan(&self, name: String, storage: Storage, feeding: Feeding) -> Result<TablePlan> {
         let Feeding { source, table: input, index, owner, stored, connects } = feeding;
         let table = self.table;
-        let database = if let Some(Input::Database(database)) = &source.input { Some(database) } else { None };
+        let database = if let Some(SourceInput::Database(database)) = &source.input { Some(database) } else { None };
         let is_keyless = database.is_some() && input.key.is_empty() && table.key.is_none() && table.operation.is_none();
         let operation = table.operation.unwrap_or(if is_keyless { Operation::Insert } else { Operation::Upsert });
         let keeps_versions = operation != Operation::Upsert && !is_keyless;
@@ -194,7 +194,7 @@ impl Entry<'_> {
         check_column_names(&columns).map_err(|why| self.node.mistake(why))?;
         let (drop_duplicates, window) =
             match self.node.get("drop_duplicates").filter(|_| table.drop_duplicates.is_some()) {
-                Some(node) if matches!(node.value, Value::Map(_)) => (true, Some(node.parse::<Window>()?.within.0)),
+                Some(node) if matches!(node.value, YamlValue::Map(_)) => (true, Some(node.parse::<Window>()?.within.0)),
                 Some(node) => (node.parse()?, None),
                 None => (false, None),
             };

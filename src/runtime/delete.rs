@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::changes::latest_cursor;
 use crate::hudi::committer::Committer;
 use crate::hudi::data_writer::{Counts, DataWriter};
@@ -25,7 +25,7 @@ use crate::service::{Keep, Ledger, Policy, Service};
 use crate::sql::Condition;
 
 /// How long a purge waits for streaming readers to pass the delete.
-const READER_PATIENCE: Duration = Duration::from_secs(5);
+const READER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns how many rows went. No commit is made if none match.
 pub fn delete(ledger: &mut Ledger, condition: &str) -> Result<u64> {
@@ -89,7 +89,7 @@ pub fn purge(ledger: &mut Ledger, force: bool) -> Result<String> {
         .into_iter()
         .find(|reader| !force && !reader.can_recover && reader.cursor < latest)
     {
-        if start.elapsed() > READER_PATIENCE {
+        if start.elapsed() > READER_TIMEOUT {
             return Err(table.refusal(format!(
                 "no longer shows the rows, but is not purged: the reader {} has not read the last commit, \
                  and would have to start again from `earliest`. \

@@ -1,9 +1,9 @@
 //! Which process of a cluster leads which sources and stages.
 //!
 //! A leader reads and decodes its source, and coordinates the tables. All processes do the rest. Whatever stages tie
-//! together has one leader, as their board is in its memory.
+//! together has one leader, as their epoch tracker is in its memory.
 
-use crate::pipeline::{Origin, Plan};
+use crate::pipeline::{Plan, StageInput};
 
 /// Leaves only what `process` leads.
 pub fn divide(plan: &mut Plan, process: usize, processes: usize) {
@@ -12,7 +12,7 @@ pub fn divide(plan: &mut Plan, process: usize, processes: usize) {
         Source(String),
         Stage(String),
     }
-    let part = |origin: &Origin| {
+    let part = |origin: &StageInput| {
         origin.source().map_or_else(|| Part::Stage(origin.name().into()), |source| Part::Source(source.into()))
     };
     let sources = plan.sources.iter().map(|source| Part::Source(source.name.clone()));

@@ -16,17 +16,17 @@ use std::sync::Arc;
 
 use self::round::Round;
 use self::rounds::Rounds;
-use self::stage::Board;
+use self::stage::EpochTracker;
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::{Cluster, Invitation, Membership, Role};
 use crate::dataflow::{Budget, Flag, panicked};
-use crate::error::{Error, Result};
 use crate::hudi::progress::{Position, Progress};
 use crate::hudi::table::Table;
-use crate::pipeline::{Input, Origin, Plan, SourcePlan, TablePlan};
+use crate::pipeline::{Plan, SourceInput, SourcePlan, StageInput, TablePlan};
 use crate::source::database::{Consumer, Replica};
 use crate::sql::View;
 use crate::status::{self, STAGE, Status};
-use crate::storage::Clock;
 use crate::write::{self, TableSpec};
 
 pub struct Job {
@@ -58,8 +58,8 @@ pub fn check(plan: &mut Plan, once: bool) -> Result<()> {
 
 fn check_source(source: &SourcePlan, once: bool) -> Result<()> {
     match &source.input {
-        Some(Input::Records(records)) => records.check(once),
-        Some(Input::Database(database)) => {
+        Some(SourceInput::Records(records)) => records.check(once),
+        Some(SourceInput::Database(database)) => {
             let consumers = source.tables.iter().map(|table| consumer(&**database, &source.name, table));
             database.check(&consumers.collect::<Result<Vec<_>>>()?)
         }
@@ -85,7 +85,7 @@ impl Job {
     /// A table that fails stops alone, and is named in the error when the others have ended.
     pub fn run(&self, plan: Plan) -> Result<()> {
         let budget = self.budget(&plan);
-        self.run_feeders(plan, budget).and_then(|()| self.status.outcome())
+        self.run_source_statuss(plan, budget).and_then(|()| self.status.outcome())
     }
 
     fn budget(&self, plan: &Plan) -> Arc<Budget> {
@@ -95,19 +95,19 @@ impl Job {
     /// Runs this process's part. Its status has the tables that it leads.
     pub fn run_in_cluster(&self, mut plan: Plan, membership: &Membership) -> Result<()> {
         let budget = self.budget(&plan);
-        plan.stores.host_guests(|| Cluster::get().is_some_and(Cluster::is_in_touch));
-        let guest = |invitation: Invitation, budget: &Arc<Budget>| match invitation.role {
-            Role::Chain => round::assist(&invitation, budget),
-            Role::View => View::assist(&invitation, budget),
+        plan.stores.open_for_remote_workers(|| Cluster::get().is_some_and(Cluster::is_in_touch));
+        let remote_worker = |invitation: Invitation, budget: &Arc<Budget>| match invitation.role {
+            Role::Chain => round::run_remote_workers(&invitation, budget),
+            Role::View => View::run_remote_workers(&invitation, budget),
         };
-        let Some(cluster) = Cluster::join(membership, &budget, &self.stop, guest)? else { return Ok(()) };
+        let Some(cluster) = Cluster::join(membership, &budget, &self.stop, remote_worker)? else { return Ok(()) };
         division::divide(&mut plan, membership.process, membership.hosts.len());
-        let outcome = self.run_feeders(plan, budget).inspect_err(|_| self.stop.raise());
+        let outcome = self.run_source_statuss(plan, budget).inspect_err(|_| self.stop.raise());
         cluster.finish(outcome.and_then(|()| self.status.outcome()))
     }
 
     /// What stops only some tables is no error.
-    fn run_feeders(&self, mut plan: Plan, budget: Arc<Budget>) -> Result<()> {
+    fn run_source_statuss(&self, mut plan: Plan, budget: Arc<Budget>) -> Result<()> {
         check(&mut plan, self.once)?;
         let checkpointing = plan.checkpointing(self.once);
         let Plan { workers, sources, stages, followed, stores, .. } = plan;
@@ -115,19 +115,20 @@ impl Job {
         let locks = sources.iter().map(lock).collect::<Result<Vec<Vec<_>>>>()?;
         // A stage takes its lock once its inputs are ready, but a second writer should be told at once.
         stages.iter().try_for_each(|stage| write::lock(&stage.storage).map(drop))?;
-        let board = Board::new(stages.iter().map(|stage| (stage.name.clone(), stage.inputs.clone())), self.once);
+        let epoch_tracker =
+            EpochTracker::new(stages.iter().map(|stage| (stage.name.clone(), stage.inputs.clone())), self.once);
         let stop = self.stop.inner();
         let rounds = |name: &str, kind, inputs| Rounds {
             job: self,
             checkpointing,
             workers,
             budget: budget.clone(),
-            board: board.clone(),
+            epoch_tracker: epoch_tracker.clone(),
             stores: stores.clone(),
             outage_pause: rounds::FIRST_OUTAGE_PAUSE,
             stop: stop.clone(),
-            needs_backfill: Flag::default(),
-            feeder: self.status.add_feeder(name, kind, inputs),
+            needs_fill_unchanged: Flag::default(),
+            source_status: self.status.add_source_status(name, kind, inputs),
         };
         let mut tasks: Vec<Box<dyn FnOnce() -> Result<()> + Send>> = Vec::new();
         for (source, locks) in sources.into_iter().zip(locks) {
@@ -166,9 +167,9 @@ impl Job {
     }
 }
 
-fn shown_input(origin: &Origin) -> status::Input {
+fn shown_input(origin: &StageInput) -> status::InputName {
     match origin {
-        Origin::Hudi { follower, .. } => status::Input::Source(follower.clone()),
-        _ => status::Input::Table(origin.name().to_owned()),
+        StageInput::Hudi { follower, .. } => status::InputName::Source(follower.clone()),
+        _ => status::InputName::Table(origin.name().to_owned()),
     }
 }

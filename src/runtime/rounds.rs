@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 
 use super::Job;
 use super::round::Round;
-use super::stage::{self, Board};
+use super::stage::{self, EpochTracker};
+use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, Context, Flag};
-use crate::error::{Error, Result};
-use crate::pipeline::{Followed, SourcePlan, StagePlan};
-use crate::source::{Checkpointing, Gauge};
-use crate::status::{Feeder, Phase, STAGE, SharedSummary};
+use crate::pipeline::{FollowedSource, SourcePlan, StagePlan};
+use crate::source::{Checkpointing, LagTracker};
+use crate::status::{Phase, STAGE, SharedSummary, SourceStatus};
 use crate::storage::Stores;
 use crate::write::Held;
 
@@ -35,35 +35,35 @@ pub struct Rounds<'a> {
     pub checkpointing: Checkpointing,
     pub workers: usize,
     pub budget: Arc<Budget>,
-    pub board: Arc<Board>,
+    pub epoch_tracker: Arc<EpochTracker>,
     pub stores: Stores,
     pub outage_pause: Duration,
     /// Raised with the job's, and by a fault of lakerace's own.
     pub stop: Flag,
     /// Raised once the source has left a value out as unchanged.
-    pub needs_backfill: Flag,
-    pub feeder: Arc<Feeder>,
+    pub needs_fill_unchanged: Flag,
+    pub source_status: Arc<SourceStatus>,
 }
 
 impl Rounds<'_> {
     /// The summary of a table that is being opened, without the error of an earlier round.
     pub fn summary(&self, name: &str, root: &str) -> SharedSummary {
-        let shared = self.feeder.table(name);
+        let shared = self.source_status.table(name);
         let summary = &mut *shared.lock();
         (summary.root, summary.error) = (root.to_owned(), None);
         shared.clone()
     }
 
-    pub fn gauge(&self, held: &[Held]) -> Gauge {
-        Gauge::new(self.feeder.clone(), held.iter().map(|held| held.summary.clone()).collect())
+    pub fn lag_tracker(&self, held: &[Held]) -> LagTracker {
+        LagTracker::new(self.source_status.clone(), held.iter().map(|held| held.summary.clone()).collect())
     }
 
     fn commits(&self) -> u64 {
-        self.feeder.tables().iter().map(|summary| summary.lock().commits).sum()
+        self.source_status.tables().iter().map(|summary| summary.lock().commits).sum()
     }
 
     pub fn fail(&self, name: &str, error: &Error) {
-        let shared = self.feeder.table(name);
+        let shared = self.source_status.table(name);
         let mut summary = shared.lock();
         let reason = error.to_string();
         // Each round finds the same fault again.
@@ -73,20 +73,20 @@ impl Rounds<'_> {
     }
 
     fn is_stage(&self) -> bool {
-        self.feeder.kind == STAGE
+        self.source_status.kind == STAGE
     }
 
     fn give_up(&self, reason: &Error) {
         if self.is_stage() {
-            return self.fail(&self.feeder.name, reason);
+            return self.fail(&self.source_status.name, reason);
         }
-        log::error!(event = "stop", source = &*self.feeder.name; "{reason}");
-        self.feeder.enter(Phase::Stopped(reason.to_string()));
+        log::error!(event = "stop", source = &*self.source_status.name; "{reason}");
+        self.source_status.enter(Phase::Stopped(reason.to_string()));
     }
 
     /// Says whose round has ended.
     fn blame(&self, error: Error) -> Error {
-        let name = &self.feeder.name;
+        let name = &self.source_status.name;
         match error {
             error if !self.is_stage() => error.in_source(name),
             Error::Changed(why) => Error::Changed(format!("{name}: {why}")),
@@ -98,38 +98,41 @@ impl Rounds<'_> {
     /// A reason for another round, if storage has stopped a table of a job that runs on.
     fn outage(&self) -> Option<Error> {
         let table =
-            self.feeder.tables().into_iter().find(|table| table.lock().has_outage).filter(|_| !self.job.once)?;
+            self.source_status.tables().into_iter().find(|table| table.lock().has_outage).filter(|_| !self.job.once)?;
         Some(Error::Unavailable(format!("storage has stopped the table {}", table.lock().name)))
     }
 
     /// There is no `first` round if the source's tables changed while it was opened.
     pub fn run_source(mut self, mut first: Option<Round>, renew: impl Fn() -> Result<SourcePlan>) -> Result<()> {
         self.run(|rounds| first.take().map_or_else(|| Round::open(rounds, renew()?, None), Ok).map(Some))?;
-        self.board.end_source(&self.feeder.name);
+        self.epoch_tracker.end_source(&self.source_status.name);
         Ok(())
     }
 
-    pub fn follow(self, followed: &Followed) {
-        self.feeder.enter(Phase::Running);
-        match stage::follow(followed, &self.board, self.job.once, &self.stop) {
-            Ok(()) => self.feeder.enter(Phase::Ended),
+    pub fn follow(self, followed: &FollowedSource) {
+        self.source_status.enter(Phase::Running);
+        match stage::follow(followed, &self.epoch_tracker, self.job.once, &self.stop) {
+            Ok(()) => self.source_status.enter(Phase::Ended),
             Err(error) => self.give_up(&error.in_source(followed.origin.name())),
         }
-        self.board.end_source(&self.feeder.name);
+        self.epoch_tracker.end_source(&self.source_status.name);
     }
 
     pub fn run_stage(mut self, plan: &StagePlan) -> Result<()> {
-        let (claims, table) = (Arc::new(Mutex::new(stage::Claims::new(plan))), self.feeder.table(&plan.name));
-        self.run(|rounds| stage::open(rounds, plan, &claims))?;
+        let (registrations, table) =
+            (Arc::new(Mutex::new(stage::ReaderRegistrations::new(plan))), self.source_status.table(&plan.name));
+        self.run(|rounds| stage::open(rounds, plan, &registrations))?;
         let has_failed = table.lock().error.is_some();
-        if let Some(root) = self.board.missing_root(&plan.name).filter(|_| !has_failed && !self.stop.is_raised()) {
+        if let Some(root) =
+            self.epoch_tracker.missing_root(&plan.name).filter(|_| !has_failed && !self.stop.is_raised())
+        {
             log::warn!(
                 "{}: it is not up to date, because {} has stopped, is still to come, or is behind",
                 plan.name,
                 root.name()
             );
         }
-        self.board.end_stage(&plan.name, has_failed);
+        self.epoch_tracker.end_stage(&plan.name, has_failed);
         Ok(())
     }
 
@@ -138,11 +141,11 @@ impl Rounds<'_> {
         let (mut failures, mut last_reason, stop) = (0, String::new(), self.stop.clone());
         let fatal = loop {
             // A table that the source no longer has is no reason for further rounds.
-            self.feeder.tables().iter().for_each(|summary| summary.lock().has_outage = false);
+            self.source_status.tables().iter().for_each(|summary| summary.lock().has_outage = false);
             let next = open(self);
             let (began, commits) = (Instant::now(), self.commits());
             if let Ok(Some(_)) = next {
-                self.feeder.enter(Phase::Running);
+                self.source_status.enter(Phase::Running);
             }
             let reason = match next {
                 Ok(None) => break None,
@@ -175,7 +178,7 @@ impl Rounds<'_> {
                     }
                     let pause = FIRST_RETRY.saturating_mul(1 << (failures - 1).min(16)).min(LAST_RETRY);
                     log::warn!("{reason}; trying again in {:.1} s", pause.as_secs_f64());
-                    self.feeder.enter(Phase::Retrying(reason.to_string()));
+                    self.source_status.enter(Phase::Retrying(reason.to_string()));
                     pause
                 }
             };
@@ -183,7 +186,7 @@ impl Rounds<'_> {
                 break None;
             }
         };
-        self.feeder.enter(Phase::Ended);
+        self.source_status.enter(Phase::Ended);
         fatal.iter().for_each(|reason| self.give_up(reason));
         Ok(())
     }
@@ -191,8 +194,12 @@ impl Rounds<'_> {
     /// Returns why the round was interrupted, if it was.
     fn run_round(&mut self, round: Round) -> Result<Option<Error>> {
         let is_over = Flag::default();
-        let interruption =
-            Context::with(&self.budget, self.feeder.meter.clone(), self.workers, self.stop.inner(), |context| {
+        let interruption = Context::with(
+            &self.budget,
+            self.source_status.meter.clone(),
+            self.workers,
+            self.stop.inner(),
+            |context| {
                 std::thread::scope(|scope| {
                     let watcher = scope.spawn(|| self.watch(context, &is_over));
                     let outcome = round.run(context);
@@ -200,7 +207,8 @@ impl Rounds<'_> {
                     watcher.thread().unpark();
                     outcome.map(|()| context.interruption.clone())
                 })
-            })?;
+            },
+        )?;
         self.outage_pause =
             if self.outage().is_some() { LAST_OUTAGE_PAUSE.min(self.outage_pause * 2) } else { FIRST_OUTAGE_PAUSE };
         Ok(interruption.lock().take().or_else(|| self.outage()))

@@ -3,18 +3,19 @@
 use serde::{Deserialize, Serialize};
 
 use super::delete::{delete, purge};
-use crate::error::Result;
+use crate::base::clock::Clock;
+use crate::base::error::Result;
 use crate::hudi::committer::{Committer, try_lock};
 use crate::hudi::progress::{Progress, Retention};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::service::mailbox::{self, Outcome};
+use crate::service::mailbox::{self, RequestOutcome};
 use crate::service::{CompactionPolicy, Keep, Ledger, Policy, Service, empty_due_files};
-use crate::storage::{Clock, Lock, is_disk_full};
+use crate::storage::{Lock, is_disk_full};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Request {
+pub enum UpkeepRequest {
     Compact {
         plan_only: bool,
     },
@@ -36,10 +37,10 @@ pub enum Request {
 }
 
 /// Says what was done.
-pub fn request(table: &Table, request: Request, clock: &Clock) -> Result<String> {
+pub fn request(table: &Table, request: UpkeepRequest, clock: &Clock) -> Result<String> {
     check_is_ours(table)?;
     match (submit(table, request.clone(), clock), &request) {
-        (Err(error), Request::Clean { retention }) if is_disk_full(&error) => {
+        (Err(error), UpkeepRequest::Clean { retention }) if is_disk_full(&error) => {
             let retention = retention.unwrap_or(Progress::load(table)?.1.retention);
             empty_due_files(&Table::open(&table.storage)?, Keep::History(retention), clock)?;
             submit(table, request, clock)
@@ -49,12 +50,12 @@ pub fn request(table: &Table, request: Request, clock: &Clock) -> Result<String>
 }
 
 /// Carries a request out, or has the job do so that holds the table.
-fn submit(table: &Table, request: Request, clock: &Clock) -> Result<String> {
+fn submit(table: &Table, request: UpkeepRequest, clock: &Clock) -> Result<String> {
     let lock = match try_lock(&table.storage)? {
         Some(lock) => lock,
         None => match mailbox::ask(&table.storage, &request)? {
-            Outcome::Answered(message) => return Ok(message),
-            Outcome::TableFree(lock) => lock,
+            RequestOutcome::Answered(message) => return Ok(message),
+            RequestOutcome::TableFree(lock) => lock,
         },
     };
     carry_out(&mut open(table, lock, clock)?, request)
@@ -89,16 +90,16 @@ fn open(table: &Table, lock: Lock, clock: &Clock) -> Result<Ledger> {
     Ledger::open(Committer::open(&table.storage, lock, clock.clone())?)
 }
 
-fn carry_out(ledger: &mut Ledger, request: Request) -> Result<String> {
+fn carry_out(ledger: &mut Ledger, request: UpkeepRequest) -> Result<String> {
     Ok(match request {
-        Request::Compact { plan_only: true } => {
+        UpkeepRequest::Compact { plan_only: true } => {
             match ledger.step(|ledger| ledger.schedule_compaction(&CompactionPolicy::EVERYTHING))? {
                 Some(pending) => format!("the compaction {} is planned", pending.requested),
                 None => "no file slice has logs".into(),
             }
         }
-        Request::Compact { plan_only: false } => format!("compacted {} file slices", ledger.compact_all()?),
-        Request::Clean { retention } => {
+        UpkeepRequest::Compact { plan_only: false } => format!("compacted {} file slices", ledger.compact_all()?),
+        UpkeepRequest::Clean { retention } => {
             let keep = Keep::History(retention.unwrap_or(ledger.progress.retention));
             let policy = Policy { cleaning: Some(keep), ..Policy::default() };
             let deleted = match ledger.run_now(Service::Cleaner, &policy) {
@@ -111,11 +112,11 @@ fn carry_out(ledger: &mut Ledger, request: Request) -> Result<String> {
             ledger.run_now(Service::Archiver, &policy)?;
             format!("deleted {deleted} files")
         }
-        Request::Savepoint { at } => format!("saved {}", ledger.step(|ledger| ledger.committer.savepoint(at))?),
-        Request::DeleteSavepoint { at } => {
+        UpkeepRequest::Savepoint { at } => format!("saved {}", ledger.step(|ledger| ledger.committer.savepoint(at))?),
+        UpkeepRequest::DeleteSavepoint { at } => {
             format!("deleted the savepoint {}", ledger.step(|ledger| ledger.committer.delete_savepoint(at))?)
         }
-        Request::Delete { condition, purge: purges, force } => {
+        UpkeepRequest::Delete { condition, purge: purges, force } => {
             let deleted = format!("deleted {} rows", ledger.step(|ledger| delete(ledger, &condition))?);
             if purges { format!("{deleted}, and {}", purge(ledger, force)?) } else { deleted }
         }

@@ -10,8 +10,8 @@ use arrow::array::{AsArray, RecordBatch};
 use foldhash::HashMap;
 
 use super::consumer;
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
 use crate::hudi::committer::try_lock;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::Position;
@@ -21,10 +21,10 @@ use crate::hudi::table::Table;
 use crate::pipeline::TablePlan;
 use crate::source::database::Replica;
 use crate::storage::Storage;
-use crate::write::{self, KeyedBatch, Target, row_hashes};
+use crate::write::{self, KeyedBatch, WriteContext, row_hashes};
 
 /// How long a running job is given to catch up, beside two of its checkpoints.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 /// A scan that gives way to the application is begun again this often, after this pause.
 const SCAN_TRIES: u32 = 60;
@@ -63,7 +63,7 @@ pub fn wait_for_job(table: &Storage, stop: &Flag, is_requested: impl Fn() -> Res
     while is_requested()? {
         if is_held(table)? {
             last_held = Instant::now();
-        } else if last_held.elapsed() > PATIENCE {
+        } else if last_held.elapsed() > CATCH_UP_TIMEOUT {
             return Ok(false);
         }
         pause(stop, POLL)?;
@@ -179,7 +179,10 @@ impl Verifier<'_> {
         let began = Instant::now();
         loop {
             let has_reached = self.database.has_reached(&consumer(self.database, self.source, self.table)?, offset)?;
-            if has_reached || began.elapsed() > PATIENCE + 2 * self.interval || !is_held(&self.table.spec.storage)? {
+            if has_reached
+                || began.elapsed() > CATCH_UP_TIMEOUT + 2 * self.interval
+                || !is_held(&self.table.spec.storage)?
+            {
                 return Ok(has_reached);
             }
             pause(self.stop, POLL)?;
@@ -187,14 +190,14 @@ impl Verifier<'_> {
     }
 
     /// The rows that a load would write. Bad records are left out, as it would leave them.
-    fn read_database(&self, target: &Target, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
+    fn read_database(&self, target: &WriteContext, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
         self.database.read(self.table.source_table, &mut |decoded| {
             let unkeyed = self.table.transform.apply(&decoded, &[])?;
             self.digest(&KeyedBatch::new(target, unkeyed, |_, _| {})?.0.upserts()?, &mut each)
         })
     }
 
-    fn read_lake(&self, target: &Target, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+    fn read_lake(&self, target: &WriteContext, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
         let snapshot = Snapshot::new(Arc::new(Table::open(&target.spec.storage)?), None)?;
         let slices = snapshot.scan(target.keyed_columns.clone(), &Pruning::default())?;
         in_parallel(slices).try_for_each(|rows| self.digest(&conform(&rows?, &target.keyed_columns)?, &mut each))

@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use crate::error::Result;
-use crate::hudi::history::History;
+use crate::base::error::Result;
+use crate::hudi::history::ArchivedTimeline;
 use crate::hudi::progress::Retention;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::hudi::timeline::{Action, Instant, State, Timeline};
+use crate::hudi::timeline::{Action, Instant, InstantState, Timeline};
 use crate::hudi::view::FileView;
 
 /// How many commits the active timeline has beyond those it must keep, at least and in each run.
@@ -62,8 +62,9 @@ pub fn due_instants(
 }
 
 pub fn archive(table: &Table, instants: &[Instant]) -> Result<()> {
-    History::load(table)?.append(table, instants)?;
-    let unfinished =
-        instants.iter().flat_map(|instant| [State::Requested, State::Inflight].map(|state| instant.in_state(state)));
+    ArchivedTimeline::load(table)?.append(table, instants)?;
+    let unfinished = instants
+        .iter()
+        .flat_map(|instant| [InstantState::Requested, InstantState::Inflight].map(|state| instant.in_state(state)));
     unfinished.chain(instants.iter().cloned()).try_for_each(|file| table.storage.delete(&table.timeline.path(&file)))
 }

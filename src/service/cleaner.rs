@@ -5,7 +5,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::error::{Error, Result};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result};
 use crate::hudi::metadata::{ActionInstant, CleanFileInfo, CleanMetadata, CleanPartitionMetadata, CleanerPlan};
 use crate::hudi::progress::Retention;
 use crate::hudi::readers;
@@ -13,7 +14,7 @@ use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Timeline};
 use crate::hudi::view::FileView;
-use crate::storage::{Clock, join};
+use crate::storage::join;
 
 const POLICY: &str = "KEEP_LATEST_COMMITS";
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::{CompactionOperation, CompactionPlan, WriteStat};
 use crate::hudi::table::Table;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::archiver;
 use super::cleaner::{self, Keep};
 use super::compaction::{self, CompactionPolicy};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::committer::Committer;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::file_list::{FileList, check_files_exist};
@@ -48,7 +48,7 @@ pub enum Service {
 
 /// Only a compaction may be left to another process. The others delete, which takes the table's lock.
 #[derive(Serialize, Deserialize)]
-pub enum Job {
+pub enum ServiceTask {
     Compact(DataWriter, FileSlice),
     #[serde(skip)]
     Clean(Arc<Table>, InstantTime, CleanerPlan),
@@ -63,8 +63,8 @@ pub enum Job {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Done {
-    Compacted(#[serde(with = "crate::encoding::json")] Box<WriteStat>),
+pub enum TaskOutput {
+    Compacted(#[serde(with = "crate::base::encoding::json")] Box<WriteStat>),
     #[serde(skip)]
     Cleaned(InstantTime, CleanMetadata),
     #[serde(skip)]
@@ -73,7 +73,7 @@ pub enum Done {
     Archived(Vec<Instant>),
 }
 
-impl Job {
+impl ServiceTask {
     pub fn service(&self) -> Service {
         match self {
             Self::Compact(..) => Service::Compactor,
@@ -87,15 +87,15 @@ impl Job {
         if let Self::Compact(_, slice) = self { 2 * slice.log_bytes() as usize } else { 0 }
     }
 
-    pub fn run(self) -> Result<Done> {
+    pub fn run(self) -> Result<TaskOutput> {
         Ok(match self {
-            Self::Compact(writer, slice) => Done::Compacted(compaction::compact(&writer, slice)?.into()),
-            Self::Clean(table, time, plan) => Done::Cleaned(time, cleaner::clean(&table, time, plan)?),
+            Self::Compact(writer, slice) => TaskOutput::Compacted(compaction::compact(&writer, slice)?.into()),
+            Self::Clean(table, time, plan) => TaskOutput::Cleaned(time, cleaner::clean(&table, time, plan)?),
             Self::TidyTombstones { table, expired_before, settled } => {
-                tombstones::tidy(&table, expired_before, settled).map(|()| Done::Tidied)?
+                tombstones::tidy(&table, expired_before, settled).map(|()| TaskOutput::Tidied)?
             }
             Self::Archive(table, instants) => {
-                archiver::archive(&table, &instants).map(|()| Done::Archived(instants))?
+                archiver::archive(&table, &instants).map(|()| TaskOutput::Archived(instants))?
             }
         })
     }
@@ -185,7 +185,7 @@ impl Ledger {
 
     /// The next jobs of a service that has none. No write may be open: one that began before a compaction
     /// and completed after it would be lost to some readers.
-    pub fn plan(&mut self, service: Service, policy: &Policy) -> Result<Vec<Job>> {
+    pub fn plan(&mut self, service: Service, policy: &Policy) -> Result<Vec<ServiceTask>> {
         if self.outstanding[service as usize] > 0 {
             return Ok(Vec::new());
         }
@@ -215,14 +215,14 @@ impl Ledger {
         self.committer.request(Action::Compaction, &encode(&compaction::plan(&due))?).map(Some)
     }
 
-    fn plan_compaction(&mut self, policy: &Policy) -> Result<Vec<Job>> {
+    fn plan_compaction(&mut self, policy: &Policy) -> Result<Vec<ServiceTask>> {
         let Some(instant) = self.schedule_compaction(&policy.compaction)? else { return Ok(Vec::new()) };
         let Committer { table, view, .. } = &self.committer;
         let slices = compaction::planned_slices(table, view, instant.requested, table.read_plan(&instant)?)?;
         let writer = self.committer.begin(&instant, &self.schema)?;
         self.compaction = Some(Compaction { writer: writer.clone(), stats: Vec::new(), planned: slices.len() });
         self.commit_compaction_if_whole()?;
-        Ok(slices.into_iter().map(|slice| Job::Compact(writer.clone(), slice)).collect())
+        Ok(slices.into_iter().map(|slice| ServiceTask::Compact(writer.clone(), slice)).collect())
     }
 
     fn commit_compaction_if_whole(&mut self) -> Result<()> {
@@ -237,7 +237,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn plan_clean(&mut self, policy: &Policy) -> Result<Option<Job>> {
+    fn plan_clean(&mut self, policy: &Policy) -> Result<Option<ServiceTask>> {
         let (instant, plan) = match self.pending(Action::Clean) {
             Some(pending) => (pending.clone(), self.committer.table.read_plan(&pending)?),
             None => {
@@ -251,19 +251,19 @@ impl Ledger {
             }
         };
         self.committer.start(&instant)?;
-        Ok(Some(Job::Clean(self.committer.table.clone(), instant.requested, plan)))
+        Ok(Some(ServiceTask::Clean(self.committer.table.clone(), instant.requested, plan)))
     }
 
-    fn plan_tidying(&mut self, policy: &Policy) -> Option<Job> {
+    fn plan_tidying(&mut self, policy: &Policy) -> Option<ServiceTask> {
         let retention = policy.delete_retention.filter(|_| self.commits_since_tidying >= COMMITS_BETWEEN_TIDYING)?;
         self.commits_since_tidying = 0;
         let table = self.committer.table.clone();
         // A savepoint can only be made in the active timeline, which begins no later than any that exists.
         let settled = table.timeline.commits().next()?.requested;
-        Some(Job::TidyTombstones { table, expired_before: self.committer.now().minus(retention), settled })
+        Some(ServiceTask::TidyTombstones { table, expired_before: self.committer.now().minus(retention), settled })
     }
 
-    fn plan_archiving(&mut self, policy: &Policy) -> Result<Option<Job>> {
+    fn plan_archiving(&mut self, policy: &Policy) -> Result<Option<ServiceTask>> {
         let Some(Keep::History(retention)) = policy.cleaning else { return Ok(None) };
         let Committer { table, view, clock, .. } = &self.committer;
         let unlisted = table.timeline.commits().filter(|commit| Some(commit.requested) > self.files_listed_at);
@@ -281,18 +281,18 @@ impl Ledger {
             return Ok(None);
         }
         self.committer.sweep_anew()?;
-        Ok(Some(Job::Archive(self.committer.table.clone(), due)))
+        Ok(Some(ServiceTask::Archive(self.committer.table.clone(), due)))
     }
 
     /// Takes in a job's result, and completes its instant if it was the last.
-    pub fn finish(&mut self, service: Service, result: Result<Done>) -> Result<()> {
+    pub fn finish(&mut self, service: Service, result: Result<TaskOutput>) -> Result<()> {
         self.outstanding[service as usize] -= 1;
         self.step(|ledger| match result? {
-            Done::Compacted(stat) => {
+            TaskOutput::Compacted(stat) => {
                 ledger.compaction.iter_mut().for_each(|compaction| compaction.stats.push((*stat).clone()));
                 ledger.commit_compaction_if_whole()
             }
-            Done::Cleaned(time, done) => {
+            TaskOutput::Cleaned(time, done) => {
                 let instant = ledger
                     .committer
                     .table
@@ -306,8 +306,8 @@ impl Ledger {
                 }
                 ledger.committer.complete(&instant, &encode(&done)?).map(drop)
             }
-            Done::Tidied => Ok(()),
-            Done::Archived(instants) => {
+            TaskOutput::Tidied => Ok(()),
+            TaskOutput::Archived(instants) => {
                 ledger.committer.forget(&instants);
                 Ok(())
             }
@@ -327,12 +327,13 @@ impl Ledger {
             if jobs.is_empty() {
                 return Ok(count);
             }
-            let run = |job: Job| Box::new(std::iter::once_with(|| job.run())) as Stream<Done>;
+            let run = |job: ServiceTask| Box::new(std::iter::once_with(|| job.run())) as Stream<TaskOutput>;
             let results: Vec<_> = in_parallel(jobs.into_iter().map(run).collect()).collect();
             self.outstanding[service as usize] = results.len();
             let mut outcome = Ok(());
             for result in results {
-                count += if let Ok(Done::Cleaned(_, done)) = &result { done.total_files_deleted as usize } else { 1 };
+                count +=
+                    if let Ok(TaskOutput::Cleaned(_, done)) = &result { done.total_files_deleted as usize } else { 1 };
                 outcome = outcome.and(self.finish(service, result));
             }
             outcome?;

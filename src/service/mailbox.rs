@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::AUX;
 use crate::hudi::committer::try_lock;
 use crate::hudi::progress::{read_json, to_json};
@@ -22,7 +22,7 @@ struct Refusal {
     is_usage: bool,
 }
 
-pub enum Outcome {
+pub enum RequestOutcome {
     Answered(String),
     /// No job holds the table any more, and the request is the asker's to carry out.
     TableFree(Lock),
@@ -37,7 +37,7 @@ fn paths(name: &str) -> [String; 3] {
     ["request", "reply", "lock"].map(|ending| format!("{AUX}/requests/{name}.{ending}"))
 }
 
-pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<Outcome> {
+pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<RequestOutcome> {
     let name = uuid::Uuid::new_v4().to_string();
     let [asked, answered, alive] = paths(&name);
     let is_alive = storage.try_lock(&alive)?;
@@ -46,11 +46,13 @@ pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<Outcome> {
     let wait = || loop {
         let table_lock = try_lock(storage)?;
         match (read_json::<Reply>(storage, &answered)?, table_lock) {
-            (Some(Ok(message)), _) => return Ok(Outcome::Answered(message)),
+            (Some(Ok(message)), _) => return Ok(RequestOutcome::Answered(message)),
             (Some(Err(Refusal { message, is_usage })), _) => {
                 return Err(if is_usage { Error::Usage(message) } else { Error::Refused(message) });
             }
-            (None, Some(lock)) if storage.get_if_exists(&asked)?.is_some() => return Ok(Outcome::TableFree(lock)),
+            (None, Some(lock)) if storage.get_if_exists(&asked)?.is_some() => {
+                return Ok(RequestOutcome::TableFree(lock));
+            }
             (None, Some(_)) => {
                 return Err(Error::Refused(
                     "the job that held the table ended in the middle of this; run the command again".into(),

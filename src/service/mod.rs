@@ -12,5 +12,5 @@ mod operator;
 
 pub use self::cleaner::{Keep, empty_due_files};
 pub use self::compaction::CompactionPolicy;
-pub use self::ledger::{Done, Job, Ledger, Policy, Service};
+pub use self::ledger::{Ledger, Policy, Service, ServiceTask, TaskOutput};
 pub use self::operator::service;

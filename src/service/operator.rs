@@ -2,21 +2,21 @@
 
 use std::collections::VecDeque;
 
-use super::{Done, Job, Service};
+use super::{Service, ServiceTask, TaskOutput};
+use crate::base::error::{Error, Result};
 use crate::dataflow::wire::message;
-use crate::dataflow::{Context, Flow, Operator, Tasks, Use};
-use crate::error::{Error, Result};
+use crate::dataflow::{Context, Flow, MemoryUse, Operator, Tasks};
 
-message!((usize, Job));
-message!((usize, Result<Done>));
+message!((usize, ServiceTask));
+message!((usize, Result<TaskOutput>));
 
 /// Jobs and results carry their table's number. Results go to the worker `coordinator`.
 pub fn service<'scope>(
     kind: Service,
-    jobs: Flow<'scope, (usize, Job)>,
+    jobs: Flow<'scope, (usize, ServiceTask)>,
     context: &Context,
     coordinator: usize,
-) -> Flow<'scope, (usize, Result<Done>)> {
+) -> Flow<'scope, (usize, Result<TaskOutput>)> {
     let mut operator = Operator::new(&format!("{kind:?}"), jobs.scope(), context);
     let mut input = operator.input(jobs);
     let (mut output, results) = operator.output();
@@ -35,7 +35,7 @@ pub fn service<'scope>(
                 if context.stop.is_raised() {
                     return Err(Error::Refused("the job is stopping".into()));
                 }
-                let _held = context.budget.reserve(Use::Merge, job.bytes());
+                let _held = context.budget.reserve(MemoryUse::Merge, job.bytes());
                 job.run()
             });
         }

@@ -1,12 +1,12 @@
-//! The tables that a source's messages have shown, and where each begins. It is kept in the source's notes.
+//! The tables that a source's messages have shown, and where each begins. It is kept in the source's metadata.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Notes;
-use crate::error::Result;
-use crate::format::{FoundTable, Target, Widening};
+use super::SourceMetadata;
+use crate::base::error::Result;
+use crate::format::{FoundTable, PlannedTable, Widening};
 use crate::hudi::progress::Position;
 
 const TABLES: &str = "tables.json";
@@ -32,7 +32,7 @@ enum Start {
 #[derive(Default)]
 pub struct Catalog {
     /// `None` if the one table is declared.
-    notes: Option<Notes>,
+    metadata: Option<SourceMetadata>,
     entries: Vec<Entry>,
     /// No table that is pending or unknown has a row before this.
     pub seen: Option<Position>,
@@ -49,10 +49,10 @@ impl Catalog {
         Self { entries: vec![Entry { table, start: Start::Passed }], ..Self::default() }
     }
 
-    pub fn load(notes: &Notes) -> Result<Self> {
-        notes.storage()?;
-        let (entries, seen) = (notes.load(TABLES)?.unwrap_or_default(), notes.load(SEEN)?);
-        Ok(Self { notes: Some(notes.clone()), entries, seen, ..Self::default() })
+    pub fn load(metadata: &SourceMetadata) -> Result<Self> {
+        metadata.storage()?;
+        let (entries, seen) = (metadata.load(TABLES)?.unwrap_or_default(), metadata.load(SEEN)?);
+        Ok(Self { metadata: Some(metadata.clone()), entries, seen, ..Self::default() })
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &FoundTable> {
@@ -109,10 +109,10 @@ impl Catalog {
         self.save()
     }
 
-    pub fn confirm(&mut self, consumer: &str, position: Option<&Position>, planned: &[Target]) -> Result<()> {
+    pub fn confirm(&mut self, consumer: &str, position: Option<&Position>, planned: &[PlannedTable]) -> Result<()> {
         let has_position = self.has_position.entry(consumer.to_owned()).or_default();
         // Only what this round commits has been read with this catalog.
-        let Some(position) = position.filter(|_| self.is_open && self.notes.is_some()) else { return Ok(()) };
+        let Some(position) = position.filter(|_| self.is_open && self.metadata.is_some()) else { return Ok(()) };
         *has_position = true;
         self.see(position.clone());
         if self.has_position.values().all(|has| *has) {
@@ -127,12 +127,12 @@ impl Catalog {
     }
 
     pub fn save(&mut self) -> Result<()> {
-        let Some(notes) = &self.notes else { return Ok(()) };
+        let Some(metadata) = &self.metadata else { return Ok(()) };
         if self.are_tables_unsaved {
-            notes.save(TABLES, &self.entries)?;
+            metadata.save(TABLES, &self.entries)?;
         }
         if self.is_seen_unsaved {
-            notes.save(SEEN, &self.seen)?;
+            metadata.save(SEEN, &self.seen)?;
         }
         (self.are_tables_unsaved, self.is_seen_unsaved) = (false, false);
         Ok(())

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::pump::{Delivery, Feed, Step};
+use super::driver::{Delivery, Feed, Polled};
 use super::{Approach, Demand, Limit, Measure, Next, Reader, Source};
+use crate::base::error::Result;
 use crate::dataflow::Checkpoint;
-use crate::error::Result;
 use crate::hudi::progress::Position;
 use crate::write::{Standing, TableId};
 
@@ -58,7 +58,7 @@ impl Cursors {
     }
 
     /// Lets a watched cursor read what another has. `None` once there is nothing more to do about that.
-    fn meet(&mut self, limit: Limit) -> Result<Option<Step>> {
+    fn meet(&mut self, limit: Limit) -> Result<Option<Polled>> {
         let watched = self.watched_cursors();
         if watched.len() < 2 || self.have_met.is_some() {
             return Ok(None);
@@ -69,42 +69,42 @@ impl Cursors {
             return Ok(match reader.approach(goal, limit) {
                 Ok(Approach::There) => continue,
                 Ok(Approach::Step(Some(chunk))) => {
-                    Some(Step::Chunk(Delivery { chunk, tables: tables.clone(), is_load: false }))
+                    Some(Polled::Chunk(Delivery { chunk, tables: tables.clone(), is_load: false }))
                 }
-                Ok(Approach::Step(None)) => Some(Step::Moved),
+                Ok(Approach::Step(None)) => Some(Polled::Moved),
                 Ok(Approach::Unknown) => {
                     self.have_met = Some(false);
                     None
                 }
                 Err(error) if error.is_interruption() => return Err(error),
-                Err(error) => Some(Step::Failed(tables.clone(), error)),
+                Err(error) => Some(Polled::Failed(tables.clone(), error)),
             });
         }
         self.have_met = Some(true);
         // With equal positions, they become one at the cut.
         Ok(Some(if positions.iter().all(|position| *position == positions[0]) {
-            Step::Cut
+            Polled::Cut
         } else {
-            Step::Idle(Duration::ZERO)
+            Polled::Idle(Duration::ZERO)
         }))
     }
 
-    fn rest(&self) -> Step {
+    fn rest(&self) -> Polled {
         let soonest = self.all.iter().filter_map(|cursor| cursor.ask_at).min();
-        soonest.map_or(Step::End, |at| Step::Idle(at.saturating_duration_since(Instant::now())))
+        soonest.map_or(Polled::End, |at| Polled::Idle(at.saturating_duration_since(Instant::now())))
     }
 }
 
 impl Feed for Cursors {
-    fn next(&mut self, limit: Limit) -> Result<Step> {
+    fn next(&mut self, limit: Limit) -> Result<Polled> {
         if let Some(step) = self.meet(limit)? {
             return Ok(step);
         }
         // A cursor in the middle of a transaction keeps its turn.
         let live = self.all.iter_mut().filter_map(|cursor| Some(((cursor.reader.can_cut(), cursor.ask_at?), cursor)));
-        let Some(((_, ask_at), cursor)) = live.min_by_key(|(turn, _)| *turn) else { return Ok(Step::End) };
+        let Some(((_, ask_at), cursor)) = live.min_by_key(|(turn, _)| *turn) else { return Ok(Polled::End) };
         if let Some(wait) = ask_at.checked_duration_since(Instant::now()) {
-            return Ok(Step::Idle(wait));
+            return Ok(Polled::Idle(wait));
         }
         let next = cursor.reader.next(limit);
         if matches!(next, Ok(Next::Chunk(_) | Next::Moved)) {
@@ -117,12 +117,12 @@ impl Feed for Cursors {
         };
         match next {
             Ok(Next::Chunk(chunk)) => {
-                Ok(Step::Chunk(Delivery { chunk, tables: cursor.tables.clone(), is_load: false }))
+                Ok(Polled::Chunk(Delivery { chunk, tables: cursor.tables.clone(), is_load: false }))
             }
-            Ok(Next::Moved) => Ok(Step::Moved),
+            Ok(Next::Moved) => Ok(Polled::Moved),
             Ok(Next::Idle(_) | Next::End) => Ok(self.rest()),
             Err(error) if error.is_interruption() => Err(error),
-            Err(error) => Ok(Step::Failed(cursor.tables.clone(), error)),
+            Err(error) => Ok(Polled::Failed(cursor.tables.clone(), error)),
         }
     }
 
@@ -156,8 +156,8 @@ impl Feed for Cursors {
     }
 
     fn standing(&self) -> Standing {
-        let are_abreast = self.have_met == Some(true) || self.watched_cursors().len() < 2;
-        Standing { abreast: if are_abreast { self.watched.clone() } else { Vec::new() }, wave: None }
+        let are_aligned = self.have_met == Some(true) || self.watched_cursors().len() < 2;
+        Standing { aligned: if are_aligned { self.watched.clone() } else { Vec::new() }, epoch: None }
     }
 
     fn stop(&mut self, table: TableId, _: Checkpoint) {

@@ -8,8 +8,8 @@ use arrow::array::{ArrayRef, Decimal128Array, Int64Array, RecordBatch, StringArr
 use serde::{Deserialize, Serialize};
 
 use super::{Approach, Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::format::types::{Columns, Type, arrow_schema};
 use crate::format::{Decoded, Origin, Origins};
 use crate::hudi::progress::Position;

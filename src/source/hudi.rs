@@ -6,23 +6,24 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Approach, Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
-use crate::error::Result;
+use crate::base::clock::Clock;
+use crate::base::error::Result;
 use crate::format::types::columns_of;
 use crate::format::{ArrowDecoder, Conventions, Origins};
 use crate::hudi::changes::latest_cursor;
-use crate::hudi::follow::{Follower, Start, Step};
+use crate::hudi::follow::{CommitChanges, StartOffset, StreamingReader};
 use crate::hudi::progress::Position;
 use crate::hudi::readers;
 use crate::hudi::schema::TableSchema;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::status::{Backlog, Unit};
-use crate::storage::{Clock, Storage};
+use crate::storage::Storage;
 
 pub struct HudiSource {
     table: Arc<Table>,
     schema: TableSchema,
-    start: Start,
+    start: StartOffset,
     check_interval: Duration,
     tables: [SourceTable; 1],
 }
@@ -34,7 +35,7 @@ struct Offset {
 }
 
 impl HudiSource {
-    pub fn new(storage: &Storage, start: Start, check_interval: Duration) -> Result<Self> {
+    pub fn new(storage: &Storage, start: StartOffset, check_interval: Duration) -> Result<Self> {
         let table = Table::open(storage)?;
         let schema = table.schema()?;
         let columns =
@@ -79,7 +80,7 @@ impl Source for HudiSource {
         // A delete needs no ordering value, as it takes the stored row's.
         let in_deletes = demand.identifying.clone();
         Ok(Box::new(Changes {
-            follower: Follower::new(
+            follower: StreamingReader::new(
                 self.table.clone(),
                 self.schema.clone(),
                 self.schema.columns().clone(),
@@ -105,7 +106,7 @@ impl Source for HudiSource {
 }
 
 struct Changes {
-    follower: Follower,
+    follower: StreamingReader,
     decoder: Arc<ArrowDecoder>,
     name: String,
     /// `None` ends with the commits that are there at first.
@@ -114,7 +115,7 @@ struct Changes {
     /// `latest` means another offset on each start, so the first one must be stored.
     is_unsaved: bool,
     should_poll: bool,
-    reading: Option<Step>,
+    reading: Option<CommitChanges>,
     rows_read: u64,
     commits_read: u64,
 }
@@ -179,7 +180,8 @@ mod tests {
     #[test]
     fn a_position_from_before_the_snapshot_begins_with_the_snapshot() {
         let released = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/released/format-1/lake/t");
-        let source = HudiSource::new(&Storage::local(&released).unwrap(), Start::default(), Duration::ZERO).unwrap();
+        let source =
+            HudiSource::new(&Storage::local(&released).unwrap(), StartOffset::default(), Duration::ZERO).unwrap();
         let position = source.open(None, &Demand::default()).unwrap().position().unwrap();
         assert_eq!(source.cursor(Some(&position)).unwrap(), None);
     }

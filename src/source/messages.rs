@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::catalog::Catalog;
-use super::{Demand, Limit, Next, Notes, Parts, Reader, Source, SourceTable};
-use crate::error::{Error, Result};
+use super::{Demand, Limit, Next, Parts, Reader, Source, SourceMetadata, SourceTable};
+use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
-use crate::format::{Batch, Decoder, FoundTable, Message, Reading, Routing, Target};
+use crate::format::{Batch, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing};
 use crate::hudi::progress::Position;
 
 /// Planning reads ahead until so many bytes, or so long a time, have shown nothing new.
 const SURVEY_BYTES: usize = 8 << 20;
-const SURVEY_PATIENCE: Duration = Duration::from_secs(10);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(10);
 const SURVEY_STEP: Limit = Limit { bytes: 1 << 20, records: usize::MAX };
 
 /// Files or topics.
@@ -44,7 +44,7 @@ pub trait Carrier: Send + Sync + 'static {
 
 /// What the pipeline file says of the tables.
 pub struct Declared {
-    pub reading: Reading,
+    pub reading: DecodeOptions,
     /// The columns of every table.
     pub schema: Option<Columns>,
     /// Types for some columns of the tables with these names.
@@ -68,16 +68,16 @@ impl Declared {
         FoundTable { is_qualified: table.is_qualified || is_asked_for, ..table.clone() }.qualified_schema()
     }
 
-    fn target(&self, found: FoundTable) -> Target {
+    fn target(&self, found: FoundTable) -> PlannedTable {
         let named = self.schemas.iter().find(|(name, _)| found.is_named(name));
         let declared = self.schema.as_ref().or(named.map(|(_, columns)| columns));
-        Target::new(found, declared.unwrap_or(&Columns::new()), self.schema.is_none())
+        PlannedTable::new(found, declared.unwrap_or(&Columns::new()), self.schema.is_none())
     }
 }
 
 /// Turns batches into parts, on the workers.
 pub struct Intake {
-    pub decoder: Decoder,
+    pub decoder: MessageDecoder,
     declared: Arc<Declared>,
     catalog: Arc<Mutex<Catalog>>,
     /// Set while planning, which only learns. It gets the first bad record.
@@ -92,7 +92,8 @@ impl Intake {
         for mut table in outcome.found {
             let is_selected = self.declared.selects(&table);
             table.is_qualified = catalog.absorb(&table, is_selected);
-            let is_planned = |target: &Target| target.found.is_same_table(&table) && table.has_plan_of(&target.found);
+            let is_planned =
+                |target: &PlannedTable| target.found.is_same_table(&table) && table.has_plan_of(&target.found);
             if is_selected && !self.decoder.targets.iter().any(is_planned) {
                 unplanned.get_or_insert(table);
             }
@@ -125,16 +126,16 @@ pub struct Messages<C> {
     carrier: C,
     declared: Arc<Declared>,
     catalog: Arc<Mutex<Catalog>>,
-    targets: Vec<Target>,
+    targets: Vec<PlannedTable>,
     tables: Vec<SourceTable>,
 }
 
 impl<C: Carrier> Messages<C> {
     /// Unless the routing is fixed, this may read from the carrier. It writes nothing.
-    pub fn plan(carrier: C, declared: Declared, notes: &Notes) -> Result<Self> {
+    pub fn plan(carrier: C, declared: Declared, metadata: &SourceMetadata) -> Result<Self> {
         let catalog = match &declared.reading.routing {
             Routing::Fixed(name) => Catalog::fixed(name),
-            _ => Catalog::load(notes)?,
+            _ => Catalog::load(metadata)?,
         };
         let (declared, catalog) = (Arc::new(declared), Arc::new(Mutex::new(catalog)));
         let mut source = Self { carrier, declared, catalog, targets: Vec::new(), tables: Vec::new() };
@@ -143,7 +144,7 @@ impl<C: Carrier> Messages<C> {
         }
         source.targets = source.found().into_iter().map(|found| source.declared.target(found)).collect();
         let extra = source.carrier.extra_columns();
-        let table = |target: &Target| SourceTable {
+        let table = |target: &PlannedTable| SourceTable {
             schema: source.declared.schema_of(&target.found),
             name: target.found.name.clone(),
             columns: [target.marked_columns(), extra.clone()].concat(),
@@ -164,11 +165,11 @@ impl<C: Carrier> Messages<C> {
             .collect()
     }
 
-    fn intake(&self, targets: Vec<Target>, is_survey: bool) -> Arc<Intake> {
+    fn intake(&self, targets: Vec<PlannedTable>, is_survey: bool) -> Arc<Intake> {
         let catalog = self.catalog.clone();
         let known_tables = Box::new(move || catalog.lock().tables().cloned().collect());
         Arc::new(Intake {
-            decoder: Decoder::new(self.declared.reading.clone(), targets, known_tables),
+            decoder: MessageDecoder::new(self.declared.reading.clone(), targets, known_tables),
             declared: self.declared.clone(),
             catalog: self.catalog.clone(),
             survey: is_survey.then(Mutex::default),
@@ -185,7 +186,7 @@ impl<C: Carrier> Messages<C> {
             let read = reader.next(SURVEY_STEP).and_then(|next| match next {
                 Next::Chunk(chunk) => (chunk.decode)().map(|_| Some(chunk.bytes)),
                 Next::Moved => Ok(Some(0)),
-                Next::Idle(_) if since.elapsed() < SURVEY_PATIENCE => Ok(Some(0)),
+                Next::Idle(_) if since.elapsed() < SURVEY_TIMEOUT => Ok(Some(0)),
                 Next::Idle(_) => Err(Error::Unavailable("its server sends nothing".into())),
                 Next::End => Ok(None),
             });

@@ -4,17 +4,17 @@ mod catalog;
 mod cursors;
 pub mod database;
 mod datagen;
+mod driver;
 pub mod files;
-mod gauge;
 mod hudi;
 pub mod kafka;
+mod lag_tracker;
 mod messages;
+mod metadata;
 pub mod mysql;
 mod network;
-mod notes;
 mod operator;
 pub mod postgres;
-mod pump;
 mod selection;
 
 use std::time::Duration;
@@ -24,15 +24,15 @@ use serde::de::DeserializeOwned;
 
 pub use self::cursors::Cursors;
 pub use self::datagen::Datagen;
-pub use self::gauge::{Gauge, Measure};
+pub use self::driver::{Checkpointing, Delivery, Feed, Polled, SourceDriver};
 pub use self::hudi::HudiSource;
+pub use self::lag_tracker::{LagTracker, Measure};
 pub use self::messages::{Declared, Messages};
+pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
-pub use self::notes::Notes;
 pub use self::operator::{SOURCE, SourceChunk, source};
-pub use self::pump::{Checkpointing, Delivery, Feed, Pump, Step};
 pub use self::selection::Selection;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::Decoded;
 use crate::format::types::Columns;
 use crate::hudi::progress::Position;
@@ -107,7 +107,7 @@ pub trait Source: Send + Sync {
         Ok(())
     }
 
-    /// A job is about to read it, though it may have no table yet. Only from now on may it write its notes.
+    /// A job is about to read it, though it may have no table yet. Only from now on may it write its metadata.
     fn begin(&self) -> Result<()> {
         Ok(())
     }

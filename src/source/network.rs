@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
 
 /// How long a job that was told to stop still waits for a server.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long a server may take over a question that needs no lock and no scan.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 const NAP: Duration = Duration::from_millis(1);
 
@@ -68,7 +68,7 @@ impl Network {
 
     /// Waits for an answer that should come soon.
     pub fn ask<T>(&self, server: &str, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let silent = |_| Error::Unavailable(format!("{server} has not answered in {} s", PATIENCE.as_secs()));
-        self.wait(async { tokio::time::timeout(PATIENCE, work).await.map_err(silent)? })
+        let silent = |_| Error::Unavailable(format!("{server} has not answered in {} s", REQUEST_TIMEOUT.as_secs()));
+        self.wait(async { tokio::time::timeout(REQUEST_TIMEOUT, work).await.map_err(silent)? })
     }
 }

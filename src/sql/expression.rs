@@ -12,7 +12,7 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 
 use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
 use super::{describe, planning_error, running_error};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::config::TableConfig;
 use crate::hudi::keygen::BadRow;
 use crate::hudi::scan::Pruning;

@@ -13,11 +13,11 @@ use datafusion::error::DataFusionError;
 
 pub use self::dialect::unsign_columns;
 pub use self::expression::{Condition, check_syntax};
-pub use self::plan::{Input, Program, Query};
+pub use self::plan::{Program, Query, QueryInput};
 pub use self::query::Warehouse;
 pub use self::transform::Transform;
-pub use self::view::{Difference, Mapping, Output, Shape, View};
-use crate::error::Error;
+pub use self::view::{Difference, Mapping, ResultLayout, View, ViewOutput};
+use crate::base::error::Error;
 
 /// DataFusion's message without the layers it was wrapped in.
 fn describe(error: &DataFusionError) -> String {

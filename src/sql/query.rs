@@ -23,7 +23,7 @@ use futures::StreamExt;
 
 use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
 use super::{planning_error, running_error};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::Batches;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::table::Table;

@@ -12,17 +12,17 @@ use datafusion::physical_expr::expressions::{Column, IsNotNullExpr, Literal, Not
 
 use super::dialect::Evaluator;
 use super::{describe, planning_error};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::schema::conform_array;
 
 #[derive(Clone)]
-pub struct Scalar {
+pub struct ScalarExpression {
     evaluator: Evaluator,
     /// Its name, and the type that its values are given.
     pub field: Field,
 }
 
-impl Scalar {
+impl ScalarExpression {
     /// `expr` has its casts already.
     pub fn compile(expr: &Expr, schema: &DFSchema) -> Result<Self> {
         let compile = || {

@@ -12,8 +12,8 @@ use datafusion::logical_expr::Expr;
 
 use super::dialect::{keep_mark, with_deep_stack};
 use super::expression::{Expression, check_repeatable, former_type, inline, parse, session};
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::format::Decoded;
 use crate::format::types::Type;
 use crate::hudi::schema::extended;

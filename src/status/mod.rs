@@ -8,9 +8,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-pub use self::table::{Files, Load, SIZE_BOUNDS, SharedSummary, Summary};
+pub use self::table::{LoadProgress, SIZE_BOUNDS, SharedSummary, SliceCounts, Summary};
+use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, Flag, Meter, Stopwatch};
-use crate::error::{Error, Result};
 
 /// The type of a dataflow that a query feeds.
 pub const STAGE: &str = "sql";
@@ -22,7 +22,7 @@ pub struct Status {
     /// Raised when every source has opened its tables.
     pub has_begun: Flag,
     /// A stage comes after what it reads.
-    feeders: Mutex<Vec<Arc<Feeder>>>,
+    source_statuss: Mutex<Vec<Arc<SourceStatus>>>,
 }
 
 impl Default for Status {
@@ -31,34 +31,41 @@ impl Default for Status {
             started: Instant::now(),
             planned: OnceLock::new(),
             has_begun: Flag::default(),
-            feeders: Mutex::default(),
+            source_statuss: Mutex::default(),
         }
     }
 }
 
 impl Status {
-    pub fn add_feeder(&self, name: &str, kind: &'static str, inputs: Vec<Input>) -> Arc<Feeder> {
-        let feeder = Feeder { name: name.to_owned(), kind, inputs, ..Feeder::default() };
-        self.feeders.lock().push_mut(Arc::new(feeder)).clone()
+    pub fn add_source_status(&self, name: &str, kind: &'static str, inputs: Vec<InputName>) -> Arc<SourceStatus> {
+        let source_status = SourceStatus { name: name.to_owned(), kind, inputs, ..SourceStatus::default() };
+        self.source_statuss.lock().push_mut(Arc::new(source_status)).clone()
     }
 
-    pub fn feeders(&self) -> Vec<Arc<Feeder>> {
-        self.feeders.lock().clone()
+    pub fn source_statuss(&self) -> Vec<Arc<SourceStatus>> {
+        self.source_statuss.lock().clone()
     }
 
     /// Those of the tables that were opened.
     pub fn summaries(&self) -> Vec<Summary> {
-        self.feeders().iter().flat_map(|feeder| feeder.summaries()).filter(|table| !table.root.is_empty()).collect()
+        self.source_statuss()
+            .iter()
+            .flat_map(|source_status| source_status.summaries())
+            .filter(|table| !table.root.is_empty())
+            .collect()
     }
 
     /// Each table and source that has stopped, with the reason.
     pub fn failures(&self) -> Vec<String> {
-        let of_feeder = |feeder: &Arc<Feeder>| {
-            let own = (feeder.name.clone(), feeder.reading.lock().failure());
-            feeder.summaries().into_iter().map(|table| (table.name, table.error)).chain([own])
+        let of_source_status = |source_status: &Arc<SourceStatus>| {
+            let own = (source_status.name.clone(), source_status.reading.lock().failure());
+            source_status.summaries().into_iter().map(|table| (table.name, table.error)).chain([own])
         };
-        let all = self.feeders();
-        all.iter().flat_map(of_feeder).filter_map(|(name, error)| Some(format!("{name} stopped: {}", error?))).collect()
+        let all = self.source_statuss();
+        all.iter()
+            .flat_map(of_source_status)
+            .filter_map(|(name, error)| Some(format!("{name} stopped: {}", error?)))
+            .collect()
     }
 
     /// Says the failures again, because in a long run their first report is far above.
@@ -72,27 +79,27 @@ impl Status {
 
 /// A source or a stage, with its dataflow and its tables.
 #[derive(Default)]
-pub struct Feeder {
+pub struct SourceStatus {
     pub name: String,
     /// The source's type, or [`STAGE`].
     pub kind: &'static str,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<InputName>,
     pub meter: Arc<Meter>,
     /// Runs while reading waits for memory or for a commit.
     pub backpressure: Stopwatch,
-    pub reading: Mutex<Reading>,
+    pub reading: Mutex<ReadStatus>,
     tables: Mutex<Vec<(String, SharedSummary)>>,
 }
 
 /// What a stage reads.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Input {
+pub enum InputName {
     Table(String),
     Source(String),
 }
 
-impl Feeder {
+impl SourceStatus {
     pub fn table(&self, name: &str) -> SharedSummary {
         let mut tables = self.tables.lock();
         if let Some((_, known)) = tables.iter().find(|(known, _)| known == name) {
@@ -116,7 +123,7 @@ impl Feeder {
 }
 
 #[derive(Clone, Default)]
-pub struct Reading {
+pub struct ReadStatus {
     pub phase: Phase,
     pub records: u64,
     /// `None` while it is not known.
@@ -125,7 +132,7 @@ pub struct Reading {
     pub retained_bytes: Option<u64>,
 }
 
-impl Reading {
+impl ReadStatus {
     fn failure(&self) -> Option<String> {
         if let Phase::Stopped(why) = &self.phase { Some(why.clone()) } else { None }
     }

@@ -35,10 +35,10 @@ pub struct Summary {
     pub commit_time: (Duration, Duration),
     /// The table has all that its source had then.
     pub current_at: Option<Instant>,
-    pub load: Option<Load>,
+    pub load: Option<LoadProgress>,
     /// As its coordinator last knew it.
     pub table: Option<Arc<Table>>,
-    pub files: Files,
+    pub files: SliceCounts,
     pub error: Option<String>,
     /// The error is one of storage.
     pub has_outage: bool,
@@ -46,14 +46,14 @@ pub struct Summary {
 
 /// A first load, or the catching up after a start.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Load {
+pub struct LoadProgress {
     pub fraction: f64,
     pub seconds_left: Option<f64>,
 }
 
 /// The latest file slices.
 #[derive(Clone, Default, Serialize)]
-pub struct Files {
+pub struct SliceCounts {
     pub slices: u64,
     pub slices_with_logs: u64,
     pub base_bytes: u64,
@@ -81,12 +81,12 @@ impl Summary {
     pub fn show(&mut self, table: &Arc<Table>, view: &FileView) {
         let latest = |table: &Table| table.timeline.instants().filter_map(|instant| instant.completed()).max();
         if self.table.replace(table.clone()).is_none_or(|before| latest(&before) != latest(table)) {
-            self.files = Files::of(view);
+            self.files = SliceCounts::of(view);
         }
     }
 }
 
-impl Files {
+impl SliceCounts {
     fn of(view: &FileView) -> Self {
         let mut files = Self::default();
         for slice in view.latest_slices() {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use parking_lot::RwLock;
 
 use super::{Object, Storage, Upload};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 #[derive(Clone)]
 pub struct OpenFile {
@@ -74,9 +74,9 @@ impl Object for Bytes {
 /// Held for reading while a file is made to appear.
 static LANDING: RwLock<()> = RwLock::new(());
 
-/// Waits up to `patience` for the files that are being finished. No more are while the result is kept.
-pub fn end_writing(patience: Duration) -> impl Sized {
-    LANDING.try_write_for(patience)
+/// Waits up to `timeout` for the files that are being finished. No more are while the result is kept.
+pub fn end_writing(timeout: Duration) -> impl Sized {
+    LANDING.try_write_for(timeout)
 }
 
 /// A file being written. Dropping it unfinished leaves nothing behind.

@@ -4,7 +4,7 @@
 //! it is worth listing.
 
 use super::Storage;
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub struct Inbox<'a> {
     pub storage: &'a Storage,

@@ -12,8 +12,8 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Entry, Lock, Object, OpenFile, Store, Upload, WRITER_LOCK};
-use crate::error::{Error, Result};
+use super::{ListedFile, Lock, Object, OpenFile, Store, Upload, WRITER_LOCK};
+use crate::base::error::{Error, Result};
 
 pub struct LocalStore {
     root: PathBuf,
@@ -50,7 +50,7 @@ impl Store for LocalStore {
         File::create(path).map(drop)
     }
 
-    fn list(&self, folder: &str) -> io::Result<Vec<Entry>> {
+    fn list(&self, folder: &str) -> io::Result<Vec<ListedFile>> {
         let Some(listing) = unless_missing(fs::read_dir(self.root.join(folder)))? else {
             return Ok(Vec::new());
         };
@@ -59,7 +59,7 @@ impl Store for LocalStore {
             let entry = entry?;
             if let Some(metadata) = unless_missing(fs::metadata(entry.path()))? {
                 let name = entry.file_name().to_string_lossy().into_owned();
-                entries.push(Entry {
+                entries.push(ListedFile {
                     name,
                     size: metadata.len(),
                     modified_ns: modified_ns(&metadata),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Entry, Lock, Object, Storage, Store, Upload};
+use super::{ListedFile, Lock, Object, Storage, Store, Upload};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
@@ -102,7 +102,7 @@ impl Store for MemoryStore {
         self.insert(path, Bytes::new())
     }
 
-    fn list(&self, folder: &str) -> io::Result<Vec<Entry>> {
+    fn list(&self, folder: &str) -> io::Result<Vec<ListedFile>> {
         let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
         self.call(|state| {
             let mut entries = BTreeMap::new();
@@ -111,7 +111,7 @@ impl Store for MemoryStore {
                     let (name, is_folder) = rest.split_once('/').map_or((rest, false), |(name, _)| (name, true));
                     entries.insert(
                         name,
-                        Entry { name: name.to_owned(), size: bytes.len() as u64, modified_ns: 0, is_folder },
+                        ListedFile { name: name.to_owned(), size: bytes.len() as u64, modified_ns: 0, is_folder },
                     );
                 }
             }

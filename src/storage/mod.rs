@@ -1,15 +1,14 @@
-//! Where tables live, and the clock. Tests replace both.
+//! Where tables live. Tests replace the store.
 //!
 //! Calls block, so they belong in background tasks and never on a dataflow worker.
 
-mod clock;
 mod file;
-mod guest;
 mod inbox;
 mod local;
 #[cfg(test)]
 pub mod memory;
 mod remote;
+mod remote_worker;
 mod stores;
 
 use std::io::{self, Write};
@@ -20,13 +19,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-pub use self::clock::Clock;
 pub use self::file::{NewFile, OpenFile, end_writing};
-pub use self::guest::StorageProbe;
 pub use self::inbox::Inbox;
 pub use self::local::modified_ns;
+pub use self::remote_worker::StorageProbe;
 pub use self::stores::{Stores, is_url};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// The folder in which files are staged, so that no reader meets a half-written one.
 pub const SCRATCH: &str = ".hoodie/.temp/.lakerace";
@@ -42,7 +40,7 @@ pub trait Store: Send + Sync {
     /// Creates an empty file that need not survive a power cut.
     fn touch(&self, path: &str) -> io::Result<()>;
     /// A missing folder is empty.
-    fn list(&self, folder: &str) -> io::Result<Vec<Entry>>;
+    fn list(&self, folder: &str) -> io::Result<Vec<ListedFile>>;
     /// A missing file is no error.
     fn delete(&self, path: &str) -> io::Result<()>;
     fn create_folder(&self, folder: &str) -> io::Result<()>;
@@ -111,7 +109,7 @@ pub trait Upload: Write + Send {
 /// Released when dropped. It dies with its process, or else expires.
 pub type Lock = Box<dyn Send + Sync>;
 
-pub struct Entry {
+pub struct ListedFile {
     pub name: String,
     pub size: u64,
     pub modified_ns: u64,
@@ -124,7 +122,7 @@ pub struct Storage {
     store: Arc<dyn Store>,
     root: Arc<str>,
     /// Another process of the cluster holds the table's lock.
-    is_guest: bool,
+    is_remote_worker: bool,
 }
 
 impl std::fmt::Debug for Storage {
@@ -135,7 +133,7 @@ impl std::fmt::Debug for Storage {
 
 impl Storage {
     pub fn new(store: Arc<dyn Store>, root: &str) -> Self {
-        Self { store, root: root.into(), is_guest: false }
+        Self { store, root: root.into(), is_remote_worker: false }
     }
 
     pub fn local(root: &Path) -> Result<Self> {
@@ -183,8 +181,8 @@ impl Storage {
     }
 
     fn check_lock(&self) -> Result<()> {
-        if self.is_guest {
-            return guest::check_in_touch();
+        if self.is_remote_worker {
+            return remote_worker::check_in_touch();
         }
         self.named("keep", WRITER_LOCK, self.store.check_lock())
     }
@@ -252,7 +250,7 @@ impl Storage {
     }
 
     /// In name order.
-    pub fn list(&self, folder: &str) -> Result<Vec<Entry>> {
+    pub fn list(&self, folder: &str) -> Result<Vec<ListedFile>> {
         let mut entries = self.named("list", folder, self.store.list(folder))?;
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(entries)

@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Storage;
-use super::remote::{Client, RemoteStore};
-use crate::error::{Error, Result};
+use super::remote::{BucketClient, RemoteStore};
+use crate::base::error::{Error, Result};
 
 const USUAL_LEASE: Duration = Duration::from_secs(15);
 
@@ -20,7 +20,7 @@ pub struct Stores {
     options: Vec<(String, String)>,
     lease: Option<Duration>,
     /// By bucket.
-    clients: Arc<Mutex<HashMap<String, Arc<Client>>>>,
+    clients: Arc<Mutex<HashMap<String, Arc<BucketClient>>>>,
     /// Set once another process has taken a table over.
     lost: Arc<OnceLock<String>>,
 }
@@ -42,7 +42,7 @@ impl Stores {
     }
 
     pub fn knows_option(name: &str) -> bool {
-        Client::knows_option(name)
+        BucketClient::knows_option(name)
     }
 
     /// Why this process must write nothing more.
@@ -78,7 +78,8 @@ impl Stores {
         let client = match clients.get(&bucket) {
             Some(client) => client.clone(),
             None => {
-                let client = Client::new(&bucket, &self.options, self.lease.unwrap_or(USUAL_LEASE), self.lost.clone())?;
+                let client =
+                    BucketClient::new(&bucket, &self.options, self.lease.unwrap_or(USUAL_LEASE), self.lost.clone())?;
                 clients.entry(bucket).or_insert(Arc::new(client)).clone()
             }
         };

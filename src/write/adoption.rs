@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray, RecordBatch};
 
 use super::TableSpec;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::Stream;
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::bucket::{bucket_of, bucket_of_file};

@@ -10,12 +10,14 @@ use arrow::array::AsArray;
 
 use super::bootstrap::{KeyColumns, Stored};
 use super::index::{KeyIndex, KeyState, MAX_KEYS, Spot};
-use super::keyed::Fate;
-use super::messages::{Assigned, Change, GroupRows, Halt, Notice, Piece, Report, Share, TableId};
+use super::keyed::RowAction;
+use super::messages::{
+    Assigned, CoordinatorEvent, GroupChange, GroupRows, Halt, RoutedChunk, Share, TableId, WriterEvent,
+};
 use super::placement::Placement;
-use super::{Target, Targets};
-use crate::dataflow::{Budget, Checkpoint, Context, Flow, Operator, Reservation, Use, earliest};
-use crate::error::Error;
+use super::{Targets, WriteContext};
+use crate::base::error::Error;
+use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, Reservation, earliest};
 use crate::hudi::ordering::{OrderingValue, OwnedOrdering};
 use crate::hudi::tombstones::Tombstone;
 
@@ -27,19 +29,20 @@ const HINTED_ROWS: usize = 512;
 
 /// Returns the assigned rows, and reports of truncates and of tables that must stop.
 pub fn bucket_assigner<'scope>(
-    pieces: Flow<'scope, Piece<Share>>,
+    routed_chunks: Flow<'scope, RoutedChunk<Share>>,
     stored: Flow<'scope, (TableId, Stored)>,
-    notices: Flow<'scope, Notice>,
+    coordinator_events: Flow<'scope, CoordinatorEvent>,
     context: &Context,
     targets: &Targets,
     leader: usize,
-) -> (Flow<'scope, Assigned>, Flow<'scope, Report>) {
-    let scope = pieces.scope();
+) -> (Flow<'scope, Assigned>, Flow<'scope, WriterEvent>) {
+    let scope = routed_chunks.scope();
     let mut operator = Operator::new("BucketAssigner", scope, context);
-    let (mut pieces, mut stored, mut notices) =
-        (operator.input(pieces), operator.input(stored), operator.input(notices));
+    let (mut routed_chunks, mut stored, mut coordinator_events) =
+        (operator.input(routed_chunks), operator.input(stored), operator.input(coordinator_events));
     let ((mut output, assigned), (mut reporter, reports)) = (operator.output(), operator.output());
-    let new = |target: &Arc<Target>| Some(Assigner::new(target.clone(), &context.budget, scope.index(), scope.peers()));
+    let new =
+        |target: &Arc<WriteContext>| Some(Assigner::new(target.clone(), &context.budget, scope.index(), scope.peers()));
     let mut assigners: Vec<_> = targets.iter().map(new).collect();
     let (mut waiting, mut next) = (BTreeMap::new(), 0);
     operator.build(move || {
@@ -48,40 +51,53 @@ pub fn bucket_assigner<'scope>(
                 .as_mut()
                 .and_then(|assigner| work(assigner).and_then(|()| assigner.account()).err())?;
             assigners[table] = None;
-            Some(Report::Failed(table, halt))
+            Some(WriterEvent::Failed(table, halt))
         };
         for (checkpoint, (table, message)) in stored.receive() {
             if let Some(failed) = attempt(table, &mut |assigner| assigner.load(&message)) {
                 reporter.send(checkpoint, leader, failed);
             }
         }
-        waiting.extend(pieces.receive().into_iter().map(|(checkpoint, piece)| (piece.sequence, (checkpoint, piece))));
+        waiting.extend(
+            routed_chunks
+                .receive()
+                .into_iter()
+                .map(|(checkpoint, routed_chunk)| (routed_chunk.sequence, (checkpoint, routed_chunk))),
+        );
         while stored.frontier().is_none()
-            && let Some((checkpoint, piece)) = waiting.remove(&next)
+            && let Some((checkpoint, routed_chunk)) = waiting.remove(&next)
         {
             next += 1;
-            for (table, share) in &piece.tables {
+            for (table, share) in &routed_chunk.tables {
                 let failed = attempt(*table, &mut |assigner| {
                     let share = share.as_ref().map_err(Halt::clone)?;
                     if share.batch.truncates {
-                        reporter.send(checkpoint, leader, Report::Truncated(*table, assigner.truncate(checkpoint)));
+                        reporter.send(
+                            checkpoint,
+                            leader,
+                            WriterEvent::Truncated(*table, assigner.truncate(checkpoint)),
+                        );
                     }
-                    let routed = assigner.assign(*table, share, checkpoint, &piece.held);
+                    let routed = assigner.assign(*table, share, checkpoint, &routed_chunk.held);
                     routed.into_iter().for_each(|(worker, rows)| output.send(checkpoint, worker, rows));
                     if assigner.stale > 0 {
-                        reporter.send(checkpoint, leader, Report::Stale(*table, std::mem::take(&mut assigner.stale)));
+                        reporter.send(
+                            checkpoint,
+                            leader,
+                            WriterEvent::Stale(*table, std::mem::take(&mut assigner.stale)),
+                        );
                     }
                     Ok(())
                 });
                 failed.into_iter().for_each(|failed| reporter.send(checkpoint, leader, failed));
             }
         }
-        for (_, notice) in notices.receive() {
-            match notice {
-                Notice::BytesPerRow(table, bytes) => {
+        for (_, coordinator_event) in coordinator_events.receive() {
+            match coordinator_event {
+                CoordinatorEvent::BytesPerRow(table, bytes) => {
                     assigners[table].iter_mut().for_each(|a| a.placement.measure(bytes))
                 }
-                Notice::Sweep(table, sweep) if let Some(assigner) = &mut assigners[table] => {
+                CoordinatorEvent::Sweep(table, sweep) if let Some(assigner) = &mut assigners[table] => {
                     assigner.placement.close(&sweep.closed);
                     assigner.index.sweep(
                         sweep.settled,
@@ -93,7 +109,7 @@ pub fn bucket_assigner<'scope>(
             }
         }
         let frontier = earliest([
-            pieces.frontier(),
+            routed_chunks.frontier(),
             stored.frontier(),
             waiting.values().next().map(|(checkpoint, _)| *checkpoint),
         ]);
@@ -108,7 +124,7 @@ pub fn bucket_assigner<'scope>(
 
 /// One table on one worker.
 struct Assigner {
-    target: Arc<Target>,
+    target: Arc<WriteContext>,
     worker: usize,
     index: KeyIndex,
     placement: Placement,
@@ -130,20 +146,20 @@ struct Routes {
 
 impl Routes {
     #[inline]
-    fn add(&mut self, group: u32, row: u32, change: Change) {
+    fn add(&mut self, group: u32, row: u32, change: GroupChange) {
         self.rows.entry(group).or_default().rows.push((row, change));
     }
 
     fn remove(&mut self, group: u32, row: u32, stored: OrderingValue) {
         let group = self.rows.entry(group).or_default();
-        group.rows.push((row, Change::Delete));
+        group.rows.push((row, GroupChange::Delete));
         group.removed.push(stored.into());
     }
 }
 
 impl Assigner {
-    fn new(target: Arc<Target>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
-        let (placement, held) = (Placement::new(target.clone(), worker, workers), budget.reserve(Use::Index, 0));
+    fn new(target: Arc<WriteContext>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
+        let (placement, held) = (Placement::new(target.clone(), worker, workers), budget.reserve(MemoryUse::Index, 0));
         Self {
             target,
             worker,
@@ -260,7 +276,7 @@ impl Assigner {
                 hints = self.index.hints(rows.map(|row| batch.hashes[*row as usize]));
             }
             let at = row as usize;
-            let is_delete = batch.fates[at] == Fate::Delete;
+            let is_delete = batch.actions[at] == RowAction::Delete;
             let key = has_index.then(|| self.index.spot_by(batch.hashes[at], hints[done % HINTED_ROWS]));
             let partition = || partitions[batch.partitions.of_row[at] as usize];
             if let Some(key) = key.filter(|_| target.spec.has_record_index()) {
@@ -270,9 +286,9 @@ impl Assigner {
                 }
             } else if key.is_none_or(|key| self.is_first(key, checkpoint)) {
                 let change = match (is_delete, target.spec.operation) {
-                    (true, _) => Change::Delete,
-                    (false, super::Operation::Upsert) => Change::Update,
-                    (false, _) => Change::Insert,
+                    (true, _) => GroupChange::Delete,
+                    (false, super::Operation::Upsert) => GroupChange::Update,
+                    (false, _) => GroupChange::Insert,
                 };
                 routes.add(self.placement.place(partition(), keys.value(at)), row, change);
             } else {
@@ -313,7 +329,7 @@ impl Assigner {
             _ => None,
         };
         let group = stays_in.unwrap_or_else(|| self.placement.place(partition, ""));
-        routes.add(group, row, if stays_in.is_some() { Change::Update } else { Change::Insert });
+        routes.add(group, row, if stays_in.is_some() { GroupChange::Update } else { GroupChange::Insert });
         self.index.put(key, KeyState::Stored(group), ordering);
     }
 

@@ -8,10 +8,10 @@ use arrow::array::{Array, AsArray, RecordBatch, StringArray};
 use serde::{Deserialize, Serialize};
 
 use super::index::KeyState;
-use super::{Halt, TableId, Target, Targets};
+use super::{Halt, TableId, Targets, WriteContext};
+use crate::base::error::Result;
 use crate::dataflow::wire::{encode, message};
 use crate::dataflow::{Context, Flow, Operator, Scope, Tasks};
-use crate::error::Result;
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::merge::SliceReader;
@@ -47,7 +47,7 @@ pub enum Stored {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct KeyColumns(#[serde(with = "crate::encoding::array")] pub StringArray, pub Option<OrderingColumn>);
+pub struct KeyColumns(#[serde(with = "crate::base::encoding::array")] pub StringArray, pub Option<OrderingColumn>);
 
 message!((TableId, Stored), |(table, stored): &Self| {
     let Stored::Keys { group, columns, rows } = stored else { return encode(&(table, stored)) };
@@ -95,7 +95,7 @@ pub fn index_bootstrap<'scope>(
 }
 
 struct Loader<'a> {
-    target: Arc<Target>,
+    target: Arc<WriteContext>,
     worker: usize,
     workers: usize,
     send: &'a dyn Fn((usize, Stored)),

@@ -10,13 +10,13 @@ use arrow::array::RecordBatch;
 use arrow::compute::interleave;
 use foldhash::HashMap;
 
-use super::Target;
+use super::WriteContext;
+use super::deduplicate::{Run, deduplicate};
 use super::flush::{Flush, GroupFiles};
-use super::gaps::Gaps;
 use super::keyed::KeyedBatch;
-use super::messages::{Assigned, Change, GroupRows};
-use super::net::{Run, judge};
-use crate::error::Result;
+use super::messages::{Assigned, GroupChange, GroupRows};
+use super::unchanged_values::UnchangedValues;
+use crate::base::error::Result;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::ordering::OwnedOrdering;
 use crate::hudi::tombstones::Tombstone;
@@ -36,14 +36,14 @@ const SHORT_RUN_BYTES: usize = 1 << 20;
 
 struct GroupBuffer {
     /// Rows of the staged batches, with what a [`Run`] says of them.
-    staged: (Vec<(usize, usize)>, Vec<Change>, Vec<OwnedOrdering>),
+    staged: (Vec<(usize, usize)>, Vec<GroupChange>, Vec<OwnedOrdering>),
     runs: Vec<Run>,
     bytes: usize,
     rows: usize,
-    /// Of its rows, those that may have replaced an earlier one since it was netted.
+    /// Of its rows, those that may have replaced an earlier one since it was deduplicated.
     repeats: usize,
-    /// How many of those make it worth netting again.
-    patience: usize,
+    /// How many of those make it worth deduplicating again.
+    timeout: usize,
     /// `None` while a flush has it, which keeps a group's flushes in order.
     files: Option<GroupFiles>,
 }
@@ -63,7 +63,7 @@ impl GroupBuffer {
         runs
     }
 
-    fn join_short_runs(&mut self, target: &Target) -> Result<()> {
+    fn join_short_runs(&mut self, target: &WriteContext) -> Result<()> {
         let is_short = |run: &&Run| run.changes.len() < SHORT_RUN_ROWS && bytes_of(run) < SHORT_RUN_BYTES;
         if self.runs.len() >= JOINED_RUNS && self.runs.iter().rev().take_while(is_short).count() >= JOINED_RUNS {
             let short = self.take_runs(self.runs.len() - JOINED_RUNS);
@@ -72,20 +72,20 @@ impl GroupBuffer {
         Ok(())
     }
 
-    fn net(&mut self, target: &Target) -> Result<()> {
-        let verdicts = judge(target, &self.runs)?;
+    fn deduplicate(&mut self, target: &WriteContext) -> Result<()> {
+        let verdicts = deduplicate(target, &self.runs)?;
         let replaced = verdicts.iter().flatten().filter(|verdict| verdict.is_none()).count();
         // Updates of stored rows replace nothing here, so after those it waits longer.
         let pays = replaced * 8 >= self.rows;
         if pays {
             for (run, verdicts) in self.take_runs(0).into_iter().zip(verdicts) {
-                let run = run.netted(&verdicts)?;
+                let run = run.deduplicated(&verdicts)?;
                 if !run.changes.is_empty() {
                     self.push(run);
                 }
             }
         }
-        (self.repeats, self.patience) = (0, if pays { 0 } else { self.rows * 2 });
+        (self.repeats, self.timeout) = (0, if pays { 0 } else { self.rows * 2 });
         Ok(())
     }
 }
@@ -118,7 +118,7 @@ impl Buffer {
                 bytes: 0,
                 rows: 0,
                 repeats: 0,
-                patience: 0,
+                timeout: 0,
                 files: Some(GroupFiles::new(id.clone())),
             };
             let (places, changes, all_removed) = &mut self.groups.entry(id).or_insert_with_key(new).staged;
@@ -144,12 +144,12 @@ impl Buffer {
         self.tombstones.len() * size_of::<Tombstone>()
     }
 
-    /// Groups are netted once it holds `large` bytes.
-    pub fn gather(&mut self, target: &Target, large: usize) -> Result<()> {
+    /// Groups are deduplicated once it holds `large` bytes.
+    pub fn gather(&mut self, target: &WriteContext, large: usize) -> Result<()> {
         if self.staged.is_empty() {
             return Ok(());
         }
-        let has_gaps = self.staged.iter().any(|batch| !batch.gaps.is_empty());
+        let has_unchanged_values = self.staged.iter().any(|batch| !batch.unchanged_values.is_empty());
         let with_rows = self.groups.values_mut().filter(|group| !group.staged.0.is_empty());
         let mut groups: Vec<_> = with_rows.map(|group| (group, Vec::new())).collect();
         // Column by column, so that the groups after the first find it in the cache.
@@ -162,16 +162,21 @@ impl Buffer {
         for (group, columns) in groups {
             let (places, changes, removed) = std::mem::take(&mut group.staged);
             let rows = RecordBatch::try_new(target.keyed_columns.clone(), columns)?;
-            group.repeats += changes.iter().filter(|change| **change != Change::Insert).count();
-            let gap =
-                |(row, (batch, at)): (usize, &(usize, usize))| Some((row, self.staged[*batch].gaps.get(at)?.clone()));
-            let gaps = if has_gaps { places.iter().enumerate().filter_map(gap).collect() } else { Gaps::new() };
+            group.repeats += changes.iter().filter(|change| **change != GroupChange::Insert).count();
+            let unchanged_value = |(row, (batch, at)): (usize, &(usize, usize))| {
+                Some((row, self.staged[*batch].unchanged_values.get(at)?.clone()))
+            };
+            let unchanged_values = if has_unchanged_values {
+                places.iter().enumerate().filter_map(unchanged_value).collect()
+            } else {
+                UnchangedValues::new()
+            };
             let is_large = self.gathered_bytes >= large;
             self.gathered_bytes -= group.bytes;
-            group.push(Run { rows, changes, removed, gaps });
+            group.push(Run { rows, changes, removed, unchanged_values });
             group.join_short_runs(target)?;
-            if is_large && group.repeats > group.patience.max(group.rows / 2) {
-                group.net(target)?;
+            if is_large && group.repeats > group.timeout.max(group.rows / 2) {
+                group.deduplicate(target)?;
             }
             self.gathered_bytes += group.bytes;
         }
@@ -191,7 +196,7 @@ impl Buffer {
             Some(group) if group.bytes >= tombstone_bytes => {
                 let bytes = group.bytes;
                 self.gathered_bytes -= bytes;
-                (group.repeats, group.patience) = (0, 0);
+                (group.repeats, group.timeout) = (0, 0);
                 (Flush::Group { files: group.files.take()?, runs: group.take_runs(0), is_final }, bytes)
             }
             _ if tombstone_bytes > 0 => (Flush::Tombstones(std::mem::take(&mut self.tombstones)), tombstone_bytes),

@@ -9,8 +9,8 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use arrow::row::{OwnedRow, RowConverter, Rows, SortField};
 
-use super::Target;
-use crate::error::Result;
+use super::WriteContext;
+use crate::base::error::Result;
 use crate::hudi::Batches;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::file_name::new_file_id;
@@ -27,7 +27,7 @@ struct SortKey {
 }
 
 impl SortKey {
-    fn new(target: &Target) -> Result<Self> {
+    fn new(target: &WriteContext) -> Result<Self> {
         let schema = &target.keyed_columns;
         let mut columns = target.spec.key.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?;
         columns.extend(columns.is_empty().then_some(0));
@@ -43,7 +43,7 @@ impl SortKey {
     }
 }
 
-pub fn sort(target: &Target, batches: Vec<RecordBatch>) -> Result<Batches> {
+pub fn sort(target: &WriteContext, batches: Vec<RecordBatch>) -> Result<Batches> {
     let sort_key = SortKey::new(target)?;
     let keys = batches.iter().map(|batch| sort_key.of(batch)).collect::<Result<Vec<_>>>()?;
     let mut order: Vec<_> =
@@ -58,7 +58,7 @@ pub fn sort(target: &Target, batches: Vec<RecordBatch>) -> Result<Batches> {
     })))
 }
 
-pub fn spill(target: &Target, writer: &DataWriter, sorted: Batches) -> Result<DataFile> {
+pub fn spill(target: &WriteContext, writer: &DataWriter, sorted: Batches) -> Result<DataFile> {
     let path = writer.scratch_path();
     let mut stream = StreamWriter::try_new(writer.table.storage.create(&path)?, &target.keyed_columns)?;
     for batch in sorted {
@@ -73,7 +73,7 @@ pub fn spill(target: &Target, writer: &DataWriter, sorted: Batches) -> Result<Da
 }
 
 pub fn write_files(
-    target: &Target,
+    target: &WriteContext,
     writer: &DataWriter,
     partition: &str,
     spills: &[DataFile],

@@ -1,32 +1,32 @@
 //! The coordinator operator: routes reports and service results to each table's coordinator, and their
-//! notices and jobs to the workers. It does its work on one worker.
+//! coordinator events and jobs to the workers. It does its work on one worker.
 
 use std::time::{Duration, Instant};
 
 use super::held::Held;
-use super::messages::{Halt, Notice, Report, TableId};
+use super::messages::{CoordinatorEvent, Halt, TableId, WriterEvent};
 use super::table_coordinator::{Outbox, TableCoordinator};
+use crate::base::error::{Error, Result};
 use crate::dataflow::{Context, Flow, Operator, Scope, Tasks, earliest};
-use crate::error::{Error, Result};
-use crate::service::{Done, Job, Service};
+use crate::service::{Service, ServiceTask, TaskOutput};
 
 /// How often a quiet table looks for requests and for services that have come due.
 const TICK: Duration = Duration::from_millis(500);
 
-type Results<'scope> = Flow<'scope, (TableId, Result<Done>)>;
+type Results<'scope> = Flow<'scope, (TableId, Result<TaskOutput>)>;
 
-/// Returns the notices, and the jobs of each service in the order of `results`.
+/// Returns the coordinator events, and the jobs of each service in the order of `results`.
 pub fn coordinator<'scope>(
     scope: Scope<'scope>,
-    reports: [Flow<'scope, Report>; 3],
+    reports: [Flow<'scope, WriterEvent>; 3],
     results: impl Iterator<Item = (Service, Results<'scope>)>,
     context: &Context,
     held: Vec<Held>,
-) -> (Flow<'scope, Notice>, Vec<Flow<'scope, (TableId, Job)>>) {
+) -> (Flow<'scope, CoordinatorEvent>, Vec<Flow<'scope, (TableId, ServiceTask)>>) {
     let mut operator = Operator::new("Coordinator", scope, context);
     let mut reports = reports.map(|flow| operator.input(flow));
     let mut results: Vec<_> = results.map(|(service, flow)| (service, operator.input(flow))).collect();
-    let (mut notices, announced) = operator.output();
+    let (mut coordinator_events, announced) = operator.output();
     let (mut jobs, job_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
     let (mut steps, activator) = (Tasks::<TableId, _>::new(&operator, context), operator.activator());
     let mut tables: Vec<_> =
@@ -36,12 +36,12 @@ pub fn coordinator<'scope>(
     let context = context.clone();
     operator.build(move || {
         if tables.is_empty() {
-            notices.advance(None);
+            coordinator_events.advance(None);
             return jobs.iter_mut().for_each(|jobs| jobs.advance(None));
         }
         let mut outbox = Outbox::default();
         for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
-            if let Report::Failed(_, Halt::Reload(why)) = &report {
+            if let WriterEvent::Failed(_, Halt::Reload(why)) = &report {
                 context.interrupt(Error::Changed(why.clone()));
             }
             tables[report.table()].hear(checkpoint, report, &mut outbox);
@@ -66,7 +66,7 @@ pub fn coordinator<'scope>(
             if let Some((checkpoint, reason)) = rejects.failure() {
                 let halt = Halt::Failure(format!("its bad records cannot be set aside: {reason}"));
                 for (id, table) in others.iter_mut().enumerate() {
-                    table.hear(checkpoint, Report::Failed(id, halt.clone()), &mut outbox);
+                    table.hear(checkpoint, WriterEvent::Failed(id, halt.clone()), &mut outbox);
                 }
             }
         }
@@ -79,9 +79,12 @@ pub fn coordinator<'scope>(
             .filter(|oldest| *oldest > settled)
         {
             settled = oldest;
-            outbox.notices.push(Notice::Settled(settled));
+            outbox.coordinator_events.push(CoordinatorEvent::Settled(settled));
         }
-        outbox.notices.into_iter().for_each(|notice| notices.broadcast(0, notice));
+        outbox
+            .coordinator_events
+            .into_iter()
+            .for_each(|coordinator_event| coordinator_events.broadcast(0, coordinator_event));
         for (table, job) in outbox.jobs {
             jobs_sent += 1;
             let workers = if job.service() == Service::Compactor { workers } else { own_workers };

@@ -9,9 +9,9 @@
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 
-use super::net::{Net, Run};
-use super::{Target, bulk};
-use crate::error::Result;
+use super::deduplicate::{Deduplicated, Run};
+use super::{WriteContext, bulk};
+use crate::base::error::Result;
 use crate::hudi::base_file::BATCH_ROWS;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::log::Block;
@@ -27,16 +27,16 @@ pub enum Flush {
 }
 
 impl Flush {
-    pub fn run(self, target: &Target, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
+    pub fn run(self, target: &WriteContext, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
         match self {
             Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
             Self::Group { mut files, runs, is_final } => {
                 let group = files.group.clone();
-                let net = |runs| Net::of(target, writer, &group, runs);
+                let deduplicate = |runs| Deduplicated::of(target, writer, &group, runs);
                 let stats = match (target.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
                     (true, _) => files.load_in_bulk(target, writer, runs, is_final)?,
-                    (false, true) => files.append(target, writer, net(runs)?)?,
-                    (false, false) => files.rewrite(writer, net(runs)?, is_final)?,
+                    (false, true) => files.append(target, writer, deduplicate(runs)?)?,
+                    (false, false) => files.rewrite(writer, deduplicate(runs)?, is_final)?,
                 };
                 Ok((Some(files), stats))
             }
@@ -77,51 +77,53 @@ impl GroupFiles {
         !self.spills.is_empty()
     }
 
-    fn append(&mut self, target: &Target, writer: &DataWriter, net: Net) -> Result<Vec<WriteStat>> {
+    fn append(&mut self, target: &WriteContext, writer: &DataWriter, changes: Deduplicated) -> Result<Vec<WriteStat>> {
         if !self.has_base && writer.view.group(&self.group).is_none() {
-            return self.begin_group(writer, net);
+            return self.begin_group(writer, changes);
         }
         let mut stats = writer.write_logs(
             &self.group,
             self.logs + 1,
-            stamped(writer, net.rows),
-            &net.deletes,
+            stamped(writer, changes.rows),
+            &changes.deletes,
             target.spec.file_size.max,
         )?;
         self.logs += stats.len() as u32;
-        stats.last_mut().into_iter().for_each(|last| net.counts.record_in(last));
+        stats.last_mut().into_iter().for_each(|last| changes.counts.record_in(last));
         Ok(stats)
     }
 
     /// A group begins with a base file, so that read-optimized queries see it. It has nothing to delete yet.
-    fn begin_group(&mut self, writer: &DataWriter, net: Net) -> Result<Vec<WriteStat>> {
-        if net.rows.is_empty() {
+    fn begin_group(&mut self, writer: &DataWriter, changes: Deduplicated) -> Result<Vec<WriteStat>> {
+        if changes.rows.is_empty() {
             return Ok(Vec::new());
         }
         let mut stat =
-            writer.write_base(&FileSlice::empty(self.group.clone()), &mut stamped(writer, net.rows), u64::MAX)?;
-        Counts { inserts: net.counts.inserts + net.counts.updates, ..Counts::default() }.record_in(&mut stat);
+            writer.write_base(&FileSlice::empty(self.group.clone()), &mut stamped(writer, changes.rows), u64::MAX)?;
+        Counts { inserts: changes.counts.inserts + changes.counts.updates, ..Counts::default() }.record_in(&mut stat);
         self.has_base = true;
         Ok(vec![stat])
     }
 
-    fn rewrite(&mut self, writer: &DataWriter, net: Net, is_final: bool) -> Result<Vec<WriteStat>> {
-        self.spilled_counts.add(net.counts);
+    fn rewrite(&mut self, writer: &DataWriter, changes: Deduplicated, is_final: bool) -> Result<Vec<WriteStat>> {
+        self.spilled_counts.add(changes.counts);
         if !is_final {
-            self.spills.extend(writer.spill(&self.group, stamped(writer, net.rows), &net.deletes)?);
+            self.spills.extend(writer.spill(&self.group, stamped(writer, changes.rows), &changes.deletes)?);
             return Ok(Vec::new());
         }
         let previous = match writer.view.slice(&self.group, InstantTime::MAX) {
-            None if self.spills.is_empty() => return self.begin_group(writer, net),
-            _ if self.spills.is_empty() && net.rows.is_empty() && net.deletes.keys.is_empty() => return Ok(Vec::new()),
+            None if self.spills.is_empty() => return self.begin_group(writer, changes),
+            _ if self.spills.is_empty() && changes.rows.is_empty() && changes.deletes.keys.is_empty() => {
+                return Ok(Vec::new());
+            }
             slice => slice.unwrap_or_else(|| FileSlice::empty(self.group.clone())),
         };
         let mut blocks = writer.reader()?.blocks(&self.spills)?;
         self.delete_spills(writer)?;
-        for rows in stamped(writer, net.rows) {
+        for rows in stamped(writer, changes.rows) {
             blocks.push(Block::Rows(rows?));
         }
-        blocks.push(Block::Deletes(net.deletes));
+        blocks.push(Block::Deletes(changes.deletes));
         let mut stat = writer.rewrite_base(&previous, blocks)?;
         self.spilled_counts.record_in(&mut stat);
         Ok(vec![stat])
@@ -129,7 +131,7 @@ impl GroupFiles {
 
     fn load_in_bulk(
         &mut self,
-        target: &Target,
+        target: &WriteContext,
         writer: &DataWriter,
         runs: Vec<Run>,
         is_final: bool,

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::messages::{Notice, Sweep, TableId};
+use super::messages::{CoordinatorEvent, Sweep, TableId};
 use super::truncate::Written;
-use super::{Announcer, Target};
+use super::{EpochPublisher, WriteContext};
+use crate::base::error::Result;
 use crate::dataflow::{Checkpoint, Frontier};
-use crate::error::Result;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::progress::Position;
-use crate::service::{Done, Job, Keep, Ledger, Policy, Service, mailbox};
+use crate::service::{Keep, Ledger, Policy, Service, ServiceTask, TaskOutput, mailbox};
 use crate::status::SharedSummary;
 
 /// Answers the request of this name in the mailbox.
@@ -21,7 +21,7 @@ pub type Confirm = Box<dyn Fn(&Position) -> Result<()> + Send>;
 
 /// A table whose lock the job holds.
 pub struct Held {
-    pub target: Arc<Target>,
+    pub target: Arc<WriteContext>,
     pub(super) ledger: Ledger,
     /// The name under which the position is stored.
     source: String,
@@ -30,7 +30,7 @@ pub struct Held {
     answer: RequestHandler,
     pub summary: SharedSummary,
     /// Set if a stage reads any table of its source.
-    pub announcer: Option<Arc<Announcer>>,
+    pub publisher: Option<Arc<EpochPublisher>>,
     last_checkpoint: Checkpoint,
     /// When the assigners last swept their indexes, since the table was opened.
     swept_at: Duration,
@@ -38,16 +38,16 @@ pub struct Held {
 
 /// What a step has to tell. A failure of a service is no failure of the step.
 #[derive(Default)]
-pub struct Outcome {
+pub struct StepOutcome {
     pub opened: Option<DataWriter>,
-    pub notices: Vec<Notice>,
-    pub jobs: Vec<Job>,
+    pub coordinator_events: Vec<CoordinatorEvent>,
+    pub jobs: Vec<ServiceTask>,
     pub service_error: Option<String>,
 }
 
 impl Held {
     pub fn new(
-        target: Target,
+        target: WriteContext,
         ledger: Ledger,
         source: String,
         confirm: Confirm,
@@ -62,7 +62,7 @@ impl Held {
             confirm,
             answer,
             summary,
-            announcer: None,
+            publisher: None,
             last_checkpoint: 0,
             swept_at: Duration::ZERO,
         }
@@ -73,9 +73,9 @@ impl Held {
     }
 
     fn announce(&self, id: TableId) {
-        self.announcer
+        self.publisher
             .iter()
-            .for_each(|announcer| announcer.record(id, self.last_checkpoint, &self.ledger.committer.table));
+            .for_each(|publisher| publisher.record(id, self.last_checkpoint, &self.ledger.committer.table));
     }
 
     /// Without a `writer` the checkpoint changed no row, and only its position is stored.
@@ -86,7 +86,7 @@ impl Held {
         writer: Option<DataWriter>,
         written: Written,
         (position, cut_at): (Position, Instant),
-    ) -> Result<Outcome> {
+    ) -> Result<StepOutcome> {
         let truncates = written.truncates();
         let writer = match writer {
             None if truncates => Some(self.ledger.step(Ledger::begin_write)?),
@@ -96,7 +96,7 @@ impl Held {
         let spec = &self.target.spec;
         let has_moved =
             self.ledger.progress.positions.insert(self.source.clone(), position.clone()).as_ref() != Some(&position);
-        let notices = row_size(id, &self.target, stats.iter()).into_iter().collect();
+        let coordinator_events = row_size(id, &self.target, stats.iter()).into_iter().collect();
         match writer {
             Some(writer) => {
                 let (instant, counts) = (writer.instant, Counts::of(&stats));
@@ -118,12 +118,12 @@ impl Held {
                 self.summary.lock().add_commit(instant, counts, took);
             }
             None if has_moved => self.ledger.step(|ledger| ledger.save_progress())?,
-            None => return Ok(Outcome::default()),
+            None => return Ok(StepOutcome::default()),
         }
         if let Err(error) = (self.confirm)(&position) {
             log::warn!("{}: its source could not be told how far it has been read: {error}", spec.name);
         }
-        Ok(Outcome { notices, ..Outcome::default() })
+        Ok(StepOutcome { coordinator_events, ..StepOutcome::default() })
     }
 
     /// A database loads a table that has no position.
@@ -147,12 +147,14 @@ impl Held {
         Ok(())
     }
 
-    pub(super) fn finish_jobs(&mut self, id: TableId, results: Vec<(Service, Result<Done>)>) -> Outcome {
+    pub(super) fn finish_jobs(&mut self, id: TableId, results: Vec<(Service, Result<TaskOutput>)>) -> StepOutcome {
         let compacted = results
             .iter()
-            .filter_map(|(_, result)| if let Ok(Done::Compacted(stat)) = result { Some(&**stat) } else { None });
-        let mut outcome =
-            Outcome { notices: row_size(id, &self.target, compacted).into_iter().collect(), ..Outcome::default() };
+            .filter_map(|(_, result)| if let Ok(TaskOutput::Compacted(stat)) = result { Some(&**stat) } else { None });
+        let mut outcome = StepOutcome {
+            coordinator_events: row_size(id, &self.target, compacted).into_iter().collect(),
+            ..StepOutcome::default()
+        };
         for (service, result) in results {
             if let Err(error) = self.ledger.finish(service, result) {
                 outcome.service_error.get_or_insert(error.to_string());
@@ -162,9 +164,11 @@ impl Held {
     }
 
     /// Answers requests and plans services. The checkpoints before `settled` are committed.
-    pub(super) fn between_writes(&mut self, id: TableId, plans: bool, settled: Frontier) -> Result<Outcome> {
-        let mut outcome = Outcome::default();
-        outcome.notices.extend(settled.and_then(|settled| self.sweep(settled)).map(|sweep| Notice::Sweep(id, sweep)));
+    pub(super) fn between_writes(&mut self, id: TableId, plans: bool, settled: Frontier) -> Result<StepOutcome> {
+        let mut outcome = StepOutcome::default();
+        outcome
+            .coordinator_events
+            .extend(settled.and_then(|settled| self.sweep(settled)).map(|sweep| CoordinatorEvent::Sweep(id, sweep)));
         let requests = mailbox::waiting(&self.target.spec.storage)?;
         if (!requests.is_empty() || self.is_purge_due()) && !self.ledger.is_idle() {
             // A request has the table to itself, so nothing new starts until the running jobs are done.
@@ -211,7 +215,14 @@ impl Held {
 }
 
 /// What a row takes on disk, by the largest of these base files.
-fn row_size<'a>(id: TableId, target: &Target, stats: impl Iterator<Item = &'a WriteStat>) -> Option<Notice> {
+fn row_size<'a>(
+    id: TableId,
+    target: &WriteContext,
+    stats: impl Iterator<Item = &'a WriteStat>,
+) -> Option<CoordinatorEvent> {
     let largest = stats.filter(|stat| stat.log_version.is_none()).max_by_key(|stat| stat.size())?;
-    Some(Notice::BytesPerRow(id, target.spec.file_size.bytes_per_row(largest.size(), largest.num_writes? as u64)?))
+    Some(CoordinatorEvent::BytesPerRow(
+        id,
+        target.spec.file_size.bytes_per_row(largest.size(), largest.num_writes? as u64)?,
+    ))
 }

@@ -6,10 +6,10 @@ use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringBuilder, UI
 use arrow::compute::{filter_record_batch, nullif, take_record_batch};
 use serde::{Deserialize, Serialize};
 
-use super::gaps::{Gap, Gaps, unfillable};
-use super::{Operation, Target};
-use crate::change::{ChangeBatch, Op};
-use crate::error::Result;
+use super::unchanged_values::{UnchangedValue, UnchangedValues, unfillable};
+use super::{Operation, WriteContext};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::Result;
 use crate::hudi::batch_bytes;
 use crate::hudi::keygen::{BadRow, KeyHash, Partitions};
 use crate::hudi::ordering::{OrderingColumn, filler};
@@ -33,7 +33,7 @@ impl From<ChangeBatch> for Unkeyed {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum RowAction {
     Upsert,
     Delete,
     Skip,
@@ -45,22 +45,22 @@ pub type SetAside = Box<dyn FnOnce(Vec<BadRow>) -> Result<KeyedBatch> + Send + S
 #[derive(Serialize, Deserialize)]
 pub struct KeyedBatch {
     /// The record key, then the table's columns.
-    #[serde(with = "crate::encoding::batch")]
+    #[serde(with = "crate::base::encoding::batch")]
     pub rows: RecordBatch,
-    pub(super) fates: Vec<Fate>,
+    pub(super) actions: Vec<RowAction>,
     /// Of the columns that identify a row, or else of its generated key.
     pub(super) hashes: Vec<KeyHash>,
     /// Null for a delete that takes the stored row's value.
     pub(super) ordering: Option<OrderingColumn>,
     pub(super) partitions: Partitions,
-    pub(super) gaps: Gaps,
+    pub(super) unchanged_values: UnchangedValues,
     /// What a row takes in memory, on average.
     pub(super) row_bytes: usize,
     /// The table is emptied before these rows.
     pub truncates: bool,
     /// No later change of this checkpoint needs these rows' values.
     pub is_load: bool,
-    /// Set if it has gaps, and its source a rejects table.
+    /// Set if it has unchanged values, and its source a rejects table.
     #[serde(skip)]
     pub set_aside: Option<SetAside>,
 }
@@ -68,7 +68,7 @@ pub struct KeyedBatch {
 impl KeyedBatch {
     /// `position_key` spells the name of a row by its place in the source. Bad rows are skipped, and returned in order.
     pub fn new(
-        target: &Target,
+        target: &WriteContext,
         unkeyed: Unkeyed,
         position_key: impl Fn(usize, &mut String),
     ) -> Result<(Self, Vec<BadRow>)> {
@@ -76,12 +76,12 @@ impl KeyedBatch {
         let given = rows.schema();
         let (spec, count) = (&target.spec, ops.len());
         let rows = conform(&rows, target.schema.columns())?;
-        let mut fates: Vec<_> =
-            ops.iter().map(|op| if *op == Op::Upsert { Fate::Upsert } else { Fate::Delete }).collect();
+        let mut actions: Vec<_> =
+            ops.iter().map(|op| if *op == Op::Upsert { RowAction::Upsert } else { RowAction::Delete }).collect();
         let is_unmatched = |row: usize| ops[row] == Op::Upsert && matches.as_ref().is_some_and(|matches| !matches[row]);
         for row in 0..count {
             match (spec.operation, ops[row]) {
-                (Operation::Upsert, _) if is_unmatched(row) => fates[row] = Fate::Delete,
+                (Operation::Upsert, _) if is_unmatched(row) => actions[row] = RowAction::Delete,
                 (Operation::Upsert, _) => {}
                 (_, Op::Delete) => bad.push((
                     row,
@@ -90,7 +90,7 @@ impl KeyedBatch {
                         spec.name
                     ),
                 )),
-                (_, op) if op == Op::Before || is_unmatched(row) => fates[row] = Fate::Skip,
+                (_, op) if op == Op::Before || is_unmatched(row) => actions[row] = RowAction::Skip,
                 _ => {}
             }
         }
@@ -108,19 +108,19 @@ impl KeyedBatch {
         let identities = if spec.key.is_empty() { generated() } else { target.generator.keys(&rows, &mut keyless)? };
         let partitions = target.generator.partitions(&rows, &mut homeless)?;
         // The record index finds a delete's partition by its key.
-        homeless.retain(|(row, _)| fates[*row] == Fate::Upsert || spec.layout.buckets.is_some());
+        homeless.retain(|(row, _)| actions[*row] == RowAction::Upsert || spec.layout.buckets.is_some());
         let look_alikes = target.generator.look_alikes_of_null(&rows);
-        homeless.extend(look_alikes.into_iter().filter(|(row, _)| fates[*row] == Fate::Upsert));
+        homeless.extend(look_alikes.into_iter().filter(|(row, _)| actions[*row] == RowAction::Upsert));
         for (row, reason) in keyless.into_iter().chain(homeless) {
             match ops[row] == Op::Before || is_unmatched(row) {
-                true => fates[row] = Fate::Skip,
+                true => actions[row] = RowAction::Skip,
                 false => bad.push((row, reason)),
             }
         }
         for row in (1..count).filter(|row| ops[row - 1] == Op::Before) {
             let same_partition = spec.layout.buckets.is_none() || partitions.of_row[row - 1] == partitions.of_row[row];
             if identities.value(row - 1) == identities.value(row) && same_partition {
-                fates[row - 1] = Fate::Skip;
+                actions[row - 1] = RowAction::Skip;
             }
         }
 
@@ -129,7 +129,7 @@ impl KeyedBatch {
         if let Some(name) = spec.layout.ordering.first() {
             let column = &mut columns[rows.schema_ref().index_of(name)?];
             *column = without_fillers(column, &ops)?;
-            let unordered = (0..count).filter(|row| fates[*row] == Fate::Upsert && column.is_null(*row));
+            let unordered = (0..count).filter(|row| actions[*row] == RowAction::Upsert && column.is_null(*row));
             bad.extend(
                 unordered
                     .map(|row| (row, format!("the ordering column `{name}` is null; every row needs a value there"))),
@@ -137,16 +137,17 @@ impl KeyedBatch {
             ordering = Some(OrderingColumn::new(column)?);
         }
 
-        let mut gaps = Gaps::new();
-        for (row, column) in unchanged.into_iter().filter(|(row, _)| fates[*row] == Fate::Upsert) {
+        let mut unchanged_values = UnchangedValues::new();
+        for (row, column) in unchanged.into_iter().filter(|(row, _)| actions[*row] == RowAction::Upsert) {
             let name = given.field(column).name();
             if !spec.can_fill(name) {
                 bad.insert(0, (row, unfillable(name)));
             }
-            let has_moved = row > 0 && ops[row - 1] == Op::Before && fates[row - 1] == Fate::Delete;
+            let has_moved = row > 0 && ops[row - 1] == Op::Before && actions[row - 1] == RowAction::Delete;
             let key = || identities.value(row - usize::from(has_moved)).into();
-            let gap = gaps.entry(row).or_insert_with(|| Gap { key: key(), columns: Vec::new() });
-            gap.columns.push(target.keyed_columns.index_of(name)?);
+            let unchanged_value =
+                unchanged_values.entry(row).or_insert_with(|| UnchangedValue { key: key(), columns: Vec::new() });
+            unchanged_value.columns.push(target.keyed_columns.index_of(name)?);
         }
 
         bad.sort_by_key(|(row, _)| *row);
@@ -154,9 +155,9 @@ impl KeyedBatch {
         for (row, _) in &bad {
             // An old image and its row are one record, which applies whole or not at all.
             let first = if *row > 0 && ops[row - 1] == Op::Before { row - 1 } else { *row };
-            fates[first..=row + usize::from(ops[*row] == Op::Before)].fill(Fate::Skip);
+            actions[first..=row + usize::from(ops[*row] == Op::Before)].fill(RowAction::Skip);
         }
-        gaps.retain(|row, _| fates[*row] == Fate::Upsert);
+        unchanged_values.retain(|row, _| actions[*row] == RowAction::Upsert);
         let hashes = KeyHash::of_all(&identities);
         let keys = if spec.layout.key == spec.key { identities } else { generated() };
         columns.insert(0, Arc::new(keys));
@@ -164,11 +165,11 @@ impl KeyedBatch {
         let row_bytes = batch_bytes(&rows).div_ceil(count.max(1));
         let batch = Self {
             rows,
-            fates,
+            actions,
             hashes,
             ordering,
             partitions,
-            gaps,
+            unchanged_values,
             row_bytes,
             truncates: false,
             is_load: false,
@@ -182,29 +183,30 @@ impl KeyedBatch {
         fn picked<T: Copy>(all: &[T], rows: &[u32]) -> Vec<T> {
             rows.iter().map(|row| all[*row as usize]).collect()
         }
-        let gap = |(at, row): (usize, &u32)| Some((at, self.gaps.get(&(*row as usize))?.clone()));
+        let unchanged_value =
+            |(at, row): (usize, &u32)| Some((at, self.unchanged_values.get(&(*row as usize))?.clone()));
         Ok(Self {
             rows: take_record_batch(&self.rows, &UInt32Array::from(rows.to_vec()))?,
-            fates: picked(&self.fates, rows),
+            actions: picked(&self.actions, rows),
             hashes: picked(&self.hashes, rows),
             ordering: self.ordering.as_ref().map(|column| column.pick(rows)),
             partitions: Partitions {
                 paths: self.partitions.paths.clone(),
                 of_row: picked(&self.partitions.of_row, rows),
             },
-            gaps: rows.iter().enumerate().filter_map(gap).collect(),
+            unchanged_values: rows.iter().enumerate().filter_map(unchanged_value).collect(),
             set_aside: None,
             ..*self
         })
     }
 
-    pub fn has_gaps(&self) -> bool {
-        !self.gaps.is_empty()
+    pub fn has_unchanged_values(&self) -> bool {
+        !self.unchanged_values.is_empty()
     }
 
     /// The record key and the columns of the rows that are written.
     pub fn upserts(&self) -> Result<RecordBatch> {
-        let mask: Vec<_> = self.fates.iter().map(|fate| *fate == Fate::Upsert).collect();
+        let mask: Vec<_> = self.actions.iter().map(|action| *action == RowAction::Upsert).collect();
         Ok(filter_record_batch(&self.rows, &mask.into())?)
     }
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::KeyedBatch;
-use crate::dataflow::cluster::loans;
-use crate::dataflow::wire::{Message, encode, message};
+use crate::base::error::{Error, Result};
+use crate::dataflow::cluster::credits;
+use crate::dataflow::wire::{WireMessage, encode, message};
 use crate::dataflow::{Checkpoint, Reservation};
-use crate::error::{Error, Result};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::ordering::OwnedOrdering;
@@ -23,11 +23,11 @@ pub type TableId = usize;
 
 /// One chunk of a source: for each table its rows, or why the table must stop.
 #[derive(Serialize, Deserialize)]
-pub struct Piece<Rows> {
+pub struct RoutedChunk<Rows> {
     /// Counts the source's chunks from 0.
     pub sequence: u64,
     pub tables: Vec<(TableId, Result<Rows, Halt>)>,
-    #[serde(with = "loans")]
+    #[serde(with = "credits")]
     pub held: Arc<Reservation>,
 }
 
@@ -58,7 +58,7 @@ pub struct Share {
 
 /// What a row does to one file group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Change {
+pub enum GroupChange {
     /// The key is known not to be in the group.
     Insert,
     Update,
@@ -67,7 +67,7 @@ pub enum Change {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct GroupRows {
-    pub rows: Vec<(u32, Change)>,
+    pub rows: Vec<(u32, GroupChange)>,
     /// With the record index: for each delete, the ordering value of the row it removes.
     pub removed: Vec<OwnedOrdering>,
 }
@@ -81,19 +81,19 @@ pub struct Assigned {
     pub batch: Arc<KeyedBatch>,
     pub groups: Vec<(GroupId, GroupRows)>,
     pub tombstones: Vec<Tombstone>,
-    #[serde(with = "loans")]
+    #[serde(with = "credits")]
     pub _held: Arc<Reservation>,
 }
 
 /// To the coordinator.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum WriterEvent {
     /// The checkpoint ends here in the source. One that gets no position is not committed.
-    Cut(TableId, #[serde(with = "crate::encoding::json")] Position),
+    Cut(TableId, #[serde(with = "crate::base::encoding::json")] Position),
     /// A stream writer needs the checkpoint's instant.
     Wants(TableId),
     /// The files of one generation.
-    Written(TableId, u32, #[serde(with = "crate::encoding::json")] Vec<WriteStat>),
+    Written(TableId, u32, #[serde(with = "crate::base::encoding::json")] Vec<WriteStat>),
     /// A generation has begun.
     Truncated(TableId, u32),
     /// So many changes were dropped as stale, or as duplicates.
@@ -101,7 +101,7 @@ pub enum Report {
     Failed(TableId, Halt),
 }
 
-impl Report {
+impl WriterEvent {
     pub fn table(&self) -> TableId {
         let (Self::Cut(table, _)
         | Self::Wants(table)
@@ -115,7 +115,7 @@ impl Report {
 
 /// From the coordinator.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Notice {
+pub enum CoordinatorEvent {
     /// Every earlier checkpoint is committed, and this one may write.
     Opened(TableId, Checkpoint, DataWriter),
     /// The table takes nothing from this checkpoint on.
@@ -137,13 +137,13 @@ pub struct Sweep {
     pub closed: Arc<HashSet<GroupId>>,
 }
 
-impl Message for Piece<KeyedBatch> {}
-message!(Piece<Share>, |piece: &Self| encode(&piece.narrowed()?));
+impl WireMessage for RoutedChunk<KeyedBatch> {}
+message!(RoutedChunk<Share>, |routed_chunk: &Self| encode(&routed_chunk.narrowed()?));
 message!(Assigned, |assigned: &Self| encode(&assigned.narrowed()?));
-message!(Report);
-message!(Notice);
+message!(WriterEvent);
+message!(CoordinatorEvent);
 
-impl Piece<Share> {
+impl RoutedChunk<Share> {
     /// Without the rows of its batches that are for other workers.
     fn narrowed(&self) -> Result<Self> {
         let narrow = |Share { batch, rows }: &Share| {

@@ -7,8 +7,9 @@ use arrow::datatypes::Fields;
 
 use super::adoption::Adoption;
 use super::placement::deal;
-use super::{TableSpec, Target};
-use crate::error::{Error, Result};
+use super::{TableSpec, WriteContext};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result};
 use crate::hudi::committer::{Committer, create_table, try_lock};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
@@ -19,10 +20,10 @@ use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of}
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::service::Ledger;
-use crate::storage::{Clock, Lock, Storage};
+use crate::storage::{Lock, Storage};
 
 /// A command that holds the lock is usually done within this time.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What opening a table would change in it.
 pub struct Checked {
@@ -110,13 +111,13 @@ fn create(spec: &TableSpec) -> Result<TableSchema> {
 }
 
 /// The table as rows would be keyed for it, without opening it. `None` if there is no table yet.
-pub fn preview(spec: &TableSpec) -> Result<Option<Target>> {
+pub fn preview(spec: &TableSpec) -> Result<Option<WriteContext>> {
     let Some(Checked { schema, is_retyped, .. }) = check(spec)? else { return Ok(None) };
     target(spec.clone(), Arc::new(Table::open(&spec.storage)?), schema, is_retyped).map(Some)
 }
 
-fn target(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: bool) -> Result<Target> {
-    Ok(Target {
+fn target(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: bool) -> Result<WriteContext> {
+    Ok(WriteContext {
         keyed_columns: keyed_columns(&schema)?,
         generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
         opened_at: InstantTime::MIN,
@@ -135,7 +136,7 @@ pub fn lock(storage: &Storage) -> Result<Lock> {
     loop {
         match try_lock(storage)? {
             Some(lock) => return Ok(lock),
-            None if start.elapsed() < LOCK_PATIENCE + lease => {
+            None if start.elapsed() < LOCK_TIMEOUT + lease => {
                 std::thread::sleep(Duration::from_millis(50).max(lease / 30))
             }
             None => {
@@ -148,7 +149,7 @@ pub fn lock(storage: &Storage) -> Result<Lock> {
     }
 }
 
-pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(Target, Ledger)> {
+pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(WriteContext, Ledger)> {
     // Checked again, as the table may have changed before the lock was ours.
     let Checked { schema, is_retyped, adoption } = match check(&spec)? {
         Some(checked) => checked,
@@ -190,7 +191,7 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         );
     }
     let Committer { table, view, .. } = &ledger.committer;
-    let target = Target {
+    let target = WriteContext {
         opened_at: ledger.committer.now(),
         truncated_at: ledger.progress.truncated_at,
         slices: deal(view.latest_slices(), workers),

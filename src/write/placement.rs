@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::Target;
+use super::WriteContext;
 use crate::hudi::bucket::{bucket_of, bucket_of_file, file_id_of};
 use crate::hudi::file_name::new_file_id;
 use crate::hudi::keygen::KeyHash;
@@ -35,7 +35,7 @@ fn home_of(partition: &str, workers: usize) -> usize {
     KeyHash::of(partition).worker(workers)
 }
 
-pub struct Group {
+pub struct PlacedGroup {
     pub id: GroupId,
     pub home: usize,
     /// As far as this assigner knows.
@@ -53,11 +53,11 @@ struct Partition {
 }
 
 pub struct Placement {
-    target: Arc<Target>,
+    target: Arc<WriteContext>,
     worker: usize,
     workers: usize,
-    /// Those of [`Target::slices`] first, so that their numbers are the same on every worker.
-    pub groups: Vec<Group>,
+    /// Those of [`WriteContext::slices`] first, so that their numbers are the same on every worker.
+    pub groups: Vec<PlacedGroup>,
     partitions: Vec<Partition>,
     partition_numbers: HashMap<Arc<str>, u32>,
     /// Which partition each group is in.
@@ -69,7 +69,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn new(target: Arc<Target>, worker: usize, workers: usize) -> Self {
+    pub fn new(target: Arc<WriteContext>, worker: usize, workers: usize) -> Self {
         let mut placement = Self {
             target: target.clone(),
             worker,
@@ -86,7 +86,7 @@ impl Placement {
         for (slice, home) in &target.slices {
             let partition = placement.partition(&slice.group.partition);
             // Full until the index bootstrap has counted its rows.
-            let group = Group {
+            let group = PlacedGroup {
                 id: slice.group.clone(),
                 home: *home,
                 rows: u64::MAX / 2,
@@ -100,7 +100,7 @@ impl Placement {
         placement
     }
 
-    fn add(&mut self, partition: u32, group: Group) -> u32 {
+    fn add(&mut self, partition: u32, group: PlacedGroup) -> u32 {
         let number = self.groups.len() as u32;
         if group.home == self.worker {
             self.partitions[partition as usize].own.push(number);
@@ -112,7 +112,7 @@ impl Placement {
 
     fn open(&mut self, partition: u32, file_id: &str, home: usize) -> u32 {
         let id = GroupId { partition: self.partitions[partition as usize].path.clone(), file_id: file_id.into() };
-        self.add(partition, Group { id, home, rows: 0, is_closed: false })
+        self.add(partition, PlacedGroup { id, home, rows: 0, is_closed: false })
     }
 
     /// The number that stands for a partition path.

@@ -1,31 +1,40 @@
 //! The record-key shuffle: every change of a key goes to the one bucket assigner that owns it.
 //!
-//! Rows are not copied: each worker gets the batch and its own row numbers. It gets a piece of every
+//! Rows are not copied: each worker gets the batch and its own row numbers. It gets a routed chunk of every
 //! chunk, if only an empty one, so that it can put the chunks back in source order.
 
 use std::sync::Arc;
 
-use super::keyed::{Fate, KeyedBatch};
-use super::messages::{Piece, Share};
+use super::keyed::{KeyedBatch, RowAction};
+use super::messages::{RoutedChunk, Share};
 use crate::dataflow::{Context, Flow, Operator};
 
-pub fn shuffle<'scope>(pieces: Flow<'scope, Piece<KeyedBatch>>, context: &Context) -> Flow<'scope, Piece<Share>> {
-    let workers = pieces.scope().peers();
-    let mut operator = Operator::new("RecordKeyShuffle", pieces.scope(), context);
-    let mut input = operator.input(pieces);
+pub fn shuffle<'scope>(
+    routed_chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
+    context: &Context,
+) -> Flow<'scope, RoutedChunk<Share>> {
+    let workers = routed_chunks.scope().peers();
+    let mut operator = Operator::new("RecordKeyShuffle", routed_chunks.scope(), context);
+    let mut input = operator.input(routed_chunks);
     let (mut output, shuffled) = operator.output();
     operator.build(move || {
-        for (checkpoint, Piece { sequence, tables, held }) in input.receive() {
-            let mut pieces: Vec<_> =
-                (0..workers).map(|_| Piece { sequence, tables: Vec::new(), held: held.clone() }).collect();
+        for (checkpoint, RoutedChunk { sequence, tables, held }) in input.receive() {
+            let mut routed_chunks: Vec<_> =
+                (0..workers).map(|_| RoutedChunk { sequence, tables: Vec::new(), held: held.clone() }).collect();
             for (table, batch) in tables {
                 let shares: Vec<_> = match batch {
                     Ok(batch) => split(Arc::new(batch), workers).into_iter().map(Ok).collect(),
                     Err(reason) => (0..workers).map(|_| Err(reason.clone())).collect(),
                 };
-                pieces.iter_mut().zip(shares).for_each(|(piece, share)| piece.tables.push((table, share)));
+                routed_chunks
+                    .iter_mut()
+                    .zip(shares)
+                    .for_each(|(routed_chunk, share)| routed_chunk.tables.push((table, share)));
             }
-            pieces.into_iter().enumerate().for_each(|(worker, piece)| output.send(checkpoint, worker, piece));
+            routed_chunks
+                .into_iter()
+                .enumerate()
+                .for_each(|(worker, routed_chunk)| output.send(checkpoint, worker, routed_chunk));
         }
         output.advance(input.frontier());
     });
@@ -34,8 +43,8 @@ pub fn shuffle<'scope>(pieces: Flow<'scope, Piece<KeyedBatch>>, context: &Contex
 
 fn split(batch: Arc<KeyedBatch>, workers: usize) -> Vec<Share> {
     let mut shares: Vec<_> = (0..workers).map(|_| Share { batch: batch.clone(), rows: Vec::new() }).collect();
-    for (row, (hash, fate)) in batch.hashes.iter().zip(&batch.fates).enumerate() {
-        if *fate != Fate::Skip {
+    for (row, (hash, action)) in batch.hashes.iter().zip(&batch.actions).enumerate() {
+        if *action != RowAction::Skip {
             shares[hash.worker(workers)].rows.push(row as u32);
         }
     }

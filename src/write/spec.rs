@@ -52,7 +52,7 @@ impl FileSize {
 pub struct TableSpec {
     pub name: String,
     pub storage: Storage,
-    #[serde(with = "crate::encoding::fields")]
+    #[serde(with = "crate::base::encoding::fields")]
     pub columns: Fields,
     pub layout: Layout,
     /// The columns that identify a row. They are the layout's key unless equal values may be stored twice.
@@ -114,11 +114,11 @@ impl TableSpec {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Target {
+pub struct WriteContext {
     pub spec: TableSpec,
     pub schema: TableSchema,
     /// The record key, then the table's columns.
-    #[serde(with = "crate::encoding::schema")]
+    #[serde(with = "crate::base::encoding::schema")]
     pub keyed_columns: SchemaRef,
     pub generator: KeyGenerator,
     /// The table when it was opened.
@@ -131,7 +131,7 @@ pub struct Target {
     pub slices: Vec<(FileSlice, usize)>,
 }
 
-impl Target {
+impl WriteContext {
     /// Whether a slice must get no new keys. A delete in its logs may have been forgotten by the index,
     /// and by Hudi's rules an older row for that key would then bring back the row in the base file.
     pub fn is_closed(&self, slice: &FileSlice, now: InstantTime) -> bool {

@@ -7,9 +7,9 @@ use arrow::row::{RowConverter, SortField};
 use parking_lot::Mutex;
 use siphasher::sip128::SipHasher13;
 
-use super::Target;
-use super::keyed::{Fate, KeyedBatch};
-use crate::error::Result;
+use super::WriteContext;
+use super::keyed::{KeyedBatch, RowAction};
+use crate::base::error::Result;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::schema::conform;
 use crate::hudi::table::Table;
@@ -23,7 +23,7 @@ pub fn row_hashes(columns: &[ArrayRef]) -> Result<Vec<u128>> {
 
 /// The rows that a table had when its load began, in the columns that its source has now.
 pub struct StoredRows {
-    target: Arc<Target>,
+    target: Arc<WriteContext>,
     rows: Mutex<Hashes>,
 }
 
@@ -48,7 +48,7 @@ impl Hashes {
 
 impl StoredRows {
     /// It knows no row until it is [read](Self::read).
-    pub fn new(target: Arc<Target>) -> Self {
+    pub fn new(target: Arc<WriteContext>) -> Self {
         Self { target, rows: Mutex::default() }
     }
 
@@ -80,9 +80,9 @@ impl StoredRows {
         batch.truncates = false;
         let hashes = self.hashes(&batch.rows)?;
         let mut stored = self.rows.lock();
-        for (fate, hash) in batch.fates.iter_mut().zip(hashes) {
-            if *fate == Fate::Upsert && stored.match_one(hash) {
-                *fate = Fate::Skip;
+        for (action, hash) in batch.actions.iter_mut().zip(hashes) {
+            if *action == RowAction::Upsert && stored.match_one(hash) {
+                *action = RowAction::Skip;
             }
         }
         Ok(())

@@ -9,10 +9,12 @@ use std::sync::Arc;
 use super::Targets;
 use super::buffer::Buffer;
 use super::flush::GroupFiles;
-use super::gaps;
-use super::messages::{Assigned, Notice, Report, TableId};
-use crate::dataflow::{Checkpoint, Context, Flow, Frontier, Operator, Output, Tasks, Use, Waker, earliest};
-use crate::error::Result;
+use super::messages::{Assigned, CoordinatorEvent, TableId, WriterEvent};
+use super::unchanged_values;
+use crate::base::error::Result;
+use crate::dataflow::{
+    Checkpoint, Context, Flow, Frontier, MemoryUse, Operator, OperatorOutput, Tasks, Waker, earliest,
+};
 use crate::hudi::metadata::WriteStat;
 
 /// Large flushes are bound by the processor and hold memory. Small ones mostly wait for the disk.
@@ -20,7 +22,7 @@ const LARGE_FLUSHES: usize = 2;
 const SMALL_FLUSHES: usize = 8;
 const SMALL_FLUSH_BYTES: usize = 2 << 20;
 const MAX_STAGED_BYTES: usize = 16 << 20;
-/// A smaller buffer is netted only when it is flushed.
+/// A smaller buffer is deduplicated only when it is flushed.
 const LARGE_BUFFER_BYTES: usize = 80 << 20;
 
 /// The last is the generation.
@@ -29,7 +31,7 @@ type Key = (Checkpoint, TableId, u32);
 struct StreamWriter {
     targets: Targets,
     leader: usize,
-    output: Output<Report>,
+    output: OperatorOutput<WriterEvent>,
     buffers: BTreeMap<Key, Buffer>,
     /// For each table, the first checkpoint that it will not commit.
     stopped_at: Vec<Checkpoint>,
@@ -41,17 +43,17 @@ struct StreamWriter {
 
 pub fn stream_writer<'scope>(
     assigned: Flow<'scope, Assigned>,
-    notices: Flow<'scope, Notice>,
+    coordinator_events: Flow<'scope, CoordinatorEvent>,
     context: &Context,
     targets: &Targets,
     leader: usize,
-) -> Flow<'scope, Report> {
+) -> Flow<'scope, WriterEvent> {
     let mut operator = Operator::new("StreamWriter", assigned.scope(), context);
-    let (mut input, mut notices) = (operator.input(assigned), operator.input(notices));
+    let (mut input, mut coordinator_events) = (operator.input(assigned), operator.input(coordinator_events));
     let (output, reports) = operator.output();
     let budget = context.budget.clone();
 
-    let mut held = budget.reserve(Use::Buffered, 0);
+    let mut held = budget.reserve(MemoryUse::Buffered, 0);
     let mut writer = StreamWriter {
         targets: targets.clone(),
         leader,
@@ -65,7 +67,7 @@ pub fn stream_writer<'scope>(
     budget.add_writer(&writer.waker);
     operator.build(move || {
         let threshold = budget.flush_threshold();
-        notices.receive().into_iter().for_each(|(_, notice)| writer.hear(notice));
+        coordinator_events.receive().into_iter().for_each(|(_, coordinator_event)| writer.hear(coordinator_event));
         for (checkpoint, assigned) in input.receive() {
             writer.buffer(checkpoint, assigned, threshold);
         }
@@ -79,14 +81,14 @@ pub fn stream_writer<'scope>(
 }
 
 impl StreamWriter {
-    fn hear(&mut self, notice: Notice) {
-        match notice {
-            Notice::Opened(table, checkpoint, writer) => {
+    fn hear(&mut self, coordinator_event: CoordinatorEvent) {
+        match coordinator_event {
+            CoordinatorEvent::Opened(table, checkpoint, writer) => {
                 for (key, buffer) in self.buffers.range_mut((checkpoint, table, 0)..(checkpoint, table + 1, 0)) {
                     buffer.writer = Some(writer.in_generation(key.2));
                 }
             }
-            Notice::Stopped(table, checkpoint) => self.stop(table, checkpoint),
+            CoordinatorEvent::Stopped(table, checkpoint) => self.stop(table, checkpoint),
             _ => {}
         }
     }
@@ -101,7 +103,7 @@ impl StreamWriter {
 
     fn fail_on(&mut self, (checkpoint, table, _): Key, result: Result<()>) {
         if let Err(error) = result {
-            self.output.send(checkpoint, self.leader, Report::Failed(table, gaps::halt(error)));
+            self.output.send(checkpoint, self.leader, WriterEvent::Failed(table, unchanged_values::halt(error)));
             self.stop(table, checkpoint);
         }
     }
@@ -130,7 +132,7 @@ impl StreamWriter {
             buffer.flushing -= 1;
             let reported = result.map(|(files, stats)| {
                 files.into_iter().for_each(|files| buffer.give_back(files));
-                self.output.send(key.0, self.leader, Report::Written(key.1, key.2, stats));
+                self.output.send(key.0, self.leader, WriterEvent::Written(key.1, key.2, stats));
             });
             self.fail_on(key, reported);
         }
@@ -155,7 +157,7 @@ impl StreamWriter {
         let Some(buffer) = self.buffers.get_mut(&key).filter(|buffer| !buffer.is_done()) else { return Ok(()) };
         let Some(writer) = buffer.writer.clone() else {
             if !std::mem::replace(&mut buffer.has_asked, true) {
-                self.output.send(key.0, self.leader, Report::Wants(key.1));
+                self.output.send(key.0, self.leader, WriterEvent::Wants(key.1));
             }
             *excess = excess.saturating_sub(buffer.bytes());
             return Ok(());

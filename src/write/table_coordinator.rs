@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Target;
-use super::held::{Held, Outcome};
-use super::messages::{Halt, Notice, Report, TableId};
+use super::WriteContext;
+use super::held::{Held, StepOutcome};
+use super::messages::{CoordinatorEvent, Halt, TableId, WriterEvent};
 use super::truncate::Written;
+use crate::base::error::Result;
 use crate::dataflow::{Checkpoint, Flag, Frontier, earliest};
-use crate::error::Result;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::progress::Position;
-use crate::service::{Done, Job, Ledger, Service};
+use crate::service::{Ledger, Service, ServiceTask, TaskOutput};
 use crate::status::SharedSummary;
 
 /// How often services are planned while nothing is committed.
@@ -31,8 +31,8 @@ const TRIES_AT_THE_END: u32 = 3;
 
 #[derive(Default)]
 pub struct Outbox {
-    pub notices: Vec<Notice>,
-    pub jobs: Vec<(TableId, Job)>,
+    pub coordinator_events: Vec<CoordinatorEvent>,
+    pub jobs: Vec<(TableId, ServiceTask)>,
 }
 
 #[derive(Default)]
@@ -55,11 +55,11 @@ enum Step {
     Look,
 }
 
-type Work = Box<dyn FnOnce(&mut Held) -> Result<Outcome> + Send>;
+type Work = Box<dyn FnOnce(&mut Held) -> Result<StepOutcome> + Send>;
 
 pub struct TableCoordinator {
     id: TableId,
-    target: Arc<Target>,
+    target: Arc<WriteContext>,
     /// `None` once the table has stopped and its lock is given up.
     held: Option<Arc<Mutex<Held>>>,
     summary: SharedSummary,
@@ -71,7 +71,7 @@ pub struct TableCoordinator {
     failed_at: Option<Checkpoint>,
     /// It cannot go on from the position before that.
     must_reload: bool,
-    results: Vec<(Service, Result<Done>)>,
+    results: Vec<(Service, Result<TaskOutput>)>,
     jobs_out: usize,
     should_plan: bool,
     should_look: bool,
@@ -107,25 +107,27 @@ impl TableCoordinator {
         }
     }
 
-    pub fn hear(&mut self, checkpoint: Checkpoint, report: Report, outbox: &mut Outbox) {
+    pub fn hear(&mut self, checkpoint: Checkpoint, report: WriterEvent, outbox: &mut Outbox) {
         if self.failed_at.is_some_and(|failed| checkpoint >= failed) {
             return;
         }
         let open = self.checkpoints.entry(checkpoint).or_default();
         match report {
-            Report::Cut(_, position) => open.position = Some((position, Instant::now())),
-            Report::Stale(_, changes) => self.summary.lock().stale += changes,
-            Report::Written(_, generation, stats) => open.written.add(generation, stats),
-            Report::Truncated(_, generation) => open.written.add(generation, Vec::new()),
-            Report::Failed(_, reason) => self.fail(checkpoint, reason, outbox),
-            Report::Wants(_) => {
+            WriterEvent::Cut(_, position) => open.position = Some((position, Instant::now())),
+            WriterEvent::Stale(_, changes) => self.summary.lock().stale += changes,
+            WriterEvent::Written(_, generation, stats) => open.written.add(generation, stats),
+            WriterEvent::Truncated(_, generation) => open.written.add(generation, Vec::new()),
+            WriterEvent::Failed(_, reason) => self.fail(checkpoint, reason, outbox),
+            WriterEvent::Wants(_) => {
                 open.is_wanted = true;
-                outbox.notices.extend(open.writer.clone().map(|writer| Notice::Opened(self.id, checkpoint, writer)));
+                outbox
+                    .coordinator_events
+                    .extend(open.writer.clone().map(|writer| CoordinatorEvent::Opened(self.id, checkpoint, writer)));
             }
         }
     }
 
-    pub fn hear_result(&mut self, service: Service, result: Result<Done>) {
+    pub fn hear_result(&mut self, service: Service, result: Result<TaskOutput>) {
         self.jobs_out -= 1;
         self.results.push((service, result));
     }
@@ -154,10 +156,10 @@ impl TableCoordinator {
         self.must_reload = matches!(halt, Halt::Reload(_));
         self.checkpoints.retain(|open, _| *open <= checkpoint);
         self.checkpoints.entry(checkpoint).or_default();
-        outbox.notices.push(Notice::Stopped(self.id, checkpoint));
+        outbox.coordinator_events.push(CoordinatorEvent::Stopped(self.id, checkpoint));
     }
 
-    pub fn take_outcome(&mut self, outcome: Result<Outcome>, outbox: &mut Outbox) {
+    pub fn take_outcome(&mut self, outcome: Result<StepOutcome>, outbox: &mut Outbox) {
         let step = self.running.take();
         let mut outcome = match (outcome, step) {
             (Ok(outcome), _) => outcome,
@@ -167,11 +169,11 @@ impl TableCoordinator {
             (Err(error), Some(Step::RollBack)) => {
                 return log::warn!("{}: the next start will roll back, as this failed: {error}", self.target.spec.name);
             }
-            (Err(error), _) => Outcome { service_error: Some(error.to_string()), ..Outcome::default() },
+            (Err(error), _) => StepOutcome { service_error: Some(error.to_string()), ..StepOutcome::default() },
         };
         if let (Some(Step::Open(checkpoint)), Some(writer)) = (step, outcome.opened) {
             self.checkpoints.entry(checkpoint).or_default().writer = Some(writer.clone());
-            outcome.notices.push(Notice::Opened(self.id, checkpoint, writer));
+            outcome.coordinator_events.push(CoordinatorEvent::Opened(self.id, checkpoint, writer));
         }
         match outcome.service_error {
             Some(error) => self.retry_services(error),
@@ -183,7 +185,7 @@ impl TableCoordinator {
         }
         self.jobs_out += outcome.jobs.len();
         outbox.jobs.extend(outcome.jobs.into_iter().map(|job| (self.id, job)));
-        outbox.notices.extend(outcome.notices);
+        outbox.coordinator_events.extend(outcome.coordinator_events);
     }
 
     fn retry_services(&mut self, error: String) {
@@ -217,7 +219,7 @@ impl TableCoordinator {
         self.failed_at.is_none() && !self.stop.is_raised()
     }
 
-    pub fn next_step(&mut self, frontier: Frontier) -> Option<impl FnOnce() -> Result<Outcome> + Send + use<>> {
+    pub fn next_step(&mut self, frontier: Frontier) -> Option<impl FnOnce() -> Result<StepOutcome> + Send + use<>> {
         if self.running.is_some() {
             return None;
         }
@@ -247,7 +249,7 @@ impl TableCoordinator {
                     if must_reload {
                         held.give_up_position()?;
                     }
-                    Ok(Outcome::default())
+                    Ok(StepOutcome::default())
                 };
                 return Some((Step::RollBack, Box::new(roll_back)));
             };
@@ -301,7 +303,7 @@ impl TableCoordinator {
             ));
         }
         let open = |held: &mut Held| {
-            Ok(Outcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..Outcome::default() })
+            Ok(StepOutcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..StepOutcome::default() })
         };
         Some((Step::Open(to_open?), Box::new(open)))
     }

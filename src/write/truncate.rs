@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::tombstones;

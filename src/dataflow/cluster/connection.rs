@@ -42,7 +42,7 @@ enum Frame {
 }
 
 /// One process's end of the connection.
-pub struct Connection {
+pub struct PeerConnection {
     socket: Mutex<TcpStream>,
     /// A channel is here until it is closed in this process and the other has ended it.
     channels: Mutex<HashMap<ChannelId, Arc<Shared>>>,
@@ -66,7 +66,7 @@ struct ChannelState {
     is_closed: bool,
 }
 
-impl Connection {
+impl PeerConnection {
     pub fn new(socket: TcpStream) -> Arc<Self> {
         Arc::new(Self { socket: Mutex::new(socket), channels: Mutex::default() })
     }
@@ -143,7 +143,7 @@ pub struct Channel(Arc<OpenChannel>);
 
 struct OpenChannel {
     id: ChannelId,
-    connection: Arc<Connection>,
+    connection: Arc<PeerConnection>,
     shared: Arc<Shared>,
 }
 
@@ -219,11 +219,11 @@ mod tests {
 
     use super::*;
 
-    fn connected() -> [Arc<Connection>; 2] {
+    fn connected() -> [Arc<PeerConnection>; 2] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         [dialled, listener.accept().unwrap().0].map(|socket| {
-            let connection = Connection::new(socket);
+            let connection = PeerConnection::new(socket);
             let (own, mut reader) = (connection.clone(), connection.reader().unwrap());
             std::thread::spawn(move || own.receive(&mut reader).is_ok());
             connection

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use super::Membership;
 use super::handshake::{Credentials, Failure};
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
 
 /// How long the processes wait for each other.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(120);

@@ -5,9 +5,9 @@
 //! whatever restarts one restarts all.
 
 mod connection;
+pub mod credits;
 mod gathering;
 mod handshake;
-pub mod loans;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufReader};
@@ -18,12 +18,12 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use self::connection::Connection;
+use self::connection::PeerConnection;
 pub use self::connection::{Channel, ChannelId};
+use self::credits::Credits;
 use self::gathering::{JOIN_TIMEOUT, gather};
-use self::loans::Loans;
 use super::{Budget, Flag};
-use crate::error::{self, Error, Result};
+use crate::base::error::{self, Error, Result};
 
 const BEAT: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_secs(10);
@@ -92,11 +92,11 @@ struct Failure {
 pub struct Cluster {
     membership: Membership,
     /// `None` for this process.
-    connections: Vec<Option<Arc<Connection>>>,
+    connections: Vec<Option<Arc<PeerConnection>>>,
     budget: Arc<Budget>,
     stop: Flag,
     awake_at: Mutex<Option<Instant>>,
-    loans: Mutex<Loans>,
+    credits: Mutex<Credits>,
     repayments: Sender<(usize, u64)>,
     /// The outcome of each process that is done.
     done: Mutex<Vec<Option<Result<(), Failure>>>>,
@@ -134,14 +134,14 @@ impl Cluster {
     ) -> Result<Option<&'static Self>> {
         let Some(sockets) = gather(membership, stop)? else { return Ok(None) };
         error::name_this_process(membership.name(membership.process));
-        let (repayments, debts) = channel();
+        let (repayments, repaid) = channel();
         let cluster = CLUSTER.get_or_init(|| Self {
             membership: membership.clone(),
-            connections: sockets.into_iter().map(|socket| socket.map(Connection::new)).collect(),
+            connections: sockets.into_iter().map(|socket| socket.map(PeerConnection::new)).collect(),
             budget: budget.clone(),
             stop: stop.clone(),
             awake_at: Mutex::new(Some(Instant::now())),
-            loans: Mutex::default(),
+            credits: Mutex::default(),
             repayments,
             done: Mutex::new(vec![None; membership.hosts.len()]),
             more_done: Condvar::new(),
@@ -153,7 +153,7 @@ impl Cluster {
             std::thread::spawn(move || cluster.beat(other));
         }
         std::thread::spawn(move || {
-            for (lender, number) in debts {
+            for (lender, number) in repaid {
                 cluster.budget.wait_for_buffers();
                 cluster.tell(lender, ControlMessage::Repay(number));
             }
@@ -232,7 +232,7 @@ impl Cluster {
         match message {
             ControlMessage::Beat => {}
             ControlMessage::Stop => self.stop.raise(),
-            ControlMessage::Repay(number) => self.loans.lock().close(number),
+            ControlMessage::Repay(number) => self.credits.lock().close(number),
             ControlMessage::Invite(invitation) => {
                 std::thread::spawn(move || {
                     if let Err(error) = work(invitation, &self.budget) {

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
 use super::Node;
-use crate::hudi::avro_binary::{Input, Result};
+use crate::hudi::avro_binary::{AvroInput, AvroResult};
 
 /// Items of no bytes, such as nulls, could otherwise fill any memory.
 const SPARE_JSON_BYTES: usize = 64 << 20;
@@ -20,20 +20,20 @@ pub fn greatest_end(start: usize, input_bytes: usize) -> usize {
     (start + SPARE_JSON_BYTES + GROWTH * input_bytes).min(MAX_JSON_BYTES)
 }
 
-impl Input<'_> {
-    fn choose<'b, T>(&mut self, choices: &'b [T]) -> Result<&'b T> {
+impl AvroInput<'_> {
+    fn choose<'b, T>(&mut self, choices: &'b [T]) -> AvroResult<&'b T> {
         usize::try_from(self.long()?)
             .ok()
             .and_then(|index| choices.get(index))
             .ok_or("a union or enum has no such choice")
     }
 
-    fn write_string(&mut self, json: &mut Vec<u8>) -> Result<()> {
+    fn write_string(&mut self, json: &mut Vec<u8>) -> AvroResult<()> {
         let text = simdutf8::basic::from_utf8(self.bytes()?).or(Err("a string is not UTF-8"))?;
         serde_json::to_writer(json, text).or(Err("a string cannot be written"))
     }
 
-    pub(super) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>, end: usize) -> Result<()> {
+    pub(super) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>, end: usize) -> AvroResult<()> {
         match node {
             Node::Null => json.extend_from_slice(b"null"),
             Node::Boolean => json.extend_from_slice(if self.array()? == [0] { b"false" } else { b"true" }),
@@ -77,13 +77,13 @@ impl Input<'_> {
     }
 }
 
-fn close(bracket: u8, json: &mut Vec<u8>, end: usize) -> Result<()> {
+fn close(bracket: u8, json: &mut Vec<u8>, end: usize) -> AvroResult<()> {
     json.pop_if(|last| *last == b',');
     json.push(bracket);
     check_size(json, end)
 }
 
-fn check_size(json: &[u8], end: usize) -> Result<()> {
+fn check_size(json: &[u8], end: usize) -> AvroResult<()> {
     if json.len() > end { Err("it is too large") } else { Ok(()) }
 }
 

@@ -11,9 +11,9 @@ use serde_json::Value;
 
 use super::encoding::Encoding;
 use super::event::connect::{list, logical};
-use super::shape::{Fields, Shape};
+use super::shape::{FieldSchemas, ValueSchema};
 use super::types::{MAX_COLUMNS, Type};
-pub use crate::hudi::avro_binary::Input;
+pub use crate::hudi::avro_binary::AvroInput;
 
 /// A few named types that use each other can stand for any number of fields.
 const MAX_PARTS: usize = 100_000;
@@ -21,7 +21,7 @@ const MAX_PARTS: usize = 100_000;
 pub struct Schema {
     root: Arc<Node>,
     /// Those of the record. There are none if the datum is a single value.
-    fields: Arc<Fields>,
+    fields: Arc<FieldSchemas>,
 }
 
 /// Schemas are parsed once and shared, so their addresses tell them apart.
@@ -51,7 +51,7 @@ enum Node {
 #[derive(Clone)]
 struct Parsed {
     node: Arc<Node>,
-    shape: Shape,
+    shape: ValueSchema,
     parts: usize,
 }
 
@@ -71,13 +71,14 @@ impl Schema {
     }
 
     /// Those of the record, or of the rows within it if it `may_be_envelope`.
-    pub(super) fn row_fields(&self, may_be_envelope: bool) -> Arc<Fields> {
-        let is_image = |(name, shape): &&(String, Shape)| may_be_envelope && name == "after" && !shape.parts.is_empty();
+    pub(super) fn row_fields(&self, may_be_envelope: bool) -> Arc<FieldSchemas> {
+        let is_image =
+            |(name, shape): &&(String, ValueSchema)| may_be_envelope && name == "after" && !shape.parts.is_empty();
         self.fields.iter().find(is_image).map_or_else(|| self.fields.clone(), |(_, image)| image.parts.clone().into())
     }
 
     /// Takes one datum from `input`.
-    pub fn write_json(&self, input: &mut Input, json: &mut Vec<u8>) -> Result<(), String> {
+    pub fn write_json(&self, input: &mut AvroInput, json: &mut Vec<u8>) -> Result<(), String> {
         let start = json.len();
         let end = datum::greatest_end(start, input.0.len());
         input.write_json(&self.root, json, end).map_err(|why| {
@@ -160,7 +161,7 @@ impl Parser {
                         break;
                     }
                 }
-                made(Node::Record(nodes), Shape::record(fields), all_parts)
+                made(Node::Record(nodes), ValueSchema::record(fields), all_parts)
             }
             Some("enum") => made(
                 Node::Enum(list(&schema["symbols"]).iter().map(Value::to_string).collect()),
@@ -174,11 +175,11 @@ impl Parser {
             ),
             Some("array") => {
                 let Parsed { node, shape, parts } = self.parse(&schema["items"], namespace)?;
-                made(Node::Array(node), Shape::array(shape), parts + 1)
+                made(Node::Array(node), ValueSchema::array(shape), parts + 1)
             }
             Some("map") => {
                 let Parsed { node, shape, parts } = self.parse(&schema["values"], namespace)?;
-                made(Node::Map(node), Shape::map(shape), parts + 1)
+                made(Node::Map(node), ValueSchema::map(shape), parts + 1)
             }
             _ => self.parse(&schema["type"], namespace)?,
         };
@@ -196,7 +197,7 @@ impl Parser {
 }
 
 /// The logical types of Avro's specification.
-fn standard(schema: &Value) -> Option<Shape> {
+fn standard(schema: &Value) -> Option<ValueSchema> {
     let name = schema["logicalType"].as_str()?;
     let (kind, unit) = name.rsplit_once('-').unwrap_or((name, ""));
     let (digits, ticks) = match unit {
@@ -208,11 +209,13 @@ fn standard(schema: &Value) -> Option<Shape> {
     Some(match kind {
         "decimal" => {
             let scale = number("scale").unwrap_or(0);
-            Shape::decimal(number("precision")?, scale, Encoding::Decimal { scale })
+            ValueSchema::decimal(number("precision")?, scale, Encoding::Decimal { scale })
         }
-        "date" => Shape::new(Type::Date, Encoding::Days),
-        "time" => Shape::new(Type::Time { digits: 6 }, ticks),
-        "timestamp" | "local-timestamp" => Shape::new(Type::Timestamp { digits, zoned: kind == "timestamp" }, ticks),
+        "date" => ValueSchema::new(Type::Date, Encoding::Days),
+        "time" => ValueSchema::new(Type::Time { digits: 6 }, ticks),
+        "timestamp" | "local-timestamp" => {
+            ValueSchema::new(Type::Timestamp { digits, zoned: kind == "timestamp" }, ticks)
+        }
         _ => return None,
     })
 }

@@ -2,7 +2,7 @@
 
 use jiter::{Jiter, Peek};
 
-use super::{Change, Event, Row, Types, pick, refuse, shown};
+use super::{Change, ChangeEvent, MessageSchema, RowChange, pick, refuse, shown};
 use crate::format::json::{JsonError, members, parser, skip};
 
 /// What stands for a value that the database left out: as text, as base64 and hex, in arrays and in an hstore.
@@ -55,7 +55,7 @@ pub fn unwrap<'a>(text: &'a [u8], last_schema: &'a [u8]) -> Result<(&'a [u8], &'
 
 /// What a member of an event is.
 #[derive(Clone, Copy)]
-pub enum Part {
+pub enum EventMember {
     Before,
     After,
     Op,
@@ -65,7 +65,7 @@ pub enum Part {
     Other,
 }
 
-impl Part {
+impl EventMember {
     #[inline]
     pub fn named(name: &[u8]) -> Self {
         let is = |wanted: &[u8]| name.eq_ignore_ascii_case(wanted);
@@ -87,8 +87,8 @@ pub fn parse<'a>(
     schema: &'a [u8],
     text: &'a [u8],
     mut read_after: Option<impl FnMut(&mut Jiter) -> Result<(), JsonError>>,
-) -> Result<Event<'a>, JsonError> {
-    let mut event = Event::default();
+) -> Result<ChangeEvent<'a>, JsonError> {
+    let mut event = ChangeEvent::default();
     if text == b"null" {
         return Ok(event);
     }
@@ -96,10 +96,10 @@ pub fn parse<'a>(
     let mut jiter = parser(text);
     let mut key = jiter.next_object_bytes()?;
     while let Some(name) = key {
-        match (Part::named(name), jiter.peek()?) {
+        match (EventMember::named(name), jiter.peek()?) {
             (_, Peek::Null) => jiter.known_null()?,
-            (Part::Before, _) => before = Some(&text[skip(&mut jiter)?]),
-            (Part::After, _) => {
+            (EventMember::Before, _) => before = Some(&text[skip(&mut jiter)?]),
+            (EventMember::After, _) => {
                 let start = jiter.current_index();
                 match &mut read_after {
                     Some(read) => read(&mut jiter)?,
@@ -107,8 +107,8 @@ pub fn parse<'a>(
                 }
                 after = Some(&text[start..jiter.current_index()]);
             }
-            (Part::Op, _) => op = Some(&text[skip(&mut jiter)?]),
-            (Part::Source, Peek::Object) => source = Some(&text[skip(&mut jiter)?]),
+            (EventMember::Op, _) => op = Some(&text[skip(&mut jiter)?]),
+            (EventMember::Source, Peek::Object) => source = Some(&text[skip(&mut jiter)?]),
             _ => jiter.next_skip()?,
         }
         key = jiter.next_key_bytes()?;
@@ -122,7 +122,8 @@ pub fn parse<'a>(
         event.table = table.unwrap_or_default();
         let is_mysql = matches!(connector, Some(b"\"mysql\"" | b"\"mariadb\""));
         event.is_mysql = is_mysql;
-        event.types = if schema.is_empty() { Types::Unknown } else { Types::Connect { schema, is_mysql } };
+        event.types =
+            if schema.is_empty() { MessageSchema::Unknown } else { MessageSchema::Connect { schema, is_mysql } };
     }
     event.change = change(op, before, after, text)?;
     Ok(event)
@@ -137,9 +138,9 @@ pub fn change<'a>(
     text: &[u8],
 ) -> Result<Change<'a>, JsonError> {
     Ok(match (op, before, after) {
-        (Some(b"\"c\"" | b"\"r\""), None, Some(after)) => Change::Row(Row::Insert(after)),
-        (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), before, Some(after)) => Change::Row(Row::Update { before, after }),
-        (Some(b"\"d\""), Some(before), _) => Change::Row(Row::Delete(before)),
+        (Some(b"\"c\"" | b"\"r\""), None, Some(after)) => Change::Row(RowChange::Insert(after)),
+        (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), before, Some(after)) => Change::Row(RowChange::Update { before, after }),
+        (Some(b"\"d\""), Some(before), _) => Change::Row(RowChange::Delete(before)),
         (Some(b"\"t\""), ..) => Change::Truncate,
         // A logical message carries no row.
         (Some(b"\"m\""), None, None) => Change::Nothing,
@@ -171,7 +172,8 @@ pub fn continues_key_change(first: &[u8], second: Option<&[u8]>) -> bool {
         Some(parse(&[], payload, Some(|jiter: &mut Jiter| Ok(jiter.next_skip()?))).ok()?.change)
     };
     let lacks_values = |row| members(row).is_ok_and(|all| all.iter().any(|(_, value)| is_placeholder(value)));
-    matches!(change(first), Some(Change::Row(Row::Delete(_))))
-        && second
-            .is_none_or(|second| matches!(change(second), Some(Change::Row(Row::Insert(after))) if lacks_values(after)))
+    matches!(change(first), Some(Change::Row(RowChange::Delete(_))))
+        && second.is_none_or(
+            |second| matches!(change(second), Some(Change::Row(RowChange::Insert(after))) if lacks_values(after)),
+        )
 }

@@ -12,13 +12,13 @@ use super::avro::Schema;
 use super::json::{JsonError, items, members};
 
 #[derive(Default)]
-pub struct Event<'a> {
+pub struct ChangeEvent<'a> {
     /// Set only where a database has schemas.
     pub database: &'a [u8],
     /// Postgres's schema, or MySQL's database.
     pub schema: &'a [u8],
     pub table: &'a [u8],
-    pub types: Types<'a>,
+    pub types: MessageSchema<'a>,
     /// Whether one of Debezium's connectors for MySQL and MariaDB sent it.
     pub is_mysql: bool,
     /// An array of the primary key's names, or nothing.
@@ -28,7 +28,7 @@ pub struct Event<'a> {
 
 /// The schema that came with a message.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Types<'a> {
+pub enum MessageSchema<'a> {
     #[default]
     Unknown,
     Connect {
@@ -45,12 +45,12 @@ pub enum Change<'a> {
     #[default]
     Nothing,
     Truncate,
-    Row(Row<'a>),
-    Rows(Vec<Row<'a>>),
+    Row(RowChange<'a>),
+    Rows(Vec<RowChange<'a>>),
 }
 
 #[derive(Clone, Copy)]
-pub enum Row<'a> {
+pub enum RowChange<'a> {
     Insert(&'a [u8]),
     Update {
         before: Option<&'a [u8]>,
@@ -65,7 +65,7 @@ pub enum Row<'a> {
 }
 
 impl<'a> Change<'a> {
-    pub fn rows(&self) -> &[Row<'a>] {
+    pub fn rows(&self) -> &[RowChange<'a>] {
         match self {
             Self::Row(row) => std::slice::from_ref(row),
             Self::Rows(rows) => rows,
@@ -74,7 +74,7 @@ impl<'a> Change<'a> {
     }
 }
 
-impl<'a> Row<'a> {
+impl<'a> RowChange<'a> {
     fn patch(old: Option<&'a [u8]>, after: &'a [u8]) -> Self {
         Self::Patch { old: old.unwrap_or(b"{}"), after }
     }

@@ -5,29 +5,29 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::header::is_header;
 use super::{Guess, MAX_COLUMNS, Sample, Value, records, too_many_columns};
-use crate::format::csv::{DELIMITERS, Dialect, unnamed};
+use crate::format::csv::{CsvDialect, DELIMITERS, unnamed};
 use crate::format::framing::Framing;
 use crate::format::{Format, NOT_UTF8, normal_name};
 
-pub type Fields<'a> = Vec<Cow<'a, str>>;
+pub type CsvFields<'a> = Vec<Cow<'a, str>>;
 
 /// The records that have any value.
-fn rows(text: &[u8], is_all: bool, delimiter: u8) -> Vec<Fields<'_>> {
-    let dialect = Dialect { delimiter, quote: b'"' };
+fn rows(text: &[u8], is_all: bool, delimiter: u8) -> Vec<CsvFields<'_>> {
+    let dialect = CsvDialect { delimiter, quote: b'"' };
     let split = |record| {
         let mut fields = Vec::new();
         dialect.split(str::from_utf8(record).ok()?, &mut fields).ok()?;
-        Some(fields.into_iter().map(|(value, _)| value).collect::<Fields>())
+        Some(fields.into_iter().map(|(value, _)| value).collect::<CsvFields>())
     };
     records(Framing::Csv(dialect), text, is_all).filter_map(split).filter(|fields| filled(fields) > 0).collect()
 }
 
-fn filled(fields: &Fields) -> usize {
+fn filled(fields: &CsvFields) -> usize {
     fields.iter().filter(|value| !value.trim().is_empty()).count()
 }
 
 /// How many rows have the most usual number of fields above one, and that number.
-fn usual_width(rows: &[Fields]) -> (usize, usize) {
+fn usual_width(rows: &[CsvFields]) -> (usize, usize) {
     let mut counts = BTreeMap::<usize, usize>::new();
     rows.iter().filter(|fields| fields.len() > 1).for_each(|fields| *counts.entry(fields.len()).or_default() += 1);
     counts.into_iter().map(|(width, rows)| (rows, width)).max().unwrap_or((0, 1))

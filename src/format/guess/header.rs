@@ -1,6 +1,6 @@
 //! Tells whether the first line of CSV names its columns. Names may be years or dates too.
 
-use super::csv::Fields;
+use super::csv::CsvFields;
 
 const NULLS: [&str; 7] = ["", "null", "\\n", "na", "n/a", "none", "-"];
 
@@ -38,7 +38,7 @@ impl Kind {
 }
 
 /// `None` if it could be either.
-pub fn is_header(first: &Fields, rows: &[Fields]) -> Option<bool> {
+pub fn is_header(first: &CsvFields, rows: &[CsvFields]) -> Option<bool> {
     let kinds: Vec<_> = first.iter().map(|field| Kind::of(field)).collect();
     let columns_of = |is_wanted: fn(Kind) -> bool| -> Vec<usize> {
         (0..kinds.len()).filter(|column| is_wanted(kinds[*column])).collect()
@@ -60,7 +60,7 @@ pub fn is_header(first: &Fields, rows: &[Fields]) -> Option<bool> {
         return is_sure.then_some(true);
     }
     // As in `town,2023,2024` above values that could be years too, or in `0,1,2`.
-    let counts_up = |fields: &Fields| {
+    let counts_up = |fields: &CsvFields| {
         let number = |column: &usize| fields.get(*column)?.trim().parse::<i64>().ok();
         let numbers: Option<Vec<_>> = values.iter().map(number).collect();
         numbers.is_some_and(|numbers| numbers.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1])))
@@ -89,7 +89,7 @@ mod tests {
             ("2001,a 7,b", None),
             ("0,1,2 5,3,8", None),
         ] {
-            let rows: Vec<Fields> = text.split(' ').map(|line| line.split(',').map(Into::into).collect()).collect();
+            let rows: Vec<CsvFields> = text.split(' ').map(|line| line.split(',').map(Into::into).collect()).collect();
             assert_eq!(is_header(&rows[0], &rows[1..]), expected, "{text}");
         }
     }

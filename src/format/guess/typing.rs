@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Sample, Value};
-use crate::format::column::{Column, Scalar};
+use crate::format::column::{ColumnBuilder, Scalar};
 use crate::format::types::Type;
 use crate::format::{Conventions, DateOrder, DecimalMark, number};
 
@@ -118,7 +118,7 @@ fn narrowest(values: &[Value], conventions: &Conventions) -> Option<Type> {
         candidates.extend(has_clock.then_some(Type::Time { digits: 6 }));
     }
     candidates.into_iter().find(|ty| {
-        let mut column = Column::new(ty, values.len());
+        let mut column = ColumnBuilder::new(ty, values.len());
         values.iter().all(|value| {
             let scalar =
                 if let Value::Number(text) = value { Scalar::Number(text) } else { Scalar::Text(value.text()) };

@@ -7,7 +7,7 @@ use crate::format::types::Type;
 /// It is stored in the lake. The number of a temporal type is its digits of a second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum MysqlType {
     /// Of this many bytes.
     Signed(u8),
     Unsigned(u8),
@@ -46,7 +46,7 @@ pub enum Length {
     Long(u8),
 }
 
-impl Kind {
+impl MysqlType {
     pub fn lake_type(&self) -> Type {
         match *self {
             Self::Signed(..=4) | Self::Unsigned(..=3) | Self::Year => Type::Int,
@@ -84,7 +84,7 @@ impl Kind {
 
     /// Whether every value stays what it is, in the database and in the table, when the column becomes `wider`.
     pub fn widens_to(&self, wider: &Self) -> bool {
-        use Kind::*;
+        use MysqlType::*;
         match (self, wider) {
             _ if self == wider => true,
             (Signed(old) | Unsigned(old), Signed(new)) | (Unsigned(old), Unsigned(new @ ..=4)) => old < new,

@@ -1,6 +1,6 @@
 //! MySQL's and MariaDB's rows to changes.
 //!
-//! Invariant: a value that was selected and the same value in the binary log both become one [`Value`],
+//! Invariant: a value that was selected and the same value in the binary log both become one [`MysqlValue`],
 //! and only that is converted for the table.
 
 mod charset;
@@ -16,12 +16,12 @@ use mysql_async::Value as Selected;
 
 pub use self::charset::Charset;
 pub use self::cursor::Cursor;
-pub use self::kind::{Kind, Length};
-pub use self::packed::{Storage, inflate};
-use self::value::{Refusal, Value};
+pub use self::kind::{Length, MysqlType};
+pub use self::packed::{Packing, inflate};
+use self::value::{MysqlValue, Refusal};
 use super::special::ColumnSpecials;
 use super::{ChangeBuilder, Specials, escaped};
-use crate::change::Op;
+use crate::base::change::Op;
 
 /// A column of the database's table.
 pub struct Field {
@@ -29,7 +29,7 @@ pub struct Field {
     pub full_name: String,
     /// Its place in the changes.
     pub column: usize,
-    pub kind: Kind,
+    pub kind: MysqlType,
     pub charset: Arc<Charset>,
     /// The labels of an enum or set that the catalog may have garbled.
     pub doubtful: Vec<usize>,
@@ -41,7 +41,7 @@ impl Field {
     pub fn new(
         full_name: String,
         column: usize,
-        kind: Kind,
+        kind: MysqlType,
         charset: Arc<Charset>,
         specials: &Specials,
         is_key: bool,
@@ -52,13 +52,13 @@ impl Field {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Action {
+pub enum RowsEventKind {
     Insert,
     Update,
     Delete,
 }
 
-impl Action {
+impl RowsEventKind {
     /// What the row images of one record are.
     pub fn images(self) -> &'static [Op] {
         match self {
@@ -69,26 +69,28 @@ impl Action {
     }
 }
 
-pub struct Decoder {
+pub struct MysqlDecoder {
     pub fields: Vec<Field>,
 }
 
-impl Decoder {
-    /// A row of the binary protocol, with each column selected as [`Kind::selection`] says.
+impl MysqlDecoder {
+    /// A row of the binary protocol, with each column selected as [`MysqlType::selection`] says.
     pub fn push_selected(&self, changes: &mut ChangeBuilder, row: &[Selected]) {
-        let values = || self.fields.iter().zip(row).map(|(field, value)| Value::selected(field, value));
+        let values = || self.fields.iter().zip(row).map(|(field, value)| MysqlValue::selected(field, value));
         changes.push(|changes| self.push_row(changes, values(), Op::Upsert), || self.render(values()));
     }
 
-    /// The records of a rows event, which [`Storage::count_rows`] has found whole.
-    pub fn push_logged(&self, changes: &mut ChangeBuilder, layout: &[Storage], action: Action, rows: &[u8]) {
+    /// The records of a rows event, which [`Packing::count_rows`] has found whole.
+    pub fn push_logged(&self, changes: &mut ChangeBuilder, layout: &[Packing], action: RowsEventKind, rows: &[u8]) {
         let (mut rows, ops) = (Cursor(rows), action.images());
         let mut images = [Vec::new(), Vec::new()];
         let images = &mut images[..ops.len()];
-        while !rows.0.is_empty() && images.iter_mut().all(|cells| Storage::split(layout, &mut rows, cells).is_some()) {
+        while !rows.0.is_empty() && images.iter_mut().all(|cells| Packing::split(layout, &mut rows, cells).is_some()) {
             let values = |image: usize| {
                 let cells = self.fields.iter().zip(layout).zip(&images[image]);
-                cells.map(|((field, storage), cell)| cell.map_or(Ok(Value::Null), |cell| storage.unpack(field, cell)))
+                cells.map(|((field, storage), cell)| {
+                    cell.map_or(Ok(MysqlValue::Null), |cell| storage.unpack(field, cell))
+                })
             };
             changes.push(
                 |changes| (0..ops.len()).try_for_each(|image| self.push_row(changes, values(image), ops[image])),
@@ -100,7 +102,7 @@ impl Decoder {
     fn push_row<'a>(
         &self,
         changes: &mut ChangeBuilder,
-        values: impl Iterator<Item = Result<Value<'a>, String>>,
+        values: impl Iterator<Item = Result<MysqlValue<'a>, String>>,
         op: Op,
     ) -> Result<(), String> {
         for (field, value) in self.fields.iter().zip(values) {
@@ -118,8 +120,8 @@ impl Decoder {
         Ok(())
     }
 
-    fn render<'a>(&self, values: impl Iterator<Item = Result<Value<'a>, String>>) -> String {
-        let text = |value: Result<Value, String>| value.map_or_else(Some, |value| value.text()).into();
+    fn render<'a>(&self, values: impl Iterator<Item = Result<MysqlValue<'a>, String>>) -> String {
+        let text = |value: Result<MysqlValue, String>| value.map_or_else(Some, |value| value.text()).into();
         let members = self.fields.iter().zip(values).map(|(field, value)| (field.full_name.clone(), text(value)));
         serde_json::Value::Object(members.collect()).to_string()
     }

@@ -7,15 +7,15 @@ use std::io::Read;
 
 use flate2::read::{DeflateDecoder, ZlibDecoder};
 
-use super::value::{Clock, Moment, Value};
-use super::{Cursor, Field, Kind, Length, json, unreadable};
+use super::value::{Moment, MysqlTime, MysqlValue};
+use super::{Cursor, Field, Length, MysqlType, json, unreadable};
 
 /// The bytes that a decimal takes for up to nine digits.
 const DIGIT_BYTES: [usize; 10] = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4];
 
 /// How a column's values lie in a row image.
 #[derive(Clone, Copy)]
-pub enum Storage {
+pub enum Packing {
     Fixed(usize),
     /// After a length of this many bytes.
     Prefixed(usize),
@@ -23,10 +23,10 @@ pub enum Storage {
     Compressed(usize),
 }
 
-impl Storage {
+impl Packing {
     /// From a column's type code in a table map, and the metadata that it takes. `None` if that is not `kind`.
-    pub fn of(kind: &Kind, code: u8, metadata: &mut Cursor) -> Option<Self> {
-        use Kind::*;
+    pub fn of(kind: &MysqlType, code: u8, metadata: &mut Cursor) -> Option<Self> {
+        use MysqlType::*;
         let prefix = |longest: u64| if longest > 255 { 2 } else { 1 };
         let mut expect = |bytes: &[u8], width: usize| (metadata.take(bytes.len())? == bytes).then_some(width);
         let fraction = |digits: u8| usize::from(digits.div_ceil(2));
@@ -67,24 +67,24 @@ impl Storage {
     fn of_any(code: u8, metadata: &mut Cursor) -> Option<Self> {
         let [first, second] = [0, 1].map(|place| metadata.0.get(place).copied().unwrap_or(0));
         let kind = match (code, first) {
-            (1 | 2 | 8, _) => Kind::Signed(code),
-            (9, _) => Kind::Signed(3),
-            (3, _) => Kind::Signed(4),
-            (4, _) => Kind::Float,
-            (5, _) => Kind::Double,
-            (10 | 14, _) => Kind::Date,
-            (13, _) => Kind::Year,
-            (16, _) => Kind::Bit(second.checked_mul(8)?.checked_add(first)?),
-            (17, _) => Kind::Timestamp(first),
-            (18, _) => Kind::Datetime(first),
-            (19, _) => Kind::Time(first),
-            (242, _) => Kind::Vector,
-            (245, _) => Kind::Json,
-            (246, _) => Kind::Decimal(first, second),
-            (254, 247) => Kind::Enum(Vec::new()),
-            (254, 248) => Kind::Set(Vec::new()),
-            (255, _) => Kind::Geometry,
-            _ => Kind::Binary(Length::Long(4)),
+            (1 | 2 | 8, _) => MysqlType::Signed(code),
+            (9, _) => MysqlType::Signed(3),
+            (3, _) => MysqlType::Signed(4),
+            (4, _) => MysqlType::Float,
+            (5, _) => MysqlType::Double,
+            (10 | 14, _) => MysqlType::Date,
+            (13, _) => MysqlType::Year,
+            (16, _) => MysqlType::Bit(second.checked_mul(8)?.checked_add(first)?),
+            (17, _) => MysqlType::Timestamp(first),
+            (18, _) => MysqlType::Datetime(first),
+            (19, _) => MysqlType::Time(first),
+            (242, _) => MysqlType::Vector,
+            (245, _) => MysqlType::Json,
+            (246, _) => MysqlType::Decimal(first, second),
+            (254, 247) => MysqlType::Enum(Vec::new()),
+            (254, 248) => MysqlType::Set(Vec::new()),
+            (255, _) => MysqlType::Geometry,
+            _ => MysqlType::Binary(Length::Long(4)),
         };
         Self::of(&kind, code, metadata)
     }
@@ -137,23 +137,23 @@ impl Storage {
     }
 
     #[inline]
-    pub(super) fn unpack<'a>(self, field: &'a Field, cell: &'a [u8]) -> Result<Value<'a>, String> {
+    pub(super) fn unpack<'a>(self, field: &'a Field, cell: &'a [u8]) -> Result<MysqlValue<'a>, String> {
         let damaged = || unreadable(cell, "is not what its type promises");
         let (mut bytes, width) = (Cursor(cell), cell.len());
         let value = match (self, &field.kind) {
             (Self::Compressed(_), _) => {
-                return Value::of_bytes(field, &inflate(cell).ok_or_else(damaged)?).map(Value::into_owned);
+                return MysqlValue::of_bytes(field, &inflate(cell).ok_or_else(damaged)?).map(MysqlValue::into_owned);
             }
-            (_, Kind::Json) => json::text(cell).map(|text| Value::Text(text.into())),
-            (Self::Prefixed(_), _) | (_, Kind::Bit(_)) => return Value::of_bytes(field, cell),
-            (_, Kind::Enum(labels)) => match bytes.little(width).and_then(|number| number.checked_sub(1)) {
-                Some(place) => Some(Value::Text(label(field, labels, place as usize)?.into())),
-                None => Some(Value::Text("".into())),
+            (_, MysqlType::Json) => json::text(cell).map(|text| MysqlValue::Text(text.into())),
+            (Self::Prefixed(_), _) | (_, MysqlType::Bit(_)) => return MysqlValue::of_bytes(field, cell),
+            (_, MysqlType::Enum(labels)) => match bytes.little(width).and_then(|number| number.checked_sub(1)) {
+                Some(place) => Some(MysqlValue::Text(label(field, labels, place as usize)?.into())),
+                None => Some(MysqlValue::Text("".into())),
             },
-            (_, Kind::Set(labels)) => {
+            (_, MysqlType::Set(labels)) => {
                 let bits = bytes.little(width).unwrap_or_default();
                 let chosen = (0..64).filter(|bit| bits >> bit & 1 == 1).map(|bit| label(field, labels, bit));
-                Some(Value::Text(chosen.collect::<Result<Vec<_>, _>>()?.join(",").into()))
+                Some(MysqlValue::Text(chosen.collect::<Result<Vec<_>, _>>()?.join(",").into()))
             }
             (_, kind) => number_or_time(kind, bytes),
         };
@@ -173,43 +173,45 @@ fn label<'a>(field: &Field, labels: &'a [String], place: usize) -> Result<&'a st
 }
 
 #[inline]
-fn number_or_time(kind: &Kind, mut bytes: Cursor) -> Option<Value<'static>> {
+fn number_or_time(kind: &MysqlType, mut bytes: Cursor) -> Option<MysqlValue<'static>> {
     let width = bytes.0.len();
     // A fraction counts hundredths of a second in one byte, and a hundred times finer with each further byte.
     let micros = |count: u64, bytes: usize| count * 100u64.pow(3 - bytes as u32);
     Some(match *kind {
-        Kind::Signed(_) => Value::Integer(bytes.signed(width)?.into()),
-        Kind::Unsigned(_) => Value::Integer(bytes.little(width)?.into()),
-        Kind::Year => Value::Integer(bytes.byte().map(|year| if year == 0 { 0 } else { 1900 + i128::from(year) })?),
-        Kind::Float => Value::Float(f32::from_bits(bytes.little(4)? as u32)),
-        Kind::Double => Value::Double(f64::from_bits(bytes.little(8)?)),
-        Kind::Decimal(precision, scale) => Value::Text(decimal(precision, scale, bytes.0)?.into()),
-        Kind::Date => {
+        MysqlType::Signed(_) => MysqlValue::Integer(bytes.signed(width)?.into()),
+        MysqlType::Unsigned(_) => MysqlValue::Integer(bytes.little(width)?.into()),
+        MysqlType::Year => {
+            MysqlValue::Integer(bytes.byte().map(|year| if year == 0 { 0 } else { 1900 + i128::from(year) })?)
+        }
+        MysqlType::Float => MysqlValue::Float(f32::from_bits(bytes.little(4)? as u32)),
+        MysqlType::Double => MysqlValue::Double(f64::from_bits(bytes.little(8)?)),
+        MysqlType::Decimal(precision, scale) => MysqlValue::Text(decimal(precision, scale, bytes.0)?.into()),
+        MysqlType::Date => {
             let date = bytes.little(3)?;
             let (year, month, day) = ((date >> 9) as u16, (date >> 5 & 15) as u8, (date & 31) as u8);
-            Value::Moment(Moment { year, month, day, clock: Clock::default() })
+            MysqlValue::Moment(Moment { year, month, day, clock: MysqlTime::default() })
         }
-        Kind::Datetime(_) => {
+        MysqlType::Datetime(_) => {
             let whole = bytes.big(5)?.checked_sub(1 << 39)?;
-            Value::Moment(moment(whole << 24 | micros(bytes.big(width - 5)?, width - 5)))
+            MysqlValue::Moment(moment(whole << 24 | micros(bytes.big(width - 5)?, width - 5)))
         }
-        Kind::Timestamp(_) => match bytes.big(4)? * 1_000_000 + micros(bytes.big(width - 4)?, width - 4) {
-            0 => Value::Moment(Moment::default()),
-            instant => Value::Instant(instant as i64),
+        MysqlType::Timestamp(_) => match bytes.big(4)? * 1_000_000 + micros(bytes.big(width - 4)?, width - 4) {
+            0 => MysqlValue::Moment(Moment::default()),
+            instant => MysqlValue::Instant(instant as i64),
         },
-        Kind::Time(_) => {
+        MysqlType::Time(_) => {
             let (time, bits) = (bytes.big(width)? as i64 - (1 << (8 * width - 1)), 8 * (width - 3));
             let size = time.unsigned_abs();
-            Value::time(clock((size >> bits) << 24 | micros(size & ((1 << bits) - 1), width - 3), time < 0))
+            MysqlValue::time(clock((size >> bits) << 24 | micros(size & ((1 << bits) - 1), width - 3), time < 0))
         }
         _ => return None,
     })
 }
 
 /// From the server's packed form: hours, 6 bits of minutes, 6 of seconds and 24 of microseconds.
-pub(super) fn clock(packed: u64, is_negative: bool) -> Clock {
+pub(super) fn clock(packed: u64, is_negative: bool) -> MysqlTime {
     let (minute, second) = ((packed >> 30 & 63) as u8, (packed >> 24 & 63) as u8);
-    Clock { is_negative, hour: (packed >> 36) as u32, minute, second, micros: packed as u32 & 0xff_ffff }
+    MysqlTime { is_negative, hour: (packed >> 36) as u32, minute, second, micros: packed as u32 & 0xff_ffff }
 }
 
 /// From the server's packed form: months in years of 13, 5 bits of days, and a clock with 5 bits of hours.

@@ -7,13 +7,13 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use chrono::{DateTime, NaiveDate, NaiveDateTime};
 use mysql_async::Value as Selected;
 
-use super::{Cursor, Field, Kind, Length, unreadable};
-use crate::format::column::{Column, Values};
+use super::{Cursor, Field, Length, MysqlType, unreadable};
+use crate::format::column::{ColumnBuilder, Values};
 use crate::format::special::Special;
 use crate::format::types::Type;
 use crate::format::{escaped, number};
 
-pub enum Value<'a> {
+pub enum MysqlValue<'a> {
     Null,
     Integer(i128),
     Float(f32),
@@ -32,11 +32,11 @@ pub struct Moment {
     pub year: u16,
     pub month: u8,
     pub day: u8,
-    pub clock: Clock,
+    pub clock: MysqlTime,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Clock {
+pub struct MysqlTime {
     pub is_negative: bool,
     pub hour: u32,
     pub minute: u8,
@@ -50,7 +50,7 @@ pub enum Refusal {
     Bad(String),
 }
 
-impl<'a> Value<'a> {
+impl<'a> MysqlValue<'a> {
     pub fn selected(field: &Field, value: &'a Selected) -> Result<Self, String> {
         Ok(match *value {
             Selected::NULL => Self::Null,
@@ -59,17 +59,17 @@ impl<'a> Value<'a> {
             Selected::Float(number) => Self::Float(number),
             Selected::Double(number) => Self::Double(number),
             Selected::Date(year, month, day, hour, minute, second, micros) => {
-                let clock = Clock { is_negative: false, hour: hour.into(), minute, second, micros };
+                let clock = MysqlTime { is_negative: false, hour: hour.into(), minute, second, micros };
                 Self::Moment(Moment { year, month, day, clock })
             }
             Selected::Time(is_negative, days, hour, minute, second, micros) => {
-                Self::time(Clock { is_negative, hour: days * 24 + u32::from(hour), minute, second, micros })
+                Self::time(MysqlTime { is_negative, hour: days * 24 + u32::from(hour), minute, second, micros })
             }
             Selected::Bytes(ref bytes) => Self::of_bytes(field, bytes)?,
         })
     }
 
-    pub fn time(clock: Clock) -> Self {
+    pub fn time(clock: MysqlTime) -> Self {
         Self::Text(clock.to_string().trim_end_matches('0').trim_end_matches('.').to_owned().into())
     }
 
@@ -77,21 +77,21 @@ impl<'a> Value<'a> {
     pub fn of_bytes(field: &Field, bytes: &'a [u8]) -> Result<Self, String> {
         let text = |text: String| Self::Text(text.into());
         Ok(match field.kind {
-            Kind::Binary(Length::Fixed(length)) if bytes.len() < length as usize => {
+            MysqlType::Binary(Length::Fixed(length)) if bytes.len() < length as usize => {
                 Self::Bytes([bytes, &vec![0; length as usize - bytes.len()]].concat().into())
             }
-            Kind::Binary(_) | Kind::Geometry | Kind::Vector => Self::Bytes(bytes.into()),
-            Kind::Bit(bits) => match Cursor(bytes).big(bytes.len()).unwrap_or_default() {
+            MysqlType::Binary(_) | MysqlType::Geometry | MysqlType::Vector => Self::Bytes(bytes.into()),
+            MysqlType::Bit(bits) => match Cursor(bytes).big(bytes.len()).unwrap_or_default() {
                 value if bits == 1 => Self::Integer(value.into()),
                 value => text(format!("{value:0width$b}", width = bits.into())),
             },
-            Kind::Uuid => text(uuid::Uuid::from_bytes(padded(bytes)).to_string()),
-            Kind::Inet4 => text(Ipv4Addr::from(padded::<4>(bytes)).to_string()),
-            Kind::Inet6 => text(Ipv6Addr::from(padded::<16>(bytes)).to_string()),
+            MysqlType::Uuid => text(uuid::Uuid::from_bytes(padded(bytes)).to_string()),
+            MysqlType::Inet4 => text(Ipv4Addr::from(padded::<4>(bytes)).to_string()),
+            MysqlType::Inet6 => text(Ipv6Addr::from(padded::<16>(bytes)).to_string()),
             _ => {
                 // A decimal with ZEROFILL is selected with its zeros.
                 let is_filling = |pair: &&[u8]| pair[0] == b'0' && pair[1] != b'.';
-                let is_decimal = matches!(field.kind, Kind::Decimal(..));
+                let is_decimal = matches!(field.kind, MysqlType::Decimal(..));
                 let zeros = if is_decimal { bytes.windows(2).take_while(is_filling).count() } else { 0 };
                 let decoded = field.charset.decode(&bytes[zeros..]);
                 Self::Text(decoded.ok_or_else(|| unreadable(bytes, "has bytes that are no character of Unicode"))?)
@@ -99,11 +99,11 @@ impl<'a> Value<'a> {
         })
     }
 
-    pub fn into_owned(self) -> Value<'static> {
+    pub fn into_owned(self) -> MysqlValue<'static> {
         match self {
-            Self::Text(text) => Value::Text(text.into_owned().into()),
-            Self::Bytes(bytes) => Value::Bytes(bytes.into_owned().into()),
-            _ => Value::Null,
+            Self::Text(text) => MysqlValue::Text(text.into_owned().into()),
+            Self::Bytes(bytes) => MysqlValue::Bytes(bytes.into_owned().into()),
+            _ => MysqlValue::Null,
         }
     }
 
@@ -123,7 +123,7 @@ impl<'a> Value<'a> {
 
     /// The column may be wider than the value's own type. After a refusal it is as it was.
     #[inline]
-    pub fn push(&self, column: &mut Column) -> Result<(), Refusal> {
+    pub fn push(&self, column: &mut ColumnBuilder) -> Result<(), Refusal> {
         let text = || self.text().unwrap_or_default();
         let refusal = |special| Refusal::Special(special, text());
         let exact = |moment: &Moment| moment.exact().map(|at| at.and_utc()).ok_or_else(|| refusal(moment.special()));
@@ -152,12 +152,14 @@ impl<'a> Value<'a> {
                 // A NOT NULL column that was added holds an empty string in the older rows.
                 let (srid, wkb) = bytes.split_first_chunk().ok_or_else(|| refusal(Special::Zero))?;
                 let srid = i32::try_from(u32::from_le_bytes(*srid)).map_err(|_| refusal(Special::Other))?;
-                Value::Bytes(wkb.into()).push(&mut geometry.columns[0])?;
-                Value::Integer(srid.into()).push(&mut geometry.columns[1])?;
+                MysqlValue::Bytes(wkb.into()).push(&mut geometry.columns[0])?;
+                MysqlValue::Integer(srid.into()).push(&mut geometry.columns[1])?;
             }
-            (Self::Bytes(bytes), _, Values::List(_, items)) => {
-                bytes.as_chunks().0.iter().try_for_each(|item| Value::Float(f32::from_le_bytes(*item)).push(items))?
-            }
+            (Self::Bytes(bytes), _, Values::List(_, items)) => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .try_for_each(|item| MysqlValue::Float(f32::from_le_bytes(*item)).push(items))?,
             _ => return Err(Refusal::Bad(column.refusal(&text(), "does not fit"))),
         }
         column.end_value(true);
@@ -171,14 +173,14 @@ fn padded<const LENGTH: usize>(bytes: &[u8]) -> [u8; LENGTH] {
 
 impl Moment {
     fn exact(&self) -> Option<NaiveDateTime> {
-        let Clock { hour, minute, second, micros, .. } = self.clock;
+        let MysqlTime { hour, minute, second, micros, .. } = self.clock;
         let date = NaiveDate::from_ymd_opt(self.year.into(), self.month.into(), self.day.into());
         date.filter(|_| self.year > 0)?.and_hms_micro_opt(hour, minute.into(), second.into(), micros)
     }
 
     /// What it is, if it does not exist.
     fn special(&self) -> Special {
-        let Clock { hour, minute, second, micros, .. } = self.clock;
+        let MysqlTime { hour, minute, second, micros, .. } = self.clock;
         let is_zero = (self.year, self.month, self.day) == (0, 0, 0) && (hour, minute, second, micros) == (0, 0, 0, 0);
         if is_zero { Special::Zero } else { Special::Other }
     }
@@ -194,7 +196,7 @@ impl fmt::Display for Moment {
     }
 }
 
-impl fmt::Display for Clock {
+impl fmt::Display for MysqlTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.is_negative { "-" } else { "" };
         write!(f, "{sign}{:02}:{:02}:{:02}.{:06}", self.hour, self.minute, self.second, self.micros)

@@ -7,24 +7,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use self::digits::Digits;
-pub use self::value::Kind;
-use super::column::Column;
+pub use self::value::PostgresType;
+use super::column::ColumnBuilder;
 use super::special::{ColumnSpecials, Special};
 use super::types::Columns;
 use super::{ChangeBuilder, Specials, escaped};
-use crate::change::Op;
+use crate::base::change::Op;
 
 const MALFORMED: &str = "the server sent a row that does not match its table";
 
 /// The columns in which one table's rows come. They are the table's first.
-pub struct Layout {
+pub struct TupleLayout {
     fields: Vec<Field>,
 }
 
 struct Field {
     /// Among the table's columns.
     column: usize,
-    kind: Kind,
+    kind: PostgresType,
     name: String,
     specials: ColumnSpecials,
     /// Counts the numbers that are stored as text.
@@ -97,22 +97,22 @@ pub fn new_values(message: &[u8]) -> impl Iterator<Item = &[u8]> {
     tuples(message).1.into_iter().flatten().map(|value| if let Value::Text(text) = value { text } else { &[] })
 }
 
-impl Layout {
+impl TupleLayout {
     /// `table` is a full name. `columns` and `key` are as in the lake, and `fields` have the database's names.
     pub fn new<'a>(
         table: &str,
         columns: &Columns,
         key: &[String],
-        fields: impl Iterator<Item = (&'a str, &'a Kind)>,
+        fields: impl Iterator<Item = (&'a str, &'a PostgresType)>,
         specials: &Specials,
     ) -> Self {
-        let field = |(column, (name, kind)): (usize, (&str, &Kind))| {
+        let field = |(column, (name, kind)): (usize, (&str, &PostgresType))| {
             let full_name = format!("{table}.{name}");
             let counter = || specials.tally.counter(format!("{full_name}: numbers stored as strings"));
             Field {
                 column,
                 name: name.into(),
-                as_text: (*kind == Kind::Digits).then(counter),
+                as_text: (*kind == PostgresType::Digits).then(counter),
                 kind: kind.clone(),
                 specials: specials.of_column(full_name, key.contains(&columns[column].0)),
             }
@@ -125,7 +125,7 @@ impl Layout {
         if let Some(count) = &field.as_text {
             count.fetch_add(1, Ordering::Relaxed);
         }
-        let special = |column: &mut Column, special, text: &str| field.specials.push(column, special, text);
+        let special = |column: &mut ColumnBuilder, special, text: &str| field.specials.push(column, special, text);
         let pushed = field.kind.push(&mut changes.record.columns[field.column], text, &special);
         pushed.map_err(|why| format!("column `{}`: {why}", field.name))
     }
@@ -133,7 +133,7 @@ impl Layout {
     /// What an old image holds was counted or refused when it was new. It must not hold up the change that mends it,
     /// so a value that does not fit is null.
     fn push_old_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8]) {
-        let special = |column: &mut Column, special: Special, _: &str| {
+        let special = |column: &mut ColumnBuilder, special: Special, _: &str| {
             field.specials.push_old(column, special);
             Ok(())
         };

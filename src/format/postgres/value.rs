@@ -6,7 +6,7 @@ use chrono::{Datelike, NaiveDate};
 use serde::{Deserialize, Serialize};
 
 use super::digits::MAX_DIGITS;
-use crate::format::column::{Column, Values};
+use crate::format::column::{ColumnBuilder, Values};
 use crate::format::types::Type;
 use crate::format::{escaped, number, special};
 
@@ -15,7 +15,7 @@ const DAY_MICROS: i64 = 86_400_000_000;
 /// How a type's text is read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum PostgresType {
     Boolean,
     Int,
     Bigint,
@@ -42,29 +42,29 @@ pub enum Kind {
     },
     Point,
     /// With the character between its elements.
-    Array(Box<Kind>, char),
+    Array(Box<PostgresType>, char),
 }
 
 /// Why a value was not pushed.
-pub enum Misfit {
+pub enum ValueError {
     /// It has no form in a table.
     Special,
-    /// A [`Kind::Numeric`] has no room for it.
+    /// A [`PostgresType::Numeric`] has no room for it.
     TooLong,
     Malformed,
 }
 
-use Misfit::{Malformed, Special, TooLong};
+use ValueError::{Malformed, Special, TooLong};
 
 const NO_ROOM: &str = "needs more than 38 digits, together with the column's other values; list the column in the \
                        source's `numeric_as_text` to store it as text";
 
 /// Pushes what stands for a value that has no form in a table, or says why its record is a bad one.
-pub trait PushSpecial: Fn(&mut Column, special::Special, &str) -> Result<(), String> {}
+pub trait PushSpecial: Fn(&mut ColumnBuilder, special::Special, &str) -> Result<(), String> {}
 
-impl<F: Fn(&mut Column, special::Special, &str) -> Result<(), String> + ?Sized> PushSpecial for F {}
+impl<F: Fn(&mut ColumnBuilder, special::Special, &str) -> Result<(), String> + ?Sized> PushSpecial for F {}
 
-impl Kind {
+impl PostgresType {
     /// Of a type that is neither an array nor a domain. Those not named here are text.
     pub fn of(oid: u32, modifier: i32) -> Self {
         match (oid, modifier) {
@@ -139,7 +139,7 @@ impl Kind {
 
     /// `special` is given a value, or an array's element, that has no form in a table.
     #[inline]
-    pub fn push(&self, column: &mut Column, text: &[u8], special: &impl PushSpecial) -> Result<(), String> {
+    pub fn push(&self, column: &mut ColumnBuilder, text: &[u8], special: &impl PushSpecial) -> Result<(), String> {
         let converted = match (self, &mut column.values) {
             (Self::Array(element, between), Values::List(_, items)) if matches!(text, [b'{', next, ..] if *next != b'{') => {
                 element.push_elements(items, &text[1..], *between as u8, special).map(Ok)?
@@ -159,7 +159,7 @@ impl Kind {
     }
 
     #[inline]
-    fn convert(&self, values: &mut Values, text: &[u8]) -> Result<(), Misfit> {
+    fn convert(&self, values: &mut Values, text: &[u8]) -> Result<(), ValueError> {
         let utf8 = || simdutf8::basic::from_utf8(text).or(Err(Malformed));
         match (self, values) {
             (Self::Text | Self::Digits, Values::Bytes(_, bytes)) => bytes.extend_from_slice(utf8()?.as_bytes()),
@@ -211,7 +211,7 @@ impl Kind {
     /// `text` follows the opening brace.
     fn push_elements(
         &self,
-        items: &mut Column,
+        items: &mut ColumnBuilder,
         mut text: &[u8],
         between: u8,
         special: &dyn PushSpecial,
@@ -257,7 +257,7 @@ fn decimal(text: &str, precision: u8, scale: u8) -> Option<i128> {
 }
 
 #[inline]
-fn integer(text: &[u8]) -> Result<i64, Misfit> {
+fn integer(text: &[u8]) -> Result<i64, ValueError> {
     let digits = text.strip_prefix(b"-").unwrap_or(text);
     // Counted below zero, where there is room for the least value.
     let add = |sum: i64, byte: &u8| sum.checked_mul(10)?.checked_sub(char::from(*byte).to_digit(10)?.into());
@@ -266,7 +266,7 @@ fn integer(text: &[u8]) -> Result<i64, Misfit> {
 }
 
 /// Infinity, and the years before 1 and after 9999, are special.
-fn days(text: &[u8]) -> Result<i32, Misfit> {
+fn days(text: &[u8]) -> Result<i32, ValueError> {
     let [year @ .., b'-', m1, m2, b'-', d1, d2] = text else { return Err(Special) };
     if year.len() != 4 {
         return Err(Special);
@@ -277,7 +277,7 @@ fn days(text: &[u8]) -> Result<i32, Misfit> {
 }
 
 /// 24:00:00, and a time that ends in `BC`, are special.
-fn micros_of_day(text: &[u8]) -> Result<i64, Misfit> {
+fn micros_of_day(text: &[u8]) -> Result<i64, ValueError> {
     let [h1, h2, b':', m1, m2, b':', s1, s2, rest @ ..] = text else { return Err(Malformed) };
     let seconds = integer(&[*h1, *h2])? * 3600 + integer(&[*m1, *m2])? * 60 + integer(&[*s1, *s2])?;
     let fraction = match rest {

@@ -12,24 +12,24 @@ use arrow::array::RecordBatch;
 use jiter::Jiter;
 
 use self::scan::Habits;
-use crate::change::{ChangeBatch, Op};
-use crate::error::Result;
-use crate::format::column::{Record, Scalar, Values};
-use crate::format::decoder::{Reading, Target};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::Result;
+use crate::format::column::{RecordBuilder, Scalar, Values};
+use crate::format::decoder::{DecodeOptions, PlannedTable};
 use crate::format::encoding::Encoding;
-use crate::format::event::Row;
+use crate::format::event::RowChange;
 use crate::format::event::debezium::is_placeholder;
 use crate::format::json::{JsonError, members, parser, skip, unescaped};
 use crate::format::made_up::{PartialImage, is_default, is_zero};
-use crate::format::shape::Fields;
+use crate::format::shape::FieldSchemas;
 use crate::format::types::{Type, arrow_schema};
 use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, OtherFields, Reject};
 
-pub struct Rows<'a> {
-    target: &'a Target,
-    reading: &'a Reading,
+pub struct RowsBuilder<'a> {
+    target: &'a PlannedTable,
+    reading: &'a DecodeOptions,
     pub conventions: Conventions,
-    pub record: Record,
+    pub record: RecordBuilder,
     pub ops: Vec<Op>,
     origins: Vec<Origin>,
     pub rejects: Vec<Reject>,
@@ -39,7 +39,7 @@ pub struct Rows<'a> {
     zero_in_key: Option<usize>,
     truncates: bool,
     /// Those of the last message's schema.
-    fields: Arc<Fields>,
+    fields: Arc<FieldSchemas>,
     /// The columns that identify rows and have a default there, each with its place among them.
     key_defaults: Vec<(usize, usize)>,
     is_mysql: bool,
@@ -52,9 +52,9 @@ pub struct Rows<'a> {
     habits: Habits<'a>,
 }
 
-impl<'a> Rows<'a> {
-    pub fn new(target: &'a Target, reading: &'a Reading, batch: &'a Batch, rows: usize) -> Self {
-        let mut record = Record::new(&target.columns, rows);
+impl<'a> RowsBuilder<'a> {
+    pub fn new(target: &'a PlannedTable, reading: &'a DecodeOptions, batch: &'a Batch, rows: usize) -> Self {
+        let mut record = RecordBuilder::new(&target.columns, rows);
         (record.names, record.is_exact) = (target.written.clone(), target.grows);
         let text_share = batch.text.len() / batch.records.max(1) * rows / (2 * target.columns.len()).max(1);
         for (alias, name) in &target.found.aliases {
@@ -102,8 +102,8 @@ impl<'a> Rows<'a> {
     }
 
     /// The rows that follow are written as `fields` say, and else as their format does without a schema.
-    pub fn expect(&mut self, fields: Arc<Fields>) {
-        let Reading { format, has_packed_decimals, .. } = *self.reading;
+    pub fn expect(&mut self, fields: Arc<FieldSchemas>) {
+        let DecodeOptions { format, has_packed_decimals, .. } = *self.reading;
         for (index, column) in self.record.columns.iter_mut().enumerate() {
             let is_declared = self.target.is_declared[index];
             column.visit(&mut |column| {
@@ -197,12 +197,12 @@ impl<'a> Rows<'a> {
 
     /// `is_read` if the row's new image has been decoded.
     #[inline]
-    pub fn apply(&mut self, row: Row<'a>, is_read: bool, is_partitioned: bool) -> Result<(), JsonError> {
+    pub fn apply(&mut self, row: RowChange<'a>, is_read: bool, is_partitioned: bool) -> Result<(), JsonError> {
         let (old, after, unchanged) = match row {
-            Row::Delete(before) => return self.push_old(Op::Delete, &[before]),
-            Row::Insert(after) => (None, after, &b"{}"[..]),
-            Row::Update { before, after } => (before, after, &b"{}"[..]),
-            Row::Patch { old, after } => (Some(old), after, after),
+            RowChange::Delete(before) => return self.push_old(Op::Delete, &[before]),
+            RowChange::Insert(after) => (None, after, &b"{}"[..]),
+            RowChange::Update { before, after } => (before, after, &b"{}"[..]),
+            RowChange::Patch { old, after } => (Some(old), after, after),
         };
         if !is_read {
             self.read_whole(after)?;
@@ -213,13 +213,13 @@ impl<'a> Rows<'a> {
             self.push_old(Op::Before, &[old, unchanged])?;
             self.read_whole(after)?;
         }
-        if let Row::Patch { old, after } = row
+        if let RowChange::Patch { old, after } = row
             && self.lacks_columns
         {
             self.keep_absent(old, after)?;
         }
         // Debezium tells of a new key by a delete and an insert. Only that insert can lack values.
-        if let (Row::Insert(_), Some(&(last, column))) = (row, self.unchanged.last())
+        if let (RowChange::Insert(_), Some(&(last, column))) = (row, self.unchanged.last())
             && last == self.ops.len()
         {
             match self.ops.last_mut() {

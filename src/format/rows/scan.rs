@@ -2,11 +2,11 @@
 
 use fearless_simd::{Level, Simd, dispatch};
 
-use super::Rows;
-use crate::format::column::{Column, Values};
+use super::RowsBuilder;
+use crate::format::column::{ColumnBuilder, Values};
 use crate::format::encoding::Encoding;
-use crate::format::event::debezium::{self, Part, is_placeholder};
-use crate::format::event::{Change, Row};
+use crate::format::event::debezium::{self, EventMember, is_placeholder};
+use crate::format::event::{Change, RowChange};
 use crate::format::json::parser;
 use crate::format::scanner::{Members, Scanner, Whole};
 use crate::format::types::Type;
@@ -24,7 +24,7 @@ const POWERS_OF_TEN: [i128; 39] = {
 /// What the messages of a batch have looked like so far.
 #[derive(Default)]
 pub struct Habits<'a> {
-    envelope: Members<Part>,
+    envelope: Members<EventMember>,
     /// Each with its column, if it has one.
     image: Members<Option<usize>>,
     others: Members<()>,
@@ -34,7 +34,7 @@ pub struct Habits<'a> {
     old_identity: Vec<(usize, &'a [u8])>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowsBuilder<'a> {
     /// Decodes the next row from a part of the batch's text.
     pub(super) fn scan_image(&mut self, image: &'a [u8]) -> Option<()> {
         let text = self.text_from(image)?;
@@ -69,35 +69,35 @@ impl<'a> Rows<'a> {
     fn event<S: Simd>(&mut self, scanner: &mut Scanner<'a, S>, message: &'a [u8]) -> Option<Change<'a>> {
         let (mut before, mut after, mut op, mut last) = (None, None, None, 0);
         self.habits.old_identity.clear();
-        while let Some(part) = self.habits.envelope.next(scanner, &mut last, Part::named)? {
+        while let Some(part) = self.habits.envelope.next(scanner, &mut last, EventMember::named)? {
             let start = scanner.at;
             match part {
-                Part::Wrapper => return None,
+                EventMember::Wrapper => return None,
                 _ if scanner.take_null() => {}
-                Part::Before => {
+                EventMember::Before => {
                     self.old_image(scanner)?;
                     before = scanner.text.get(start..scanner.at);
                 }
-                Part::After => {
+                EventMember::After => {
                     self.image(scanner)?;
                     after = scanner.text.get(start..scanner.at);
                 }
-                Part::Op => op = Some(scanner.skip()?),
-                Part::Source if scanner.take_alike(self.habits.source.0, self.habits.source.1) => {}
-                Part::Source if scanner.byte(start) == b'{' => {
+                EventMember::Op => op = Some(scanner.skip()?),
+                EventMember::Source if scanner.take_alike(self.habits.source.0, self.habits.source.1) => {}
+                EventMember::Source if scanner.byte(start) == b'{' => {
                     self.flat_object(scanner)?;
                     let is_plain = memchr::memchr(b'\\', scanner.text.get(start..scanner.at)?).is_none();
                     self.habits.source = (&scanner.text[start..], if is_plain { scanner.at - start } else { 0 });
                 }
-                Part::Other if scanner.byte(start) == b'{' => self.flat_object(scanner)?,
-                Part::Source | Part::Other => drop(scanner.skip()?),
+                EventMember::Other if scanner.byte(start) == b'{' => self.flat_object(scanner)?,
+                EventMember::Source | EventMember::Other => drop(scanner.skip()?),
             }
         }
         if scanner.at != message.len() {
             return None;
         }
         let mut change = debezium::change(op, before, after, message).ok()?;
-        if let Change::Row(Row::Update { before, .. }) = &mut change
+        if let Change::Row(RowChange::Update { before, .. }) = &mut change
             && self.habits.old_identity.iter().all(|(column, value)| self.identity[*column] == *value)
         {
             *before = None;
@@ -168,7 +168,7 @@ fn is_shallow(value: &[u8]) -> bool {
     memchr::memchr2_iter(b'[', b'{', value).nth(100).is_none()
 }
 
-impl Column {
+impl ColumnBuilder {
     /// Takes the next value if it is of the commonest kinds, and else leaves the column as it was.
     #[inline(always)]
     fn scan<S: Simd>(&mut self, scanner: &mut Scanner<S>, conventions: &Conventions) -> Option<()> {

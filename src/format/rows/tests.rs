@@ -65,7 +65,7 @@ fn message(space: &str, rng: &mut fastrand::Rng) -> Vec<u8> {
     text
 }
 
-fn parsed<'a>(rows: &mut Rows<'a>, text: &'a [u8]) -> Option<Change<'a>> {
+fn parsed<'a>(rows: &mut RowsBuilder<'a>, text: &'a [u8]) -> Option<Change<'a>> {
     Some(debezium::parse(&[], text, Some(|jiter: &mut Jiter| rows.read_image(jiter, text))).ok()?.change)
 }
 
@@ -74,10 +74,10 @@ fn what_the_scanner_takes_the_parser_reads_alike() {
     let typed = COLUMNS.iter().filter(|(_, ty, _)| !ty.is_empty());
     let columns: Vec<_> = typed.map(|(name, ty, _)| (name.to_string(), ty.parse().unwrap())).collect();
     let key = ["id".to_owned()];
-    let target = Target::new(FoundTable::default(), &columns, false).needing(&key, &key);
+    let target = PlannedTable::new(FoundTable::default(), &columns, false).needing(&key, &key);
     for seed in 0..12 {
         let (mut rng, space) = (fastrand::Rng::with_seed(seed), if seed % 2 == 0 { "" } else { " " });
-        let reading = Reading {
+        let reading = DecodeOptions {
             format: Format::DebeziumJson,
             conventions: Conventions { decimal_mark: (seed == 3).then_some(DecimalMark::Comma), ..Default::default() },
             specials: Default::default(),
@@ -91,7 +91,7 @@ fn what_the_scanner_takes_the_parser_reads_alike() {
         let messages: Vec<_> = (0..2000).map(|_| message(space, &mut rng)).collect();
         let (name, text) = ("test".into(), messages.concat().into());
         let batch = Batch { name, wording: Origins::LINE, text, csv: None, records: 0, is_partitioned: false };
-        let [mut scanning, mut parsing] = [(); 2].map(|()| Rows::new(&target, &reading, &batch, 0));
+        let [mut scanning, mut parsing] = [(); 2].map(|()| RowsBuilder::new(&target, &reading, &batch, 0));
         parsing.text = &[];
         let (mut rest, mut scanned) = (&batch.text[..], 0);
         for (number, length) in messages.iter().map(Vec::len).enumerate() {

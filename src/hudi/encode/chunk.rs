@@ -14,7 +14,7 @@ use parquet::schema::types::ColumnDescPtr;
 use super::bounds::Bounds;
 use super::hybrid;
 use super::page::{Pages, Scratch};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::base_file::EncodedChunk;
 
 /// The pages after a dictionary has grown to this are plain.
@@ -45,7 +45,7 @@ impl Dictionary {
     }
 }
 
-pub struct Chunk {
+pub struct ColumnChunk {
     column: ColumnDescPtr,
     dictionary: Option<Dictionary>,
     bounds: Option<Bounds>,
@@ -57,7 +57,7 @@ pub struct Chunk {
     text_bytes: Option<i64>,
 }
 
-impl Chunk {
+impl ColumnChunk {
     pub fn takes(data_type: &DataType) -> bool {
         use DataType::*;
         matches!(

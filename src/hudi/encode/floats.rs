@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::file::statistics::{Statistics, ValueStatistics};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Each order as Thrift's compact protocol spells it: an empty struct in one field of a union.
 const TYPE_ORDER: [u8; 3] = [0x1C, 0, 0];

@@ -23,13 +23,13 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
 
-use self::chunk::Chunk;
+use self::chunk::ColumnChunk;
 use self::floats::{TypeOrderSink, drop_bounds_if_nan};
 use self::page::Scratch;
 use super::base_file::ParquetFile;
-use super::merge::Part;
+use super::merge::MergedRows;
 use super::schema::{COMMIT_SEQNO, FILE_NAME, PARTITION_PATH, TableSchema};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Rows wait until they make a page of about this many, or take so much memory.
 const PAGE_ROWS: usize = 16 << 10;
@@ -77,7 +77,7 @@ impl<'a> Constants<'a> {
 /// One column of the open row group.
 enum Column<'a> {
     Constant(&'a str),
-    Flat(Box<Chunk>),
+    Flat(Box<ColumnChunk>),
     /// One for each leaf.
     Other(Vec<ArrowColumnWriter>),
 }
@@ -130,11 +130,11 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
     }
 
     /// Takes parts until the file has about `bytes`.
-    pub fn write_up_to(&mut self, parts: impl Iterator<Item = Result<Part>>, bytes: u64) -> Result<()> {
+    pub fn write_up_to(&mut self, parts: impl Iterator<Item = Result<MergedRows>>, bytes: u64) -> Result<()> {
         for part in parts {
             match part? {
-                Part::Rows(rows) => self.write(rows)?,
-                Part::Carried(file, row_group) => self.carry(&file, row_group)?,
+                MergedRows::Rows(rows) => self.write(rows)?,
+                MergedRows::Carried(file, row_group) => self.carry(&file, row_group)?,
             }
             if self.has_reached(bytes)? {
                 break;
@@ -185,7 +185,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         let mut group = self.file.next_row_group()?;
         for (leaf, column) in columns.into_iter().enumerate() {
             let (bytes, mut chunk) = match self.constants.get(&column.path().string()) {
-                Some(value) => Chunk::constant(column, value, rows, &mut self.scratch)?,
+                Some(value) => ColumnChunk::constant(column, value, rows, &mut self.scratch)?,
                 None => from.encoded_chunk(row_group, leaf)?,
             };
             drop_bounds_if_nan(&mut chunk)?;
@@ -227,7 +227,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
 
     fn begin_row_group(&mut self, sample: &RecordBatch) -> Result<()> {
         let mut others = Vec::new();
-        if !self.stored.fields().iter().all(|field| Chunk::takes(field.data_type())) {
+        if !self.stored.fields().iter().all(|field| ColumnChunk::takes(field.data_type())) {
             others.extend(
                 self.factory.create_column_writers(self.file.flushed_row_groups().len())?.into_iter().map(Some),
             );
@@ -237,10 +237,10 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             let column = match self.constants.get(field.name()) {
                 Some(value) => Column::Constant(value),
                 None => match given.next().filter(|(own, _)| own.name() == field.name()) {
-                    Some((_, values)) if Chunk::takes(field.data_type()) => {
+                    Some((_, values)) if ColumnChunk::takes(field.data_type()) => {
                         let (column, has_bounds) =
                             (self.file.schema_descr().column(leaves.start), field.name() != COMMIT_SEQNO);
-                        Column::Flat(Chunk::new(column, has_few_values(values), has_bounds).into())
+                        Column::Flat(ColumnChunk::new(column, has_few_values(values), has_bounds).into())
                     }
                     Some(_) => Column::Other(others[leaves].iter_mut().filter_map(Option::take).collect()),
                     None => return Err(Error::internal(format!("rows came without the column {}", field.name()))),
@@ -291,7 +291,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         for (column, leaves) in self.columns.drain(..).zip(leaves) {
             let (bytes, chunk) = match column {
                 Column::Constant(value) => {
-                    Chunk::constant(descriptors[leaves.start].clone(), value, rows, &mut self.scratch)?
+                    ColumnChunk::constant(descriptors[leaves.start].clone(), value, rows, &mut self.scratch)?
                 }
                 Column::Flat(chunk) => chunk.finish(&mut self.scratch)?,
                 Column::Other(writers) => {

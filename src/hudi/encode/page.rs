@@ -7,7 +7,7 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::CParameter;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// What every page of a file is built in.
 pub struct Scratch {

@@ -3,7 +3,7 @@
 use arrow::array::{Array, StringArray, StringBuilder};
 use arrow::datatypes::{DataType, TimeUnit};
 
-use crate::hudi::avro_binary::{Input, Result, put_bytes, put_long};
+use crate::hudi::avro_binary::{AvroInput, AvroResult, put_bytes, put_long};
 use crate::hudi::ordering::{OrderingColumn, OrderingValue, OwnedOrdering, decimal_order, float_at, float_order};
 
 /// The branches of the union that holds a delete's ordering value.
@@ -72,7 +72,7 @@ impl Deletes {
     pub(super) fn decode(datum: &[u8], types: &[DataType]) -> Option<Self> {
         let mut keys = StringBuilder::new();
         let mut values: Vec<Vec<Option<OwnedOrdering>>> = Vec::new();
-        let delete = |datum: &mut Input| {
+        let delete = |datum: &mut AvroInput| {
             keys.append_value(std::str::from_utf8(optional_bytes(datum)?).or(Err(MALFORMED))?);
             optional_bytes(datum)?;
             let mut fields = Vec::new();
@@ -90,7 +90,7 @@ impl Deletes {
             values.push(fields);
             Ok(())
         };
-        Input(datum).items(delete).ok()?;
+        AvroInput(datum).items(delete).ok()?;
         let column = |field| {
             OrderingColumn::from_values(
                 values.iter().map(move |row| row.get(field).and_then(Option::as_ref).map(OwnedOrdering::value)),
@@ -111,12 +111,12 @@ fn branch_for(data_type: &DataType) -> Option<i64> {
     }
 }
 
-fn optional_bytes<'a>(datum: &mut Input<'a>) -> Result<&'a [u8]> {
+fn optional_bytes<'a>(datum: &mut AvroInput<'a>) -> AvroResult<&'a [u8]> {
     if datum.long()? == 0 { Ok(&[]) } else { datum.bytes() }
 }
 
 /// Reads a value, and brings it to the unit or scale of its column.
-fn wrapped(datum: &mut Input, branch: i64, column: Option<&DataType>) -> Result<Option<OwnedOrdering>> {
+fn wrapped(datum: &mut AvroInput, branch: i64, column: Option<&DataType>) -> AvroResult<Option<OwnedOrdering>> {
     use OwnedOrdering::{Bytes, Int};
     Ok(Some(match branch {
         branch::NULL => return Ok(None),

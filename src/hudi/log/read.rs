@@ -9,7 +9,7 @@ use arrow_avro::schema::{AvroSchema, SchemaStore};
 use bytes::{Buf, Bytes};
 
 use super::{Block, CONTENT_VERSION, Deletes, MAGIC, block_type, header};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::base_file::{ParquetFile, decoding};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;

@@ -11,7 +11,7 @@ use arrow_avro::writer::WriterBuilder;
 use arrow_avro::writer::format::AvroBinaryFormat;
 
 use super::{CONTENT_VERSION, Deletes, LOG_FORMAT_VERSION, MAGIC, block_type, header};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::encode::{Constants, ParquetWriter};
 use crate::hudi::schema::{FILE_NAME, PARTITION_PATH, TableSchema, with_columns};
 use crate::hudi::time::InstantTime;

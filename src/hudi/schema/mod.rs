@@ -15,7 +15,7 @@ use self::avro::TimeType;
 pub use self::avro::{NUMERIC_TEXT, is_avro_name};
 pub use self::conform::{conform, conform_array, with_columns};
 pub use self::evolve::{evolve, evolve_or_replace, type_name, with_times_of};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 pub const COMMIT_TIME: &str = "_hoodie_commit_time";
 pub const COMMIT_SEQNO: &str = "_hoodie_commit_seqno";
@@ -44,7 +44,7 @@ struct Forms {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Parts(String, #[serde(with = "crate::encoding::fields")] Fields, TimeType);
+struct Parts(String, #[serde(with = "crate::base::encoding::fields")] Fields, TimeType);
 
 impl Serialize for TableSchema {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -8,7 +8,7 @@ use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 
 use super::avro::LOCAL_TIMESTAMP;
 use super::decimal_bytes;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 pub fn descriptor(record_name: &str, fields: &Fields) -> Result<SchemaDescriptor> {
     let root = Type::group_type_builder(record_name).with_fields(columns(fields)?).build()?;

@@ -7,11 +7,11 @@ use arrow::array::{Array, ArrayRef};
 use arrow::row::{RowConverter, SortField};
 
 use super::Draft;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::format::guess::{ChangeKeys, Guess, table_names};
 use crate::hudi::keygen::KeyGenerator;
-use crate::pipeline::Input;
+use crate::pipeline::SourceInput;
 use crate::source::{self, Demand, Limit, Next, Source, SourceTable};
 
 /// No key is guessed for more, as that would take long and much memory.
@@ -32,7 +32,7 @@ pub fn guess(draft: &Draft, tables: &[SourceTable], guess: &Guess) -> Result<Vec
         if in_sample.is_none_or(|column| !column.is_unique) {
             continue;
         }
-        let Some(Input::Records(source)) = draft.input(false)? else { continue };
+        let Some(SourceInput::Records(source)) = draft.input(false)? else { continue };
         match check_unique(&*source, column) {
             Ok(()) => *key = Some(column),
             Err(why) => log::warn!("`{}` is not taken as the key: {why}", table.columns[column].0),

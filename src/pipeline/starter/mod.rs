@@ -7,20 +7,20 @@ mod yaml;
 use std::path::Path;
 
 use self::yaml::Lines;
-use super::document::Node;
-use super::sources::{self, Site};
-use super::{Environment, Input, Plan, kafka};
-use crate::error::{Error, Result};
+use super::document::YamlNode;
+use super::sources::{self, SourceContext};
+use super::{Environment, Plan, SourceInput, kafka};
+use crate::base::error::{Error, Result};
 use crate::format::guess::{Guess, Guessed, table_names};
 use crate::format::types::Type;
 use crate::format::{DateOrder, DecimalMark, Format};
 use crate::hudi::table::Table;
-use crate::source::{self, Notes, SourceTable};
+use crate::source::{self, SourceMetadata, SourceTable};
 use crate::storage::{Stores, is_url};
 
 const WAREHOUSE: &str = "lake";
 
-pub struct Request<'a> {
+pub struct StarterRequest<'a> {
     pub sample: &'a str,
     /// The folder of the file to be written.
     pub base: &'a Path,
@@ -50,8 +50,8 @@ struct Draft<'a> {
 }
 
 impl Starter {
-    pub fn new(request: &Request) -> Result<Self> {
-        let Request { sample, base, .. } = *request;
+    pub fn new(request: &StarterRequest) -> Result<Self> {
+        let StarterRequest { sample, base, .. } = *request;
         let scheme = sample.split_once("://").map_or("", |(scheme, _)| scheme);
         if scheme != "kafka" && (!request.properties.is_empty() || request.schema_registry.is_some()) {
             return Err(Error::Usage("--property and --schema-registry are for kafka://BROKERS/TOPIC".into()));
@@ -112,7 +112,7 @@ impl<'a> Draft<'a> {
         draft
     }
 
-    fn of_topic(request: &Request<'a>) -> Result<(Self, Guess)> {
+    fn of_topic(request: &StarterRequest<'a>) -> Result<(Self, Guess)> {
         let address = request.sample.strip_prefix("kafka://").and_then(|rest| rest.split_once('/'));
         let (brokers, topic) =
             address.filter(|(brokers, topic)| !brokers.contains('@') && !topic.is_empty()).ok_or_else(|| {
@@ -133,7 +133,8 @@ impl<'a> Draft<'a> {
             let variable = is_secret.then(|| format!("KAFKA_{}", name_of(std::iter::once(key)).to_uppercase()));
             draft.lines.entry(3, key, value, variable.as_deref());
         }
-        let guess = draft.at_site(true, |site| source::kafka::sample(&kafka::cluster(site, &site.node.parse()?)?))?;
+        let guess = draft
+            .at_context(true, |context| source::kafka::sample(&kafka::cluster(context, &context.node.parse()?)?))?;
         if guess.format.is_avro() && request.schema_registry.is_none() {
             return Err(Error::Usage("the topic has Avro messages; name their registry with --schema-registry".into()));
         }
@@ -141,8 +142,8 @@ impl<'a> Draft<'a> {
     }
 
     /// A Hudi table needs no guess.
-    fn of_path(request: &Request<'a>) -> Result<(Self, Option<Guess>)> {
-        let Request { sample, base, has_header, .. } = *request;
+    fn of_path(request: &StarterRequest<'a>) -> Result<(Self, Option<Guess>)> {
+        let StarterRequest { sample, base, has_header, .. } = *request;
         let path = match Path::new(sample).strip_prefix(base) {
             _ if is_url(sample) => sample.to_owned(),
             Ok(within) => {
@@ -204,21 +205,21 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn document(&self) -> Result<Node> {
-        let mut root = Node::from_yaml(&self.lines.whole, &|_, _| "init".into())?;
+    fn document(&self) -> Result<YamlNode> {
+        let mut root = YamlNode::from_yaml(&self.lines.whole, &|_, _| "init".into())?;
         root.substitute(self.base).map(|()| root)
     }
 
-    fn at_site<T>(&self, needs_key: bool, work: impl FnOnce(&Site) -> Result<T>) -> Result<T> {
+    fn at_context<T>(&self, needs_key: bool, work: impl FnOnce(&SourceContext) -> Result<T>) -> Result<T> {
         let (root, stores) = (self.document()?, Stores::default());
-        work(&Site {
+        work(&SourceContext {
             name: &self.name,
             node: root.at(&["sources", &self.name]),
             base: self.base,
             pipeline: &self.name,
             workers: 1,
             // Planning only reads them, and no job keeps any there.
-            notes: Notes(Some(stores.at(self.base, WAREHOUSE)?.within(".lakerace"))),
+            metadata: SourceMetadata(Some(stores.at(self.base, WAREHOUSE)?.within(".lakerace"))),
             stores: &stores,
             wanted: &[None],
             needs_key,
@@ -226,9 +227,9 @@ impl<'a> Draft<'a> {
         })
     }
 
-    /// With a `schema` and no need for a key, the source keeps no notes even when it is read.
-    fn input(&self, needs_key: bool) -> Result<Option<Input>> {
-        Ok(self.at_site(needs_key, sources::plan)?.input)
+    /// With a `schema` and no need for a key, the source keeps no metadata even when it is read.
+    fn input(&self, needs_key: bool) -> Result<Option<SourceInput>> {
+        Ok(self.at_context(needs_key, sources::plan)?.input)
     }
 
     fn tables(&self) -> Result<Vec<SourceTable>> {

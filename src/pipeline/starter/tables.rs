@@ -2,7 +2,7 @@
 
 use super::yaml::{self, Lines};
 use crate::format::guess::{Guess, table_names};
-use crate::pipeline::blueprint::fill;
+use crate::pipeline::planner::fill;
 use crate::source::SourceTable;
 
 /// `guess` is `None` for a database or a Hudi table, which know their keys. `keys` has each table's guessed column.

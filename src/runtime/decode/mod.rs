@@ -12,16 +12,16 @@ use parking_lot::Mutex;
 
 pub use self::redaction::Redaction;
 pub use self::rejected::Rejected;
-use crate::change::{ChangeBatch, Op};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::dataflow::{Context, Flag, Flow, Operator, earliest};
-use crate::error::{Error, Result};
 use crate::format::render::json_text;
 use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::pipeline::TablePlan;
 use crate::source::{Delivery, Parts, SourceChunk};
 use crate::sql::Transform;
 use crate::status::SharedSummary;
-use crate::write::{Halt, KeyedBatch, Piece, SetAside, StoredRows, TableId, Targets};
+use crate::write::{Halt, KeyedBatch, RoutedChunk, SetAside, StoredRows, TableId, Targets};
 
 /// The record key of the one row of a stage that has no key.
 const ONLY_KEY: &str = "__all__";
@@ -61,10 +61,10 @@ impl Route {
     }
 }
 
-/// Values that the source leaves out need the backfill operator, which costs. So a job runs without it until it
+/// Values that the source leaves out need the FillUnchanged operator, which costs. So a job runs without it until it
 /// meets the first, and then begins a round with it.
 #[derive(Clone)]
-pub enum Backfill {
+pub enum FillUnchanged {
     /// To be raised when it is needed.
     Absent(Flag),
     /// On this worker.
@@ -74,12 +74,12 @@ pub enum Backfill {
 pub fn decode<'scope>(
     chunks: Flow<'scope, SourceChunk>,
     context: &Context,
-    decoder: Decoder,
-) -> Flow<'scope, Piece<KeyedBatch>> {
-    let worker = if let Backfill::At(worker) = decoder.backfill { worker } else { chunks.scope().index() };
+    decoder: ChunkDecoder,
+) -> Flow<'scope, RoutedChunk<KeyedBatch>> {
+    let worker = if let FillUnchanged::At(worker) = decoder.fill_unchanged { worker } else { chunks.scope().index() };
     let mut operator = Operator::new("Decode", chunks.scope(), context);
     let mut input = operator.input(chunks);
-    let (mut output, pieces) = operator.output();
+    let (mut output, routed_chunks) = operator.output();
     let (activator, context, mut queue) = (operator.activator(), context.clone(), VecDeque::new());
     operator.build(move || {
         queue.extend(input.receive());
@@ -95,27 +95,27 @@ pub fn decode<'scope>(
                 }
                 Err(error) => tables.iter().copied().zip(std::iter::repeat(Halt::from(error)).map(Err)).collect(),
             };
-            output.send(checkpoint, worker, Piece { sequence, tables, held: Arc::new(held) });
+            output.send(checkpoint, worker, RoutedChunk { sequence, tables, held: Arc::new(held) });
             activator.activate();
         }
         output.advance(earliest([input.frontier(), queue.front().map(|(checkpoint, _)| *checkpoint)]));
     });
-    pieces
+    routed_chunks
 }
 
 #[derive(Clone)]
-pub struct Decoder {
+pub struct ChunkDecoder {
     pub source: String,
     pub routes: Arc<[Route]>,
     pub targets: Targets,
     pub summaries: Arc<[SharedSummary]>,
-    pub backfill: Backfill,
+    pub fill_unchanged: FillUnchanged,
     pub redaction: Arc<Redaction>,
     /// Set if there is a rejects table.
     pub rejected: Option<Arc<Mutex<Rejected>>>,
 }
 
-impl Decoder {
+impl ChunkDecoder {
     fn route(
         &self,
         decoded: &Arc<Parts>,
@@ -153,16 +153,16 @@ impl Decoder {
                     summary.rejected += (part.rejects.len() + refused.len()) as u64;
                 }
                 rejects.extend(refused.into_iter().map(|reject| self.refused_by(table, &part.origins, reject)));
-                batch.set_aside =
-                    (has_rejects_table && batch.has_gaps()).then(|| self.set_aside(table, decoded.clone(), at));
+                batch.set_aside = (has_rejects_table && batch.has_unchanged_values())
+                    .then(|| self.set_aside(table, decoded.clone(), at));
                 (batch.truncates, batch.is_load) = (part.truncates, is_load);
                 if let Some(stored_rows) = route.stored_rows.as_ref().filter(|_| is_load && wanted.contains(&table)) {
                     stored_rows.merge(&mut batch)?;
                 }
                 Ok(batch)
             });
-            if let (Backfill::Absent(is_needed), Ok(batch)) = (&self.backfill, &batch)
-                && batch.has_gaps()
+            if let (FillUnchanged::Absent(is_needed), Ok(batch)) = (&self.fill_unchanged, &batch)
+                && batch.has_unchanged_values()
             {
                 is_needed.raise();
                 return Err(Error::Changed("it leaves unchanged values out of updates".into()));

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use foldhash::HashMap;
 
-use crate::dataflow::{Budget, Reservation, Use};
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::dataflow::{Budget, MemoryUse, Reservation};
 use crate::hudi::merge::SliceReader;
 use crate::hudi::schema::RECORD_KEY;
-use crate::write::Target;
+use crate::write::WriteContext;
 
 /// What a file's name or a block takes beside its content.
 const ENTRY_BYTES: usize = 80;
@@ -37,8 +37,8 @@ fn parse(key: &str) -> Option<(&str, u64, u64)> {
 
 impl Rejected {
     /// Before the dataflow runs, whose services could take the files away.
-    pub fn load(target: &Target, budget: &Arc<Budget>) -> Result<Self> {
-        let mut rejected = Self { names: HashMap::default(), bytes: 0, held: budget.reserve(Use::Merge, 0) };
+    pub fn load(target: &WriteContext, budget: &Arc<Budget>) -> Result<Self> {
+        let mut rejected = Self { names: HashMap::default(), bytes: 0, held: budget.reserve(MemoryUse::Merge, 0) };
         let reader = SliceReader::new(target.table.clone(), &target.schema, target.schema.select([RECORD_KEY])?)?;
         for rows in target.slices.iter().flat_map(|(slice, _)| reader.read(slice.clone())) {
             for (name, part, id) in rows?[RECORD_KEY].as_string::<i32>().iter().flatten().filter_map(parse) {

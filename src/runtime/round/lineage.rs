@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::progress::Lineage;
 use crate::hudi::scan::{Pruning, Snapshot};
 use crate::hudi::schema::RECORD_KEY;

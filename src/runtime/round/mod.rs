@@ -8,20 +8,22 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::decode::{self, Backfill, Decoder, Redaction, Rejected, Route};
-use super::stage::{self, Board, Edition};
+use super::decode::{self, ChunkDecoder, FillUnchanged, Redaction, Rejected, Route};
+use super::stage::{self, EpochTracker, TableSnapshot};
 use super::{Rounds, consumer, upkeep};
+use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::{Cluster, Invitation, Role};
 use crate::dataflow::{Budget, Context, Flag, Workers, all_workers, wire};
-use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
-use crate::pipeline::{Input, Origin, SourcePlan, TablePlan};
+use crate::pipeline::{SourceInput, SourcePlan, StageInput, TablePlan};
 use crate::service::Ledger;
 use crate::source::database::{Consumer, Consumers, Replica};
-use crate::source::{Cursors, Feed, Pump, source};
+use crate::source::{Cursors, Feed, SourceDriver, source};
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
-use crate::write::{self, Announcer, Confirm, Held, Roll, StoredRows, TableId, TableSpec, Target, Targets};
+use crate::write::{
+    self, Confirm, EpochPublisher, Held, KeySet, StoredRows, TableId, TableSpec, Targets, WriteContext,
+};
 
 /// How long an idle worker sleeps before it checks that the others are alive.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
@@ -36,14 +38,14 @@ struct Chain {
     targets: Targets,
     routes: Arc<[Route]>,
     summaries: Arc<[SharedSummary]>,
-    backfill: Backfill,
+    fill_unchanged: FillUnchanged,
     redaction: Arc<Redaction>,
     rejected: Option<Arc<Mutex<Rejected>>>,
     /// For the other processes of a cluster.
     probe: StorageProbe,
     /// Taken by the leader.
-    lead: Mutex<Option<(Pump, Vec<Held>)>>,
-    rolls: Mutex<BTreeMap<TableId, Roll>>,
+    lead: Mutex<Option<(SourceDriver, Vec<Held>)>>,
+    key_sets: Mutex<BTreeMap<TableId, KeySet>>,
 }
 
 impl Round {
@@ -58,7 +60,7 @@ impl Round {
         }
         let (is_first, demand) = (locks.is_some(), plan.demand(rounds.job.once));
         let locks = locks.map_or_else(|| plan.specs().map(relock).collect(), Ok)?;
-        if let Input::Records(source) = &input {
+        if let SourceInput::Records(source) = &input {
             source.begin().map_err(|error| error.in_source(&plan.name))?;
         }
         let redaction = Redaction::new(&plan, input.tables());
@@ -81,7 +83,7 @@ impl Round {
             if is_first && stopped.is_empty() {
                 log::warn!("the source {} has no table yet", plan.name);
             }
-            if let Input::Database(database) = &input
+            if let SourceInput::Database(database) = &input
                 && let Err(error) = database.limit_retained_log(&rounds.stop)
             {
                 log::warn!("the source {}: `max_retained_log` could not be applied: {error}", plan.name);
@@ -99,39 +101,40 @@ impl Round {
             Route::new(table, stored_rows)
         };
         let routes: Vec<_> = tables.iter().zip(&held).map(route).collect();
-        let origin = |table: &str| Origin::Fed { table: table.to_owned(), source: plan.name.clone() };
-        let watched =
-            (0..held.len()).filter(|table| rounds.board.is_read(&origin(&held[*table].target.spec.name))).collect();
+        let origin = |table: &str| StageInput::Fed { table: table.to_owned(), source: plan.name.clone() };
+        let watched = (0..held.len())
+            .filter(|table| rounds.epoch_tracker.is_read(&origin(&held[*table].target.spec.name)))
+            .collect();
         let feed = match input {
-            Input::Records(source) => {
+            SourceInput::Records(source) => {
                 Cursors::open(&*source, positions, watched, &demand).map(|all| Box::new(all) as Box<dyn Feed>)
             }
-            Input::Database(database) => {
+            SourceInput::Database(database) => {
                 let running = consumers(&*database, &tables, &routes, positions);
                 let consumers = Consumers { running, stopped, has_rejects: plan.rejects.is_some() };
                 database.feed(consumers, plan.schedule(), rounds.job.once)
             }
         };
-        let pump = Pump {
+        let driver = SourceDriver {
             feed: feed.map_err(|error| error.in_source(&plan.name))?,
             checkpointing: rounds.checkpointing,
             data_tables: tables.len(),
             is_bulk_load: tables.iter().all(|table| table.spec.is_bulk()),
-            announcer: announcer(&rounds.board, &mut held, origin),
-            gauge: rounds.gauge(&held),
+            publisher: publisher(&rounds.epoch_tracker, &mut held, origin),
+            lag_tracker: rounds.lag_tracker(&held),
         };
-        Self::new(rounds, plan.name, pump, held, routes, redaction)
+        Self::new(rounds, plan.name, driver, held, routes, redaction)
     }
 
     pub(super) fn new(
         rounds: &Rounds,
         name: String,
-        pump: Pump,
+        driver: SourceDriver,
         held: Vec<Held>,
         routes: Vec<Route>,
         redaction: Redaction,
     ) -> Result<Self> {
-        let needs_backfill = rounds.needs_backfill.clone();
+        let needs_fill_unchanged = rounds.needs_fill_unchanged.clone();
         let targets: Targets = held.iter().map(|held| held.target.clone()).collect();
         let rejected = match targets.last().filter(|last| last.spec.holds_rejects) {
             Some(rejects) => Some(Arc::new(Mutex::new(Rejected::load(rejects, &rounds.budget)?))),
@@ -146,12 +149,20 @@ impl Round {
             probe,
             rejected,
             redaction: Arc::new(redaction),
-            rolls: Mutex::new(if needs_backfill.is_raised() { write::rolls(&targets)? } else { BTreeMap::new() }),
+            key_sets: Mutex::new(if needs_fill_unchanged.is_raised() {
+                write::key_sets(&targets)?
+            } else {
+                BTreeMap::new()
+            }),
             targets,
             routes: routes.into(),
             summaries: held.iter().map(|held| held.summary.clone()).collect(),
-            backfill: if needs_backfill.is_raised() { Backfill::At(LEADER) } else { Backfill::Absent(needs_backfill) },
-            lead: Mutex::new(Some((pump, held))),
+            fill_unchanged: if needs_fill_unchanged.is_raised() {
+                FillUnchanged::At(LEADER)
+            } else {
+                FillUnchanged::Absent(needs_fill_unchanged)
+            },
+            lead: Mutex::new(Some((driver, held))),
         })))
     }
 
@@ -162,48 +173,52 @@ impl Round {
     pub fn run(self, context: &Context) -> Result<()> {
         let Some(mut chain) = self.0 else { return Ok(()) };
         let probe = std::mem::take(&mut chain.probe);
-        let details = (chain.name.clone(), chain.targets.clone(), matches!(chain.backfill, Backfill::At(_)), probe);
+        let details =
+            (chain.name.clone(), chain.targets.clone(), matches!(chain.fill_unchanged, FillUnchanged::At(_)), probe);
         let mut workers = Workers::lead(context.workers, Role::Chain, &details, chain.work(context.clone()))?;
         workers.join().inspect_err(|_| context.stop.raise())
     }
 }
 
 /// Does this process's part in a round that another leads.
-pub fn assist(invitation: &Invitation, budget: &Arc<Budget>) -> Result<()> {
-    let (name, targets, has_backfill, probe) = wire::decode(&invitation.details)?;
+pub fn run_remote_workers(invitation: &Invitation, budget: &Arc<Budget>) -> Result<()> {
+    let (name, targets, has_fill_unchanged, probe) = wire::decode(&invitation.details)?;
     StorageProbe::find(&probe)?;
-    let backfill = if has_backfill { Backfill::At(LEADER) } else { Backfill::Absent(Flag::default()) };
-    let (routes, summaries, redaction, rejected, lead, rolls) = Default::default();
-    let chain = Chain { name, targets, routes, summaries, backfill, redaction, rejected, probe, lead, rolls };
+    let fill_unchanged =
+        if has_fill_unchanged { FillUnchanged::At(LEADER) } else { FillUnchanged::Absent(Flag::default()) };
+    let (routes, summaries, redaction, rejected, lead, key_sets) = Default::default();
+    let chain = Chain { name, targets, routes, summaries, fill_unchanged, redaction, rejected, probe, lead, key_sets };
     Context::with(budget, Arc::default(), invitation.workers, Flag::default(), |context| {
         Workers::accept(invitation, chain.work(context.clone()))?.join()
     })
 }
 
-/// Lets the board hear of the commits of those tables that stages read, if there are any.
-pub(super) fn announcer(
-    board: &Arc<Board>,
+/// Lets the epoch tracker hear of the commits of those tables that stages read, if there are any.
+pub(super) fn publisher(
+    epoch_tracker: &Arc<EpochTracker>,
     held: &mut [Held],
-    origin: impl Fn(&str) -> Origin,
-) -> Option<Arc<Announcer>> {
+    origin: impl Fn(&str) -> StageInput,
+) -> Option<Arc<EpochPublisher>> {
     for held in held.iter() {
-        board.describe(origin(&held.target.spec.name), &held.target.spec);
+        epoch_tracker.describe(origin(&held.target.spec.name), &held.target.spec);
     }
     let tables: Vec<_> =
         held.iter().map(|held| (origin(&held.target.spec.name), held.target.spec.is_append_only())).collect();
-    let watched =
-        (0..held.len()).filter(|id| board.is_read(&tables[*id].0)).map(|id| (id, held[id].target.table.clone()));
-    let (watched, board) = (Some(watched.collect::<Vec<_>>()).filter(|watched| !watched.is_empty())?, board.clone());
-    let publish = move |wave, timelines: Vec<(TableId, Option<_>)>| {
-        let edition = |(id, table): (TableId, Option<_>)| {
+    let watched = (0..held.len())
+        .filter(|id| epoch_tracker.is_read(&tables[*id].0))
+        .map(|id| (id, held[id].target.table.clone()));
+    let (watched, epoch_tracker) =
+        (Some(watched.collect::<Vec<_>>()).filter(|watched| !watched.is_empty())?, epoch_tracker.clone());
+    let publish = move |epoch, timelines: Vec<(TableId, Option<_>)>| {
+        let snapshot = |(id, table): (TableId, Option<_>)| {
             let (origin, is_append_only) = tables[id].clone();
-            (origin, table.map(|table| Edition { table, is_append_only }))
+            (origin, table.map(|table| TableSnapshot { table, is_append_only }))
         };
-        board.publish(wave, timelines.into_iter().map(edition).collect());
+        epoch_tracker.publish(epoch, timelines.into_iter().map(snapshot).collect());
     };
-    let announcer = Announcer::new(watched, Box::new(publish));
-    held.iter_mut().for_each(|held| held.announcer = Some(announcer.clone()));
-    Some(announcer)
+    let publisher = EpochPublisher::new(watched, Box::new(publish));
+    held.iter_mut().for_each(|held| held.publisher = Some(publisher.clone()));
+    Some(publisher)
 }
 
 /// Between two rounds, a command may have taken the table.
@@ -212,7 +227,7 @@ pub(super) fn relock(spec: &TableSpec) -> Result<Lock> {
         .map_err(|error| if let Error::Refused(why) = error { Error::Unavailable(why) } else { error })
 }
 
-fn open_table(rounds: &Rounds, spec: &TableSpec, lock: Lock) -> Result<(Target, Ledger)> {
+fn open_table(rounds: &Rounds, spec: &TableSpec, lock: Lock) -> Result<(WriteContext, Ledger)> {
     write::open(spec.clone(), lock, &rounds.job.clock, all_workers(rounds.workers))
 }
 
@@ -220,14 +235,14 @@ fn open_table(rounds: &Rounds, spec: &TableSpec, lock: Lock) -> Result<(Target, 
 fn admit(
     rounds: &Rounds,
     source: &str,
-    input: &Input,
+    input: &SourceInput,
     table: &TablePlan,
     lock: Lock,
     is_first: bool,
-) -> Result<Result<(Target, Ledger)>> {
+) -> Result<Result<(WriteContext, Ledger)>> {
     let alone = |error: Error| if error.is_interruption() { Err(error) } else { Ok(Err(error)) };
     // Before the first round, `runtime::check` has done this for all tables.
-    if let Input::Database(database) = input
+    if let SourceInput::Database(database) = input
         && !is_first
         && let Err(error) = consumer(&**database, source, table).and_then(|consumer| database.admit(&consumer))
     {
@@ -262,9 +277,9 @@ fn consumers(
 }
 
 /// Fails if going on would cost a table that keeps history its rows, or leave a gap in them.
-fn check_history(input: &Input, source: &str, table: &TablePlan) -> Result<()> {
+fn check_history(input: &SourceInput, source: &str, table: &TablePlan) -> Result<()> {
     match input {
-        Input::Database(database) if table.spec.keeps_history => {
+        SourceInput::Database(database) if table.spec.keeps_history => {
             lineage::check_types(table)?;
             database.check_gap(&consumer(&**database, source, table)?)
         }
@@ -276,9 +291,9 @@ fn check_history(input: &Input, source: &str, table: &TablePlan) -> Result<()> {
 fn hold(
     rounds: &mut Rounds,
     name: &str,
-    input: &Input,
+    input: &SourceInput,
     plan: Option<&TablePlan>,
-    (target, mut ledger): (Target, Ledger),
+    (target, mut ledger): (WriteContext, Ledger),
 ) -> (Held, Option<Position>) {
     let spec = &target.spec;
     // If a query defined the table before, it no longer equals that.
@@ -289,8 +304,8 @@ fn hold(
         log::warn!("{}: it was fed by the source {earlier}, and reads {name} from its start", spec.name);
     }
     let confirm: Confirm = match input {
-        Input::Database(_) => Box::new(|_| Ok(())),
-        Input::Records(source) => {
+        SourceInput::Database(_) => Box::new(|_| Ok(())),
+        SourceInput::Records(source) => {
             position = position.or_else(|| source.start_of(plan?.source_table));
             let (source, consumer) = (source.clone(), spec.storage.root().to_owned());
             if let Err(error) = source.confirm(&consumer, position.as_ref()) {
@@ -312,27 +327,30 @@ impl Chain {
     }
 
     fn build(&self, worker: &mut timely::worker::Worker, context: &Context) {
-        let (pump, held) = (worker.index() == LEADER).then(|| self.lead.lock().take()).flatten().unzip();
-        let decoder = Decoder {
+        let (driver, held) = (worker.index() == LEADER).then(|| self.lead.lock().take()).flatten().unzip();
+        let decoder = ChunkDecoder {
             source: self.name.clone(),
             routes: self.routes.clone(),
             targets: self.targets.clone(),
             summaries: self.summaries.clone(),
-            backfill: self.backfill.clone(),
+            fill_unchanged: self.fill_unchanged.clone(),
             redaction: self.redaction.clone(),
             rejected: self.rejected.clone(),
         };
         worker.dataflow_named(&self.name, |scope| {
-            write::chain(scope, context, &self.targets, LEADER, held.unwrap_or_default(), |notices| {
-                let (chunks, cuts) = source(notices, context, pump, self.targets.len());
-                let pieces = decode::decode(chunks, context, decoder);
-                match self.backfill {
-                    Backfill::At(at) => {
-                        let rolls =
-                            if scope.index() == at { std::mem::take(&mut *self.rolls.lock()) } else { BTreeMap::new() };
-                        (write::backfill(pieces, context, self.targets.clone(), rolls), cuts)
+            write::chain(scope, context, &self.targets, LEADER, held.unwrap_or_default(), |coordinator_events| {
+                let (chunks, cuts) = source(coordinator_events, context, driver, self.targets.len());
+                let routed_chunks = decode::decode(chunks, context, decoder);
+                match self.fill_unchanged {
+                    FillUnchanged::At(at) => {
+                        let key_sets = if scope.index() == at {
+                            std::mem::take(&mut *self.key_sets.lock())
+                        } else {
+                            BTreeMap::new()
+                        };
+                        (write::fill_unchanged(routed_chunks, context, self.targets.clone(), key_sets), cuts)
                     }
-                    Backfill::Absent(_) => (pieces, cuts),
+                    FillUnchanged::Absent(_) => (routed_chunks, cuts),
                 }
             });
         });

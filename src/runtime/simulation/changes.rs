@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::model::{Event, Rows, database_events, random_events, write};
-use super::{Request, TYPES, World, rows_of};
-use crate::change::{ChangeBatch, Op};
-use crate::error::Result;
+use super::model::{ModelEvent, ModelRows, database_events, random_events, write};
+use super::{TYPES, UpkeepRequest, World, rows_of};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::Result;
 use crate::hudi::changes::{latest_cursor, writes_between};
-use crate::hudi::follow::Follower;
+use crate::hudi::follow::StreamingReader;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Action;
 use crate::hudi::{Stream, readers};
@@ -16,13 +16,13 @@ use crate::runtime::upkeep;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn follower(world: &World, cursor: Option<InstantTime>, in_deletes: &[&str]) -> Follower {
+fn follower(world: &World, cursor: Option<InstantTime>, in_deletes: &[&str]) -> StreamingReader {
     let (table, in_deletes) = (world.table(), in_deletes.iter().map(|name| name.to_string()).collect());
     let schema = table.schema().unwrap();
-    Follower::new(table, schema.clone(), schema.columns().clone(), in_deletes, cursor)
+    StreamingReader::new(table, schema.clone(), schema.columns().clone(), in_deletes, cursor)
 }
 
-fn apply(replica: &mut Rows, changes: Stream<ChangeBatch>, has_old_rows: bool) {
+fn apply(replica: &mut ModelRows, changes: Stream<ChangeBatch>, has_old_rows: bool) {
     let mut changed = BTreeSet::new();
     for batch in changes {
         let ChangeBatch { rows, ops } = batch.unwrap();
@@ -48,7 +48,7 @@ fn each_commits_changes_turn_one_snapshot_into_the_next_and_time_travel_returns_
         let services =
             ["checkpoint.max_records=12", "tables.t.compaction.delta_commits=3", "tables.t.cleaning.retain_commits=1"];
         let mut world = World::new(table_type, seed < 2, &services);
-        let (mut cursor, mut replica) = (InstantTime::MIN, Rows::new());
+        let (mut cursor, mut replica) = (InstantTime::MIN, ModelRows::new());
         let events = if seed < 3 { random_events(seed, 480, 30) } else { database_events(seed, 480, 30, false) };
         for (round, events) in events.chunks(120).enumerate() {
             readers::Registration::new("test", cursor, &world.clock(), HOUR).save(&world.store.storage()).unwrap();
@@ -87,7 +87,9 @@ fn archived_commits_whose_files_are_retained_can_still_be_read() {
             true,
             &["checkpoint.max_records=1", "tables.t.cleaning={retain: 1h}", "tables.t.compaction.delta_commits=4"],
         );
-        world.append((1..=30).map(|ts| if ts % 5 == 0 { Event::Delete(ts % 3, None) } else { write(ts % 3, "a", ts) }));
+        world.append(
+            (1..=30).map(|ts| if ts % 5 == 0 { ModelEvent::Delete(ts % 3, None) } else { write(ts % 3, "a", ts) }),
+        );
         world.run(&[]);
         let second = writes_between(&world.table(), InstantTime::MIN, InstantTime::MAX).unwrap().remove(1);
         assert!(world.table().timeline.is_archived(second.requested));
@@ -108,7 +110,7 @@ fn a_reader_whose_registration_has_expired_gets_an_error_and_no_rows() {
         world.run(&[]);
         let cursor = latest_cursor(&world.table());
         readers::Registration::new("test", cursor, &world.clock(), HOUR).save(&world.store.storage()).unwrap();
-        world.append([Event::Delete(1, None)].into_iter().chain((2..8).map(|ts| write(2, "a", ts))));
+        world.append([ModelEvent::Delete(1, None)].into_iter().chain((2..8).map(|ts| write(2, "a", ts))));
         world.run(&[]);
         assert!(changes_since(&world, cursor).is_ok());
 
@@ -128,7 +130,7 @@ fn a_reader_that_saw_commits_which_a_restore_undid_is_told() {
         world.run(&[]);
         cursors.push(latest_cursor(&world.table()));
     }
-    world.request(Request::Savepoint { at: cursors[0] }).unwrap();
+    world.request(UpkeepRequest::Savepoint { at: cursors[0] }).unwrap();
     upkeep::restore(&world.table(), cursors[0], &world.clock()).unwrap();
     assert!(changes_since(&world, cursors[1]).err().unwrap().to_string().contains("was restored"));
     assert_eq!(changes_since(&world, cursors[0]).unwrap().count(), 0);

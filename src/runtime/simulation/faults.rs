@@ -1,10 +1,10 @@
 //! Every storage call fails in turn, before it has taken effect and after.
 
-use super::model::{Event, Row, random_events, write};
-use super::{Request, TYPES, World};
-use crate::error::Result;
+use super::model::{ModelEvent, ModelRow, random_events, write};
+use super::{TYPES, UpkeepRequest, World};
+use crate::base::error::Result;
 use crate::hudi::file_name::FileName;
-use crate::hudi::history::History;
+use crate::hudi::history::ArchivedTimeline;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Action;
@@ -45,7 +45,7 @@ fn with_each_fault(
 fn assert_tidy(world: &World, fault: Fault) {
     let (table, files) = (world.table(), world.store.files());
     assert_eq!(table.timeline.pending().count(), 0, "{fault:?}");
-    let archived = History::load(&table).unwrap().instants_from(InstantTime::MIN).unwrap();
+    let archived = ArchivedTimeline::load(&table).unwrap().instants_from(InstantTime::MIN).unwrap();
     assert!(archived.is_sorted_by(|a, b| a.requested < b.requested), "{fault:?}");
     for name in files
         .keys()
@@ -90,7 +90,7 @@ fn a_job_survives_every_fault(table_type: &str) {
             .try_run(world.plan(&["tables.t.compaction={enabled: false}", "tables.t.cleaning.retain_commits=50"]))
             .is_err()
     );
-    world.append([write(0, "b", 100), write(1, "a", 100), Event::Delete(2, Some(100))]);
+    world.append([write(0, "b", 100), write(1, "a", 100), ModelEvent::Delete(2, Some(100))]);
 
     let sound = with_each_fault(&world, |world| world.try_run(world.plan(&[])), check_job);
     let actions: Vec<_> = sound.table().timeline.instants().map(|instant| instant.action).collect();
@@ -127,13 +127,13 @@ fn truncates_and_unchanged_values_survive_every_fault() {
         let mut world = World::new(table_type, false, &["checkpoint.max_records=3"]);
         world.append([write(0, "a", 1), write(1, "b", 2), write(2, "c", 3)]);
         world.run(&[]);
-        let patch = |old, id, p: &str| Event::Patch(old, id, Row { p: p.into(), ts: 9, v: String::new() });
+        let patch = |old, id, p: &str| ModelEvent::Patch(old, id, ModelRow { p: p.into(), ts: 9, v: String::new() });
         world.append([
             patch(0, 5, "b"),
             write(6, "a", 4),
             patch(6, 6, "b"),
             write(7, "d", 5),
-            Event::Truncate,
+            ModelEvent::Truncate,
             write(1, "a", 6),
         ]);
         with_each_fault(&world, |world| world.try_run(world.plan(&[])), check_job);
@@ -146,7 +146,7 @@ fn a_restore_survives_every_fault_and_the_job_resumes_from_its_position() {
     let events = random_events(3, 16, 5);
     world.append(events[..8].to_vec());
     world.run(&[]);
-    world.request(Request::Savepoint { at: InstantTime::MAX }).unwrap();
+    world.request(UpkeepRequest::Savepoint { at: InstantTime::MAX }).unwrap();
     let (saved, then) = (world.table().timeline.savepoints().next().unwrap().requested, world.rows());
     world.append(events[8..].to_vec());
     world.run(&[]);
@@ -177,7 +177,7 @@ fn a_rollback_and_the_cleaner_leave_a_pending_compaction_whole() {
     let mut world = World::new(TYPES[0], true, &["checkpoint.max_records=1", "tables.t.cleaning.retain_commits=1"]);
     world.append((1..=3).map(|ts| write(ts % 2, "a", ts)));
     world.run(&[]);
-    world.request(Request::Compact { plan_only: true }).unwrap();
+    world.request(UpkeepRequest::Compact { plan_only: true }).unwrap();
     world.append((4..=30).map(|ts| write(1, "a", ts)));
     world.store.deny(".commit", usize::MAX);
     assert!(world.try_run(world.plan(&[])).is_err(), "the compaction never completes");

@@ -14,11 +14,12 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use chrono::DateTime;
 
-use self::model::{Event, Model, Rows};
+use self::model::{Model, ModelEvent, ModelRows};
 use super::Job;
-use super::upkeep::{self, Request};
+use super::upkeep::{self, UpkeepRequest};
+use crate::base::clock::Clock;
+use crate::base::error::Result;
 use crate::dataflow::Flag;
-use crate::error::Result;
 use crate::hudi::metadata::CommitMetadata;
 use crate::hudi::progress::Progress;
 use crate::hudi::scan::{Pruning, Snapshot};
@@ -26,7 +27,6 @@ use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Instant;
 use crate::pipeline::{self, Environment, Overrides, Plan};
-use crate::storage::Clock;
 use crate::storage::memory::MemoryStore;
 
 const TYPES: [&str; 2] = ["merge_on_read", "copy_on_write"];
@@ -45,7 +45,7 @@ tables:
 struct World {
     folder: Arc<tempfile::TempDir>,
     store: MemoryStore,
-    events: Vec<Event>,
+    events: Vec<ModelEvent>,
     is_ordered: bool,
     settings: Vec<String>,
     /// In milliseconds. It stands still, but for [`World::wait`].
@@ -69,7 +69,7 @@ impl World {
         Self { store: self.store.fork(), ..self.clone() }
     }
 
-    fn append(&mut self, events: impl IntoIterator<Item = Event>) {
+    fn append(&mut self, events: impl IntoIterator<Item = ModelEvent>) {
         let mut log = std::fs::File::options().append(true).open(self.folder.path().join("log.jsonl")).unwrap();
         for event in events {
             log.write_all(format!("{}\n", event.to_json()).as_bytes()).unwrap();
@@ -102,7 +102,7 @@ impl World {
         self.try_run(self.plan(settings)).unwrap();
     }
 
-    fn request(&self, request: Request) -> Result<String> {
+    fn request(&self, request: UpkeepRequest) -> Result<String> {
         upkeep::request(&Table::open(&self.store.storage())?, request, &self.clock())
     }
 
@@ -110,9 +110,9 @@ impl World {
         Arc::new(Table::open(&self.store.storage()).unwrap())
     }
 
-    fn try_rows(&self, as_of: Option<InstantTime>) -> Result<Rows> {
+    fn try_rows(&self, as_of: Option<InstantTime>) -> Result<ModelRows> {
         let snapshot = Snapshot::new(self.table(), as_of)?;
-        let mut rows = Rows::new();
+        let mut rows = ModelRows::new();
         for batch in snapshot.scan(snapshot.schema.columns().clone(), &Pruning::default())?.into_iter().flatten() {
             for (id, row) in rows_of(&batch?) {
                 assert_eq!(rows.insert(id, row), None, "the key {id} is stored twice");
@@ -121,30 +121,30 @@ impl World {
         Ok(rows)
     }
 
-    fn rows(&self) -> Rows {
+    fn rows(&self) -> ModelRows {
         self.try_rows(None).unwrap()
     }
 
-    fn expected_after(&self, events: usize) -> Rows {
+    fn expected_after(&self, events: usize) -> ModelRows {
         Model::after(&self.events[..events], self.is_ordered)
     }
 
-    fn expected(&self) -> Rows {
+    fn expected(&self) -> ModelRows {
         self.expected_after(self.events.len())
     }
 
     /// The rows that the source position in a commit stands for.
-    fn expected_at(&self, commit: &Instant) -> Rows {
+    fn expected_at(&self, commit: &Instant) -> ModelRows {
         let metadata: CommitMetadata = self.table().read(commit).unwrap();
         let progress: Progress = serde_json::from_str(metadata.extra("lakerace.progress").unwrap()).unwrap();
         self.expected_after(progress.positions["log"]["files"]["log.jsonl"]["lines"].as_u64().unwrap() as usize)
     }
 }
 
-fn rows_of(batch: &RecordBatch) -> Vec<(i64, model::Row)> {
+fn rows_of(batch: &RecordBatch) -> Vec<(i64, model::ModelRow)> {
     let number = |name: &str, row| batch[name].as_primitive::<Int64Type>().value(row);
     let text = |name: &str, row| batch[name].as_string::<i32>().value(row).to_owned();
     (0..batch.num_rows())
-        .map(|row| (number("id", row), model::Row { p: text("p", row), ts: number("ts", row), v: text("v", row) }))
+        .map(|row| (number("id", row), model::ModelRow { p: text("p", row), ts: number("ts", row), v: text("v", row) }))
         .collect()
 }

@@ -5,33 +5,33 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Row {
+pub struct ModelRow {
     pub p: String,
     pub ts: i64,
     pub v: String,
 }
 
-pub type Rows = BTreeMap<i64, Row>;
+pub type ModelRows = BTreeMap<i64, ModelRow>;
 
 #[derive(Clone, Debug)]
-pub enum Event {
-    Write(i64, Row),
+pub enum ModelEvent {
+    Write(i64, ModelRow),
     /// With `None` or 0 it has no ordering value. It never names the partition.
     Delete(i64, Option<i64>),
     /// The old key with its ordering value, and the new row.
-    ChangeKey((i64, i64), i64, Row),
+    ChangeKey((i64, i64), i64, ModelRow),
     /// Changes the row of the first key into one of the second, and leaves `v` out as unchanged.
-    Patch(i64, i64, Row),
+    Patch(i64, i64, ModelRow),
     Truncate,
 }
 
-pub fn write(id: i64, p: &str, ts: i64) -> Event {
-    Event::Write(id, Row { p: p.into(), ts, v: format!("at {ts}") })
+pub fn write(id: i64, p: &str, ts: i64) -> ModelEvent {
+    ModelEvent::Write(id, ModelRow { p: p.into(), ts, v: format!("at {ts}") })
 }
 
-impl Event {
+impl ModelEvent {
     pub fn to_json(&self) -> Value {
-        let image = |id, row: &Row| json!({"id": id, "p": row.p, "ts": row.ts, "v": row.v});
+        let image = |id, row: &ModelRow| json!({"id": id, "p": row.p, "ts": row.ts, "v": row.v});
         match self {
             Self::Write(id, row) => json!({"before": null, "after": image(id, row), "op": "u"}),
             Self::Delete(id, ts) => json!({"before": {"id": id, "p": null, "ts": ts}, "after": null, "op": "d"}),
@@ -39,7 +39,7 @@ impl Event {
                 json!({"before": {"id": old, "ts": ts}, "after": image(id, row), "op": "u"})
             }
             Self::Patch(old, id, row) => {
-                let row = Row { v: "__debezium_unavailable_value".into(), ..row.clone() };
+                let row = ModelRow { v: "__debezium_unavailable_value".into(), ..row.clone() };
                 json!({"before": {"id": old}, "after": image(id, &row), "op": "u"})
             }
             Self::Truncate => json!({"op": "t"}),
@@ -48,36 +48,36 @@ impl Event {
 }
 
 /// Late events, ties, moves, changes of key and every kind of delete, over `keys` keys.
-pub fn random_events(seed: u64, count: usize, keys: i64) -> Vec<Event> {
+pub fn random_events(seed: u64, count: usize, keys: i64) -> Vec<ModelEvent> {
     let mut random = fastrand::Rng::with_seed(seed);
     let event = |number: usize| {
         let (id, ts) = (random.i64(0..keys), (number as i64 / 8 - random.i64(0..6)).max(1));
         let p = ["a", "b", "c/?"][if random.u8(0..5) == 0 { random.usize(0..3) } else { id as usize % 3 }].to_owned();
         // A few rows are larger than a whole buffer under the smallest budget.
-        let row = Row {
+        let row = ModelRow {
             p,
             ts,
             v: format!("{number:width$}", width = if random.u8(0..100) == 0 { 20_000 } else { random.usize(0..40) }),
         };
         match random.u8(0..20) {
-            0..3 => Event::Delete(id, Some(ts)),
-            3 => Event::Delete(id, random.bool().then_some(0)),
-            4 => Event::ChangeKey((random.i64(0..keys), ts), id, row),
-            _ => Event::Write(id, row),
+            0..3 => ModelEvent::Delete(id, Some(ts)),
+            3 => ModelEvent::Delete(id, random.bool().then_some(0)),
+            4 => ModelEvent::ChangeKey((random.i64(0..keys), ts), id, row),
+            _ => ModelEvent::Write(id, row),
         }
     };
     (0..count).map(event).collect()
 }
 
 /// Also truncates, and for a table without an ordering column updates that leave a value out.
-pub fn database_events(seed: u64, count: usize, keys: i64, is_ordered: bool) -> Vec<Event> {
+pub fn database_events(seed: u64, count: usize, keys: i64, is_ordered: bool) -> Vec<ModelEvent> {
     let (mut random, mut events) = (fastrand::Rng::with_seed(seed), Vec::new());
     for event in random_events(seed, count, keys) {
         let stored = if is_ordered { None } else { random.choice(Model::after(&events, false).into_keys()) };
         events.push(match (event, stored, random.u8(0..100)) {
-            (_, _, 0) => Event::Truncate,
-            (Event::Write(id, row), Some(old), chance @ 1..60) => {
-                Event::Patch(old, if chance < 15 { id } else { old }, row)
+            (_, _, 0) => ModelEvent::Truncate,
+            (ModelEvent::Write(id, row), Some(old), chance @ 1..60) => {
+                ModelEvent::Patch(old, if chance < 15 { id } else { old }, row)
             }
             (event, ..) => event,
         });
@@ -87,37 +87,37 @@ pub fn database_events(seed: u64, count: usize, keys: i64, is_ordered: bool) -> 
 
 pub struct Model {
     /// Each key's ordering value, and its row unless it is deleted.
-    keys: BTreeMap<i64, (i64, Option<Row>)>,
+    keys: BTreeMap<i64, (i64, Option<ModelRow>)>,
     is_ordered: bool,
 }
 
 impl Model {
-    pub fn after(events: &[Event], is_ordered: bool) -> Rows {
+    pub fn after(events: &[ModelEvent], is_ordered: bool) -> ModelRows {
         let mut model = Self { keys: BTreeMap::new(), is_ordered };
         for event in events.iter().cloned() {
             match event {
-                Event::Write(id, row) => model.put(id, row.ts, Some(row)),
-                Event::Delete(id, None | Some(0)) => {
+                ModelEvent::Write(id, row) => model.put(id, row.ts, Some(row)),
+                ModelEvent::Delete(id, None | Some(0)) => {
                     model.keys.get_mut(&id).into_iter().for_each(|(_, row)| *row = None)
                 }
-                Event::Delete(id, Some(ts)) => model.put(id, ts, None),
-                Event::ChangeKey((old, ts), id, row) => {
+                ModelEvent::Delete(id, Some(ts)) => model.put(id, ts, None),
+                ModelEvent::ChangeKey((old, ts), id, row) => {
                     if old != id {
                         model.put(old, ts, None);
                     }
                     model.put(id, row.ts, Some(row));
                 }
-                Event::Patch(old, id, row) => {
+                ModelEvent::Patch(old, id, row) => {
                     let v = model.keys.remove(&old).unwrap().1.unwrap().v;
-                    model.put(id, row.ts, Some(Row { v, ..row }));
+                    model.put(id, row.ts, Some(ModelRow { v, ..row }));
                 }
-                Event::Truncate => model.keys.clear(),
+                ModelEvent::Truncate => model.keys.clear(),
             }
         }
         model.keys.into_iter().filter_map(|(id, (_, row))| Some((id, row?))).collect()
     }
 
-    fn put(&mut self, id: i64, ts: i64, row: Option<Row>) {
+    fn put(&mut self, id: i64, ts: i64, row: Option<ModelRow>) {
         if !self.is_ordered || self.keys.get(&id).is_none_or(|(known, _)| ts >= *known) {
             self.keys.insert(id, (ts, row));
         }

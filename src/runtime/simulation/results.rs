@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::model::{Event, database_events, random_events, write};
-use super::{Request, TYPES, World};
+use super::model::{ModelEvent, database_events, random_events, write};
+use super::{TYPES, UpkeepRequest, World};
 use crate::hudi::timeline::Action;
 use crate::hudi::view::FileView;
 
@@ -77,14 +77,14 @@ fn an_index_that_outgrows_the_budget_stops_its_table() {
 fn a_move_a_key_change_and_a_delete_without_its_partition_are_one_commit_each() {
     for table_type in TYPES {
         let mut world = World::new(table_type, false, &[]);
-        let Event::Write(_, row) = write(2, "13", 1) else { unreachable!() };
+        let ModelEvent::Write(_, row) = write(2, "13", 1) else { unreachable!() };
         // Each run is a restart, so the index comes from the table every time.
         let steps = [
             (write(1, "15", 1), Some((1, "15"))),
             (write(1, "13", 1), Some((1, "13"))),
-            (Event::ChangeKey((1, 1), 2, row), Some((2, "13"))),
+            (ModelEvent::ChangeKey((1, 1), 2, row), Some((2, "13"))),
         ];
-        for (commits, (event, expected)) in steps.into_iter().chain([(Event::Delete(2, None), None)]).enumerate() {
+        for (commits, (event, expected)) in steps.into_iter().chain([(ModelEvent::Delete(2, None), None)]).enumerate() {
             world.append([event]);
             world.run(&[]);
             let rows = world.rows();
@@ -101,13 +101,18 @@ fn a_move_a_key_change_and_a_delete_without_its_partition_are_one_commit_each() 
 fn an_older_change_neither_deletes_a_row_nor_undoes_a_delete_through_compaction() {
     for table_type in TYPES {
         let mut world = World::new(table_type, true, &[]);
-        world.append([write(1, "a", 12), write(2, "a", 2), Event::Delete(2, Some(3)), Event::Delete(3, Some(3))]);
+        world.append([
+            write(1, "a", 12),
+            write(2, "a", 2),
+            ModelEvent::Delete(2, Some(3)),
+            ModelEvent::Delete(3, Some(3)),
+        ]);
         for _ in 0..2 {
             world.run(&[]);
-            world.append([Event::Delete(1, Some(10)), write(2, "a", 1), write(3, "b", 1)]);
+            world.append([ModelEvent::Delete(1, Some(10)), write(2, "a", 1), write(3, "b", 1)]);
             world.run(&[]);
             assert_eq!(world.rows().into_keys().collect::<Vec<_>>(), [1]);
-            world.request(Request::Compact { plan_only: false }).unwrap();
+            world.request(UpkeepRequest::Compact { plan_only: false }).unwrap();
             world.wait(3 * DAY);
         }
         assert_eq!(world.table().timeline.writes().count(), 1, "stale changes make no commit");
@@ -117,7 +122,7 @@ fn an_older_change_neither_deletes_a_row_nor_undoes_a_delete_through_compaction(
 #[test]
 fn after_its_retention_a_delete_is_forgotten_and_the_old_row_stays_gone() {
     let mut world = World::new(TYPES[0], true, &["tables.t.compaction.enabled=false"]);
-    for event in [write(1, "a", 10), Event::Delete(1, Some(10))] {
+    for event in [write(1, "a", 10), ModelEvent::Delete(1, Some(10))] {
         world.append([event]);
         world.run(&[]);
     }
@@ -150,7 +155,11 @@ fn two_hundred_small_commits_leave_few_files_and_stop_growing() {
         let mut sizes = Vec::new();
         for (round, workers) in [3, 2, 3, 1, 3].into_iter().enumerate() {
             let change = |n: i64| {
-                if n % 7 == 0 { Event::Delete(n % 40, Some(n)) } else { write(n % 40, ["a", "b"][n as usize % 2], n) }
+                if n % 7 == 0 {
+                    ModelEvent::Delete(n % 40, Some(n))
+                } else {
+                    write(n % 40, ["a", "b"][n as usize % 2], n)
+                }
             };
             world.append((1..=200).map(|n| change(round as i64 * 200 + n)));
             world.run(&[&format!("runtime.workers={workers}")]);

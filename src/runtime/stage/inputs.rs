@@ -6,26 +6,26 @@ use std::sync::Arc;
 use arrow::datatypes::{Fields, SchemaRef};
 use serde::{Deserialize, Serialize};
 
-use super::board::Edition;
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use super::epoch_tracker::TableSnapshot;
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::hudi::Stream;
 use crate::hudi::changes::{ChangeReader, latest_cursor, writes_between};
-use crate::hudi::follow::Follower;
+use crate::hudi::follow::StreamingReader;
 use crate::hudi::progress::Position;
 use crate::hudi::scan::Pruning;
 use crate::hudi::schema::{PARTITION_PATH, RECORD_KEY, TableSchema, extended};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::pipeline::{Origin, stored_input};
-use crate::sql::Input;
+use crate::pipeline::{StageInput, stored_input};
+use crate::sql::QueryInput;
 
 /// The name under which a stage's table stores its position. No source can have it.
 pub const POSITION: &str = "(sql)";
 
 /// A stage's position: its table equals this query over these commits.
 #[derive(Serialize, Deserialize)]
-pub struct Mark {
+pub struct StagePosition {
     /// A checksum.
     pub query: u32,
     /// The version of the SQL dialect, as a later one may give the query another result.
@@ -39,7 +39,7 @@ fn is_first_dialect(version: &u32) -> bool {
     *version == 0
 }
 
-impl Mark {
+impl StagePosition {
     /// The version of the dialect that queries are computed in.
     pub const DIALECT: u32 = 1;
 
@@ -49,33 +49,33 @@ impl Mark {
     }
 }
 
-pub struct Reading {
-    pub origin: Origin,
+pub struct InputReader {
+    pub origin: StageInput,
     /// As it was when the query was planned.
     pub schema: TableSchema,
     /// The columns that its database or its query gave it then.
     pub filled: Option<Fields>,
-    pub edition: Edition,
+    pub snapshot: TableSnapshot,
 }
 
-impl Reading {
-    pub fn new(origin: Origin, edition: Edition, filled: Option<Fields>) -> Result<Self> {
-        Ok(Self { origin, schema: edition.table.schema()?, filled, edition })
+impl InputReader {
+    pub fn new(origin: StageInput, snapshot: TableSnapshot, filled: Option<Fields>) -> Result<Self> {
+        Ok(Self { origin, schema: snapshot.table.schema()?, filled, snapshot })
     }
 
-    pub fn input(&self) -> Input {
+    pub fn input(&self) -> QueryInput {
         let stored =
-            stored_input(&self.edition.table.config, self.schema.columns().clone(), self.edition.is_append_only);
+            stored_input(&self.snapshot.table.config, self.schema.columns().clone(), self.snapshot.is_append_only);
         stored.narrowed(self.filled.as_ref())
     }
 
     pub fn cursor(&self) -> InstantTime {
-        latest_cursor(&self.edition.table)
+        latest_cursor(&self.snapshot.table)
     }
 
     /// The columns that the query uses, and those that tell rows apart.
     fn columns(&self, used: &SchemaRef) -> Result<SchemaRef> {
-        let config = &self.edition.table.config;
+        let config = &self.snapshot.table.config;
         let by_partition = !config.has_global_keys() && !config.layout.partition_by.is_empty();
         Ok(extended(
             used,
@@ -85,7 +85,7 @@ impl Reading {
 
     /// Whether the table still has the commit that completed at this time, and has not been restored to before it.
     pub fn has_commit(&self, completed: InstantTime) -> Result<bool> {
-        match writes_between(&self.edition.table, completed.just_before(), InstantTime::MAX) {
+        match writes_between(&self.snapshot.table, completed.just_before(), InstantTime::MAX) {
             Ok(writes) => {
                 Ok(completed == InstantTime::MIN
                     || writes.first().and_then(|write| write.completed()) == Some(completed))
@@ -95,19 +95,20 @@ impl Reading {
         }
     }
 
-    pub fn snapshot(&self, used: &SchemaRef, until: InstantTime) -> Result<Stream<ChangeBatch>> {
-        // The edition's timeline may lack a compaction whose inputs have been cleaned.
-        let table = Arc::new(Table::open(&self.edition.table.storage)?);
+    pub fn rows(&self, used: &SchemaRef, until: InstantTime) -> Result<Stream<ChangeBatch>> {
+        // The snapshot's timeline may lack a compaction whose inputs have been cleaned.
+        let table = Arc::new(Table::open(&self.snapshot.table.storage)?);
         if !table.config.has_meta_columns() {
             return Err(table.refusal("has no meta columns, so its changes cannot be told"));
         }
-        let rows = Follower::new(table, self.schema.clone(), self.columns(used)?, Vec::new(), None).net_changes(until);
+        let rows =
+            StreamingReader::new(table, self.schema.clone(), self.columns(used)?, Vec::new(), None).net_changes(until);
         self.watched(rows)
     }
 
-    /// Those after `since`, up to the edition.
+    /// Those after `since`, up to the snapshot.
     pub fn changes(&self, used: &SchemaRef, since: InstantTime) -> Result<Stream<ChangeBatch>> {
-        let (table, name) = (&self.edition.table, self.origin.name().to_owned());
+        let (table, name) = (&self.snapshot.table, self.origin.name().to_owned());
         if table.schema()?.columns() != self.schema.columns() {
             return Err(Error::Changed(format!("its input {name} has other columns")));
         }
@@ -118,7 +119,7 @@ impl Reading {
             }
             let reader = ChangeReader::new(table.clone(), self.schema.clone(), self.columns(used)?, &[])?;
             let planned = reader.plan_all(&commits, &Pruning::default())?;
-            if !self.edition.is_append_only {
+            if !self.snapshot.is_append_only {
                 return Ok(reader.read(planned));
             }
             // One by one, as its rows may share a key.

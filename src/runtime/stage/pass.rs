@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Schema};
 
-use super::PATIENCE;
-use super::inputs::Reading;
-use crate::change::ChangeBatch;
-use crate::error::Result;
+use super::POLL_INTERVAL;
+use super::inputs::InputReader;
+use crate::base::change::ChangeBatch;
+use crate::base::error::Result;
 use crate::hudi::config::Layout;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::time::InstantTime;
 use crate::hudi::{Batches, Stream};
-use crate::sql::{Difference, Mapping, Output, Program, Shape, View, unsign_columns};
-use crate::write::Target;
+use crate::sql::{Difference, Mapping, Program, ResultLayout, View, ViewOutput, unsign_columns};
+use crate::write::WriteContext;
 
 pub enum Engine {
     View(Box<View>),
@@ -31,12 +31,12 @@ pub struct Pass {
     is_sealed: bool,
 }
 
-pub fn shape(target: &Target) -> Result<Shape> {
+pub fn shape(target: &WriteContext) -> Result<ResultLayout> {
     let (spec, columns) = (&target.spec, target.schema.columns());
     let mut key = spec.identifying().iter().map(|name| columns.index_of(name)).collect::<Result<Vec<_>, _>>()?;
     key.sort_unstable();
     key.dedup();
-    Ok(Shape { columns: columns.clone(), key, text_places: text_places(&spec.layout, columns) })
+    Ok(ResultLayout { columns: columns.clone(), key, text_places: text_places(&spec.layout, columns) })
 }
 
 /// The text columns that tell a bucket table's rows apart only by the partition that they name.
@@ -54,15 +54,15 @@ impl Pass {
     /// If this `is_last`, the engine gets no changes afterwards.
     pub fn whole(
         program: &Program,
-        inputs: &[Reading],
+        inputs: &[InputReader],
         until: &[InstantTime],
-        table: Option<&Target>,
+        table: Option<&WriteContext>,
         is_last: bool,
     ) -> Result<Self> {
-        let read = |(at, input): (usize, &Reading)| {
-            Ok((at, is_last || input.edition.is_append_only, input.snapshot(&program.inputs[at].columns, until[at])?))
+        let read = |(at, input): (usize, &InputReader)| {
+            Ok((at, is_last || input.snapshot.is_append_only, input.rows(&program.inputs[at].columns, until[at])?))
         };
-        let stored = |target: &Target| -> Result<Batches> {
+        let stored = |target: &WriteContext| -> Result<Batches> {
             let snapshot = Snapshot::new(Arc::clone(&target.table), None)?;
             Ok(in_parallel(snapshot.scan(target.schema.columns().clone(), &Pruning::default())?))
         };
@@ -70,19 +70,19 @@ impl Pass {
         Ok(Self { stored: table.map(stored).transpose()?, is_into_empty: table.is_none(), ..pass })
     }
 
-    /// Takes each input from its time in `since` to its edition.
-    pub fn onward(program: &Program, inputs: &[Reading], since: &[InstantTime]) -> Result<Self> {
+    /// Takes each input from its time in `since` to its snapshot.
+    pub fn onward(program: &Program, inputs: &[InputReader], since: &[InstantTime]) -> Result<Self> {
         let moved = inputs.iter().enumerate().filter(|(at, input)| input.cursor() != since[*at]);
-        let read = |(at, input): (usize, &Reading)| {
-            Ok((at, input.edition.is_append_only, input.changes(&program.inputs[at].columns, since[at])?))
+        let read = |(at, input): (usize, &InputReader)| {
+            Ok((at, input.snapshot.is_append_only, input.changes(&program.inputs[at].columns, since[at])?))
         };
         Ok(Self::of(moved.map(read).collect::<Result<_>>()?))
     }
 
     /// Does a little of the work.
-    pub fn next(&mut self, engine: &mut Engine) -> Result<Output> {
+    pub fn next(&mut self, engine: &mut Engine) -> Result<ViewOutput> {
         if let Some(changes) = self.mapped.pop_front() {
-            return Ok(Output::Changes(changes));
+            return Ok(ViewOutput::Changes(changes));
         }
         if let Some((input, is_final, stream)) = self.unread.front_mut() {
             let changes = match stream.next().transpose()? {
@@ -97,16 +97,16 @@ impl Pass {
                 (Some(changes), Engine::View(view)) if *is_final => view.append(*input, &changes.rows)?,
                 (Some(changes), Engine::View(view)) => view.change(*input, changes)?,
             }
-            return Ok(Output::NothingYet);
+            return Ok(ViewOutput::NothingYet);
         }
-        let Engine::View(view) = engine else { return Ok(Output::Done(Difference::default())) };
+        let Engine::View(view) = engine else { return Ok(ViewOutput::Done(Difference::default())) };
         if let Some(rows) = self.stored.as_mut().and_then(Iterator::next) {
-            return view.stored(&rows?).map(|()| Output::NothingYet);
+            return view.stored(&rows?).map(|()| ViewOutput::NothingYet);
         }
         if !std::mem::replace(&mut self.is_sealed, true) {
             self.stored = None;
             view.seal()?;
         }
-        view.next(PATIENCE)
+        view.next(POLL_INTERVAL)
     }
 }

@@ -1,6 +1,6 @@
 //! A request that a stage compare its table with its query. The running job meets it, or else the next.
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::AUX;
 use crate::storage::Storage;
 

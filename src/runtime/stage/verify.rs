@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::board::Edition;
-use super::inputs::{Mark, POSITION, Reading};
+use super::epoch_tracker::TableSnapshot;
+use super::inputs::{InputReader, POSITION, StagePosition};
 use super::pass::{Engine, Pass, shape};
+use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, Flag};
-use crate::error::{Error, Result};
 use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
-use crate::pipeline::{Origin, Plan, StagePlan};
+use crate::pipeline::{Plan, StageInput, StagePlan};
 use crate::runtime::verify::{Comparison, pause};
-use crate::sql::{Input, Output, View};
+use crate::sql::{QueryInput, View, ViewOutput};
 use crate::write;
 
 /// The error is what else was found.
@@ -24,18 +24,18 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
         return not_computed();
     };
     let Some(position) = Progress::load(&target.table)?.1.positions.remove(POSITION) else { return not_computed() };
-    let (mark, mut inputs, mut until) = (Mark::parse(&position)?, Vec::new(), Vec::new());
+    let (mark, mut inputs, mut until) = (StagePosition::parse(&position)?, Vec::new(), Vec::new());
     for origin in &stage.inputs {
-        let Some(edition) = latest(plan, origin)? else { return not_computed() };
-        let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(Input::filled_columns);
-        let input = Reading::new(origin.clone(), edition, filled.cloned())?;
+        let Some(snapshot) = latest(plan, origin)? else { return not_computed() };
+        let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(QueryInput::filled_columns);
+        let input = InputReader::new(origin.clone(), snapshot, filled.cloned())?;
         match mark.inputs.get(origin.name()) {
             Some(cursor) if input.has_commit(*cursor)? => until.push(*cursor),
             _ => return Ok(Err(format!("not computed from any commit that {} has", origin.name()))),
         }
         inputs.push(input);
     }
-    let program = stage.plan(&inputs.iter().map(Reading::input).collect::<Vec<_>>())?.program;
+    let program = stage.plan(&inputs.iter().map(InputReader::input).collect::<Vec<_>>())?.program;
     let view = View::start(&program, &shape(&target)?, plan.workers, &Budget::new(plan.memory, plan.workers))?;
     let mut engine = Engine::View(view.into());
     let mut compute = || {
@@ -43,12 +43,14 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
         loop {
             pause(stop, Duration::ZERO)?;
             match pass.next(&mut engine)? {
-                Output::Changes(changes) if examples.len() < Comparison::EXAMPLES && !target.spec.key.is_empty() => {
+                ViewOutput::Changes(changes)
+                    if examples.len() < Comparison::EXAMPLES && !target.spec.key.is_empty() =>
+                {
                     let keys = target.generator.keys(&changes.rows, &mut Vec::new())?;
                     examples
                         .extend(keys.iter().flatten().map(str::to_owned).take(Comparison::EXAMPLES - examples.len()));
                 }
-                Output::Done(difference) => return Ok((difference, examples)),
+                ViewOutput::Done(difference) => return Ok((difference, examples)),
                 _ => {}
             }
         }
@@ -68,11 +70,11 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
     })
 }
 
-fn latest(plan: &Plan, origin: &Origin) -> Result<Option<Edition>> {
+fn latest(plan: &Plan, origin: &StageInput) -> Result<Option<TableSnapshot>> {
     if let Some(followed) = plan.followed.iter().find(|followed| followed.origin == *origin) {
-        return super::foreign_edition(followed).map(Some);
+        return super::foreign_snapshot(followed).map(Some);
     }
     let Some(spec) = plan.specs().find(|spec| spec.name == origin.name()) else { return Ok(None) };
     Ok(Table::open_if_exists(&spec.storage)?
-        .map(|table| Edition { table: Arc::new(table), is_append_only: spec.is_append_only() }))
+        .map(|table| TableSnapshot { table: Arc::new(table), is_append_only: spec.is_append_only() }))
 }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::types::lake_names;
-use crate::source::Notes;
+use crate::source::SourceMetadata;
 
 const FILE: &str = "columns.json";
 
 /// One table's names in the lake, by their names in the database. Those of dropped columns stay.
 type Names = BTreeMap<String, String>;
 
-/// The names that a source has given to its columns, which it keeps in its notes.
+/// The names that a source has given to its columns, which it keeps in its metadata.
 #[derive(Clone, Default)]
 pub struct ColumnNames(Arc<Mutex<State>>);
 
@@ -30,18 +30,18 @@ struct State {
 
 impl ColumnNames {
     /// Reads what earlier rounds have stored.
-    pub(super) fn load(&self, notes: &Notes) -> Result<()> {
-        self.0.lock().stored = notes.load(FILE)?.unwrap_or_default();
+    pub(super) fn load(&self, metadata: &SourceMetadata) -> Result<()> {
+        self.0.lock().stored = metadata.load(FILE)?.unwrap_or_default();
         Ok(())
     }
 
     /// Stores the planned names, which must happen before a row is committed under them.
-    pub(super) fn save(&self, notes: &Notes) -> Result<()> {
+    pub(super) fn save(&self, metadata: &SourceMetadata) -> Result<()> {
         let mut state = self.0.lock();
         let mut all = state.stored.clone();
         all.extend(state.planned.clone());
         if all != state.stored {
-            notes.save(FILE, &all)?;
+            metadata.save(FILE, &all)?;
             state.stored = all;
         }
         Ok(())

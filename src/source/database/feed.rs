@@ -7,17 +7,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backlog::LogBacklog;
-use super::follower::{Follower, PendingLoad, State};
+use super::follower::{FollowerState, PendingLoad, TableFollower};
 use super::followers::Followers;
-use super::load::{Load, Loaded};
+use super::load::{Loaded, TableLoad};
 use super::record::least;
-use super::server::{Captured, Database, Drift, Log, Offset, Snapshot};
-use super::stream::Stream;
+use super::server::{Captured, Database, DatabaseSnapshot, Drift, Log, Offset};
+use super::stream::LogStream;
 use super::{Consumers, LoadSchedule, Replication};
+use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
-use crate::error::{Error, Result};
 use crate::hudi::progress::Position;
-use crate::source::pump::Step;
+use crate::source::driver::Polled;
 use crate::source::{Feed, Limit, Measure};
 use crate::write::{Standing, TableId};
 
@@ -50,8 +50,8 @@ pub struct Replicating<D: Database> {
     snapshot: Option<D::Snapshot>,
     /// The source tables whose changes were sure to be logged when the snapshot was taken.
     prepared: Vec<usize>,
-    load: Option<Load<D>>,
-    stream: Option<Stream<D>>,
+    load: Option<TableLoad<D>>,
+    stream: Option<LogStream<D>>,
     watch_at: Instant,
     backlog: LogBacklog,
 }
@@ -89,7 +89,7 @@ impl<D: Database> Replicating<D> {
             match self.source.database.check_retained(&live.mark.at) {
                 Ok(()) => {}
                 Err(error) if error.is_interruption() => return Err(error),
-                Err(_) => (follower.state, follower.durable) = (State::Unloaded, None),
+                Err(_) => (follower.state, follower.durable) = (FollowerState::Unloaded, None),
             }
         }
         Ok(())
@@ -144,7 +144,7 @@ impl<D: Database> Replicating<D> {
         if self.once && self.stream.is_some() && !self.has_ended() {
             return None;
         }
-        let is_due = |follower: &&Follower<D>| follower.is_unloaded() && follower.may_load(self.once);
+        let is_due = |follower: &&TableFollower<D>| follower.is_unloaded() && follower.may_load(self.once);
         self.followers.all.iter().find(is_due).map(|follower| follower.consumer.source_table)
     }
 
@@ -177,14 +177,14 @@ impl<D: Database> Replicating<D> {
         }
     }
 
-    fn begin_load(&mut self, source_table: usize, limit: Limit) -> Result<Step> {
+    fn begin_load(&mut self, source_table: usize, limit: Limit) -> Result<Polled> {
         let is_loaded_now = |table: &TableId| {
             let follower = &self.followers.all[*table];
             follower.is_unloaded() && follower.consumer.source_table == source_table
         };
         let tables: Arc<[TableId]> = (0..self.followers.all.len()).filter(is_loaded_now).collect();
         if self.is_merged(&tables) && !self.followers.is_settled() {
-            return Ok(Step::Idle(LOAD_POLL));
+            return Ok(Polled::Idle(LOAD_POLL));
         }
         if !self.prepared.contains(&source_table) {
             self.snapshot = None;
@@ -199,7 +199,7 @@ impl<D: Database> Replicating<D> {
             if let Some(stored_rows) = &self.followers.all[*table].consumer.stored_rows
                 && let Err(error) = stored_rows.read()
             {
-                return Ok(Step::Failed([*table].into(), error));
+                return Ok(Polled::Failed([*table].into(), error));
             }
         }
         let mut snapshot = match self.snapshot.take().map_or_else(|| self.take_snapshot(), Ok) {
@@ -207,7 +207,7 @@ impl<D: Database> Replicating<D> {
             Err(error) if error.is_interruption() => return self.fail_load(tables, error),
             Err(error) => return Err(error),
         };
-        match Load::begin(self.source.clone(), &mut snapshot, source_table, tables.clone(), limit.bytes) {
+        match TableLoad::begin(self.source.clone(), &mut snapshot, source_table, tables.clone(), limit.bytes) {
             Ok(load) => self.load = Some(load),
             Err(error) => return self.fail_load(tables, error),
         }
@@ -215,7 +215,7 @@ impl<D: Database> Replicating<D> {
             self.end = Some(snapshot.offset());
         }
         self.snapshot = Some(snapshot);
-        Ok(Step::Idle(Duration::ZERO))
+        Ok(Polled::Idle(Duration::ZERO))
     }
 
     /// For all the tables that may be loaded now.
@@ -234,23 +234,23 @@ impl<D: Database> Replicating<D> {
         tables.iter().any(|table| self.followers.all[*table].consumer.keeps_history())
     }
 
-    fn go_on_loading(&mut self, mut load: Load<D>) -> Result<Step> {
+    fn go_on_loading(&mut self, mut load: TableLoad<D>) -> Result<Polled> {
         let is_wanted = load.tables.iter().any(|table| self.followers.all[*table].is_unloaded());
         let step = match is_wanted.then(|| load.next()) {
-            Some(Ok(Loaded::Chunk(delivery))) => Step::Chunk(delivery),
-            Some(Ok(Loaded::NothingYet)) => Step::Moved,
+            Some(Ok(Loaded::Chunk(delivery))) => Polled::Chunk(delivery),
+            Some(Ok(Loaded::NothingYet)) => Polled::Moved,
             Some(Ok(Loaded::Everything)) => {
                 for table in load.tables.iter() {
                     self.followers.all[*table].loaded(load.mark(), load.began.elapsed());
                 }
                 self.prepared.retain(|source_table| *source_table != load.source_table);
-                return Ok(Step::Cut);
+                return Ok(Polled::Cut);
             }
             Some(Err(error)) => return self.fail_load(load.tables, error),
             // Its connections are in the middle of a scan.
             None => {
                 self.snapshot = None;
-                return Ok(Step::Cut);
+                return Ok(Polled::Cut);
             }
         };
         self.load = Some(load);
@@ -258,10 +258,10 @@ impl<D: Database> Replicating<D> {
     }
 
     /// A load that has given way is tried again after a pause, in which the other tables go on.
-    fn fail_load(&mut self, tables: Arc<[TableId]>, error: Error) -> Result<Step> {
+    fn fail_load(&mut self, tables: Arc<[TableId]>, error: Error) -> Result<Polled> {
         self.snapshot = None;
         if !error.is_interruption() {
-            return Ok(Step::Failed(tables, error));
+            return Ok(Polled::Failed(tables, error));
         }
         self.extensions = self.extensions.max(1);
         let mut tries = 0;
@@ -276,20 +276,20 @@ impl<D: Database> Replicating<D> {
         match error {
             _ if self.once && tries >= LOAD_TRIES_ONCE => {
                 let why = format!("its load was interrupted {tries} times, the last time because {error}");
-                Ok(Step::Failed(tables, Error::Refused(why)))
+                Ok(Polled::Failed(tables, Error::Refused(why)))
             }
             // The key index has rows that are given up, and no truncate will empty it.
             Error::Unavailable(_) if self.is_merged(&tables) => {
                 Err(Error::Changed(format!("try {tries} of a load that is merged was interrupted")))
             }
-            Error::Unavailable(_) => Ok(Step::Cut),
+            Error::Unavailable(_) => Ok(Polled::Cut),
             changed => Err(changed),
         }
     }
 }
 
 impl<D: Database> Feed for Replicating<D> {
-    fn next(&mut self, limit: Limit) -> Result<Step> {
+    fn next(&mut self, limit: Limit) -> Result<Polled> {
         let began = Instant::now();
         if self.backlog.ask_at.is_none_or(|at| at <= began) {
             self.backlog.ask(&self.source.database, self.stream.as_ref().map(|stream| stream.log.offset()).as_ref());
@@ -305,20 +305,20 @@ impl<D: Database> Feed for Replicating<D> {
         if let Some(source_table) = self.can_cut().then(|| self.due()).flatten() {
             self.take_offset();
             // What the log has brought is committed before the other tables wait for the load.
-            return if self.stream.take().is_some() { Ok(Step::Cut) } else { self.begin_load(source_table, limit) };
+            return if self.stream.take().is_some() { Ok(Polled::Cut) } else { self.begin_load(source_table, limit) };
         }
         self.snapshot = None;
         if self.once && self.end.is_none() {
             self.end = Some(self.source.database.head()?);
         }
         if self.stream.is_none() {
-            self.stream = Stream::open(self.source.clone(), &mut self.followers)?;
+            self.stream = LogStream::open(self.source.clone(), &mut self.followers)?;
             self.backlog.ask_at.take_if(|_| self.stream.is_some());
         }
         if self.advance_pending_loads()? {
             self.take_offset();
             self.stream = None;
-            return Ok(Step::Cut);
+            return Ok(Polled::Cut);
         }
         if let Some((stream, limit)) = self.stream.as_ref().zip(self.source.options.max_retained_log) {
             self.followers.limit_retained_log(&stream.log.offset(), limit);
@@ -326,14 +326,14 @@ impl<D: Database> Feed for Replicating<D> {
         let has_ended = self.has_ended();
         match &mut self.stream {
             Some(stream) if !has_ended => stream.next(&mut self.followers.all, limit, self.end.as_ref()),
-            _ if self.followers.all.iter().any(Follower::needs_load) => Ok(Step::Idle(LOAD_POLL)),
-            _ if self.once => Ok(Step::End),
-            _ => Ok(Step::Idle(WATCH_PERIOD / 4)),
+            _ if self.followers.all.iter().any(TableFollower::needs_load) => Ok(Polled::Idle(LOAD_POLL)),
+            _ if self.once => Ok(Polled::End),
+            _ => Ok(Polled::Idle(WATCH_PERIOD / 4)),
         }
     }
 
     fn can_cut(&self) -> bool {
-        self.load.is_none() && self.stream.as_ref().is_none_or(Stream::is_whole)
+        self.load.is_none() && self.stream.as_ref().is_none_or(LogStream::is_whole)
     }
 
     fn cut(&mut self, checkpoint: Checkpoint) -> Result<Vec<(TableId, Position)>> {
@@ -347,7 +347,7 @@ impl<D: Database> Feed for Replicating<D> {
     fn measure(&self) -> Measure {
         let of_log = || self.backlog.at(&self.stream.as_ref()?.log.offset());
         Measure {
-            backlog: self.load.as_ref().map(Load::backlog).or_else(of_log),
+            backlog: self.load.as_ref().map(TableLoad::backlog).or_else(of_log),
             loading: self.load.as_ref().map(|load| load.tables.clone()),
             retained_bytes: self.backlog.retained_bytes,
         }
@@ -355,13 +355,13 @@ impl<D: Database> Feed for Replicating<D> {
 
     fn standing(&self) -> Standing {
         let Some(offset) = self.stream.as_ref().map(|stream| stream.log.offset()) else { return Standing::default() };
-        let is_abreast = |table: &TableId| match self.followers.all.get(*table).map(|follower| &follower.state) {
-            Some(State::Live(live)) if live.pending_load.is_some() => false,
-            Some(State::Live(live)) => !live.is_ahead || offset.includes(&live.mark.at),
+        let is_aligned = |table: &TableId| match self.followers.all.get(*table).map(|follower| &follower.state) {
+            Some(FollowerState::Live(live)) if live.pending_load.is_some() => false,
+            Some(FollowerState::Live(live)) => !live.is_ahead || offset.includes(&live.mark.at),
             Some(_) => false,
             None => self.has_rejects,
         };
-        Standing { abreast: (0..=self.followers.all.len()).filter(is_abreast).collect(), wave: None }
+        Standing { aligned: (0..=self.followers.all.len()).filter(is_aligned).collect(), epoch: None }
     }
 
     fn stop(&mut self, table: TableId, from: Checkpoint) {

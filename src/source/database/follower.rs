@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::record::{self, Entry, Mark, Record};
+use super::record::{self, SourceOffsets, TableOffset, TablePosition};
 use super::server::Database;
 use super::{Consumer, LoadSchedule, Replication};
+use crate::base::error::Result;
 use crate::dataflow::Checkpoint;
-use crate::error::Result;
 use crate::format::Tally;
 
 /// What a table does with the log.
-pub enum State<D: Database> {
+pub enum FollowerState<D: Database> {
     /// It takes and commits nothing until it is loaded.
     Unloaded,
     Live(Live<D>),
@@ -19,7 +19,7 @@ pub enum State<D: Database> {
 
 /// A table that follows the log.
 pub struct Live<D: Database> {
-    pub mark: Mark<D>,
+    pub mark: TablePosition<D>,
     /// The log has yet to reach its mark. Otherwise it is wherever the log is.
     pub is_ahead: bool,
     /// It has rows or a shape that it has not been given a position for.
@@ -40,7 +40,7 @@ pub enum PendingLoad<O> {
 
 /// How far the stored request to load a table again has come.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Request {
+pub enum ReloadRequest {
     None,
     Heard,
     /// The load ended with this checkpoint.
@@ -48,22 +48,22 @@ pub enum Request {
 }
 
 /// A [`Consumer`] in one round.
-pub struct Follower<D: Database> {
+pub struct TableFollower<D: Database> {
     pub consumer: Consumer,
-    pub state: State<D>,
-    pub request: Request,
+    pub state: FollowerState<D>,
+    pub request: ReloadRequest,
     /// The digest of the position that it was last given.
     pub stored: String,
-    pub durable: Option<Entry<D::Offset>>,
+    pub durable: Option<TableOffset<D::Offset>>,
     pub stopped_at: Checkpoint,
     schedule: LoadSchedule,
     has_been_stale: bool,
 }
 
-impl<D: Database> Follower<D> {
+impl<D: Database> TableFollower<D> {
     pub fn new(
         source: &Replication<D>,
-        record: &Record<D>,
+        record: &SourceOffsets<D>,
         consumer: Consumer,
         schedule: LoadSchedule,
     ) -> Result<Self> {
@@ -76,21 +76,21 @@ impl<D: Database> Follower<D> {
             }
         }
         let stored = consumer.position.as_ref().map(record::digest).unwrap_or_default();
-        let durable = mark.as_ref().map(|mark| Entry { stored: stored.clone(), reached: mark.at.clone() });
+        let durable = mark.as_ref().map(|mark| TableOffset { stored: stored.clone(), reached: mark.at.clone() });
         let columns = source.tables[consumer.source_table].checksum();
         let state = match mark {
-            Some(mark) => State::Live(Live {
+            Some(mark) => FollowerState::Live(Live {
                 is_dirty: mark.columns != columns,
                 is_ahead: true,
                 pending_load: None,
-                mark: Mark { columns, ..mark },
+                mark: TablePosition { columns, ..mark },
             }),
-            None => State::Unloaded,
+            None => FollowerState::Unloaded,
         };
         Ok(Self {
             consumer,
             state,
-            request: Request::None,
+            request: ReloadRequest::None,
             stored,
             durable,
             stopped_at: Checkpoint::MAX,
@@ -100,19 +100,19 @@ impl<D: Database> Follower<D> {
     }
 
     pub fn live(&mut self) -> Option<&mut Live<D>> {
-        if let State::Live(live) = &mut self.state { Some(live) } else { None }
+        if let FollowerState::Live(live) = &mut self.state { Some(live) } else { None }
     }
 
     pub fn is_unloaded(&self) -> bool {
-        matches!(self.state, State::Unloaded)
+        matches!(self.state, FollowerState::Unloaded)
     }
 
     /// Whether it waits for a load, live or not.
     pub fn needs_load(&self) -> bool {
         match &self.state {
-            State::Unloaded => true,
-            State::Live(live) => live.pending_load.is_some(),
-            State::Stopped => false,
+            FollowerState::Unloaded => true,
+            FollowerState::Live(live) => live.pending_load.is_some(),
+            FollowerState::Stopped => false,
         }
     }
 
@@ -128,7 +128,7 @@ impl<D: Database> Follower<D> {
         if keeps_history {
             live.pending_load = Some(PendingLoad::Wanted);
         } else {
-            self.state = State::Unloaded;
+            self.state = FollowerState::Unloaded;
         }
         self.has_been_stale = true;
         let name = &self.consumer.name;
@@ -149,9 +149,9 @@ impl<D: Database> Follower<D> {
         }
     }
 
-    pub fn loaded(&mut self, mark: Mark<D>, took: Duration) {
+    pub fn loaded(&mut self, mark: TablePosition<D>, took: Duration) {
         if self.is_unloaded() {
-            self.state = State::Live(Live { mark, is_ahead: true, is_dirty: true, pending_load: None });
+            self.state = FollowerState::Live(Live { mark, is_ahead: true, is_dirty: true, pending_load: None });
             self.schedule.loaded(&self.consumer.name, self.has_been_stale, took);
         }
     }

@@ -2,31 +2,31 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::follower::{Follower, PendingLoad, Request, State};
-use super::record::{self, Entry, Mark, Record};
+use super::follower::{FollowerState, PendingLoad, ReloadRequest, TableFollower};
+use super::record::{self, SourceOffsets, TableOffset, TablePosition};
 use super::server::{Database, Offset};
 use super::{Consumer, LoadSchedule, Replication};
+use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
-use crate::error::{Error, Result};
 use crate::format::Tally;
 use crate::hudi::progress::Position;
-use crate::source::{Notes, to_position};
+use crate::source::{SourceMetadata, to_position};
 use crate::write::TableId;
 
 /// By [`TableId`].
-type Entries<O> = Vec<Option<Entry<O>>>;
+type Entries<O> = Vec<Option<TableOffset<O>>>;
 
 pub struct Followers<D: Database> {
     /// By [`TableId`].
-    pub all: Vec<Follower<D>>,
+    pub all: Vec<TableFollower<D>>,
     /// The entries of the tables that had stopped before this round, by name.
-    unopened: BTreeMap<String, Entry<D::Offset>>,
+    unopened: BTreeMap<String, TableOffset<D::Offset>>,
     pub schedule: LoadSchedule,
-    notes: Notes,
+    metadata: SourceMetadata,
     tally: Tally,
     /// Each table's entry as of the cuts that are not settled yet.
     cuts: VecDeque<(Checkpoint, Entries<D::Offset>)>,
-    record: Record<D>,
+    record: SourceOffsets<D>,
     /// The requests that this round began with.
     requested: Vec<String>,
 }
@@ -39,9 +39,9 @@ impl<D: Database> Followers<D> {
         stopped: &[String],
         schedule: LoadSchedule,
     ) -> Result<Self> {
-        let notes = source.options.notes.clone();
-        let record = Record::<D>::load(&notes)?;
-        let all = consumers.into_iter().map(|consumer| Follower::new(source, &record, consumer, schedule.clone()));
+        let metadata = source.options.metadata.clone();
+        let record = SourceOffsets::<D>::load(&metadata)?;
+        let all = consumers.into_iter().map(|consumer| TableFollower::new(source, &record, consumer, schedule.clone()));
         let all = all.collect::<Result<Vec<_>>>()?;
         let mut unopened = record.tables.clone();
         unopened.retain(|name, _| stopped.contains(name) && all.iter().all(|table| table.consumer.name != *name));
@@ -51,23 +51,23 @@ impl<D: Database> Followers<D> {
             schedule,
             tally: source.database.settings().specials.tally.clone(),
             cuts: VecDeque::new(),
-            requested: record::requests(&notes)?,
-            notes,
+            requested: record::requests(&metadata)?,
+            metadata,
             record,
         })
     }
 
     pub fn hear_requests(&mut self) -> Result<()> {
-        let requested = record::requests(&self.notes)?;
+        let requested = record::requests(&self.metadata)?;
         let is_running = |name: &String| {
-            self.all.iter().any(|table| table.consumer.name == *name && !matches!(table.state, State::Stopped))
+            self.all.iter().any(|table| table.consumer.name == *name && !matches!(table.state, FollowerState::Stopped))
         };
         if let Some(stopped) = requested.iter().find(|name| !is_running(name) && !self.requested.contains(name)) {
             return Err(Error::Changed(format!("{stopped} is to be repaired")));
         }
         for follower in self.all.iter_mut().filter(|follower| requested.contains(&follower.consumer.name)) {
-            if follower.request == Request::None {
-                follower.request = Request::Heard;
+            if follower.request == ReloadRequest::None {
+                follower.request = ReloadRequest::Heard;
                 self.schedule.end_rest(&follower.consumer.name);
                 follower.go_stale("a repair was asked for", &self.tally);
             }
@@ -75,16 +75,16 @@ impl<D: Database> Followers<D> {
         Ok(())
     }
 
-    pub fn marks(&self) -> impl Iterator<Item = (&Consumer, &Mark<D>)> {
+    pub fn marks(&self) -> impl Iterator<Item = (&Consumer, &TablePosition<D>)> {
         self.all.iter().filter_map(|follower| match &follower.state {
-            State::Live(live) => Some((&follower.consumer, &live.mark)),
+            FollowerState::Live(live) => Some((&follower.consumer, &live.mark)),
             _ => None,
         })
     }
 
     /// The log is at `offset`, and so are the tables that are not ahead of it.
     pub fn move_to(&mut self, offset: &D::Offset) {
-        for live in self.all.iter_mut().filter_map(Follower::live).filter(|live| !live.is_ahead) {
+        for live in self.all.iter_mut().filter_map(TableFollower::live).filter(|live| !live.is_ahead) {
             live.mark.at = offset.clone();
         }
     }
@@ -93,17 +93,17 @@ impl<D: Database> Followers<D> {
     pub fn cut(&mut self, checkpoint: Checkpoint) -> Result<Vec<(TableId, Position)>> {
         let (mut positions, mut entries) = (Vec::new(), Vec::new());
         for (table, follower) in self.all.iter_mut().enumerate() {
-            let State::Live(live) = &mut follower.state else {
+            let FollowerState::Live(live) = &mut follower.state else {
                 entries.push(None);
                 continue;
             };
             match (&live.pending_load, follower.request) {
-                (None, Request::Heard) => follower.request = Request::Loaded(checkpoint),
-                (None, _) | (Some(_), Request::Heard) => {}
+                (None, ReloadRequest::Heard) => follower.request = ReloadRequest::Loaded(checkpoint),
+                (None, _) | (Some(_), ReloadRequest::Heard) => {}
                 // Its position passes what made it stale, which a restart would then not find again.
                 (Some(_), _) => {
-                    record::request(&self.notes, &follower.consumer.name)?;
-                    follower.request = Request::Heard;
+                    record::request(&self.metadata, &follower.consumer.name)?;
+                    follower.request = ReloadRequest::Heard;
                 }
             }
             if std::mem::take(&mut live.is_dirty) {
@@ -111,9 +111,9 @@ impl<D: Database> Followers<D> {
                 follower.stored = record::digest(&position);
                 positions.push((table, position));
             }
-            entries.push(Some(Entry { stored: follower.stored.clone(), reached: live.mark.at.clone() }));
+            entries.push(Some(TableOffset { stored: follower.stored.clone(), reached: live.mark.at.clone() }));
             if live.pending_load == Some(PendingLoad::Now) {
-                follower.state = State::Unloaded;
+                follower.state = FollowerState::Unloaded;
             }
         }
         self.cuts.push_back((checkpoint, entries));
@@ -122,7 +122,7 @@ impl<D: Database> Followers<D> {
 
     pub fn stop(&mut self, table: TableId, from: Checkpoint) {
         if let Some(follower) = self.all.get_mut(table) {
-            (follower.state, follower.stopped_at) = (State::Stopped, follower.stopped_at.min(from));
+            (follower.state, follower.stopped_at) = (FollowerState::Stopped, follower.stopped_at.min(from));
         }
     }
 
@@ -133,9 +133,9 @@ impl<D: Database> Followers<D> {
 
     /// Takes the stopped tables out of the record that lie more than `limit` bytes before `offset`.
     pub fn limit_retained_log(&mut self, offset: &D::Offset, limit: u64) {
-        let is_over = |entry: &Entry<D::Offset>| offset.bytes().saturating_sub(entry.reached.bytes()) > limit;
+        let is_over = |entry: &TableOffset<D::Offset>| offset.bytes().saturating_sub(entry.reached.bytes()) > limit;
         for follower in &mut self.all {
-            if matches!(follower.state, State::Stopped) && follower.durable.as_ref().is_some_and(is_over) {
+            if matches!(follower.state, FollowerState::Stopped) && follower.durable.as_ref().is_some_and(is_over) {
                 follower.durable = None;
                 record::report_given_up(&follower.consumer.name, limit);
             }
@@ -153,8 +153,8 @@ impl<D: Database> Followers<D> {
             has_settled = true;
             for (follower, entry) in self.all.iter_mut().zip(entries).filter(|(table, _)| checkpoint < table.stopped_at)
             {
-                if follower.request == Request::Loaded(checkpoint) {
-                    follower.request = Request::None;
+                if follower.request == ReloadRequest::Loaded(checkpoint) {
+                    follower.request = ReloadRequest::None;
                     answered.push(follower.consumer.name.clone());
                 }
                 match (&follower.consumer.stored_rows, entry) {
@@ -168,16 +168,16 @@ impl<D: Database> Followers<D> {
                 }
             }
         }
-        let entry = |follower: &Follower<D>| Some((follower.consumer.name.clone(), follower.durable.clone()?));
+        let entry = |follower: &TableFollower<D>| Some((follower.consumer.name.clone(), follower.durable.clone()?));
         let mut tables = self.unopened.clone();
         tables.extend(self.all.iter().filter_map(entry));
         if has_settled && tables != self.record.tables {
             let least = record::least(tables.values().map(|entry| &entry.reached));
-            let record = Record { confirmed: least.or(self.record.confirmed.as_ref()).cloned(), tables };
-            record.save(&self.notes)?;
+            let record = SourceOffsets { confirmed: least.or(self.record.confirmed.as_ref()).cloned(), tables };
+            record.save(&self.metadata)?;
             self.record = record;
         }
-        answered.iter().try_for_each(|table| record::withdraw(&self.notes, table))
+        answered.iter().try_for_each(|table| record::withdraw(&self.metadata, table))
     }
 
     pub fn confirmed(&self) -> Option<&D::Offset> {

@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Replication;
-use super::record::Mark;
-use super::server::{Database, Rows, Scan, Snapshot};
-use crate::error::Result;
+use super::record::TablePosition;
+use super::server::{Database, DatabaseSnapshot, RawRows, Scan};
+use crate::base::error::Result;
 use crate::format::{ChangeBuilder, Decoded, Origins};
 use crate::source::{Chunk, Delivery, SourceTable};
 use crate::status::{Backlog, Unit};
 use crate::write::TableId;
 
-const PATIENCE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// One source table being read.
-pub struct Load<D: Database> {
+pub struct TableLoad<D: Database> {
     source: Arc<Replication<D>>,
     pub source_table: usize,
     pub tables: Arc<[TableId]>,
@@ -34,7 +34,7 @@ pub enum Loaded {
     Everything,
 }
 
-impl<D: Database> Load<D> {
+impl<D: Database> TableLoad<D> {
     pub fn begin(
         source: Arc<Replication<D>>,
         snapshot: &mut D::Snapshot,
@@ -59,7 +59,7 @@ impl<D: Database> Load<D> {
             let decode = Box::new(move || Ok(vec![(source_table, Decoded { truncates: true, ..empty })]));
             return Ok(self.deliver(Chunk { records: 0, bytes: 0, decode }));
         };
-        let receive = async { Ok(tokio::time::timeout(PATIENCE, self.scan.rows.recv()).await) };
+        let receive = async { Ok(tokio::time::timeout(POLL_INTERVAL, self.scan.rows.recv()).await) };
         let rows = match source.database.settings().network.wait(receive)? {
             Ok(Some(rows)) => rows?,
             Ok(None) => return Ok(Loaded::Everything),
@@ -81,13 +81,13 @@ impl<D: Database> Load<D> {
         Backlog { unit: Unit::Records, done, left: self.scan.expected_rows.saturating_sub(done) }
     }
 
-    pub fn mark(&self) -> Mark<D> {
+    pub fn mark(&self) -> TablePosition<D> {
         let columns = self.source.tables[self.source_table].checksum();
-        Mark { at: self.at.clone(), shape: self.scan.shape.clone(), columns }
+        TablePosition { at: self.at.clone(), shape: self.scan.shape.clone(), columns }
     }
 }
 
-pub fn decode(table: &SourceTable, name: Arc<str>, rows: &dyn Rows, before: u64) -> Result<Decoded> {
+pub fn decode(table: &SourceTable, name: Arc<str>, rows: &dyn RawRows, before: u64) -> Result<Decoded> {
     let mut changes = ChangeBuilder::new(&table.columns, rows.records());
     changes.seek(0, before);
     rows.decode(&mut changes);

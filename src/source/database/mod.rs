@@ -18,12 +18,12 @@ use serde::Deserialize;
 
 pub use self::column_names::ColumnNames;
 use self::feed::Replicating;
-use self::record::{Mark, Record};
+use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
-use self::server::{Captured, Database, Log, Offset, Snapshot};
-use super::{Feed, Notes, OnTruncate, SourceTable, parse_position, to_position};
+use self::server::{Captured, Database, DatabaseSnapshot, Log, Offset};
+use super::{Feed, OnTruncate, SourceMetadata, SourceTable, parse_position, to_position};
+use crate::base::error::{Error, Result};
 use crate::dataflow::Flag;
-use crate::error::{Error, Result};
 use crate::format::Decoded;
 use crate::hudi::progress::Position;
 use crate::write::StoredRows;
@@ -119,7 +119,7 @@ pub struct Options {
     pub on_truncate: OnTruncate,
     /// How many bytes of its log the server keeps for a table that has stopped. `None` if it keeps none for us.
     pub max_retained_log: Option<u64>,
-    pub notes: Notes,
+    pub metadata: SourceMetadata,
 }
 
 /// A database, with its tables as they were when the round was planned.
@@ -132,21 +132,22 @@ pub struct Replication<D: Database> {
 
 impl<D: Database> Replication<D> {
     pub fn connect(database: D, options: Options) -> Result<Self> {
-        database.settings().column_names.load(&options.notes)?;
+        database.settings().column_names.load(&options.metadata)?;
         let planned = database.describe()?;
         let tables = planned.iter().map(|captured| captured.table.clone()).collect();
         Ok(Self { database, options, planned, tables })
     }
 
     /// An offset that a running job has left behind since `record` was read is no loss.
-    fn check_offset(&self, record: &Record<D>, offset: &D::Offset) -> Result<()> {
-        let has_moved = || Record::<D>::load(&self.options.notes).is_ok_and(|now| now.confirmed != record.confirmed);
+    fn check_offset(&self, record: &SourceOffsets<D>, offset: &D::Offset) -> Result<()> {
+        let has_moved =
+            || SourceOffsets::<D>::load(&self.options.metadata).is_ok_and(|now| now.confirmed != record.confirmed);
         self.database.check_retained(offset).or_else(|error| if has_moved() { Ok(()) } else { Err(error) })
     }
 
     fn check_columns(&self, consumer: &Consumer) -> Result<()> {
         let table = &self.tables[consumer.source_table];
-        let has_changed = Mark::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != table.checksum());
+        let has_changed = TablePosition::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != table.checksum());
         match has_changed && self.options.schema_changes == SchemaChanges::Fail {
             true => Err(Error::Refused(format!(
                 "the columns of {} have changed, and `schema_changes` is `fail`; run once with `evolve` to follow them",
@@ -193,7 +194,8 @@ impl<D: Database> Replica for Replication<D> {
             problems.extend(new);
         }
         refuse(problems)?;
-        let (record, requested) = (Record::<D>::load(&self.options.notes)?, record::requests(&self.options.notes)?);
+        let (record, requested) =
+            (SourceOffsets::<D>::load(&self.options.metadata)?, record::requests(&self.options.metadata)?);
         let mut checked = Vec::new();
         for consumer in consumers.iter().filter(|consumer| !requested.contains(&consumer.name)) {
             self.check_columns(consumer)?;
@@ -211,13 +213,13 @@ impl<D: Database> Replica for Replication<D> {
     }
 
     fn check_retained(&self, consumer: &Consumer) -> Result<()> {
-        let record = Record::load(&self.options.notes)?;
+        let record = SourceOffsets::load(&self.options.metadata)?;
         record.mark_of(consumer)?.map_or(Ok(()), |mark| self.check_offset(&record, &mark.at))
     }
 
     fn check_gap(&self, consumer: &Consumer) -> Result<()> {
-        let has_gap =
-            consumer.position.is_some() && Record::<D>::load(&self.options.notes)?.mark_of(consumer)?.is_none();
+        let has_gap = consumer.position.is_some()
+            && SourceOffsets::<D>::load(&self.options.metadata)?.mark_of(consumer)?.is_none();
         if !has_gap || self.is_load_requested(&consumer.name)? {
             return Ok(());
         }
@@ -229,14 +231,15 @@ impl<D: Database> Replica for Replication<D> {
     }
 
     fn limit_retained_log(&self, stop: &Flag) -> Result<()> {
-        let record = Record::<D>::load(&self.options.notes)?;
+        let record = SourceOffsets::<D>::load(&self.options.metadata)?;
         let Some((start, limit)) = record.confirmed.zip(self.options.max_retained_log) else { return Ok(()) };
         if self.database.log_size(Some(&start))?.unread.is_none_or(|unread| unread <= limit) {
             return Ok(());
         }
         let head = self.database.head()?;
         let mut log = self.database.follow(&start, self.planned.iter().map(|_| None).collect())?;
-        Record::<D> { confirmed: Some(head.clone()), tables: Default::default() }.save(&self.options.notes)?;
+        SourceOffsets::<D> { confirmed: Some(head.clone()), tables: Default::default() }
+            .save(&self.options.metadata)?;
         for table in record.tables.keys() {
             record::report_given_up(table, limit);
         }
@@ -251,7 +254,7 @@ impl<D: Database> Replica for Replication<D> {
     }
 
     fn feed(self: Arc<Self>, consumers: Consumers, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>> {
-        self.database.settings().column_names.save(&self.options.notes)?;
+        self.database.settings().column_names.save(&self.options.metadata)?;
         Ok(Box::new(Replicating::new(self, consumers, schedule.clone(), once)?))
     }
 
@@ -267,17 +270,17 @@ impl<D: Database> Replica for Replication<D> {
 
     fn has_reached(&self, consumer: &Consumer, offset: &Position) -> Result<bool> {
         let offset: Option<D::Offset> = parse_position(Some(offset), "database")?;
-        Ok(Record::<D>::load(&self.options.notes)?
+        Ok(SourceOffsets::<D>::load(&self.options.metadata)?
             .mark_of(consumer)?
             .zip(offset)
             .is_some_and(|(mark, offset)| mark.at.includes(&offset)))
     }
 
     fn request_load(&self, table: &str) -> Result<()> {
-        record::request(&self.options.notes, table)
+        record::request(&self.options.metadata, table)
     }
 
     fn is_load_requested(&self, table: &str) -> Result<bool> {
-        Ok(record::requests(&self.options.notes)?.iter().any(|requested| requested == table))
+        Ok(record::requests(&self.options.metadata)?.iter().any(|requested| requested == table))
     }
 }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Consumer;
 use super::server::{Database, Offset};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::Position;
-use crate::source::{Notes, parse_position};
+use crate::source::{SourceMetadata, parse_position};
 use crate::storage::Inbox;
 
 const RECORD: &str = "record.json";
@@ -22,14 +22,14 @@ const REQUESTS: &str = "reload";
 /// A table's position.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
-pub struct Mark<D: Database> {
+pub struct TablePosition<D: Database> {
     pub at: D::Offset,
     pub shape: D::Shape,
     /// A checksum of the source's columns.
     pub columns: u32,
 }
 
-impl<D: Database> Mark<D> {
+impl<D: Database> TablePosition<D> {
     pub fn stored(consumer: &Consumer) -> Result<Option<Self>> {
         parse_position(consumer.position.as_ref(), "database")
     }
@@ -41,7 +41,7 @@ pub fn digest(position: &Position) -> String {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry<O> {
+pub struct TableOffset<O> {
     /// The entry holds only while this is the [`digest`] of what the table stores.
     pub stored: String,
     /// Nothing from there up to here concerns the table.
@@ -50,27 +50,27 @@ pub struct Entry<O> {
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
-pub struct Record<D: Database> {
+pub struct SourceOffsets<D: Database> {
     /// The server need keep nothing before this.
     pub confirmed: Option<D::Offset>,
-    pub tables: BTreeMap<String, Entry<D::Offset>>,
+    pub tables: BTreeMap<String, TableOffset<D::Offset>>,
 }
 
-impl<D: Database> Record<D> {
-    pub fn load(notes: &Notes) -> Result<Self> {
-        Ok(notes.load(RECORD)?.unwrap_or(Self { confirmed: None, tables: BTreeMap::new() }))
+impl<D: Database> SourceOffsets<D> {
+    pub fn load(metadata: &SourceMetadata) -> Result<Self> {
+        Ok(metadata.load(RECORD)?.unwrap_or(Self { confirmed: None, tables: BTreeMap::new() }))
     }
 
-    pub fn save(&self, notes: &Notes) -> Result<()> {
-        notes.save(RECORD, self)
+    pub fn save(&self, metadata: &SourceMetadata) -> Result<()> {
+        metadata.save(RECORD, self)
     }
 
     /// `None` if the table must be loaded: it is new, or the source has gone on without it.
-    pub fn mark_of(&self, consumer: &Consumer) -> Result<Option<Mark<D>>> {
-        let Some(mark) = Mark::<D>::stored(consumer)? else { return Ok(None) };
+    pub fn mark_of(&self, consumer: &Consumer) -> Result<Option<TablePosition<D>>> {
+        let Some(mark) = TablePosition::<D>::stored(consumer)? else { return Ok(None) };
         let stored = consumer.position.as_ref().map(digest);
         Ok(match self.tables.get(&consumer.name).filter(|entry| Some(&entry.stored) == stored.as_ref()) {
-            Some(entry) => Some(Mark { at: entry.reached.clone(), ..mark }),
+            Some(entry) => Some(TablePosition { at: entry.reached.clone(), ..mark }),
             None => self.confirmed.as_ref().is_none_or(|confirmed| mark.at.includes(confirmed)).then_some(mark),
         })
     }
@@ -90,20 +90,20 @@ pub fn report_given_up(table: &str, limit: u64) {
     );
 }
 
-fn inbox(notes: &Notes) -> Result<Inbox<'_>> {
-    Ok(Inbox { storage: notes.storage()?, folder: REQUESTS.into(), ending: "" })
+fn inbox(metadata: &SourceMetadata) -> Result<Inbox<'_>> {
+    Ok(Inbox { storage: metadata.storage()?, folder: REQUESTS.into(), ending: "" })
 }
 
-pub fn requests(notes: &Notes) -> Result<Vec<String>> {
-    inbox(notes)?.names()
+pub fn requests(metadata: &SourceMetadata) -> Result<Vec<String>> {
+    inbox(metadata)?.names()
 }
 
-pub fn request(notes: &Notes, table: &str) -> Result<()> {
-    inbox(notes)?.put(table, &[])
+pub fn request(metadata: &SourceMetadata, table: &str) -> Result<()> {
+    inbox(metadata)?.put(table, &[])
 }
 
-pub fn withdraw(notes: &Notes, table: &str) -> Result<()> {
-    inbox(notes)?.remove(table)
+pub fn withdraw(metadata: &SourceMetadata, table: &str) -> Result<()> {
+    inbox(metadata)?.remove(table)
 }
 
 #[cfg(test)]
@@ -116,7 +116,8 @@ mod tests {
 
     fn reads_back<D: Database>(stored: &str) {
         let stored: Value = serde_json::from_str(stored).unwrap();
-        let (mark, record) = (Mark::<D>::deserialize(&stored["position"]), Record::<D>::deserialize(&stored["record"]));
+        let (mark, record) =
+            (TablePosition::<D>::deserialize(&stored["position"]), SourceOffsets::<D>::deserialize(&stored["record"]));
         let (position, record) = (serde_json::to_value(mark.unwrap()).unwrap().into(), record.unwrap());
         assert_eq!(digest(&position), record.tables["loaded"].stored);
         assert_eq!(serde_json::to_value(record).unwrap(), stored["record"]);

@@ -1,6 +1,6 @@
 //! What replication needs of a database server.
 //!
-//! A failure that trying again may mend is [`Error::Unavailable`](crate::error::Error::Unavailable).
+//! A failure that trying again may mend is [`Error::Unavailable`](crate::base::error::Error::Unavailable).
 
 use std::fmt::Display;
 
@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::Receiver;
 
 use super::ColumnNames;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::{ChangeBuilder, Specials, Wording};
 use crate::source::{Network, Selection, SourceTable};
 
@@ -44,11 +44,11 @@ pub trait Database: Send + Sync + Sized + 'static {
     type Offset: Offset;
     /// What decoding a table's changes and judging its DDL depend on. It is stored with each position.
     type Shape: Clone + PartialEq + Serialize + DeserializeOwned + Send + Sync;
-    type Rows: Rows;
+    type Rows: RawRows;
     type Log: Log<Self>;
-    type Snapshot: Snapshot<Self>;
+    type Snapshot: DatabaseSnapshot<Self>;
 
-    /// Says where a change was. Its `part` is the mark of [`Event::Begin`].
+    /// Says where a change was. Its `part` is the mark of [`LogEvent::Begin`].
     const WORDING: Wording;
 
     fn settings(&self) -> &Settings;
@@ -86,7 +86,7 @@ pub trait Database: Send + Sync + Sized + 'static {
     fn snapshot(&self) -> Result<Self::Snapshot>;
 
     /// The log from `start` on. An event names a table by its place in `tables`.
-    fn follow(&self, start: &Self::Offset, tables: Vec<Option<Followed<Self>>>) -> Result<Self::Log>;
+    fn follow(&self, start: &Self::Offset, tables: Vec<Option<FollowedTable<Self>>>) -> Result<Self::Log>;
 }
 
 /// In bytes.
@@ -106,7 +106,7 @@ pub enum Drift {
     Reload(String),
 }
 
-pub struct Followed<D: Database> {
+pub struct FollowedTable<D: Database> {
     /// The columns that rows are decoded into, by name. A change may have fewer or narrower ones.
     pub planned: Captured<D::Shape>,
     /// The table's events up to here are left out, its DDL too.
@@ -118,7 +118,7 @@ pub struct Followed<D: Database> {
 }
 
 /// Rows of one table as the server sent them. Decoding is left to the workers.
-pub trait Rows: Send + 'static {
+pub trait RawRows: Send + 'static {
     /// How many times [`Self::decode`] pushes a record.
     fn records(&self) -> usize;
 
@@ -135,7 +135,7 @@ pub trait Rows: Send + 'static {
     fn decode(&self, changes: &mut ChangeBuilder);
 }
 
-pub enum Event<D: Database> {
+pub enum LogEvent<D: Database> {
     /// With a mark that is above 0, the same on every reading, and that no other transaction has.
     Begin(u64),
     Rows(usize, D::Rows),
@@ -152,9 +152,9 @@ pub enum Event<D: Database> {
 
 pub trait Log<D: Database>: Send {
     /// `None` if nothing has arrived. It does not wait.
-    fn next(&mut self) -> Result<Option<Event<D>>>;
+    fn next(&mut self) -> Result<Option<LogEvent<D>>>;
 
-    /// As of the last [`Event::Commit`].
+    /// As of the last [`LogEvent::Commit`].
     fn offset(&self) -> D::Offset;
 
     /// Whether the transaction that has just begun lies before `offset`.
@@ -165,13 +165,13 @@ pub trait Log<D: Database>: Send {
 }
 
 /// The database at one offset, or at one for each table.
-pub trait Snapshot<D: Database>: Send {
+pub trait DatabaseSnapshot<D: Database>: Send {
     /// That of the last scan. A scan may begin at a later offset than the one before it.
     fn offset(&self) -> D::Offset;
 
     /// Starts reading a table into the planned columns, in parts of about `bytes`. One table is read at a time.
     ///
-    /// Fails with [`Error::Changed`](crate::error::Error::Changed) if DDL has come between the plan, the
+    /// Fails with [`Error::Changed`](crate::base::error::Error::Changed) if DDL has come between the plan, the
     /// snapshot and the scan.
     fn scan(&mut self, planned: &Captured<D::Shape>, bytes: usize) -> Result<Scan<D>>;
 }
@@ -182,5 +182,5 @@ pub struct Scan<D: Database> {
     /// By the server's statistics.
     pub expected_rows: u64,
     /// In any order. Every row has been sent if it closes with no error, and dropping it ends the scan.
-    pub rows: Receiver<Result<Box<dyn Rows>>>,
+    pub rows: Receiver<Result<Box<dyn RawRows>>>,
 }

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::follower::{Follower, PendingLoad};
+use super::follower::{PendingLoad, TableFollower};
 use super::followers::Followers;
 use super::record::least;
-use super::server::{Database, Event, Followed, Log, Offset, Rows};
+use super::server::{Database, FollowedTable, Log, LogEvent, Offset, RawRows};
 use super::{Consumer, Replication};
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::{ChangeBuilder, Decoded, Tally};
-use crate::source::pump::Step;
+use crate::source::driver::Polled;
 use crate::source::{Chunk, Delivery, Limit, OnTruncate};
 use crate::write::TableId;
 
@@ -33,7 +33,7 @@ struct Part<R> {
 }
 
 /// Why only a load can bring a table these changes, if that is so.
-fn why_not_applied(consumer: &Consumer, rows: &impl Rows) -> Option<&'static str> {
+fn why_not_applied(consumer: &Consumer, rows: &impl RawRows) -> Option<&'static str> {
     if consumer.is_keyless && rows.alters() {
         return Some("its source has no key, and has had an update or a delete; give it a primary key");
     }
@@ -46,7 +46,7 @@ fn why_not_applied(consumer: &Consumer, rows: &impl Rows) -> Option<&'static str
     None
 }
 
-pub struct Stream<D: Database> {
+pub struct LogStream<D: Database> {
     source: Arc<Replication<D>>,
     pub log: D::Log,
     tally: Tally,
@@ -66,17 +66,18 @@ pub struct Stream<D: Database> {
     pub saw_ddl: bool,
 }
 
-impl<D: Database> Stream<D> {
+impl<D: Database> LogStream<D> {
     /// From the oldest position. `None` if no table is live.
     pub fn open(source: Arc<Replication<D>>, followers: &mut Followers<D>) -> Result<Option<Self>> {
         let Some(start) = least(followers.marks().map(|(_, mark)| &mark.at)).cloned() else { return Ok(None) };
-        let mut followed: Vec<Option<Followed<D>>> = source.planned.iter().map(|_| None).collect();
+        let mut followed: Vec<Option<FollowedTable<D>>> = source.planned.iter().map(|_| None).collect();
         for (consumer, mark) in followers.marks() {
             let oldest = &mut followed[consumer.source_table];
             if oldest.as_ref().is_none_or(|oldest| !mark.at.includes(&oldest.since)) {
                 let planned = source.planned[consumer.source_table].clone();
                 let identifying = oldest.take().map_or_else(Vec::new, |earlier| earlier.identifying);
-                *oldest = Some(Followed { planned, since: mark.at.clone(), shape: mark.shape.clone(), identifying });
+                *oldest =
+                    Some(FollowedTable { planned, since: mark.at.clone(), shape: mark.shape.clone(), identifying });
             }
             if let Some(oldest) = oldest {
                 oldest.identifying.extend(consumer.identifying.iter().cloned());
@@ -113,7 +114,12 @@ impl<D: Database> Stream<D> {
     }
 
     /// A chunk ends with a transaction if it can, so that the checkpoint can end there.
-    pub fn next(&mut self, followers: &mut [Follower<D>], limit: Limit, end: Option<&D::Offset>) -> Result<Step> {
+    pub fn next(
+        &mut self,
+        followers: &mut [TableFollower<D>],
+        limit: Limit,
+        end: Option<&D::Offset>,
+    ) -> Result<Polled> {
         let (began, began_within, mut has_moved) = (Instant::now(), self.transaction.is_some(), false);
         let mut is_late = false;
         for events in 1.. {
@@ -127,41 +133,41 @@ impl<D: Database> Stream<D> {
             };
             is_late |= events % EVENTS_A_LOOK == 0 && began.elapsed() > GATHERING;
             match event {
-                Event::Begin(mark) => {
+                LogEvent::Begin(mark) => {
                     self.transaction = Some(mark);
                     if let Some(takes) = self.other_takers(followers) {
                         let earlier = self.deliver(followers);
                         self.takes = takes;
                         if let Some(earlier) = earlier {
-                            return Ok(Step::Chunk(earlier));
+                            return Ok(Polled::Chunk(earlier));
                         }
                     }
                 }
-                Event::Rows(table, rows) => self.add(followers, table, rows),
-                Event::Truncate(table) if self.source.options.on_truncate == OnTruncate::Ignore => {
+                LogEvent::Rows(table, rows) => self.add(followers, table, rows),
+                LogEvent::Truncate(table) if self.source.options.on_truncate == OnTruncate::Ignore => {
                     let name = self.source.tables[table].full_name();
                     log::warn!("{name} was truncated, which `on_truncate` says to ignore");
                     self.tally.count(format!("{name}: truncates ignored"));
                 }
-                Event::Truncate(table) => drop(self.parts.insert(table, Part { truncates: true, rows: Vec::new() })),
-                Event::Reshaped(table, shape) => self.each_taker(followers, table, |follower, _| {
+                LogEvent::Truncate(table) => drop(self.parts.insert(table, Part { truncates: true, rows: Vec::new() })),
+                LogEvent::Reshaped(table, shape) => self.each_taker(followers, table, |follower, _| {
                     follower
                         .live()
                         .into_iter()
                         .for_each(|live| (live.mark.shape, live.is_dirty) = (shape.clone(), true))
                 }),
-                Event::Stale(table, why) => {
+                LogEvent::Stale(table, why) => {
                     let offset = self.log.offset();
                     self.each_taker(followers, table, |follower, tally| {
                         follower.go_stale(&why, tally);
                         follower.report_gap(&offset, &why);
                     })
                 }
-                Event::Ddl => {
+                LogEvent::Ddl => {
                     self.saw_ddl = true;
                     break;
                 }
-                Event::Commit => {
+                LogEvent::Commit => {
                     (self.transaction, has_moved) = (None, true);
                     let is_full = self.bytes >= limit.bytes || self.records >= limit.records;
                     if began_within || is_full || is_late || end.is_some_and(|end| self.log.offset().includes(end)) {
@@ -174,30 +180,30 @@ impl<D: Database> Stream<D> {
             }
         }
         Ok(match self.deliver(followers) {
-            Some(delivery) => Step::Chunk(delivery),
-            None if has_moved => Step::Moved,
-            None if is_late || self.saw_ddl => Step::Idle(Duration::ZERO),
-            None => Step::Idle(if self.transaction.is_some() { NAP } else { IDLE }),
+            Some(delivery) => Polled::Chunk(delivery),
+            None if has_moved => Polled::Moved,
+            None if is_late || self.saw_ddl => Polled::Idle(Duration::ZERO),
+            None => Polled::Idle(if self.transaction.is_some() { NAP } else { IDLE }),
         })
     }
 
     /// Lets the tables whose marks the log has reached move with it.
-    pub fn catch_up(&self, followers: &mut [Follower<D>]) {
+    pub fn catch_up(&self, followers: &mut [TableFollower<D>]) {
         let offset = self.log.offset();
         followers
             .iter_mut()
-            .filter_map(Follower::live)
+            .filter_map(TableFollower::live)
             .for_each(|live| live.is_ahead &= !offset.includes(&live.mark.at));
     }
 
     /// Which tables take the transaction that begins, if not those that took the last.
-    fn other_takers(&mut self, followers: &mut [Follower<D>]) -> Option<Vec<bool>> {
+    fn other_takers(&mut self, followers: &mut [TableFollower<D>]) -> Option<Vec<bool>> {
         if !self.has_any_ahead {
             return None;
         }
         self.catch_up(followers);
-        self.has_any_ahead = followers.iter_mut().filter_map(Follower::live).any(|live| live.is_ahead);
-        let takes = |follower: &mut Follower<D>| {
+        self.has_any_ahead = followers.iter_mut().filter_map(TableFollower::live).any(|live| live.is_ahead);
+        let takes = |follower: &mut TableFollower<D>| {
             follower.live().is_some_and(|live| !live.is_ahead || !self.log.is_before(&live.mark.at))
         };
         Some(followers.iter_mut().map(takes).collect()).filter(|takes| *takes != self.takes)
@@ -205,9 +211,9 @@ impl<D: Database> Stream<D> {
 
     fn each_taker(
         &self,
-        followers: &mut [Follower<D>],
+        followers: &mut [TableFollower<D>],
         source_table: usize,
-        mut act: impl FnMut(&mut Follower<D>, &Tally),
+        mut act: impl FnMut(&mut TableFollower<D>, &Tally),
     ) {
         for table in &self.fed[source_table] {
             let follower = &mut followers[*table];
@@ -221,7 +227,7 @@ impl<D: Database> Stream<D> {
         }
     }
 
-    fn add(&mut self, followers: &mut [Follower<D>], source_table: usize, rows: D::Rows) {
+    fn add(&mut self, followers: &mut [TableFollower<D>], source_table: usize, rows: D::Rows) {
         let mut is_taken = false;
         let mut is_refused = false;
         self.each_taker(followers, source_table, |follower, tally| match why_not_applied(&follower.consumer, &rows) {
@@ -251,7 +257,7 @@ impl<D: Database> Stream<D> {
         }
     }
 
-    fn deliver(&mut self, followers: &mut [Follower<D>]) -> Option<Delivery> {
+    fn deliver(&mut self, followers: &mut [TableFollower<D>]) -> Option<Delivery> {
         let (mut parts, mut tables) = (std::mem::take(&mut self.parts), Vec::new());
         let (records, bytes) = (std::mem::take(&mut self.records), std::mem::take(&mut self.bytes));
         parts.retain(|source_table, _| {

@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use super::folders::folder_columns;
 use super::listing::Found;
 use super::unpack::{Compression, other_format};
-use super::{Offset, Shared, changed_after_reading};
-use crate::error::{Error, Result};
-use crate::format::avro::{Input, Schema};
+use super::{FileOffset, Shared, changed_after_reading};
+use crate::base::error::{Error, Result};
+use crate::format::avro::{AvroInput, Schema};
 use crate::format::from_arrow::match_names;
 use crate::format::{Batch, Format, Message, Origin, Origins};
 use crate::source::{Chunk, Limit, Parts};
@@ -105,7 +105,7 @@ impl FolderFields {
 }
 
 pub struct AvroFile {
-    pub offset: Offset,
+    pub offset: FileOffset,
     shared: Arc<Shared>,
     label: Arc<str>,
     file: OpenFile,
@@ -114,7 +114,7 @@ pub struct AvroFile {
 
 impl AvroFile {
     /// `None` while the header is still being written.
-    pub fn open(shared: &Arc<Shared>, found: &Found, mut offset: Offset) -> Result<Option<Self>> {
+    pub fn open(shared: &Arc<Shared>, found: &Found, mut offset: FileOffset) -> Result<Option<Self>> {
         let file = found.open()?;
         let refuse = |why: &str| Error::Input(format!("{}: {why}", found.label));
         let in_folders = if shared.format == Format::Avro { folder_columns(&found.name) } else { Vec::new() };
@@ -126,7 +126,7 @@ impl AvroFile {
             let Some((header, length)) = read_header(&head, &in_folders) else { continue };
             let (header, crc32) = (header.map_err(|why| refuse(&why))?, crc32fast::hash(&head[..length]));
             if offset.read == 0 {
-                offset = Offset { read: length as u64, crc32, ..offset };
+                offset = FileOffset { read: length as u64, crc32, ..offset };
             }
             if offset.crc32 != crc32
                 || offset.read > file.size()
@@ -157,7 +157,7 @@ impl AvroFile {
     fn next_block(&self) -> Result<Option<(u64, Range<u64>)>> {
         let (at, size) = (self.offset.read, self.file.size());
         let head = self.file.read(at..size.min(at + 20))?;
-        let mut input = Input(&head);
+        let mut input = AvroInput(&head);
         let (rows, length) = match (input.long(), input.long()) {
             (Ok(rows @ 0..=0xFFFF_FFFF), Ok(length @ 0..)) => (rows as u64, length as u64),
             _ if head.len() < 20 => return Ok(None),
@@ -220,7 +220,7 @@ fn decode(shared: &Shared, name: Arc<str>, header: &Header, before: u64, blocks:
     for (rows, content) in blocks {
         let first = before + origins.len() as u64;
         let json_before = json.len();
-        let mut input = Input(&content);
+        let mut input = AvroInput(&content);
         for row in first..first + rows {
             let (start, left) = (json.len() as u32, input.0.len());
             header.schema.write_json(&mut input, &mut json).map_err(|why| damaged(&name, first, why))?;
@@ -262,8 +262,8 @@ fn damaged(file: &str, before: u64, why: impl std::fmt::Display) -> Error {
 
 /// With its length. `None` if not all of it is there.
 fn read_header(head: &[u8], in_folders: &[(String, Option<String>)]) -> Option<(Result<Header, String>, usize)> {
-    let (mut input, mut schema, mut codec) = (Input(head.get(MAGIC.len()..)?), &b""[..], &b"null"[..]);
-    let read_entry = |input: &mut Input<'_>| Ok((input.bytes()?.to_vec(), input.bytes()?.to_vec()));
+    let (mut input, mut schema, mut codec) = (AvroInput(head.get(MAGIC.len()..)?), &b""[..], &b"null"[..]);
+    let read_entry = |input: &mut AvroInput<'_>| Ok((input.bytes()?.to_vec(), input.bytes()?.to_vec()));
     let mut entries = Vec::new();
     input.items(|input| read_entry(input).map(|entry| entries.push(entry))).ok()?;
     for (key, value) in &entries {

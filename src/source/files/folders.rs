@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use super::Shared;
 use super::listing::Found;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::format::from_arrow::{array_of, match_names};
 

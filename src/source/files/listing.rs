@@ -9,7 +9,7 @@ use std::sync::Arc;
 use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::storage::{OpenFile, Storage, Stores, is_url, join, modified_ns};
 
 /// Deeper folders can only come from links that form a loop.

@@ -21,16 +21,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::listing::{Found, Location};
-use self::offsets::{Offset, Segments};
+use self::offsets::{FileOffset, Segments};
 use self::parquet::FoundColumns;
 use self::reader::FileReader;
 pub use self::sample::{all_json_records, sample};
 use super::messages::{Carrier, Intake};
-use super::{Demand, Notes, Reader};
-use crate::error::{Error, Result};
+use super::{Demand, Reader, SourceMetadata};
+use crate::base::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
-use crate::format::{ArrowDecoder, Format, Reading};
+use crate::format::{ArrowDecoder, DecodeOptions, Format};
 use crate::hudi::progress::Position;
 use crate::storage::Stores;
 
@@ -46,37 +46,43 @@ pub struct FileOptions {
     pub is_interval_fixed: bool,
 }
 
-pub struct Files {
+pub struct FileSource {
     location: Arc<Location>,
     options: Arc<FileOptions>,
-    notes: Notes,
+    metadata: SourceMetadata,
     segments: Arc<Segments>,
     /// Set for Parquet without a `schema`.
     found_columns: Option<Arc<FoundColumns>>,
 }
 
-impl Files {
+impl FileSource {
     /// `path` is a file, a folder or a glob.
-    pub fn new(stores: &Stores, base: &Path, path: &str, options: FileOptions, notes: &Notes) -> Result<Self> {
+    pub fn new(
+        stores: &Stores,
+        base: &Path,
+        path: &str,
+        options: FileOptions,
+        metadata: &SourceMetadata,
+    ) -> Result<Self> {
         Ok(Self {
             location: Arc::new(Location::new(stores, base, path)?),
             options: Arc::new(options),
-            notes: notes.clone(),
-            segments: Arc::new(Segments::new(notes.clone())),
+            metadata: metadata.clone(),
+            segments: Arc::new(Segments::new(metadata.clone())),
             found_columns: None,
         })
     }
 
     /// Takes the table's columns from Parquet files, now and as more come. `declared` gives types for some.
     pub fn find_parquet_columns(&mut self, declared: Columns) -> Result<Columns> {
-        let found = FoundColumns::survey(&self.location, declared, &self.notes)?;
+        let found = FoundColumns::survey(&self.location, declared, &self.metadata)?;
         let columns = found.columns();
         self.found_columns = Some(Arc::new(found));
         Ok(columns)
     }
 }
 
-impl Carrier for Files {
+impl Carrier for FileSource {
     fn check(&self) -> Result<()> {
         if self.location.list()?.is_empty() {
             log::warn!("{} has no files", self.location);
@@ -90,7 +96,7 @@ impl Carrier for Files {
 
     fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>> {
         let columns = intake.decoder.targets.first().map(|target| target.columns.clone()).unwrap_or_default();
-        let Reading { format, conventions, .. } = intake.decoder.reading;
+        let DecodeOptions { format, conventions, .. } = intake.decoder.reading;
         let shared = Shared {
             options: self.options.clone(),
             typed: ArrowDecoder::new(columns.clone(), conventions),

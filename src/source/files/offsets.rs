@@ -1,6 +1,6 @@
 //! How far each file has been read, and how that is stored in a position.
 //!
-//! A position holds the offsets of the newest files. The others are in segments: files in the source's notes that are
+//! A position holds the offsets of the newest files. The others are in segments: files in the source's metadata that are
 //! named by their content and never change. Equal offsets give equal segments, and so equal positions.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher13;
 
 use super::listing::{Found, Stamp};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::progress::{Position, to_json};
-use crate::source::{Notes, parse_position, to_position};
+use crate::source::{SourceMetadata, parse_position, to_position};
 
 /// A file that is back within this many days, as after a lost mount, is not read again.
 const REMEMBERED_DAYS: i64 = 7;
@@ -24,7 +24,7 @@ const SEGMENT_END_ODDS: u32 = 64;
 
 /// How far one file has been read.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Offset {
+pub struct FileOffset {
     /// Bytes of text after decompression, bytes of Avro, or rows of Parquet.
     pub read: u64,
     /// Or rows of Avro.
@@ -39,16 +39,16 @@ pub struct Offset {
     /// The day, counted from 1970, since which no listing has had the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub missing_since: Option<i64>,
-    /// [`Offsets::generation`] when it was first read.
+    /// [`FileOffsets::generation`] when it was first read.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub generation: u64,
 }
 
 /// How far all files have been read.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Offsets {
+pub struct FileOffsets {
     /// By name.
-    pub files: BTreeMap<String, Offset>,
+    pub files: BTreeMap<String, FileOffset>,
     /// Rises when a file is forgotten. A row without a key is known by its file's name and its place there, so this
     /// keeps it apart from the rows of an earlier file of that name.
     #[serde(default, skip_serializing_if = "is_zero")]
@@ -63,11 +63,11 @@ fn is_zero(number: &u64) -> bool {
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 enum FilesPosition {
-    Whole(Offsets),
-    Segmented { segments: Vec<String>, newest: Offsets },
+    Whole(FileOffsets),
+    Segmented { segments: Vec<String>, newest: FileOffsets },
 }
 
-impl Offsets {
+impl FileOffsets {
     /// The names of the removed files that had been read to their end.
     pub fn missing_by_stamp(&self) -> HashMap<Stamp, Vec<String>> {
         let mut missing: HashMap<Stamp, Vec<String>> = HashMap::new();
@@ -103,20 +103,20 @@ impl Offsets {
 
 /// Turns offsets into positions and back.
 pub struct Segments {
-    notes: Notes,
-    /// The segments that are known to be in the notes.
+    metadata: SourceMetadata,
+    /// The segments that are known to be in the metadata.
     stored: Mutex<HashSet<String>>,
 }
 
 impl Segments {
-    pub fn new(notes: Notes) -> Self {
-        Self { notes, stored: Mutex::default() }
+    pub fn new(metadata: SourceMetadata) -> Self {
+        Self { metadata, stored: Mutex::default() }
     }
 
     /// All the offsets that a position stands for.
-    pub fn offsets(&self, position: Option<&Position>) -> Result<Offsets> {
+    pub fn offsets(&self, position: Option<&Position>) -> Result<FileOffsets> {
         match parse_position(position, "files")? {
-            None => Ok(Offsets::default()),
+            None => Ok(FileOffsets::default()),
             Some(FilesPosition::Whole(offsets)) => Ok(offsets),
             Some(FilesPosition::Segmented { segments, newest: mut offsets }) => {
                 for segment in segments {
@@ -129,8 +129,8 @@ impl Segments {
     }
 
     /// Stores the segments that the position names. Without a warehouse to put them in, it holds every offset.
-    pub fn position(&self, offsets: &Offsets) -> Result<Position> {
-        if self.notes.0.is_none() {
+    pub fn position(&self, offsets: &FileOffsets) -> Result<Position> {
+        if self.metadata.0.is_none() {
             return to_position(offsets);
         }
         let mut by_age: Vec<_> = offsets.files.iter().collect();
@@ -149,28 +149,28 @@ impl Segments {
             return to_position(offsets);
         }
         let files = by_age[start..].iter().map(|(name, offset)| (name.to_string(), **offset)).collect();
-        let newest = Offsets { files, generation: offsets.generation };
+        let newest = FileOffsets { files, generation: offsets.generation };
         to_position(&FilesPosition::Segmented { segments, newest })
     }
 
     /// Returns the segment's name.
-    fn store(&self, offsets: &[(&String, &Offset)]) -> Result<String> {
+    fn store(&self, offsets: &[(&String, &FileOffset)]) -> Result<String> {
         let segment = format!("{:032x}", SipHasher13::new().hash(&to_json(&offsets)?).as_u128());
         if !self.stored.lock().contains(&segment) {
-            self.notes.save(&path_of(&segment), &offsets)?;
+            self.metadata.save(&path_of(&segment), &offsets)?;
             self.stored.lock().insert(segment.clone());
         }
         Ok(segment)
     }
 
-    fn load(&self, segment: &str) -> Result<Vec<(String, Offset)>> {
+    fn load(&self, segment: &str) -> Result<Vec<(String, FileOffset)>> {
         let path = path_of(segment);
-        match self.notes.load(&path)? {
+        match self.metadata.load(&path)? {
             Some(offsets) => Ok(offsets),
             None => Err(Error::Input(format!(
                 "{} is missing, and it tells which files have been read; put it back. If the pipeline has a new \
                  `name` or `warehouse`, move the source's folder in `.lakerace` there too",
-                self.notes.storage()?.full_path(&path)
+                self.metadata.storage()?.full_path(&path)
             ))),
         }
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use super::avro::AvroFile;
 use super::folders::folder_columns;
 use super::listing::{Found, Location, Stamp};
-use super::offsets::{Offset, Offsets, Segments};
+use super::offsets::{FileOffset, FileOffsets, Segments};
 use super::parquet::ParquetRows;
 use super::text::{Bookmark, TextFile};
-use super::{FileOptions, Files, Shared};
-use crate::error::{Error, Result};
+use super::{FileOptions, FileSource, Shared};
+use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::hudi::progress::Position;
 use crate::source::{Approach, Chunk, Limit, Next, Reader, to_position};
@@ -31,7 +31,12 @@ enum OpenFile {
 
 impl OpenFile {
     /// `None` if too little of the file is there to tell how to read it.
-    fn open(shared: &Arc<Shared>, found: &Found, offset: Offset, bookmark: Option<&Bookmark>) -> Result<Option<Self>> {
+    fn open(
+        shared: &Arc<Shared>,
+        found: &Found,
+        offset: FileOffset,
+        bookmark: Option<&Bookmark>,
+    ) -> Result<Option<Self>> {
         Ok(match shared.format {
             Format::Avro | Format::DebeziumAvro => AvroFile::open(shared, found, offset)?.map(Self::Avro),
             Format::Parquet => ParquetRows::open(shared, found, offset)?.map(Box::new).map(Self::Parquet),
@@ -45,9 +50,9 @@ pub struct FileReader {
     location: Arc<Location>,
     shared: Arc<Shared>,
     segments: Arc<Segments>,
-    offsets: Offsets,
+    offsets: FileOffsets,
     /// The last position that it was to approach, with its offsets.
-    goal: Option<(Position, Arc<Offsets>)>,
+    goal: Option<(Position, Arc<FileOffsets>)>,
     files_listed: usize,
     /// The names of the files that the last listing lacked, by what they looked like. `None` until it is needed.
     missing: Option<HashMap<Stamp, Vec<String>>>,
@@ -148,7 +153,7 @@ impl Reader for FileReader {
 }
 
 impl FileReader {
-    pub(super) fn open_at(files: &Files, position: Option<&Position>, shared: Shared) -> Result<Self> {
+    pub(super) fn open_at(files: &FileSource, position: Option<&Position>, shared: Shared) -> Result<Self> {
         Ok(Self {
             location: files.location.clone(),
             shared: Arc::new(shared),
@@ -186,7 +191,7 @@ impl FileReader {
         check_interval.mul_f64(self.files_listed as f64 / FILES_PER_INTERVAL as f64).min(LONGEST_PAUSE)
     }
 
-    fn offsets_of(&mut self, goal: &Position) -> Result<Arc<Offsets>> {
+    fn offsets_of(&mut self, goal: &Position) -> Result<Arc<FileOffsets>> {
         if let Some((_, offsets)) = self.goal.as_ref().filter(|(last, _)| last == goal) {
             return Ok(offsets.clone());
         }
@@ -236,7 +241,7 @@ impl FileReader {
             // Under other folder columns, it has other rows.
             let has_same_folders = folder_columns(old_name) == folder_columns(&found.name);
             let Some(old) = self.offsets.files.get(old_name).filter(|_| has_same_folders) else { continue };
-            match OpenFile::open(&self.shared, found, Offset { missing_since: None, ..*old }, None) {
+            match OpenFile::open(&self.shared, found, FileOffset { missing_since: None, ..*old }, None) {
                 // Its content is another's.
                 Err(Error::Input(_)) => {}
                 opened => return opened,

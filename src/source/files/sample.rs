@@ -8,7 +8,7 @@ use super::folders::folder_columns;
 use super::listing::{Found, Location};
 use super::parquet::column_names;
 use super::unpack::{check_unpacked, decoded};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::format::framing::Framing;
 use crate::format::guess::{Guess, JsonSample};

@@ -9,8 +9,8 @@ use bytes::{Buf, Bytes};
 use super::folders::{FolderValues, folder_texts};
 use super::listing::Found;
 use super::unpack::{check_unpacked, decoded};
-use super::{Offset, Shared, changed_after_reading};
-use crate::error::{Error, Result};
+use super::{FileOffset, Shared, changed_after_reading};
+use crate::base::error::{Error, Result};
 use crate::format::csv::CsvLayout;
 use crate::format::framing::Framing;
 use crate::format::{Batch, Format, Origins, Syntax, continues_key_change};
@@ -31,7 +31,7 @@ pub struct Bookmark {
 }
 
 pub struct TextFile {
-    pub offset: Offset,
+    pub offset: FileOffset,
     shared: Arc<Shared>,
     label: Arc<str>,
     stream: Box<dyn Read + Send>,
@@ -50,7 +50,7 @@ impl TextFile {
     pub fn open(
         shared: &Arc<Shared>,
         found: &Found,
-        offset: Offset,
+        offset: FileOffset,
         bookmark: Option<&Bookmark>,
     ) -> Result<Option<Self>> {
         let bookmark = bookmark.filter(|_| offset.read > FULL_CHECK_BYTES);
@@ -60,7 +60,7 @@ impl TextFile {
             None => decoded(found, shared.options.encoding, unpacked.clone())?,
         };
         let mut text = Self {
-            offset: Offset::default(),
+            offset: FileOffset::default(),
             shared: shared.clone(),
             label: found.label.clone(),
             stream,
@@ -137,7 +137,7 @@ impl TextFile {
     }
 
     /// Says whether the file still begins with what was read of it.
-    fn skip_to(&mut self, offset: Offset) -> Result<bool> {
+    fn skip_to(&mut self, offset: FileOffset) -> Result<bool> {
         while self.offset.read < offset.read && self.fill_if_empty()? {
             self.take((offset.read - self.offset.read).min(self.buffer.len() as u64) as usize);
         }
@@ -218,7 +218,7 @@ impl TextFile {
         if self.shared.format == Format::DebeziumJson && !is_unterminated {
             (length, records) = self.with_key_change(last, length).map(|(end, more)| (end, records + more))?;
         }
-        let Offset { read, lines, .. } = self.offset;
+        let FileOffset { read, lines, .. } = self.offset;
         let text = self.take(length);
         self.offset.lines += if framing == Framing::Lines {
             (records - usize::from(is_unterminated)) as u64

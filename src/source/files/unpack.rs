@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::listing::Found;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Twice what `xz -9` needs.
 const XZ_MEMORY: u64 = 130 << 20;

@@ -13,10 +13,10 @@ use serde::Deserialize;
 
 use super::KafkaOptions;
 use super::registry::{Lookup, Registry};
-use crate::error::Result;
-use crate::format::avro::{Input, Schema};
+use crate::base::error::Result;
+use crate::format::avro::{AvroInput, Schema};
 use crate::format::types::Type;
-use crate::format::{Batch, Body, Decoded, Format, Message, Origin, Wording, escaped};
+use crate::format::{Batch, Decoded, Format, Message, MessageBody, Origin, Wording, escaped};
 use crate::hudi::schema::UTC;
 use crate::source::Parts;
 use crate::source::messages::Intake;
@@ -52,7 +52,7 @@ impl Metadata {
     }
 }
 
-pub struct Entry {
+pub struct FetchedMessage {
     pub partition: usize,
     pub offset: i64,
     time: Option<i64>,
@@ -65,7 +65,7 @@ pub struct Entry {
 #[derive(Default)]
 pub struct Fetched {
     bytes: Vec<u8>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<FetchedMessage>,
     /// It ends with the delete by which Debezium begins a change of key. The insert may need that row's values.
     pub awaits_insert: bool,
 }
@@ -97,7 +97,7 @@ impl Fetched {
             });
         }
         let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
-        self.entries.push(Entry { partition, offset: message.offset(), time, key, value, is_alone });
+        self.entries.push(FetchedMessage { partition, offset: message.offset(), time, key, value, is_alone });
     }
 
     /// Puts the messages in the order of their times, but for that within each partition.
@@ -120,7 +120,7 @@ impl Fetched {
         range.clone().map(|range| &self.bytes[range])
     }
 
-    pub fn checksum(&self, entry: &Entry) -> u32 {
+    pub fn checksum(&self, entry: &FetchedMessage) -> u32 {
         checksum(entry.time, self.part(&entry.key), self.part(&entry.value))
     }
 
@@ -157,9 +157,11 @@ impl Fetched {
             let (key, key_schema) =
                 key.clone().and_then(Result::ok).unwrap_or((entry.key.clone().unwrap_or(0..0), None));
             let (span, schema, body) = match value {
-                Some(Ok((span, schema))) => (trimmed(&text, span, format), *schema, Body::Value),
-                Some(Err(reason)) => (entry.value.clone().unwrap_or(0..0), None, Body::Bad(reason)),
-                None if options.applies_tombstones => (key.clone(), None, Body::Tombstone { is_alone: entry.is_alone }),
+                Some(Ok((span, schema))) => (trimmed(&text, span, format), *schema, MessageBody::Value),
+                Some(Err(reason)) => (entry.value.clone().unwrap_or(0..0), None, MessageBody::Bad(reason)),
+                None if options.applies_tombstones => {
+                    (key.clone(), None, MessageBody::Tombstone { is_alone: entry.is_alone })
+                }
                 None => continue,
             };
             let origin = Origin {
@@ -174,7 +176,7 @@ impl Fetched {
         let batch = Batch { name: topic, wording: WORDING, text: text.clone(), csv, records, is_partitioned };
         let mut parts = intake.decode(&batch, messages.into_iter())?;
         if !options.metadata.is_empty() {
-            let key_text = |(entry, (key, _)): (&Entry, &(Option<Text>, _))| match key {
+            let key_text = |(entry, (key, _)): (&FetchedMessage, &(Option<Text>, _))| match key {
                 Some(Ok((json, Some(_)))) => {
                     Some(serde_json::from_slice(&text[json.clone()]).unwrap_or_else(|_| escaped(&text[json.clone()])))
                 }
@@ -235,7 +237,7 @@ fn to_json<'a>(bytes: &[u8], schemas: &'a HashMap<u32, Lookup>, json: &mut Vec<u
     let known = framed(bytes).and_then(|(id, datum)| Some((schemas.get(&id)?, datum)));
     let (lookup, datum) =
         known.ok_or("the message does not begin with a zero byte and a schema's id; check `format`")?;
-    let (schema, start, mut input) = (lookup.as_ref().as_ref()?, json.len(), Input(datum));
+    let (schema, start, mut input) = (lookup.as_ref().as_ref()?, json.len(), AvroInput(datum));
     schema.write_json(&mut input, json)?;
     if input.0.is_empty() { Ok((start..json.len(), Some(schema))) } else { Err("bytes follow the Avro datum".into()) }
 }

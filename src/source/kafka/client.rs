@@ -11,12 +11,12 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use super::cluster::{Cluster, Topics};
-use crate::error::{Error, Result};
+use super::cluster::{KafkaCluster, Topics};
+use crate::base::error::{Error, Result};
 
 /// How long one question may take. It is also how long a job that was told to stop still waits.
 const ATTEMPT: Duration = Duration::from_secs(3);
-const PATIENCE: Duration = Duration::from_secs(12);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(12);
 
 /// A number for each partition of each topic.
 pub type PerPartition = BTreeMap<String, Vec<i64>>;
@@ -52,15 +52,15 @@ impl ClientContext for Troubles {
 
 impl ConsumerContext for Troubles {}
 
-pub struct Client {
+pub struct KafkaClient {
     pub consumer: Arc<BaseConsumer<Troubles>>,
-    pub cluster: Cluster,
+    pub cluster: KafkaCluster,
     /// Set once it has partitions: polling for troubles would then lose messages, and waiting is the reader's job.
     pub is_reading: bool,
 }
 
-impl Client {
-    pub fn new(cluster: &Cluster) -> Result<Self> {
+impl KafkaClient {
+    pub fn new(cluster: &KafkaCluster) -> Result<Self> {
         let consumer = cluster.config.create_with_context(Troubles::default()).map_err(|error| {
             let why = if let KafkaError::ClientCreation(why) = error { why } else { "one of them is bad".into() };
             Error::Usage(format!("its `properties` cannot be used: {why}"))
@@ -104,7 +104,7 @@ impl Client {
                     )));
                 }
                 Code::SSL => "`ssl.ca.location` in `properties` names the certificate that signed the brokers'",
-                _ if self.is_reading || began.elapsed() >= PATIENCE || self.cluster.stop.is_raised() => {
+                _ if self.is_reading || began.elapsed() >= REQUEST_TIMEOUT || self.cluster.stop.is_raised() => {
                     "check `brokers`, and `security.protocol` in `properties`"
                 }
                 _ => continue,

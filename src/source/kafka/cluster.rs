@@ -60,13 +60,13 @@ impl Topics {
 }
 
 #[derive(Clone)]
-pub struct Cluster {
+pub struct KafkaCluster {
     pub(super) config: ClientConfig,
     pub topics: Topics,
     pub stop: Flag,
 }
 
-impl Cluster {
+impl KafkaCluster {
     pub fn new(brokers: &str, group: &str, topics: Topics, stop: Flag) -> Self {
         let mut config = ClientConfig::new();
         for (key, value) in FIXED.into_iter().chain(USUAL).chain([("bootstrap.servers", brokers), ("group.id", group)])

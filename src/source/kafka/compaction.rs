@@ -12,10 +12,10 @@ use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, OwnedResourceSpe
 use serde::{Deserialize, Serialize};
 
 use super::client::{PerPartition, Troubles};
-use super::cluster::Cluster;
-use super::offsets::Gap;
-use crate::error::Result;
-use crate::source::Notes;
+use super::cluster::KafkaCluster;
+use super::offsets::OffsetGap;
+use crate::base::error::Result;
+use crate::source::SourceMetadata;
 
 const ENDS: &str = "ends.json";
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -53,9 +53,9 @@ struct State {
 }
 
 /// Shared by the readers of a source.
-pub struct Compaction {
-    cluster: Cluster,
-    notes: Notes,
+pub struct TopicCompaction {
+    cluster: KafkaCluster,
+    metadata: SourceMetadata,
     state: Mutex<State>,
 }
 
@@ -64,9 +64,9 @@ pub fn now() -> i64 {
     chrono::Utc::now().timestamp_millis()
 }
 
-impl Compaction {
-    pub fn new(cluster: Cluster, notes: Notes) -> Self {
-        Self { cluster, notes, state: Mutex::default() }
+impl TopicCompaction {
+    pub fn new(cluster: KafkaCluster, metadata: SourceMetadata) -> Self {
+        Self { cluster, metadata, state: Mutex::default() }
     }
 
     /// Whether any of the topics that have been recorded is compacted.
@@ -86,9 +86,9 @@ impl Compaction {
         }
         let history = match history {
             Some(history) => history,
-            None => history.insert(self.notes.load(ENDS)?.unwrap_or_default()),
+            None => history.insert(self.metadata.load(ENDS)?.unwrap_or_default()),
         };
-        let (now, is_kept, mut has_changed) = (now(), self.notes.0.is_some(), false);
+        let (now, is_kept, mut has_changed) = (now(), self.metadata.0.is_some(), false);
         for (topic, highs) in highs {
             let Some(retention) = retentions[topic] else { continue };
             let all = history.entry(topic.clone()).or_default();
@@ -105,11 +105,17 @@ impl Compaction {
             all.push(Ends { at: now, offsets, is_of_this_job: true });
             has_changed = true;
         }
-        if has_changed && is_kept { self.notes.save(ENDS, history) } else { Ok(()) }
+        if has_changed && is_kept { self.metadata.save(ENDS, history) } else { Ok(()) }
     }
 
     /// The gap that these offsets without a message are, if any. `loading_since` is that of the position.
-    pub fn gap(&self, topic: &str, partition: usize, missing: Range<i64>, loading_since: Option<i64>) -> Option<Gap> {
+    pub fn gap(
+        &self,
+        topic: &str,
+        partition: usize,
+        missing: Range<i64>,
+        loading_since: Option<i64>,
+    ) -> Option<OffsetGap> {
         let (state, now) = (self.state.lock(), now());
         let retention = (*state.retentions.get(topic)?)?;
         let is_proof = |ends: &Ends| {
@@ -120,7 +126,7 @@ impl Compaction {
         if is_new || state.history.as_ref()?.get(topic)?.iter().any(is_proof) {
             return None;
         }
-        let cause = match self.notes.0 {
+        let cause = match self.metadata.0 {
             Some(_) => format!("the tables were behind for longer than `delete.retention.ms` ({retention})"),
             None => "without a `warehouse` there is no record of how long the tables were behind".to_owned(),
         };
@@ -129,12 +135,12 @@ impl Compaction {
             "offsets {first} to {last} of {topic}, partition {partition}, hold no message, and {cause}, so compaction \
              may have removed a tombstone before it was read"
         );
-        Some(Gap { topic: topic.to_owned(), what })
+        Some(OffsetGap { topic: topic.to_owned(), what })
     }
 }
 
 /// The retention of tombstones in each topic whose settings the brokers tell, or `None` if it is not compacted.
-fn describe(cluster: &Cluster, topics: &[&String]) -> Option<BTreeMap<String, Option<i64>>> {
+fn describe(cluster: &KafkaCluster, topics: &[&String]) -> Option<BTreeMap<String, Option<i64>>> {
     let admin: AdminClient<Troubles> = cluster.config.create_with_context(Troubles::default()).ok()?;
     let resources: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
     let options = AdminOptions::new().request_timeout(Some(DESCRIBE_TIMEOUT));

@@ -9,9 +9,9 @@ use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset, TopicPartitionList};
 
-use super::client::Client;
-use super::cluster::Cluster;
-use super::offsets::Offsets;
+use super::client::KafkaClient;
+use super::cluster::KafkaCluster;
+use super::offsets::KafkaOffsets;
 
 /// How long the end of a job waits for the last report.
 const LAST_WAIT: Duration = Duration::from_secs(5);
@@ -19,27 +19,27 @@ const LAST_WAIT: Duration = Duration::from_secs(5);
 const GATHERING: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
 
-type Confirmation = (String, Option<Offsets>);
+type Confirmation = (String, Option<KafkaOffsets>);
 
 /// A thread does the talking, so that no commit waits for a broker.
-pub struct Group {
-    cluster: Cluster,
+pub struct ConsumerGroup {
+    cluster: KafkaCluster,
     /// The receiver is closed when the thread ends.
     thread: Mutex<Option<(Sender<Confirmation>, Receiver<()>)>>,
 }
 
-impl Group {
-    pub fn new(cluster: Cluster) -> Self {
+impl ConsumerGroup {
+    pub fn new(cluster: KafkaCluster) -> Self {
         Self { cluster, thread: Mutex::default() }
     }
 
-    pub fn confirm(&self, table: &str, offsets: Option<Offsets>) {
+    pub fn confirm(&self, table: &str, offsets: Option<KafkaOffsets>) {
         let mut thread = self.thread.lock();
         let (confirmations, _) = thread.get_or_insert_with(|| {
             let ((sender, confirmations), (running, ended)) = (mpsc::channel(), mpsc::channel());
             let cluster = self.cluster.clone();
             std::thread::spawn(move || {
-                Client::new(&cluster).iter().for_each(|client| report(client, &confirmations));
+                KafkaClient::new(&cluster).iter().for_each(|client| report(client, &confirmations));
                 drop(running);
             });
             (sender, ended)
@@ -48,7 +48,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ConsumerGroup {
     fn drop(&mut self) {
         if let Some((confirmations, ended)) = self.thread.get_mut().take() {
             drop(confirmations);
@@ -57,7 +57,7 @@ impl Drop for Group {
     }
 }
 
-fn report(client: &Client, confirmations: &Receiver<Confirmation>) {
+fn report(client: &KafkaClient, confirmations: &Receiver<Confirmation>) {
     let (mut tables, mut reported, mut has_warned) = (HashMap::new(), BTreeMap::new(), false);
     let (mut wait, mut is_open) = (RETRY, true);
     while is_open {
@@ -91,7 +91,7 @@ fn report(client: &Client, confirmations: &Receiver<Confirmation>) {
 }
 
 /// Of the partitions that every table has a position in.
-fn least(tables: &HashMap<String, Option<Offsets>>) -> BTreeMap<(String, usize), i64> {
+fn least(tables: &HashMap<String, Option<KafkaOffsets>>) -> BTreeMap<(String, usize), i64> {
     let least_in = |topic: &String, partition: usize| {
         let nexts = tables.values().map(|offsets| Some(offsets.as_ref()?.topics.get(topic)?.get(partition)?.next));
         Some(((topic.clone(), partition), nexts.min()??))
@@ -100,7 +100,7 @@ fn least(tables: &HashMap<String, Option<Offsets>>) -> BTreeMap<(String, usize),
     any.flat_map(|(topic, all)| (0..all.len()).filter_map(|partition| least_in(topic, partition))).collect()
 }
 
-fn commit(client: &Client, offsets: &BTreeMap<(String, usize), i64>) -> KafkaResult<()> {
+fn commit(client: &KafkaClient, offsets: &BTreeMap<(String, usize), i64>) -> KafkaResult<()> {
     let mut list = TopicPartitionList::new();
     for ((topic, partition), next) in offsets {
         list.add_partition_offset(topic, *partition as i32, Offset::Offset(*next))?;

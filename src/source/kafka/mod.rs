@@ -18,18 +18,18 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use self::batch::Metadata;
-use self::client::Client;
-pub use self::cluster::{Cluster, Topics};
-use self::compaction::Compaction;
-use self::group::Group;
-use self::offsets::Offsets;
+use self::client::KafkaClient;
+pub use self::cluster::{KafkaCluster, Topics};
+use self::compaction::TopicCompaction;
+use self::group::ConsumerGroup;
+use self::offsets::KafkaOffsets;
 use self::reader::KafkaReader;
 pub use self::registry::Registry;
 use self::rendezvous::Rendezvous;
 pub use self::sample::sample;
 use super::messages::{Carrier, Intake};
-use super::{Demand, Notes, Reader, parse_position};
-use crate::error::Result;
+use super::{Demand, Reader, SourceMetadata, parse_position};
+use crate::base::error::Result;
 use crate::format::Tally;
 use crate::format::csv::CsvLayout;
 use crate::format::types::Columns;
@@ -39,7 +39,7 @@ const START: &str = "start.json";
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Start {
+pub enum KafkaStart {
     Earliest,
     Latest,
     /// Milliseconds since 1970.
@@ -47,8 +47,8 @@ pub enum Start {
 }
 
 pub struct KafkaOptions {
-    pub cluster: Cluster,
-    pub start: Start,
+    pub cluster: KafkaCluster,
+    pub start: KafkaStart,
     pub registry: Option<Registry>,
     pub csv: Option<CsvLayout>,
     pub metadata: Vec<(String, Metadata)>,
@@ -60,36 +60,36 @@ pub struct KafkaOptions {
 
 pub struct Kafka {
     options: Arc<KafkaOptions>,
-    notes: Notes,
+    metadata: SourceMetadata,
     /// What `start` came to.
-    start: Mutex<Option<Offsets>>,
-    group: Group,
-    compaction: Arc<Compaction>,
+    start: Mutex<Option<KafkaOffsets>>,
+    group: ConsumerGroup,
+    compaction: Arc<TopicCompaction>,
     rendezvous: Mutex<Weak<Rendezvous>>,
 }
 
 impl Kafka {
     /// Does not connect.
-    pub fn new(options: KafkaOptions, notes: Notes) -> Result<Self> {
-        if options.start != Start::Earliest {
-            notes.storage()?;
+    pub fn new(options: KafkaOptions, metadata: SourceMetadata) -> Result<Self> {
+        if options.start != KafkaStart::Earliest {
+            metadata.storage()?;
         }
-        let stored: Option<(Start, Offsets)> = notes.load(START)?;
+        let stored: Option<(KafkaStart, KafkaOffsets)> = metadata.load(START)?;
         Ok(Self {
             start: Mutex::new(stored.filter(|(start, _)| *start == options.start).map(|(_, offsets)| offsets)),
-            group: Group::new(options.cluster.clone()),
-            compaction: Arc::new(Compaction::new(options.cluster.clone(), notes.clone())),
+            group: ConsumerGroup::new(options.cluster.clone()),
+            compaction: Arc::new(TopicCompaction::new(options.cluster.clone(), metadata.clone())),
             options: Arc::new(options),
             rendezvous: Mutex::default(),
-            notes,
+            metadata,
         })
     }
 
     /// `None` for each partition's beginning, which is looked up when it is needed.
-    fn start(&self) -> Result<Option<Offsets>> {
+    fn start(&self) -> Result<Option<KafkaOffsets>> {
         let mut start = self.start.lock();
-        if start.is_none() && self.options.start != Start::Earliest {
-            *start = Some(Offsets::at(&Client::new(&self.options.cluster)?, self.options.start)?);
+        if start.is_none() && self.options.start != KafkaStart::Earliest {
+            *start = Some(KafkaOffsets::at(&KafkaClient::new(&self.options.cluster)?, self.options.start)?);
         }
         Ok(start.clone())
     }
@@ -101,14 +101,14 @@ impl Carrier for Kafka {
     }
 
     fn check(&self) -> Result<()> {
-        Client::new(&self.options.cluster)?.check()?;
+        KafkaClient::new(&self.options.cluster)?.check()?;
         self.options.registry.as_ref().map_or(Ok(()), Registry::check)
     }
 
     /// A job that dies before its first commit must not start at a later `latest`.
     fn begin(&self) -> Result<()> {
         let start = self.start()?.map(|offsets| (self.options.start, offsets));
-        if start.is_none() || self.notes.load(START)? == start { Ok(()) } else { self.notes.save(START, &start) }
+        if start.is_none() || self.metadata.load(START)? == start { Ok(()) } else { self.metadata.save(START, &start) }
     }
 
     fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>> {

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use rdkafka::Offset;
 use serde::{Deserialize, Serialize};
 
-use super::Start;
-use super::client::{Client, PerPartition};
-use crate::error::Result;
+use super::KafkaStart;
+use super::client::{KafkaClient, PerPartition};
+use crate::base::error::Result;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Offsets {
-    pub topics: BTreeMap<String, Vec<Progress>>,
+pub struct KafkaOffsets {
+    pub topics: BTreeMap<String, Vec<PartitionOffset>>,
     /// How often a topic was created again. Rows that are stored under their offset must not meet older ones.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub generations: BTreeMap<String, u32>,
@@ -22,43 +22,43 @@ pub struct Offsets {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct PartitionOffset {
     pub next: i64,
     /// The offset and a checksum of the last message. Reading starts with it again, to see that the topic is the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last: Option<(i64, u32)>,
 }
 
-impl Progress {
+impl PartitionOffset {
     pub fn at(next: i64) -> Self {
         Self { next, last: None }
     }
 }
 
 /// Messages that the position needs and the brokers do not have.
-pub struct Gap {
+pub struct OffsetGap {
     pub topic: String,
     pub what: String,
 }
 
-impl Gap {
+impl OffsetGap {
     pub fn recreated(topic: &str, sign: String) -> Self {
         let what = format!("the topic {topic} was created again or has lost messages: {sign}");
         Self { topic: topic.to_owned(), what }
     }
 }
 
-impl Offsets {
-    pub fn at(client: &Client, start: Start) -> Result<Self> {
+impl KafkaOffsets {
+    pub fn at(client: &KafkaClient, start: KafkaStart) -> Result<Self> {
         let partitions = client.partitions()?;
         // The end comes first: a message that arrives between the two questions is then not passed over.
         let ends = client.offsets(&partitions, Offset::End)?;
         let firsts = match start {
-            Start::Time(time) => client.offsets(&partitions, Offset::Offset(time))?,
+            KafkaStart::Time(time) => client.offsets(&partitions, Offset::Offset(time))?,
             _ => ends.clone(),
         };
         let topic = |((topic, firsts), ends): ((String, Vec<i64>), Vec<i64>)| {
-            let progress = |(first, end)| Progress::at(if first < 0 { end } else { first });
+            let progress = |(first, end)| PartitionOffset::at(if first < 0 { end } else { first });
             (topic, firsts.into_iter().zip(ends).map(progress).collect())
         };
         Ok(Self { topics: firsts.into_iter().zip(ends.into_values()).map(topic).collect(), ..Self::default() })
@@ -73,7 +73,7 @@ impl Offsets {
     /// For tables that have read nothing: the topics that have no offsets begin at their oldest message.
     pub fn begin_at(&mut self, lows: &PerPartition) {
         for (topic, lows) in lows {
-            self.topics.entry(topic.clone()).or_insert_with(|| lows.iter().copied().map(Progress::at).collect());
+            self.topics.entry(topic.clone()).or_insert_with(|| lows.iter().copied().map(PartitionOffset::at).collect());
         }
     }
 
@@ -86,7 +86,7 @@ impl Offsets {
     }
 
     /// Adds the partitions that are new, and moves on to what the brokers have. Returns what that passes over.
-    pub fn reconcile(&mut self, lows: &PerPartition, ends: &PerPartition) -> Vec<Gap> {
+    pub fn reconcile(&mut self, lows: &PerPartition, ends: &PerPartition) -> Vec<OffsetGap> {
         let mut gaps = Vec::new();
         for ((topic, lows), ends) in lows.iter().zip(ends.values()) {
             let known = self.topics.get(topic).map_or(&[][..], Vec::as_slice);
@@ -97,18 +97,18 @@ impl Offsets {
                 format!("partition {partition} was read up to offset {}, and now ends at {end}", progress.next)
             });
             if let Some(sign) = shrunk.or(cut) {
-                gaps.push(Gap::recreated(topic, sign));
+                gaps.push(OffsetGap::recreated(topic, sign));
                 self.forget(topic);
             }
             let known = self.topics.entry(topic.clone()).or_default();
-            known.resize(lows.len(), Progress::default());
+            known.resize(lows.len(), PartitionOffset::default());
             for (partition, (progress, &low)) in known.iter_mut().zip(lows).enumerate() {
                 if progress.next < low {
                     let (first, last) = (progress.next, low - 1);
                     let what = format!(
                         "offsets {first} to {last} of {topic}, partition {partition}, were removed before they were read"
                     );
-                    gaps.push(Gap { topic: topic.clone(), what });
+                    gaps.push(OffsetGap { topic: topic.clone(), what });
                     progress.next = low;
                 }
                 progress.last.take_if(|(offset, _)| *offset < low);

@@ -13,10 +13,10 @@ use serde::Deserialize;
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use url::Url;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::avro::Schema;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REFERENCES: usize = 1000;
 const MAX_REFERENCE_DEPTH: usize = 32;
 /// The registry's codes for a subject, a version and a schema that it lacks.
@@ -81,7 +81,7 @@ impl Registry {
             }
             tls = tls.root_certs(RootCerts::new_with_certs(&roots));
         }
-        let config = ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(PATIENCE));
+        let config = ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(REQUEST_TIMEOUT));
         Ok(Self {
             url: format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')),
             authorization: login

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::client::PerPartition;
-use super::offsets::Offsets;
+use super::offsets::KafkaOffsets;
 
 /// Enough for readers that a crash left one checkpoint apart. A long backlog is then not read twice.
 const FIRST_WAIT: Duration = Duration::from_secs(15);
@@ -29,7 +29,7 @@ impl Default for Rendezvous {
 }
 
 impl Rendezvous {
-    pub fn join(&self, offsets: &Offsets) {
+    pub fn join(&self, offsets: &KafkaOffsets) {
         let mut ends = self.ends.lock();
         for (topic, all) in &offsets.topics {
             let ends = Arc::make_mut(&mut ends).entry(topic.clone()).or_default();

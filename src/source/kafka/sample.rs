@@ -5,23 +5,23 @@ use std::time::{Duration, Instant};
 use rdkafka::error::KafkaError;
 use rdkafka::{Message, Offset};
 
-use super::Cluster;
-use super::client::Client;
-use crate::error::{Error, Result};
+use super::KafkaCluster;
+use super::client::KafkaClient;
+use crate::base::error::{Error, Result};
 use crate::format::guess::Guess;
 
 const MESSAGES: usize = 1000;
-const PATIENCE: Duration = Duration::from_secs(10);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn sample(cluster: &Cluster) -> Result<Guess> {
-    Client::new(cluster)?.check()?;
-    let client = Client::new(cluster)?;
+pub fn sample(cluster: &KafkaCluster) -> Result<Guess> {
+    KafkaClient::new(cluster)?.check()?;
+    let client = KafkaClient::new(cluster)?;
     let partitions = client.partitions()?;
     let starts =
         partitions.iter().flat_map(|(topic, count)| (0..*count).map(|at| (topic.as_str(), at, Offset::Beginning)));
     client.assign(starts)?;
     let (mut unfinished, mut values, began) = (partitions.values().sum::<usize>(), Vec::new(), Instant::now());
-    while unfinished > 0 && values.len() < MESSAGES && began.elapsed() < PATIENCE {
+    while unfinished > 0 && values.len() < MESSAGES && began.elapsed() < SAMPLE_TIMEOUT {
         match client.consumer.poll(Duration::from_millis(50)) {
             Some(Ok(message)) => values.extend(message.payload().map(<[u8]>::to_vec)),
             Some(Err(KafkaError::PartitionEOF(_))) => unfinished -= 1,

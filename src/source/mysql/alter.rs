@@ -2,9 +2,9 @@
 //!
 //! Invariant: only a clause that is known to leave every stored value as it is yields a shape.
 
-use super::shape::{Column, Rule, Shape, charset_of, parse_kind, same_name};
-use super::tokens::{Dialect, Tokens};
-use crate::format::mysql::{Kind, Length};
+use super::shape::{MysqlColumn, MysqlShape, Rule, charset_of, parse_kind, same_name};
+use super::tokens::{MysqlDialect, Tokens};
+use crate::format::mysql::{Length, MysqlType};
 
 const HARMLESS: &str = "ADD INDEX|ADD KEY|ADD UNIQUE|ADD FULLTEXT|ADD SPATIAL|ADD VECTOR INDEX|ADD FOREIGN|ADD CHECK|\
     ADD CONSTRAINT|DROP FOREIGN|DROP CHECK|ALTER|ALGORITHM|LOCK|FORCE|ENABLE KEYS|DISABLE KEYS|WITH VALIDATION|\
@@ -16,7 +16,7 @@ const OPTIONS: &str = "AUTO_INCREMENT|AVG_ROW_LENGTH|CHECKSUM|COMMENT|COMPRESSIO
 const CHARSET: &str = "CHARACTER SET|CHARSET|COLLATE";
 
 /// The shape after these clauses, or `None` if rows may have changed.
-pub fn altered(shape: &Shape, clauses: Tokens, dialect: Dialect) -> Option<Shape> {
+pub fn altered(shape: &MysqlShape, clauses: Tokens, dialect: MysqlDialect) -> Option<MysqlShape> {
     if clauses.list().any(|clause| fills_new_column(shape, clause)) {
         return None;
     }
@@ -34,7 +34,7 @@ pub fn altered(shape: &Shape, clauses: Tokens, dialect: Dialect) -> Option<Shape
 }
 
 /// Whether a clause defines a column again that its own statement adds, so that the old rows may get another default.
-fn fills_new_column(before: &Shape, mut clause: Tokens) -> bool {
+fn fills_new_column(before: &MysqlShape, mut clause: Tokens) -> bool {
     if clause.starts_with("ALTER INDEX|ALTER KEY|ALTER CHECK|ALTER CONSTRAINT")
         || !clause.eat("ALTER COLUMN|ALTER|MODIFY COLUMN|MODIFY|CHANGE COLUMN|CHANGE")
     {
@@ -69,8 +69,8 @@ fn known_charset(name: &str, otherwise: &str) -> Option<String> {
     }
 }
 
-fn apply(shape: &mut Shape, mut clause: Tokens, dialect: Dialect) -> Option<()> {
-    let is_key = |shape: &Shape, name: &str| shape.index.as_ref().is_some_and(|index| same_name(index, name));
+fn apply(shape: &mut MysqlShape, mut clause: Tokens, dialect: MysqlDialect) -> Option<()> {
+    let is_key = |shape: &MysqlShape, name: &str| shape.index.as_ref().is_some_and(|index| same_name(index, name));
     if clause.starts_with("ADD") && clause.contains("PRIMARY KEY") {
         None
     } else if clause.eat(HARMLESS) {
@@ -101,7 +101,7 @@ fn apply(shape: &mut Shape, mut clause: Tokens, dialect: Dialect) -> Option<()> 
     }
 }
 
-fn add(shape: &mut Shape, definition: Tokens, may_exist: bool, dialect: Dialect) -> Option<()> {
+fn add(shape: &mut MysqlShape, definition: Tokens, may_exist: bool, dialect: MysqlDialect) -> Option<()> {
     if shape.place_of(definition.clone().name()?).is_some() {
         return may_exist.then_some(());
     }
@@ -110,7 +110,7 @@ fn add(shape: &mut Shape, definition: Tokens, may_exist: bool, dialect: Dialect)
     (new.column.2 == Rule::Null && !new.has_default).then(|| shape.columns.insert(place, new.column))
 }
 
-fn modify(shape: &mut Shape, name: &str, definition: Tokens, dialect: Dialect) -> Option<()> {
+fn modify(shape: &mut MysqlShape, name: &str, definition: Tokens, dialect: MysqlDialect) -> Option<()> {
     // A generated column is computed again, and its value may depend on any trait of its inputs, even the collation.
     if shape.columns.iter().any(|column| column.2 == Rule::Generated) {
         return None;
@@ -126,13 +126,14 @@ fn modify(shape: &mut Shape, name: &str, definition: Tokens, dialect: Dialect) -
         (Rule::AutoIncrement, _) | (_, Rule::Null) => true,
         (old, new) => old == Rule::NotNull && new == Rule::NotNull,
     };
-    let pads = dialect.has(Dialect::PAD_CHAR_TO_FULL_LENGTH) && matches!(old.1, Kind::Text(Length::Fixed(_), _));
+    let pads =
+        dialect.has(MysqlDialect::PAD_CHAR_TO_FULL_LENGTH) && matches!(old.1, MysqlType::Text(Length::Fixed(_), _));
     let keeps_values = fills_nothing && !new.rounds && !pads && old.0 == new.column.0 && old.1.widens_to(&new.column.1);
     keeps_values.then(|| shape.columns.insert(new.place.unwrap_or(place), new.column))
 }
 
 struct Definition {
-    column: Column,
+    column: MysqlColumn,
     /// Other than null.
     has_default: bool,
     /// As `float(7,2)` does, and as an unsigned decimal or float does with a negative value.
@@ -142,8 +143,8 @@ struct Definition {
 }
 
 impl Definition {
-    fn parse(mut tokens: Tokens, shape: &Shape, dialect: Dialect) -> Option<Self> {
-        let name = tokens.name().filter(|_| !dialect.has(Dialect::FOREIGN))?.to_owned();
+    fn parse(mut tokens: Tokens, shape: &MysqlShape, dialect: MysqlDialect) -> Option<Self> {
+        let name = tokens.name().filter(|_| !dialect.has(MysqlDialect::FOREIGN))?.to_owned();
         let (mut rest, mut charset) = (tokens, shape.charset.clone());
         while rest.seek(CHARSET) {
             charset = known_charset(rest.name()?, &charset)?;
@@ -152,8 +153,8 @@ impl Definition {
         let is_unsigned = tokens.contains("UNSIGNED|ZEROFILL");
         let kind = parse_kind(&mut tokens, &charset, dialect)?;
         let rounds = match kind {
-            Kind::Float | Kind::Double => has_arguments || is_unsigned,
-            Kind::Decimal(..) => is_unsigned,
+            MysqlType::Float | MysqlType::Double => has_arguments || is_unsigned,
+            MysqlType::Decimal(..) => is_unsigned,
             _ => false,
         };
         let (mut rule, mut counts, mut has_default, mut place) = (None, false, false, None);
@@ -180,10 +181,10 @@ impl Definition {
         let rule = match rule {
             _ if counts => Rule::AutoIncrement,
             // That depends on `explicit_defaults_for_timestamp`.
-            None if matches!(kind, Kind::Timestamp(_)) => return None,
+            None if matches!(kind, MysqlType::Timestamp(_)) => return None,
             rule => rule.unwrap_or(Rule::Null),
         };
-        Some(Self { column: Column(name, kind, rule), has_default, rounds, place })
+        Some(Self { column: MysqlColumn(name, kind, rule), has_default, rounds, place })
     }
 }
 
@@ -205,17 +206,17 @@ mod tests {
     use super::super::tokens::tokenize;
     use super::*;
 
-    fn alter(shape: &Shape, clauses: &str) -> Option<Shape> {
-        altered(shape, Tokens(&tokenize(clauses, Dialect::default())), Dialect::default())
+    fn alter(shape: &MysqlShape, clauses: &str) -> Option<MysqlShape> {
+        altered(shape, Tokens(&tokenize(clauses, MysqlDialect::default())), MysqlDialect::default())
     }
 
-    fn orders() -> Shape {
-        let key = Shape {
-            columns: vec![Column("id".into(), Kind::Signed(4), Rule::NotNull)],
+    fn orders() -> MysqlShape {
+        let key = MysqlShape {
+            columns: vec![MysqlColumn("id".into(), MysqlType::Signed(4), Rule::NotNull)],
             charset: "latin1".into(),
             index: Some("by_id".into()),
             key: vec!["id".into()],
-            ..Shape::default()
+            ..MysqlShape::default()
         };
         alter(&key, "ADD (note varchar(10), state enum('a', 'b,'), total decimal(8,2), ratio double)").unwrap()
     }
@@ -241,8 +242,8 @@ mod tests {
         let shape = alter(&orders(), clauses).unwrap();
         let names: Vec<_> = shape.columns.iter().map(|column| column.0.as_str()).collect();
         assert_eq!(names, ["a`b", "note", "state", "total", "id", "ratio"]);
-        assert!(matches!(&shape.columns[0].1, Kind::Text(_, charset) if charset == "utf8mb3"));
-        assert_eq!(shape.columns[2].1, Kind::Enum(vec!["a".into(), "b,".into(), "c".into()]));
+        assert!(matches!(&shape.columns[0].1, MysqlType::Text(_, charset) if charset == "utf8mb3"));
+        assert_eq!(shape.columns[2].1, MysqlType::Enum(vec!["a".into(), "b,".into(), "c".into()]));
         assert_eq!(orders().places_in(&shape), Ok(vec![4, 1, 2, 3, 5]));
     }
 

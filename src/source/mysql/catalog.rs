@@ -7,20 +7,20 @@ use mysql_async::{Conn, Error as Failure, ServerError};
 
 use super::connection::{LOCK_TIMEOUT, literal, query};
 use super::foreign_keys::Definitions;
-use super::server::Server;
-use super::shape::{Column, Rule, Shape, charset_of, parse_kind};
+use super::server::MysqlServer;
+use super::shape::{MysqlColumn, MysqlShape, Rule, charset_of, parse_kind};
 use super::statement::Name;
-use super::tokens::{Dialect, Tokens, tokenize};
+use super::tokens::{MysqlDialect, Tokens, tokenize};
 use super::unlogged::{Filters, TableIds, replica_position};
-use crate::error::Result;
-use crate::format::mysql::Kind;
+use crate::base::error::Result;
+use crate::format::mysql::MysqlType;
 use crate::source::SourceTable;
 use crate::source::database::server::Captured;
 
 #[derive(Clone, PartialEq)]
-pub struct Entry {
+pub struct CatalogEntry {
     pub name: Name,
-    pub shape: Shape,
+    pub shape: MysqlShape,
     pub engine: String,
     pub is_versioned: bool,
     /// Whether the key's index has its rows in the order of its first column.
@@ -32,9 +32,9 @@ pub struct Entry {
 /// The table, the index, whether that is a hash, and one of its columns with whether only a prefix counts.
 type IndexPart = (String, String, bool, Option<String>, bool);
 
-impl Entry {
+impl CatalogEntry {
     /// The table with the names and types that its columns have in the lake.
-    pub fn captured(&self, server: &Server) -> Captured<Shape> {
+    pub fn captured(&self, server: &MysqlServer) -> Captured<MysqlShape> {
         let (shape, (schema, name)) = (self.shape.clone(), self.name.clone());
         let names =
             server.settings.column_names.of(&format!("{schema}.{name}"), shape.columns.iter().map(|column| &*column.0));
@@ -49,8 +49,8 @@ impl Entry {
         let has_hashes = self.engine != "MEMORY";
         self.shape.hashes = indexes.clone().filter(|index| has_hashes && index[0].2).count();
         let column = |part: &IndexPart| {
-            let Column(name, kind, rule) = &self.shape.columns[self.shape.place_of(part.3.as_ref()?)?];
-            let is_plain = matches!(rule, Rule::NotNull | Rule::AutoIncrement) && *kind != Kind::Geometry;
+            let MysqlColumn(name, kind, rule) = &self.shape.columns[self.shape.place_of(part.3.as_ref()?)?];
+            let is_plain = matches!(rule, Rule::NotNull | Rule::AutoIncrement) && *kind != MysqlType::Geometry;
             (is_plain || part.1 == "PRIMARY").then(|| name.clone())
         };
         let keys = indexes.filter_map(|index| Some((&index[0], index.iter().map(column).collect::<Option<Vec<_>>>()?)));
@@ -65,7 +65,7 @@ pub fn name_of(table: &SourceTable) -> Name {
 }
 
 /// In name order.
-pub fn selected(server: &Server) -> Result<Vec<Entry>> {
+pub fn selected(server: &MysqlServer) -> Result<Vec<CatalogEntry>> {
     let mut last = server.catalog.lock().clone();
     // DDL can come between the queries of one reading, so what is new is read again.
     for _ in 0..5 {
@@ -78,7 +78,7 @@ pub fn selected(server: &Server) -> Result<Vec<Entry>> {
     Ok(last)
 }
 
-pub fn one(server: &Server, name: &Name) -> Result<Option<Entry>> {
+pub fn one(server: &MysqlServer, name: &Name) -> Result<Option<CatalogEntry>> {
     let entries = server.ask(async |connection| read(server, connection, Some(name)).await)?;
     Ok(entries.into_iter().find(|entry| entry.name == *name))
 }
@@ -90,7 +90,7 @@ pub fn naming(schema_column: &str, schema: &str, table: Option<&String>) -> Stri
     format!("{schema_column} = {}{table}", text(schema))
 }
 
-async fn read(server: &Server, connection: &mut Conn, only: Option<&Name>) -> Result<Vec<Entry>, Failure> {
+async fn read(server: &MysqlServer, connection: &mut Conn, only: Option<&Name>) -> Result<Vec<CatalogEntry>, Failure> {
     let sql = "SELECT table_schema, table_name FROM information_schema.tables \
                WHERE table_schema NOT IN ('information_schema', 'mysql', 'performance_schema', 'sys')";
     let mut names: Vec<Name> = match only {
@@ -110,7 +110,7 @@ async fn read(server: &Server, connection: &mut Conn, only: Option<&Name>) -> Re
 }
 
 /// `entries` are in name order.
-async fn add_cascades(connection: &mut Conn, entries: &mut [Entry]) -> Result<(), Failure> {
+async fn add_cascades(connection: &mut Conn, entries: &mut [CatalogEntry]) -> Result<(), Failure> {
     let mut definitions = Definitions::default();
     for entries in entries.chunk_by_mut(|one, other| one.name.0 == other.name.0) {
         let only = (entries.len() == 1).then(|| &entries[0].name.1);
@@ -127,7 +127,11 @@ async fn add_cascades(connection: &mut Conn, entries: &mut [Entry]) -> Result<()
 }
 
 /// Adds the traces of changes that the server's settings keep out of its log.
-async fn add_unlogged(server: &Server, connection: &mut Conn, entries: &mut [Entry]) -> Result<(), Failure> {
+async fn add_unlogged(
+    server: &MysqlServer,
+    connection: &mut Conn,
+    entries: &mut [CatalogEntry],
+) -> Result<(), Failure> {
     let facts = server.first_facts(connection).await?;
     let position = replica_position(connection, facts).await?;
     let ids = match Filters::read(connection, facts).await?.is_empty() {
@@ -154,11 +158,11 @@ async fn query_whole<T: FromRow + Send + 'static>(connection: &mut Conn, sql: &s
 }
 
 async fn read_schema(
-    server: &Server,
+    server: &MysqlServer,
     connection: &mut Conn,
     schema: &str,
     only: Option<&String>,
-) -> Result<Vec<Entry>, Failure> {
+) -> Result<Vec<CatalogEntry>, Failure> {
     let named = naming("table_schema", schema, only);
     let sql = format!(
         "SELECT table_name, IFNULL(engine, ''), IFNULL(table_collation, ''), table_type = 'SYSTEM VERSIONED' \
@@ -169,9 +173,12 @@ async fn read_schema(
         query_whole::<(String, String, String, bool)>(connection, &sql).await?
     {
         if server.settings.selection.includes(schema, &table) {
-            let shape = Shape { charset: charset_of(&collation), ..Shape::default() };
+            let shape = MysqlShape { charset: charset_of(&collation), ..MysqlShape::default() };
             let name = (schema.to_owned(), table.clone());
-            entries.insert(table, Entry { name, shape, engine, is_versioned, is_ordered: false, problems: Vec::new() });
+            entries.insert(
+                table,
+                CatalogEntry { name, shape, engine, is_versioned, is_ordered: false, problems: Vec::new() },
+            );
         }
     }
 
@@ -188,7 +195,11 @@ async fn read_schema(
             true => Rule::Null,
             false => Rule::NotNull,
         };
-        entry.shape.columns.push(Column(name, kind(&String::from_utf8_lossy(&spelling), &charset_of(&charset)), rule));
+        entry.shape.columns.push(MysqlColumn(
+            name,
+            kind(&String::from_utf8_lossy(&spelling), &charset_of(&charset)),
+            rule,
+        ));
     }
 
     let sql = format!(
@@ -203,9 +214,10 @@ async fn read_schema(
     Ok(entries.into_values().filter(|entry| !entry.shape.columns.is_empty()).collect())
 }
 
-fn kind(spelling: &str, charset: &str) -> Kind {
+fn kind(spelling: &str, charset: &str) -> MysqlType {
     // Times in the formats of MariaDB 5.3 and MySQL 5.5 are marked by a comment.
     let is_old = spelling.ends_with("5.3 */") || spelling.ends_with("format */");
-    let parsed = parse_kind(&mut Tokens(&tokenize(spelling, Dialect::default())), charset, Dialect::default());
-    parsed.filter(|_| !is_old).unwrap_or_else(|| Kind::Unknown(spelling.to_owned()))
+    let parsed =
+        parse_kind(&mut Tokens(&tokenize(spelling, MysqlDialect::default())), charset, MysqlDialect::default());
+    parsed.filter(|_| !is_old).unwrap_or_else(|| MysqlType::Unknown(spelling.to_owned()))
 }

@@ -2,22 +2,22 @@
 
 use mysql_async::{Conn, Error as Failure};
 
-use super::catalog::{Entry, name_of};
+use super::catalog::{CatalogEntry, name_of};
 use super::connection::{allowed, is_denied, is_missing, quoted, quoted_table};
 use super::dump;
 use super::grants::{Grants, user};
 use super::locks::is_locked;
-use super::server::{Facts, Server};
-use super::shape::{Column, Shape};
+use super::server::{Facts, MysqlServer};
+use super::shape::{MysqlColumn, MysqlShape};
 use super::unlogged::{Filters, replica_problem};
-use crate::error::Result;
-use crate::format::mysql::Kind;
+use crate::base::error::Result;
+use crate::format::mysql::MysqlType;
 use crate::source::database::server::Captured;
 
 /// Engines whose rows are kept in other tables, in files, on other servers, or nowhere.
 const UNLOGGED_ENGINES: [&str; 6] = ["BLACKHOLE", "CONNECT", "FEDERATED", "MRG_MYISAM", "SPHINX", "SPIDER"];
 
-pub fn server_problems(server: &Server, server_id: Option<u32>) -> Result<Vec<String>> {
+pub fn server_problems(server: &MysqlServer, server_id: Option<u32>) -> Result<Vec<String>> {
     server.ask(async |connection| {
         let (facts, mut problems) = (Facts::read(connection).await?, Vec::new());
         if !facts.is_mariadb() && connection.server_version() < (8, 0, 0) {
@@ -41,7 +41,7 @@ pub fn server_problems(server: &Server, server_id: Option<u32>) -> Result<Vec<St
     })
 }
 
-async fn missing_grants(server: &Server, connection: &mut Conn, facts: &Facts) -> Result<Vec<String>, Failure> {
+async fn missing_grants(server: &MysqlServer, connection: &mut Conn, facts: &Facts) -> Result<Vec<String>, Failure> {
     let mut missing = Vec::new();
     let status = allowed(facts.status(connection).await)?;
     if status.is_none() {
@@ -64,7 +64,7 @@ async fn missing_grants(server: &Server, connection: &mut Conn, facts: &Facts) -
         .collect())
 }
 
-pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<String>> {
+pub fn table_problems(server: &MysqlServer, table: &Captured<MysqlShape>) -> Result<Vec<String>> {
     let (name, full_name) = (name_of(&table.table), table.table.full_name());
     let entry = server.catalog.lock().iter().find(|entry| entry.name == name).cloned();
     let Some(entry) = entry else { return Ok(Vec::new()) };
@@ -96,8 +96,8 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
             // A load of it is not at one offset, and only a key makes up for a change that is read twice.
             problems.push(format!("it has no key and no transactions; ALTER TABLE {target} ENGINE = InnoDB;"));
         }
-        for Column(column, kind, _) in &entry.shape.columns {
-            if let Kind::Unknown(spelling) = kind {
+        for MysqlColumn(column, kind, _) in &entry.shape.columns {
+            if let MysqlType::Unknown(spelling) = kind {
                 problems.push(format!(
                     "`{column}` has the type {spelling}, which is not supported; exclude the table, \
                      or ALTER TABLE {target} MODIFY {} with another type",
@@ -113,7 +113,7 @@ pub fn table_problems(server: &Server, table: &Captured<Shape>) -> Result<Vec<St
     Ok(problems.iter().map(|problem: &String| format!("{full_name}: {problem}")).collect())
 }
 
-async fn filter_problems(connection: &mut Conn, facts: &Facts, entry: &Entry) -> Result<Vec<String>, Failure> {
+async fn filter_problems(connection: &mut Conn, facts: &Facts, entry: &CatalogEntry) -> Result<Vec<String>, Failure> {
     const FILTERS: &str = "`binlog_do_db` or `binlog_ignore_db`";
     let filters = Filters::read(connection, facts).await?;
     let mut problems = Vec::new();

@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use tokio::runtime::Handle;
 use url::{Host, Url};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::keygen::to_hex;
 
 const EXAMPLE: &str = "a URL such as mysql://user:password@host:3306/database";
@@ -33,20 +33,20 @@ pub const LOCK_TIMEOUT: u16 = 1205;
 ///
 /// The client's own would close on the runtime of whichever thread drops it, which nothing may drive, and would first
 /// read the rest of its result.
-pub struct Connection {
+pub struct MysqlConnection {
     /// `None` once it is given up.
     client: Option<Conn>,
     runtime: Handle,
 }
 
-impl Connection {
+impl MysqlConnection {
     /// Turns it into a reader of the log.
     pub async fn into_log(mut self, request: BinlogStreamRequest<'_>) -> Result<BinlogStream, Failure> {
         self.client.take().ok_or(DriverError::ConnectionClosed)?.get_binlog_stream(request).await
     }
 }
 
-impl Deref for Connection {
+impl Deref for MysqlConnection {
     type Target = Conn;
 
     fn deref(&self) -> &Conn {
@@ -54,13 +54,13 @@ impl Deref for Connection {
     }
 }
 
-impl DerefMut for Connection {
+impl DerefMut for MysqlConnection {
     fn deref_mut(&mut self) -> &mut Conn {
         self.client.as_mut().expect("only its last use takes the client")
     }
 }
 
-impl Drop for Connection {
+impl Drop for MysqlConnection {
     fn drop(&mut self) {
         if let Some(client) = self.client.take() {
             // Giving up drops the socket.
@@ -70,7 +70,7 @@ impl Drop for Connection {
 }
 
 #[derive(Clone)]
-pub struct Address {
+pub struct MysqlAddress {
     options: OptsBuilder,
     /// Whether a server without TLS will do.
     allows_plain: bool,
@@ -78,7 +78,7 @@ pub struct Address {
     pub name: String,
 }
 
-impl Address {
+impl MysqlAddress {
     pub fn parse(url: &str, base: &Path) -> Result<Self, String> {
         let url = Url::parse(url).map_err(|why| {
             format!("this is not {EXAMPLE} ({why}); write `/`, `?` and `#` in a password as %2F, %3F and %23")
@@ -107,14 +107,14 @@ impl Address {
     }
 
     /// The runtime that awaits this also closes the connection.
-    pub async fn connect(&self) -> Result<Connection, Failure> {
+    pub async fn connect(&self) -> Result<MysqlConnection, Failure> {
         let client = match Conn::new(self.options.clone()).await {
             Err(Failure::Driver(DriverError::NoClientSslFlagFromServer)) if self.allows_plain => {
                 Conn::new(self.options.clone().ssl_opts(None)).await?
             }
             connected => connected?,
         };
-        Ok(Connection { client: Some(client), runtime: Handle::current() })
+        Ok(MysqlConnection { client: Some(client), runtime: Handle::current() })
     }
 
     pub fn explain(&self, failure: Failure) -> Error {
@@ -244,7 +244,7 @@ mod tests {
             ("mysql://u:secret@h/d?ssl-mode=verify_ca", "needs `ssl-ca`"),
             ("mysql://u:secret@h/d?ssl-ca=/no/such.pem", "/no/such.pem"),
         ] {
-            let message = Address::parse(url, Path::new(".")).err().unwrap();
+            let message = MysqlAddress::parse(url, Path::new(".")).err().unwrap();
             assert!(message.contains(reason) && !message.contains("secret"), "{message}");
         }
     }

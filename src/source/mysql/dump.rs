@@ -11,8 +11,8 @@ use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
-use super::connection::Address;
-use super::event::{Body, Logged};
+use super::connection::MysqlAddress;
+use super::event::{EventBody, Logged};
 use super::offset::Gtids;
 
 /// The error of a server that lacks the log that is asked for, or cannot read it.
@@ -23,13 +23,17 @@ const BYTES_AHEAD: u32 = 8 << 20;
 /// Where a file's first event is.
 const FIRST: u64 = 4;
 
-pub enum Start<'a> {
+pub enum DumpStart<'a> {
     At(&'a str, u64),
     After(&'a Gtids),
 }
 
 /// The server ends a replica's stream when another comes with its id, so the default is drawn anew each time.
-pub async fn request(address: &Address, start: Start<'_>, server_id: Option<u32>) -> Result<BinlogStream, Failure> {
+pub async fn request(
+    address: &MysqlAddress,
+    start: DumpStart<'_>,
+    server_id: Option<u32>,
+) -> Result<BinlogStream, Failure> {
     let mut connection = address.connect().await?;
     let mut session = "SET @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000, \
                        @mariadb_slave_capability = 4"
@@ -37,14 +41,14 @@ pub async fn request(address: &Address, start: Start<'_>, server_id: Option<u32>
     let request = BinlogStreamRequest::new(server_id.unwrap_or(uuid::Uuid::new_v4().as_fields().0 | 1 << 31));
     let request = match start {
         // The protocol cannot name a place past 4 GiB. What comes before it is skipped as already read.
-        Start::At(file, position) => {
+        DumpStart::At(file, position) => {
             request.with_filename(file.as_bytes()).with_pos(if position > u32::MAX.into() { FIRST } else { position })
         }
-        Start::After(gtids @ Gtids::Mysql(_)) => {
+        DumpStart::After(gtids @ Gtids::Mysql(_)) => {
             let sources: Result<Vec<Sid>, _> = gtids.to_string().split_terminator(',').map(str::parse).collect();
             request.with_gtid().with_gtid_set(sources.map_err(|why| Failure::Other(why.into()))?)
         }
-        Start::After(gtids) => {
+        DumpStart::After(gtids) => {
             session += &format!(", @slave_connect_state = '{gtids}'");
             request
         }
@@ -54,28 +58,28 @@ pub async fn request(address: &Address, start: Start<'_>, server_id: Option<u32>
 }
 
 /// When the file was begun. An empty name means the oldest.
-pub async fn begun(address: &Address, file: &str) -> Result<u32, Failure> {
-    probe(address, Start::At(file, FIRST)).await
+pub async fn begun(address: &MysqlAddress, file: &str) -> Result<u32, Failure> {
+    probe(address, DumpStart::At(file, FIRST)).await
 }
 
 /// Reads up to the description of the first file, and gives its time.
-pub async fn probe(address: &Address, start: Start<'_>) -> Result<u32, Failure> {
+pub async fn probe(address: &MysqlAddress, start: DumpStart<'_>) -> Result<u32, Failure> {
     let mut stream = request(address, start, None).await?;
     loop {
-        if let Body::Format { begun } = read(&mut stream).await?.body {
+        if let EventBody::Format { begun } = read(&mut stream).await?.body {
             return Ok(begun);
         }
     }
 }
 
 /// The GTIDs of the transactions between two positions of a file, which lie below 4 GiB.
-pub async fn gtids_between(address: &Address, file: &str, start: u64, end: u64) -> Result<Vec<Gtids>, Failure> {
+pub async fn gtids_between(address: &MysqlAddress, file: &str, start: u64, end: u64) -> Result<Vec<Gtids>, Failure> {
     let mut gtids = Vec::new();
     if start < end {
-        let mut stream = request(address, Start::At(file, start), None).await?;
+        let mut stream = request(address, DumpStart::At(file, start), None).await?;
         loop {
             let event = read(&mut stream).await?;
-            if let Body::Start { gtid, .. } = event.body {
+            if let EventBody::Start { gtid, .. } = event.body {
                 gtids.extend(gtid);
             }
             if u64::from(event.end) >= end {
@@ -92,12 +96,12 @@ async fn read(stream: &mut BinlogStream) -> Result<Logged, Failure> {
     Ok(Logged::parse(&event.ok_or(DriverError::ConnectionClosed)??))
 }
 
-pub struct Feed {
+pub struct BinlogDump {
     events: mpsc::UnboundedReceiver<(Result<Logged, Failure>, OwnedSemaphorePermit)>,
     reader: JoinHandle<()>,
 }
 
-impl Feed {
+impl BinlogDump {
     pub fn new(mut stream: BinlogStream, runtime: &Handle) -> Self {
         let ((sender, events), room) = (mpsc::unbounded_channel(), Arc::new(Semaphore::new(BYTES_AHEAD as usize)));
         let reader = runtime.spawn(async move {
@@ -123,7 +127,7 @@ impl Feed {
     }
 }
 
-impl Drop for Feed {
+impl Drop for BinlogDump {
     fn drop(&mut self) {
         self.reader.abort();
     }

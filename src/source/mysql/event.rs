@@ -8,7 +8,7 @@ use mysql_async::binlog::events::{Event, GtidEvent};
 
 use super::offset::Gtids;
 use super::statement::Name;
-use crate::format::mysql::{Action, Cursor, inflate};
+use crate::format::mysql::{Cursor, RowsEventKind, inflate};
 
 const IGNORABLE: u16 = 0x80;
 
@@ -16,10 +16,10 @@ pub struct Logged {
     /// The low 32 bits of its end in its file, or 0 if the server made it up.
     pub end: u32,
     pub size: u32,
-    pub body: Body,
+    pub body: EventBody,
 }
 
-pub enum Body {
+pub enum EventBody {
     Rotate {
         file: String,
         position: u64,
@@ -35,7 +35,7 @@ pub enum Body {
     },
     /// The rest of the transaction was compressed into this event, and follows it.
     Packed,
-    Query(Query),
+    Query(QueryEvent),
     Map(TableMap),
     Rows(RowsEvent),
     Commit,
@@ -49,7 +49,7 @@ pub enum Body {
     Unreadable(u8),
 }
 
-pub struct Query {
+pub struct QueryEvent {
     pub schema: String,
     pub text: Vec<u8>,
     pub sql_mode: u64,
@@ -66,7 +66,7 @@ pub struct TableMap {
 
 pub struct RowsEvent {
     pub map: u64,
-    pub action: Action,
+    pub action: RowsEventKind,
     /// The images, or why they are not whole rows.
     pub rows: Result<Vec<u8>, &'static str>,
 }
@@ -74,12 +74,12 @@ pub struct RowsEvent {
 impl Logged {
     pub fn parse(event: &Event) -> Self {
         let header = event.header();
-        let body = body(event).unwrap_or(Body::Unreadable(header.event_type_raw()));
+        let body = body(event).unwrap_or(EventBody::Unreadable(header.event_type_raw()));
         Self { end: header.log_pos(), size: header.event_size(), body }
     }
 }
 
-fn body(event: &Event) -> Option<Body> {
+fn body(event: &Event) -> Option<EventBody> {
     let (header, mut data) = (event.header(), Cursor(event.data()));
     Some(match header.event_type_raw() {
         4 => {
@@ -88,37 +88,37 @@ fn body(event: &Event) -> Option<Body> {
             if event.checksum().is_none() && has_checksum(event) {
                 name = name.get(..name.len().checked_sub(4)?)?;
             }
-            Body::Rotate { file: text(name), position }
+            EventBody::Rotate { file: text(name), position }
         }
-        15 => Body::Format { begun: header.timestamp() },
-        34 => Body::Start { gtid: None, enclosed: false, is_xa: false },
+        15 => EventBody::Format { begun: header.timestamp() },
+        34 => EventBody::Start { gtid: None, enclosed: false, is_xa: false },
         33 | 42 => {
             let gtid: GtidEvent = event.read_event().ok()?;
             let uuid = uuid::Uuid::from_bytes(gtid.sid());
             let source = gtid.tag().map_or_else(|| uuid.to_string(), |tag| format!("{uuid}:{tag}"));
             let gtid = Gtids::Mysql(BTreeMap::from([(source, vec![(gtid.gno(), gtid.gno())])]));
-            Body::Start { gtid: Some(gtid), enclosed: false, is_xa: false }
+            EventBody::Start { gtid: Some(gtid), enclosed: false, is_xa: false }
         }
         162 => {
             let (number, domain, flags) = (data.little(8)?, data.little(4)? as u32, data.byte()?);
             let gtid = Gtids::Mariadb(vec![(domain, header.server_id(), number)]);
-            Body::Start { gtid: Some(gtid), enclosed: flags & 1 == 0, is_xa: flags & 64 != 0 }
+            EventBody::Start { gtid: Some(gtid), enclosed: flags & 1 == 0, is_xa: flags & 64 != 0 }
         }
-        40 => Body::Packed,
-        code @ (2 | 165) => Body::Query(query(data, code == 165)?),
+        40 => EventBody::Packed,
+        code @ (2 | 165) => EventBody::Query(query(data, code == 165)?),
         19 => {
             let (id, _flags) = (data.little(6)?, data.take(2)?);
             let mut name = || Some((text(data.prefixed(1)?), data.byte()?).0);
-            Body::Map(TableMap { id, table: (name()?, name()?), columns: data.0.to_vec() })
+            EventBody::Map(TableMap { id, table: (name()?, name()?), columns: data.0.to_vec() })
         }
-        code @ (23..=25 | 30..=32 | 39 | 166..=171) => Body::Rows(rows(data, code)?),
-        16 => Body::Commit,
-        38 => Body::Prepare { commits: data.byte()? != 0 },
-        18 => Body::Opaque("LOAD DATA was logged as a statement; set binlog_format to ROW in every session"),
-        26 => Body::Opaque("the server has logged an incident: it could not log some changes"),
+        code @ (23..=25 | 30..=32 | 39 | 166..=171) => EventBody::Rows(rows(data, code)?),
+        16 => EventBody::Commit,
+        38 => EventBody::Prepare { commits: data.byte()? != 0 },
+        18 => EventBody::Opaque("LOAD DATA was logged as a statement; set binlog_format to ROW in every session"),
+        26 => EventBody::Opaque("the server has logged an incident: it could not log some changes"),
         // Heartbeats, lists of GTIDs, comments, and what only accompanies a statement.
-        3 | 5 | 9 | 11 | 13 | 14 | 17 | 27..=29 | 35..=37 | 41 | 160 | 161 | 163 | 164 => Body::Nothing,
-        _ => (header.flags_raw() & IGNORABLE != 0).then_some(Body::Nothing)?,
+        3 | 5 | 9 | 11 | 13 | 14 | 17 | 27..=29 | 35..=37 | 41 | 160 | 161 | 163 | 164 => EventBody::Nothing,
+        _ => (header.flags_raw() & IGNORABLE != 0).then_some(EventBody::Nothing)?,
     })
 }
 
@@ -132,19 +132,19 @@ fn has_checksum(event: &Event) -> bool {
     written.is_ok() && bytes.split_last_chunk().is_some_and(|(rest, sum)| crc32fast::hash(rest).to_le_bytes() == *sum)
 }
 
-fn query(mut data: Cursor, is_compressed: bool) -> Option<Query> {
+fn query(mut data: Cursor, is_compressed: bool) -> Option<QueryEvent> {
     let (_thread_and_time, schema_length, _error) = (data.take(8)?, data.byte()?, data.take(2)?);
     let mut status = Cursor(data.prefixed(2)?);
     let (schema, _end) = (text(data.take(schema_length.into())?), data.byte()?);
     let text = if is_compressed { inflate(data.0)?.into_owned() } else { data.0.to_vec() };
-    let mut query = Query { schema, text, sql_mode: 0, collation: 0 };
+    let mut query = QueryEvent { schema, text, sql_mode: 0, collation: 0 };
     // The session's settings have no lengths, but these come first.
     loop {
         match status.byte() {
             Some(0 | 3) => drop(status.take(4)?),
             Some(6) => drop(status.prefixed(1)?),
             Some(1) => query.sql_mode = status.little(8)?,
-            Some(4) => return Some(Query { collation: status.little(2)?, ..query }),
+            Some(4) => return Some(QueryEvent { collation: status.little(2)?, ..query }),
             _ => return Some(query),
         }
     }
@@ -153,9 +153,9 @@ fn query(mut data: Cursor, is_compressed: bool) -> Option<Query> {
 fn rows(mut data: Cursor, code: u8) -> Option<RowsEvent> {
     let (map, _flags) = (data.little(6)?, data.take(2)?);
     let action = match code {
-        23 | 30 | 166 | 169 => Action::Insert,
-        25 | 32 | 168 | 171 => Action::Delete,
-        _ => Action::Update,
+        23 | 30 | 166 | 169 => RowsEventKind::Insert,
+        25 | 32 | 168 | 171 => RowsEventKind::Delete,
+        _ => RowsEventKind::Update,
     };
     if let 30..=39 | 169.. = code {
         let extra = data.little(2)?.checked_sub(2)?;

@@ -12,8 +12,8 @@ use super::event::RowsEvent;
 use super::grants::user;
 use super::shape::same_name;
 use super::statement::Name;
-use super::tokens::{Dialect, Token, Tokens, tokenize};
-use crate::format::mysql::{Action, Storage};
+use super::tokens::{MysqlDialect, Token, Tokens, tokenize};
+use crate::format::mysql::{Packing, RowsEventKind};
 
 /// The changes to a parent, or to a parent's parent, that may change a table's rows. It is stored in the lake.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -28,11 +28,11 @@ impl Cascade {
     /// Whether these rows of the parent may set it off. `map` is their table map.
     pub fn follows(&self, event: &RowsEvent, map: &[u8]) -> bool {
         match (event.action, &event.rows) {
-            (Action::Insert, _) => false,
-            (Action::Delete, _) => self.on_delete,
-            (Action::Update, _) if self.on_update.is_empty() => false,
-            (Action::Update, Ok(rows)) => Storage::updates_any(map, rows, &self.on_update).unwrap_or(true),
-            (Action::Update, Err(_)) => true,
+            (RowsEventKind::Insert, _) => false,
+            (RowsEventKind::Delete, _) => self.on_delete,
+            (RowsEventKind::Update, _) if self.on_update.is_empty() => false,
+            (RowsEventKind::Update, Ok(rows)) => Packing::updates_any(map, rows, &self.on_update).unwrap_or(true),
+            (RowsEventKind::Update, Err(_)) => true,
         }
     }
 
@@ -78,7 +78,7 @@ struct ForeignKey {
 
 impl Definition {
     fn parse(sql: &str, schema: &str) -> Option<Self> {
-        let all = tokenize(sql, Dialect::default());
+        let all = tokenize(sql, MysqlDialect::default());
         let mut tokens = Tokens(&all);
         tokens.eat("CREATE TABLE");
         tokens.name()?;

@@ -12,10 +12,10 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::connection::{Connection, is_lock_timeout, quoted_table};
-use super::server::Server;
+use super::connection::{MysqlConnection, is_lock_timeout, quoted_table};
+use super::server::MysqlServer;
 use super::statement::Name;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// So many reads in a row must be refused, as a server that is short of CPU may time one out.
@@ -48,8 +48,8 @@ impl LockWatcher {
     /// `sessions` are the ids of the load's connections, on the server that `connection` leads to.
     pub fn start(
         runtime: &Handle,
-        server: Arc<Server>,
-        mut connection: Connection,
+        server: Arc<MysqlServer>,
+        mut connection: MysqlConnection,
         table: Name,
         sessions: Vec<u32>,
     ) -> Self {
@@ -92,7 +92,7 @@ impl LockWatcher {
 }
 
 /// A load that cannot be watched must end, and may be tried again.
-async fn probe(server: &Server, connection: &mut Conn, table: &Name) -> Result<bool> {
+async fn probe(server: &MysqlServer, connection: &mut Conn, table: &Name) -> Result<bool> {
     match timeout(REPLY_TIMEOUT, is_locked(connection, table)).await {
         Ok(answer) => answer.map_err(|failure| Error::Unavailable(server.address.explain(failure).to_string())),
         Err(_) => {

@@ -7,17 +7,17 @@ use mysql_async::Error as Failure;
 
 use super::Mysql;
 use super::connection::query;
-use super::dump::{self, CANNOT_SEND, Feed, Start};
-use super::event::{Body, Logged, Query};
-use super::offset::{Gtids, Place, file_number};
+use super::dump::{self, BinlogDump, CANNOT_SEND, DumpStart};
+use super::event::{EventBody, Logged, QueryEvent};
+use super::offset::{BinlogOffset, Gtids, file_number};
 use super::retention::{self, gap_after};
-use super::server::{Facts, Server};
+use super::server::{Facts, MysqlServer};
 use super::shape::charset_of;
 use super::statement::Statement;
 use super::tables::Tables;
-use super::tokens::{Dialect, Tokens, tokenize};
-use crate::error::{Error, Result};
-use crate::source::database::server::{Event, Followed, Log, Offset};
+use super::tokens::{MysqlDialect, Tokens, tokenize};
+use crate::base::error::{Error, Result};
+use crate::source::database::server::{FollowedTable, Log, LogEvent, Offset};
 
 /// A transaction's mark is its file's number, and then this many bits of its position.
 const POSITION_BITS: u32 = 36;
@@ -29,15 +29,15 @@ pub fn transaction_of(mark: u64) -> String {
 }
 
 pub struct Binlog {
-    server: Arc<Server>,
+    server: Arc<MysqlServer>,
     is_mariadb: bool,
-    feed: Feed,
+    feed: BinlogDump,
     tables: Tables,
-    offset: Place,
+    offset: BinlogOffset,
     /// The end of the last event, without GTIDs. It is behind `offset` while the server skips to there.
-    read: Place,
+    read: BinlogOffset,
     open: Option<Transaction>,
-    /// The GTID that the next [`Event::Commit`] adds.
+    /// The GTID that the next [`LogEvent::Commit`] adds.
     ended: Option<Gtids>,
     prepared: HashMap<String, Held>,
 }
@@ -53,27 +53,27 @@ struct Transaction {
 #[derive(Default)]
 struct Held {
     name: String,
-    bodies: Vec<Body>,
+    bodies: Vec<EventBody>,
     bytes: usize,
     has_overflowed: bool,
 }
 
 impl Binlog {
     pub fn open(
-        server: Arc<Server>,
+        server: Arc<MysqlServer>,
         server_id: Option<u32>,
-        start: &Place,
-        tables: Vec<Option<Followed<Mysql>>>,
+        start: &BinlogOffset,
+        tables: Vec<Option<FollowedTable<Mysql>>>,
     ) -> Result<Self> {
         let facts = server.ask(Facts::read)?;
-        let offset = Place { gtids: start.gtids.clone().filter(|_| facts.has_gtids()), ..start.clone() };
-        let from = offset.gtids.as_ref().map_or(Start::At(&start.file, start.position), Start::After);
+        let offset = BinlogOffset { gtids: start.gtids.clone().filter(|_| facts.has_gtids()), ..start.clone() };
+        let from = offset.gtids.as_ref().map_or(DumpStart::At(&start.file, start.position), DumpStart::After);
         let stream = server.run(dump::request(&server.address, from, server_id))?;
         Ok(Self {
             is_mariadb: facts.is_mariadb(),
-            feed: Feed::new(stream, server.settings.network.runtime()?),
+            feed: BinlogDump::new(stream, server.settings.network.runtime()?),
             tables: Tables::new(server.clone(), tables, &facts, start.clone()),
-            read: Place { server: facts.identity(), file: String::new(), begun: 0, position: 0, gtids: None },
+            read: BinlogOffset { server: facts.identity(), file: String::new(), begun: 0, position: 0, gtids: None },
             open: None,
             ended: None,
             prepared: HashMap::new(),
@@ -90,32 +90,34 @@ impl Binlog {
             self.read.position = self.read.position.max(end + (u64::from(has_wrapped) << 32));
         }
         match (body, &mut self.open) {
-            (Body::Unreadable(code), _) => return Err(self.gap(&format!("an event of type {code} cannot be read"))),
-            (Body::Rotate { file, position }, None) => {
+            (EventBody::Unreadable(code), _) => {
+                return Err(self.gap(&format!("an event of type {code} cannot be read")));
+            }
+            (EventBody::Rotate { file, position }, None) => {
                 (self.read.file, self.read.position, self.read.begun) = (file, position, 0);
             }
-            (Body::Format { begun }, None) => {
+            (EventBody::Format { begun }, None) => {
                 self.read.begun = begun;
                 self.pass();
             }
-            (Body::Nothing, None) => self.pass(),
-            (Body::Nothing, Some(_)) => {}
-            (Body::Start { gtid, enclosed, is_xa }, None) => {
+            (EventBody::Nothing, None) => self.pass(),
+            (EventBody::Nothing, Some(_)) => {}
+            (EventBody::Start { gtid, enclosed, is_xa }, None) => {
                 self.begin(gtid, size);
                 self.open =
                     Some(Transaction { is_enclosed: enclosed, is_packed: false, xa: is_xa.then(Held::default) });
             }
-            (body @ Body::Opaque(_), None) => {
+            (body @ EventBody::Opaque(_), None) => {
                 self.begin(None, size);
                 self.change(body, size)?;
                 self.end();
             }
-            (Body::Start { .. } | Body::Rotate { .. } | Body::Format { .. }, Some(_)) | (_, None) => {
+            (EventBody::Start { .. } | EventBody::Rotate { .. } | EventBody::Format { .. }, Some(_)) | (_, None) => {
                 return Err(self.gap("a transaction lacks its start or its end"));
             }
-            (Body::Packed, Some(open)) => open.is_packed = true,
-            (Body::Commit, Some(_)) => self.end(),
-            (Body::Prepare { commits }, Some(open)) => {
+            (EventBody::Packed, Some(open)) => open.is_packed = true,
+            (EventBody::Commit, Some(_)) => self.end(),
+            (EventBody::Prepare { commits }, Some(open)) => {
                 match open.xa.take() {
                     Some(held) if !commits => drop(self.prepared.insert(held.name.clone(), held)),
                     held => self.replay(held)?,
@@ -134,19 +136,19 @@ impl Binlog {
 
     fn begin(&mut self, gtids: Option<Gtids>, size: u32) {
         let (file, start) = (file_number(&self.read.file), self.read.position.saturating_sub(size.into()));
-        self.tables.begin(Place { gtids, ..self.read.clone() });
-        self.tables.events.push_back(Event::Begin(file.unwrap_or(0) << POSITION_BITS | start));
+        self.tables.begin(BinlogOffset { gtids, ..self.read.clone() });
+        self.tables.events.push_back(LogEvent::Begin(file.unwrap_or(0) << POSITION_BITS | start));
     }
 
     fn end(&mut self) {
         (self.open, self.ended) = (None, self.tables.transaction.gtids.clone());
-        self.tables.events.push_back(Event::Commit);
+        self.tables.events.push_back(LogEvent::Commit);
     }
 
     /// Moves the offset over what is no transaction.
     fn pass(&mut self) {
         if self.is_ahead() {
-            self.tables.events.push_back(Event::Commit);
+            self.tables.events.push_back(LogEvent::Commit);
         }
     }
 
@@ -155,12 +157,12 @@ impl Binlog {
         read.begun > 0 && (read.server != offset.server || read.coordinates() > offset.coordinates())
     }
 
-    fn change(&mut self, body: Body, size: u32) -> Result<()> {
-        if let Body::Query(query) = &body {
+    fn change(&mut self, body: EventBody, size: u32) -> Result<()> {
+        if let EventBody::Query(query) = &body {
             return self.statement(query);
         }
         match (body, self.open.as_mut().and_then(|open| open.xa.as_mut())) {
-            (Body::Opaque(reason), _) => self.tables.spoil_all(reason),
+            (EventBody::Opaque(reason), _) => self.tables.spoil_all(reason),
             (body, Some(held)) => {
                 held.bytes += size as usize;
                 held.bodies.push(body);
@@ -168,15 +170,15 @@ impl Binlog {
                     held.give_up();
                 }
             }
-            (Body::Map(map), None) => self.tables.map(map),
-            (Body::Rows(rows), None) => self.tables.rows(rows)?,
+            (EventBody::Map(map), None) => self.tables.map(map),
+            (EventBody::Rows(rows), None) => self.tables.rows(rows)?,
             _ => {}
         }
         Ok(())
     }
 
-    fn statement(&mut self, query: &Query) -> Result<()> {
-        let dialect = Dialect { is_mariadb: self.is_mariadb, mode: query.sql_mode };
+    fn statement(&mut self, query: &QueryEvent) -> Result<()> {
+        let dialect = MysqlDialect { is_mariadb: self.is_mariadb, mode: query.sql_mode };
         let tokens = tokenize(&self.text_of(query)?, dialect);
         let Some(open) = &mut self.open else { return Ok(()) };
         match (Statement::parse(Tokens(&tokens), &query.schema), &mut open.xa) {
@@ -206,7 +208,7 @@ impl Binlog {
         Ok(())
     }
 
-    fn text_of(&self, statement: &Query) -> Result<String> {
+    fn text_of(&self, statement: &QueryEvent) -> Result<String> {
         let mut charset = None;
         if !statement.text.is_ascii() {
             let sql =
@@ -243,28 +245,28 @@ impl Held {
 }
 
 impl Log<Mysql> for Binlog {
-    fn next(&mut self) -> Result<Option<Event<Mysql>>> {
+    fn next(&mut self) -> Result<Option<LogEvent<Mysql>>> {
         while self.tables.events.is_empty() {
             let Some(logged) = self.feed.next().map_err(|failure| self.explain(failure))? else { return Ok(None) };
             self.take(logged)?;
         }
         let event = self.tables.events.pop_front();
-        if let Some(Event::Commit) = event {
+        if let Some(LogEvent::Commit) = event {
             if let (Some(gtids), Some(ended)) = (&mut self.offset.gtids, self.ended.take()) {
                 gtids.add(&ended);
             }
             if self.is_ahead() {
-                self.offset = Place { gtids: self.offset.gtids.take(), ..self.read.clone() };
+                self.offset = BinlogOffset { gtids: self.offset.gtids.take(), ..self.read.clone() };
             }
         }
         Ok(event)
     }
 
-    fn offset(&self) -> Place {
+    fn offset(&self) -> BinlogOffset {
         self.offset.clone()
     }
 
-    fn is_before(&self, offset: &Place) -> bool {
+    fn is_before(&self, offset: &BinlogOffset) -> bool {
         offset.includes(&self.tables.transaction)
     }
 }

@@ -25,26 +25,26 @@ mod unlogged;
 use std::path::Path;
 use std::sync::Arc;
 
-use self::connection::Address;
+use self::connection::MysqlAddress;
 use self::log::{Binlog, transaction_of};
-use self::offset::Place;
+use self::offset::BinlogOffset;
 use self::rows::LoggedRows;
-use self::server::Server;
-use self::shape::Shape;
+use self::server::MysqlServer;
+use self::shape::MysqlShape;
 use self::snapshot::TableSnapshots;
-use super::database::server::{Captured, Database, Drift, Followed, LogSize, Settings};
-use crate::error::Result;
+use super::database::server::{Captured, Database, Drift, FollowedTable, LogSize, Settings};
+use crate::base::error::Result;
 use crate::format::Wording;
 
 pub struct Mysql {
-    server: Arc<Server>,
+    server: Arc<MysqlServer>,
     server_id: Option<u32>,
 }
 
 impl Mysql {
     /// Does not connect yet. The relative paths in `url` start at `base`.
     pub fn new(url: &str, base: &Path, server_id: Option<u32>, settings: Settings) -> Result<Self, String> {
-        Ok(Self { server: Arc::new(Server::new(Address::parse(url, base)?, settings)), server_id })
+        Ok(Self { server: Arc::new(MysqlServer::new(MysqlAddress::parse(url, base)?, settings)), server_id })
     }
 
     /// Where a pattern without a dot looks for tables.
@@ -54,8 +54,8 @@ impl Mysql {
 }
 
 impl Database for Mysql {
-    type Offset = Place;
-    type Shape = Shape;
+    type Offset = BinlogOffset;
+    type Shape = MysqlShape;
     type Rows = LoggedRows;
     type Log = Binlog;
     type Snapshot = TableSnapshots;
@@ -69,7 +69,7 @@ impl Database for Mysql {
         &self.server.settings
     }
 
-    fn describe(&self) -> Result<Vec<Captured<Shape>>> {
+    fn describe(&self) -> Result<Vec<Captured<MysqlShape>>> {
         Ok(catalog::selected(&self.server)?.iter().map(|entry| entry.captured(&self.server)).collect())
     }
 
@@ -78,24 +78,24 @@ impl Database for Mysql {
     }
 
     /// Whole old rows are asked of the server for every table.
-    fn table_problems(&self, table: &Captured<Shape>, _identifying: &[String]) -> Result<Vec<String>> {
+    fn table_problems(&self, table: &Captured<MysqlShape>, _identifying: &[String]) -> Result<Vec<String>> {
         checks::table_problems(&self.server, table)
     }
 
-    fn check_retained(&self, offset: &Place) -> Result<()> {
+    fn check_retained(&self, offset: &BinlogOffset) -> Result<()> {
         retention::check(&self.server, offset)
     }
 
-    fn drift(&self, known: &Shape, now: &Shape) -> Result<Drift> {
+    fn drift(&self, known: &MysqlShape, now: &MysqlShape) -> Result<Drift> {
         Ok(known.unlogged_change(now).map_or(Drift::Logged, Drift::Reload))
     }
 
-    fn head(&self) -> Result<Place> {
+    fn head(&self) -> Result<BinlogOffset> {
         self.server.ask(async |connection| server::Facts::read(connection).await?.head(connection).await)
     }
 
     /// The server keeps its log by age, and for no reader.
-    fn log_size(&self, read_to: Option<&Place>) -> Result<LogSize> {
+    fn log_size(&self, read_to: Option<&BinlogOffset>) -> Result<LogSize> {
         let unread = read_to.map(|offset| retention::bytes_after(&self.server, offset)).transpose()?;
         Ok(LogSize { unread, retained: None })
     }
@@ -104,7 +104,7 @@ impl Database for Mysql {
         TableSnapshots::new(self.server.clone())
     }
 
-    fn follow(&self, start: &Place, tables: Vec<Option<Followed<Self>>>) -> Result<Binlog> {
+    fn follow(&self, start: &BinlogOffset, tables: Vec<Option<FollowedTable<Self>>>) -> Result<Binlog> {
         retention::check(&self.server, start)?;
         Binlog::open(self.server.clone(), self.server_id, start, tables)
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::source::database::server::Offset;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct BinlogOffset {
     /// MySQL's `server_uuid`, or MariaDB's `server_id`. Files and positions mean nothing on another.
     pub server: String,
     pub file: String,
@@ -32,13 +32,13 @@ pub fn file_number(file: &str) -> Option<u64> {
     file.rsplit_once('.')?.1.parse().ok()
 }
 
-impl Place {
+impl BinlogOffset {
     pub fn coordinates(&self) -> (Option<u64>, u64) {
         (file_number(&self.file), self.position)
     }
 }
 
-impl Offset for Place {
+impl Offset for BinlogOffset {
     fn includes(&self, other: &Self) -> bool {
         let by_file = (self.server == other.server).then(|| self.coordinates() >= other.coordinates());
         match (&self.gtids, &other.gtids) {
@@ -54,7 +54,7 @@ impl Offset for Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for BinlogOffset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.position)?;
         self.gtids.iter().filter(|gtids| !gtids.is_empty()).try_for_each(|gtids| write!(f, " (GTID {gtids})"))
@@ -160,8 +160,8 @@ impl fmt::Display for Gtids {
 mod tests {
     use super::*;
 
-    fn place(server: &str, file: &str, position: u64, gtids: Option<Gtids>) -> Place {
-        Place { server: server.into(), file: file.into(), begun: 0, position, gtids }
+    fn place(server: &str, file: &str, position: u64, gtids: Option<Gtids>) -> BinlogOffset {
+        BinlogOffset { server: server.into(), file: file.into(), begun: 0, position, gtids }
     }
 
     #[test]

@@ -4,9 +4,9 @@ use mysql_async::{Conn, Error as Failure, Row};
 
 use super::connection::{literal, query};
 use super::dump::{self, CANNOT_SEND};
-use super::offset::{Gtids, Place, file_number};
-use super::server::{Facts, Server};
-use crate::error::{Error, Result};
+use super::offset::{BinlogOffset, Gtids, file_number};
+use super::server::{Facts, MysqlServer};
+use crate::base::error::{Error, Result};
 use crate::source::database::server::Offset;
 
 const RESET: &str = "the log was reset or cut short, or this is another server";
@@ -17,12 +17,12 @@ async fn log_files(connection: &mut Conn) -> Result<Vec<(String, u64)>, Failure>
     Ok(rows.iter().filter_map(|row| Some((row.get_opt(0)?.ok()?, row.get_opt(1)?.ok()?))).collect())
 }
 
-pub fn bytes_after(server: &Server, offset: &Place) -> Result<u64> {
+pub fn bytes_after(server: &MysqlServer, offset: &BinlogOffset) -> Result<u64> {
     let files = server.ask(log_files)?.into_iter().filter(|(file, _)| file_number(file) >= file_number(&offset.file));
     Ok(files.map(|(_, size)| size).sum::<u64>().saturating_sub(offset.position))
 }
 
-pub fn check(server: &Server, offset: &Place) -> Result<()> {
+pub fn check(server: &MysqlServer, offset: &BinlogOffset) -> Result<()> {
     let gap = server.ask(async |connection| {
         let facts = Facts::read(connection).await?;
         let gtids = offset.gtids.as_ref().filter(|_| facts.has_gtids());
@@ -63,7 +63,7 @@ pub fn check(server: &Server, offset: &Place) -> Result<()> {
             Some(gtids) if is_other && !facts.head(connection).await?.includes(offset) => {
                 Ok(Some(format!("this is another server, which has not come as far as {gtids}")))
             }
-            Some(gtids) => match dump::probe(&server.address, dump::Start::After(gtids)).await {
+            Some(gtids) => match dump::probe(&server.address, dump::DumpStart::After(gtids)).await {
                 Err(Failure::Server(error)) if error.code == CANNOT_SEND => {
                     Ok(Some(if is_other { error.message } else { purged }))
                 }
@@ -74,7 +74,7 @@ pub fn check(server: &Server, offset: &Place) -> Result<()> {
     gap.map_or(Ok(()), |reason| Err(gap_after(server, offset, &reason)))
 }
 
-pub fn gap_after(server: &Server, offset: &Place, reason: &str) -> Error {
+pub fn gap_after(server: &MysqlServer, offset: &BinlogOffset, reason: &str) -> Error {
     Error::Refused(format!(
         "{} cannot send the changes after {offset}: {reason}; \
          `lakerace verify PIPELINE --repair` loads the tables again",

@@ -4,46 +4,52 @@ use std::sync::Arc;
 
 use mysql_async::Value;
 
-use super::server::Server;
-use super::shape::{Column, Shape};
-use crate::error::Result;
+use super::server::MysqlServer;
+use super::shape::{MysqlColumn, MysqlShape};
+use crate::base::error::Result;
 use crate::format::ChangeBuilder;
-use crate::format::mysql::{Action, Cursor, Decoder, Field, Kind, Storage};
+use crate::format::mysql::{Cursor, Field, MysqlDecoder, MysqlType, Packing, RowsEventKind};
 use crate::source::SourceTable;
-use crate::source::database::server::Rows;
+use crate::source::database::server::RawRows;
 
 /// `places` are those of the shape's columns among the table's.
-pub fn decoder(server: &Server, table: &SourceTable, shape: &Shape, places: Vec<usize>) -> Result<Decoder> {
-    let field = |(Column(name, kind, _), column): (&Column, usize)| {
-        let charset = server.charset(if let Kind::Text(_, charset) = kind { charset } else { "utf8mb4" })?;
+pub fn decoder(
+    server: &MysqlServer,
+    table: &SourceTable,
+    shape: &MysqlShape,
+    places: Vec<usize>,
+) -> Result<MysqlDecoder> {
+    let field = |(MysqlColumn(name, kind, _), column): (&MysqlColumn, usize)| {
+        let charset = server.charset(if let MysqlType::Text(_, charset) = kind { charset } else { "utf8mb4" })?;
         let full_name = format!("{}.{name}", table.full_name());
         let is_key = table.key.contains(&table.columns[column].0);
         Ok(Field::new(full_name, column, kind.clone(), charset, &server.settings.specials, is_key))
     };
     let fields = shape.columns.iter().zip(places).map(field).collect::<Result<_>>()?;
-    Ok(Decoder { fields })
+    Ok(MysqlDecoder { fields })
 }
 
 /// A decoder for the rows that follow one table map.
 pub struct Mapped {
-    decoder: Decoder,
+    decoder: MysqlDecoder,
     /// With MariaDB's hashes, which have no field.
-    layout: Vec<Storage>,
+    layout: Vec<Packing>,
 }
 
 impl Mapped {
     /// `None` if the map's columns are not the decoder's.
-    pub fn new(mut decoder: Decoder, hashes: usize, map: &[u8]) -> Option<Self> {
+    pub fn new(mut decoder: MysqlDecoder, hashes: usize, map: &[u8]) -> Option<Self> {
         let mut map = Cursor(map);
         let (codes, mut metadata) = (map.counted()?, Cursor(map.counted()?));
-        let kinds = decoder.fields.iter().map(|field| &field.kind).chain(std::iter::repeat_n(&Kind::Signed(8), hashes));
-        let layout = kinds.zip(codes).map(|(kind, code)| Storage::of(kind, *code, &mut metadata));
+        let kinds =
+            decoder.fields.iter().map(|field| &field.kind).chain(std::iter::repeat_n(&MysqlType::Signed(8), hashes));
+        let layout = kinds.zip(codes).map(|(kind, code)| Packing::of(kind, *code, &mut metadata));
         let layout = layout.collect::<Option<_>>().filter(|_| codes.len() == decoder.fields.len() + hashes)?;
         let _nullable = map.take(codes.len().div_ceil(8))?;
         while let Some(code) = map.byte() {
             let mut value = Cursor(map.counted()?);
             for field in &mut decoder.fields {
-                if let (5, Kind::Set(labels)) | (6, Kind::Enum(labels)) = (code, &mut field.kind) {
+                if let (5, MysqlType::Set(labels)) | (6, MysqlType::Enum(labels)) = (code, &mut field.kind) {
                     for place in 0..value.count()? {
                         if let (Ok(logged), Some(label)) = (str::from_utf8(value.counted()?), labels.get_mut(place))
                             && (logged == label || logged.replace(|c| c > '\u{ffff}', "?") == *label)
@@ -59,20 +65,20 @@ impl Mapped {
     }
 
     /// `None` if the bytes are not rows of this map.
-    pub fn rows(self: &Arc<Self>, action: Action, bytes: Vec<u8>) -> Option<LoggedRows> {
-        let (images, each) = (Storage::count_rows(&self.layout, &bytes)?, action.images().len());
+    pub fn rows(self: &Arc<Self>, action: RowsEventKind, bytes: Vec<u8>) -> Option<LoggedRows> {
+        let (images, each) = (Packing::count_rows(&self.layout, &bytes)?, action.images().len());
         (images % each == 0).then(|| LoggedRows { mapped: self.clone(), action, records: images / each, bytes })
     }
 }
 
 pub struct LoggedRows {
     mapped: Arc<Mapped>,
-    action: Action,
+    action: RowsEventKind,
     records: usize,
     bytes: Vec<u8>,
 }
 
-impl Rows for LoggedRows {
+impl RawRows for LoggedRows {
     fn records(&self) -> usize {
         self.records
     }
@@ -82,7 +88,7 @@ impl Rows for LoggedRows {
     }
 
     fn alters(&self) -> bool {
-        self.action != Action::Insert
+        self.action != RowsEventKind::Insert
     }
 
     fn decode(&self, changes: &mut ChangeBuilder) {
@@ -91,14 +97,14 @@ impl Rows for LoggedRows {
 }
 
 pub struct SelectedRows {
-    decoder: Arc<Decoder>,
+    decoder: Arc<MysqlDecoder>,
     /// One row after another.
     values: Vec<Value>,
     bytes: usize,
 }
 
 impl SelectedRows {
-    pub fn new(decoder: Arc<Decoder>) -> Self {
+    pub fn new(decoder: Arc<MysqlDecoder>) -> Self {
         Self { decoder, values: Vec::new(), bytes: 0 }
     }
 
@@ -109,7 +115,7 @@ impl SelectedRows {
     }
 }
 
-impl Rows for SelectedRows {
+impl RawRows for SelectedRows {
     fn records(&self) -> usize {
         self.values.len() / self.decoder.fields.len()
     }

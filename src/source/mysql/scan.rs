@@ -12,20 +12,20 @@ use tokio::sync::Mutex;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::task::JoinSet;
 
-use super::catalog::Entry;
-use super::connection::{Connection, literal, query, quoted, quoted_table};
+use super::catalog::CatalogEntry;
+use super::connection::{MysqlConnection, literal, query, quoted, quoted_table};
 use super::locks::LockWatcher;
 use super::rows::{SelectedRows, decoder};
-use super::server::Server;
-use super::shape::Column;
-use crate::error::{Error, Result};
-use crate::format::mysql::{Decoder, Kind};
+use super::server::MysqlServer;
+use super::shape::MysqlColumn;
+use crate::base::error::{Error, Result};
+use crate::format::mysql::{MysqlDecoder, MysqlType};
 use crate::source::SourceTable;
-use crate::source::database::server::Rows;
+use crate::source::database::server::RawRows;
 
 const RANGE_ROWS: usize = 50_000;
 
-type Part = Result<Box<dyn Rows>>;
+type Part = Result<Box<dyn RawRows>>;
 
 /// A table's rows, of which each connection takes one range after another.
 pub struct Ranges {
@@ -33,15 +33,15 @@ pub struct Ranges {
     table: String,
     select: String,
     /// Without one, the table is one range.
-    column: Option<Column>,
+    column: Option<MysqlColumn>,
     /// The condition for the rows that no connection has taken yet.
     rest: Mutex<Option<String>>,
-    decoder: Arc<Decoder>,
+    decoder: Arc<MysqlDecoder>,
     bytes: usize,
 }
 
 /// The error of a statement that reads the table.
-pub fn explain(server: &Server, table: &SourceTable, failure: Failure) -> Error {
+pub fn explain(server: &MysqlServer, table: &SourceTable, failure: Failure) -> Error {
     match failure {
         // No such database, column or table, or one that is younger than the snapshot.
         Failure::Server(error) if [1049, 1054, 1146, 1412].contains(&error.code) => {
@@ -53,11 +53,12 @@ pub fn explain(server: &Server, table: &SourceTable, failure: Failure) -> Error 
 
 impl Ranges {
     /// The rows will come in parts of about `bytes`.
-    pub fn new(server: &Server, entry: &Entry, bytes: usize) -> Result<Self> {
+    pub fn new(server: &MysqlServer, entry: &CatalogEntry, bytes: usize) -> Result<Self> {
         let shape = &entry.shape;
         let described = entry.captured(server).table;
         let table = quoted_table(&entry.name.0, &entry.name.1);
-        let columns: Vec<_> = shape.columns.iter().map(|Column(name, kind, _)| kind.selection(&quoted(name))).collect();
+        let columns: Vec<_> =
+            shape.columns.iter().map(|MysqlColumn(name, kind, _)| kind.selection(&quoted(name))).collect();
         let first = shape.key.first().filter(|_| entry.is_ordered).and_then(|name| shape.place_of(name));
         Ok(Self {
             select: format!("SELECT {} FROM {table}", columns.join(", ")),
@@ -79,8 +80,8 @@ impl Ranges {
     pub fn start(
         self,
         runtime: &Handle,
-        server: Arc<Server>,
-        views: Vec<Connection>,
+        server: Arc<MysqlServer>,
+        views: Vec<MysqlConnection>,
         mut watcher: LockWatcher,
     ) -> Receiver<Part> {
         let (sender, receiver) = mpsc::channel(1);
@@ -118,7 +119,7 @@ impl Ranges {
     }
 
     /// Sends the full parts and returns the last, so that the view closes without waiting for that to be taken.
-    async fn read(self: Arc<Self>, mut view: Connection, parts: Sender<Part>) -> Result<SelectedRows, Failure> {
+    async fn read(self: Arc<Self>, mut view: MysqlConnection, parts: Sender<Part>) -> Result<SelectedRows, Failure> {
         let fresh = || SelectedRows::new(self.decoder.clone());
         let mut part = fresh();
         while let Some(range) = self.take(&mut view).await? {
@@ -136,7 +137,9 @@ impl Ranges {
     /// The condition for the next range.
     async fn take(&self, view: &mut Conn) -> Result<Option<String>, Failure> {
         let mut rest = self.rest.lock().await;
-        let (Some(Column(name, kind, _)), Some(start)) = (&self.column, rest.clone()) else { return Ok(rest.take()) };
+        let (Some(MysqlColumn(name, kind, _)), Some(start)) = (&self.column, rest.clone()) else {
+            return Ok(rest.take());
+        };
         let (name, table) = (quoted(name), &self.table);
         let sql = format!("SELECT {name} FROM {table} WHERE {start} ORDER BY {name} LIMIT 1 OFFSET {RANGE_ROWS}");
         let end = query::<Vec<u8>>(view, &sql).await?.pop().and_then(|value| bound(kind, &value));
@@ -146,13 +149,15 @@ impl Ranges {
 }
 
 /// A value that the server sent as text, as SQL. `None` for a type that is not divided.
-fn bound(kind: &Kind, value: &[u8]) -> Option<String> {
+fn bound(kind: &MysqlType, value: &[u8]) -> Option<String> {
     let is_numeric = value.iter().all(|byte| byte.is_ascii_digit() || b"-.".contains(byte));
     match kind {
-        Kind::Signed(_) | Kind::Unsigned(_) | Kind::Decimal(..) if is_numeric => Some(value.escape_ascii().to_string()),
-        Kind::Text(_, charset) => Some(literal(charset, value)),
-        Kind::Binary(_) => Some(literal("binary", value)),
-        Kind::Uuid => Some(literal("ascii", value)),
+        MysqlType::Signed(_) | MysqlType::Unsigned(_) | MysqlType::Decimal(..) if is_numeric => {
+            Some(value.escape_ascii().to_string())
+        }
+        MysqlType::Text(_, charset) => Some(literal(charset, value)),
+        MysqlType::Binary(_) => Some(literal("binary", value)),
+        MysqlType::Uuid => Some(literal("ascii", value)),
         _ => None,
     }
 }

@@ -7,25 +7,25 @@ use mysql_async::{Conn, Error as Failure, Row};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::catalog::Entry;
-use super::connection::{Address, Connection, literal, query, quoted};
-use super::offset::{Gtids, Place};
-use crate::error::Result;
+use super::catalog::CatalogEntry;
+use super::connection::{MysqlAddress, MysqlConnection, literal, query, quoted};
+use super::offset::{BinlogOffset, Gtids};
+use crate::base::error::Result;
 use crate::format::mysql::Charset;
 use crate::source::database::server::Settings;
 
-pub struct Server {
-    pub address: Address,
+pub struct MysqlServer {
+    pub address: MysqlAddress,
     pub settings: Settings,
     /// The selected tables as they were last read.
-    pub catalog: Mutex<Vec<Entry>>,
+    pub catalog: Mutex<Vec<CatalogEntry>>,
     first_facts: OnceCell<Facts>,
-    idle: Mutex<Option<Connection>>,
+    idle: Mutex<Option<MysqlConnection>>,
     charsets: Mutex<HashMap<String, Arc<Charset>>>,
 }
 
-impl Server {
-    pub fn new(address: Address, settings: Settings) -> Self {
+impl MysqlServer {
+    pub fn new(address: MysqlAddress, settings: Settings) -> Self {
         let (catalog, first_facts, idle, charsets) = Default::default();
         Self { address, settings, catalog, first_facts, idle, charsets }
     }
@@ -133,7 +133,7 @@ impl Facts {
     }
 
     /// The end of the log. While transactions commit, its GTIDs and its position may be a little apart.
-    pub async fn head(&self, connection: &mut Conn) -> Result<Place, Failure> {
+    pub async fn head(&self, connection: &mut Conn) -> Result<BinlogOffset, Failure> {
         let [file, position, _, _, mut gtids] = self.status(connection).await?;
         if self.is_mariadb() {
             gtids = query(connection, "SELECT @@global.gtid_binlog_pos").await?.pop().unwrap_or_default();
@@ -141,11 +141,11 @@ impl Facts {
         self.place(file, &position, &gtids)
     }
 
-    pub fn place(&self, file: String, position: &str, gtids: &str) -> Result<Place, Failure> {
+    pub fn place(&self, file: String, position: &str, gtids: &str) -> Result<BinlogOffset, Failure> {
         let parsed = if self.is_mariadb() { Gtids::mariadb(gtids) } else { Gtids::mysql(gtids) };
         let (Ok(position), Some(gtids)) = (position.parse(), parsed) else {
             return Err(Failure::Other("it reports no place in a binary log; start it with `log_bin`".into()));
         };
-        Ok(Place { server: self.identity(), file, begun: 0, position, gtids: self.has_gtids().then_some(gtids) })
+        Ok(BinlogOffset { server: self.identity(), file, begun: 0, position, gtids: self.has_gtids().then_some(gtids) })
     }
 }

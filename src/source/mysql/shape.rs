@@ -3,12 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::foreign_keys::Cascade;
-use super::tokens::{Dialect, Token, Tokens};
-use crate::format::mysql::{Kind, Length};
+use super::tokens::{MysqlDialect, Token, Tokens};
+use crate::format::mysql::{Length, MysqlType};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Shape {
-    pub columns: Vec<Column>,
+pub struct MysqlShape {
+    pub columns: Vec<MysqlColumn>,
     /// The character set of a text column that names none.
     pub charset: String,
     /// The name of the index that is the key.
@@ -28,7 +28,7 @@ pub struct Shape {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Column(pub String, pub Kind, pub Rule);
+pub struct MysqlColumn(pub String, pub MysqlType, pub Rule);
 
 /// What a column does about a missing value.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub enum Rule {
     Generated,
 }
 
-impl Shape {
+impl MysqlShape {
     pub fn place_of(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| same_name(&column.0, name))
     }
@@ -66,7 +66,7 @@ impl Shape {
 
     /// The place in `later` of each column, or else why rows of this shape are not rows of that one.
     pub fn places_in(&self, later: &Self) -> Result<Vec<usize>, String> {
-        let place = |column: &Column| match later.columns.iter().position(|new| new.0 == column.0) {
+        let place = |column: &MysqlColumn| match later.columns.iter().position(|new| new.0 == column.0) {
             Some(place) if column.1.widens_to(&later.columns[place].1) => Ok(place),
             Some(_) => Err(format!("the column `{}` has another type", column.0)),
             None => Err(format!("the column `{}` was dropped or renamed", column.0)),
@@ -89,7 +89,7 @@ pub fn charset_of(name: &str) -> String {
 }
 
 /// Takes a type's name, arguments and sign. `charset` is the column's, should it be text.
-pub fn parse_kind(tokens: &mut Tokens, charset: &str, dialect: Dialect) -> Option<Kind> {
+pub fn parse_kind(tokens: &mut Tokens, charset: &str, dialect: MysqlDialect) -> Option<MysqlType> {
     let name = tokens.name()?.to_lowercase();
     let name = if tokens.eat("VARYING") { "varchar" } else { &name };
     tokens.eat("PRECISION");
@@ -102,14 +102,16 @@ pub fn parse_kind(tokens: &mut Tokens, charset: &str, dialect: Dialect) -> Optio
             _ => None,
         };
         let labels = arguments?.list().map(label).collect::<Option<_>>()?;
-        return Some(if name == "enum" { Kind::Enum(labels) } else { Kind::Set(labels) });
+        return Some(if name == "enum" { MysqlType::Enum(labels) } else { MysqlType::Set(labels) });
     }
     let numbers = arguments.into_iter().flat_map(Tokens::list).map(|mut number| number.name()?.parse().ok());
     let numbers: Vec<u32> = numbers.collect::<Option<_>>()?;
     let number = |place: usize, usual: u32| numbers.get(place).copied().unwrap_or(usual);
     let small = |place: usize, usual: u32, most: u8| u8::try_from(number(place, usual)).ok().filter(|n| *n <= most);
-    let integer = if is_unsigned { Kind::Unsigned } else { Kind::Signed };
-    let text = |length| if charset == "binary" { Kind::Binary(length) } else { Kind::Text(length, charset.to_owned()) };
+    let integer = if is_unsigned { MysqlType::Unsigned } else { MysqlType::Signed };
+    let text = |length| {
+        if charset == "binary" { MysqlType::Binary(length) } else { MysqlType::Text(length, charset.to_owned()) }
+    };
     let long = |suffix: &str| {
         let size = ["tiny", "", "medium", "long"].iter().position(|size| name.strip_suffix(suffix) == Some(size));
         size.filter(|_| numbers.is_empty()).map(|size| Length::Long(size as u8 + 1))
@@ -120,29 +122,29 @@ pub fn parse_kind(tokens: &mut Tokens, charset: &str, dialect: Dialect) -> Optio
         "mediumint" => integer(3),
         "int" | "integer" => integer(4),
         "bigint" => integer(8),
-        "year" if number(0, 4) == 4 => Kind::Year,
-        "decimal" | "numeric" | "dec" | "fixed" => Kind::Decimal(small(0, 10, 65)?, small(1, 0, 65)?),
-        "float" if numbers.len() == 1 && number(0, 0) > 24 => Kind::Double,
-        "float" => Kind::Float,
-        "real" if dialect.has(Dialect::REAL_AS_FLOAT) => Kind::Float,
-        "double" | "real" => Kind::Double,
-        "bit" => Kind::Bit(small(0, 1, 64)?),
+        "year" if number(0, 4) == 4 => MysqlType::Year,
+        "decimal" | "numeric" | "dec" | "fixed" => MysqlType::Decimal(small(0, 10, 65)?, small(1, 0, 65)?),
+        "float" if numbers.len() == 1 && number(0, 0) > 24 => MysqlType::Double,
+        "float" => MysqlType::Float,
+        "real" if dialect.has(MysqlDialect::REAL_AS_FLOAT) => MysqlType::Float,
+        "double" | "real" => MysqlType::Double,
+        "bit" => MysqlType::Bit(small(0, 1, 64)?),
         "char" | "character" => text(Length::Fixed(number(0, 1))),
         "varchar" => text(Length::Varying(number(0, 0))),
-        "binary" => Kind::Binary(Length::Fixed(number(0, 1))),
-        "varbinary" => Kind::Binary(Length::Varying(number(0, 0))),
-        "json" if dialect.is_mariadb => Kind::Text(Length::Long(4), "utf8mb4".to_owned()),
-        "json" => Kind::Json,
-        "date" => Kind::Date,
-        "time" => Kind::Time(small(0, 0, 6)?),
-        "datetime" => Kind::Datetime(small(0, 0, 6)?),
-        "timestamp" => Kind::Timestamp(small(0, 0, 6)?),
+        "binary" => MysqlType::Binary(Length::Fixed(number(0, 1))),
+        "varbinary" => MysqlType::Binary(Length::Varying(number(0, 0))),
+        "json" if dialect.is_mariadb => MysqlType::Text(Length::Long(4), "utf8mb4".to_owned()),
+        "json" => MysqlType::Json,
+        "date" => MysqlType::Date,
+        "time" => MysqlType::Time(small(0, 0, 6)?),
+        "datetime" => MysqlType::Datetime(small(0, 0, 6)?),
+        "timestamp" => MysqlType::Timestamp(small(0, 0, 6)?),
         "geometry" | "point" | "linestring" | "polygon" | "multipoint" | "multilinestring" | "multipolygon"
-        | "geometrycollection" | "geomcollection" => Kind::Geometry,
-        "vector" => Kind::Vector,
-        "uuid" => Kind::Uuid,
-        "inet4" => Kind::Inet4,
-        "inet6" => Kind::Inet6,
-        _ => return long("text").map(text).or(long("blob").map(Kind::Binary)),
+        | "geometrycollection" | "geomcollection" => MysqlType::Geometry,
+        "vector" => MysqlType::Vector,
+        "uuid" => MysqlType::Uuid,
+        "inet4" => MysqlType::Inet4,
+        "inet6" => MysqlType::Inet6,
+        _ => return long("text").map(text).or(long("blob").map(MysqlType::Binary)),
     })
 }

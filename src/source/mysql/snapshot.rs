@@ -11,16 +11,16 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Error as Failure, ServerError};
 
 use super::catalog::{self, name_of, naming};
-use super::connection::{Connection, LOCK_TIMEOUT, is_denied, is_lock_timeout, literal, query, quoted_table};
+use super::connection::{LOCK_TIMEOUT, MysqlConnection, is_denied, is_lock_timeout, literal, query, quoted_table};
 use super::grants::Grants;
 use super::locks::LockWatcher;
-use super::offset::Place;
-use super::server::{Facts, Server};
-use super::shape::Shape;
+use super::offset::BinlogOffset;
+use super::server::{Facts, MysqlServer};
+use super::shape::MysqlShape;
 use super::statement::Name;
 use super::{Mysql, dump, scan};
-use crate::error::{Error, Result};
-use crate::source::database::server::{Captured, Scan, Snapshot};
+use crate::base::error::{Error, Result};
+use crate::source::database::server::{Captured, DatabaseSnapshot, Scan};
 
 /// How often the connections try to start between the same two commits.
 const TRIES: usize = 20;
@@ -37,21 +37,25 @@ const SESSION: &str = "SET lock_wait_timeout = 1, net_write_timeout = 600, wait_
 
 /// Takes a snapshot for each table that it scans, so that no transaction is open between two.
 pub struct TableSnapshots {
-    server: Arc<Server>,
+    server: Arc<MysqlServer>,
     facts: Facts,
     /// That of the last scan, or else the end of the log, which has no `begun`.
-    offset: Place,
+    offset: BinlogOffset,
 }
 
 impl TableSnapshots {
-    pub fn new(server: Arc<Server>) -> Result<Self> {
+    pub fn new(server: Arc<MysqlServer>) -> Result<Self> {
         let facts = server.ask(Facts::read)?;
         let offset = server.ask(async |connection| facts.head(connection).await)?;
         Ok(Self { server, facts, offset })
     }
 
     /// Gives the offset, the connections that see it, and one more that has no transaction.
-    async fn begin(&self, table: &Name, count: usize) -> Result<(Place, Vec<Connection>, Connection), Failure> {
+    async fn begin(
+        &self,
+        table: &Name,
+        count: usize,
+    ) -> Result<(BinlogOffset, Vec<MysqlConnection>, MysqlConnection), Failure> {
         let (mut guard, mut views) = connect(&self.server, count).await?;
         let mut offset = match self.facts.is_mariadb() {
             true => {
@@ -70,7 +74,7 @@ impl TableSnapshots {
 
     /// Adds MariaDB's GTIDs to a position. The server reads the whole file for them, which is too slow for each of many
     /// tables, so a short stretch after the last scan is read here.
-    async fn place_at(&self, connection: &mut Conn, file: String, position: u64) -> Result<Place, Failure> {
+    async fn place_at(&self, connection: &mut Conn, file: String, position: u64) -> Result<BinlogOffset, Failure> {
         let last = &self.offset;
         let near = last.position..u64::from(u32::MAX).min(last.position + SHORT_STRETCH_BYTES);
         if last.begun > 0
@@ -81,21 +85,21 @@ impl TableSnapshots {
             for gtid in dump::gtids_between(&self.server.address, &file, last.position, position).await? {
                 gtids.add(&gtid);
             }
-            return Ok(Place { position, gtids: Some(gtids), ..last.clone() });
+            return Ok(BinlogOffset { position, gtids: Some(gtids), ..last.clone() });
         }
         let sql = format!("SELECT BINLOG_GTID_POS({}, {position})", literal("utf8mb4", file.as_bytes()));
         let gtids: Option<String> = query(connection, &sql).await?.pop().flatten();
         let place = self.facts.place(file, &position.to_string(), gtids.as_deref().unwrap_or_default())?;
-        Ok(Place { gtids: place.gtids.filter(|_| gtids.is_some()), ..place })
+        Ok(BinlogOffset { gtids: place.gtids.filter(|_| gtids.is_some()), ..place })
     }
 }
 
-impl Snapshot<Mysql> for TableSnapshots {
-    fn offset(&self) -> Place {
+impl DatabaseSnapshot<Mysql> for TableSnapshots {
+    fn offset(&self) -> BinlogOffset {
         self.offset.clone()
     }
 
-    fn scan(&mut self, planned: &Captured<Shape>, bytes: usize) -> Result<Scan<Mysql>> {
+    fn scan(&mut self, planned: &Captured<MysqlShape>, bytes: usize) -> Result<Scan<Mysql>> {
         let (server, name) = (&self.server, name_of(&planned.table));
         let changed = || Error::Changed(format!("{} was altered as its load began", planned.table.full_name()));
         let entry = catalog::one(server, &name)?.ok_or_else(changed)?;
@@ -125,7 +129,7 @@ impl Snapshot<Mysql> for TableSnapshots {
     }
 }
 
-fn estimate_rows(server: &Server, (schema, table): &Name) -> Result<u64> {
+fn estimate_rows(server: &MysqlServer, (schema, table): &Name) -> Result<u64> {
     let named = naming("table_schema", schema, Some(table));
     let sql = format!("SELECT table_rows FROM information_schema.tables WHERE {named}");
     let mut estimates: Vec<Option<u64>> = server.ask(async |connection| query(connection, &sql).await)?;
@@ -133,7 +137,7 @@ fn estimate_rows(server: &Server, (schema, table): &Name) -> Result<u64> {
 }
 
 /// One connection, and `count` more to the same server.
-async fn connect(server: &Server, count: usize) -> Result<(Connection, Vec<Connection>), Failure> {
+async fn connect(server: &MysqlServer, count: usize) -> Result<(MysqlConnection, Vec<MysqlConnection>), Failure> {
     let opened = try_join_all((0..=count).map(|_| connect_one(server))).await?;
     let (mut connections, servers): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
     if servers.iter().any(|other| *other != servers[0]) {
@@ -143,7 +147,7 @@ async fn connect(server: &Server, count: usize) -> Result<(Connection, Vec<Conne
 }
 
 /// With what tells its server from another behind the same address.
-async fn connect_one(server: &Server) -> Result<(Connection, String), Failure> {
+async fn connect_one(server: &MysqlServer) -> Result<(MysqlConnection, String), Failure> {
     let mut connection = server.address.connect().await?;
     connection.query_drop(SESSION).await?;
     let identity: Vec<String> =
@@ -151,16 +155,16 @@ async fn connect_one(server: &Server) -> Result<(Connection, String), Failure> {
     Ok((connection, identity.concat()))
 }
 
-async fn on_all(views: &mut [Connection], sql: &str) -> Result<(), Failure> {
+async fn on_all(views: &mut [MysqlConnection], sql: &str) -> Result<(), Failure> {
     try_join_all(views.iter_mut().map(|view| view.query_drop(sql))).await.map(drop)
 }
 
-async fn start(views: &mut [Connection]) -> Result<(), Failure> {
+async fn start(views: &mut [MysqlConnection]) -> Result<(), Failure> {
     on_all(views, "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY").await
 }
 
 /// If the connections never agree on an offset, only those that agree with the first are kept.
-async fn start_told(views: &mut Vec<Connection>) -> Result<(String, u64), Failure> {
+async fn start_told(views: &mut Vec<MysqlConnection>) -> Result<(String, u64), Failure> {
     let mut told = Vec::new();
     for _ in 0..TRIES {
         start(views).await?;
@@ -192,10 +196,10 @@ async fn told_offset(view: &mut Conn) -> Result<(String, u64), Failure> {
 
 async fn start_unmoved(
     guard: &mut Conn,
-    views: &mut [Connection],
+    views: &mut [MysqlConnection],
     facts: &Facts,
     table: &Name,
-) -> Result<Place, Failure> {
+) -> Result<BinlogOffset, Failure> {
     for _ in 0..TRIES {
         let before = facts.head(guard).await?;
         if !is_committing(guard).await? {

@@ -107,12 +107,12 @@ impl<'a> Statement<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tokens::{Dialect, tokenize};
+    use super::super::tokens::{MysqlDialect, tokenize};
     use super::*;
 
     #[test]
     fn a_statement_names_every_table_that_it_may_change() {
-        let dialect = Dialect { is_mariadb: true, mode: Dialect::ANSI_QUOTES };
+        let dialect = MysqlDialect { is_mariadb: true, mode: MysqlDialect::ANSI_QUOTES };
         for (sql, expected) in [
             ("/* app */ truncate `a b`", "s.a b"),
             ("RENAME TABLE t TO old, \"x\".new TO t", "s.t s.old x.new s.t"),

@@ -13,19 +13,19 @@ use super::alter::altered;
 use super::catalog::name_of;
 use super::event::{RowsEvent, TableMap};
 use super::foreign_keys::{Cascade, adds_cascade};
-use super::offset::Place;
+use super::offset::BinlogOffset;
 use super::rows::{Mapped, decoder};
-use super::server::{Facts, Server};
+use super::server::{Facts, MysqlServer};
 use super::shape::same_name;
 use super::statement::{Name, Statement};
-use super::tokens::{Dialect, Tokens};
-use crate::error::Result;
-use crate::source::database::server::{Event, Followed, Offset};
+use super::tokens::{MysqlDialect, Tokens};
+use crate::base::error::Result;
+use crate::source::database::server::{FollowedTable, LogEvent, Offset};
 
 const MISFIT: &str = "its rows in the log do not have the columns that were expected";
 
 struct Table {
-    followed: Followed<Mysql>,
+    followed: FollowedTable<Mysql>,
     /// The last table map, with its decoder once rows have needed that.
     map: Vec<u8>,
     mapped: Option<Arc<Mapped>>,
@@ -33,7 +33,7 @@ struct Table {
 }
 
 pub struct Tables {
-    server: Arc<Server>,
+    server: Arc<MysqlServer>,
     tables: Vec<Option<Table>>,
     places: HashMap<Name, usize>,
     /// For each table whose changes may cascade, the followed tables that they reach.
@@ -41,20 +41,25 @@ pub struct Tables {
     logs_cascades: bool,
     ignores_case: bool,
     /// Just inside the transaction being read, with only its own GTID.
-    pub transaction: Place,
+    pub transaction: BinlogOffset,
     /// The transaction's table maps, with the table that each concerns.
     maps: HashMap<u64, Option<usize>>,
     /// Those of its table maps whose tables have `children`.
     parent_maps: HashMap<u64, (Name, Vec<u8>)>,
     written: BTreeSet<usize>,
-    pub events: VecDeque<Event<Mysql>>,
+    pub events: VecDeque<LogEvent<Mysql>>,
 }
 
 impl Tables {
-    pub fn new(server: Arc<Server>, followed: Vec<Option<Followed<Mysql>>>, facts: &Facts, start: Place) -> Self {
+    pub fn new(
+        server: Arc<MysqlServer>,
+        followed: Vec<Option<FollowedTable<Mysql>>>,
+        facts: &Facts,
+        start: BinlogOffset,
+    ) -> Self {
         let ignores_case = facts.get("lower_case_table_names") != "0";
         let children = children(&followed, ignores_case);
-        let name = |table: &Followed<Mysql>| folded(name_of(&table.planned.table), ignores_case);
+        let name = |table: &FollowedTable<Mysql>| folded(name_of(&table.planned.table), ignores_case);
         let places = followed.iter().enumerate().filter_map(|(place, table)| Some((name(table.as_ref()?), place)));
         let places = places.collect();
         let table = |followed| Table { followed, map: Vec::new(), mapped: None, is_stale: false };
@@ -75,7 +80,7 @@ impl Tables {
         }
     }
 
-    pub fn begin(&mut self, transaction: Place) {
+    pub fn begin(&mut self, transaction: BinlogOffset) {
         self.transaction = transaction;
         self.maps.clear();
         self.parent_maps.clear();
@@ -96,7 +101,7 @@ impl Tables {
         for place in places {
             if let Some(table) = self.active(place) {
                 (table.is_stale, table.mapped) = (true, None);
-                self.events.push_back(Event::Stale(place, reason.to_owned()));
+                self.events.push_back(LogEvent::Stale(place, reason.to_owned()));
             }
         }
     }
@@ -105,7 +110,7 @@ impl Tables {
     fn request_load(&mut self, places: Vec<usize>, reason: &str) {
         for place in places {
             if self.active(place).is_some() {
-                self.events.push_back(Event::Stale(place, reason.to_owned()));
+                self.events.push_back(LogEvent::Stale(place, reason.to_owned()));
             }
         }
     }
@@ -164,7 +169,8 @@ impl Tables {
             }
             _ => return Ok(()),
         };
-        let Some(Table { followed: Followed { planned, shape, .. }, map, mapped, is_stale }) = &mut self.tables[place]
+        let Some(Table { followed: FollowedTable { planned, shape, .. }, map, mapped, is_stale }) =
+            &mut self.tables[place]
         else {
             return Ok(());
         };
@@ -175,20 +181,20 @@ impl Tables {
                     *mapped = Mapped::new(decoder, shape.hashes, map).map(Arc::new);
                 }
                 // DDL is logged just before the catalog shows it, so the plan may have missed it.
-                Err(_) => self.events.push_back(Event::Ddl),
+                Err(_) => self.events.push_back(LogEvent::Ddl),
             }
         }
         match event.rows.and_then(|rows| mapped.as_ref().and_then(|map| map.rows(event.action, rows)).ok_or(MISFIT)) {
             Ok(rows) => {
                 self.written.insert(place);
-                self.events.push_back(Event::Rows(place, rows));
+                self.events.push_back(LogEvent::Rows(place, rows));
             }
             Err(reason) => self.spoil([place], reason),
         }
         Ok(())
     }
 
-    pub fn statement(&mut self, statement: Statement, dialect: Dialect) {
+    pub fn statement(&mut self, statement: Statement, dialect: MysqlDialect) {
         let mut replaced = Vec::new();
         match statement {
             Statement::Rollback { .. } => {
@@ -200,10 +206,10 @@ impl Tables {
             }
             Statement::Truncate(name) => {
                 let place = self.find(name).map(|(place, _)| place);
-                return self.events.extend(place.map(Event::Truncate));
+                return self.events.extend(place.map(LogEvent::Truncate));
             }
             Statement::Alter { table: name, clauses, others } => {
-                self.events.push_back(Event::Ddl);
+                self.events.push_back(LogEvent::Ddl);
                 replaced = others;
                 self.alter_foreign_keys(&name, clauses);
                 if let Some((place, table)) = self.find(name) {
@@ -211,20 +217,20 @@ impl Tables {
                         Some(shape) if shape == table.followed.shape => {}
                         Some(shape) => {
                             (table.followed.shape, table.mapped) = (shape.clone(), None);
-                            self.events.push_back(Event::Reshaped(place, shape));
+                            self.events.push_back(LogEvent::Reshaped(place, shape));
                         }
                         None => self.spoil([place], "ALTER TABLE may have changed its rows"),
                     }
                 }
             }
             Statement::DropIndex { table: name, index } => {
-                self.events.push_back(Event::Ddl);
+                self.events.push_back(LogEvent::Ddl);
                 let is_key = |table: &Table| table.followed.shape.index.iter().any(|key| same_name(key, index));
                 let place = self.find(name).filter(|(_, table)| is_key(table)).map(|(place, _)| place);
                 self.spoil(place, "the index that was its key was dropped");
             }
             Statement::Replace(names) => {
-                self.events.push_back(Event::Ddl);
+                self.events.push_back(LogEvent::Ddl);
                 for name in &names {
                     let children = self.children_of(name, |_| true);
                     self.request_load(children, "DDL has replaced a table from which a foreign key cascades to it");
@@ -232,7 +238,7 @@ impl Tables {
                 replaced = names;
             }
             Statement::DropSchema(schema) => {
-                self.events.push_back(Event::Ddl);
+                self.events.push_back(LogEvent::Ddl);
                 let (schema, _) = folded((schema.to_owned(), String::new()), self.ignores_case);
                 replaced = self.places.keys().filter(|name| name.0 == schema).cloned().collect();
             }
@@ -244,10 +250,10 @@ impl Tables {
 }
 
 /// By the cascades at each table's offset, and by the planned ones, as the lake may also have the table at a later one.
-fn children(followed: &[Option<Followed<Mysql>>], ignores_case: bool) -> HashMap<Name, Vec<(usize, Cascade)>> {
+fn children(followed: &[Option<FollowedTable<Mysql>>], ignores_case: bool) -> HashMap<Name, Vec<(usize, Cascade)>> {
     let mut children = HashMap::<_, Vec<_>>::new();
     for (place, table) in followed.iter().enumerate() {
-        let Some(Followed { shape, planned, .. }) = table else { continue };
+        let Some(FollowedTable { shape, planned, .. }) = table else { continue };
         let newer = planned.shape.cascades.iter().filter(|cascade| !shape.cascades.contains(cascade));
         for cascade in shape.cascades.iter().chain(newer) {
             children.entry(folded(cascade.parent.clone(), ignores_case)).or_default().push((place, cascade.clone()));

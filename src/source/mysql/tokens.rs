@@ -11,13 +11,13 @@ pub enum Token {
 
 /// What the meaning of a statement's text depends on.
 #[derive(Clone, Copy, Default)]
-pub struct Dialect {
+pub struct MysqlDialect {
     pub is_mariadb: bool,
     /// The bits of `sql_mode`.
     pub mode: u64,
 }
 
-impl Dialect {
+impl MysqlDialect {
     pub const REAL_AS_FLOAT: u64 = 1;
     pub const ANSI_QUOTES: u64 = 1 << 2;
     /// ORACLE and MAXDB, which give the names of types other meanings.
@@ -30,7 +30,7 @@ impl Dialect {
     }
 }
 
-pub fn tokenize(sql: &str, dialect: Dialect) -> Vec<Token> {
+pub fn tokenize(sql: &str, dialect: MysqlDialect) -> Vec<Token> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || "_$".contains(c) || !c.is_ascii();
     let (mut tokens, mut rest) = (Vec::new(), sql);
     let mut is_in_code_comment = false;
@@ -52,8 +52,9 @@ pub fn tokenize(sql: &str, dialect: Dialect) -> Vec<Token> {
                 &rest[2..]
             }
             '`' | '"' | '\'' => {
-                let is_name = first == '`' || (first == '"' && dialect.has(Dialect::ANSI_QUOTES));
-                let (text, after) = unquote(&rest[1..], first, !is_name && !dialect.has(Dialect::NO_BACKSLASH_ESCAPES));
+                let is_name = first == '`' || (first == '"' && dialect.has(MysqlDialect::ANSI_QUOTES));
+                let (text, after) =
+                    unquote(&rest[1..], first, !is_name && !dialect.has(MysqlDialect::NO_BACKSLASH_ESCAPES));
                 tokens.push(if is_name { Token::Name(text) } else { Token::Text(text) });
                 after
             }

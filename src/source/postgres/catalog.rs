@@ -10,9 +10,9 @@ use tokio_postgres::types::Type;
 
 use super::Postgres;
 use super::connection::{Session, quoted};
-use super::shape::{Column, Publication, Shape};
-use crate::error::Result;
-use crate::format::postgres::Kind;
+use super::shape::{PostgresColumn, PostgresShape, Publication};
+use crate::base::error::Result;
+use crate::format::postgres::PostgresType;
 use crate::source::SourceTable;
 use crate::source::database::server::Captured;
 
@@ -202,13 +202,13 @@ pub fn sql_name(table: &SourceTable) -> String {
 }
 
 /// The same for a statement that must leave out the tables that inherit from it, but not its partitions.
-pub fn own_rows(Captured { table, shape }: &Captured<Shape>) -> String {
+pub fn own_rows(Captured { table, shape }: &Captured<PostgresShape>) -> String {
     format!("{}{}", if shape.is_partitioned { "" } else { "ONLY " }, sql_name(table))
 }
 
 impl Postgres {
     /// The selected tables, or the `only` one of them.
-    pub(super) async fn catalog(&self, session: &Session, only: Option<u32>) -> Result<Vec<Captured<Shape>>> {
+    pub(super) async fn catalog(&self, session: &Session, only: Option<u32>) -> Result<Vec<Captured<PostgresShape>>> {
         let mut listed: Vec<Listed> = session.rows(TABLES, &[]).await?;
         listed.retain(|table| {
             only.is_none_or(|oid| oid == table.oid) && self.settings.selection.includes(&table.nspname, &table.relname)
@@ -232,7 +232,7 @@ impl Postgres {
         Ok(tables)
     }
 
-    fn capture(&self, listed: Listed, details: Details, types: &Types) -> Captured<Shape> {
+    fn capture(&self, listed: Listed, details: Details, types: &Types) -> Captured<PostgresShape> {
         let mut table =
             SourceTable { schema: Some(listed.nspname), name: listed.relname, columns: Vec::new(), key: Vec::new() };
         let identity = details.identity();
@@ -242,12 +242,22 @@ impl Postgres {
             let (kind, parts) = types.resolve(type_oid, modifier);
             let kind = self.choices.kind(&table, &name, kind);
             let type_version = types.version(type_oid);
-            columns.push(Column { number, name, type_oid, modifier, kind, version, is_filled, parts, type_version });
+            columns.push(PostgresColumn {
+                number,
+                name,
+                type_oid,
+                modifier,
+                kind,
+                version,
+                is_filled,
+                parts,
+                type_version,
+            });
         }
         let names = self.settings.column_names.of(&table.full_name(), columns.iter().map(|column| &*column.name));
         table.key = key.into_iter().map(|at| names[at].clone()).collect();
         table.columns = names.into_iter().zip(columns.iter().map(|column| column.kind.lake_type())).collect();
-        let shape = Shape {
+        let shape = PostgresShape {
             oid: details.oid,
             is_partitioned: details.is_partitioned,
             columns,
@@ -295,22 +305,22 @@ impl Details {
 }
 
 impl Types {
-    /// A type's kind, and its [`Column::parts`].
-    fn resolve(&self, oid: u32, modifier: i32) -> (Kind, Vec<String>) {
+    /// A type's kind, and its [`PostgresColumn::parts`].
+    fn resolve(&self, oid: u32, modifier: i32) -> (PostgresType, Vec<String>) {
         match self.by_oid.get(&oid) {
             Some(&TypeFacts { base: Some(base), modifier, .. }) => self.resolve(base, modifier),
             Some(&TypeFacts { element: Some(element), between, .. }) => {
                 let (kind, parts) = self.resolve(element, modifier);
-                (Kind::array(kind, between), parts)
+                (PostgresType::array(kind, between), parts)
             }
             facts => {
                 let parts = facts.map_or_else(Vec::new, |facts| facts.parts.clone());
-                (Kind::of(oid, modifier).with_money_scale(self.money_scale), parts)
+                (PostgresType::of(oid, modifier).with_money_scale(self.money_scale), parts)
             }
         }
     }
 
-    /// See [`Column::type_version`].
+    /// See [`PostgresColumn::type_version`].
     fn version(&self, oid: u32) -> Option<u32> {
         let facts = self.by_oid.get(&oid)?;
         let of_members: Vec<_> = facts.members.iter().filter_map(|member| self.version(*member)).collect();

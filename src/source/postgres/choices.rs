@@ -1,5 +1,5 @@
 //! What was once chosen for a table where the catalog leaves a choice, and must stay so: its key, and the types of
-//! its `numeric` and `char(n)` columns. It is kept in the source's notes.
+//! its `numeric` and `char(n)` columns. It is kept in the source's metadata.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,11 +10,11 @@ use tokio_postgres::SimpleQueryMessage;
 
 use super::catalog::own_rows;
 use super::connection::{Session, quoted};
-use super::shape::Shape;
-use crate::error::{Error, Result};
-use crate::format::postgres::{Digits, Kind};
+use super::shape::PostgresShape;
+use crate::base::error::{Error, Result};
+use crate::format::postgres::{Digits, PostgresType};
 use crate::source::database::server::Captured;
-use crate::source::{Notes, Selection, SourceTable};
+use crate::source::{Selection, SourceMetadata, SourceTable};
 
 const NOTE: &str = "postgres.json";
 /// Every source that has committed has this note, also one of the first release.
@@ -44,7 +44,7 @@ struct State {
 
 /// The choices for one source's tables.
 pub struct Choices {
-    notes: Notes,
+    metadata: SourceMetadata,
     /// Patterns of `table.column`.
     numeric_as_text: Selection,
     state: Mutex<State>,
@@ -52,16 +52,16 @@ pub struct Choices {
 
 impl Choices {
     /// Reads nothing yet.
-    pub fn new(notes: Notes, numeric_as_text: Selection) -> Self {
-        Self { notes, numeric_as_text, state: Mutex::default() }
+    pub fn new(metadata: SourceMetadata, numeric_as_text: Selection) -> Self {
+        Self { metadata, numeric_as_text, state: Mutex::default() }
     }
 
     /// Reads the note, the first time.
     pub fn load(&self) -> Result<()> {
         let mut state = self.state.lock();
         if !state.is_loaded {
-            state.stored = self.notes.load(NOTE)?;
-            state.is_upgrade = state.stored.is_none() && self.notes.load::<IgnoredAny>(RECORD)?.is_some();
+            state.stored = self.metadata.load(NOTE)?;
+            state.is_upgrade = state.stored.is_none() && self.metadata.load::<IgnoredAny>(RECORD)?.is_some();
             state.note = state.stored.clone().unwrap_or_default();
             state.is_loaded = true;
         }
@@ -74,19 +74,19 @@ impl Choices {
     }
 
     /// How a column is read whose type alone gives `kind`.
-    pub fn kind(&self, table: &SourceTable, column: &str, kind: Kind) -> Kind {
+    pub fn kind(&self, table: &SourceTable, column: &str, kind: PostgresType) -> PostgresType {
         let name = table.full_name();
         let note = &self.state.lock().note;
         match kind {
             _ if note.first_release.contains(&name) => kind.as_first_released(),
-            Kind::Numeric(_) if self.numeric_as_text.includes(&table.name, column) => Kind::Digits,
-            Kind::Numeric(_) => Kind::Numeric(note.digits(&name, column).unwrap_or_default().scale),
+            PostgresType::Numeric(_) if self.numeric_as_text.includes(&table.name, column) => PostgresType::Digits,
+            PostgresType::Numeric(_) => PostgresType::Numeric(note.digits(&name, column).unwrap_or_default().scale),
             kind => kind,
         }
     }
 
     /// Makes the choices that are open for these tables. Says whether there were any, so that they must be read again.
-    pub async fn complete(&self, session: &Session, tables: &[Captured<Shape>]) -> bool {
+    pub async fn complete(&self, session: &Session, tables: &[Captured<PostgresShape>]) -> bool {
         let mut has_chosen = self.note_upgrade(tables);
         for captured in tables {
             let name = captured.table.full_name();
@@ -101,7 +101,7 @@ impl Choices {
         has_chosen
     }
 
-    fn note_upgrade(&self, tables: &[Captured<Shape>]) -> bool {
+    fn note_upgrade(&self, tables: &[Captured<PostgresShape>]) -> bool {
         let mut state = self.state.lock();
         let is_upgrade = std::mem::take(&mut state.is_upgrade);
         if is_upgrade {
@@ -111,17 +111,17 @@ impl Choices {
         is_upgrade
     }
 
-    fn unsampled(&self, table: &str, shape: &Shape) -> Vec<String> {
+    fn unsampled(&self, table: &str, shape: &PostgresShape) -> Vec<String> {
         let note = &self.state.lock().note;
         if note.first_release.contains(table) {
             return Vec::new();
         }
-        let numerics = shape.columns.iter().filter(|column| matches!(column.kind, Kind::Numeric(_)));
+        let numerics = shape.columns.iter().filter(|column| matches!(column.kind, PostgresType::Numeric(_)));
         numerics.filter(|column| note.digits(table, &column.name).is_none()).map(|column| column.name.clone()).collect()
     }
 
     /// These tables are about to get rows, so what was chosen for them must last.
-    pub fn keep<'a>(&self, tables: impl Iterator<Item = &'a Captured<Shape>>) -> Result<()> {
+    pub fn keep<'a>(&self, tables: impl Iterator<Item = &'a Captured<PostgresShape>>) -> Result<()> {
         let mut state = self.state.lock();
         state.is_feeding = true;
         for Captured { table, shape } in tables {
@@ -149,7 +149,7 @@ impl Choices {
 
     fn save(&self, state: &mut State) -> Result<()> {
         if state.stored.as_ref() != Some(&state.note) {
-            self.notes.save(NOTE, &state.note)?;
+            self.metadata.save(NOTE, &state.note)?;
             state.stored = Some(state.note.clone());
         }
         Ok(())
@@ -164,7 +164,7 @@ impl Note {
 
 /// The digits that each column needs in a table's first rows. This only spares a load that would find them out, so
 /// a table that is locked, slow or forbidden counts as empty.
-async fn sample(session: &Session, captured: &Captured<Shape>, columns: &[String]) -> Vec<Digits> {
+async fn sample(session: &Session, captured: &Captured<PostgresShape>, columns: &[String]) -> Vec<Digits> {
     let list = columns.iter().map(|name| quoted(name)).collect::<Vec<_>>().join(", ");
     let table = own_rows(captured);
     let query = format!("SET LOCAL statement_timeout = '500ms'; SELECT {list} FROM {table} LIMIT {SAMPLE_ROWS}");

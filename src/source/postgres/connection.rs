@@ -14,7 +14,7 @@ use tokio::task::AbortHandle;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, NoTls};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// Fixes how values are written and how names resolve, lets a load take any time, and no transaction stay idle.
 const SESSION: [&str; 10] = [
@@ -45,9 +45,9 @@ const PARAMETERS: &str =
 const PASSING: [&str; 6] = ["08", "40", "53", "57", "55006", "55P03"];
 
 #[derive(Clone)]
-pub struct Address(pub ReplicationConfig);
+pub struct PostgresAddress(pub ReplicationConfig);
 
-impl Address {
+impl PostgresAddress {
     /// No message repeats the URL, which may hold a password.
     pub fn parse(text: &str, base: &Path) -> Result<Self, String> {
         let url = url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "postgres" | "postgresql")).ok_or(
@@ -125,7 +125,7 @@ impl Address {
         config.options(options(QUERY_LOCK_TIMEOUT));
         config.application_name(own.application_name.clone().unwrap_or_default());
         let (client, connection) = config.connect_raw(socket, NoTls).await.map_err(|error| self.error(error))?;
-        let connection = Task::spawn(connection);
+        let connection = NetworkTask::spawn(connection);
         let session = Session { client, connection, address: self.clone(), pid: 0, money_scale: 0 };
         let query = "SELECT pg_backend_pid() AS pid, scale(0::money::numeric) AS money_scale";
         let Facts { pid, money_scale } = session.row(query, &[]).await?;
@@ -190,16 +190,16 @@ fn ssl_mode(name: &str) -> Result<SslMode, &'static str> {
 }
 
 /// A task of the network's runtime, which ends when this is dropped.
-pub struct Task(AbortHandle);
+pub struct NetworkTask(AbortHandle);
 
-impl Task {
+impl NetworkTask {
     /// Must be called on that runtime.
     pub fn spawn(work: impl Future<Output: Send> + Send + 'static) -> Self {
         Self(tokio::spawn(work).abort_handle())
     }
 }
 
-impl Drop for Task {
+impl Drop for NetworkTask {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -211,8 +211,8 @@ type Parameters<'a> = &'a [(&'a (dyn ToSql + Sync), Type)];
 /// A connection for queries. Dropping it ends whatever it is doing.
 pub struct Session {
     client: Client,
-    connection: Task,
-    address: Address,
+    connection: NetworkTask,
+    address: PostgresAddress,
     /// The number of its process on the server.
     pub pid: i32,
     /// The digits after the point that `money` has by the database's `lc_monetary`.

@@ -4,8 +4,8 @@ use serde::de::IgnoredAny;
 use tokio_postgres::types::Type;
 
 use super::connection::Session;
-use super::shape::{Column, Shape};
-use crate::format::postgres::Kind;
+use super::shape::{PostgresColumn, PostgresShape};
+use crate::format::postgres::PostgresType;
 
 const TEXT_OR_VARCHAR: [u32; 2] = [25, 1043];
 const NUMERIC: u32 = 1700;
@@ -22,7 +22,7 @@ const BEGAN_EMPTY: &str = "
         WHEN relkind = 'r' THEN pg_relation_size($1) = 0 END";
 
 /// Why the table must be loaded again, apart from partitions that it has gained.
-pub fn unlogged_change(known: &Shape, now: &Shape) -> Option<String> {
+pub fn unlogged_change(known: &PostgresShape, now: &PostgresShape) -> Option<String> {
     if let Some(why) = table_change(known, now) {
         return Some(why.into());
     }
@@ -47,16 +47,16 @@ pub async fn began_empty(session: &Session, partition: u32) -> bool {
 }
 
 /// Whether a value of this type is the same value in the column.
-pub fn reads(column: &Column, oid: u32, modifier: i32) -> bool {
+pub fn reads(column: &PostgresColumn, oid: u32, modifier: i32) -> bool {
     match oid {
         NUMERIC if column.type_oid == NUMERIC && column.modifier != modifier => {
-            holds(&column.kind, &Kind::of(oid, modifier))
+            holds(&column.kind, &PostgresType::of(oid, modifier))
         }
         _ => oid == column.type_oid || (TEXT_OR_VARCHAR.contains(&oid) && TEXT_OR_VARCHAR.contains(&column.type_oid)),
     }
 }
 
-fn table_change(known: &Shape, now: &Shape) -> Option<&'static str> {
+fn table_change(known: &PostgresShape, now: &PostgresShape) -> Option<&'static str> {
     let attached_by = |oid| now.partitions.as_ref()?.get(oid);
     let has_left = known.partitions.iter().flatten().any(|(oid, then)| attached_by(oid) != Some(then));
     let is_named = now.publication.as_ref().is_some_and(|publication| publication.is_named);
@@ -83,7 +83,7 @@ fn table_change(known: &Shape, now: &Shape) -> Option<&'static str> {
     changes.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
 }
 
-fn column_change(old: &Column, new: &Column, may_be_rewritten: bool) -> Option<&'static str> {
+fn column_change(old: &PostgresColumn, new: &PostgresColumn, may_be_rewritten: bool) -> Option<&'static str> {
     // A label that is new may have been logged under another name.
     let is_type_altered =
         differs(&old.type_version, &new.type_version) || old.parts.iter().any(|part| !new.parts.contains(part));
@@ -101,19 +101,21 @@ fn differs<T: PartialEq>(known: &Option<T>, now: &Option<T>) -> bool {
     known.is_some() && known != now
 }
 
-fn has_new_file(known: &Shape, now: &Shape) -> bool {
+fn has_new_file(known: &PostgresShape, now: &PostgresShape) -> bool {
     known.files.iter().any(|(leaf, file)| now.files.get(leaf) != Some(file))
 }
 
 /// Whether `ALTER TABLE` may have written every row anew, with any values.
-fn may_be_rewritten(known: &Shape, now: &Shape) -> bool {
+fn may_be_rewritten(known: &PostgresShape, now: &PostgresShape) -> bool {
     has_new_file(known, now) && (known.toast.is_none() || known.toast != now.toast)
 }
 
 /// Whether the lake's values of the kind `old` are right for the kind `new`.
-fn holds(new: &Kind, old: &Kind) -> bool {
+fn holds(new: &PostgresType, old: &PostgresType) -> bool {
     match (old, new) {
-        (Kind::Decimal(precision, scale), Kind::Decimal(wider, same)) => precision <= wider && scale == same,
+        (PostgresType::Decimal(precision, scale), PostgresType::Decimal(wider, same)) => {
+            precision <= wider && scale == same
+        }
         _ => old == new,
     }
 }

@@ -9,13 +9,13 @@ use foldhash::HashMap;
 use futures::FutureExt;
 use pgwire_replication::{ReplicationClient, ReplicationEvent};
 
-use super::connection::Address;
+use super::connection::PostgresAddress;
 use super::relation::{Description, Relation};
 use super::{Lsn, Postgres};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::ChangeBuilder;
-use crate::format::postgres::{Layout, new_values};
-use crate::source::database::server::{self, Event, Followed, Rows};
+use crate::format::postgres::{TupleLayout, new_values};
+use crate::source::database::server::{self, FollowedTable, LogEvent, RawRows};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 /// Status also goes out this often when nothing is said, which keeps the connection open.
@@ -25,7 +25,7 @@ const BUFFERED_EVENTS: usize = 2048;
 const RELEASE: Duration = Duration::from_secs(5);
 
 /// The changes that the slot sends.
-pub struct Log {
+pub struct SlotReader {
     postgres: Postgres,
     client: ReplicationClient,
     offset: Lsn,
@@ -40,22 +40,22 @@ pub struct Log {
     described: Option<Description>,
     /// A root and a partition of it that has had a change, to be looked up once the catalog has been compared.
     unknown_partition: Option<(u32, u32)>,
-    queue: VecDeque<Event<Postgres>>,
+    queue: VecDeque<LogEvent<Postgres>>,
 }
 
 /// An insert, update or delete.
-pub struct Change {
-    layout: Arc<Layout>,
+pub struct TupleChange {
+    layout: Arc<TupleLayout>,
     alters: bool,
     message: Bytes,
 }
 
-impl Log {
+impl SlotReader {
     /// `has_second` if there is a publication of inserts.
     pub async fn open(
         postgres: &Postgres,
         start: Lsn,
-        tables: Vec<Option<Followed<Postgres>>>,
+        tables: Vec<Option<FollowedTable<Postgres>>>,
         has_second: bool,
     ) -> Result<Self> {
         let mut config = postgres.address.0.clone();
@@ -69,7 +69,7 @@ impl Log {
             .with_buffer_size(BUFFERED_EVENTS);
         let began = Instant::now();
         let client = loop {
-            let address = Address(config.clone());
+            let address = PostgresAddress(config.clone());
             let start = async move {
                 let mut client = address.replicate().await?;
                 client.start().await?;
@@ -82,7 +82,7 @@ impl Log {
                 started => break started.map_err(|error| postgres.address.wire_error(error))?,
             }
         };
-        let relation = |(table, followed): (usize, Option<Followed<Postgres>>)| {
+        let relation = |(table, followed): (usize, Option<FollowedTable<Postgres>>)| {
             followed.map(|followed| (followed.shape.oid, Relation::new(table, followed)))
         };
         Ok(Self {
@@ -141,7 +141,7 @@ impl Log {
         self.described = None;
         for _ in 0..count {
             if let Some(relation) = taker(&mut self.relations, message.try_get_u32().ok()?, self.commits_at) {
-                self.queue.push_back(Event::Truncate(relation.table));
+                self.queue.push_back(LogEvent::Truncate(relation.table));
             }
         }
         Some(())
@@ -157,7 +157,7 @@ impl Log {
         if let Some(scales) = &mut reading.scales {
             scales.check(new_values(&message))?;
         }
-        self.queue.push_back(Event::Rows(table, Change { layout: reading.layout.clone(), alters, message }));
+        self.queue.push_back(LogEvent::Rows(table, TupleChange { layout: reading.layout.clone(), alters, message }));
         Ok(())
     }
 
@@ -165,11 +165,11 @@ impl Log {
     fn check_leaf(&mut self, root: u32, leaf: &Description) {
         let is_partition = leaf.oid != root;
         if is_partition && let Some(attached) = taker(&mut self.relations, leaf.oid, self.commits_at) {
-            self.queue.extend([Event::Ddl, attached.stale("it had changes as a partition of another table")]);
+            self.queue.extend([LogEvent::Ddl, attached.stale("it had changes as a partition of another table")]);
         }
         let Some(relation) = taker(&mut self.relations, root, self.commits_at) else { return };
         if !relation.is_identified(leaf) {
-            self.queue.extend([Event::Ddl, relation.stale("it had changes under another replica identity")]);
+            self.queue.extend([LogEvent::Ddl, relation.stale("it had changes under another replica identity")]);
         }
         if !is_partition {
             return;
@@ -177,7 +177,7 @@ impl Log {
         if relation.followed.shape.partitions.as_ref().is_some_and(|known| known.contains_key(&leaf.oid)) {
             self.check_partition(root, leaf.oid);
         } else {
-            self.queue.push_back(Event::Ddl);
+            self.queue.push_back(LogEvent::Ddl);
             self.unknown_partition = Some((root, leaf.oid));
         }
     }
@@ -203,9 +203,9 @@ impl Log {
         self.queue.push_back(relation.stale(why));
     }
 
-    fn advance(&mut self, to: pgwire_replication::Lsn) -> Event<Postgres> {
+    fn advance(&mut self, to: pgwire_replication::Lsn) -> LogEvent<Postgres> {
         (self.offset.lsn, self.commits_at) = (self.offset.lsn.max(to.as_u64()), None);
-        Event::Commit
+        LogEvent::Commit
     }
 }
 
@@ -214,8 +214,8 @@ fn taker(relations: &mut HashMap<u32, Relation>, oid: u32, commits_at: Option<u6
     relations.get_mut(&oid).filter(|relation| relation.followed.since.lsn <= commits_at.unwrap_or(u64::MAX))
 }
 
-impl server::Log<Postgres> for Log {
-    fn next(&mut self) -> Result<Option<Event<Postgres>>> {
+impl server::Log<Postgres> for SlotReader {
+    fn next(&mut self) -> Result<Option<LogEvent<Postgres>>> {
         while self.queue.is_empty() {
             if let Some((root, partition)) = self.unknown_partition.take() {
                 self.look_up_partition(root, partition)?;
@@ -225,7 +225,7 @@ impl server::Log<Postgres> for Log {
                 None => return Ok(None),
                 Some(ReplicationEvent::Begin { final_lsn, xid, .. }) => {
                     self.xid = xid;
-                    return Ok(Some(Event::Begin(*self.commits_at.insert(final_lsn.as_u64()))));
+                    return Ok(Some(LogEvent::Begin(*self.commits_at.insert(final_lsn.as_u64()))));
                 }
                 Some(ReplicationEvent::Commit { end_lsn, .. }) => return Ok(Some(self.advance(end_lsn))),
                 Some(ReplicationEvent::KeepAlive { wal_end, .. })
@@ -258,7 +258,7 @@ impl server::Log<Postgres> for Log {
     }
 }
 
-impl Drop for Log {
+impl Drop for SlotReader {
     /// The server can free its log only once it has heard the last confirmation.
     fn drop(&mut self) {
         let began = Instant::now();
@@ -275,7 +275,7 @@ impl Drop for Log {
     }
 }
 
-impl Rows for Change {
+impl RawRows for TupleChange {
     fn records(&self) -> usize {
         1
     }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::connection::Address;
-use crate::error::{Error, Result};
+use super::connection::PostgresAddress;
+use crate::base::error::{Error, Result};
 use crate::source::database::server::Offset;
 
 /// A place in the write-ahead log of one cluster.
@@ -15,7 +15,7 @@ pub struct Lsn {
     pub(super) lsn: u64,
     /// The server's when it sent this place. The first release stored none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) timeline: Option<Timeline>,
+    pub(super) timeline: Option<WalTimeline>,
 }
 
 impl fmt::Display for Lsn {
@@ -36,22 +36,22 @@ impl Offset for Lsn {
 
 /// A branch of the log, which each promotion or restore begins.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Timeline {
+pub struct WalTimeline {
     id: u32,
     /// Two restores of one backup may give their timelines the same number.
     began: u64,
 }
 
 /// The timelines that a server's log is made of.
-pub struct History {
+pub struct TimelineHistory {
     /// Each with the place where the next branched off.
-    earlier: Vec<(Timeline, u64)>,
-    pub current: Timeline,
+    earlier: Vec<(WalTimeline, u64)>,
+    pub current: WalTimeline,
 }
 
-impl History {
+impl TimelineHistory {
     /// Asks the server, on a replication connection.
-    pub async fn read(address: &Address) -> Result<Self> {
+    pub async fn read(address: &PostgresAddress) -> Result<Self> {
         let failed = |error| address.wire_error(error);
         let mut client = address.replicate().await.map_err(failed)?;
         let id = client.identify_system().await.map_err(failed)?.timeline;
@@ -71,10 +71,10 @@ impl History {
             let mut words = line.split_whitespace();
             let id = words.next()?.parse().ok()?;
             let ended = pgwire_replication::Lsn::parse(words.next()?).ok()?.as_u64();
-            earlier.push((Timeline { id, began }, ended));
+            earlier.push((WalTimeline { id, began }, ended));
             began = ended;
         }
-        Some(Self { earlier, current: Timeline { id: current, began } })
+        Some(Self { earlier, current: WalTimeline { id: current, began } })
     }
 
     /// Whether the server's log is, up to `offset`, the one that was read.

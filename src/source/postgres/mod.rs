@@ -23,17 +23,17 @@ use tokio::sync::OnceCell;
 use tokio_postgres::types::Type;
 
 use self::choices::Choices;
-use self::connection::{Address, Session, Task};
-use self::log::{Change, Log};
-use self::lsn::{History, Lsn};
+use self::connection::{NetworkTask, PostgresAddress, Session};
+use self::log::{SlotReader, TupleChange};
+use self::lsn::{Lsn, TimelineHistory};
 use self::publication::Publications;
-use self::shape::{Column, Shape};
-use self::snapshot::Snapshot;
-use super::database::server::{Captured, Database, Drift, Followed, LogSize, Settings};
-use super::{Notes, Selection, SourceTable};
-use crate::error::Result;
+use self::shape::{PostgresColumn, PostgresShape};
+use self::snapshot::ExportedSnapshot;
+use super::database::server::{Captured, Database, Drift, FollowedTable, LogSize, Settings};
+use super::{Selection, SourceMetadata, SourceTable};
+use crate::base::error::Result;
 use crate::format::Wording;
-use crate::format::postgres::Layout;
+use crate::format::postgres::TupleLayout;
 
 const MAX_NAME: usize = 63;
 const SECOND_PUBLICATION: &str = "_inserts";
@@ -47,7 +47,7 @@ pub struct PostgresOptions {
     pub publication: Option<String>,
     /// Patterns of `table.column`.
     pub numeric_as_text: Selection,
-    pub notes: Notes,
+    pub metadata: SourceMetadata,
     /// A job repairs its publications from its first look at the catalog on. Other commands write nothing.
     pub is_job: bool,
 }
@@ -55,7 +55,7 @@ pub struct PostgresOptions {
 /// One database of a Postgres server. It connects when it is first asked.
 #[derive(Clone)]
 pub struct Postgres {
-    address: Address,
+    address: PostgresAddress,
     slot: String,
     publications: Publications,
     settings: Settings,
@@ -63,8 +63,8 @@ pub struct Postgres {
     is_job: bool,
     /// For questions to the catalog.
     control: Arc<OnceCell<Session>>,
-    history: Arc<OnceCell<History>>,
-    repairs: Arc<OnceCell<Task>>,
+    history: Arc<OnceCell<TimelineHistory>>,
+    repairs: Arc<OnceCell<NetworkTask>>,
 }
 
 /// No longer than `length`. A name that is cut ends in its checksum.
@@ -83,7 +83,7 @@ impl Postgres {
 
     /// Fails if the URL is wrong. Paths in it are relative to `base`.
     pub fn new(url: &str, base: &Path, options: PostgresOptions, settings: Settings) -> Result<Self, String> {
-        let address = Address::parse(url, base)?;
+        let address = PostgresAddress::parse(url, base)?;
         let usual = format!("lakerace_{}_{}", options.owner, address.0.database).to_ascii_lowercase();
         let usual = usual.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         let room = MAX_NAME - SECOND_PUBLICATION.len();
@@ -95,7 +95,7 @@ impl Postgres {
             slot,
             publications: Publications { names: vec![first, second] },
             settings,
-            choices: Arc::new(Choices::new(options.notes, options.numeric_as_text)),
+            choices: Arc::new(Choices::new(options.metadata, options.numeric_as_text)),
             is_job: options.is_job,
             control: Arc::default(),
             history: Arc::default(),
@@ -107,8 +107,8 @@ impl Postgres {
         self.control.get_or_try_init(|| self.address.connect()).await
     }
 
-    async fn history(&self) -> Result<&History> {
-        self.history.get_or_try_init(|| History::read(&self.address)).await
+    async fn history(&self) -> Result<&TimelineHistory> {
+        self.history.get_or_try_init(|| TimelineHistory::read(&self.address)).await
     }
 
     fn ask<T>(&self, question: impl AsyncFnOnce(&Session) -> Result<T>) -> Result<T> {
@@ -116,14 +116,14 @@ impl Postgres {
     }
 
     /// For rows that have the first `columns` of a table.
-    fn layout(&self, table: &SourceTable, columns: &[Column]) -> Arc<Layout> {
+    fn layout(&self, table: &SourceTable, columns: &[PostgresColumn]) -> Arc<TupleLayout> {
         let fields = columns.iter().map(|column| (&*column.name, &column.kind));
-        Arc::new(Layout::new(&table.full_name(), &table.columns, &table.key, fields, &self.settings.specials))
+        Arc::new(TupleLayout::new(&table.full_name(), &table.columns, &table.key, fields, &self.settings.specials))
     }
 
     /// The plan outlasts a column's new type if the lake's type is the same, as from `varchar` to `uuid`. The table
     /// has then been loaded again, and its changes come in the new type.
-    async fn renew_types(&self, session: &Session, tables: &mut [Option<Followed<Self>>]) -> Result<()> {
+    async fn renew_types(&self, session: &Session, tables: &mut [Option<FollowedTable<Self>>]) -> Result<()> {
         let now = self.catalog(session, None).await?;
         let mut now: HashMap<_, _> = now.into_iter().map(|captured| (captured.shape.oid, captured)).collect();
         for followed in tables.iter_mut().flatten() {
@@ -135,19 +135,19 @@ impl Postgres {
     }
 
     /// The first repair comes before the job can refuse its pipeline, as it may for the very key that was dropped.
-    async fn begin_repairs(&self, session: &Session) -> Result<Task> {
+    async fn begin_repairs(&self, session: &Session) -> Result<NetworkTask> {
         let mut reported = HashSet::new();
         self.publications.repair(session, &mut reported).await?;
-        Ok(Task::spawn(self.publications.clone().keep_repairing(self.address.clone(), reported)))
+        Ok(NetworkTask::spawn(self.publications.clone().keep_repairing(self.address.clone(), reported)))
     }
 }
 
 impl Database for Postgres {
     type Offset = Lsn;
-    type Shape = Shape;
-    type Rows = Change;
-    type Log = Log;
-    type Snapshot = Snapshot;
+    type Shape = PostgresShape;
+    type Rows = TupleChange;
+    type Log = SlotReader;
+    type Snapshot = ExportedSnapshot;
 
     const WORDING: Wording = |table, origin| {
         let commit = pgwire_replication::Lsn::from_u64(origin.part);
@@ -158,7 +158,7 @@ impl Database for Postgres {
         &self.settings
     }
 
-    fn describe(&self) -> Result<Vec<Captured<Shape>>> {
+    fn describe(&self) -> Result<Vec<Captured<PostgresShape>>> {
         self.choices.load()?;
         self.ask(async |session| {
             if self.is_job {
@@ -173,7 +173,7 @@ impl Database for Postgres {
         })
     }
 
-    fn column_ids(shape: &Shape) -> Vec<String> {
+    fn column_ids(shape: &PostgresShape) -> Vec<String> {
         shape.columns.iter().map(|column| format!("{}.{}", shape.oid, column.number)).collect()
     }
 
@@ -186,7 +186,7 @@ impl Database for Postgres {
         })
     }
 
-    fn table_problems(&self, table: &Captured<Shape>, identifying: &[String]) -> Result<Vec<String>> {
+    fn table_problems(&self, table: &Captured<PostgresShape>, identifying: &[String]) -> Result<Vec<String>> {
         self.ask(async |session| self.access_problems(session, table, identifying).await)
     }
 
@@ -194,13 +194,13 @@ impl Database for Postgres {
         self.ask(async |session| self.check_slot(&self.server(session).await?, offset).await)
     }
 
-    fn prepare(&self, tables: &[&Captured<Shape>]) -> Result<()> {
+    fn prepare(&self, tables: &[&Captured<PostgresShape>]) -> Result<()> {
         self.choices.keep(tables.iter().copied())?;
         self.settings.network.wait(async { self.publish(self.control().await?, tables).await })?;
         self.ask(async |session| snapshot::check_unlocked(session, tables).await)
     }
 
-    fn drift(&self, known: &Shape, now: &Shape) -> Result<Drift> {
+    fn drift(&self, known: &PostgresShape, now: &PostgresShape) -> Result<Drift> {
         if let Some(why) = drift::unlogged_change(known, now) {
             return Ok(Drift::Reload(why));
         }
@@ -245,11 +245,11 @@ impl Database for Postgres {
         }))
     }
 
-    fn snapshot(&self) -> Result<Snapshot> {
-        self.settings.network.wait(Snapshot::take(self))
+    fn snapshot(&self) -> Result<ExportedSnapshot> {
+        self.settings.network.wait(ExportedSnapshot::take(self))
     }
 
-    fn follow(&self, start: &Lsn, mut tables: Vec<Option<Followed<Self>>>) -> Result<Log> {
+    fn follow(&self, start: &Lsn, mut tables: Vec<Option<FollowedTable<Self>>>) -> Result<SlotReader> {
         self.choices.keep(tables.iter().flatten().map(|followed| &followed.planned))?;
         let log = self.ask(async |session| {
             let server = self.server(session).await?;
@@ -260,7 +260,7 @@ impl Database for Postgres {
             }
             self.renew_types(session, &mut tables).await?;
             let start = Lsn { timeline: Some(self.history().await?.current), ..start.clone() };
-            Log::open(self, start, tables, server.has_second).await
+            SlotReader::open(self, start, tables, server.has_second).await
         })?;
         // The server starts later than it is asked to if the slot is ahead, and only now can nothing else move it.
         self.check_retained(start).map(|()| log)

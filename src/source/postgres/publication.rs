@@ -10,8 +10,8 @@ use serde::Deserialize;
 use tokio_postgres::types::Type;
 
 use super::catalog::with_tree;
-use super::connection::{Address, Session, quoted};
-use crate::error::Result;
+use super::connection::{PostgresAddress, Session, quoted};
+use crate::base::error::Result;
 
 /// The publications are checked this often, and less often if that takes over a tenth of the time.
 const CHECK_PERIOD: Duration = Duration::from_millis(200);
@@ -99,7 +99,7 @@ impl Publications {
     }
 
     /// Repairs without end, on a connection of its own, so that no load or backpressure delays it.
-    pub async fn keep_repairing(self, address: Address, mut reported: HashSet<u32>) {
+    pub async fn keep_repairing(self, address: PostgresAddress, mut reported: HashSet<u32>) {
         loop {
             // The source's other connections report a server that is away.
             tokio::time::sleep(CHECK_PERIOD).await;

@@ -11,9 +11,9 @@ use bytes::{Buf, Bytes};
 use super::Postgres;
 use super::drift::reads;
 use super::scales::Scales;
-use super::shape::Column;
-use crate::format::postgres::Layout;
-use crate::source::database::server::{Event, Followed};
+use super::shape::PostgresColumn;
+use crate::format::postgres::TupleLayout;
+use crate::source::database::server::{FollowedTable, LogEvent};
 
 /// A relation message.
 #[derive(Clone)]
@@ -58,21 +58,21 @@ fn text(message: &mut Bytes) -> Option<String> {
 pub struct Relation {
     /// Its place among the source's tables.
     pub table: usize,
-    pub followed: Followed<Postgres>,
+    pub followed: FollowedTable<Postgres>,
     columns: Vec<LoggedColumn>,
     /// Worked out for the first row that is taken. `Some(None)` if such rows do not fit the plan.
-    reading: Option<Option<Reading>>,
+    reading: Option<Option<RelationLayout>>,
 }
 
 /// How rows are read in the columns that were last described.
-pub struct Reading {
-    pub layout: Arc<Layout>,
+pub struct RelationLayout {
+    pub layout: Arc<TupleLayout>,
     pub scales: Option<Scales>,
 }
 
 impl Relation {
     /// It takes no row before it is described.
-    pub fn new(table: usize, followed: Followed<Postgres>) -> Self {
+    pub fn new(table: usize, followed: FollowedTable<Postgres>) -> Self {
         Self { table, followed, columns: Vec::new(), reading: None }
     }
 
@@ -83,13 +83,13 @@ impl Relation {
     }
 
     /// The event that has it loaded again.
-    pub fn stale(&self, why: &str) -> Event<Postgres> {
-        Event::Stale(self.table, why.to_owned())
+    pub fn stale(&self, why: &str) -> LogEvent<Postgres> {
+        LogEvent::Stale(self.table, why.to_owned())
     }
 
     /// Whether the updates and deletes of it, or of this partition of it, bring what the lake tells rows apart by.
     pub fn is_identified(&self, leaf: &Description) -> bool {
-        let Followed { planned, shape, identifying, .. } = &self.followed;
+        let FollowedTable { planned, shape, identifying, .. } = &self.followed;
         let is_identifying = |name: &str| {
             let place = planned.shape.columns.iter().position(|own| own.name == name);
             place.is_some_and(|at| identifying.contains(&planned.table.columns[at].0))
@@ -98,7 +98,11 @@ impl Relation {
     }
 
     /// `None` if its rows cannot be read, in which case it has told `events` once.
-    pub fn reading(&mut self, postgres: &Postgres, events: &mut VecDeque<Event<Postgres>>) -> Option<&mut Reading> {
+    pub fn reading(
+        &mut self,
+        postgres: &Postgres,
+        events: &mut VecDeque<LogEvent<Postgres>>,
+    ) -> Option<&mut RelationLayout> {
         if self.reading.is_none() {
             self.reading = Some(self.fit(postgres, events));
         }
@@ -107,16 +111,16 @@ impl Relation {
 
     /// Columns other than the plan's are either older or newer than it, which the catalog will tell. Older ones must be
     /// the plan's first, since only an added column leaves the stored rows right.
-    fn fit(&self, postgres: &Postgres, events: &mut VecDeque<Event<Postgres>>) -> Option<Reading> {
+    fn fit(&self, postgres: &Postgres, events: &mut VecDeque<LogEvent<Postgres>>) -> Option<RelationLayout> {
         let planned = &self.followed.planned;
         let columns = &planned.shape.columns;
-        let is_same = |(logged, own): (&LoggedColumn, &Column)| {
+        let is_same = |(logged, own): (&LoggedColumn, &PostgresColumn)| {
             logged.name == own.name && logged.type_oid == own.type_oid && logged.modifier == own.modifier
         };
         if self.columns.len() != columns.len() || !self.columns.iter().zip(columns).all(is_same) {
-            events.push_back(Event::Ddl);
+            events.push_back(LogEvent::Ddl);
         }
-        let fits = |(logged, own): (&LoggedColumn, &Column)| {
+        let fits = |(logged, own): (&LoggedColumn, &PostgresColumn)| {
             logged.name == own.name && reads(own, logged.type_oid, logged.modifier)
         };
         let Some(first) = columns.get(..self.columns.len()).filter(|first| self.columns.iter().zip(*first).all(fits))
@@ -124,7 +128,7 @@ impl Relation {
             events.push_back(self.stale("the log has rows in columns that it no longer has"));
             return None;
         };
-        Some(Reading {
+        Some(RelationLayout {
             layout: postgres.layout(&planned.table, first),
             scales: Scales::new(&postgres.choices, planned.table.full_name(), first),
         })

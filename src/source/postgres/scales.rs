@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::choices::Choices;
-use super::shape::Column;
-use crate::error::Result;
-use crate::format::postgres::{Digits, Kind};
+use super::shape::PostgresColumn;
+use crate::base::error::Result;
+use crate::format::postgres::{Digits, PostgresType};
 
 /// The columns of one table's rows whose scale comes from their values.
 pub struct Scales {
@@ -25,17 +25,17 @@ struct Field {
 
 impl Scales {
     /// `None` if rows in these columns have no such value.
-    pub fn new(choices: &Arc<Choices>, table: String, columns: &[Column]) -> Option<Self> {
+    pub fn new(choices: &Arc<Choices>, table: String, columns: &[PostgresColumn]) -> Option<Self> {
         let mut fields = Vec::new();
         for (at, column) in columns.iter().enumerate() {
-            if let Kind::Numeric(scale) = column.kind {
+            if let PostgresType::Numeric(scale) = column.kind {
                 fields.push(Field { at, name: column.name.clone(), scale, known: Digits::default() });
             }
         }
         (!fields.is_empty()).then(|| Self { choices: choices.clone(), table, fields })
     }
 
-    /// Fails with [`Error::Changed`](crate::error::Error::Changed) if the row needs a greater scale. A null is any
+    /// Fails with [`Error::Changed`](crate::base::error::Error::Changed) if the row needs a greater scale. A null is any
     /// text without digits.
     pub fn check<'a>(&mut self, values: impl Iterator<Item = &'a [u8]>) -> Result<()> {
         let mut values = values.enumerate();

@@ -5,9 +5,9 @@ use tokio_postgres::types::Type;
 
 use super::catalog::{sql_name, with_tree};
 use super::connection::{Session, quoted};
-use super::shape::Shape;
+use super::shape::PostgresShape;
 use super::{Lsn, Postgres};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::source::database::server::Captured;
 
 const LEAST_VERSION: i32 = 140_000;
@@ -51,7 +51,7 @@ const TABLE: &str = "
     FROM pg_class c WHERE c.oid = $2";
 
 #[derive(Deserialize)]
-pub struct Server {
+pub struct PostgresServer {
     version: i32,
     wal_level: String,
     pub system: String,
@@ -102,7 +102,7 @@ struct Access {
     not_full: Vec<(String, String)>,
 }
 
-impl Server {
+impl PostgresServer {
     /// A publication that someone else made is only read.
     fn lets_us_publish(&self) -> bool {
         !self.is_standby && (self.publication.is_none() || self.has_second)
@@ -136,12 +136,12 @@ fn those_that_hold<const N: usize>(problems: [(bool, String); N]) -> Vec<String>
 }
 
 impl Postgres {
-    pub(super) async fn server(&self, session: &Session) -> Result<Server> {
+    pub(super) async fn server(&self, session: &Session) -> Result<PostgresServer> {
         let parameters = [(&self.slot as _, Type::TEXT), (&self.publications.names as _, Type::TEXT_ARRAY)];
         session.row(SERVER, &parameters).await
     }
 
-    pub(super) fn server_problems(&self, server: &Server) -> Vec<String> {
+    pub(super) fn server_problems(&self, server: &PostgresServer) -> Vec<String> {
         let (user, publication) = (quoted(&server.user), quoted(&self.publications.names[0]));
         let (database, slots) = (quoted(&self.address.0.database), server.other_slots + 2);
         let set = |name: &str, value: &dyn std::fmt::Display| {
@@ -199,7 +199,7 @@ impl Postgres {
     pub(super) async fn access_problems(
         &self,
         session: &Session,
-        captured: &Captured<Shape>,
+        captured: &Captured<PostgresShape>,
         identifying: &[String],
     ) -> Result<Vec<String>> {
         let Captured { table, shape } = captured;
@@ -287,7 +287,7 @@ impl Postgres {
         ]))
     }
 
-    pub(super) async fn check_slot(&self, server: &Server, offset: &Lsn) -> Result<()> {
+    pub(super) async fn check_slot(&self, server: &PostgresServer, offset: &Lsn) -> Result<()> {
         let history = self.history().await?;
         let slot = &self.slot;
         let what = match &server.slot {
@@ -314,7 +314,7 @@ impl Postgres {
     }
 
     /// The publications come first, as the slot must not be older than they are.
-    pub(super) async fn publish(&self, session: &Session, wanted: &[&Captured<Shape>]) -> Result<()> {
+    pub(super) async fn publish(&self, session: &Session, wanted: &[&Captured<PostgresShape>]) -> Result<()> {
         let server = self.server(session).await?;
         if server.publication.is_none() {
             self.publications.create(session, server.publication_options()).await?;

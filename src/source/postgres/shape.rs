@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::postgres::Kind;
+use crate::format::postgres::PostgresType;
 
 /// A table, or a partitioned table with all its partitions. A leaf is one of those that holds rows.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Shape {
+pub struct PostgresShape {
     pub oid: u32,
     pub is_partitioned: bool,
-    pub columns: Vec<Column>,
+    pub columns: Vec<PostgresColumn>,
     /// The file of each leaf, which a rewrite or a truncate replaces.
     pub files: BTreeMap<u32, u32>,
     /// The columns that the log has of an old row.
@@ -54,12 +54,12 @@ pub struct Publication {
 
 /// A column that the log has.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Column {
+pub struct PostgresColumn {
     pub number: i16,
     pub name: String,
     pub type_oid: u32,
     pub modifier: i32,
-    pub kind: Kind,
+    pub kind: PostgresType,
     pub version: u32,
     /// Rows from before it was added may have a value in it.
     pub is_filled: bool,
@@ -71,7 +71,7 @@ pub struct Column {
     pub type_version: Option<u32>,
 }
 
-impl Shape {
+impl PostgresShape {
     /// Its partitions at any depth, as far as they were stored.
     pub fn partition_oids(&self) -> Vec<u32> {
         match &self.partitions {

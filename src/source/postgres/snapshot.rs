@@ -16,13 +16,13 @@ use tokio_postgres::types::Type;
 use super::catalog::own_rows;
 use super::connection::{Session, quoted};
 use super::scales::Scales;
-use super::shape::Shape;
+use super::shape::PostgresShape;
 use super::watchdog::{News, Watchdog, import};
 use super::{Lsn, Postgres};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::ChangeBuilder;
-use crate::format::postgres::Layout;
-use crate::source::database::server::{self, Captured, Rows, Scan};
+use crate::format::postgres::TupleLayout;
+use crate::source::database::server::{self, Captured, RawRows, Scan};
 
 /// A connection gets no fewer pages than this.
 const LEAST_PAGES: u64 = 512;
@@ -36,7 +36,7 @@ const LOCKED: &str = "
 
 /// Fails for now if one of these tables cannot be read. A snapshot would wait for the end of the transaction that has
 /// locked it, and the source's other tables would wait for the snapshot.
-pub async fn check_unlocked(session: &Session, tables: &[&Captured<Shape>]) -> Result<()> {
+pub async fn check_unlocked(session: &Session, tables: &[&Captured<PostgresShape>]) -> Result<()> {
     #[derive(Deserialize)]
     struct Lock {
         oid: u32,
@@ -51,16 +51,16 @@ pub async fn check_unlocked(session: &Session, tables: &[&Captured<Shape>]) -> R
 }
 
 /// The database at one place in its log.
-pub struct Snapshot {
+pub struct ExportedSnapshot {
     postgres: Postgres,
     offset: Lsn,
     readers: Vec<Arc<Session>>,
     watchdog: Watchdog,
     /// The shapes from before the snapshot, so that an alteration which it misses is counted later.
-    earlier: HashMap<u32, Shape>,
+    earlier: HashMap<u32, PostgresShape>,
 }
 
-impl Snapshot {
+impl ExportedSnapshot {
     /// Waits for the transactions that are open to end.
     pub async fn take(postgres: &Postgres) -> Result<Self> {
         let address = &postgres.address;
@@ -86,7 +86,7 @@ impl Snapshot {
         Ok(Self { postgres: postgres.clone(), offset, readers, watchdog, earlier })
     }
 
-    async fn begin_scan(&self, planned: &Captured<Shape>, bytes: usize) -> Result<Scan<Postgres>> {
+    async fn begin_scan(&self, planned: &Captured<PostgresShape>, bytes: usize) -> Result<Scan<Postgres>> {
         #[derive(Deserialize)]
         struct Size {
             pages: u64,
@@ -124,14 +124,15 @@ impl Snapshot {
 
     /// The shape at the snapshot of a table that the first reader has locked. Fails unless that is still the table's
     /// shape, since one that was rewritten after the snapshot looks empty in it.
-    async fn steady_shape(&self, planned: &Captured<Shape>) -> Result<Shape> {
+    async fn steady_shape(&self, planned: &Captured<PostgresShape>) -> Result<PostgresShape> {
         let (postgres, name) = (&self.postgres, planned.table.full_name());
         let then = postgres.catalog(&self.readers[0], Some(planned.shape.oid)).await?.pop();
         let now = postgres.catalog(postgres.control().await?, Some(planned.shape.oid)).await?.pop();
         let changed = || format!("{name} has changed just before its load");
-        let is_planned = |now: &Captured<Shape>| now.table == planned.table && now.shape.unlogged_partition.is_none();
+        let is_planned =
+            |now: &Captured<PostgresShape>| now.table == planned.table && now.shape.unlogged_partition.is_none();
         let now = now.filter(is_planned).ok_or_else(|| Error::Changed(changed()))?.shape;
-        let is_steady = |then: &Captured<Shape>| {
+        let is_steady = |then: &Captured<PostgresShape>| {
             then.table == planned.table
                 && then.shape.columns == now.columns
                 && then.shape.files == now.files
@@ -154,11 +155,11 @@ impl Snapshot {
 struct Range {
     reader: Arc<Session>,
     query: String,
-    layout: Arc<Layout>,
+    layout: Arc<TupleLayout>,
     scales: Option<Scales>,
     /// Of each part that is sent.
     bytes: usize,
-    sender: Sender<Result<Box<dyn Rows>>>,
+    sender: Sender<Result<Box<dyn RawRows>>>,
 }
 
 impl Range {
@@ -207,7 +208,7 @@ impl Range {
 }
 
 struct Lines {
-    layout: Arc<Layout>,
+    layout: Arc<TupleLayout>,
     text: Vec<u8>,
     count: usize,
 }
@@ -222,7 +223,7 @@ impl Lines {
     }
 }
 
-impl Rows for Lines {
+impl RawRows for Lines {
     fn records(&self) -> usize {
         self.count
     }
@@ -240,12 +241,12 @@ impl Rows for Lines {
     }
 }
 
-impl server::Snapshot<Postgres> for Snapshot {
+impl server::DatabaseSnapshot<Postgres> for ExportedSnapshot {
     fn offset(&self) -> Lsn {
         self.offset.clone()
     }
 
-    fn scan(&mut self, planned: &Captured<Shape>, bytes: usize) -> Result<Scan<Postgres>> {
+    fn scan(&mut self, planned: &Captured<PostgresShape>, bytes: usize) -> Result<Scan<Postgres>> {
         self.postgres.settings.network.wait(async {
             let error = match self.begin_scan(planned, bytes).await {
                 Ok(scan) => return Ok(scan),

@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use tokio::sync::watch;
 
-use super::connection::{Session, Task};
-use crate::error::{Error, Result};
+use super::connection::{NetworkTask, Session};
+use crate::base::error::{Error, Result};
 
 /// How much later than a reader's failure the news of its cause may come.
 const NEWS_DELAY: Duration = Duration::from_millis(250);
@@ -20,7 +20,7 @@ pub struct Watchdog {
     pub snapshot: String,
     readers: Vec<Arc<Session>>,
     has_given_way: watch::Receiver<bool>,
-    _task: Task,
+    _task: NetworkTask,
 }
 
 /// The statements that begin a transaction in an exported snapshot.
@@ -57,7 +57,7 @@ impl Watchdog {
         let export: Export = holder.row("SELECT pg_export_snapshot() AS name", &[]).await?;
         let (sender, has_given_way) = watch::channel(false);
         let watched = readers.clone();
-        let task = Task::spawn(async move {
+        let task = NetworkTask::spawn(async move {
             let outcome = holder.run(&watch_statement(&watched)).await;
             sender.send_replace(outcome.is_ok());
             watched.iter().for_each(|reader| reader.close());

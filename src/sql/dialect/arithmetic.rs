@@ -14,36 +14,36 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr_common::datum::apply;
 
-use super::function::{Function, Types, array};
+use super::function::{FunctionTypes, ScalarFunction, array};
 
 /// The sum of a decimal has ten more digits, so only that of a longer one can outgrow its type.
 const SAFE_DIGITS: u8 = DECIMAL128_MAX_PRECISION - 10;
 
-const ADD: Function = Function {
+const ADD: ScalarFunction = ScalarFunction {
     name: "add",
     types: |given| operand_types(given, Operator::Plus),
     invoke: |call| compute(&call, numeric::add),
 };
 
-const SUBTRACT: Function = Function {
+const SUBTRACT: ScalarFunction = ScalarFunction {
     name: "subtract",
     types: |given| operand_types(given, Operator::Minus),
     invoke: |call| compute(&call, numeric::sub),
 };
 
-const MULTIPLY: Function = Function {
+const MULTIPLY: ScalarFunction = ScalarFunction {
     name: "multiply",
     types: |given| operand_types(given, Operator::Multiply),
     invoke: |call| compute(&call, numeric::mul),
 };
 
-const NEGATE: Function = Function {
+const NEGATE: ScalarFunction = ScalarFunction {
     name: "negate",
     types: |given| Ok((given.to_vec(), given[0].clone())),
     invoke: |call| Ok(numeric::neg(&array(&call, 0)?)?.into()),
 };
 
-fn operand_types(given: &[DataType], operator: Operator) -> Types {
+fn operand_types(given: &[DataType], operator: Operator) -> FunctionTypes {
     if given[0].is_integer() {
         return Ok((given.to_vec(), given[0].clone()));
     }

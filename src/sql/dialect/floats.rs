@@ -11,16 +11,16 @@ use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Case, Expr, ExprSchemable, LogicalPlan, Volatility};
 
-use super::function::{Function, array};
+use super::function::{ScalarFunction, array};
 
-const UNSIGNED_NAN: Function = Function {
+const UNSIGNED_NAN: ScalarFunction = ScalarFunction {
     name: "unsigned_nan",
     types: |given| Ok((given.to_vec(), given[0].clone())),
     // Adding this zero changes no value.
     invoke: |call| Ok(plus_zero(&array(&call, 0)?, -0.0).into()),
 };
 
-const SORT_KEY: Function = Function {
+const SORT_KEY: ScalarFunction = ScalarFunction {
     name: "sort_key",
     types: |given| Ok((given.to_vec(), given[0].clone())),
     invoke: |call| Ok(canonical(&array(&call, 0)?).into()),

@@ -11,18 +11,18 @@ use datafusion::logical_expr::{
 };
 
 /// The types that a function's arguments are cast to, and that of its result.
-pub type Types = Result<(Vec<DataType>, DataType)>;
+pub type FunctionTypes = Result<(Vec<DataType>, DataType)>;
 
 /// What a function takes, gives and does. It gives null if, and only if, an argument is null.
 #[derive(Debug)]
-pub struct Function {
+pub struct ScalarFunction {
     pub name: &'static str,
     /// From the types of the arguments.
-    pub types: fn(&[DataType]) -> Types,
+    pub types: fn(&[DataType]) -> FunctionTypes,
     pub invoke: fn(ScalarFunctionArgs) -> Result<ColumnarValue>,
 }
 
-impl Function {
+impl ScalarFunction {
     /// As DataFusion calls it.
     pub fn into_udf(self, volatility: Volatility) -> ScalarUDF {
         ScalarUDF::new_from_impl(Udf { function: self, signature: Signature::user_defined(volatility) })
@@ -36,7 +36,7 @@ pub fn array(call: &ScalarFunctionArgs, at: usize) -> Result<ArrayRef> {
 
 #[derive(Debug)]
 struct Udf {
-    function: Function,
+    function: ScalarFunction,
     signature: Signature,
 }
 

@@ -13,7 +13,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, ColumnarValue, Expr, Operator, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
 
-use super::function::Function;
+use super::function::ScalarFunction;
 
 /// An expression of more terms is not copied.
 const MAX_COPIED_TERMS: usize = 1000;
@@ -27,7 +27,7 @@ const LEVEL_STACK_BYTES: usize = 32 << 10;
 const SHALLOW: usize = 24;
 
 /// Gives its argument.
-const BARRIER: Function = Function {
+const BARRIER: ScalarFunction = ScalarFunction {
     name: "barrier",
     types: |given| Ok((given.to_vec(), given[0].clone())),
     invoke: |call| Ok(super::function::array(&call, 0)?.into()),

@@ -34,7 +34,7 @@ pub use self::floats::{canonical, unsign_columns};
 pub use self::growth::{Evaluator, with_deep_stack};
 pub use self::numeric_text::keep_mark;
 use super::planning_error;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::hudi::schema::UTC;
 
 /// The setting that makes `1.5` a decimal.

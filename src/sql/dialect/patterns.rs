@@ -12,11 +12,12 @@ use datafusion::common::{Result, exec_datafusion_err, plan_datafusion_err, plan_
 use datafusion::functions::datetime;
 use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs};
 
-use super::function::{Function, Types, array};
+use super::function::{FunctionTypes, ScalarFunction, array};
 use super::time::{in_zone, microseconds, temporal_type};
 
-pub const TO_CHAR: Function = Function { name: "to_char", types, invoke: |call| format(call, postgres) };
-pub const DATE_FORMAT: Function = Function { name: "date_format", types, invoke: |call| format(call, java) };
+pub const TO_CHAR: ScalarFunction = ScalarFunction { name: "to_char", types, invoke: |call| format(call, postgres) };
+pub const DATE_FORMAT: ScalarFunction =
+    ScalarFunction { name: "date_format", types, invoke: |call| format(call, java) };
 
 type Time = DateTime<Tz>;
 type Syntax = fn(&str) -> Result<Vec<Part>, String>;
@@ -42,7 +43,7 @@ enum Case {
     Unchanged,
 }
 
-fn types(given: &[DataType]) -> Types {
+fn types(given: &[DataType]) -> FunctionTypes {
     let value = match given {
         [duration @ DataType::Duration(_), _] => duration.clone(),
         [value, _] => temporal_type(value)?,

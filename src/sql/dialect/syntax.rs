@@ -18,7 +18,7 @@ use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
 use super::using;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::sql::planning_error;
 
 const MAX_BYTES: usize = 512 << 10;

@@ -20,7 +20,7 @@ use datafusion::logical_expr::{
     cast,
 };
 
-use super::function::{Function, Types, array};
+use super::function::{FunctionTypes, ScalarFunction, array};
 use super::patterns;
 
 const MICROSECOND: TimeUnit = TimeUnit::Microsecond;
@@ -30,11 +30,11 @@ const DAY_MICROS: i64 = 86_400 * SECOND_MICROS;
 /// The days of a month, when intervals are compared.
 const MONTH_DAYS: i64 = 30;
 
-const TO_TIMESTAMP: Function =
-    Function { name: "to_timestamp", types: seconds_or_text_types, invoke: seconds_or_text_to_timestamp };
+const TO_TIMESTAMP: ScalarFunction =
+    ScalarFunction { name: "to_timestamp", types: seconds_or_text_types, invoke: seconds_or_text_to_timestamp };
 
 /// The length of an interval.
-const DURATION: Function = Function {
+const DURATION: ScalarFunction = ScalarFunction {
     name: "duration",
     types: |_| Ok((vec![INTERVAL], DataType::Duration(MICROSECOND))),
     invoke: interval_length,
@@ -43,21 +43,21 @@ const DURATION: Function = Function {
 /// Those that take the place of DataFusion's.
 pub fn functions() -> Vec<ScalarUDF> {
     let functions = [
-        Function { name: "date_trunc", types: date_trunc_types, invoke: date_trunc },
-        Function { name: "datetrunc", types: date_trunc_types, invoke: date_trunc },
-        Function { name: "date_bin", types: date_bin_types, invoke: date_bin },
+        ScalarFunction { name: "date_trunc", types: date_trunc_types, invoke: date_trunc },
+        ScalarFunction { name: "datetrunc", types: date_trunc_types, invoke: date_trunc },
+        ScalarFunction { name: "date_bin", types: date_bin_types, invoke: date_bin },
         TO_TIMESTAMP,
-        Function {
+        ScalarFunction {
             name: "to_timestamp_seconds",
             types: |given| count_or_text_types(given, TimeUnit::Second),
             invoke: count_or_text_to_timestamp,
         },
-        Function {
+        ScalarFunction {
             name: "to_timestamp_millis",
             types: |given| count_or_text_types(given, TimeUnit::Millisecond),
             invoke: count_or_text_to_timestamp,
         },
-        Function {
+        ScalarFunction {
             name: "to_timestamp_micros",
             types: |given| count_or_text_types(given, MICROSECOND),
             invoke: count_or_text_to_timestamp,
@@ -113,7 +113,7 @@ fn out_of_range() -> DataFusionError {
     exec_datafusion_err!("the timestamp is out of range")
 }
 
-fn date_trunc_types(given: &[DataType]) -> Types {
+fn date_trunc_types(given: &[DataType]) -> FunctionTypes {
     let [_, value] = given else { return plan_err!("date_trunc takes a unit and a timestamp") };
     let value = temporal_type(value)?;
     Ok((vec![DataType::Utf8, value.clone()], value))
@@ -177,7 +177,7 @@ fn truncate(time: DateTime<Tz>, unit: DatePart) -> Option<i64> {
     Some(day_before.checked_add_signed(TimeDelta::days(1))?.timestamp_micros())
 }
 
-fn date_bin_types(given: &[DataType]) -> Types {
+fn date_bin_types(given: &[DataType]) -> FunctionTypes {
     let ([_, value] | [_, value, _]) = given else {
         return plan_err!("date_bin takes an interval, a timestamp and perhaps an origin");
     };
@@ -238,7 +238,7 @@ fn bin_by_months(micros: i64, origin: i64, stride: i32) -> Option<i64> {
     Some(start.timestamp_micros())
 }
 
-fn count_or_text_types(given: &[DataType], unit: TimeUnit) -> Types {
+fn count_or_text_types(given: &[DataType], unit: TimeUnit) -> FunctionTypes {
     let arguments = match given {
         [text, ..] if text.is_string() => vec![DataType::Utf8; given.len()],
         [number] if number.is_numeric() => vec![DataType::Int64],
@@ -299,7 +299,7 @@ fn parse_with_format(text: &str, format: &str) -> Result<NaiveDateTime> {
     parse().ok_or_else(|| exec_datafusion_err!("'{text}' does not have the strftime format '{format}'"))
 }
 
-fn seconds_or_text_types(given: &[DataType]) -> Types {
+fn seconds_or_text_types(given: &[DataType]) -> FunctionTypes {
     let result = DataType::Timestamp(MICROSECOND, None);
     match given {
         [float] if float.is_floating() => Ok((vec![DataType::Float64], result)),

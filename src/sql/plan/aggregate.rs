@@ -4,12 +4,12 @@ use arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{self as logical, Expr, lit, when};
 
-use super::graph::{Aggregate, Function, Operator};
+use super::graph::{Aggregate, AggregateKind, PlanOperator};
 use super::lower::{Lowered, Lowering, compile, fields_of, scalar};
 use super::refusals::refusal;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::sql::planning_error;
-use crate::sql::scalar::Scalar;
+use crate::sql::scalar::ScalarExpression;
 
 impl Lowering {
     pub(super) fn aggregate(&mut self, plan: &logical::Aggregate) -> Result<Lowered> {
@@ -25,13 +25,13 @@ impl Lowering {
         }
         let input = self.graph.project(input, columns);
         let is_total = plan.group_expr.is_empty();
-        let node = self.graph.add(Operator::Aggregate { input, aggregates, is_total }, fields_of(&plan.schema));
+        let node = self.graph.add(PlanOperator::Aggregate { input, aggregates, is_total }, fields_of(&plan.schema));
         Ok(Lowered { node, keys: vec![(0..plan.group_expr.len()).collect()] })
     }
 }
 
 /// With its argument, which is null for the rows that its `FILTER` leaves out.
-fn call(expr: &Expr, schema: &DFSchema) -> Result<(Aggregate, Scalar)> {
+fn call(expr: &Expr, schema: &DFSchema) -> Result<(Aggregate, ScalarExpression)> {
     let call = match expr {
         Expr::Alias(alias) => return self::call(&alias.expr, schema),
         Expr::AggregateFunction(call) => call,
@@ -39,11 +39,11 @@ fn call(expr: &Expr, schema: &DFSchema) -> Result<(Aggregate, Scalar)> {
     };
     let name = call.func.name();
     let function = match name {
-        "count" => Function::Count,
-        "sum" => Function::Sum,
-        "avg" => Function::Avg,
-        "min" => Function::Min,
-        "max" => Function::Max,
+        "count" => AggregateKind::Count,
+        "sum" => AggregateKind::Sum,
+        "avg" => AggregateKind::Avg,
+        "min" => AggregateKind::Min,
+        "max" => AggregateKind::Max,
         _ => return Err(refusal(format!("the aggregate {name}()"), "there are count, sum, avg, min and max")),
     };
     let mut argument = match &call.params.args[..] {
@@ -58,7 +58,7 @@ fn call(expr: &Expr, schema: &DFSchema) -> Result<(Aggregate, Scalar)> {
     let data_type = argument.field.data_type();
     let is_number =
         matches!(data_type, DataType::Int64 | DataType::UInt64 | DataType::Float64 | DataType::Decimal128(..));
-    if matches!(function, Function::Sum | Function::Avg) && !is_number {
+    if matches!(function, AggregateKind::Sum | AggregateKind::Avg) && !is_number {
         return Err(refusal(format!("{name}() of {data_type} values"), "CAST them to bigint, double or decimal"));
     }
     Ok((Aggregate { function, is_distinct: call.params.distinct }, argument))

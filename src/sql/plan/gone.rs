@@ -10,13 +10,13 @@ use std::sync::Arc;
 use arrow::datatypes::{Fields, Schema};
 use datafusion::sql::sqlparser::ast::{Expr, Ident, Visit, Visitor};
 
-use super::{Input, Program, Query};
-use crate::error::{Error, Result};
+use super::{Program, Query, QueryInput};
+use crate::base::error::{Error, Result};
 use crate::hudi::schema::extended;
 use crate::sql::dialect::syntax;
 use crate::write::TableSpec;
 
-impl Input {
+impl QueryInput {
     /// The columns that a database or a query gives a table. Any other that the table stores is gone.
     pub fn filled_columns(spec: &TableSpec) -> Option<&Fields> {
         spec.is_reloadable.then_some(&spec.columns)
@@ -63,7 +63,7 @@ impl Visitor for Names {
 
 impl Query {
     /// Plans the query without the columns that are gone. The error is [`Error::Refused`] if it needs one.
-    pub(super) fn plan_without_gone(&self, inputs: &[Input]) -> Result<Program> {
+    pub(super) fn plan_without_gone(&self, inputs: &[QueryInput]) -> Result<Program> {
         let planned = self.plan_over(inputs);
         if inputs.iter().all(|input| input.gone.is_empty()) {
             return planned;

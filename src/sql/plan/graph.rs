@@ -6,27 +6,27 @@ use arrow::array::RecordBatch;
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 
-use crate::sql::scalar::Scalar;
+use crate::sql::scalar::ScalarExpression;
 
 pub type NodeId = usize;
 
 /// A node's inputs come before it, and the last node is the result.
 #[derive(Default)]
 pub struct Graph {
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<PlanNode>,
 }
 
-pub struct Node {
-    pub operator: Operator,
+pub struct PlanNode {
+    pub operator: PlanOperator,
     /// Every column is nullable, and two may have one name.
     pub schema: SchemaRef,
 }
 
-pub enum Operator {
+pub enum PlanOperator {
     Input(usize),
     Constant(RecordBatch),
-    Project(NodeId, Vec<Scalar>),
-    Filter(NodeId, Scalar),
+    Project(NodeId, Vec<ScalarExpression>),
+    Filter(NodeId, ScalarExpression),
     Union(Vec<NodeId>),
     Join(Join),
     /// Each of `rows` and one more column: true if the row is in `matched`, else null if in `unknown`, else false.
@@ -55,7 +55,7 @@ pub struct Join {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Function {
+pub enum AggregateKind {
     Count,
     Sum,
     Avg,
@@ -65,7 +65,7 @@ pub enum Function {
 
 #[derive(Clone, Copy)]
 pub struct Aggregate {
-    pub function: Function,
+    pub function: AggregateKind,
     pub is_distinct: bool,
 }
 
@@ -79,10 +79,10 @@ pub struct Top {
 }
 
 impl Graph {
-    pub fn add(&mut self, operator: Operator, fields: impl IntoIterator<Item = Field>) -> NodeId {
+    pub fn add(&mut self, operator: PlanOperator, fields: impl IntoIterator<Item = Field>) -> NodeId {
         let plain = |field: Field| Field::new(field.name(), field.data_type().clone(), true);
         let schema = Arc::new(Schema::new(fields.into_iter().map(plain).collect::<Vec<_>>()));
-        self.nodes.push(Node { operator, schema });
+        self.nodes.push(PlanNode { operator, schema });
         self.nodes.len() - 1
     }
 
@@ -91,26 +91,26 @@ impl Graph {
     }
 
     /// The node's columns, as expressions.
-    pub fn columns(&self, node: NodeId) -> Vec<Scalar> {
-        self.fields(node).into_iter().enumerate().map(|(at, field)| Scalar::column(at, field)).collect()
+    pub fn columns(&self, node: NodeId) -> Vec<ScalarExpression> {
+        self.fields(node).into_iter().enumerate().map(|(at, field)| ScalarExpression::column(at, field)).collect()
     }
 
-    pub fn project(&mut self, input: NodeId, scalars: Vec<Scalar>) -> NodeId {
+    pub fn project(&mut self, input: NodeId, scalars: Vec<ScalarExpression>) -> NodeId {
         let fields: Vec<_> = scalars.iter().map(|scalar| scalar.field.clone()).collect();
-        self.add(Operator::Project(input, scalars), fields)
+        self.add(PlanOperator::Project(input, scalars), fields)
     }
 
-    pub fn filter(&mut self, input: NodeId, condition: Scalar) -> NodeId {
-        self.add(Operator::Filter(input, condition), self.fields(input))
+    pub fn filter(&mut self, input: NodeId, condition: ScalarExpression) -> NodeId {
+        self.add(PlanOperator::Filter(input, condition), self.fields(input))
     }
 
     /// The inputs have the same types.
     pub fn union(&mut self, inputs: Vec<NodeId>) -> NodeId {
         let fields = self.fields(inputs[0]);
-        self.add(Operator::Union(inputs), fields)
+        self.add(PlanOperator::Union(inputs), fields)
     }
 
     pub fn distinct(&mut self, input: NodeId) -> NodeId {
-        self.add(Operator::Aggregate { input, aggregates: Vec::new(), is_total: false }, self.fields(input))
+        self.add(PlanOperator::Aggregate { input, aggregates: Vec::new(), is_total: false }, self.fields(input))
     }
 }

@@ -8,12 +8,12 @@ use datafusion::common::{DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr::utils::{conjunction, disjunction};
 use datafusion::logical_expr::{self as logical, Expr, ExprSchemable, lit};
 
-use super::graph::{Join, NodeId, Operator};
+use super::graph::{Join, NodeId, PlanOperator};
 use super::lower::{Keys, Lowered, Lowering, column_of, compile, scalar};
 use super::refusals::refusal;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::sql::planning_error;
-use crate::sql::scalar::Scalar;
+use crate::sql::scalar::ScalarExpression;
 
 const INNER: [bool; 2] = [false, false];
 
@@ -99,7 +99,7 @@ impl Lowering {
             let matched = self.side_of(pairs, pairing, side);
             let marked = self.mark(pairing.sides[side], matched, None);
             let alone = self.where_marked(marked, false);
-            let nulls = self.graph.fields(pairing.sides[1 - side]).into_iter().map(Scalar::null);
+            let nulls = self.graph.fields(pairing.sides[1 - side]).into_iter().map(ScalarExpression::null);
             let mut columns = [self.graph.columns(alone), nulls.collect::<Result<_>>()?];
             columns.rotate_left(side);
             parts.push(self.graph.project(alone, columns.concat()));
@@ -108,7 +108,7 @@ impl Lowering {
     }
 
     /// Each side as its key and then its columns.
-    fn keyed(&mut self, pairing: &Pairing) -> Result<[Vec<Scalar>; 2]> {
+    fn keyed(&mut self, pairing: &Pairing) -> Result<[Vec<ScalarExpression>; 2]> {
         let left = compile(&pairing.on[0], pairing.schemas[0])?;
         let right = compile(&pairing.on[1], pairing.schemas[1])?.into_iter().zip(&left);
         let right: Vec<_> = right.map(|(right, left)| right.giving(left.field.clone())).collect();
@@ -124,7 +124,8 @@ impl Lowering {
     fn add_join(&mut self, pairing: &Pairing, sides: [NodeId; 2], is_outer: [bool; 2]) -> NodeId {
         let key_columns = pairing.on[0].len();
         let fields = sides.map(|side| self.graph.fields(side).split_off(key_columns)).concat();
-        self.graph.add(Operator::Join(Join { sides, key_columns, is_outer, nulls_match: pairing.nulls_match }), fields)
+        self.graph
+            .add(PlanOperator::Join(Join { sides, key_columns, is_outer, nulls_match: pairing.nulls_match }), fields)
     }
 
     /// The rows of the first side that have a partner, or have none, or all of them with a mark.
@@ -153,7 +154,7 @@ impl Lowering {
         let right = self.graph.project(keys, flagged);
         let joined = self.add_join(pairing, [left, right], [keeps_unmatched, false]);
         let mut columns = self.graph.columns(joined);
-        let mark = columns.pop().map(Scalar::not_null);
+        let mark = columns.pop().map(ScalarExpression::not_null);
         Ok(self.graph.project(joined, columns.into_iter().chain(mark).collect()))
     }
 
@@ -195,7 +196,7 @@ impl Lowering {
 
     fn mark(&mut self, rows: NodeId, matched: NodeId, unknown: Option<NodeId>) -> NodeId {
         let fields = self.graph.fields(rows).into_iter().chain([Field::new("mark", DataType::Boolean, true)]);
-        self.graph.add(Operator::Mark { rows, matched, unknown }, fields)
+        self.graph.add(PlanOperator::Mark { rows, matched, unknown }, fields)
     }
 
     /// The rows whose last column is `wanted`, without that column.

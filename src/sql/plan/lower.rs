@@ -9,13 +9,13 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 
-use super::Input;
-use super::graph::{Graph, NodeId, Operator};
+use super::QueryInput;
+use super::graph::{Graph, NodeId, PlanOperator};
 use super::refusals::refusal;
 use super::window::{Bound, bounds_in};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::sql::planning_error;
-use crate::sql::scalar::Scalar;
+use crate::sql::scalar::ScalarExpression;
 
 /// Sets of columns, none of whose values two rows share. An empty set says that there is at most one row.
 pub type Keys = Vec<Vec<usize>>;
@@ -28,7 +28,7 @@ pub struct Lowered {
 pub struct Lowering {
     pub graph: Graph,
     /// With the columns that any scan uses. The graph's first nodes read them.
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<QueryInput>,
     /// The input that each name stands for.
     names: Vec<(String, usize)>,
 }
@@ -46,22 +46,22 @@ pub fn fields_of(schema: &DFSchema) -> Vec<Field> {
     schema.fields().iter().map(|field| (**field).clone()).collect()
 }
 
-pub fn compile<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Vec<Scalar>> {
+pub fn compile<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Vec<ScalarExpression>> {
     exprs.into_iter().map(|expr| scalar(expr, schema)).collect()
 }
 
-pub fn scalar(expr: &Expr, schema: &DFSchema) -> Result<Scalar> {
+pub fn scalar(expr: &Expr, schema: &DFSchema) -> Result<ScalarExpression> {
     let is_subquery = |expr: &Expr| {
         Ok(matches!(expr, Expr::Exists(_) | Expr::InSubquery(_) | Expr::ScalarSubquery(_) | Expr::SetComparison(_)))
     };
     match expr.exists(is_subquery).map_err(planning_error)? {
         true => Err(refusal("a subquery that cannot be turned into a join", "write it as a join")),
-        false => Scalar::compile(expr, schema),
+        false => ScalarExpression::compile(expr, schema),
     }
 }
 
 impl Lowering {
-    pub fn new(plan: &LogicalPlan, names: Vec<(String, usize)>, inputs: &[Input]) -> Result<Self> {
+    pub fn new(plan: &LogicalPlan, names: Vec<(String, usize)>, inputs: &[QueryInput]) -> Result<Self> {
         let mut lowering = Self { graph: Graph::default(), inputs: inputs.to_vec(), names };
         let mut used = vec![BTreeSet::new(); inputs.len()];
         let note = |node: &LogicalPlan| {
@@ -74,7 +74,7 @@ impl Lowering {
         plan.apply(note).map_err(planning_error)?;
         for (at, (input, used)) in lowering.inputs.iter_mut().zip(used).enumerate() {
             let fields = input.columns.fields().iter().filter(|field| used.contains(field.name()));
-            let node = lowering.graph.add(Operator::Input(at), fields.map(|field| (**field).clone()));
+            let node = lowering.graph.add(PlanOperator::Input(at), fields.map(|field| (**field).clone()));
             input.columns = lowering.graph.nodes[node].schema.clone();
         }
         Ok(lowering)
@@ -115,7 +115,7 @@ impl Lowering {
             }
             LogicalPlan::EmptyRelation(empty) => {
                 let node = self.blank_rows(empty.produce_one_row.into())?;
-                let nulls = fields_of(plan.schema()).into_iter().map(Scalar::null).collect::<Result<_>>()?;
+                let nulls = fields_of(plan.schema()).into_iter().map(ScalarExpression::null).collect::<Result<_>>()?;
                 Ok(Lowered { node: self.graph.project(node, nulls), keys: vec![Vec::new()] })
             }
             LogicalPlan::Values(values) => {
@@ -137,7 +137,7 @@ impl Lowering {
     }
 
     /// With the names and types of `schema`.
-    fn project_as(&mut self, input: NodeId, scalars: Vec<Scalar>, schema: &DFSchema) -> NodeId {
+    fn project_as(&mut self, input: NodeId, scalars: Vec<ScalarExpression>, schema: &DFSchema) -> NodeId {
         let scalars = scalars.into_iter().zip(fields_of(schema)).map(|(scalar, field)| scalar.giving(field));
         self.graph.project(input, scalars.collect())
     }
@@ -145,7 +145,7 @@ impl Lowering {
     fn blank_rows(&mut self, count: usize) -> Result<NodeId> {
         let options = RecordBatchOptions::new().with_row_count(Some(count));
         let rows = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &options)?;
-        Ok(self.graph.add(Operator::Constant(rows), []))
+        Ok(self.graph.add(PlanOperator::Constant(rows), []))
     }
 
     fn scan(&mut self, scan: &TableScan) -> Result<Lowered> {
@@ -154,7 +154,7 @@ impl Lowering {
         }
         let (at, wanted) = (self.input_of(scan)?, scan.projected_schema.as_arrow());
         let input = &self.inputs[at];
-        let column = |field: Field| Ok(Scalar::column(input.columns.index_of(field.name())?, field));
+        let column = |field: Field| Ok(ScalarExpression::column(input.columns.index_of(field.name())?, field));
         let columns = fields_of(&scan.projected_schema).into_iter().map(column).collect::<Result<_>>()?;
         let key = input.key.as_ref().and_then(|key| key.iter().map(|name| wanted.index_of(name).ok()).collect());
         Ok(Lowered { node: self.graph.project(at, columns), keys: key.into_iter().collect() })

@@ -20,22 +20,22 @@ use datafusion::optimizer::Analyzer;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::graph::{Aggregate, Function, Graph, Join, Operator, Top};
+pub(super) use self::graph::{Aggregate, AggregateKind, Graph, Join, PlanOperator, Top};
 use self::lower::Lowering;
 use super::dialect::{self, DECIMAL_LITERALS, syntax, with_deep_stack};
 use super::expression::{FOLDS_NAMES, settings};
 use super::planning_error;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::types::Type;
 use crate::hudi::schema::is_avro_name;
 
 /// A table that a query reads.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Input {
-    #[serde(with = "crate::encoding::schema")]
+pub struct QueryInput {
+    #[serde(with = "crate::base::encoding::schema")]
     pub columns: SchemaRef,
     /// Those that the table stores beside them, and that its source no longer fills.
-    #[serde(with = "crate::encoding::fields")]
+    #[serde(with = "crate::base::encoding::fields")]
     pub gone: Fields,
     /// Columns whose values no two rows share, if any are known. A table of at most one row needs none.
     pub key: Option<Vec<String>>,
@@ -53,7 +53,7 @@ pub struct Query {
 /// A query that has been planned.
 pub struct Program {
     /// In the order of [`Query::tables`], each with only the columns that are used.
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<QueryInput>,
     /// Those of the result, in the types that a table has.
     pub columns: Fields,
     /// Sets of columns that tell the result's rows apart, the most natural one first.
@@ -62,7 +62,7 @@ pub struct Program {
     pub checksum: u32,
     pub(super) graph: Graph,
     /// The query and its inputs, from which another process plans the same.
-    pub(super) recipe: (String, Vec<Input>),
+    pub(super) recipe: (String, Vec<QueryInput>),
 }
 
 impl Query {
@@ -83,12 +83,12 @@ impl Query {
     }
 
     /// `inputs` are in the order of [`Self::tables`]. The error is [`Error::Refused`] if it names a column that is gone.
-    pub fn plan(&self, inputs: &[Input]) -> Result<Program> {
+    pub fn plan(&self, inputs: &[QueryInput]) -> Result<Program> {
         with_deep_stack(|| self.plan_without_gone(inputs))
     }
 
     /// Gives a column the type that the table has for it, if release 0.1.0 gave it that type for this query.
-    pub fn keep_stored_types(&self, inputs: &[Input], program: &mut Program, stored: &Fields) {
+    pub fn keep_stored_types(&self, inputs: &[QueryInput], program: &mut Program, stored: &Fields) {
         let mut columns = program.columns.to_vec();
         let former = std::cell::LazyCell::new(|| with_deep_stack(|| self.former_columns(inputs)).unwrap_or_default());
         for column in &mut columns {
@@ -107,7 +107,7 @@ impl Query {
     }
 
     /// The result's columns in DataFusion's own dialect.
-    fn former_columns(&self, inputs: &[Input]) -> Option<Fields> {
+    fn former_columns(&self, inputs: &[QueryInput]) -> Option<Fields> {
         let fields = inputs.iter().flat_map(|input| input.columns.fields());
         let session = SessionContext::new_with_config(settings(fields).set_bool(DECIMAL_LITERALS, true));
         self.register(&session, inputs).ok()?;
@@ -118,7 +118,7 @@ impl Query {
     }
 
     /// Returns the input that each name stands for.
-    fn register(&self, session: &SessionContext, inputs: &[Input]) -> Result<Vec<(String, usize)>> {
+    fn register(&self, session: &SessionContext, inputs: &[QueryInput]) -> Result<Vec<(String, usize)>> {
         let mut names = Vec::new();
         for (name, input) in self.tables.iter().zip(inputs) {
             // A name is folded only if it is not in quotes.
@@ -135,7 +135,7 @@ impl Query {
         Ok(names)
     }
 
-    fn plan_over(&self, inputs: &[Input]) -> Result<Program> {
+    fn plan_over(&self, inputs: &[QueryInput]) -> Result<Program> {
         let fields = || inputs.iter().flat_map(|input| input.columns.fields());
         let session = dialect::session(
             settings(fields()).set_bool("datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery", false),

@@ -9,7 +9,7 @@ use datafusion::sql::sqlparser::ast::{
     self, Distinct, SetExpr, SetOperator, SetQuantifier, TableFactor, Visit, Visitor,
 };
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::sql::expression::check_repeatable;
 use crate::sql::planning_error;
 

@@ -6,10 +6,10 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator as Comparison, Window};
 
-use super::graph::{Operator, Top};
+use super::graph::{PlanOperator, Top};
 use super::lower::{Lowered, Lowering, column_of, compile, fields_of};
 use super::refusals::refusal;
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// Rows with a greater value in the column are filtered out.
 #[derive(Clone, Copy)]
@@ -89,6 +89,6 @@ impl Lowering {
         let alone = partition.clone().filter(|_| limit <= 1);
         let numbered = partition.map(|columns| [columns, vec![number]].concat());
         let keys = alone.into_iter().chain(numbered).chain(rows.keys).collect();
-        Ok(Lowered { node: self.graph.add(Operator::Top(top), fields_of(&plan.schema)), keys })
+        Ok(Lowered { node: self.graph.add(PlanOperator::Top(top), fields_of(&plan.schema)), keys })
     }
 }

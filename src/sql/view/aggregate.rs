@@ -13,14 +13,14 @@ use timely::dataflow::operators::ToStream;
 use timely::dataflow::operators::vec::Map;
 
 use super::arrange::counted;
+use super::context::{Collection, Deltas, OperatorContext};
 use super::delta::{Delta, Faults, batch};
-use super::row::{Codec, Row};
-use super::site::{Collection, Deltas, Site};
+use super::row::{Codec, PackedRow};
 use super::sums::{Slot, Sums};
-use super::top::{Member, first_rows};
-use crate::error::Result;
+use super::top::{GroupMember, first_rows};
+use crate::base::error::Result;
 use crate::format::render::describe_row;
-use crate::sql::plan::{Aggregate, Function};
+use crate::sql::plan::{Aggregate, AggregateKind};
 
 struct Grouping {
     key: Codec,
@@ -33,11 +33,11 @@ struct Grouping {
 }
 
 fn is_extreme(aggregate: Aggregate) -> bool {
-    matches!(aggregate.function, Function::Min | Function::Max)
+    matches!(aggregate.function, AggregateKind::Min | AggregateKind::Max)
 }
 
 pub fn aggregate<'scope>(
-    site: &Site,
+    context: &OperatorContext,
     (deltas, input): (Deltas<'scope>, &SchemaRef),
     aggregates: &[Aggregate],
     is_total: bool,
@@ -45,7 +45,9 @@ pub fn aggregate<'scope>(
 ) -> Result<Deltas<'scope>> {
     let (key, arguments) = input.fields().split_at(input.fields().len() - aggregates.len());
     let codec = |(field, aggregate): (&FieldRef, &Aggregate)| {
-        Codec::ordered(std::slice::from_ref(field), |_| SortOptions::new(aggregate.function == Function::Max, false))
+        Codec::ordered(std::slice::from_ref(field), |_| {
+            SortOptions::new(aggregate.function == AggregateKind::Max, false)
+        })
     };
     let grouping = Rc::new(Grouping {
         key: Codec::new(key)?,
@@ -56,7 +58,7 @@ pub fn aggregate<'scope>(
         output: output.clone(),
     });
     let (scope, own) = (deltas.scope(), grouping.clone());
-    let mut sums = site.encode(deltas.clone(), move |delta, give| {
+    let mut sums = context.encode(deltas.clone(), move |delta, give| {
         let (key, arguments) = delta.rows.columns().split_at(own.key_columns);
         let is_plain =
             |(slot, _): &(usize, _)| !own.aggregates[*slot].is_distinct && !is_extreme(own.aggregates[*slot]);
@@ -65,35 +67,40 @@ pub fn aggregate<'scope>(
     for (slot, aggregate) in
         aggregates.iter().enumerate().filter(|(_, aggregate)| aggregate.is_distinct || is_extreme(**aggregate))
     {
-        let members = grouping.members(site, deltas.clone(), slot);
+        let members = grouping.members(context, deltas.clone(), slot);
         sums = sums.concat(match is_extreme(*aggregate) {
-            true => extremes(site, members, slot as Slot),
-            false => grouping.distinct_sums(site, members, slot)?,
+            true => extremes(context, members, slot as Slot),
+            false => grouping.distinct_sums(context, members, slot)?,
         });
     }
     if is_total {
         let mut always = Sums::default();
         always.add_rows(1);
-        sums = sums.concat((scope.index() == 0).then(|| (Row::default(), 0, always)).to_stream(scope).as_collection());
+        sums = sums
+            .concat((scope.index() == 0).then(|| (PackedRow::default(), 0, always)).to_stream(scope).as_collection());
     }
-    let totals = counted(site, sums, Sums::heap_bytes);
+    let totals = counted(context, sums, Sums::heap_bytes);
     if aggregates.is_empty() {
         let present = |sums: &Sums| i64::from(*sums != Sums::default());
         let keys = totals.threshold_semigroup(move |_, new, old| {
             Some(present(new) - old.map_or(0, present)).filter(|diff| *diff != 0)
         });
-        return Ok(site.decode(keys, move |keys, diffs, _| {
+        return Ok(context.decode(keys, move |keys, diffs, _| {
             Delta::new(&grouping.output, grouping.key.decode(keys.iter().map(|key| &**key))?, diffs)
         }));
     }
-    Ok(site.decode(totals.count_total_core(), move |groups, diffs, faults| grouping.finish(&groups, diffs, faults)))
+    Ok(context.decode(totals.count_total_core(), move |groups, diffs, faults| grouping.finish(&groups, diffs, faults)))
 }
 
-fn extremes<'scope>(site: &Site, members: Collection<'scope, Member>, slot: Slot) -> Collection<'scope, Row, Sums> {
-    let as_sums = move |((member, _), step, diff): ((Member, _), _, _)| {
-        (Row::new(member.key()), step, Sums::of_extreme(slot, Row::new(member.rest()), diff))
+fn extremes<'scope>(
+    context: &OperatorContext,
+    members: Collection<'scope, GroupMember>,
+    slot: Slot,
+) -> Collection<'scope, PackedRow, Sums> {
+    let as_sums = move |((member, _), step, diff): ((GroupMember, _), _, _)| {
+        (PackedRow::new(member.key()), step, Sums::of_extreme(slot, PackedRow::new(member.rest()), diff))
     };
-    first_rows(site, members, 1).inner.map(as_sums).as_collection()
+    first_rows(context, members, 1).inner.map(as_sums).as_collection()
 }
 
 impl Grouping {
@@ -104,7 +111,7 @@ impl Grouping {
         arguments: impl Iterator<Item = (usize, &'a ArrayRef)>,
         diffs: &[i64],
         counts_rows: bool,
-        give: &mut dyn FnMut(Row, Sums),
+        give: &mut dyn FnMut(PackedRow, Sums),
     ) -> Result<()> {
         let (keys, mut places) = (self.key.encode_keys(key)?, HashMap::default());
         let place = |row| {
@@ -124,7 +131,7 @@ impl Grouping {
                     add(&mut groups[group_of[row]], row, diffs[row]);
                 }
             };
-            if function == Function::Count {
+            if function == AggregateKind::Count {
                 each(&|_, _, _| {});
             } else if let Some(floats) = values.as_primitive_opt::<Float64Type>() {
                 each(&|sums, row, diff| sums.add_float(slot, floats.value(row), diff));
@@ -137,24 +144,24 @@ impl Grouping {
                 each(&|sums, row, diff| sums.add_integer(slot, integers.value(row).into(), diff));
             }
         }
-        places.into_iter().for_each(|(key, group)| give(Row::new(key), std::mem::take(&mut groups[group])));
+        places.into_iter().for_each(|(key, group)| give(PackedRow::new(key), std::mem::take(&mut groups[group])));
         Ok(())
     }
 
     /// The values of one aggregate that are not null, each with its group's key.
     fn members<'scope>(
         self: &Rc<Self>,
-        site: &Site,
+        context: &OperatorContext,
         deltas: Deltas<'scope>,
         slot: usize,
-    ) -> Collection<'scope, Member> {
+    ) -> Collection<'scope, GroupMember> {
         let own = self.clone();
-        site.encode(deltas, move |delta, give| {
+        context.encode(deltas, move |delta, give| {
             let (key, arguments) = delta.rows.columns().split_at(own.key_columns);
             let (keys, values) = (own.key.encode_keys(key)?, own.values[slot].encode_keys(&arguments[slot..=slot])?);
             let nulls = arguments[slot].logical_nulls();
             for row in (0..delta.diffs.len()).filter(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row))) {
-                give(Member::new(keys.row(row), values.row(row)), delta.diffs[row]);
+                give(GroupMember::new(keys.row(row), values.row(row)), delta.diffs[row]);
             }
             Ok(())
         })
@@ -162,25 +169,25 @@ impl Grouping {
 
     fn distinct_sums<'scope>(
         self: &Rc<Self>,
-        site: &Site,
-        members: Collection<'scope, Member>,
+        context: &OperatorContext,
+        members: Collection<'scope, GroupMember>,
         slot: usize,
-    ) -> Result<Collection<'scope, Row, Sums>> {
+    ) -> Result<Collection<'scope, PackedRow, Sums>> {
         let columns: Vec<_> = (0..self.key_columns).chain([self.key_columns + slot]).collect();
         let schema = Arc::new(self.input.project(&columns)?);
         // The value is encoded with its nulls last, but is never null.
         let (codec, own) = (Codec::new(schema.fields())?, self.clone());
-        let distinct = counted(site, members.map(Member::into_row), |_| 0).distinct_total_core::<i64>();
-        let deltas = site.decode(distinct, move |rows, diffs, _| {
+        let distinct = counted(context, members.map(GroupMember::into_row), |_| 0).distinct_total_core::<i64>();
+        let deltas = context.decode(distinct, move |rows, diffs, _| {
             Delta::new(&schema, codec.decode(rows.iter().map(|row| &**row))?, diffs)
         });
-        Ok(site.encode(deltas, move |delta, give| {
+        Ok(context.encode(deltas, move |delta, give| {
             let (key, value) = delta.rows.columns().split_at(own.key_columns);
             own.add_up(key, value.iter().map(|values| (slot, values)), &delta.diffs, false, give)
         }))
     }
 
-    fn finish(&self, groups: &[(Row, Sums)], diffs: Vec<i64>, faults: &mut Faults) -> Result<Delta> {
+    fn finish(&self, groups: &[(PackedRow, Sums)], diffs: Vec<i64>, faults: &mut Faults) -> Result<Delta> {
         let mut columns = self.key.decode(groups.iter().map(|(key, _)| &**key))?;
         let keys = batch(
             &Arc::new(self.output.project(&(0..self.key_columns).collect::<Vec<_>>())?),
@@ -202,18 +209,23 @@ impl Grouping {
     }
 
     /// `overflow` is told of each group whose value does not fit.
-    fn values_of(&self, slot: usize, groups: &[(Row, Sums)], overflow: &mut dyn FnMut(usize)) -> Result<ArrayRef> {
+    fn values_of(
+        &self,
+        slot: usize,
+        groups: &[(PackedRow, Sums)],
+        overflow: &mut dyn FnMut(usize),
+    ) -> Result<ArrayRef> {
         let [given, wanted] =
             [&self.input, &self.output].map(|schema| schema.field(self.key_columns + slot).data_type());
         let (function, codec, slot) = (self.aggregates[slot].function, &self.values[slot], slot as Slot);
         let all = groups.iter().map(|(_, sums)| sums);
         // The sum and what to divide it by, if the group has any value.
         let summed = all.clone().map(|sums| {
-            (sums.count(slot) > 0).then(|| (sums, if function == Function::Avg { sums.count(slot) } else { 1 }))
+            (sums.count(slot) > 0).then(|| (sums, if function == AggregateKind::Avg { sums.count(slot) } else { 1 }))
         });
         let values: ArrayRef = match (function, wanted) {
-            (Function::Count, _) => Arc::new(Int64Array::from_iter_values(all.map(|sums| sums.count(slot)))),
-            (Function::Min | Function::Max, _) => {
+            (AggregateKind::Count, _) => Arc::new(Int64Array::from_iter_values(all.map(|sums| sums.count(slot)))),
+            (AggregateKind::Min | AggregateKind::Max, _) => {
                 let null = codec.nulls()?;
                 codec.decode(all.map(|sums| &**sums.extreme(slot).unwrap_or(&null)))?.swap_remove(0)
             }

@@ -19,21 +19,22 @@ use timely::container::PushInto;
 use timely::dataflow::channels::pact::Exchange;
 use timely::progress::Antichain;
 
-use super::row::{Row, route};
-use super::site::{Collection, Site, Step};
+use super::context::{Collection, OperatorContext, Step};
+use super::row::{PackedRow, route};
 
-type Pairs = Vec<((Row, Row), Step, i64)>;
+type Pairs = Vec<((PackedRow, PackedRow), Step, i64)>;
 type Layout = (Packed, Packed, Vec<Step>, Vec<i64>, OffsetList);
-type Batcher = MergeBatcher<ContainerChunker<Pairs>, VecMerger<(Row, Row), Step, i64>, OrdValBuilder<Layout, Pairs>>;
+type Batcher =
+    MergeBatcher<ContainerChunker<Pairs>, VecMerger<(PackedRow, PackedRow), Step, i64>, OrdValBuilder<Layout, Pairs>>;
 pub type ByKey<'scope> = Arranged<'scope, TraceAgent<Spine<Rc<OrdValBatch<Layout>>>>>;
-pub type Counted<'scope, R> = Arranged<'scope, TraceAgent<KeySpine<Row, Step, R>>>;
+pub type Counted<'scope, R> = Arranged<'scope, TraceAgent<KeySpine<PackedRow, Step, R>>>;
 
 /// Each key's rows.
-pub fn by_key<'scope>(site: &Site, pairs: Collection<'scope, (Row, Row)>) -> ByKey<'scope> {
+pub fn by_key<'scope>(context: &OperatorContext, pairs: Collection<'scope, (PackedRow, PackedRow)>) -> ByKey<'scope> {
     let (pairs, intake) = weigh(pairs, |(key, value), _| key.heap_bytes() + value.heap_bytes());
-    let exchange = Exchange::new(|((key, _), ..): &((Row, Row), Step, i64)| route(key));
+    let exchange = Exchange::new(|((key, _), ..): &((PackedRow, PackedRow), Step, i64)| route(key));
     let arranged: ByKey = arrange_core(pairs.inner, exchange, "Arrange", Batcher::new);
-    gauge(site, arranged.trace.clone(), intake, |batch, _| {
+    gauge(context, arranged.trace.clone(), intake, |batch, _| {
         let (keys, values, updates) = (&batch.storage.keys, &batch.storage.vals.vals, &batch.storage.upds);
         keys.bytes.len() + values.bytes.len() + 8 * (keys.len() + values.len()) + 16 * updates.times.len()
     });
@@ -42,14 +43,14 @@ pub fn by_key<'scope>(site: &Site, pairs: Collection<'scope, (Row, Row)>) -> ByK
 
 /// Each key's sum. `heap_bytes` is what a difference takes beside its own size.
 pub fn counted<'scope, R: ExchangeData + Semigroup>(
-    site: &Site,
-    keys: Collection<'scope, Row, R>,
+    context: &OperatorContext,
+    keys: Collection<'scope, PackedRow, R>,
     heap_bytes: fn(&R) -> usize,
 ) -> Counted<'scope, R> {
     let (keys, intake) = weigh(keys, move |key, diff| key.heap_bytes() + heap_bytes(diff));
-    let exchange = Exchange::new(|((key, ()), ..): &((Row, ()), Step, R)| route(key));
+    let exchange = Exchange::new(|((key, ()), ..): &((PackedRow, ()), Step, R)| route(key));
     let arranged: Counted<R> = arrange_core(keys.map(|key| (key, ())).inner, exchange, "Arrange", KeyBatcher::new);
-    gauge(site, arranged.trace.clone(), intake, |batch, each| batch.updates * each);
+    gauge(context, arranged.trace.clone(), intake, |batch, each| batch.updates * each);
     arranged
 }
 
@@ -82,7 +83,7 @@ fn weigh<'scope, D: Clone + 'static, R: Clone + 'static>(
 }
 
 fn gauge<T: TraceReader<Time = Step> + 'static>(
-    site: &Site,
+    context: &OperatorContext,
     mut trace: T,
     intake: Rc<Cell<Intake>>,
     bytes: impl Fn(&T::Batch, usize) -> usize + 'static,
@@ -90,7 +91,7 @@ fn gauge<T: TraceReader<Time = Step> + 'static>(
     // This reader must not keep history from being merged.
     trace.set_logical_compaction(Antichain::new().borrow());
     trace.set_physical_compaction(Antichain::new().borrow());
-    site.gauge(move || {
+    context.gauge(move || {
         let (intake, mut held, mut is_sealed) = (intake.get(), 0, false);
         trace.map_spans(|span| {
             held += span.inner.as_ref().map_or(0, |batch| bytes(batch, intake.bytes / intake.updates.max(1)));
@@ -106,18 +107,18 @@ pub struct Packed {
     bytes: Vec<u8>,
 }
 
-impl PushInto<Row> for Packed {
-    fn push_into(&mut self, row: Row) {
+impl PushInto<PackedRow> for Packed {
+    fn push_into(&mut self, row: PackedRow) {
         self.push_ref(&row);
     }
 }
 
 impl BatchContainer for Packed {
-    type Owned = Row;
+    type Owned = PackedRow;
     type ReadItem<'a> = &'a [u8];
 
-    fn into_owned<'a>(row: Self::ReadItem<'a>) -> Row {
-        Row::new(row)
+    fn into_owned<'a>(row: Self::ReadItem<'a>) -> PackedRow {
+        PackedRow::new(row)
     }
 
     #[inline]
@@ -126,7 +127,7 @@ impl BatchContainer for Packed {
         self.bounds.push(self.bytes.len());
     }
 
-    fn push_own(&mut self, row: &Row) {
+    fn push_own(&mut self, row: &PackedRow) {
         self.push_ref(row);
     }
 

@@ -6,9 +6,9 @@ use arrow::datatypes::SchemaRef;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::format::render::describe_row;
-use crate::sql::scalar::Scalar;
+use crate::sql::scalar::ScalarExpression;
 
 /// How many rows an operator takes at a time.
 pub const BATCH_ROWS: usize = 4096;
@@ -63,13 +63,13 @@ impl Delta {
         Ok(Self { rows: filter_record_batch(&self.rows, mask)?, diffs })
     }
 
-    pub fn project(self, scalars: &[Scalar], schema: &SchemaRef, faults: &mut Faults) -> Result<Vec<Self>> {
+    pub fn project(self, scalars: &[ScalarExpression], schema: &SchemaRef, faults: &mut Faults) -> Result<Vec<Self>> {
         let evaluate = |rows: &RecordBatch| scalars.iter().map(|scalar| scalar.evaluate(rows)).collect();
         let parts = self.attempt(faults, evaluate).into_iter();
         parts.map(|(part, columns)| Self::new(schema, columns, part.diffs)).collect()
     }
 
-    pub fn filter(self, condition: &Scalar, faults: &mut Faults) -> Result<Vec<Self>> {
+    pub fn filter(self, condition: &ScalarExpression, faults: &mut Faults) -> Result<Vec<Self>> {
         let parts = self.attempt(faults, |rows| condition.evaluate(rows)).into_iter();
         parts.map(|(part, mask)| part.keep(mask.as_boolean())).collect()
     }

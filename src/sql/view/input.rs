@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::delta::{Delta, batch};
-use super::row::{Codec, Row};
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use super::row::{Codec, PackedRow};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::schema::{PARTITION_PATH, RECORD_KEY, conform};
 
@@ -17,12 +17,12 @@ use crate::hudi::schema::{PARTITION_PATH, RECORD_KEY, conform};
 #[derive(Serialize, Deserialize)]
 pub struct Arrival {
     /// Only the columns that the query uses.
-    #[serde(with = "crate::encoding::batch")]
+    #[serde(with = "crate::base::encoding::batch")]
     rows: RecordBatch,
     ops: Vec<Op>,
     keys: Vec<KeyHash>,
     /// For naming a key.
-    #[serde(with = "crate::encoding::array")]
+    #[serde(with = "crate::base::encoding::array")]
     record_keys: StringArray,
 }
 
@@ -63,7 +63,7 @@ impl Arrival {
 pub struct Remembered {
     schema: SchemaRef,
     codec: Codec,
-    rows: HashMap<KeyHash, Row>,
+    rows: HashMap<KeyHash, PackedRow>,
     heap_bytes: usize,
 }
 
@@ -78,7 +78,7 @@ impl Remembered {
     }
 
     pub fn bytes(&self) -> usize {
-        self.rows.capacity() * 8 / 7 * (size_of::<(KeyHash, Row)>() + 1) + self.heap_bytes
+        self.rows.capacity() * 8 / 7 * (size_of::<(KeyHash, PackedRow)>() + 1) + self.heap_bytes
     }
 
     /// A change to columns that the query does not use comes to nothing.
@@ -88,7 +88,7 @@ impl Remembered {
         let (encoded, mut is_new, mut gone) = (self.codec.encode(&columns)?, Vec::with_capacity(own.len()), Vec::new());
         for (at, row) in own.values().iter().map(|row| *row as usize).enumerate() {
             let (key, new) = (arrival.keys[row], (arrival.ops[row] == Op::Upsert).then(|| encoded.row(at)));
-            let old = match new.map(Row::new) {
+            let old = match new.map(PackedRow::new) {
                 Some(new) => {
                     self.heap_bytes += new.heap_bytes();
                     self.rows.insert(key, new)
@@ -101,7 +101,7 @@ impl Remembered {
                     arrival.record_keys.value(row)
                 )));
             }
-            self.heap_bytes -= old.as_ref().map_or(0, Row::heap_bytes);
+            self.heap_bytes -= old.as_ref().map_or(0, PackedRow::heap_bytes);
             let has_changed = old.as_deref() != new;
             is_new.push(has_changed && new.is_some());
             gone.extend(old.filter(|_| has_changed));

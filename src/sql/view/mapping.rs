@@ -7,30 +7,28 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 
 use super::delta::{Delta, Faults};
-use super::sink::Shape;
+use super::sink::ResultLayout;
 use super::to_table;
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::hudi::schema::{conform, conform_array};
-use crate::sql::plan::{Operator, Program};
-use crate::sql::scalar::Scalar;
+use crate::sql::plan::{PlanOperator, Program};
+use crate::sql::scalar::ScalarExpression;
 
 pub struct Mapping {
     program: Arc<Program>,
-    shape: Shape,
-    to_table: Vec<Scalar>,
+    shape: ResultLayout,
+    to_table: Vec<ScalarExpression>,
     /// The input's columns that become those of the shape's key.
     key: SchemaRef,
 }
 
 impl Mapping {
     /// `None` for any other query.
-    pub fn new(program: &Arc<Program>, shape: &Shape) -> Result<Option<Self>> {
-        let is_linear = program
-            .graph
-            .nodes
-            .iter()
-            .all(|node| matches!(node.operator, Operator::Input(_) | Operator::Project(..) | Operator::Filter(..)));
+    pub fn new(program: &Arc<Program>, shape: &ResultLayout) -> Result<Option<Self>> {
+        let is_linear = program.graph.nodes.iter().all(|node| {
+            matches!(node.operator, PlanOperator::Input(_) | PlanOperator::Project(..) | PlanOperator::Filter(..))
+        });
         let ([input], [kept], true) = (&program.inputs[..], &program.keys[..], is_linear) else { return Ok(None) };
         let origin = |column: &usize| {
             let at = kept.iter().position(|name| name == shape.columns.field(*column).name())?;
@@ -57,8 +55,8 @@ impl Mapping {
         };
         for node in &self.program.graph.nodes {
             match &node.operator {
-                Operator::Project(_, scalars) => pass(&|part, faults| part.project(scalars, &node.schema, faults))?,
-                Operator::Filter(_, condition) => pass(&|part, faults| part.filter(condition, faults))?,
+                PlanOperator::Project(_, scalars) => pass(&|part, faults| part.project(scalars, &node.schema, faults))?,
+                PlanOperator::Filter(_, condition) => pass(&|part, faults| part.filter(condition, faults))?,
                 _ => {}
             }
         }

@@ -10,13 +10,13 @@
 
 mod aggregate;
 mod arrange;
+mod context;
 mod delta;
 mod input;
 mod join;
 mod mapping;
 mod row;
 mod sink;
-mod site;
 mod sums;
 mod top;
 mod worker;
@@ -33,15 +33,15 @@ use timely::worker::Worker;
 use self::delta::Faults;
 use self::input::Arrival;
 pub use self::mapping::Mapping;
-pub use self::sink::{Difference, Shape};
-use self::worker::{Command, Done, Report, Task};
-use super::plan::{Input, Program, Query};
-use super::scalar::Scalar;
-use crate::change::ChangeBatch;
+pub use self::sink::{Difference, ResultLayout};
+use self::worker::{StepResult, ViewCommand, ViewReport, ViewWorker};
+use super::plan::{Program, Query, QueryInput};
+use super::scalar::ScalarExpression;
+use crate::base::change::ChangeBatch;
+use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::{ChannelId, Cluster, Invitation, Role, break_up};
 use crate::dataflow::wire::{self, bridge};
 use crate::dataflow::{Budget, Flag, Workers, all_workers};
-use crate::error::{Error, Result};
 use crate::hudi::schema::conform;
 
 /// How many batches may wait for a worker, and for the view.
@@ -49,21 +49,21 @@ const QUEUED: usize = 4;
 
 pub struct View {
     program: Arc<Program>,
-    shape: Shape,
-    commands: Vec<SyncSender<Command>>,
-    reports: Receiver<Report>,
+    shape: ResultLayout,
+    commands: Vec<SyncSender<ViewCommand>>,
+    reports: Receiver<ViewReport>,
     /// After the channels, as the workers end when those are dropped.
     workers: Workers,
     /// How many of them are in this process.
     own_workers: usize,
     turn: usize,
     /// What the workers that are done with the step have reported.
-    done: Vec<Done>,
+    done: Vec<StepResult>,
     /// After the last step.
     pub state_bytes: usize,
 }
 
-pub enum Output {
+pub enum ViewOutput {
     Changes(ChangeBatch),
     NothingYet,
     /// The step is over, and the changes that it gave are right.
@@ -71,17 +71,17 @@ pub enum Output {
 }
 
 /// The result's columns as the table has them. A column that the query no longer has is null.
-fn to_table(program: &Program, table: &SchemaRef) -> Result<Vec<Scalar>> {
+fn to_table(program: &Program, table: &SchemaRef) -> Result<Vec<ScalarExpression>> {
     let column = |field: &arrow::datatypes::FieldRef| match program.columns.find(field.name()) {
-        Some((at, _)) => Ok(Scalar::column(at, (**field).clone())),
-        None => Scalar::null((**field).clone()),
+        Some((at, _)) => Ok(ScalarExpression::column(at, (**field).clone())),
+        None => ScalarExpression::null((**field).clone()),
     };
     table.fields().iter().map(column).collect()
 }
 
 impl View {
     /// `workers` are those of each process.
-    pub fn start(program: &Arc<Program>, shape: &Shape, workers: usize, budget: &Arc<Budget>) -> Result<Self> {
+    pub fn start(program: &Arc<Program>, shape: &ResultLayout, workers: usize, budget: &Arc<Budget>) -> Result<Self> {
         let (commands, mut inboxes): (Vec<_>, Vec<_>) = (0..all_workers(workers)).map(|_| sync_channel(QUEUED)).unzip();
         let (reporter, reports) = sync_channel(QUEUED * commands.len());
         let (afar, own) = (inboxes.split_off(workers), Mutex::new(inboxes.into_iter().map(Some).collect::<Vec<_>>()));
@@ -90,8 +90,14 @@ impl View {
         let threads =
             Workers::lead(workers, Role::View, &(&program.recipe, shape), move |worker: &mut Worker, _: &Flag| {
                 let Some(commands) = own.lock()[worker.index()].take() else { return };
-                Task { program: &own_program, shape: &own_shape, budget: &budget, commands, reports: &own_reporter }
-                    .run(worker);
+                ViewWorker {
+                    program: &own_program,
+                    shape: &own_shape,
+                    budget: &budget,
+                    commands,
+                    reports: &own_reporter,
+                }
+                .run(worker);
             })?;
         if let Some((cluster, instance)) = Cluster::get().zip(threads.instance) {
             for (worker, inbox) in (workers..).zip(afar) {
@@ -114,8 +120,8 @@ impl View {
     }
 
     /// Does this process's part in a view that another has started.
-    pub fn assist(invitation: &Invitation, budget: &Arc<Budget>) -> Result<()> {
-        let ((sql, inputs), shape): ((String, Vec<Input>), Shape) = wire::decode(&invitation.details)?;
+    pub fn run_remote_workers(invitation: &Invitation, budget: &Arc<Budget>) -> Result<()> {
+        let ((sql, inputs), shape): ((String, Vec<QueryInput>), ResultLayout) = wire::decode(&invitation.details)?;
         let (program, budget) = (Query::parse(&sql)?.plan(&inputs)?, budget.clone());
         let Invitation { instance, leader, .. } = *invitation;
         let work = move |worker: &mut Worker, _: &Flag| {
@@ -124,7 +130,7 @@ impl View {
             let Some(cluster) = Cluster::get() else { return };
             let channel = cluster.channel(leader, ChannelId { instance, worker: Some(worker.index()) });
             bridge(channel.unwrap_or_else(|error| break_up(error)), outbox, orders, move || thread.unpark());
-            Task { program: &program, shape: &shape, budget: &budget, commands, reports: &reports }.run(worker);
+            ViewWorker { program: &program, shape: &shape, budget: &budget, commands, reports: &reports }.run(worker);
         };
         Workers::accept(invitation, work)?.join()
     }
@@ -138,32 +144,32 @@ impl View {
             } else {
                 arrival.share((worker, self.commands.len()))?.into()
             };
-            self.send(worker, Command::Changes(input, arrival))?;
+            self.send(worker, ViewCommand::Changes(input, arrival))?;
         }
         Ok(())
     }
 
     /// Rows that will never be changed.
     pub fn append(&mut self, input: usize, rows: &RecordBatch) -> Result<()> {
-        self.deal(Command::Append(input, conform(rows, &self.program.inputs[input].columns)?))
+        self.deal(ViewCommand::Append(input, conform(rows, &self.program.inputs[input].columns)?))
     }
 
     /// Rows that the table holds. Only the first step takes them.
     pub fn stored(&mut self, rows: &RecordBatch) -> Result<()> {
-        self.deal(Command::Stored(conform(rows, &self.shape.columns)?))
+        self.deal(ViewCommand::Stored(conform(rows, &self.shape.columns)?))
     }
 
     /// Nothing more may be given until the step is done.
     pub fn seal(&mut self) -> Result<()> {
-        (0..self.commands.len()).try_for_each(|worker| self.send(worker, Command::Seal))
+        (0..self.commands.len()).try_for_each(|worker| self.send(worker, ViewCommand::Seal))
     }
 
-    fn deal(&mut self, command: Command) -> Result<()> {
+    fn deal(&mut self, command: ViewCommand) -> Result<()> {
         self.turn = (self.turn + 1) % self.commands.len();
         self.send(self.turn, command)
     }
 
-    fn send(&mut self, worker: usize, command: Command) -> Result<()> {
+    fn send(&mut self, worker: usize, command: ViewCommand) -> Result<()> {
         if self.commands[worker].send(command).is_err() {
             // The worker has ended, and its reason is on the way.
             loop {
@@ -175,13 +181,13 @@ impl View {
     }
 
     /// After an error the view is of no more use, and the changes of the step must be given up.
-    pub fn next(&mut self, patience: Duration) -> Result<Output> {
+    pub fn next(&mut self, timeout: Duration) -> Result<ViewOutput> {
         while self.done.len() < self.commands.len() {
-            match self.reports.recv_timeout(patience) {
-                Ok(Report::Changes(changes)) => return Ok(Output::Changes(changes)),
-                Ok(Report::Done(done)) => self.done.push(done),
-                Ok(Report::Failed(error)) => return Err(error),
-                Err(RecvTimeoutError::Timeout) => return self.workers.check().map(|()| Output::NothingYet),
+            match self.reports.recv_timeout(timeout) {
+                Ok(ViewReport::Changes(changes)) => return Ok(ViewOutput::Changes(changes)),
+                Ok(ViewReport::Done(done)) => self.done.push(done),
+                Ok(ViewReport::Failed(error)) => return Err(error),
+                Err(RecvTimeoutError::Timeout) => return self.workers.check().map(|()| ViewOutput::NothingYet),
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(Error::internal("the workers of a query have ended"));
                 }
@@ -189,7 +195,7 @@ impl View {
         }
         let (mut total, mut faults, mut duplicates) = (Difference::default(), Faults::default(), Vec::new());
         self.state_bytes = self.done.iter().map(|done| done.state_bytes).sum();
-        for Done { difference, faults: more, duplicate, .. } in self.done.drain(..) {
+        for StepResult { difference, faults: more, duplicate, .. } in self.done.drain(..) {
             total.rows += difference.rows;
             total.added += difference.added;
             total.replaced += difference.replaced;
@@ -197,6 +203,9 @@ impl View {
             faults.merge(more);
             duplicates.extend(duplicate);
         }
-        faults.first().or(duplicates.into_iter().min()).map_or(Ok(Output::Done(total)), |why| Err(Error::Input(why)))
+        faults
+            .first()
+            .or(duplicates.into_iter().min())
+            .map_or(Ok(ViewOutput::Done(total)), |why| Err(Error::Input(why)))
     }
 }

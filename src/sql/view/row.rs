@@ -13,13 +13,13 @@ use arrow::row::{RowConverter, Rows, SortField};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::sql::dialect::canonical;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Row(SmallVec<[u8; 24]>);
+pub struct PackedRow(SmallVec<[u8; 24]>);
 
-impl Row {
+impl PackedRow {
     pub fn new(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
     }
@@ -37,7 +37,7 @@ impl Row {
     }
 }
 
-impl Deref for Row {
+impl Deref for PackedRow {
     type Target = [u8];
 
     #[inline]
@@ -46,29 +46,29 @@ impl Deref for Row {
     }
 }
 
-impl PartialEq for Row {
+impl PartialEq for PackedRow {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.len() == other.len() && self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Row {}
+impl Eq for PackedRow {}
 
-impl std::hash::Hash for Row {
+impl std::hash::Hash for PackedRow {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         (**self).hash(state);
     }
 }
 
-impl PartialEq<Row> for [u8] {
+impl PartialEq<PackedRow> for [u8] {
     #[inline]
-    fn eq(&self, other: &Row) -> bool {
+    fn eq(&self, other: &PackedRow) -> bool {
         *self == **other
     }
 }
 
-impl Ord for Row {
+impl Ord for PackedRow {
     /// Eight bytes at a time, as rows are too short for a call to pay.
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
@@ -81,7 +81,7 @@ impl Ord for Row {
     }
 }
 
-impl PartialOrd for Row {
+impl PartialOrd for PackedRow {
     #[inline]
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
@@ -137,9 +137,9 @@ impl Codec {
         columns.iter().zip(&self.types).map(restore).collect()
     }
 
-    pub fn nulls(&self) -> Result<Row> {
+    pub fn nulls(&self) -> Result<PackedRow> {
         let columns: Vec<_> = self.types.iter().map(|ty| new_null_array(ty, 1)).collect();
-        Ok(Row::new(self.encode(&columns)?.row(0)))
+        Ok(PackedRow::new(self.encode(&columns)?.row(0)))
     }
 }
 
@@ -152,7 +152,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut bytes = || (0..random.usize(0..30)).map(|_| u8::from(random.u8(..) < 16) * 200).collect::<Vec<_>>();
         for (one, other) in (0..20_000).map(|_| (bytes(), bytes())) {
-            assert_eq!(Row::new(&one).cmp(&Row::new(&other)), one.cmp(&other));
+            assert_eq!(PackedRow::new(&one).cmp(&PackedRow::new(&other)), one.cmp(&other));
         }
     }
 }

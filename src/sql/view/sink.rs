@@ -15,18 +15,18 @@ use siphasher::sip::SipHasher13;
 use timely::dataflow::channels::pact::Exchange;
 use timely::dataflow::operators::{Concat, Operator};
 
+use super::context::{Deltas, Items, OperatorContext};
 use super::delta::{BATCH_ROWS, Delta, batch};
-use super::row::{Codec, Row};
-use super::site::{Deltas, Items, Site};
-use crate::change::{ChangeBatch, Op};
-use crate::error::Result;
+use super::row::{Codec, PackedRow};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::Result;
 use crate::format::render::describe_row;
 use crate::hudi::keygen::DEFAULT_PARTITION;
 
 /// The table that a view keeps current.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Shape {
-    #[serde(with = "crate::encoding::schema")]
+pub struct ResultLayout {
+    #[serde(with = "crate::base::encoding::schema")]
     pub columns: SchemaRef,
     /// The columns that tell which stored row a change is about.
     pub key: Vec<usize>,
@@ -34,7 +34,7 @@ pub struct Shape {
     pub text_places: Vec<usize>,
 }
 
-impl Shape {
+impl ResultLayout {
     /// The key columns, with one spelling for all values that mean the same stored row.
     fn keys(&self, rows: &RecordBatch) -> Vec<ArrayRef> {
         let column = |at: &usize| -> ArrayRef {
@@ -75,11 +75,11 @@ struct Entry {
     diff: i32,
     is_stored: bool,
     /// The row if it comes, and its key if it goes.
-    bytes: Row,
+    bytes: PackedRow,
 }
 
 struct Codecs {
-    shape: Shape,
+    shape: ResultLayout,
     key: Codec,
     row: Codec,
 }
@@ -92,7 +92,7 @@ impl Codecs {
             key: siphasher::sip128::SipHasher13::new().hash(keys.row(row)).as_u64(),
             digest: SipHasher13::new().hash(rows.row(row)),
             diff: (*diff).clamp(-i64::from(i32::MAX), i32::MAX.into()) as i32,
-            bytes: Row::new(if *diff > 0 { rows.row(row) } else { keys.row(row) }),
+            bytes: PackedRow::new(if *diff > 0 { rows.row(row) } else { keys.row(row) }),
             is_stored,
         };
         Ok(delta.diffs.iter().enumerate().map(entry).collect())
@@ -115,8 +115,8 @@ pub struct Sink {
 impl Sink {
     /// Both streams have the table's columns. The stream that is returned only tells of progress.
     pub fn new<'scope>(
-        site: &Site,
-        shape: &Shape,
+        context: &OperatorContext,
+        shape: &ResultLayout,
         result: Deltas<'scope>,
         stored: Deltas<'scope>,
     ) -> Result<(Self, Items<'scope, ()>)> {
@@ -124,11 +124,11 @@ impl Sink {
         let codecs = Rc::new(Codecs { key, row: Codec::new(shape.columns.fields())?, shape: shape.clone() });
         let [result, stored] = [(result, false), (stored, true)].map(|(deltas, is_stored)| {
             let codecs = codecs.clone();
-            site.map(deltas, "Digest", move |_, delta, _| codecs.entries(&delta, is_stored))
+            context.map(deltas, "Digest", move |_, delta, _| codecs.entries(&delta, is_stored))
         });
         let state = Rc::new(RefCell::new(State::default()));
         let (filled, measured) = (state.clone(), state.clone());
-        site.gauge(move || {
+        context.gauge(move || {
             let State { present, entries, heap_bytes } = &*measured.borrow();
             present.capacity() * 8 / 7 * 17 + size_of_val(&entries[..]) + heap_bytes
         });

@@ -7,7 +7,7 @@ use arrow::datatypes::i256;
 use differential_dataflow::difference::{IsZero, Semigroup};
 use serde::{Deserialize, Serialize};
 
-use super::row::Row;
+use super::row::PackedRow;
 
 /// The parts of one aggregate's sum.
 const COUNT: u8 = 0;
@@ -29,7 +29,7 @@ pub struct Sums {
     rows: i64,
     numbers: Vec<((Slot, u8), i128)>,
     /// The value of each `min` and `max`.
-    extremes: Vec<((Slot, Row), i128)>,
+    extremes: Vec<((Slot, PackedRow), i128)>,
 }
 
 fn add<K: Ord + Clone>(entries: &mut Vec<(K, i128)>, key: &K, amount: i128) {
@@ -97,7 +97,7 @@ impl Sums {
         self.add_part(slot, FIRST_LIMB + (shift / 32) as u8, if value < 0.0 { -amount } else { amount }, diff);
     }
 
-    pub fn of_extreme(slot: Slot, value: Row, diff: i64) -> Self {
+    pub fn of_extreme(slot: Slot, value: PackedRow, diff: i64) -> Self {
         Self { extremes: vec![((slot, value), diff.into())], ..Self::default() }
     }
 
@@ -131,7 +131,7 @@ impl Sums {
         }
     }
 
-    pub fn extreme(&self, slot: Slot) -> Option<&Row> {
+    pub fn extreme(&self, slot: Slot) -> Option<&PackedRow> {
         self.extremes.iter().find(|((own, _), _)| *own == slot).map(|((_, value), _)| value)
     }
 }

@@ -16,25 +16,25 @@ use serde::{Deserialize, Serialize};
 use timely::dataflow::channels::pact::Exchange;
 use timely::dataflow::operators::Operator;
 
+use super::context::{Collection, Deltas, OperatorContext, Step};
 use super::delta::Delta;
-use super::row::{Codec, Row, route};
-use super::site::{Collection, Deltas, Site, Step};
-use crate::error::Result;
+use super::row::{Codec, PackedRow, route};
+use crate::base::error::Result;
 use crate::sql::plan::Top;
 
 /// What an entry of the map takes, whose nodes are about two thirds full.
-const ENTRY_BYTES: usize = size_of::<(Row, i64)>() * 3 / 2;
+const ENTRY_BYTES: usize = size_of::<(PackedRow, i64)>() * 3 / 2;
 
 /// A row that begins with its group's key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Member {
-    row: Row,
+pub struct GroupMember {
+    row: PackedRow,
     key_bytes: usize,
 }
 
-impl Member {
+impl GroupMember {
     pub fn new(key: &[u8], rest: &[u8]) -> Self {
-        Self { row: Row::joined(key, rest), key_bytes: key.len() }
+        Self { row: PackedRow::joined(key, rest), key_bytes: key.len() }
     }
 
     pub fn key(&self) -> &[u8] {
@@ -45,13 +45,13 @@ impl Member {
         &self.row[self.key_bytes..]
     }
 
-    pub fn into_row(self) -> Row {
+    pub fn into_row(self) -> PackedRow {
         self.row
     }
 }
 
 pub fn top<'scope>(
-    site: &Site,
+    context: &OperatorContext,
     top: &Top,
     (deltas, input): (Deltas<'scope>, &SchemaRef),
     output: &SchemaRef,
@@ -63,19 +63,19 @@ pub fn top<'scope>(
         Codec::ordered(&fields[key_columns..leading], order)?,
         Codec::new(&fields[leading..])?,
     );
-    let members = site.encode(deltas, move |delta, give| {
+    let members = context.encode(deltas, move |delta, give| {
         let columns = delta.rows.columns();
         let (keys, sorted) =
             (key.encode_keys(&columns[..key_columns])?, sorted.encode_keys(&columns[key_columns..leading])?);
         // The whole row breaks ties, so that the result does not depend on which came first.
         let rows = rows.encode(&columns[leading..])?;
         for (row, diff) in delta.diffs.iter().enumerate() {
-            give(Member::new(keys.row(row), &Row::joined(sorted.row(row), rows.row(row))), *diff);
+            give(GroupMember::new(keys.row(row), &PackedRow::joined(sorted.row(row), rows.row(row))), *diff);
         }
         Ok(())
     });
     let (rest, output, skipped) = (Codec::ordered(&fields[key_columns..], order)?, output.clone(), top.order.len());
-    Ok(site.decode(first_rows(site, members, top.limit), move |numbered, diffs, _| {
+    Ok(context.decode(first_rows(context, members, top.limit), move |numbered, diffs, _| {
         let mut columns = rest.decode(numbered.iter().map(|(member, _)| member.rest()))?.split_off(skipped);
         columns.push(Arc::new(UInt64Array::from_iter_values(numbered.iter().map(|(_, number)| *number))));
         Delta::new(&output, columns, diffs)
@@ -84,17 +84,17 @@ pub fn top<'scope>(
 
 /// The least `limit` members of each group, numbered from 1.
 pub fn first_rows<'scope>(
-    site: &Site,
-    members: Collection<'scope, Member>,
+    context: &OperatorContext,
+    members: Collection<'scope, GroupMember>,
     limit: usize,
-) -> Collection<'scope, (Member, u64)> {
+) -> Collection<'scope, (GroupMember, u64)> {
     let bytes = Rc::new(Cell::new(0));
     let (mut groups, mut waiting, mut held) = (Groups { rows: BTreeMap::new(), bytes: 0, limit }, Vec::new(), None);
-    site.gauge({
+    context.gauge({
         let bytes = bytes.clone();
         move || bytes.get()
     });
-    let exchange = Exchange::new(|(member, ..): &(Member, Step, i64)| route(member.key()));
+    let exchange = Exchange::new(|(member, ..): &(GroupMember, Step, i64)| route(member.key()));
     let numbered = members.inner.unary_frontier(exchange, "Top", move |_, _| {
         move |(input, frontier), output| {
             input.for_each(|time, updates| {
@@ -121,22 +121,22 @@ pub fn first_rows<'scope>(
 
 struct Groups {
     /// With the number of copies.
-    rows: BTreeMap<Row, i64>,
+    rows: BTreeMap<PackedRow, i64>,
     bytes: usize,
     limit: usize,
 }
 
 impl Groups {
-    fn first(&self, key: &[u8]) -> Vec<Row> {
-        let group = self.rows.range(Row::new(key)..).take_while(|(row, _)| row.starts_with(key));
+    fn first(&self, key: &[u8]) -> Vec<PackedRow> {
+        let group = self.rows.range(PackedRow::new(key)..).take_while(|(row, _)| row.starts_with(key));
         group.flat_map(|(row, copies)| (0..*copies).map(|_| row.clone())).take(self.limit).collect()
     }
 
     /// `changes` are of one group.
-    fn apply(&mut self, changes: &[(Member, i64)], mut give: impl FnMut(Member, u64, i64)) {
+    fn apply(&mut self, changes: &[(GroupMember, i64)], mut give: impl FnMut(GroupMember, u64, i64)) {
         let key = changes[0].0.key();
         let before = self.first(key);
-        for (Member { row, .. }, diff) in changes {
+        for (GroupMember { row, .. }, diff) in changes {
             let copies = self.rows.entry(row.clone()).or_default();
             *copies += diff;
             if *copies == *diff {
@@ -149,8 +149,9 @@ impl Groups {
         let after = self.first(key);
         for place in (0..before.len().max(after.len())).filter(|place| before.get(*place) != after.get(*place)) {
             for (row, diff) in [(before.get(place), -1), (after.get(place), 1)] {
-                row.into_iter()
-                    .for_each(|row| give(Member { row: row.clone(), key_bytes: key.len() }, place as u64 + 1, diff));
+                row.into_iter().for_each(|row| {
+                    give(GroupMember { row: row.clone(), key_bytes: key.len() }, place as u64 + 1, diff)
+                });
             }
         }
     }

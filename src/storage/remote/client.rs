@@ -18,10 +18,10 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 
 use super::options::{Secrets, with_environment, without_credentials};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// How long a request is tried for.
-const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LAST_PAUSE: Duration = Duration::from_secs(5);
 
@@ -35,7 +35,7 @@ pub trait Bucket: ObjectStore + MultipartStore {}
 
 impl<T: ObjectStore + MultipartStore> Bucket for T {}
 
-pub struct Client {
+pub struct BucketClient {
     bucket: Arc<dyn Bucket>,
     pub url: String,
     pub lease: Duration,
@@ -116,7 +116,7 @@ fn is_plain_url(text: &str) -> bool {
 macro_rules! build {
     ($builder:expr, $url:expr, $options:expr) => {{
         let backoff = BackoffConfig { init_backoff: FIRST_PAUSE, max_backoff: LAST_PAUSE, base: 3.0 };
-        let retry = RetryConfig { backoff, max_retries: 30, retry_timeout: PATIENCE };
+        let retry = RetryConfig { backoff, max_retries: 30, retry_timeout: RETRY_TIMEOUT };
         // An option that this store does not know is another store's.
         let known = $options.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value)));
         let builder = known.fold($builder, |builder, (key, value)| builder.with_config(key, value));
@@ -124,7 +124,7 @@ macro_rules! build {
     }};
 }
 
-impl Client {
+impl BucketClient {
     pub fn new(url: &str, options: &[(String, String)], lease: Duration, lost: Arc<OnceLock<String>>) -> Result<Self> {
         // The dependencies bring two providers, and rustls will not choose between them.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
@@ -188,7 +188,7 @@ impl Client {
             let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
             loop {
                 match request(bucket.clone(), path.clone()).await {
-                    Err(error) if began.elapsed() < PATIENCE && is_of_connection(&error) => {}
+                    Err(error) if began.elapsed() < RETRY_TIMEOUT && is_of_connection(&error) => {}
                     done => return done.map_err(|error| to_io(error, &secrets)),
                 }
                 tokio::time::sleep(pause).await;

@@ -17,7 +17,7 @@ use object_store::{PutMode, UpdateVersion};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::client::{Client, Swap};
+use super::client::{BucketClient, Swap};
 use crate::storage::{Deposed, join};
 
 const VERSION: u32 = 1;
@@ -53,7 +53,7 @@ struct State {
 }
 
 pub struct Lease {
-    client: Arc<Client>,
+    client: Arc<BucketClient>,
     table: String,
     key: String,
     state: Mutex<State>,
@@ -89,7 +89,7 @@ impl Drop for Holding {
 
 impl Lease {
     /// `None` while another holder lives.
-    pub fn take(client: &Arc<Client>, table: &str, path: &str) -> io::Result<Option<Holding>> {
+    pub fn take(client: &Arc<BucketClient>, table: &str, path: &str) -> io::Result<Option<Holding>> {
         let key = join(table, path);
         let (content, version) = match client.get(&key) {
             Err(error) if error.kind() == ErrorKind::NotFound => (Bytes::new(), None),

@@ -15,18 +15,18 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::{PutMode, UpdateVersion};
 use parking_lot::Mutex;
 
-pub use self::client::Client;
+pub use self::client::BucketClient;
 use self::client::Swap;
 use self::lease::Lease;
 use self::object::{RemoteFile, RemoteUpload};
 use super::local::LocalFile;
-use super::{Entry, Lock, Object, SCRATCH, Store, Upload, WRITER_LOCK, join};
+use super::{ListedFile, Lock, Object, SCRATCH, Store, Upload, WRITER_LOCK, join};
 
 /// Each is a file without a name, which goes with the process.
 type Spills = Arc<Mutex<HashMap<String, Arc<dyn Object>>>>;
 
 pub struct RemoteStore {
-    client: Arc<Client>,
+    client: Arc<BucketClient>,
     prefix: String,
     /// While this process is the table's writer.
     lease: Mutex<Weak<Lease>>,
@@ -36,7 +36,7 @@ pub struct RemoteStore {
 }
 
 impl RemoteStore {
-    pub fn new(client: Arc<Client>, prefix: &str) -> Self {
+    pub fn new(client: Arc<BucketClient>, prefix: &str) -> Self {
         Self {
             client,
             prefix: prefix.to_owned(),
@@ -127,21 +127,21 @@ impl Store for RemoteStore {
         self.client.put(&self.key(path), Bytes::new(), PutMode::Overwrite).map(drop)
     }
 
-    fn list(&self, folder: &str) -> io::Result<Vec<Entry>> {
+    fn list(&self, folder: &str) -> io::Result<Vec<ListedFile>> {
         let key = self.key(folder);
         let listing = self
             .client
             .start(&key, |bucket, path| async move { bucket.list_with_delimiter(Some(&path)).await })?
             .wait()?;
         let name = |path: &object_store::path::Path| path.filename().unwrap_or_default().to_owned();
-        let folders = listing.common_prefixes.iter().map(|path| Entry {
+        let folders = listing.common_prefixes.iter().map(|path| ListedFile {
             name: name(path),
             size: 0,
             modified_ns: 0,
             is_folder: true,
         });
         // Some tools mark a folder with an empty object of its name.
-        let files = listing.objects.iter().filter(|object| object.location.as_ref() != key).map(|object| Entry {
+        let files = listing.objects.iter().filter(|object| object.location.as_ref() != key).map(|object| ListedFile {
             name: name(&object.location),
             size: object.size,
             modified_ns: object.last_modified.timestamp_nanos_opt().unwrap_or_default() as u64,

@@ -10,7 +10,7 @@ use object_store::multipart::PartId;
 use object_store::{GetOptions, MultipartId, ObjectMeta, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
 
-use super::client::{Client, Pending};
+use super::client::{BucketClient, Pending};
 use crate::storage::{Object, Upload};
 
 /// Parquet is read a page at a time from each column in turn, so the blocks that are kept hold a row group.
@@ -22,12 +22,12 @@ const MOST_AHEAD: u64 = 8;
 const PART_BYTES: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 2;
 
-fn head(client: &Client, key: &str) -> io::Result<ObjectMeta> {
+fn head(client: &BucketClient, key: &str) -> io::Result<ObjectMeta> {
     client.start(key, |bucket, path| async move { bucket.head(&path).await })?.wait()
 }
 
 pub struct RemoteFile {
-    client: Arc<Client>,
+    client: Arc<BucketClient>,
     meta: ObjectMeta,
     cache: Mutex<Cache>,
 }
@@ -40,7 +40,7 @@ struct Cache {
 }
 
 impl RemoteFile {
-    pub fn open(client: &Arc<Client>, key: &str) -> io::Result<Self> {
+    pub fn open(client: &Arc<BucketClient>, key: &str) -> io::Result<Self> {
         Ok(Self { meta: head(client, key)?, client: client.clone(), cache: Mutex::default() })
     }
 
@@ -97,7 +97,7 @@ impl Object for RemoteFile {
 
 /// A small file is one put. The object appears only when the upload is finished.
 pub struct RemoteUpload {
-    client: Arc<Client>,
+    client: Arc<BucketClient>,
     key: String,
     buffer: Vec<u8>,
     id: Option<MultipartId>,
@@ -107,7 +107,7 @@ pub struct RemoteUpload {
 }
 
 impl RemoteUpload {
-    pub fn new(client: &Arc<Client>, key: String) -> Self {
+    pub fn new(client: &Arc<BucketClient>, key: String) -> Self {
         Self {
             client: client.clone(),
             key,

@@ -1,17 +1,17 @@
 //! The columns of Parquet files that have no `schema`: all that any file or its folders have had.
 //!
-//! They are kept in the source's notes, so that a start reads only the footers of new files, and a column outlasts the
+//! They are kept in the source's metadata, so that a start reads only the footers of new files, and a column outlasts the
 //! files that had it.
 
 use arrow::datatypes::{DataType, FieldRef, Fields};
 use serde::{Deserialize, Serialize};
 
 use super::pages::ParquetInput;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::from_arrow::{match_fields, match_names};
 use crate::format::types::{Columns, MAX_COLUMNS, Type, lake_names};
 use crate::hudi::schema::{map_value, text_field};
-use crate::source::Notes;
+use crate::source::SourceMetadata;
 use crate::source::files::folders::folder_columns;
 use crate::source::files::listing::{Found, Location};
 
@@ -29,7 +29,7 @@ struct Note {
 /// The columns that a set of Parquet files has shown.
 #[derive(Clone)]
 pub struct FoundColumns {
-    notes: Notes,
+    metadata: SourceMetadata,
     path: String,
     found: Columns,
     /// The types that `schemas` gives.
@@ -39,10 +39,10 @@ pub struct FoundColumns {
 
 impl FoundColumns {
     /// Reads footers, and writes nothing.
-    pub fn survey(location: &Location, declared: Columns, notes: &Notes) -> Result<Self> {
+    pub fn survey(location: &Location, declared: Columns, metadata: &SourceMetadata) -> Result<Self> {
         let path = location.to_string();
-        let mut columns = Self { notes: notes.clone(), path, found: Columns::new(), declared, modified_ns: 0 };
-        if let Some(note) = notes.load::<Note>(NOTE)?.filter(|note| note.path == columns.path) {
+        let mut columns = Self { metadata: metadata.clone(), path, found: Columns::new(), declared, modified_ns: 0 };
+        if let Some(note) = metadata.load::<Note>(NOTE)?.filter(|note| note.path == columns.path) {
             let parsed = note.columns.into_iter().map(|(name, ty)| Some((name, ty.parse().ok()?)));
             if let Some(found) = parsed.collect() {
                 columns.found = found;
@@ -110,10 +110,10 @@ impl FoundColumns {
     pub fn save(&self) -> Result<()> {
         let columns = self.found.iter().map(|(name, ty)| (name.clone(), ty.to_string())).collect();
         let note = Note { path: self.path.clone(), columns, modified_ns: self.modified_ns };
-        if self.notes.0.is_none() || self.notes.load::<Note>(NOTE)?.as_ref() == Some(&note) {
+        if self.metadata.0.is_none() || self.metadata.load::<Note>(NOTE)?.as_ref() == Some(&note) {
             return Ok(());
         }
-        self.notes.save(NOTE, &note)
+        self.metadata.save(NOTE, &note)
     }
 
     /// What was found, with the columns of one more file.

@@ -10,13 +10,13 @@ use arrow::array::{ArrayRef, AsArray, NullArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 
 pub use self::columns::FoundColumns;
-use self::pages::{ParquetInput, RowGroup, Rows};
+use self::pages::{DecodedRows, ParquetInput, RowGroup};
 use self::times::Times;
 use super::folders::{FolderValues, folder_texts};
 use super::listing::Found;
-use super::{Offset, Shared, changed_after_reading};
-use crate::change::{ChangeBatch, Op};
-use crate::error::{Error, Result};
+use super::{FileOffset, Shared, changed_after_reading};
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
 use crate::format::Origins;
 use crate::format::from_arrow::match_names;
 use crate::format::types::Type;
@@ -36,7 +36,7 @@ fn no_footer(found: &Found) -> Error {
 }
 
 pub struct ParquetRows {
-    pub offset: Offset,
+    pub offset: FileOffset,
     /// In the whole file.
     pub rows: u64,
     file: ParquetInput,
@@ -46,12 +46,12 @@ pub struct ParquetRows {
     skip: usize,
     group: Option<RowGroup>,
     /// What is left of the last batch, and the size of one of its rows.
-    rest: Option<(Rows, usize)>,
+    rest: Option<(DecodedRows, usize)>,
 }
 
 impl ParquetRows {
     /// `None` while the file is still being written.
-    pub fn open(shared: &Arc<Shared>, found: &Found, offset: Offset) -> Result<Option<Self>> {
+    pub fn open(shared: &Arc<Shared>, found: &Found, offset: FileOffset) -> Result<Option<Self>> {
         let file = found.open()?;
         let crc32 = crc32fast::hash(&file.read(file.size().saturating_sub(CHECKED_BYTES)..file.size())?);
         if offset.read > 0 && offset.crc32 != crc32 {
@@ -64,7 +64,7 @@ impl ParquetRows {
             columns.admit(found, file.schema().fields())?;
         }
         Ok(Some(Self {
-            offset: Offset { crc32, ..offset },
+            offset: FileOffset { crc32, ..offset },
             rows: file.metadata().row_groups().iter().map(|group| group.num_rows() as u64).sum(),
             projection: Arc::new(Projection::new(shared, found, &file)?),
             next_group: 0,
@@ -75,7 +75,7 @@ impl ParquetRows {
         }))
     }
 
-    fn next_batch(&mut self) -> Result<Option<Rows>> {
+    fn next_batch(&mut self) -> Result<Option<DecodedRows>> {
         loop {
             if let Some(group) = &mut self.group
                 && let Some(rows) = group.next()?
@@ -177,7 +177,7 @@ impl Projection {
         })
     }
 
-    fn decode(&self, rows: &Rows, origins: Origins) -> Result<Parts> {
+    fn decode(&self, rows: &DecodedRows, origins: Origins) -> Result<Parts> {
         let mut arrays = Vec::new();
         for ((name, ty), column) in self.shared.columns.iter().zip(&self.columns) {
             let array = match column {
@@ -192,7 +192,7 @@ impl Projection {
         Ok(vec![(0, decoded)])
     }
 
-    fn convert(&self, column: &FileColumn, ty: &Type, rows: &Rows) -> Result<ArrayRef> {
+    fn convert(&self, column: &FileColumn, ty: &Type, rows: &DecodedRows) -> Result<ArrayRef> {
         let place_in = |numbers: &[usize]| numbers.binary_search(&column.number).ok();
         let array = rows.columns.column(place_in(&self.read).ok_or_else(|| Error::internal("a column was not read"))?);
         if !column.is_declared && would_round(array, ty) {

@@ -19,8 +19,8 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::times::with_int96_in_micros;
-use crate::error::{Error, Result};
-use crate::hudi::avro_binary::Input;
+use crate::base::error::{Error, Result};
+use crate::hudi::avro_binary::AvroInput;
 use crate::hudi::base_file::{BATCH_ROWS, decoding};
 use crate::source::files::listing::Found;
 use crate::source::files::unpack::other_format;
@@ -141,12 +141,12 @@ pub struct RowGroup {
 }
 
 /// Decoded rows, and those of their columns that were read a second time.
-pub struct Rows {
+pub struct DecodedRows {
     pub columns: RecordBatch,
     pub nanos: Option<RecordBatch>,
 }
 
-impl Rows {
+impl DecodedRows {
     pub fn slice(&self, start: usize, length: usize) -> Self {
         let nanos = self.nanos.as_ref().map(|nanos| nanos.slice(start, length));
         Self { columns: self.columns.slice(start, length), nanos }
@@ -154,10 +154,10 @@ impl Rows {
 }
 
 impl RowGroup {
-    pub fn next(&mut self) -> Result<Option<Rows>> {
+    pub fn next(&mut self) -> Result<Option<DecodedRows>> {
         let Some(columns) = self.pages.decode(|| self.rows.next().transpose())? else { return Ok(None) };
         let nanos = self.pages.decode(|| self.nanos.as_mut().and_then(Iterator::next).transpose())?;
-        Ok(Some(Rows { columns, nanos }))
+        Ok(Some(DecodedRows { columns, nanos }))
     }
 }
 
@@ -189,9 +189,9 @@ impl Pages {
 
 /// A page's header begins with its type and its unpacked size. Thrift writes numbers as Avro does.
 fn unpacked_size(head: &[u8]) -> Option<usize> {
-    let mut input = Input(head.strip_prefix(NEXT_INTEGER)?);
+    let mut input = AvroInput(head.strip_prefix(NEXT_INTEGER)?);
     input.long().ok()?;
-    usize::try_from(Input(input.0.strip_prefix(NEXT_INTEGER)?).long().ok()?).ok()
+    usize::try_from(AvroInput(input.0.strip_prefix(NEXT_INTEGER)?).long().ok()?).ok()
 }
 
 impl Length for Pages {

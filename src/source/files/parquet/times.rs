@@ -16,7 +16,7 @@ use parquet::basic::Type as Physical;
 use parquet::file::metadata::FileMetaData;
 use parquet::schema::types::SchemaDescriptor;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// The years 1 to 9999, in days since 1970.
 const DAYS: RangeInclusive<i64> = -719_162..=2_932_896;

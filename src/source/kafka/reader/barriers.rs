@@ -11,9 +11,9 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::{Message, Offset};
 
 use super::KafkaReader;
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::format::Format;
-use crate::source::kafka::client::{Client, PerPartition};
+use crate::source::kafka::client::{KafkaClient, PerPartition};
 
 /// How many messages of each partition before a barrier may have been sent after the topic grew.
 const SORTED_MESSAGES: i64 = 100;
@@ -94,7 +94,7 @@ impl KafkaReader {
     fn first_times(&self, topic: &str, partitions: &[usize]) -> Result<BTreeMap<usize, i64>> {
         // Canal goes by the row's key, and sends none.
         let hides_keys = self.intake.decoder.reading.format == Format::CanalJson;
-        let client = Client::new(&self.options.cluster)?;
+        let client = KafkaClient::new(&self.options.cluster)?;
         client.assign(partitions.iter().map(|partition| (topic, *partition, Offset::Beginning)))?;
         let (mut waiting, mut times, mut since) = (partitions.to_vec(), BTreeMap::new(), Instant::now());
         while !waiting.is_empty() {

@@ -13,12 +13,12 @@ use rdkafka::Offset;
 
 use self::barriers::Barrier;
 use super::batch::Fetched;
-use super::client::{Client, PerPartition};
-use super::compaction::{self, Compaction};
-use super::offsets::{Gap, Offsets, Progress};
+use super::client::{KafkaClient, PerPartition};
+use super::compaction::{self, TopicCompaction};
+use super::offsets::{KafkaOffsets, OffsetGap, PartitionOffset};
 use super::rendezvous::Rendezvous;
 use super::{Kafka, KafkaOptions};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::progress::Position;
 use crate::source::messages::Intake;
 use crate::source::{Chunk, Demand, Limit, Next, Reader, to_position};
@@ -45,9 +45,9 @@ struct Topic {
 pub struct KafkaReader {
     options: Arc<KafkaOptions>,
     intake: Arc<Intake>,
-    client: Client,
+    client: KafkaClient,
     /// After the chunks that were given out.
-    offsets: Offsets,
+    offsets: KafkaOffsets,
     has_moved: bool,
     topics: BTreeMap<String, Topic>,
     /// Where reading stops: for good if `once`, and else until the next checkpoint.
@@ -60,7 +60,7 @@ pub struct KafkaReader {
     is_keyed: bool,
     barriers: VecDeque<Barrier>,
     /// Set if tombstones delete rows.
-    compaction: Option<Arc<Compaction>>,
+    compaction: Option<Arc<TopicCompaction>>,
     /// The topics in which `on_gap: skip` has passed over offsets that may have held tombstones.
     skipped: BTreeSet<String>,
     once: bool,
@@ -82,7 +82,7 @@ impl KafkaReader {
         source: &Kafka,
         intake: Arc<Intake>,
         demand: &Demand,
-        mut offsets: Offsets,
+        mut offsets: KafkaOffsets,
         is_new: bool,
         rendezvous: Arc<Rendezvous>,
     ) -> Result<Self> {
@@ -91,7 +91,7 @@ impl KafkaReader {
         let applies_tombstones =
             is_keyed && options.applies_tombstones && (format.is_debezium() || !format.has_changes());
         offsets.topics.retain(|topic, _| options.cluster.topics.includes(topic));
-        let client = Client::new(&options.cluster.with_topic_log())?;
+        let client = KafkaClient::new(&options.cluster.with_topic_log())?;
         let partitions = client.partitions()?;
         let lows = client.offsets(&partitions, Offset::Beginning)?;
         let ends = client.offsets(&partitions, Offset::End)?;
@@ -108,7 +108,7 @@ impl KafkaReader {
         let first_ends = if demand.once { rendezvous.last_ends(ends) } else { ends.into() };
         Ok(Self {
             options: options.clone(),
-            client: Client { is_reading: true, ..client },
+            client: KafkaClient { is_reading: true, ..client },
             has_moved: is_new,
             topics: BTreeMap::new(),
             highs: PerPartition::new(),
@@ -157,7 +157,7 @@ impl KafkaReader {
         self.was_cut_at_ends.get() && self.rendezvous.may_move()
     }
 
-    fn pass(&self, gap: &Gap) -> Result<()> {
+    fn pass(&self, gap: &OffsetGap) -> Result<()> {
         if !self.options.skips_gaps {
             return Err(Error::Refused(format!(
                 "{}. Nothing was skipped. Have the producer send its rows again and load new tables, or set \
@@ -239,7 +239,7 @@ impl KafkaReader {
     fn assign(&mut self) -> Result<()> {
         (self.is_fetching, self.stalled_since) = (false, None);
         self.client.assign(self.assigned.iter().map(|(topic, partition)| {
-            let (Progress { next, last }, taken) =
+            let (PartitionOffset { next, last }, taken) =
                 (self.offsets.topics[topic][*partition], self.topics[topic].taken[*partition]);
             let start = last.filter(|_| taken == next).map_or(taken, |(offset, _)| offset);
             (topic.as_str(), *partition, Offset::Offset(start))
@@ -290,7 +290,8 @@ impl KafkaReader {
         let (fetched, all) = (std::mem::take(&mut topic.fetched), self.offsets.topics.entry(name.clone()).or_default());
         for entry in fetched.entries.iter().rev() {
             if let Some(progress) = all.get_mut(entry.partition).filter(|progress| progress.next <= entry.offset) {
-                *progress = Progress { next: entry.offset + 1, last: Some((entry.offset, fetched.checksum(entry))) };
+                *progress =
+                    PartitionOffset { next: entry.offset + 1, last: Some((entry.offset, fetched.checksum(entry))) };
             }
         }
         let generation = self.offsets.generations.get(name).copied().unwrap_or(0);

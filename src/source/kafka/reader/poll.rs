@@ -9,10 +9,10 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
 use super::{KafkaReader, POLL};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::source::Limit;
 use crate::source::kafka::batch::checksum;
-use crate::source::kafka::offsets::Gap;
+use crate::source::kafka::offsets::OffsetGap;
 
 /// How long ends that are not reached are waited for, before each partition is asked alone.
 const STALL: Duration = Duration::from_secs(1);
@@ -91,7 +91,7 @@ impl KafkaReader {
         let sum = checksum(message.timestamp().to_millis(), message.key(), message.payload());
         if self.offsets.topics[name][partition].last.is_some_and(|last| last.0 == offset && last.1 != sum) {
             let sign = format!("offset {offset} of partition {partition} is another message than was read there");
-            self.pass(&Gap::recreated(name, sign))?;
+            self.pass(&OffsetGap::recreated(name, sign))?;
             self.offsets.forget(name);
             self.must_settle = true;
         }

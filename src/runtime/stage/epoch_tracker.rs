@@ -1,12 +1,12 @@
 //! Which commits of its inputs each stage takes next.
 //!
-//! Each announcement of a source begins a wave, which has one edition of every table that stages read. A stage
-//! takes a wave that has all its inputs, and adds its own table to that wave.
+//! Each announcement of a source begins an epoch, which has one snapshot of every table that stages read. A stage
+//! takes an epoch that has all its inputs, and adds its own table to that epoch.
 //!
-//! Invariant: the tables of one wave all come from one position of each source, through however many stages.
+//! Invariant: the tables of one epoch all come from one position of each source, through however many stages.
 //!
-//! A stage that is behind skips waves. Two stages might then never take the same one, so a stage that reads both
-//! asks for a wave, which no stage before it may skip.
+//! A stage that is behind skips epochs. Two stages might then never take the same one, so a stage that reads both
+//! asks for an epoch, which no stage before it may skip.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -18,18 +18,18 @@ use parking_lot::{Condvar, Mutex};
 use crate::hudi::changes::latest_cursor;
 use crate::hudi::table::Table;
 use crate::hudi::timeline::Action;
-use crate::pipeline::Origin;
-use crate::sql::Input;
-use crate::write::{TableSpec, Wave};
+use crate::pipeline::StageInput;
+use crate::sql::QueryInput;
+use crate::write::{Epoch, TableSpec};
 
 /// A table as of one commit.
 #[derive(Clone)]
-pub struct Edition {
+pub struct TableSnapshot {
     pub table: Arc<Table>,
     pub is_append_only: bool,
 }
 
-impl Edition {
+impl TableSnapshot {
     fn has_rows_of(&self, other: &Self) -> bool {
         let restored = |table: &Table| {
             table
@@ -43,10 +43,10 @@ impl Edition {
 }
 
 pub enum Turn {
-    /// With the edition of each input.
-    Take(Wave, Vec<Edition>),
+    /// With the snapshot of each input.
+    Take(Epoch, Vec<TableSnapshot>),
     Wait,
-    /// No further wave will come.
+    /// No further epoch will come.
     Over,
     /// This input has failed.
     Orphaned(String),
@@ -54,18 +54,18 @@ pub enum Turn {
 
 #[derive(Default)]
 struct Member {
-    inputs: Vec<Origin>,
+    inputs: Vec<StageInput>,
     /// The tables of sources that it depends on, through any stages.
-    roots: BTreeSet<Origin>,
+    roots: BTreeSet<StageInput>,
     /// Itself, and the stages that it depends on.
     lineage: BTreeSet<String>,
-    /// It takes only later waves.
-    taken: Wave,
-    /// The last wave that has its table, and those that it has taken since.
-    held: BTreeSet<Wave>,
-    /// The last wave that has all its roots.
-    complete: Wave,
-    asked: Option<Wave>,
+    /// It takes only later epochs.
+    taken: Epoch,
+    /// The last epoch that has its table, and those that it has taken since.
+    held: BTreeSet<Epoch>,
+    /// The last epoch that has all its roots.
+    complete: Epoch,
+    asked: Option<Epoch>,
 }
 
 #[derive(Default)]
@@ -73,33 +73,33 @@ struct State {
     /// Stages take only what their sources end with.
     once: bool,
     /// Only those that some stage may still take, and the newest.
-    waves: BTreeMap<Wave, HashMap<Origin, Edition>>,
+    epochs: BTreeMap<Epoch, HashMap<StageInput, TableSnapshot>>,
     stages: HashMap<String, Member>,
     /// The sources that have ended.
     drained: BTreeSet<String>,
     /// The stages that have ended, and whether they failed.
     ended: HashMap<String, bool>,
     /// The stages whose tables will not change again.
-    carried: BTreeSet<Origin>,
+    carried: BTreeSet<StageInput>,
     /// The columns that a database or a query now gives each of its tables.
-    columns: HashMap<Origin, Fields>,
+    columns: HashMap<StageInput, Fields>,
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct EpochTracker {
     state: Mutex<State>,
     changed: Condvar,
 }
 
-impl Board {
+impl EpochTracker {
     /// Each stage with its inputs, and after those that it reads.
-    pub fn new(stages: impl Iterator<Item = (String, Vec<Origin>)>, once: bool) -> Arc<Self> {
+    pub fn new(stages: impl Iterator<Item = (String, Vec<StageInput>)>, once: bool) -> Arc<Self> {
         let mut state = State { once, ..State::default() };
         for (name, inputs) in stages {
             let mut member = Member { lineage: [name.clone()].into(), ..Member::default() };
             for input in &inputs {
                 match input {
-                    Origin::Stage(earlier) => {
+                    StageInput::Stage(earlier) => {
                         member.roots.extend(state.stages[earlier].roots.clone());
                         member.lineage.extend(state.stages[earlier].lineage.clone());
                     }
@@ -111,35 +111,35 @@ impl Board {
         Arc::new(Self { state: Mutex::new(state), changed: Condvar::new() })
     }
 
-    pub fn is_read(&self, origin: &Origin) -> bool {
+    pub fn is_read(&self, origin: &StageInput) -> bool {
         self.state.lock().stages.values().any(|member| member.inputs.contains(origin))
     }
 
-    /// Tells which columns a table gets from now on. This comes before any edition with rows that lack the others.
-    pub fn describe(&self, origin: Origin, spec: &TableSpec) {
-        if let Some(columns) = Input::filled_columns(spec) {
+    /// Tells which columns a table gets from now on. This comes before any snapshot with rows that lack the others.
+    pub fn describe(&self, origin: StageInput, spec: &TableSpec) {
+        if let Some(columns) = QueryInput::filled_columns(spec) {
             self.state.lock().columns.insert(origin, columns.clone());
         }
     }
 
     /// As [`Self::describe`] has last told them.
-    pub fn columns(&self, origin: &Origin) -> Option<Fields> {
+    pub fn columns(&self, origin: &StageInput) -> Option<Fields> {
         self.state.lock().columns.get(origin).cloned()
     }
 
-    /// A stage names the wave that it took. A table without an edition is not at the position of the others.
-    pub fn publish(&self, wave: Option<Wave>, editions: Vec<(Origin, Option<Edition>)>) {
+    /// A stage names the epoch that it took. A table without a snapshot is not at the position of the others.
+    pub fn publish(&self, epoch: Option<Epoch>, snapshots: Vec<(StageInput, Option<TableSnapshot>)>) {
         let state = &mut *self.state.lock();
-        match wave {
-            None => state.begin_wave(editions),
-            Some(wave) => state.add_to_wave(wave, editions),
+        match epoch {
+            None => state.begin_epoch(snapshots),
+            Some(epoch) => state.add_to_epoch(epoch, snapshots),
         }
         let live =
             || state.stages.iter().filter(|(name, _)| !state.ended.contains_key(*name)).map(|(_, member)| member);
         let held = state.stages.values().flat_map(|member| member.held.clone());
         let wanted = live().flat_map(|member| member.asked.into_iter().chain([member.complete]));
         let needed: BTreeSet<_> = held.chain(wanted).chain([state.newest()]).collect();
-        state.waves.retain(|wave, _| needed.contains(wave));
+        state.epochs.retain(|epoch, _| needed.contains(epoch));
         self.changed.notify_all();
     }
 
@@ -158,7 +158,7 @@ impl Board {
         self.changed.notify_all();
     }
 
-    /// The stage begins anew, with its last wave or any later one.
+    /// The stage begins anew, with its last epoch or any later one.
     pub fn rewind(&self, name: &str) {
         for (own, member) in self.state.lock().stages.iter_mut().filter(|(_, member)| member.lineage.contains(name)) {
             member.asked = None;
@@ -166,17 +166,17 @@ impl Board {
         }
     }
 
-    /// A table that the stage depends on, and that the newest wave lacks.
-    pub fn missing_root(&self, name: &str) -> Option<Origin> {
+    /// A table that the stage depends on, and that the newest epoch lacks.
+    pub fn missing_root(&self, name: &str) -> Option<StageInput> {
         let state = self.state.lock();
-        let has = |root: &Origin| state.waves.values().next_back().is_some_and(|wave| wave.contains_key(root));
+        let has = |root: &StageInput| state.epochs.values().next_back().is_some_and(|epoch| epoch.contains_key(root));
         state.stages[name].roots.iter().find(|root| !has(root)).cloned()
     }
 
-    pub fn next(&self, name: &str, patience: Duration) -> Turn {
+    pub fn next(&self, name: &str, timeout: Duration) -> Turn {
         let mut state = self.state.lock();
         match state.turn(name) {
-            Turn::Wait => self.changed.wait_for(&mut state, patience),
+            Turn::Wait => self.changed.wait_for(&mut state, timeout),
             turn => return turn,
         };
         state.turn(name)
@@ -184,23 +184,23 @@ impl Board {
 }
 
 impl State {
-    fn newest(&self) -> Wave {
-        self.waves.keys().next_back().copied().unwrap_or(0)
+    fn newest(&self) -> Epoch {
+        self.epochs.keys().next_back().copied().unwrap_or(0)
     }
 
     fn is_drained(&self, member: &Member) -> bool {
-        member.roots.iter().filter_map(Origin::source).all(|source| self.drained.contains(source))
+        member.roots.iter().filter_map(StageInput::source).all(|source| self.drained.contains(source))
     }
 
-    /// The table of a stage that has taken all there is belongs to the waves that other sources begin, too.
+    /// The table of a stage that has taken all there is belongs to the epochs that other sources begin, too.
     fn carry_on(&mut self, name: &str) -> Option<()> {
         let (member, origin) =
-            (self.stages.get(name).filter(|member| self.is_drained(member))?, Origin::Stage(name.to_owned()));
-        let last = self.waves.get(&member.taken)?.clone();
-        let is_same = |tables: &HashMap<Origin, Edition>, root| {
+            (self.stages.get(name).filter(|member| self.is_drained(member))?, StageInput::Stage(name.to_owned()));
+        let last = self.epochs.get(&member.taken)?.clone();
+        let is_same = |tables: &HashMap<StageInput, TableSnapshot>, root| {
             tables.get(root).zip(last.get(root)).is_some_and(|(one, other)| one.has_rows_of(other))
         };
-        for (_, tables) in self.waves.range_mut(member.taken..) {
+        for (_, tables) in self.epochs.range_mut(member.taken..) {
             if member.roots.iter().all(|root| is_same(tables, root)) {
                 tables.insert(origin.clone(), last.get(&origin)?.clone());
             }
@@ -209,73 +209,74 @@ impl State {
         Some(())
     }
 
-    fn begin_wave(&mut self, editions: Vec<(Origin, Option<Edition>)>) {
-        let last = self.waves.values().next_back().into_iter().flatten();
+    fn begin_epoch(&mut self, snapshots: Vec<(StageInput, Option<TableSnapshot>)>) {
+        let last = self.epochs.values().next_back().into_iter().flatten();
         let mut tables: HashMap<_, _> = last
             .filter(|(origin, _)| origin.source().is_some() || self.carried.contains(origin))
-            .map(|(origin, edition)| (origin.clone(), edition.clone()))
+            .map(|(origin, snapshot)| (origin.clone(), snapshot.clone()))
             .collect();
         // A source announces all its tables at once. One that it leaves out has stopped at an earlier position.
-        let source = editions.first().and_then(|(origin, _)| origin.source());
-        let is_announced = |table: &Origin| editions.iter().any(|(origin, _)| origin == table);
+        let source = snapshots.first().and_then(|(origin, _)| origin.source());
+        let is_announced = |table: &StageInput| snapshots.iter().any(|(origin, _)| origin == table);
         let known = tables.len();
         tables.retain(|table, _| source.is_none() || table.source() != source || is_announced(table));
         let mut is_new = tables.len() < known;
-        for (origin, edition) in editions {
+        for (origin, snapshot) in snapshots {
             let old = tables.remove(&origin);
             is_new |= old
                 .as_ref()
-                .zip(edition.as_ref())
-                .map_or(old.is_some() != edition.is_some(), |(old, new)| !old.has_rows_of(new));
-            tables.extend(edition.map(|edition| (origin, edition)));
+                .zip(snapshot.as_ref())
+                .map_or(old.is_some() != snapshot.is_some(), |(old, new)| !old.has_rows_of(new));
+            tables.extend(snapshot.map(|snapshot| (origin, snapshot)));
         }
         if is_new {
-            let wave = self.newest() + 1;
+            let epoch = self.newest() + 1;
             for member in
                 self.stages.values_mut().filter(|member| member.roots.iter().all(|root| tables.contains_key(root)))
             {
-                member.complete = wave;
+                member.complete = epoch;
             }
-            self.waves.insert(wave, tables);
+            self.epochs.insert(epoch, tables);
         }
     }
 
-    fn add_to_wave(&mut self, wave: Wave, editions: Vec<(Origin, Option<Edition>)>) {
-        for (origin, edition) in editions {
-            let (Some(member), Some(tables), Some(edition)) =
-                (self.stages.get_mut(origin.name()), self.waves.get_mut(&wave), edition)
+    fn add_to_epoch(&mut self, epoch: Epoch, snapshots: Vec<(StageInput, Option<TableSnapshot>)>) {
+        for (origin, snapshot) in snapshots {
+            let (Some(member), Some(tables), Some(snapshot)) =
+                (self.stages.get_mut(origin.name()), self.epochs.get_mut(&epoch), snapshot)
             else {
                 continue;
             };
-            member.held = member.held.split_off(&wave);
-            tables.insert(origin, edition);
+            member.held = member.held.split_off(&epoch);
+            tables.insert(origin, snapshot);
         }
     }
 
     fn turn(&mut self, name: &str) -> Turn {
         let (member, newest) = (&self.stages[name], self.newest());
         let asked = self.stages.values().filter(|other| other.lineage.contains(name)).filter_map(|other| other.asked);
-        let last = asked.filter(|wave| *wave > member.taken).min().unwrap_or(Wave::MAX);
+        let last = asked.filter(|epoch| *epoch > member.taken).min().unwrap_or(Epoch::MAX);
         let is_drained = self.is_drained(member);
         if self.once && !is_drained {
             return Turn::Wait;
         }
-        let found = self.waves.range(member.taken + 1..=last).rev().find_map(|(wave, tables)| {
-            Some((*wave, member.inputs.iter().map(|input| tables.get(input).cloned()).collect::<Option<Vec<_>>>()?))
+        let found = self.epochs.range(member.taken + 1..=last).rev().find_map(|(epoch, tables)| {
+            Some((*epoch, member.inputs.iter().map(|input| tables.get(input).cloned()).collect::<Option<Vec<_>>>()?))
         });
-        let earlier: Vec<_> = member.inputs.iter().filter(|input| input.source().is_none()).map(Origin::name).collect();
+        let earlier: Vec<_> =
+            member.inputs.iter().filter(|input| input.source().is_none()).map(StageInput::name).collect();
         let failed = earlier.iter().find(|input| self.ended.get(**input) == Some(&true)).map(|input| input.to_string());
         let is_over = is_drained && earlier.iter().all(|input| self.ended.contains_key(*input));
-        // No stage before this one can have passed the newest wave.
+        // No stage before this one can have passed the newest epoch.
         let should_ask = earlier.len() > 1 && member.complete == newest && member.taken < newest;
-        let is_read = self.stages.values().any(|other| other.inputs.contains(&Origin::Stage(name.to_owned())));
+        let is_read = self.stages.values().any(|other| other.inputs.contains(&StageInput::Stage(name.to_owned())));
         let Some(member) = self.stages.get_mut(name) else { return Turn::Over };
         match (found, failed) {
-            (Some((wave, editions)), _) => {
-                (member.taken, member.asked) = (wave, member.asked.filter(|asked| *asked > wave));
+            (Some((epoch, snapshots)), _) => {
+                (member.taken, member.asked) = (epoch, member.asked.filter(|asked| *asked > epoch));
                 member.held.retain(|_| is_read);
-                member.held.insert(wave);
-                Turn::Take(wave, editions)
+                member.held.insert(epoch);
+                Turn::Take(epoch, snapshots)
             }
             (None, Some(input)) => Turn::Orphaned(input),
             (None, None) if is_over => Turn::Over,
@@ -305,19 +306,19 @@ mod tests {
         ("apart", &["z"]),
     ];
 
-    fn origin(name: &str) -> Origin {
+    fn origin(name: &str) -> StageInput {
         match SOURCES.contains(&name) {
-            true => Origin::Fed { table: name.into(), source: name.into() },
-            false => Origin::Stage(name.into()),
+            true => StageInput::Fed { table: name.into(), source: name.into() },
+            false => StageInput::Stage(name.into()),
         }
     }
 
     /// Its last commit tells how far `x` had come, or for another source that source.
-    fn edition(like: &Table, version: u64) -> Edition {
+    fn snapshot(like: &Table, version: u64) -> TableSnapshot {
         let (mut table, time) =
             (like.clone(), InstantTime::parse(&(30_000_101_000_000_000 + version).to_string()).unwrap());
-        table.timeline.insert(Instant::new(time, Action::DeltaCommit, timeline::State::Completed(time)));
-        Edition { table: Arc::new(table), is_append_only: false }
+        table.timeline.insert(Instant::new(time, Action::DeltaCommit, timeline::InstantState::Completed(time)));
+        TableSnapshot { table: Arc::new(table), is_append_only: false }
     }
 
     #[test]
@@ -326,47 +327,50 @@ mod tests {
         let like = Table::open(&Storage::local(&released).unwrap()).unwrap();
         for seed in 0..300 {
             let (mut random, once) = (fastrand::Rng::with_seed(seed), seed % 4 == 0);
-            let board = Board::new(
+            let epoch_tracker = EpochTracker::new(
                 STAGES.into_iter().map(|(name, inputs)| (name.into(), inputs.iter().copied().map(origin).collect())),
                 once,
             );
             let (mut versions, ends) = ([0; 3], [(); 3].map(|()| random.u64(1..40)));
             // What each stage has taken and not yet committed, and what it committed last.
-            let mut stages = STAGES.map(|_| (Vec::<(Wave, Edition)>::new(), None, false));
+            let mut stages = STAGES.map(|_| (Vec::<(Epoch, TableSnapshot)>::new(), None, false));
             for _ in 0..4000 {
                 let actor = random.usize(0..9);
                 let Some((taken, committed, has_ended)) = stages.get_mut(actor) else {
                     let (source, version) = (SOURCES[actor - 6], &mut versions[actor - 6]);
                     if *version == ends[actor - 6] {
-                        board.end_source(source);
+                        epoch_tracker.end_source(source);
                     } else {
                         *version += 1;
-                        board.publish(None, vec![(origin(source), Some(edition(&like, *version)))]);
+                        epoch_tracker.publish(None, vec![(origin(source), Some(snapshot(&like, *version)))]);
                     }
                     continue;
                 };
                 let (name, inputs) = STAGES[actor];
                 if !taken.is_empty() && (taken.len() > 2 || random.bool()) {
-                    let (wave, edition) = taken.remove(0);
-                    *committed = Some(latest_cursor(&edition.table));
-                    board.publish(Some(wave), vec![(origin(name), Some(edition))]);
+                    let (epoch, snapshot) = taken.remove(0);
+                    *committed = Some(latest_cursor(&snapshot.table));
+                    epoch_tracker.publish(Some(epoch), vec![(origin(name), Some(snapshot))]);
                 } else if !*has_ended {
-                    match board.next(name, Duration::ZERO) {
-                        Turn::Take(wave, editions) => {
-                            let mut of_x = inputs.iter().zip(&editions).filter(|(input, _)| **input != "y");
-                            assert!(of_x.all(|(_, edition)| edition.has_rows_of(&editions[0])), "seed {seed}: {name}");
-                            taken.push((wave, editions[0].clone()));
+                    match epoch_tracker.next(name, Duration::ZERO) {
+                        Turn::Take(epoch, snapshots) => {
+                            let mut of_x = inputs.iter().zip(&snapshots).filter(|(input, _)| **input != "y");
+                            assert!(
+                                of_x.all(|(_, snapshot)| snapshot.has_rows_of(&snapshots[0])),
+                                "seed {seed}: {name}"
+                            );
+                            taken.push((epoch, snapshots[0].clone()));
                         }
                         Turn::Over if taken.is_empty() => {
                             *has_ended = true;
-                            board.end_stage(name, false);
+                            epoch_tracker.end_stage(name, false);
                         }
                         _ => {}
                     }
                 }
-                assert!(board.state.lock().waves.len() <= 30);
+                assert!(epoch_tracker.state.lock().epochs.len() <= 30);
             }
-            let last = |source: usize| Some(latest_cursor(&edition(&like, ends[source]).table));
+            let last = |source: usize| Some(latest_cursor(&snapshot(&like, ends[source]).table));
             for ((_, committed, has_ended), (name, _)) in stages.iter().zip(STAGES) {
                 assert_eq!(
                     (*committed, *has_ended),

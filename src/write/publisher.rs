@@ -13,21 +13,21 @@ use crate::dataflow::Checkpoint;
 use crate::hudi::table::Table;
 
 /// Counts the announcements of a job's sources.
-pub type Wave = u64;
+pub type Epoch = u64;
 
 /// Where a feed's tables are once a checkpoint is committed.
 #[derive(Clone, Default, PartialEq)]
 pub struct Standing {
     /// Those that are at one position.
-    pub abreast: Vec<TableId>,
-    /// For a stage, the wave that it has taken.
-    pub wave: Option<Wave>,
+    pub aligned: Vec<TableId>,
+    /// For a stage, the epoch that it has taken.
+    pub epoch: Option<Epoch>,
 }
 
-/// Gets each watched table, which is `None` unless it is abreast.
-pub type Publish = Box<dyn Fn(Option<Wave>, Vec<(TableId, Option<Arc<Table>>)>) + Send + Sync>;
+/// Gets each watched table, which is `None` unless it is aligned.
+pub type Publish = Box<dyn Fn(Option<Epoch>, Vec<(TableId, Option<Arc<Table>>)>) + Send + Sync>;
 
-pub struct Announcer {
+pub struct EpochPublisher {
     publish: Publish,
     state: Mutex<State>,
 }
@@ -46,7 +46,7 @@ struct State {
     settled: Checkpoint,
 }
 
-impl Announcer {
+impl EpochPublisher {
     /// `watched` are the tables that stages read, as they were opened.
     pub fn new(watched: Vec<(TableId, Arc<Table>)>, publish: Publish) -> Arc<Self> {
         let watch = |(id, table)| (id, Watched { timelines: [(0, table)].into(), stopped_at: Checkpoint::MAX });
@@ -91,14 +91,14 @@ impl Announcer {
     }
 
     fn announce(&self, state: &mut State) {
-        let Some((checkpoint, Standing { abreast, wave })) = &state.last else { return };
-        let edition = |(id, watched): (&TableId, &mut Watched)| {
+        let Some((checkpoint, Standing { aligned, epoch })) = &state.last else { return };
+        let snapshot = |(id, watched): (&TableId, &mut Watched)| {
             while watched.timelines.range(..=checkpoint).nth(1).is_some() {
                 watched.timelines.pop_first();
             }
-            let is_abreast = *checkpoint < watched.stopped_at && abreast.contains(id);
-            (*id, watched.timelines.values().next().filter(|_| is_abreast).cloned())
+            let is_aligned = *checkpoint < watched.stopped_at && aligned.contains(id);
+            (*id, watched.timelines.values().next().filter(|_| is_aligned).cloned())
         };
-        (self.publish)(*wave, state.tables.iter_mut().map(edition).collect());
+        (self.publish)(*epoch, state.tables.iter_mut().map(snapshot).collect());
     }
 }

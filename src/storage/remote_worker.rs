@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Storage, Stores, join};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 const PROBES: &str = ".hoodie/.aux/lakerace/probes";
 
@@ -23,7 +23,7 @@ static HOST: OnceLock<Host> = OnceLock::new();
 
 impl Stores {
     /// Lets this process write to the tables whose locks others hold, for as long as it `is_in_touch` with them.
-    pub fn host_guests(&self, is_in_touch: fn() -> bool) {
+    pub fn open_for_remote_workers(&self, is_in_touch: fn() -> bool) {
         HOST.get_or_init(|| Host { stores: self.clone(), is_in_touch, opened: Mutex::default() });
     }
 }
@@ -52,7 +52,7 @@ impl<'de> Deserialize<'de> for Storage {
             return Ok(known.clone());
         }
         let storage = host.stores.at(Path::new(""), &root).map_err(serde::de::Error::custom)?;
-        Ok(opened.entry(root).or_insert(Self { is_guest: true, ..storage }).clone())
+        Ok(opened.entry(root).or_insert(Self { is_remote_worker: true, ..storage }).clone())
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 use crate::hudi::progress::to_json;
 use crate::storage::Storage;
 
@@ -11,7 +11,7 @@ const VERSION: u32 = 1;
 
 /// `None` in a pipeline without a warehouse.
 #[derive(Clone)]
-pub struct Notes(pub Option<Storage>);
+pub struct SourceMetadata(pub Option<Storage>);
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -19,7 +19,7 @@ struct Versioned<T> {
     content: T,
 }
 
-impl Notes {
+impl SourceMetadata {
     pub fn storage(&self) -> Result<&Storage> {
         self.0.as_ref().ok_or_else(|| {
             Error::Usage("it keeps a record in the warehouse; set `warehouse` at the top of the file".into())

@@ -1,7 +1,7 @@
-//! The backfill operator: fills the values that an update left out from earlier changes of the same checkpoint.
+//! The FillUnchanged operator: fills the values that an update left out from earlier changes of the same checkpoint.
 //!
 //! It sees every change in source order, before the shuffle, so it follows a row through changes of its key and
-//! partition. Invariant: a gap that it passes on names the key under which the last commit has the values.
+//! partition. Invariant: an unchanged value that it passes on names the key under which the last commit has the values.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -13,55 +13,61 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use foldhash::{HashMap, HashSet};
 
-use super::gaps::{Gap, Place, halt, no_earlier_version, patch};
-use super::keyed::{Fate, KeyedBatch};
-use super::messages::{Halt, Piece, TableId};
-use super::roll::Roll;
-use super::{Target, Targets};
-use crate::dataflow::{Checkpoint, Context, Flow, Operator, Use, earliest};
-use crate::error::{Error, Result};
+use super::key_set::KeySet;
+use super::keyed::{KeyedBatch, RowAction};
+use super::messages::{Halt, RoutedChunk, TableId};
+use super::unchanged_values::{RowAddress, UnchangedValue, halt, no_earlier_version, patch};
+use super::{Targets, WriteContext};
+use crate::base::error::{Error, Result};
+use crate::dataflow::{Checkpoint, Context, Flow, MemoryUse, Operator, earliest};
 use crate::hudi::keygen::KeyHash;
 use crate::storage::{SCRATCH, Storage};
 
 /// The share of the memory budget beyond which a checkpoint's rows are spilled.
 const BUDGET_SHARE: usize = 16;
 
-/// The keys of each table that can have gaps and cannot be loaded again, if the last table takes rejects.
-pub fn rolls(targets: &Targets) -> Result<BTreeMap<TableId, Roll>> {
+/// The keys of each table that can have unchanged values and cannot be loaded again, if the last table takes rejects.
+pub fn key_sets(targets: &Targets) -> Result<BTreeMap<TableId, KeySet>> {
     let has_rejects = targets.last().is_some_and(|last| last.spec.holds_rejects);
-    let needs_keys = |target: &Target| has_rejects && !target.spec.is_reloadable && may_have_gaps(target);
+    let needs_keys =
+        |target: &WriteContext| has_rejects && !target.spec.is_reloadable && may_have_unchanged_values(target);
     let tables = targets.iter().enumerate().filter(|(_, target)| needs_keys(target));
-    tables.map(|(table, target)| Ok((table, Roll::load(target)?))).collect()
+    tables.map(|(table, target)| Ok((table, KeySet::load(target)?))).collect()
 }
 
-/// All pieces must come to one worker, which is given the `rolls`.
-pub fn backfill<'scope>(
-    pieces: Flow<'scope, Piece<KeyedBatch>>,
+/// All routed chunks must come to one worker, which is given the `key_sets`.
+pub fn fill_unchanged<'scope>(
+    routed_chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
     context: &Context,
     targets: Targets,
-    mut rolls: BTreeMap<TableId, Roll>,
-) -> Flow<'scope, Piece<KeyedBatch>> {
-    let worker = pieces.scope().index();
-    let mut operator = Operator::new("Backfill", pieces.scope(), context);
-    let mut input = operator.input(pieces);
+    mut key_sets: BTreeMap<TableId, KeySet>,
+) -> Flow<'scope, RoutedChunk<KeyedBatch>> {
+    let worker = routed_chunks.scope().index();
+    let mut operator = Operator::new("FillUnchanged", routed_chunks.scope(), context);
+    let mut input = operator.input(routed_chunks);
     let (mut output, filled) = operator.output();
-    let (room, mut held) = (context.budget.limit() / BUDGET_SHARE, context.budget.reserve(Use::Merge, 0));
+    let (room, mut held) = (context.budget.limit() / BUDGET_SHARE, context.budget.reserve(MemoryUse::Merge, 0));
     let mut histories: BTreeMap<(Checkpoint, TableId), History> = BTreeMap::new();
     let (mut waiting, mut next) = (BTreeMap::new(), 0);
     operator.build(move || {
-        waiting.extend(input.receive().into_iter().map(|(checkpoint, piece)| (piece.sequence, (checkpoint, piece))));
-        while let Some((checkpoint, mut piece)) = waiting.remove(&next) {
+        waiting.extend(
+            input
+                .receive()
+                .into_iter()
+                .map(|(checkpoint, routed_chunk)| (routed_chunk.sequence, (checkpoint, routed_chunk))),
+        );
+        while let Some((checkpoint, mut routed_chunk)) = waiting.remove(&next) {
             next += 1;
             let is_full = histories.values().map(|history| history.bytes).sum::<usize>() > room;
             let mut rejects = Vec::new();
-            for (table, result) in &mut piece.tables {
+            for (table, result) in &mut routed_chunk.tables {
                 let (Ok(batch), target) = (&mut *result, &targets[*table]) else { continue };
-                let bad = rolls.get_mut(table).map_or_else(Vec::new, |roll| roll.call(target, batch));
+                let bad = key_sets.get_mut(table).map_or_else(Vec::new, |key_set| key_set.call(target, batch));
                 rejects.extend(batch.set_aside.take().filter(|_| !bad.is_empty()).map(|set_aside| set_aside(bad)));
                 if batch.truncates {
                     histories.remove(&(checkpoint, *table));
                 }
-                if !batch.is_load && may_have_gaps(target) {
+                if !batch.is_load && may_have_unchanged_values(target) {
                     let history = histories.entry((checkpoint, *table));
                     let history = history.or_insert_with(|| History::new(target.spec.storage.clone()));
                     if let Err(error) =
@@ -71,19 +77,19 @@ pub fn backfill<'scope>(
                     }
                 }
             }
-            piece.tables.extend(rejects.into_iter().map(|rows| (targets.len() - 1, rows.map_err(Halt::from))));
-            output.send(checkpoint, worker, piece);
+            routed_chunk.tables.extend(rejects.into_iter().map(|rows| (targets.len() - 1, rows.map_err(Halt::from))));
+            output.send(checkpoint, worker, routed_chunk);
         }
         let frontier = earliest([input.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
         histories.retain(|(checkpoint, _), _| frontier.is_some_and(|open| *checkpoint >= open));
-        held.resize(histories.values().map(History::all_bytes).chain(rolls.values().map(Roll::bytes)).sum());
+        held.resize(histories.values().map(History::all_bytes).chain(key_sets.values().map(KeySet::bytes)).sum());
         output.advance(frontier);
     });
     filled
 }
 
 /// A database leaves out only values of variable length, and a change log any.
-fn may_have_gaps(target: &Target) -> bool {
+fn may_have_unchanged_values(target: &WriteContext) -> bool {
     let is_variable = |field: &arrow::datatypes::Field| field.data_type().primitive_width().is_none();
     let may_be_left_out = |field: &arrow::datatypes::Field| is_variable(field) || !target.spec.is_reloadable;
     target.spec.columns.iter().any(|field| may_be_left_out(field) && target.spec.can_fill(field.name()))
@@ -102,7 +108,7 @@ struct History {
     /// The batch and row of each key's last version.
     latest: HashMap<KeyHash, (u32, u32)>,
     /// What those rows still lack.
-    gaps: HashMap<KeyHash, Gap>,
+    unchanged_values: HashMap<KeyHash, UnchangedValue>,
     /// The keys whose last version may have been filtered out, so that the stored one has outdated values.
     filtered: HashSet<KeyHash>,
     spills: Vec<String>,
@@ -111,8 +117,8 @@ struct History {
 
 impl History {
     fn new(storage: Storage) -> Self {
-        let (latest, gaps, filtered) = Default::default();
-        Self { storage, batches: Vec::new(), latest, gaps, filtered, spills: Vec::new(), bytes: 0 }
+        let (latest, unchanged_values, filtered) = Default::default();
+        Self { storage, batches: Vec::new(), latest, unchanged_values, filtered, spills: Vec::new(), bytes: 0 }
     }
 
     fn all_bytes(&self) -> usize {
@@ -122,49 +128,60 @@ impl History {
     }
 
     /// Fails if an update needs the values of a version that the table's filter has left out.
-    fn check_filtered(&mut self, target: &Target, batch: &KeyedBatch) -> Result<()> {
-        for (row, (key, fate)) in batch.hashes.iter().zip(&batch.fates).enumerate() {
-            if let Some(gap) = batch.gaps.get(&row)
-                && self.filtered.contains(&KeyHash::of(&gap.key))
+    fn check_filtered(&mut self, target: &WriteContext, batch: &KeyedBatch) -> Result<()> {
+        for (row, (key, action)) in batch.hashes.iter().zip(&batch.actions).enumerate() {
+            if let Some(unchanged_value) = batch.unchanged_values.get(&row)
+                && self.filtered.contains(&KeyHash::of(&unchanged_value.key))
             {
-                return Err(no_earlier_version(target, gap));
+                return Err(no_earlier_version(target, unchanged_value));
             }
-            let moves = |gap: &Gap| KeyHash::of(&gap.key) == *key && batch.hashes[row + 1] != *key;
-            match fate {
-                Fate::Delete if !batch.gaps.get(&(row + 1)).is_some_and(moves) => drop(self.filtered.insert(*key)),
-                Fate::Upsert => drop(self.filtered.remove(key)),
-                Fate::Delete | Fate::Skip => {}
+            let moves = |unchanged_value: &UnchangedValue| {
+                KeyHash::of(&unchanged_value.key) == *key && batch.hashes[row + 1] != *key
+            };
+            match action {
+                RowAction::Delete if !batch.unchanged_values.get(&(row + 1)).is_some_and(moves) => {
+                    self.filtered.insert(*key);
+                }
+                RowAction::Upsert => {
+                    self.filtered.remove(key);
+                }
+                RowAction::Delete | RowAction::Skip => {}
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, target: &Target, batch: &mut KeyedBatch) -> Result<()> {
+    fn add(&mut self, target: &WriteContext, batch: &mut KeyedBatch) -> Result<()> {
         if target.spec.drops_rows {
             self.check_filtered(target, batch)?;
         }
         let own = self.batches.len();
         // For each column and row that is filled, the row that really has the value.
-        let mut filled: BTreeMap<(usize, usize), Place> = BTreeMap::new();
-        for row in (0..batch.fates.len()).filter(|row| batch.fates[*row] == Fate::Upsert) {
-            let gap = batch.gaps.remove(&row).map(|gap| {
-                let key = KeyHash::of(&gap.key);
+        let mut filled: BTreeMap<(usize, usize), RowAddress> = BTreeMap::new();
+        for row in (0..batch.actions.len()).filter(|row| batch.actions[*row] == RowAction::Upsert) {
+            let unchanged_value = batch.unchanged_values.remove(&row).map(|unchanged_value| {
+                let key = KeyHash::of(&unchanged_value.key);
                 let Some((at, earlier)) = self.latest.get(&key).map(|(at, row)| (*at as usize, *row as usize)) else {
-                    return gap;
+                    return unchanged_value;
                 };
-                let older = self.gaps.get(&key);
+                let older = self.unchanged_values.get(&key);
                 let is_lacking = |column: &usize| older.is_some_and(|older| older.columns.contains(column));
-                let (columns, known): (Vec<_>, Vec<_>) = gap.columns.into_iter().partition(is_lacking);
+                let (columns, known): (Vec<_>, Vec<_>) = unchanged_value.columns.into_iter().partition(is_lacking);
                 for column in known {
                     let donor = filled.get(&(column, earlier)).filter(|_| at == own).copied();
                     filled.insert((column, row), donor.unwrap_or((at, earlier)));
                 }
-                Gap { key: older.map_or(gap.key, |older| older.key.clone()), columns }
+                UnchangedValue { key: older.map_or(unchanged_value.key, |older| older.key.clone()), columns }
             });
             let key = batch.hashes[row];
             self.latest.insert(key, (own as u32, row as u32));
-            match (gap.filter(|gap| !gap.columns.is_empty()), self.gaps.entry(key)) {
-                (Some(gap), entry) => drop(batch.gaps.insert(row, entry.insert_entry(gap).get().clone())),
+            match (
+                unchanged_value.filter(|unchanged_value| !unchanged_value.columns.is_empty()),
+                self.unchanged_values.entry(key),
+            ) {
+                (Some(unchanged_value), entry) => {
+                    drop(batch.unchanged_values.insert(row, entry.insert_entry(unchanged_value).get().clone()))
+                }
                 (None, Entry::Occupied(entry)) => drop(entry.remove()),
                 (None, Entry::Vacant(_)) => {}
             }
@@ -178,7 +195,7 @@ impl History {
     }
 
     /// Holds one spilled batch at a time.
-    fn fill(&self, rows: &RecordBatch, filled: BTreeMap<(usize, usize), Place>) -> Result<RecordBatch> {
+    fn fill(&self, rows: &RecordBatch, filled: BTreeMap<(usize, usize), RowAddress>) -> Result<RecordBatch> {
         let mut by_batch: BTreeMap<usize, Vec<(usize, usize, u32)>> = BTreeMap::new();
         for ((column, row), (batch, donor)) in filled {
             by_batch.entry(batch).or_default().push((column, row, donor as u32));

@@ -9,15 +9,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Cluster;
-use crate::dataflow::{Reservation, Use};
+use crate::dataflow::{MemoryUse, Reservation};
 
 #[derive(Default)]
-pub struct Loans {
+pub struct Credits {
     count: u64,
     open: HashMap<u64, Arc<Reservation>>,
 }
 
-impl Loans {
+impl Credits {
     pub(super) fn close(&mut self, number: u64) {
         self.open.remove(&number);
     }
@@ -25,12 +25,12 @@ impl Loans {
 
 /// Repaid when it is dropped.
 #[derive(Serialize, Deserialize)]
-pub struct Debt {
+pub struct Credit {
     lender: usize,
     number: u64,
 }
 
-impl Drop for Debt {
+impl Drop for Credit {
     fn drop(&mut self) {
         Cluster::get().into_iter().for_each(|cluster| _ = cluster.repayments.send((self.lender, self.number)));
     }
@@ -38,13 +38,13 @@ impl Drop for Debt {
 
 pub fn serialize<S: Serializer>(held: &Arc<Reservation>, serializer: S) -> Result<S::Ok, S::Error> {
     let cluster = Cluster::get().ok_or_else(|| serde::ser::Error::custom("there is no cluster"))?;
-    let loans = &mut *cluster.loans.lock();
-    loans.count += 1;
-    loans.open.insert(loans.count, held.clone());
-    (cluster.process(), loans.count).serialize(serializer)
+    let credits = &mut *cluster.credits.lock();
+    credits.count += 1;
+    credits.open.insert(credits.count, held.clone());
+    (cluster.process(), credits.count).serialize(serializer)
 }
 
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Reservation>, D::Error> {
     let cluster = Cluster::get().ok_or_else(|| serde::de::Error::custom("there is no cluster"))?;
-    Ok(Arc::new(cluster.budget.reserve(Use::InFlight, 0).owing(Debt::deserialize(deserializer)?)))
+    Ok(Arc::new(cluster.budget.reserve(MemoryUse::InFlight, 0).owing(Credit::deserialize(deserializer)?)))
 }

@@ -9,7 +9,7 @@ use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 
 use super::delta::{BATCH_ROWS, Delta, Faults};
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// The timestamp of a view. One step is at work at a time.
 pub type Step = u64;
@@ -18,7 +18,7 @@ pub type Deltas<'scope> = Items<'scope, Delta>;
 pub type Collection<'scope, D, R = i64> = VecCollection<'scope, Step, D, R>;
 
 #[derive(Clone, Default)]
-pub struct Site(Rc<Shared>);
+pub struct OperatorContext(Rc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -27,7 +27,7 @@ struct Shared {
     gauges: RefCell<Vec<Box<dyn Fn() -> usize>>>,
 }
 
-impl Site {
+impl OperatorContext {
     pub fn take_faults(&self) -> Faults {
         self.0.faults.take()
     }

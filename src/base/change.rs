@@ -14,7 +14,7 @@ pub enum Op {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ChangeBatch {
-    #[serde(with = "crate::encoding::batch")]
+    #[serde(with = "crate::base::encoding::batch")]
     pub rows: RecordBatch,
     pub ops: Vec<Op>,
 }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Chunk, Gauge, Limit, Measure};
-use crate::dataflow::{Checkpoint, Context, Reservation, Use};
-use crate::error::{Error, Result};
+use super::{Chunk, LagTracker, Limit, Measure};
+use crate::base::error::{Error, Result};
+use crate::dataflow::{Checkpoint, Context, MemoryUse, Reservation};
 use crate::hudi::progress::Position;
-use crate::write::{Announcer, Halt, Standing, TableId};
+use crate::write::{EpochPublisher, Halt, Standing, TableId};
 
 /// The longest wait before looking again at whether to stop or to cut.
-const PATIENCE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MOMENT: Duration = Duration::from_millis(1);
 /// Stages wait this long for what came while no job ran, which may mend the very row that stopped one.
 const FIRST_LOOK: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ pub struct Checkpointing {
 /// A source being read for its tables, each from its own position.
 pub trait Feed: Send {
     /// An error ends the feed. The positions are still those of the chunks given before, if it can cut.
-    fn next(&mut self, limit: Limit) -> Result<Step>;
+    fn next(&mut self, limit: Limit) -> Result<Polled>;
 
     /// False in the middle of changes that must be committed together.
     fn can_cut(&self) -> bool;
@@ -54,7 +54,7 @@ pub trait Feed: Send {
     }
 }
 
-pub enum Step {
+pub enum Polled {
     Chunk(Delivery),
     /// A position changed without a record.
     Moved,
@@ -75,7 +75,7 @@ pub struct Delivery {
     pub is_load: bool,
 }
 
-pub enum Event {
+pub enum DriverEvent {
     Chunk(Delivery, Reservation),
     /// Ends the current checkpoint.
     Cut(Vec<(TableId, Position)>),
@@ -89,7 +89,7 @@ pub struct Feedback {
     pub stopped_at: Vec<AtomicU64>,
 }
 
-pub struct Pump {
+pub struct SourceDriver {
     pub feed: Box<dyn Feed>,
     pub checkpointing: Checkpointing,
     /// Tables from this number on only take rejects, so they are no reason to go on reading.
@@ -97,8 +97,8 @@ pub struct Pump {
     /// A history load ends a checkpoint by time only when it has caught up, so that its files are full.
     pub is_bulk_load: bool,
     /// Set if a stage reads any of its tables.
-    pub announcer: Option<Arc<Announcer>>,
-    pub gauge: Gauge,
+    pub publisher: Option<Arc<EpochPublisher>>,
+    pub lag_tracker: LagTracker,
 }
 
 /// The checkpoint being read.
@@ -116,26 +116,27 @@ impl Open {
     }
 }
 
-struct Pumping<'a> {
-    pump: Pump,
+struct RunningDriver<'a> {
+    driver: SourceDriver,
     context: &'a Context,
     feedback: &'a Feedback,
-    emit: &'a dyn Fn(Event),
+    emit: &'a dyn Fn(DriverEvent),
     open: Open,
     /// What the feed has been told of the feedback.
     settled: Checkpoint,
     stopped_at: Vec<Checkpoint>,
 }
 
-impl Pump {
-    pub(super) fn run(self, context: &Context, feedback: &Feedback, emit: &dyn Fn(Event)) -> Result<()> {
+impl SourceDriver {
+    pub(super) fn run(self, context: &Context, feedback: &Feedback, emit: &dyn Fn(DriverEvent)) -> Result<()> {
         let stopped_at = vec![Checkpoint::MAX; feedback.stopped_at.len()];
-        let mut pumping = Pumping { pump: self, context, feedback, emit, open: Open::new(1), settled: 0, stopped_at };
-        let outcome = pumping.read();
+        let mut running =
+            RunningDriver { driver: self, context, feedback, emit, open: Open::new(1), settled: 0, stopped_at };
+        let outcome = running.read();
         // What came before an error is committed, unless that would split a transaction.
-        let is_whole = pumping.pump.feed.can_cut();
+        let is_whole = running.driver.feed.can_cut();
         if is_whole {
-            pumping.cut()?;
+            running.cut()?;
         }
         let halt = match outcome {
             Err(error) if error.is_interruption() => {
@@ -146,16 +147,16 @@ impl Pump {
             Ok(()) => (!is_whole).then_some(Halt::Interruption),
         };
         for (table, halt) in (0..feedback.stopped_at.len()).zip(std::iter::repeat(halt).map_while(|halt| halt)) {
-            emit(Event::Halt(table, halt));
+            emit(DriverEvent::Halt(table, halt));
         }
-        while pumping.hear()? < pumping.open.number {
+        while running.hear()? < running.open.number {
             std::thread::sleep(MOMENT);
         }
         Ok(())
     }
 }
 
-impl Pumping<'_> {
+impl RunningDriver<'_> {
     /// Passes the feedback on, and returns the first checkpoint that is not settled.
     fn hear(&mut self) -> Result<Checkpoint> {
         // Read first, as a table's stop is announced before its checkpoint is settled.
@@ -163,87 +164,94 @@ impl Pumping<'_> {
         for (table, known) in self.stopped_at.iter_mut().enumerate() {
             let from = self.feedback.stopped_at[table].load(Ordering::Acquire);
             if std::mem::replace(known, from) != from {
-                self.pump.feed.stop(table, from);
+                self.driver.feed.stop(table, from);
             }
         }
         if std::mem::replace(&mut self.settled, settled) < settled {
-            self.pump.feed.settle(settled)?;
+            self.driver.feed.settle(settled)?;
         }
         Ok(settled)
     }
 
     fn read(&mut self) -> Result<()> {
-        let Checkpointing { interval, max_records } = self.pump.checkpointing;
-        let (mut ask_at, mut is_idle, feeder) = (Instant::now(), false, self.pump.gauge.feeder.clone());
-        let has_rejects = self.stopped_at.len() > self.pump.data_tables;
+        let Checkpointing { interval, max_records } = self.driver.checkpointing;
+        let (mut ask_at, mut is_idle, source_status) =
+            (Instant::now(), false, self.driver.lag_tracker.source_status.clone());
+        let has_rejects = self.stopped_at.len() > self.driver.data_tables;
         loop {
             let unsettled = self.open.number.saturating_sub(self.hear()?);
-            if self.context.stop.is_raised() || !self.stopped_at[..self.pump.data_tables].contains(&Checkpoint::MAX) {
+            if self.context.stop.is_raised() || !self.stopped_at[..self.driver.data_tables].contains(&Checkpoint::MAX) {
                 return Ok(());
             }
             if self.open.number > 1 || self.open.since.elapsed() >= interval.min(FIRST_LOOK) {
                 self.announce();
             }
-            if self.pump.gauge.is_due() {
-                self.pump.gauge.take(self.pump.feed.measure(), self.settled, self.open.records > 0, &self.stopped_at);
+            if self.driver.lag_tracker.is_due() {
+                self.driver.lag_tracker.take(
+                    self.driver.feed.measure(),
+                    self.settled,
+                    self.open.records > 0,
+                    &self.stopped_at,
+                );
             }
             let (open, wait) = (&mut self.open, ask_at.saturating_duration_since(Instant::now()));
-            let can_cut = open.has_moved && self.pump.feed.can_cut();
+            let can_cut = open.has_moved && self.driver.feed.can_cut();
             let is_full = can_cut && (open.must_end || open.records >= max_records);
-            let is_due = can_cut && open.since.elapsed() >= interval && (is_idle || !self.pump.is_bulk_load);
+            let is_due = can_cut && open.since.elapsed() >= interval && (is_idle || !self.driver.is_bulk_load);
             // By time, only once the last one is committed: slow commits then make checkpoints larger, not more.
             if (is_full && unsettled < MAX_UNSETTLED) || (is_due && unsettled == 0) {
                 self.cut()?;
             } else if is_full {
-                feeder.backpressure.time(|| std::thread::sleep(MOMENT));
+                source_status.backpressure.time(|| std::thread::sleep(MOMENT));
             } else if !wait.is_zero() {
-                let until_due = interval.checked_sub(open.since.elapsed()).filter(|_| can_cut).unwrap_or(PATIENCE);
-                std::thread::sleep(wait.min(until_due).min(PATIENCE));
-            } else if feeder.backpressure.time(|| self.context.budget.wait_for_room(PATIENCE)) {
+                let until_due = interval.checked_sub(open.since.elapsed()).filter(|_| can_cut).unwrap_or(POLL_INTERVAL);
+                std::thread::sleep(wait.min(until_due).min(POLL_INTERVAL));
+            } else if source_status.backpressure.time(|| self.context.budget.wait_for_room(POLL_INTERVAL)) {
                 let bytes = self.context.budget.chunk_bytes();
                 let mut records = max_records.saturating_sub(open.records);
                 if has_rejects {
                     records = records.min(REJECTS_GROWTH * bytes / REJECT_BYTES);
                 }
-                let step = self.pump.feed.next(Limit { bytes, records: records.max(1) })?;
-                is_idle = matches!(step, Step::Idle(pause) if !pause.is_zero());
+                let step = self.driver.feed.next(Limit { bytes, records: records.max(1) })?;
+                is_idle = matches!(step, Polled::Idle(pause) if !pause.is_zero());
                 match step {
-                    Step::Chunk(delivery) => {
+                    Polled::Chunk(delivery) => {
                         (open.records, open.has_moved) = (open.records + delivery.chunk.records, true);
-                        feeder.reading.lock().records += delivery.chunk.records as u64;
+                        source_status.reading.lock().records += delivery.chunk.records as u64;
                         let as_rejects = if has_rejects { delivery.chunk.records * REJECT_BYTES } else { 0 };
-                        let held = self.context.budget.reserve(Use::InFlight, delivery.chunk.bytes.max(as_rejects));
-                        (self.emit)(Event::Chunk(delivery, held));
+                        let held =
+                            self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(as_rejects));
+                        (self.emit)(DriverEvent::Chunk(delivery, held));
                     }
-                    Step::Moved => open.has_moved = true,
-                    Step::Cut => (open.must_end, open.has_moved) = (true, true),
-                    Step::Idle(pause) => {
+                    Polled::Moved => open.has_moved = true,
+                    Polled::Cut => (open.must_end, open.has_moved) = (true, true),
+                    Polled::Idle(pause) => {
                         ask_at = Instant::now() + pause.min(Duration::from_secs(3600));
-                        self.pump.gauge.rest();
+                        self.driver.lag_tracker.rest();
                     }
-                    Step::Failed(tables, error) => self.fail(&tables, error)?,
-                    Step::End => return Ok(()),
+                    Polled::Failed(tables, error) => self.fail(&tables, error)?,
+                    Polled::End => return Ok(()),
                 }
             }
         }
     }
 
     fn fail(&mut self, tables: &[TableId], error: Error) -> Result<()> {
-        if self.pump.feed.can_cut() {
+        if self.driver.feed.can_cut() {
             self.cut()?;
         }
         let halt = Halt::from(error);
         for table in tables {
-            self.pump.feed.stop(*table, self.open.number);
-            (self.emit)(Event::Halt(*table, halt.clone()));
+            self.driver.feed.stop(*table, self.open.number);
+            (self.emit)(DriverEvent::Halt(*table, halt.clone()));
         }
         Ok(())
     }
 
     fn cut(&mut self) -> Result<()> {
         if self.open.has_moved {
-            (self.emit)(Event::Cut(self.pump.feed.cut(self.open.number)?));
-            self.pump.gauge.cut(self.open.number);
+            (self.emit)(DriverEvent::Cut(self.driver.feed.cut(self.open.number)?));
+            self.driver.lag_tracker.cut(self.open.number);
             self.open = Open::new(self.open.number + 1);
         }
         self.announce();
@@ -252,10 +260,10 @@ impl Pumping<'_> {
 
     /// Until the feed moves on, it stands where the last checkpoint ended.
     fn announce(&self) {
-        if let Some(announcer) =
-            self.pump.announcer.as_ref().filter(|_| !self.open.has_moved && self.pump.feed.can_cut())
+        if let Some(publisher) =
+            self.driver.publisher.as_ref().filter(|_| !self.open.has_moved && self.driver.feed.can_cut())
         {
-            announcer.stand(self.open.number - 1, self.pump.feed.standing());
+            publisher.stand(self.open.number - 1, self.driver.feed.standing());
         }
     }
 }

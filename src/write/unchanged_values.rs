@@ -8,8 +8,8 @@ use arrow::compute::{filter_record_batch, interleave};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Halt, Target};
-use crate::error::{Error, Result};
+use super::{Halt, WriteContext};
+use crate::base::error::{Error, Result};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::merge::SliceReader;
 use crate::hudi::schema::RECORD_KEY;
@@ -23,26 +23,26 @@ const ADVICE: &str = "have the database log whole rows (in Postgres, ALTER TABLE
 
 /// What one row lacks.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Gap {
+pub struct UnchangedValue {
     /// The record key of the version that has the values.
     pub key: Arc<str>,
-    /// Among [`Target::keyed_columns`].
+    /// Among [`WriteContext::keyed_columns`].
     pub columns: Vec<usize>,
 }
 
 /// By row.
-pub type Gaps = BTreeMap<usize, Gap>;
+pub type UnchangedValues = BTreeMap<usize, UnchangedValue>;
 
 /// A row of one of several batches.
-pub type Place = (usize, usize);
+pub type RowAddress = (usize, usize);
 
 pub fn unfillable(column: &str) -> String {
     format!("column `{column}`: the source left its value out as unchanged, and the table needs it here; {ADVICE}")
 }
 
 /// Replaces values of `rows`, given by column and row, with those of the columns of that name in `donors`.
-pub fn patch(rows: &RecordBatch, donors: &[RecordBatch], values: &[(usize, usize, Place)]) -> Result<RecordBatch> {
-    let mut picks: BTreeMap<usize, Vec<Place>> = BTreeMap::new();
+pub fn patch(rows: &RecordBatch, donors: &[RecordBatch], values: &[(usize, usize, RowAddress)]) -> Result<RecordBatch> {
+    let mut picks: BTreeMap<usize, Vec<RowAddress>> = BTreeMap::new();
     for (column, row, donor) in values {
         let own = || (0..rows.num_rows()).map(|row| (donors.len(), row)).collect();
         picks.entry(*column).or_insert_with(own)[*row] = *donor;
@@ -56,36 +56,43 @@ pub fn patch(rows: &RecordBatch, donors: &[RecordBatch], values: &[(usize, usize
     Ok(RecordBatch::try_new(rows.schema(), columns)?)
 }
 
-/// Fills the gaps of the rows that are marked as written, from the table as the last commit left it.
+/// Fills the unchanged values of the rows that are marked as written, from the table as the last commit left it.
 pub fn fill_from_table(
-    target: &Target,
+    target: &WriteContext,
     writer: &DataWriter,
     group: &GroupId,
-    mut runs: Vec<(RecordBatch, BooleanArray, Gaps)>,
+    mut runs: Vec<(RecordBatch, BooleanArray, UnchangedValues)>,
 ) -> Result<Vec<(RecordBatch, BooleanArray)>> {
-    runs.iter_mut().for_each(|(_, written, gaps)| gaps.retain(|row, _| written.value(*row)));
+    runs.iter_mut().for_each(|(_, written, unchanged_values)| unchanged_values.retain(|row, _| written.value(*row)));
     let (mut donors, mut places) =
-        stored_rows(target, writer, group, runs.iter().flat_map(|(.., gaps)| gaps.values()))?;
+        stored_rows(target, writer, group, runs.iter().flat_map(|(.., unchanged_values)| unchanged_values.values()))?;
     if may_repeat_changes(target) && places.values().any(Option::is_none) {
-        for (rows, _, gaps) in &mut runs {
+        for (rows, _, unchanged_values) in &mut runs {
             let own_keys = rows[RECORD_KEY].as_string::<i32>();
-            for (row, gap) in gaps.iter_mut().filter(|(_, gap)| places[&gap.key].is_none()) {
-                gap.key = own_keys.value(*row).into();
+            for (row, unchanged_value) in
+                unchanged_values.iter_mut().filter(|(_, unchanged_value)| places[&unchanged_value.key].is_none())
+            {
+                unchanged_value.key = own_keys.value(*row).into();
             }
         }
-        (donors, places) = stored_rows(target, writer, group, runs.iter().flat_map(|(.., gaps)| gaps.values()))?;
+        (donors, places) = stored_rows(
+            target,
+            writer,
+            group,
+            runs.iter().flat_map(|(.., unchanged_values)| unchanged_values.values()),
+        )?;
     }
     let mut filled = Vec::new();
-    for (rows, written, gaps) in runs {
-        if gaps.is_empty() {
+    for (rows, written, unchanged_values) in runs {
+        if unchanged_values.is_empty() {
             filled.push((rows, written));
             continue;
         }
         for start in (0..rows.num_rows()).step_by(FILLED_ROWS) {
             let (count, mut values) = (FILLED_ROWS.min(rows.num_rows() - start), Vec::new());
-            for (row, gap) in gaps.range(start..start + count) {
-                let place = places[&gap.key].ok_or_else(|| no_earlier_version(target, gap))?;
-                values.extend(gap.columns.iter().map(|column| (*column, row - start, place)));
+            for (row, unchanged_value) in unchanged_values.range(start..start + count) {
+                let place = places[&unchanged_value.key].ok_or_else(|| no_earlier_version(target, unchanged_value))?;
+                values.extend(unchanged_value.columns.iter().map(|column| (*column, row - start, place)));
             }
             filled.push((patch(&rows.slice(start, count), &donors, &values)?, written.slice(start, count)));
         }
@@ -95,31 +102,33 @@ pub fn fill_from_table(
 
 /// Whether a change of key whose old row is gone, and whose new row is stored, is one that was sent again.
 /// The new row then has the values. With a filter, it could be another row, and the old one never stored.
-pub fn may_repeat_changes(target: &Target) -> bool {
+pub fn may_repeat_changes(target: &WriteContext) -> bool {
     !target.spec.is_reloadable && !target.spec.drops_rows
 }
 
-type Found = (Vec<RecordBatch>, HashMap<Arc<str>, Option<Place>>);
+type Found = (Vec<RecordBatch>, HashMap<Arc<str>, Option<RowAddress>>);
 
 /// A row is in `group` unless its key or partition has changed. Then the keys of the other groups are searched.
 fn stored_rows<'a>(
-    target: &Target,
+    target: &WriteContext,
     writer: &DataWriter,
     group: &GroupId,
-    gaps: impl Iterator<Item = &'a Gap> + Clone,
+    unchanged_values: impl Iterator<Item = &'a UnchangedValue> + Clone,
 ) -> Result<Found> {
-    let mut places: HashMap<_, _> = gaps.clone().map(|gap| (gap.key.clone(), None)).collect();
+    let mut places: HashMap<_, _> =
+        unchanged_values.clone().map(|unchanged_value| (unchanged_value.key.clone(), None)).collect();
     let (mut donors, mut missing) = (Vec::new(), places.len());
     if missing == 0 {
         return Ok((donors, places));
     }
-    let columns: BTreeSet<_> = gaps.flat_map(|gap| gap.columns.iter().copied()).chain([0]).collect();
+    let columns: BTreeSet<_> =
+        unchanged_values.flat_map(|unchanged_value| unchanged_value.columns.iter().copied()).chain([0]).collect();
     let columns = Arc::new(target.keyed_columns.project(&Vec::from_iter(columns))?);
     let reader = SliceReader::new(writer.table.clone(), &writer.schema, columns)?;
     let keys_only = reader.with_output(writer.schema.select([RECORD_KEY])?);
     let others = writer.view.latest_slices().filter(|slice| slice.group != *group);
     for slice in writer.view.slice(group, InstantTime::MAX).into_iter().chain(others) {
-        let wanted = |rows: &RecordBatch, places: &HashMap<Arc<str>, Option<Place>>| -> Vec<bool> {
+        let wanted = |rows: &RecordBatch, places: &HashMap<Arc<str>, Option<RowAddress>>| -> Vec<bool> {
             let keys = rows[RECORD_KEY].as_string::<i32>();
             (0..keys.len()).map(|row| places.get(keys.value(row)) == Some(&None)).collect()
         };
@@ -144,18 +153,18 @@ fn stored_rows<'a>(
 }
 
 /// Why an update cannot be filled.
-pub fn not_stored(target: &Target, gap: &Gap) -> String {
-    let column = gap.columns.first().map_or("", |column| target.keyed_columns.field(*column).name());
+pub fn not_stored(target: &WriteContext, unchanged_value: &UnchangedValue) -> String {
+    let column = unchanged_value.columns.first().map_or("", |column| target.keyed_columns.field(*column).name());
     format!(
         "an update of the key {:?} leaves out the column `{column}` as unchanged, and the table has no such row to \
          take it from; {ADVICE}",
-        gap.key
+        unchanged_value.key
     )
 }
 
 /// The error for an update that cannot be filled. A database has the value still, and [`halt`] has it loaded.
-pub fn no_earlier_version(target: &Target, gap: &Gap) -> Error {
-    let why = not_stored(target, gap);
+pub fn no_earlier_version(target: &WriteContext, unchanged_value: &UnchangedValue) -> Error {
+    let why = not_stored(target, unchanged_value);
     match target.spec.is_reloadable {
         true => Error::Changed(format!("{} will be loaded again, because {why}", target.spec.name)),
         false => Error::Input(format!(

@@ -1,12 +1,12 @@
-//! Nets a file group's buffered changes: only the last of each key is written.
+//! Deduplicates a file group's buffered changes: only the last of each key is written.
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
 
-use super::gaps::{self, Gaps};
-use super::messages::Change;
-use super::{Operation, Target};
-use crate::error::Result;
+use super::messages::GroupChange;
+use super::unchanged_values::{self, UnchangedValues};
+use super::{Operation, WriteContext};
+use crate::base::error::Result;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::fold::Fold;
 use crate::hudi::log::Deletes;
@@ -16,25 +16,25 @@ use crate::hudi::view::GroupId;
 /// Changes to one group, in source order for each key.
 pub struct Run {
     pub rows: RecordBatch,
-    pub changes: Vec<Change>,
+    pub changes: Vec<GroupChange>,
     /// With the record index: for each delete, the ordering value of the row it removes.
     pub removed: Vec<OwnedOrdering>,
-    pub gaps: Gaps,
+    pub unchanged_values: UnchangedValues,
 }
 
 /// For each row of a run, what it does to the group in place of all changes of its key, or else nothing.
-pub type Verdicts = Vec<Option<Change>>;
+pub type Verdicts = Vec<Option<GroupChange>>;
 
 /// With the record index the assigner has already compared ordering values.
-fn ordering_of(target: &Target) -> &[String] {
+fn ordering_of(target: &WriteContext) -> &[String] {
     if target.spec.has_record_index() { &[] } else { &target.spec.layout.ordering }
 }
 
-pub fn judge(target: &Target, runs: &[Run]) -> Result<Vec<Verdicts>> {
+pub fn deduplicate(target: &WriteContext, runs: &[Run]) -> Result<Vec<Verdicts>> {
     let mut changes: Vec<_> = runs.iter().map(|run| run.changes.clone()).collect();
     // As in a load: the record index lets a key be new to a group again only after a delete.
     let are_distinct =
-        target.spec.has_record_index() && changes.iter().flatten().all(|change| *change == Change::Insert);
+        target.spec.has_record_index() && changes.iter().flatten().all(|change| *change == GroupChange::Insert);
     if are_distinct || target.spec.operation == Operation::Insert {
         return Ok(changes.into_iter().map(|changes| changes.into_iter().map(Some).collect()).collect());
     }
@@ -47,47 +47,51 @@ pub fn judge(target: &Target, runs: &[Run]) -> Result<Vec<Verdicts>> {
             changes[new.run as usize][new.row as usize] = changes[old.run as usize][old.row as usize];
         });
     }
-    let verdict = |((last, first), wins): ((&Change, Change), bool)| match (wins, first, last) {
-        (false, ..) | (_, Change::Insert, Change::Delete) => None,
-        (_, Change::Insert, _) => Some(Change::Insert),
-        (_, _, Change::Delete) => Some(Change::Delete),
-        _ => Some(Change::Update),
+    let verdict = |((last, first), wins): ((&GroupChange, GroupChange), bool)| match (wins, first, last) {
+        (false, ..) | (_, GroupChange::Insert, GroupChange::Delete) => None,
+        (_, GroupChange::Insert, _) => Some(GroupChange::Insert),
+        (_, _, GroupChange::Delete) => Some(GroupChange::Delete),
+        _ => Some(GroupChange::Update),
     };
     let runs = runs.iter().zip(changes).zip(fold.wins);
     Ok(runs.map(|((run, first), wins)| run.changes.iter().zip(first).zip(wins).map(verdict).collect()).collect())
 }
 
-fn mask(verdicts: &Verdicts, is_wanted: impl Fn(Change) -> bool) -> BooleanArray {
+fn mask(verdicts: &Verdicts, is_wanted: impl Fn(GroupChange) -> bool) -> BooleanArray {
     arrow::buffer::BooleanBuffer::collect_bool(verdicts.len(), |row| verdicts[row].is_some_and(&is_wanted)).into()
 }
 
 /// Those of `removed` whose deletes count.
-fn still_removed(changes: &[Change], removed: Vec<OwnedOrdering>, verdicts: &Verdicts) -> Vec<OwnedOrdering> {
-    let deletes = changes.iter().zip(verdicts).filter(|(change, _)| **change == Change::Delete);
+fn still_removed(changes: &[GroupChange], removed: Vec<OwnedOrdering>, verdicts: &Verdicts) -> Vec<OwnedOrdering> {
+    let deletes = changes.iter().zip(verdicts).filter(|(change, _)| **change == GroupChange::Delete);
     removed.into_iter().zip(deletes).filter(|(_, (_, verdict))| verdict.is_some()).map(|(value, _)| value).collect()
 }
 
 impl Run {
     /// Only the rows that count. That holds only if all runs of the group are treated alike.
-    pub fn netted(self, verdicts: &Verdicts) -> Result<Self> {
-        let (mut gaps, mut passed, mut kept) = (Gaps::new(), 0, 0);
-        for (row, gap) in self.gaps {
+    pub fn deduplicated(self, verdicts: &Verdicts) -> Result<Self> {
+        let (mut unchanged_values, mut passed, mut kept) = (UnchangedValues::new(), 0, 0);
+        for (row, unchanged_value) in self.unchanged_values {
             (kept, passed) = (kept + verdicts[passed..row].iter().flatten().count(), row);
-            gaps.extend(verdicts[row].map(|_| (kept, gap)));
+            unchanged_values.extend(verdicts[row].map(|_| (kept, unchanged_value)));
         }
         let changes: Vec<_> = verdicts.iter().flatten().copied().collect();
         let rows = match changes.len() == verdicts.len() {
             true => self.rows,
             false => filter_record_batch(&self.rows, &mask(verdicts, |_| true))?,
         };
-        Ok(Self { rows, changes, removed: still_removed(&self.changes, self.removed, verdicts), gaps })
+        Ok(Self { rows, changes, removed: still_removed(&self.changes, self.removed, verdicts), unchanged_values })
     }
 
-    pub fn joined(target: &Target, runs: Vec<Self>) -> Result<Self> {
+    pub fn joined(target: &WriteContext, runs: Vec<Self>) -> Result<Self> {
         let rows = concat_batches(&target.keyed_columns, runs.iter().map(|run| &run.rows))?;
-        let mut all = Self { rows, changes: Vec::new(), removed: Vec::new(), gaps: Gaps::new() };
+        let mut all = Self { rows, changes: Vec::new(), removed: Vec::new(), unchanged_values: UnchangedValues::new() };
         for run in runs {
-            all.gaps.extend(run.gaps.into_iter().map(|(row, gap)| (all.changes.len() + row, gap)));
+            all.unchanged_values.extend(
+                run.unchanged_values
+                    .into_iter()
+                    .map(|(row, unchanged_value)| (all.changes.len() + row, unchanged_value)),
+            );
             all.changes.extend(run.changes);
             all.removed.extend(run.removed);
         }
@@ -96,29 +100,30 @@ impl Run {
 }
 
 /// The last change of each key.
-pub struct Net {
+pub struct Deduplicated {
     /// Each batch with the rows of it that are written. They are picked out only as they are needed.
     pub rows: Vec<(RecordBatch, BooleanArray)>,
     pub deletes: Deletes,
     pub counts: Counts,
 }
 
-impl Net {
-    pub fn of(target: &Target, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
+impl Deduplicated {
+    pub fn of(target: &WriteContext, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
         let (mut rows, mut deleted, mut removed, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Counts::default());
-        for (verdicts, run) in judge(target, &runs)?.into_iter().zip(runs) {
+        for (verdicts, run) in deduplicate(target, &runs)?.into_iter().zip(runs) {
             let count = |wanted| verdicts.iter().filter(|verdict| **verdict == Some(wanted)).count() as u64;
-            let [inserts, updates, deletes] = [Change::Insert, Change::Update, Change::Delete].map(count);
+            let [inserts, updates, deletes] =
+                [GroupChange::Insert, GroupChange::Update, GroupChange::Delete].map(count);
             counts.add(Counts { inserts, updates, deletes });
             if deletes > 0 {
-                deleted.push(filter_record_batch(&run.rows, &mask(&verdicts, |change| change == Change::Delete))?);
+                deleted.push(filter_record_batch(&run.rows, &mask(&verdicts, |change| change == GroupChange::Delete))?);
                 removed.extend(still_removed(&run.changes, run.removed, &verdicts));
             }
             if inserts + updates > 0 {
-                rows.push((run.rows, mask(&verdicts, |change| change != Change::Delete), run.gaps));
+                rows.push((run.rows, mask(&verdicts, |change| change != GroupChange::Delete), run.unchanged_values));
             }
         }
-        let rows = gaps::fill_from_table(target, writer, group, rows)?;
+        let rows = unchanged_values::fill_from_table(target, writer, group, rows)?;
         let deleted = concat_batches(&target.keyed_columns, &deleted)?;
         let ordering = match target.spec.keeps_tombstones() {
             // Each ties with the row it removes. Hudi 1.0 fails on a row that follows a delete without a value.

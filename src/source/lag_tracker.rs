@@ -1,6 +1,6 @@
 //! Turns a feed's backlog into each table's lag, and into the progress of a first load.
 //!
-//! Few sources tell when a record was written. So the gauge notes when it first saw each end of the source, and a
+//! Few sources tell when a record was written. So the lag tracker notes when it first saw each end of the source, and a
 //! table's lag is the age of the latest end that has been read and committed.
 
 use std::collections::VecDeque;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::dataflow::Checkpoint;
-use crate::status::{Backlog, Feeder, Load, SharedSummary, Unit};
+use crate::status::{Backlog, LoadProgress, SharedSummary, SourceStatus, Unit};
 use crate::write::TableId;
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -30,8 +30,8 @@ impl From<Option<Backlog>> for Measure {
     }
 }
 
-pub struct Gauge {
-    pub(super) feeder: Arc<Feeder>,
+pub struct LagTracker {
+    pub(super) source_status: Arc<SourceStatus>,
     tables: Vec<SharedSummary>,
     measured_at: Option<Instant>,
     chase: Chase,
@@ -41,11 +41,11 @@ pub struct Gauge {
     bar: Bar,
 }
 
-impl Gauge {
+impl LagTracker {
     /// `tables` are by [`TableId`].
-    pub fn new(feeder: Arc<Feeder>, tables: Vec<SharedSummary>) -> Self {
+    pub fn new(source_status: Arc<SourceStatus>, tables: Vec<SharedSummary>) -> Self {
         let (measured_at, chase, cuts, committed_to, bar) = Default::default();
-        Self { feeder, tables, measured_at, chase, cuts, committed_to, bar }
+        Self { source_status, tables, measured_at, chase, cuts, committed_to, bar }
     }
 
     /// The feed has nothing to give.
@@ -61,7 +61,7 @@ impl Gauge {
         self.measured_at.is_none_or(|at| at.elapsed() >= PERIOD)
     }
 
-    /// `holds_rows` if the open checkpoint has any. `stopped_at` is as in the pump.
+    /// `holds_rows` if the open checkpoint has any. `stopped_at` is as in the driver.
     pub(super) fn take(&mut self, measure: Measure, settled: Checkpoint, holds_rows: bool, stopped_at: &[Checkpoint]) {
         let now = *self.measured_at.insert(Instant::now());
         let Measure { backlog, loading, retained_bytes } = measure;
@@ -78,15 +78,15 @@ impl Gauge {
             table.current_at = table.current_at.max(self.committed_to.filter(|_| is_running));
             table.load = load.filter(|_| is_running && loading.as_ref().is_none_or(|tables| tables.contains(&id)));
         }
-        let reading = &mut *self.feeder.reading.lock();
+        let reading = &mut *self.source_status.reading.lock();
         (reading.backlog, reading.retained_bytes) = (backlog, retained_bytes);
     }
 }
 
-impl Drop for Gauge {
+impl Drop for LagTracker {
     fn drop(&mut self) {
         self.tables.iter().for_each(|table| table.lock().load = None);
-        self.feeder.reading.lock().backlog = None;
+        self.source_status.reading.lock().backlog = None;
     }
 }
 
@@ -139,7 +139,7 @@ impl Bar {
         loading: &Option<Arc<[TableId]>>,
         has_rested: bool,
         now: Instant,
-    ) -> Option<Load> {
+    ) -> Option<LoadProgress> {
         if std::mem::replace(&mut self.loading, loading.clone()) != *loading {
             self.first = None;
         }
@@ -149,7 +149,7 @@ impl Bar {
         let gained = backlog.done.saturating_sub(first.done);
         let (done, left) =
             if is_load { (backlog.done, backlog.left) } else { (gained, first.left.checked_sub(gained)?) };
-        Some(Load {
+        Some(LoadProgress {
             fraction: done as f64 / (done + left) as f64,
             seconds_left: (gained > 0).then(|| (now - since).as_secs_f64() * left as f64 / gained as f64),
         })
@@ -186,8 +186,8 @@ mod tests {
     fn the_bar_ends_with_what_was_there_at_first() {
         let (start, mut bar) = (Instant::now(), Bar::default());
         let mut advance = |second, backlog| bar.advance(backlog, &None, false, start + Duration::from_secs(second));
-        assert_eq!(advance(0, backlog(500, 100)), Some(Load { fraction: 0.0, seconds_left: None }));
-        assert_eq!(advance(2, backlog(525, 90)), Some(Load { fraction: 0.25, seconds_left: Some(6.0) }));
+        assert_eq!(advance(0, backlog(500, 100)), Some(LoadProgress { fraction: 0.0, seconds_left: None }));
+        assert_eq!(advance(2, backlog(525, 90)), Some(LoadProgress { fraction: 0.25, seconds_left: Some(6.0) }));
         assert_eq!(advance(9, backlog(601, 40)), None);
     }
 }

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::document::Node;
+use super::document::YamlNode;
 use super::file::{self, OnError};
 use super::matching::{Match, Matching};
-use super::sources::{self, PlannedSource, Site};
-use super::tables::{Entry, check_name};
-use super::{Environment, Followed, Misfit, SourcePlan, StagePlan, TablePlan, suggestion};
-use crate::error::Result;
-use crate::source::{Notes, SourceTable};
+use super::sources::{self, PlannedSource, SourceContext};
+use super::tables::{TableEntry, check_name};
+use super::{Environment, FollowedSource, Misfit, SourcePlan, StagePlan, TablePlan, suggestion};
+use crate::base::error::Result;
+use crate::source::{SourceMetadata, SourceTable};
 use crate::sql::check_syntax;
 use crate::storage::{Storage, Stores};
 use crate::write::{Operation, TableSpec};
@@ -19,8 +19,8 @@ use crate::write::{Operation, TableSpec};
 pub const PATTERNS: [&str; 2] = ["{table}", "{schema}"];
 
 /// A pipeline file that has been read.
-pub struct Blueprint {
-    pub root: Node,
+pub struct Planner {
+    pub root: YamlNode,
     pub pipeline: String,
     pub base: PathBuf,
     pub warehouse: Option<Storage>,
@@ -58,12 +58,12 @@ pub fn origin(table: &file::Table) -> Option<(&str, Option<&str>)> {
 }
 
 /// For an entry whose source has shown no table yet.
-fn check_without_columns(name: &str, table: &file::Table, node: &Node) -> Result<()> {
+fn check_without_columns(name: &str, table: &file::Table, node: &YamlNode) -> Result<()> {
     let plain = PATTERNS.iter().fold(name.to_owned(), |name, pattern| name.replace(pattern, "_"));
     check_name(&plain, "table").map_err(|why| node.mistake(why.replace(&plain, name)))?;
     let columns = table.columns.0.iter().map(|(name, sql)| (node.at(&["columns", name]), sql));
     let conditions = [(node.at(&["where"]), &table.r#where), (node.at(&["delete_when"]), &table.delete_when)];
-    let check = |(node, sql): (&Node, &Option<String>)| {
+    let check = |(node, sql): (&YamlNode, &Option<String>)| {
         sql.as_deref().map_or(Ok(()), check_syntax).map_err(|error| node.mistake(error))
     };
     columns.chain(conditions).try_for_each(check)
@@ -74,8 +74,8 @@ fn overlap(one: &Storage, other: &Storage) -> bool {
     one.starts_with(other) || other.starts_with(one)
 }
 
-impl Blueprint {
-    pub fn plan(self: &Arc<Self>) -> Result<(Vec<SourcePlan>, Vec<StagePlan>, Vec<Followed>)> {
+impl Planner {
+    pub fn plan(self: &Arc<Self>) -> Result<(Vec<SourcePlan>, Vec<StagePlan>, Vec<FollowedSource>)> {
         let names: Vec<_> = self.root.at(&["sources"]).entries().map(|(name, _)| name).collect();
         let mut plans = names.iter().map(|name| self.source(name, true)).collect::<Result<Vec<_>>>()?;
         plans.retain(|plan| self.entries_of(&plan.name).next().is_some());
@@ -119,19 +119,19 @@ impl Blueprint {
 
     /// At the start, a table that does not fit is a mistake in the file. Later it is only that table's problem.
     pub fn source(self: &Arc<Self>, name: &str, is_start: bool) -> Result<SourcePlan> {
-        let notes = self
+        let metadata = self
             .warehouse
             .as_ref()
             .map(|at| at.within(&format!(".lakerace/{}/{}", plain(&self.pipeline), plain(name))));
         let readers = || self.entries_of(name).map(|(_, table)| table);
         let is_keyed = |table: &file::Table| table.operation.is_none_or(|operation| operation == Operation::Upsert);
-        let source = sources::plan(&Site {
+        let source = sources::plan(&SourceContext {
             name,
             node: self.root.at(&["sources", name]),
             base: &self.base,
             pipeline: &self.pipeline,
             workers: self.workers,
-            notes: Notes(notes),
+            metadata: SourceMetadata(metadata),
             stores: &self.stores,
             wanted: &readers().map(|table| Some(origin(table)?.1?.to_owned())).collect::<Vec<_>>(),
             needs_key: readers()
@@ -147,7 +147,7 @@ impl Blueprint {
             tables,
             rejects,
             misfits,
-            blueprint: self.clone(),
+            planner: self.clone(),
         })
     }
 
@@ -161,7 +161,7 @@ impl Blueprint {
     fn tables(&self, name: &str, source: &PlannedSource, is_start: bool) -> Result<(Vec<TablePlan>, Vec<Misfit>)> {
         let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());
         let Some(input) = &source.input else { return Ok((tables, misfits)) };
-        let matching = Matching { blueprint: self, source_name: name, source, input };
+        let matching = Matching { planner: self, source_name: name, source, input };
         for matched in self.entries_of(name).flat_map(|(written, entry)| matching.tables(written, entry)) {
             match matched {
                 Match::Fits(plan) => {
@@ -191,7 +191,7 @@ impl Blueprint {
         Err(self.root.at(&["tables", name]).mistake(format!("the tables {other} and {name} need a folder each{hint}")))
     }
 
-    pub fn storage(&self, name: &str, path: Option<String>, node: &Node) -> Result<Storage> {
+    pub fn storage(&self, name: &str, path: Option<String>, node: &YamlNode) -> Result<Storage> {
         check_name(name, "table").map_err(|why| node.mistake(why))?;
         #[cfg(test)]
         if let Some(storage) = &self.environment.storage {
@@ -209,6 +209,6 @@ impl Blueprint {
     fn rejects_table(&self, source: &str) -> Result<TableSpec> {
         let (name, node) = (format!("{source}_rejects"), self.root.at(&["sources", source, "on_error"]));
         let storage = self.storage(&name, None, node)?;
-        Entry::rejects(node, name, storage)
+        TableEntry::rejects(node, name, storage)
     }
 }

@@ -6,19 +6,19 @@
 use arrow::array::AsArray;
 use foldhash::HashSet;
 
-use super::Target;
-use super::gaps::{Gap, may_repeat_changes, not_stored};
-use super::keyed::{Fate, KeyedBatch};
-use crate::error::Result;
+use super::WriteContext;
+use super::keyed::{KeyedBatch, RowAction};
+use super::unchanged_values::{UnchangedValue, may_repeat_changes, not_stored};
+use crate::base::error::Result;
 use crate::hudi::keygen::{BadRow, KeyHash};
 use crate::hudi::merge::SliceReader;
 use crate::hudi::schema::RECORD_KEY;
 
-pub struct Roll(HashSet<KeyHash>);
+pub struct KeySet(HashSet<KeyHash>);
 
-impl Roll {
+impl KeySet {
     /// Before the dataflow runs, whose services could take the files away.
-    pub fn load(target: &Target) -> Result<Self> {
+    pub fn load(target: &WriteContext) -> Result<Self> {
         let reader = SliceReader::new(target.table.clone(), &target.schema, target.schema.select([RECORD_KEY])?)?;
         let mut keys = HashSet::default();
         for rows in
@@ -34,33 +34,38 @@ impl Roll {
     }
 
     /// Follows a batch. The updates that cannot be filled are skipped, and returned.
-    pub(super) fn call(&mut self, target: &Target, batch: &mut KeyedBatch) -> Vec<BadRow> {
+    pub(super) fn call(&mut self, target: &WriteContext, batch: &mut KeyedBatch) -> Vec<BadRow> {
         if batch.truncates {
             self.0.clear();
         }
         let mut bad = Vec::new();
-        for row in 0..batch.fates.len() {
-            let (key, fate) = (batch.hashes[row], batch.fates[row]);
+        for row in 0..batch.actions.len() {
+            let (key, action) = (batch.hashes[row], batch.actions[row]);
             // A change of key begins with the delete of the old one, and applies whole or not at all.
-            let update = if fate == Fate::Delete { row + 1 } else { row };
-            let needs_key = batch.gaps.get(&update).is_some_and(|gap| KeyHash::of(&gap.key) == key);
+            let update = if action == RowAction::Delete { row + 1 } else { row };
+            let needs_key = batch
+                .unchanged_values
+                .get(&update)
+                .is_some_and(|unchanged_value| KeyHash::of(&unchanged_value.key) == key);
             if needs_key && (update == row || batch.hashes[update] != key) && !self.0.contains(&key) {
                 let is_repeated = may_repeat_changes(target) && self.0.contains(&batch.hashes[update]);
-                match batch.gaps.remove(&update) {
-                    Some(gap) if is_repeated => {
+                match batch.unchanged_values.remove(&update) {
+                    Some(unchanged_value) if is_repeated => {
                         let key = batch.rows[RECORD_KEY].as_string::<i32>().value(update).into();
-                        batch.gaps.insert(update, Gap { key, ..gap });
+                        batch.unchanged_values.insert(update, UnchangedValue { key, ..unchanged_value });
                     }
-                    gap => {
-                        bad.extend(gap.map(|gap| (update, not_stored(target, &gap))));
-                        batch.fates[row..=update].fill(Fate::Skip);
+                    unchanged_value => {
+                        bad.extend(
+                            unchanged_value.map(|unchanged_value| (update, not_stored(target, &unchanged_value))),
+                        );
+                        batch.actions[row..=update].fill(RowAction::Skip);
                     }
                 }
             }
-            match batch.fates[row] {
-                Fate::Upsert => drop(self.0.insert(key)),
-                Fate::Delete => drop(self.0.remove(&key)),
-                Fate::Skip => {}
+            match batch.actions[row] {
+                RowAction::Upsert => drop(self.0.insert(key)),
+                RowAction::Delete => drop(self.0.remove(&key)),
+                RowAction::Skip => {}
             }
         }
         bad

@@ -1,14 +1,15 @@
 //! A stage's registrations as a reader of its inputs, which keep the cleaner from what it has yet to read.
 
-use super::board::Edition;
+use super::epoch_tracker::TableSnapshot;
+use crate::base::clock::Clock;
 use crate::hudi::changes::latest_cursor;
 use crate::hudi::readers::{self, Registration};
 use crate::hudi::time::InstantTime;
 use crate::pipeline::StagePlan;
-use crate::storage::{Clock, Storage};
+use crate::storage::Storage;
 
 /// They last from one round to the next, so a stage that was too late once is not so again.
-pub struct Claims {
+pub struct ReaderRegistrations {
     stage: String,
     reader: String,
     inputs: Vec<Storage>,
@@ -18,20 +19,20 @@ pub struct Claims {
     has_warned: bool,
 }
 
-impl Claims {
+impl ReaderRegistrations {
     pub fn new(plan: &StagePlan) -> Self {
         let (stage, reader) = (plan.name.clone(), plan.storage.root().to_owned());
         Self { stage, reader, inputs: Vec::new(), unsaved: None, outlive_the_job: false, has_warned: false }
     }
 
-    /// At the start of a round, before anything that takes time. Changes before the editions may still be needed.
-    pub fn stake(&mut self, editions: &[Edition]) {
-        self.inputs = editions.iter().map(|edition| edition.table.storage.clone()).collect();
-        let cursor = |edition: &Edition| {
-            let earlier = readers::cursor_of(&edition.table.storage, &self.reader).ok().flatten();
-            earlier.unwrap_or(InstantTime::MAX).min(latest_cursor(&edition.table))
+    /// At the start of a round, before anything that takes time. Changes before the snapshots may still be needed.
+    pub fn stake(&mut self, snapshots: &[TableSnapshot]) {
+        self.inputs = snapshots.iter().map(|snapshot| snapshot.table.storage.clone()).collect();
+        let cursor = |snapshot: &TableSnapshot| {
+            let earlier = readers::cursor_of(&snapshot.table.storage, &self.reader).ok().flatten();
+            earlier.unwrap_or(InstantTime::MAX).min(latest_cursor(&snapshot.table))
         };
-        self.renew(editions.iter().map(cursor).collect());
+        self.renew(snapshots.iter().map(cursor).collect());
         self.save();
     }
 
@@ -53,7 +54,7 @@ impl Claims {
     }
 }
 
-impl Drop for Claims {
+impl Drop for ReaderRegistrations {
     fn drop(&mut self) {
         match self.outlive_the_job {
             true => self.save(),

@@ -1,0 +1,6 @@
+//! What every other folder may use. It imports none of them.
+
+pub mod change;
+pub mod clock;
+pub mod encoding;
+pub mod error;
