@@ -131,7 +131,7 @@ impl Monitor {
             (![Phase::Running, Phase::Ended].contains(&phase)).then(|| format!("{} is {state}{why}", source.name))
         };
         self.status
-            .source_statuss()
+            .source_statuses()
             .iter()
             .filter(|source_status| source_status.kind != STAGE)
             .filter_map(hindrance)
@@ -149,7 +149,7 @@ impl Monitor {
             memory: planned.into_iter().flat_map(|(_, budget)| budget.uses()).collect(),
             dataflows: self
                 .status
-                .source_statuss()
+                .source_statuses()
                 .iter()
                 .map(|source_status| moment.dataflow(source_status))
                 .collect(),
@@ -158,7 +158,7 @@ impl Monitor {
 
     /// The active timeline, newest first. `None` if the job has no such table.
     pub fn timeline(&self, name: &str) -> Option<Vec<InstantReport>> {
-        let tables = self.status.source_statuss().into_iter().flat_map(|source_status| source_status.tables());
+        let tables = self.status.source_statuses().into_iter().flat_map(|source_status| source_status.tables());
         let summary = tables.into_iter().find(|table| table.lock().name == name)?.lock().clone();
         let Some(table) = &summary.table else { return Some(Vec::new()) };
         let instants = table.timeline.instants().rev().map(|instant| InstantReport {

@@ -85,7 +85,7 @@ impl Job {
     /// A table that fails stops alone, and is named in the error when the others have ended.
     pub fn run(&self, plan: Plan) -> Result<()> {
         let budget = self.budget(&plan);
-        self.run_source_statuss(plan, budget).and_then(|()| self.status.outcome())
+        self.run_sources_and_stages(plan, budget).and_then(|()| self.status.outcome())
     }
 
     fn budget(&self, plan: &Plan) -> Arc<Budget> {
@@ -102,12 +102,12 @@ impl Job {
         };
         let Some(cluster) = Cluster::join(membership, &budget, &self.stop, remote_worker)? else { return Ok(()) };
         division::divide(&mut plan, membership.process, membership.hosts.len());
-        let outcome = self.run_source_statuss(plan, budget).inspect_err(|_| self.stop.raise());
+        let outcome = self.run_sources_and_stages(plan, budget).inspect_err(|_| self.stop.raise());
         cluster.finish(outcome.and_then(|()| self.status.outcome()))
     }
 
     /// What stops only some tables is no error.
-    fn run_source_statuss(&self, mut plan: Plan, budget: Arc<Budget>) -> Result<()> {
+    fn run_sources_and_stages(&self, mut plan: Plan, budget: Arc<Budget>) -> Result<()> {
         check(&mut plan, self.once)?;
         let checkpointing = plan.checkpointing(self.once);
         let Plan { workers, sources, stages, followed, stores, .. } = plan;

@@ -22,7 +22,7 @@ pub struct Status {
     /// Raised when every source has opened its tables.
     pub has_begun: Flag,
     /// A stage comes after what it reads.
-    source_statuss: Mutex<Vec<Arc<SourceStatus>>>,
+    source_statuses: Mutex<Vec<Arc<SourceStatus>>>,
 }
 
 impl Default for Status {
@@ -31,7 +31,7 @@ impl Default for Status {
             started: Instant::now(),
             planned: OnceLock::new(),
             has_begun: Flag::default(),
-            source_statuss: Mutex::default(),
+            source_statuses: Mutex::default(),
         }
     }
 }
@@ -39,16 +39,16 @@ impl Default for Status {
 impl Status {
     pub fn add_source_status(&self, name: &str, kind: &'static str, inputs: Vec<InputName>) -> Arc<SourceStatus> {
         let source_status = SourceStatus { name: name.to_owned(), kind, inputs, ..SourceStatus::default() };
-        self.source_statuss.lock().push_mut(Arc::new(source_status)).clone()
+        self.source_statuses.lock().push_mut(Arc::new(source_status)).clone()
     }
 
-    pub fn source_statuss(&self) -> Vec<Arc<SourceStatus>> {
-        self.source_statuss.lock().clone()
+    pub fn source_statuses(&self) -> Vec<Arc<SourceStatus>> {
+        self.source_statuses.lock().clone()
     }
 
     /// Those of the tables that were opened.
     pub fn summaries(&self) -> Vec<Summary> {
-        self.source_statuss()
+        self.source_statuses()
             .iter()
             .flat_map(|source_status| source_status.summaries())
             .filter(|table| !table.root.is_empty())
@@ -61,7 +61,7 @@ impl Status {
             let own = (source_status.name.clone(), source_status.reading.lock().failure());
             source_status.summaries().into_iter().map(|table| (table.name, table.error)).chain([own])
         };
-        let all = self.source_statuss();
+        let all = self.source_statuses();
         all.iter()
             .flat_map(of_source_status)
             .filter_map(|(name, error)| Some(format!("{name} stopped: {}", error?)))
