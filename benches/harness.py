@@ -90,7 +90,13 @@ class Job:
     def __init__(self, pipeline: Path, *flags: str) -> None:
         self.process = subprocess.Popen([BINARY, "run", pipeline, *flags], stderr=subprocess.PIPE, text=True)
         self.lines: list[str] = []
-        threading.Thread(target=lambda: self.lines.extend(self.process.stderr or []), daemon=True).start()
+        self.heard_at: list[float] = []
+        threading.Thread(target=self.listen, daemon=True).start()
+
+    def listen(self) -> None:
+        for line in self.process.stderr or []:
+            self.heard_at.append(time.time())
+            self.lines.append(line)
 
     def count(self, words: str) -> int:
         return sum(words in line for line in self.lines)
@@ -105,8 +111,11 @@ class Job:
         clock = (~self.process.pid << 3) | 2  # Linux's clock of another process's processor time
         return time.clock_gettime(clock)
 
+    def status(self, field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0])
+
     def mib(self, kind: str) -> float:
-        return int(re.findall(rf"{kind}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) / 1024
+        return self.status(kind) / 1024
 
 
 @contextmanager

@@ -17,6 +17,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from harness import HERE, SERVERS, Figures, in_turn, lakerace, measure
@@ -42,6 +43,7 @@ class Bench:
     """A new database, and a pipeline of all its tables with default settings."""
 
     def __init__(self, server: dict[str, str], folder: Path) -> None:
+        self.server = server
         self.url, self.programs, self.scratch = server["url"], Path(server["bin"]), Path(server["folder"])
         self.drop_slots()
         self.sql("DROP DATABASE IF EXISTS bench", "CREATE DATABASE bench")
@@ -52,6 +54,10 @@ class Bench:
         source = {"type": "postgres", "url": self.url, "slot": "bench"}
         pipeline = {"warehouse": "lake", "sources": {"db": source}, "tables": {"{table}": {"from": "db"}}}
         self.file.write_text(json.dumps(pipeline))
+
+    def again(self) -> "Bench":
+        """Begins anew, with an empty database and no lake."""
+        return Bench(self.server, self.folder)
 
     def psql(self, *statements: str) -> tuple[str, Figures]:
         commands = [f"--command={statement}" for statement in ("SET client_min_messages = error", *statements)]
@@ -170,9 +176,8 @@ def tables(bench: Bench, _runs: int) -> dict[str, object]:
     return {"load": after(bench, ROWS, *create), "changes": after(bench, 2_000_000, in_transactions(1000, change))}
 
 
-def main() -> None:
-    benchmarks = {"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(benchmarks: dict[str, Callable[[Bench, int], dict[str, object]]], manual: str) -> None:
+    parser = argparse.ArgumentParser(description=manual, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="BENCHMARK")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=HERE.parent / "target/bench")
@@ -193,4 +198,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main({"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables}, __doc__)

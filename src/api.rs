@@ -7,7 +7,7 @@ use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 use crate::hudi::Batches;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::table::Table;
@@ -146,6 +146,6 @@ pub struct Error(crate::base::error::Error);
 impl Error {
     /// Whether the pipeline file or an argument is wrong, so that trying again will not help.
     pub fn is_usage(&self) -> bool {
-        matches!(self.0, crate::base::error::Error::Usage(_))
+        self.0.kind() == crate::base::error::ErrorKind::Config
     }
 }

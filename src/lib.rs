@@ -34,8 +34,10 @@ mod runtime;
 mod service;
 mod source;
 mod sql;
+mod stage;
 mod status;
 mod storage;
+mod table;
 mod write;
 
 pub use api::{Error, Pipeline, Rows, Stop, TableSummary, read_table};

@@ -1,4 +1,4 @@
-//! The one error type. Its variants say whose move it is.
+//! The one error type. Its kind decides what a job does about it, and survives context and the wire.
 
 use std::fmt::Display;
 use std::io;
@@ -7,8 +7,31 @@ use std::sync::OnceLock;
 use arrow::error::ArrowError;
 use parquet::errors::ParquetError;
 
+/// The result of whatever can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// What must happen before the work can succeed. [`super::retry`] maps it to what a job does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum ErrorKind {
+    /// The pipeline or the command line must be mended.
+    Config,
+    /// A record, a table or a server's settings must be mended.
+    Data,
+    /// A server must answer again.
+    Transient,
+    /// Somebody must free a disk, grant a right or put a file back.
+    Storage,
+    /// The table must be planned again.
+    Changed,
+    /// The table must be loaded again.
+    Stale,
+    /// Nothing: another process has taken this one's place.
+    Fenced,
+    /// lakerace must be mended.
+    Internal,
+}
+
+/// Its text says where, what, and what to do.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The command line or the pipeline file is wrong, and nothing was written.
@@ -23,10 +46,13 @@ pub enum Error {
     /// A server cannot be reached for now. A running job tries again, from what it has committed.
     #[error("{0}")]
     Unavailable(String),
-    /// A source's tables are no longer those that were planned. A running job plans them again.
+    /// A source's table is no longer the one that was planned. A running job plans it again.
     #[error("{0}")]
     Changed(String),
-    /// Another process has taken a table over, and this one must end.
+    /// A table lacks a row that a change needs. It gives its position up, and its database loads it again.
+    #[error("{0}")]
+    Stale(String),
+    /// Another process has taken a table or a place at a server over, and this one must end.
     #[error("{0}")]
     Deposed(String),
     /// A storage call failed. It may have taken effect all the same.
@@ -35,12 +61,12 @@ pub enum Error {
     /// A file of a table is not what its name promises.
     #[error("{path} is damaged: {reason}; put back a good copy of it")]
     Damaged { path: String, reason: String },
-    /// One of the two above, with what it happened to.
-    #[error("{0}")]
-    Outage(String),
+    /// Any of these, with what it happened to.
+    #[error("{text}")]
+    Explained { kind: ErrorKind, text: String },
     /// It happened in another process of the cluster, which the text names.
     #[error("{text}")]
-    Remote { text: String, is_outage: bool },
+    Remote { kind: ErrorKind, text: String },
     #[error(transparent)]
     Arrow(ArrowError),
     #[error(transparent)]
@@ -48,6 +74,17 @@ pub enum Error {
     /// A state that the code rules out. Work stops before anything more is committed.
     #[error("internal error, please report it: {0}")]
     Internal(String),
+}
+
+/// A copy has the kind and the text, for each of several tables that one error stops.
+impl Clone for Error {
+    fn clone(&self) -> Self {
+        let (kind, text) = (self.kind(), self.to_string());
+        match self {
+            Self::Remote { .. } => Self::Remote { kind, text },
+            _ => Self::Explained { kind, text },
+        }
+    }
 }
 
 /// An encoder wraps the error of the file that it writes to, which is the one to report.
@@ -80,14 +117,14 @@ pub fn name_this_process(name: String) {
 
 impl serde::Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.with_process(), self.is_outage()).serialize(serializer)
+        (self.kind(), self.with_process()).serialize(serializer)
     }
 }
 
 impl<'de> serde::Deserialize<'de> for Error {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (text, is_outage) = serde::Deserialize::deserialize(deserializer)?;
-        Ok(Self::Remote { text, is_outage })
+        let (kind, text) = serde::Deserialize::deserialize(deserializer)?;
+        Ok(Self::Remote { kind, text })
     }
 }
 
@@ -104,17 +141,23 @@ impl Error {
         Self::Internal(reason.to_string())
     }
 
-    /// Whether it ends a round of a source, rather than its tables.
-    pub fn is_interruption(&self) -> bool {
-        matches!(self, Self::Unavailable(_) | Self::Changed(_))
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Usage(_) => ErrorKind::Config,
+            Self::Input(_) | Self::Refused(_) | Self::Arrow(_) | Self::Parquet(_) => ErrorKind::Data,
+            Self::Unavailable(_) => ErrorKind::Transient,
+            Self::Changed(_) => ErrorKind::Changed,
+            Self::Stale(_) => ErrorKind::Stale,
+            Self::Deposed(_) => ErrorKind::Fenced,
+            Self::Storage { .. } | Self::Damaged { .. } => ErrorKind::Storage,
+            Self::Internal(_) => ErrorKind::Internal,
+            Self::Explained { kind, .. } | Self::Remote { kind, .. } => *kind,
+        }
     }
 
-    /// Whether it passes once somebody frees a disk, grants a right or puts a file back.
-    pub fn is_outage(&self) -> bool {
-        matches!(
-            self,
-            Self::Storage { .. } | Self::Damaged { .. } | Self::Outage(_) | Self::Remote { is_outage: true, .. }
-        )
+    /// Whether it passes without anybody's help.
+    pub fn is_interruption(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Transient | ErrorKind::Changed | ErrorKind::Stale)
     }
 
     /// The text, which in a cluster begins with the process that it happened in.
@@ -127,18 +170,16 @@ impl Error {
 
     /// That of a command which ends with this error: 2 if running it again cannot help, and else 1.
     pub fn exit_status(&self) -> u8 {
-        if matches!(self, Self::Usage(_)) { 2 } else { 1 }
+        if self.kind() == ErrorKind::Config { 2 } else { 1 }
+    }
+
+    /// Puts `context` before its text.
+    pub fn within(self, context: impl Display) -> Self {
+        Self::Explained { kind: self.kind(), text: format!("{context}: {self}") }
     }
 
     pub fn in_source(self, name: &str) -> Self {
-        let text = format!("the source {name}: {self}");
-        match self {
-            Self::Usage(_) => Self::Usage(text),
-            Self::Unavailable(_) => Self::Unavailable(text),
-            Self::Changed(_) => Self::Changed(text),
-            _ if self.is_outage() => Self::Outage(text),
-            _ => Self::Input(text),
-        }
+        self.within(format_args!("the source {name}"))
     }
 
     pub fn is_not_found(&self) -> bool {

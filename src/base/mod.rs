@@ -4,3 +4,5 @@ pub mod change;
 pub mod clock;
 pub mod encoding;
 pub mod error;
+pub mod retry;
+pub mod signal;

@@ -201,6 +201,9 @@ pub struct RunArguments {
     /// Take what the sources hold now, finish the table services that are due, and exit
     #[arg(long)]
     pub once: bool,
+    /// Apply the pipeline file whenever it is edited, as SIGHUP does
+    #[arg(long, conflicts_with_all = ["once", "hosts"])]
+    pub watch: bool,
     /// Worker threads, in place of runtime.workers
     #[arg(long, value_name = "N")]
     pub workers: Option<usize>,
@@ -215,7 +218,7 @@ pub struct RunArguments {
     pub process: Option<usize>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct PipelineArguments {
     /// The pipeline's YAML file
     #[arg(value_name = "PIPELINE")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use console::{Alignment, Term, measure_text_width, pad_str, style, truncate_str};
 
 use super::logging::show_panel;
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 use crate::monitor::Monitor;
 use crate::monitor::report::{JobReport, TableReport};
 use crate::status::LoadProgress;

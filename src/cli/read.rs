@@ -14,7 +14,7 @@ use super::signals::stop_flag;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 use crate::hudi::changes::{cursor_at, latest_cursor};
 use crate::hudi::follow::{StartOffset, StreamingReader};
 use crate::hudi::readers;

@@ -1,12 +1,14 @@
 //! `run` and `validate`.
 
+use std::sync::Arc;
+
 use super::arguments::{PipelineArguments, RunArguments};
 use super::progress;
-use super::signals::stop_flag;
+use super::signals::{hangups, stop_flag};
 use crate::base::error::{Error, Result};
 use crate::monitor::{self, Monitor};
 use crate::pipeline::{self, Environment, Overrides, Plan, StageInput};
-use crate::runtime::{self, Job};
+use crate::runtime::{self, Job, Reloader};
 use crate::status::Summary;
 use crate::write::TableSpec;
 
@@ -16,11 +18,14 @@ pub fn load(pipeline: &PipelineArguments, workers: Option<usize>, environment: &
 }
 
 pub fn run(
-    RunArguments { pipeline, once, workers, http, hosts, process }: RunArguments,
+    RunArguments { pipeline, once, watch, workers, http, hosts, process }: RunArguments,
     shows_progress: bool,
 ) -> Result<()> {
     let environment = Environment { connects: true, is_job: true, stop: stop_flag()?, ..Environment::default() };
-    let job = Job::new(once, environment.stop.clone());
+    let mut job = Job::new(once, environment.stop.clone());
+    if !once {
+        job.reloader = Some(reloader(pipeline.clone(), workers, environment.clone(), watch)?);
+    }
     let monitor = Monitor::new(job.status.clone(), job.stop.clone());
     if let Some(address) = http {
         let bound = monitor::serve(&address, monitor.clone())?;
@@ -35,6 +40,18 @@ pub fn run(
         };
         if shows_progress { progress::beside(&monitor, work) } else { work() }
     })
+}
+
+fn reloader(
+    pipeline: PipelineArguments,
+    workers: Option<usize>,
+    environment: Environment,
+    watch: bool,
+) -> Result<Reloader> {
+    let files = std::iter::once(&pipeline.file).chain(&pipeline.config);
+    let watched = files.filter(|_| watch).cloned().collect();
+    let load = move |stores| load(&pipeline, workers, &Environment { stores: Some(stores), ..environment.clone() });
+    Ok(Reloader::new(hangups()?, watched, Arc::new(load)))
 }
 
 /// Does `work` between an opening line and the closing summary.

@@ -1,9 +1,11 @@
-//! SIGINT and SIGTERM.
+//! SIGINT, SIGTERM and SIGHUP.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 
 /// Signals this close together are one request: `timeout`, for one, signals the process and then its whole group.
 const ECHO: Duration = Duration::from_millis(500);
@@ -33,4 +35,19 @@ pub fn stop_flag() -> Result<Flag> {
         std::process::exit(1);
     });
     Ok(flag)
+}
+
+/// Set at each SIGHUP.
+pub fn hangups() -> Result<Arc<AtomicBool>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().map_err(Error::internal)?;
+    let listening = runtime.block_on(async { tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()) });
+    let mut hangup = listening.map_err(Error::internal)?;
+    let is_requested = Arc::new(AtomicBool::new(false));
+    let request = is_requested.clone();
+    std::thread::spawn(move || {
+        while runtime.block_on(hangup.recv()).is_some() {
+            request.store(true, Ordering::Release);
+        }
+    });
+    Ok(is_requested)
 }

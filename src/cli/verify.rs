@@ -5,11 +5,11 @@ use super::print;
 use super::run::{execute, load};
 use super::signals::stop_flag;
 use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 use crate::pipeline::{Environment, Plan, SourceInput, StagePlan};
 use crate::runtime::Job;
-use crate::runtime::stage::{self, repair};
-use crate::runtime::verify::{Comparison, Verifier, is_held, wait_for_job};
+use crate::runtime::verify::{self, Comparison, Verifier, is_held, wait_for_job};
+use crate::stage::repair;
 use crate::storage::Storage;
 use crate::write::Operation;
 
@@ -119,7 +119,7 @@ impl Subject<'_> {
     /// Whether the table can stay as it is, and what was found.
     fn examine(&self, stop: &Flag) -> Result<(bool, String)> {
         let compared = match self {
-            Self::Stage(plan, stage) => stage::verify::compare(plan, stage, stop)?,
+            Self::Stage(plan, stage) => verify::stage::compare(plan, stage, stop)?,
             Self::Replica(verifier) => {
                 match verifier.check_retained() {
                     Err(Error::Refused(why) | Error::Input(why)) => return Ok((false, why)),

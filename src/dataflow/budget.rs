@@ -63,7 +63,7 @@ impl Budget {
             .max(self.limit / 16)
     }
 
-    /// The writer has a share for as long as it keeps its waker.
+    /// The writer has a share for as long as it keeps its waker, which it does while it holds rows.
     pub fn add_writer(&self, waker: &Arc<Waker>) {
         self.writers.lock().push(Arc::downgrade(waker));
     }
@@ -73,7 +73,7 @@ impl Budget {
         let writers = {
             let mut writers = self.writers.lock();
             writers.retain(|writer| writer.strong_count() > 0);
-            writers.len().max(1)
+            writers.len().max(self.workers)
         };
         self.buffer_room(&self.used.lock()) / writers * 3 / 4
     }

@@ -1,4 +1,4 @@
-//! How long each operator of a dataflow has been at work, over all its workers, tasks and rounds.
+//! How long each operator of a dataflow has been at work, over all its workers and tasks.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ struct Laps {
 }
 
 impl Laps {
-    fn settled(&mut self) -> &mut Self {
+    fn brought_up_to_date(&mut self) -> &mut Self {
         let now = Instant::now();
         self.total += self.since.replace(now).map_or(Duration::ZERO, |since| (now - since) * self.running);
         self
@@ -46,18 +46,18 @@ struct Lap<'a>(&'a Stopwatch);
 
 impl Drop for Lap<'_> {
     fn drop(&mut self) {
-        self.0.0.lock().settled().running -= 1;
+        self.0.0.lock().brought_up_to_date().running -= 1;
     }
 }
 
 impl Stopwatch {
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.0.lock().settled().running += 1;
+        self.0.lock().brought_up_to_date().running += 1;
         let _lap = Lap(self);
         work()
     }
 
     pub fn total(&self) -> Duration {
-        self.0.lock().settled().total
+        self.0.lock().brought_up_to_date().total
     }
 }

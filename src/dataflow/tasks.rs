@@ -1,14 +1,73 @@
 //! The bridge to tokio: blocking work runs off the worker, and wakes its operator with the result.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use timely::scheduling::SyncActivator;
+use tokio::runtime::{Builder, Runtime};
 
-use super::{Context, Operator, Stopwatch};
+use super::{Operator, Stopwatch};
 use crate::base::error::{Error, Result};
 
+/// The allocator keeps freed memory for each thread, so idle threads are not kept.
+const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
+
+/// The process's threads for blocking work. Each kind has a bounded number, so that slow work delays no commit.
+#[derive(Clone, Copy)]
+pub enum TaskPool {
+    /// Flushes and commits, which mostly wait for storage.
+    Write,
+    /// Compaction, cleaning and archiving.
+    Service,
+    /// Planning, and opening and closing tables.
+    Open,
+    /// Reading the keys of a table that is being opened.
+    Index,
+    /// Reading the inputs of stages.
+    Stage,
+    /// Looking for requests on object stores.
+    Watch,
+}
+
+impl TaskPool {
+    pub fn threads(self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
+        match self {
+            Self::Write => 12 + 2 * cores,
+            Self::Service | Self::Index | Self::Stage => 2 + cores,
+            Self::Open | Self::Watch => 6,
+        }
+    }
+
+    /// Runs `work` when a thread is free, and gives `done` its result. A panic is an error.
+    pub fn spawn<T>(
+        self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+        done: impl FnOnce(Result<T>) + Send + 'static,
+    ) {
+        static POOLS: [OnceLock<Runtime>; 6] = [const { OnceLock::new() }; 6];
+        let pool = POOLS[self as usize].get_or_init(|| {
+            let mut builder = Builder::new_current_thread();
+            builder.thread_name("task").max_blocking_threads(self.threads()).thread_keep_alive(IDLE_THREAD_LIFE);
+            builder.build().expect("a runtime without drivers takes nothing from the system")
+        });
+        pool.spawn_blocking(move || {
+            let outcome = catch_unwind(AssertUnwindSafe(work));
+            done(outcome.unwrap_or_else(|_| Err(Error::internal("a background task panicked"))));
+        });
+    }
+
+    /// As [`Self::spawn`], for a task that awaits the result.
+    pub async fn run<T: Send + 'static>(self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        self.spawn(work, |result| _ = sender.send(result));
+        receiver.await.map_err(Error::internal)?
+    }
+}
+
+/// Schedules an operator from any thread.
 #[derive(Clone)]
 pub struct Waker(Arc<SyncActivator>);
 
@@ -23,6 +82,64 @@ impl Waker {
     }
 }
 
+/// A channel to an operator that may be yet to be built.
+pub fn operator_channel<T>() -> (OperatorSender<T>, OperatorReceiver<T>) {
+    let (sender, receiver) = channel();
+    let waker = Arc::new(OnceLock::new());
+    (OperatorSender { sender: Some(sender), waker: waker.clone() }, OperatorReceiver { receiver, waker })
+}
+
+/// Each message wakes the operator, and so does dropping this.
+pub struct OperatorSender<T> {
+    sender: Option<Sender<T>>,
+    waker: Arc<OnceLock<Waker>>,
+}
+
+impl<T> OperatorSender<T> {
+    pub fn send(&self, message: T) {
+        if let Some(sender) = &self.sender {
+            _ = sender.send(message);
+        }
+        self.wake();
+    }
+
+    fn wake(&self) {
+        if let Some(waker) = self.waker.get() {
+            waker.wake();
+        }
+    }
+}
+
+impl<T> Drop for OperatorSender<T> {
+    fn drop(&mut self) {
+        self.sender = None;
+        self.wake();
+    }
+}
+
+/// The operator's end of an [`operator_channel`].
+pub struct OperatorReceiver<T> {
+    receiver: Receiver<T>,
+    waker: Arc<OnceLock<Waker>>,
+}
+
+impl<T> OperatorReceiver<T> {
+    pub fn bind(&self, operator: &Operator) {
+        self.waker.get_or_init(|| operator.waker());
+    }
+
+    /// What has come, and whether more may.
+    pub fn receive(&self) -> (Vec<T>, bool) {
+        let mut messages = Vec::new();
+        loop {
+            match self.receiver.try_recv() {
+                Ok(message) => messages.push(message),
+                Err(error) => return (messages, error == TryRecvError::Empty),
+            }
+        }
+    }
+}
+
 enum Event<K, T> {
     Item(K, Result<T>),
     Ended,
@@ -30,7 +147,7 @@ enum Event<K, T> {
 
 /// An operator's background tasks. Each result comes back with the label `K` that its task was given.
 pub struct Tasks<K, T> {
-    runtime: tokio::runtime::Handle,
+    pool: TaskPool,
     waker: Waker,
     stopwatch: Stopwatch,
     sender: Sender<Event<K, T>>,
@@ -39,10 +156,9 @@ pub struct Tasks<K, T> {
 }
 
 impl<K: Clone + Send + 'static, T: Send + 'static> Tasks<K, T> {
-    pub fn new(operator: &Operator, context: &Context) -> Self {
+    pub fn new(operator: &Operator, pool: TaskPool) -> Self {
         let (sender, receiver) = channel();
-        let (waker, stopwatch) = (operator.waker(), operator.stopwatch.clone());
-        Self { runtime: context.runtime.clone(), waker, stopwatch, sender, receiver, running: 0 }
+        Self { pool, waker: operator.waker(), stopwatch: operator.stopwatch.clone(), sender, receiver, running: 0 }
     }
 
     pub fn spawn(&mut self, label: K, work: impl FnOnce() -> Result<T> + Send + 'static) {
@@ -51,16 +167,16 @@ impl<K: Clone + Send + 'static, T: Send + 'static> Tasks<K, T> {
 
     /// Runs work that emits any number of results. An error, or a panic, is its last.
     pub fn spawn_stream(&mut self, label: K, work: impl FnOnce(&dyn Fn(T)) -> Result<()> + Send + 'static) {
-        let (sender, waker, stopwatch) = (self.sender.clone(), self.waker.clone(), self.stopwatch.clone());
+        let (sender, waker) = (self.sender.clone(), self.waker.clone());
+        let send = move |event| {
+            _ = sender.send(event);
+            waker.wake();
+        };
+        let (send_item, item_label, stopwatch) = (send.clone(), label.clone(), self.stopwatch.clone());
+        let work = move || stopwatch.time(|| work(&|item| send_item(Event::Item(item_label.clone(), Ok(item)))));
         self.running += 1;
-        self.runtime.spawn_blocking(move || {
-            let send = |event| {
-                let _ = sender.send(event);
-                waker.wake();
-            };
-            let work = || work(&|item| send(Event::Item(label.clone(), Ok(item))));
-            let outcome = stopwatch.time(|| catch_unwind(AssertUnwindSafe(work)));
-            if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::internal("a background task panicked"))) {
+        self.pool.spawn(work, move |outcome| {
+            if let Err(error) = outcome {
                 send(Event::Item(label, Err(error)));
             }
             send(Event::Ended);

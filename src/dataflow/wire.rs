@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::sync::mpsc::{Receiver, SyncSender};
+use std::sync::mpsc::{Sender, channel};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -65,31 +65,25 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     decode(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
-/// Carries two queues over a channel, each until its sender is dropped. `wake` follows whatever comes, the
-/// end too. The loss of the other process is left to the cluster to find.
-pub fn bridge<Out: Serialize + Send + 'static, In: DeserializeOwned + Send + 'static>(
-    mut stream: Channel,
-    outgoing: Receiver<Out>,
-    incoming: SyncSender<In>,
-    wake: impl Fn() + Send + 'static,
-) {
-    let mut reader = BufReader::new(stream.clone());
-    let check = |error: io::Error| {
-        if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other) {
-            break_up(error)
-        }
-    };
+/// The loss of the other process is left to the cluster to find.
+fn check_intact(error: io::Error) {
+    if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::Other) {
+        break_up(error)
+    }
+}
+
+/// A queue whose messages a thread sends over `stream`, which it ends when the last sender is dropped.
+pub fn sender<T: Serialize + Send + 'static>(mut stream: Channel) -> Sender<T> {
+    let (sender, outgoing) = channel();
     std::thread::spawn(move || {
-        outgoing.into_iter().try_for_each(|message| send(&mut stream, &message)).unwrap_or_else(check);
+        outgoing.into_iter().try_for_each(|message| send(&mut stream, &message)).unwrap_or_else(check_intact);
         _ = stream.shutdown(Shutdown::Write);
     });
-    std::thread::spawn(move || {
-        // If nobody listens any more, the other side must still be able to finish.
-        while let Ok(message) = receive(&mut reader).map_err(check) {
-            _ = incoming.send(message);
-            wake();
-        }
-        drop(incoming);
-        wake();
-    });
+    sender
+}
+
+/// The messages that come over `stream`, until its other side ends it.
+pub fn messages<T: DeserializeOwned>(stream: Channel) -> impl Iterator<Item = T> {
+    let mut reader = BufReader::new(stream);
+    std::iter::from_fn(move || receive(&mut reader).map_err(check_intact).ok())
 }

@@ -4,15 +4,14 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use serde::Serialize;
 use timely::communication::allocator::zero_copy::initialize::initialize_networking_from_sockets;
 use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
 use timely::communication::{Hooks, WorkerGuards};
 use timely::worker::Worker;
 
-use super::cluster::{ChannelId, Cluster, Invitation, Role};
-use super::{Flag, wire};
+use super::cluster::{ChannelId, Cluster, Invitation, Role, break_up};
 use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
 
 /// Dropping it waits for the threads.
 pub struct Workers {
@@ -37,10 +36,10 @@ pub fn panicked() -> Error {
 
 impl Workers {
     /// `work` runs on each. Its flag is raised when another has panicked, which it would else wait for for ever.
-    /// The other processes of a cluster are invited with `details`.
-    pub fn lead(count: usize, role: Role, details: &impl Serialize, work: impl Work) -> Result<Self> {
+    /// The other processes of a cluster are invited.
+    pub fn lead(count: usize, role: Role, work: impl Work) -> Result<Self> {
         match Cluster::get() {
-            Some(cluster) => Self::accept(&cluster.invite(role, count, wire::encode(details)?), work),
+            Some(cluster) => Self::accept(&cluster.invite(role, count), work),
             None => Self::start(
                 timely::CommunicationConfig::Process(count).try_build().map_err(Error::Internal)?,
                 None,
@@ -51,7 +50,7 @@ impl Workers {
 
     pub fn accept(invitation: &Invitation, work: impl Work) -> Result<Self> {
         let cluster = Cluster::get().ok_or_else(|| Error::internal("an invitation came without a cluster"))?;
-        let (processes, id) = (cluster.processes(), ChannelId { instance: invitation.instance, worker: None });
+        let (processes, id) = (cluster.processes(), ChannelId::Timely(invitation.instance));
         let rank = (cluster.process() + processes - invitation.leader) % processes;
         let open = |other: usize| cluster.channel((other + invitation.leader) % processes, id);
         let channels = (0..processes).map(|other| (other != rank).then(|| open(other)).transpose());
@@ -76,6 +75,9 @@ impl Workers {
         let crashed = has_crashed.clone();
         let threads = timely::execute::execute_from(builders, links, config, move |worker| {
             if catch_unwind(AssertUnwindSafe(|| work(worker, &crashed))).is_err() {
+                if instance.is_some() {
+                    break_up(panicked());
+                }
                 crashed.raise();
             }
             worker.installed_dataflows().into_iter().for_each(|dataflow| worker.drop_dataflow(dataflow));
@@ -83,12 +85,11 @@ impl Workers {
         Ok(Self { threads: Some(threads.map_err(Error::Internal)?), has_crashed, instance })
     }
 
-    /// One of another process wakes when its message comes.
+    /// By its place among those of this process.
     pub fn wake(&self, worker: usize) {
-        self.threads
-            .iter()
-            .filter_map(|threads| threads.guards().get(worker))
-            .for_each(|thread| thread.thread().unpark());
+        if let Some(thread) = self.threads.as_ref().and_then(|threads| threads.guards().get(worker)) {
+            thread.thread().unpark();
+        }
     }
 
     pub fn check(&self) -> Result<()> {

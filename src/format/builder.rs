@@ -67,6 +67,19 @@ impl<'a> ChangeBuilder<'a> {
         self.ops.push(op);
     }
 
+    /// A row whose first columns have these values.
+    #[cfg(test)]
+    pub fn push_numbers(&mut self, op: Op, numbers: &[i64]) {
+        let write = |changes: &mut Self| {
+            for (column, number) in changes.record.columns.iter_mut().zip(numbers) {
+                column.push(super::column::Scalar::Number(&number.to_string()), &Default::default())?;
+            }
+            changes.end_row(op);
+            Ok(())
+        };
+        self.push(write, String::new);
+    }
+
     pub fn finish(self, name: Arc<str>, wording: Wording) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(self.columns), self.record.finish()?)?;
         let origins = Origins { name, text: None, rows: self.origins, wording, other_fields: OtherFields::Nowhere };

@@ -16,7 +16,6 @@ use super::special::ColumnSpecials;
 use super::types::{Columns, Type};
 use super::{Conventions, excerpt, temporal};
 use crate::base::error::{Error, Result};
-use crate::hudi::keygen::from_hex;
 
 #[derive(Clone, Copy)]
 pub enum Scalar<'a> {
@@ -288,7 +287,7 @@ impl ColumnBuilder {
 
 fn binary(text: &str) -> Option<Vec<u8>> {
     match text.strip_prefix("\\x") {
-        Some(hex) => from_hex(hex),
+        Some(digits) => hex::decode(digits).ok(),
         None => BASE64.decode(text).ok(),
     }
 }

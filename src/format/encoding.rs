@@ -1,10 +1,9 @@
 //! Values that a message writes in a way of its own, such as a decimal as base64.
 
-use std::fmt::Write;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT as BASE64;
 use jiter::{Jiter, Peek};
+use num_bigint::{BigInt, Sign};
 
 use super::column::{ColumnBuilder, Scalar, Values};
 use super::json::JsonError;
@@ -216,28 +215,12 @@ pub(super) fn variable_decimal(json: &str) -> Option<String> {
 }
 
 fn packed_decimal(text: &str, scale: i32) -> Result<String, Reason> {
-    let mut bytes = BASE64.decode(text).ok().filter(|bytes| !bytes.is_empty()).ok_or("is no decimal in base64")?;
+    let bytes = BASE64.decode(text).ok().filter(|bytes| !bytes.is_empty()).ok_or("is no decimal in base64")?;
     if bytes.len() > MAX_DIGITS / 2 || scale.unsigned_abs() as usize > MAX_DIGITS {
         return Err("has too many digits".into());
     }
-    let is_negative = bytes[0] >= 0x80;
-    if is_negative {
-        let mut carry = true;
-        bytes.iter_mut().rev().for_each(|byte| (*byte, carry) = (!*byte).overflowing_add(carry.into()));
-    }
-    // Groups of 18 digits, the least first.
-    const GROUP: u128 = 10u128.pow(18);
-    let mut groups = vec![0u64];
-    for word in bytes.chunks(7) {
-        let mut carry = word.iter().fold(0, |number, byte| number << 8 | u128::from(*byte));
-        for group in &mut groups {
-            let sum = (u128::from(*group) << (8 * word.len())) + carry;
-            (*group, carry) = ((sum % GROUP) as u64, sum / GROUP);
-        }
-        groups.extend((carry > 0).then_some(carry as u64));
-    }
-    let mut digits = groups.pop().unwrap_or_default().to_string();
-    groups.iter().rev().for_each(|group| write!(digits, "{group:018}").unwrap_or_default());
+    let unscaled = BigInt::from_signed_bytes_be(&bytes);
+    let mut digits = unscaled.magnitude().to_string();
     let places = scale.unsigned_abs() as usize;
     if scale > 0 {
         digits.insert_str(0, &"0".repeat((places + 1).saturating_sub(digits.len())));
@@ -245,7 +228,7 @@ fn packed_decimal(text: &str, scale: i32) -> Result<String, Reason> {
     } else if digits != "0" {
         digits.push_str(&"0".repeat(places));
     }
-    Ok(if is_negative { format!("-{digits}") } else { digits })
+    Ok(if unscaled.sign() == Sign::Minus { format!("-{digits}") } else { digits })
 }
 
 /// Whether a column of this type gives `text` back as it is.

@@ -15,7 +15,7 @@ use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::Instant;
 use super::view::{DataFile, FileView, GroupId, folders_down_to};
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::storage::join;
 
 /// The files of the latest snapshot at one time.
@@ -38,7 +38,8 @@ impl FileList {
     pub fn load(table: &Table) -> Result<Option<Self>> {
         let Some(packed) = table.storage.get_if_exists(&path())? else { return Ok(None) };
         let damaged = |why: &dyn std::fmt::Display| {
-            Error::Outage(format!("{} is damaged: {why}; delete it", table.storage.full_path(&path())))
+            let text = format!("{} is damaged: {why}; delete it", table.storage.full_path(&path()));
+            Error::Explained { kind: ErrorKind::Storage, text }
         };
         let json = zstd::decode_all(&packed[..]).map_err(|error| damaged(&error))?;
         let list: Self = serde_json::from_slice(&json).map_err(|error| damaged(&error))?;
@@ -110,12 +111,13 @@ pub fn check_files_exist(
     // The other files that are gone have been cleaned.
     for slice in whole.slices(as_of) {
         if let Some(gone) = slice.files().find(|file| !listed.contains(&*file.path)) {
-            return Err(Error::Outage(format!(
+            let text = format!(
                 "{} is gone, and with it rows that the commit {} wrote; put it back, or delete the table's folder \
                  and write the table anew",
                 table.storage.full_path(&gone.path),
                 gone.instant
-            )));
+            );
+            return Err(Error::Explained { kind: ErrorKind::Storage, text });
         }
     }
     Ok(())

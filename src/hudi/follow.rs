@@ -13,7 +13,7 @@ use super::table::Table;
 use super::time::{InstantTime, PointInTime};
 use super::timeline::Instant;
 use crate::base::change::{ChangeBatch, Op};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(try_from = "String")]
@@ -95,9 +95,9 @@ impl StreamingReader {
         let table = Table::open(&self.table.storage)?;
         if latest_cursor(&table) != latest_cursor(&self.table) && table.schema()?.columns() != self.schema.columns() {
             let cursor = self.cursor.map_or("the start".into(), String::from);
-            return Err(table.refusal(format!(
-                "has changed its columns; start this reader again to go on from {cursor} with the new ones"
-            )));
+            let what =
+                format!("has changed its columns; start this reader again to go on from {cursor} with the new ones");
+            return Err(Error::Changed(table.refusal(what).to_string()));
         }
         if let Some(cursor) = self.cursor {
             self.unread = writes_between(&table, cursor, InstantTime::MAX)?.into();

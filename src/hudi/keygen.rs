@@ -202,9 +202,9 @@ impl KeyGenerator {
                     &DataType::Timestamp(TimeUnit::Millisecond, zone.clone()),
                 )?,
                 DataType::Timestamp(..) | DataType::Time64(_) => conform_array(&text, &DataType::Int64)?,
-                DataType::Binary => {
-                    Arc::new(text.as_string::<i32>().iter().map(|hex| hex.and_then(from_hex)).collect::<BinaryArray>())
-                }
+                DataType::Binary => Arc::new(
+                    text.as_string::<i32>().iter().map(|digits| hex::decode(digits?).ok()).collect::<BinaryArray>(),
+                ),
                 _ => text,
             };
             columns.push((name.clone(), conform_array(&number, data_type)?));
@@ -309,15 +309,6 @@ fn unspelled(text: &str) -> Option<&str> {
     (text != NULL).then_some(if text == EMPTY { "" } else { text })
 }
 
-pub fn to_hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
-}
-
-pub fn from_hex(hex: &str) -> Option<Vec<u8>> {
-    (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok()).collect()
-}
-
 fn url_decode(text: &str) -> Option<String> {
     let mut parts = text.split('%');
     let mut decoded = parts.next()?.to_owned();
@@ -356,7 +347,7 @@ fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray>
             Arc::new(micros.as_primitive::<Int64Type>().try_unary::<_, Int64Type, _>(millis)?)
         }
         DataType::Binary => {
-            return Ok(column.as_binary::<i32>().iter().map(|bytes| bytes.map(to_hex)).collect());
+            return Ok(column.as_binary::<i32>().iter().map(|bytes| bytes.map(hex::encode)).collect());
         }
         temporal if temporal.is_temporal() => cast(column, &DataType::Int64)?,
         _ => column.clone(),

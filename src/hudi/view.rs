@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::file_name::FileName;
 use super::history::ArchivedTimeline;
 use super::metadata::{CommitMetadata, WriteStat};
-use super::sweep::recorded_rollbacks;
+use super::rolled_back::recorded_rollbacks;
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};

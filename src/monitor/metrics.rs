@@ -11,7 +11,9 @@ use crate::status::STAGE;
 type Definition<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
 const OF_TABLES: [Definition<TableReport>; 14] = [
-    ("table_up", "0 if the table has stopped.", |table| Some(f64::from(table.state != "stopped"))),
+    ("table_up", "0 if the table has stopped or waits.", |table| {
+        Some(f64::from(!["stopped", "retrying", "waiting"].contains(&table.state)))
+    }),
     ("table_lag_seconds", "The table has all that its source had this long ago.", |table| table.lag_seconds),
     ("rows_in_total", "Changes read for the table.", |table| Some(table.rows_in.total)),
     ("rows_rejected_total", "Bad records set aside.", |table| Some(table.rejected as f64)),

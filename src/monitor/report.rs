@@ -1,6 +1,6 @@
 //! A job's status at one moment, with its rates and ages worked out.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,12 +9,12 @@ use serde::Serialize;
 
 use super::rates::Rates;
 use crate::base::clock::Clock;
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
+use crate::dataflow::cluster::Cluster;
 use crate::hudi::data_writer::Counts;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::source::SOURCE;
-use crate::status::{InputName, LoadProgress, Phase, STAGE, SliceCounts, SourceStatus, Status, Summary};
+use crate::status::{InputName, LoadProgress, Phase, SOURCE, STAGE, SliceCounts, SourceStatus, Status, Summary};
 
 pub struct Monitor {
     status: Arc<Status>,
@@ -61,6 +61,7 @@ pub struct TableReport {
     pub name: String,
     pub location: String,
     pub state: &'static str,
+    /// Why it has stopped, or what it waits for.
     pub error: Option<String>,
     pub rows_in: Counter,
     pub written: Counts,
@@ -95,8 +96,8 @@ fn state(phase: &Phase) -> (&'static str, Option<String>) {
     match phase {
         Phase::Starting => ("starting", None),
         Phase::Running => ("running", None),
-        Phase::Retrying(why) => ("retrying", Some(why.clone())),
-        Phase::Stopped(why) => ("stopped", Some(why.clone())),
+        Phase::Retrying(why, _) => ("retrying", Some(why.clone())),
+        Phase::Stopped(why, _) => ("stopped", Some(why.clone())),
         Phase::Ended => ("ended", None),
     }
 }
@@ -112,9 +113,11 @@ impl Monitor {
         Arc::new(Self { rates: Mutex::new(Rates::new(status.started)), status, stop })
     }
 
-    /// What has stopped.
+    /// What has stopped or waits, in any process of the job.
     pub fn ailments(&self) -> Vec<String> {
-        self.status.failures()
+        let mut ailments = self.status.ailments();
+        ailments.extend(Cluster::get().into_iter().flat_map(Cluster::ailments_of_others));
+        ailments
     }
 
     /// Why the job is not reading all its sources.
@@ -140,7 +143,13 @@ impl Monitor {
 
     pub fn report(&self) -> JobReport {
         let (planned, rates) = (self.status.planned.get(), &mut *self.rates.lock());
-        let mut moment = Moment { now: Instant::now(), started: self.status.started, rates, lags: HashMap::new() };
+        let mut moment = Moment {
+            now: Instant::now(),
+            started: self.status.started,
+            rates,
+            lags: HashMap::new(),
+            waits: self.status.waits(),
+        };
         JobReport {
             name: planned.map_or_else(String::new, |(name, _)| name.clone()),
             version: env!("CARGO_PKG_VERSION"),
@@ -181,6 +190,7 @@ struct Moment<'a> {
     rates: &'a mut Rates,
     /// Of the tables reported so far, which include the inputs of the next.
     lags: HashMap<String, f64>,
+    waits: BTreeMap<String, String>,
 }
 
 impl Moment<'_> {
@@ -190,15 +200,19 @@ impl Moment<'_> {
 
     fn dataflow(&mut self, source_status: &SourceStatus) -> Dataflow {
         let reading = source_status.reading.lock().clone();
-        let (state, reason) = state(&reading.phase);
+        let (mut state, reason) = state(&reading.phase);
         let input_lag =
             |input: &InputName| if let InputName::Table(name) = input { self.lags.get(name).copied() } else { None };
         let upstream_lag = source_status.inputs.iter().filter_map(input_lag).fold(0.0, f64::max);
-        let tables = source_status
+        let tables: Vec<_> = source_status
             .summaries()
             .into_iter()
+            .filter(|table| !table.is_gone)
             .map(|table| self.table(table, &reading.phase, upstream_lag))
             .collect();
+        if let Some(table) = tables.first().filter(|_| source_status.kind == STAGE) {
+            state = table.state;
+        }
         let mut counter =
             |what: &str, total| self.counter(format!("{} {} {what}", source_status.kind, source_status.name), total);
         // A source's time goes mostly into waiting, for its server or for the others.
@@ -208,7 +222,7 @@ impl Moment<'_> {
             r#type: source_status.kind,
             inputs: source_status.inputs.clone(),
             records: counter("records", reading.records as f64),
-            backlog: reading.backlog.map(|backlog| (backlog.left, backlog.unit.name())),
+            backlog: reading.load_backlog.or(reading.backlog).map(|backlog| (backlog.left, backlog.unit.name())),
             retained_bytes: reading.retained_bytes,
             backpressure: counter("backpressure", source_status.backpressure.total().as_secs_f64()),
             operators: operators.map(|(name, busy)| (name.clone(), counter(&name, busy.as_secs_f64()))).collect(),
@@ -219,12 +233,16 @@ impl Moment<'_> {
     }
 
     fn table(&mut self, summary: Summary, phase: &Phase, upstream_lag: f64) -> TableReport {
-        let state = match (&summary.error, summary.load) {
-            (Some(_), _) => "stopped",
-            (_, Some(_)) => "loading",
+        let wait = self.waits.remove(&summary.name);
+        let state = match phase {
+            _ if summary.error.is_some() => "stopped",
+            Phase::Starting | Phase::Running if wait.is_some() => "waiting",
+            Phase::Starting | Phase::Running if summary.is_loading || summary.load.is_some() => "loading",
             _ => state(phase).0,
         };
-        let lag = (self.now - summary.current_at.unwrap_or(self.started)).as_secs_f64() + upstream_lag;
+        let is_current = summary.is_current && summary.store_wait.is_none();
+        let current_at = if is_current { self.now } else { summary.current_at.unwrap_or(self.started) };
+        let lag = (self.now - current_at).as_secs_f64() + upstream_lag;
         let lag_seconds = (state != "ended").then_some(lag);
         self.lags.extend(lag_seconds.map(|lag| (summary.name.clone(), lag)));
         let table = summary.table.as_deref();
@@ -243,7 +261,7 @@ impl Moment<'_> {
             load: summary.load,
             name: summary.name,
             location: summary.root,
-            error: summary.error,
+            error: summary.error.map(|(why, _)| why).or(wait),
             files: summary.files,
             state,
             lag_seconds,

@@ -61,6 +61,10 @@ pub fn postgres(context: &SourceContext) -> Result<Option<Arc<dyn Replica>>> {
         return Err(context.node.at(&["slot"]).mistake(what));
     }
     let settings = any.settings(context, "public", "*.*")?;
+    #[cfg(test)]
+    if let Some(server) = &context.environment.server {
+        return any.connect(context, Ok(server.connect(settings)), None);
+    }
     let numeric_as_text = Selection::new(&own.numeric_as_text, &[], "*");
     let options = PostgresOptions {
         owner: format!("{}_{}", context.pipeline, context.name),

@@ -13,6 +13,7 @@ use crate::base::error::Result;
 use crate::format::csv::{CsvLayout, CsvOptions};
 use crate::format::{Format, Routing};
 use crate::hudi::time::PointInTime;
+use crate::source::Network;
 use crate::source::kafka::{Kafka, KafkaCluster, KafkaOptions, KafkaStart, Metadata, Registry, Topics};
 use crate::source::{Messages, Source};
 
@@ -147,5 +148,6 @@ fn registry(context: &SourceContext, node: &YamlNode) -> Result<Registry> {
         return Err(node.mistake("`user` and `password` go together"));
     }
     let ca = keys.ca.map(|ca| context.base.join(ca));
-    Registry::new(&keys.url, keys.user.zip(keys.password), ca.as_deref()).map_err(|why| node.mistake(why))
+    let network = Network::new(context.environment.stop.clone());
+    Registry::new(&keys.url, keys.user.zip(keys.password), ca.as_deref(), network).map_err(|why| node.mistake(why))
 }

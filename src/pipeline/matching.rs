@@ -6,7 +6,7 @@ use super::masks::may_be_renamed;
 use super::planner::{PATTERNS, Planner, fill, is_pattern, origin};
 use super::sources::PlannedSource;
 use super::tables::{Feeding, TableEntry};
-use super::{SourceInput, TablePlan, file, suggestion};
+use super::{Definition, Renewal, SourceInput, TablePlan, file, suggestion};
 use crate::base::error::{Error, Result};
 use crate::hudi::progress::{Lineage, Owner, Progress};
 use crate::hudi::table::Table;
@@ -21,7 +21,7 @@ pub enum Match {
     Fits(Box<TablePlan>),
     /// The entry is wrong for the table of this name. At the start that is a mistake in the file.
     Mistake(String, Error),
-    /// What the source has done stops the table of this name, and no other.
+    /// What the source has done, or what is stored, stops the table of this name, and no other.
     Misfit(String, Error),
 }
 
@@ -40,6 +40,8 @@ pub struct Matching<'a> {
     pub source_name: &'a str,
     pub source: &'a PlannedSource,
     pub input: &'a SourceInput,
+    /// `None` at the start.
+    pub renewal: Option<&'a Renewal>,
 }
 
 impl Matching<'_> {
@@ -95,13 +97,21 @@ impl Matching<'_> {
             );
             return Ok(Match::Misfit(name.to_owned(), Error::Refused(why)));
         }
+        let definition = self.definition(written, index);
+        let running = self.renewal.and_then(|renewal| renewal.running.get(name));
+        if let Some(plan) = running.filter(|plan| plan.definition == definition) {
+            return Ok(self.unless_mask_is_renamed(entry, TablePlan { source_table: index, ..plan.clone() }));
+        }
         let storage = self.storage(written, entry, table)?;
         let owner = self.names_its_tables().then(|| Owner {
             source: self.source_name.to_owned(),
             schema: table.schema.clone(),
             name: table.name.clone(),
         });
-        let mut stored = self.stored_lineage(&storage)?;
+        let mut stored = match self.stored_lineage(&storage) {
+            Err(error) if self.planner.stops_alone(&error) => return Ok(Match::Misfit(name.to_owned(), error)),
+            stored => stored?,
+        };
         if let Some(first) = stored.owner.as_ref().filter(|first| Some(*first) != owner.as_ref()) {
             if self.still_owns(first, &storage) {
                 return Ok(Match::Misfit(table.full_name(), self.taken(name, first, table)));
@@ -109,18 +119,39 @@ impl Matching<'_> {
             stored = Lineage::default();
         }
         let connects = self.planner.environment.connects;
-        let feeding = Feeding { source: self.source, table, index, owner, stored: &stored, connects };
+        let feeding =
+            Feeding { definition, entry: written, source: self.source, table, index, owner, stored: &stored, connects };
         let has_changed = stored.checksum.is_some_and(|checksum| checksum != table.checksum());
         match (TableEntry { node, table: entry }).plan(name.to_owned(), storage, feeding) {
-            Ok(plan) => match self.renamed_mask(entry, &plan) {
-                Some(why) => Ok(Match::Misfit(name.to_owned(), Error::Refused(why))),
-                None => Ok(Match::Fits(plan.into())),
-            },
+            Ok(plan) => Ok(self.unless_mask_is_renamed(entry, plan)),
             Err(error) if has_changed => {
                 let why = format!("the columns of {} have changed, and {error}", table.full_name());
                 Ok(Match::Misfit(name.to_owned(), Error::Refused(why)))
             }
             Err(error) => Err(error),
+        }
+    }
+
+    fn definition(&self, written: &str, index: usize) -> Definition {
+        let root = &self.planner.root;
+        let mut text = root.at(&["tables", written]).content();
+        // These say only which other tables there are.
+        for (key, node) in
+            root.at(&["sources", self.source_name]).entries().filter(|(key, _)| !["tables", "exclude"].contains(key))
+        {
+            text += &format!("{key}{}", node.content());
+        }
+        text += &format!("{:?}", self.input.tables()[index]);
+        if let SourceInput::Database(database) = self.input {
+            text += &format!("{:?}", database.column_ids(index));
+        }
+        Definition::of(&text)
+    }
+
+    fn unless_mask_is_renamed(&self, entry: &file::Table, plan: TablePlan) -> Match {
+        match self.renamed_mask(entry, &plan) {
+            Some(why) => Match::Misfit(plan.spec.name, Error::Refused(why)),
+            None => Match::Fits(plan.into()),
         }
     }
 

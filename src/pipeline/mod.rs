@@ -3,6 +3,7 @@
 mod database;
 mod decode;
 mod document;
+mod edits;
 mod file;
 mod files;
 mod kafka;
@@ -18,24 +19,26 @@ pub mod starter;
 mod tables;
 mod units;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::document::YamlNode;
+pub use self::edits::PipelineText;
 use self::file::{PipelineFile, SettingsFile};
 use self::planner::Planner;
 pub use self::schema::json_schema;
 pub use self::stages::{FollowedSource, Stage, StageInput, StagePlan, stored_input};
 pub use self::units::Span;
-use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::signal::Flag;
 use crate::dataflow::cluster::Membership;
 use crate::format::Tally;
+use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::{Lineage, Position};
-use crate::source::database::{Consumer, LoadSchedule, Replica};
-use crate::source::{Checkpointing, Demand, Source, SourceTable};
+use crate::source::database::{LoadSchedule, Replica};
+use crate::source::{Checkpointing, Consumer, Demand, Source, SourceTable};
 use crate::sql::Transform;
 use crate::storage::Stores;
 use crate::write::{Operation, TableSpec};
@@ -60,6 +63,7 @@ const USUAL_STORAGE_OPTIONS: [&str; 9] = [
 const MIN_SECRET: usize = 16;
 const MIN_MEMORY: u64 = 1 << 20;
 
+/// A pipeline, checked and ready to run.
 pub struct Plan {
     pub name: String,
     pub checkpoint: file::Checkpoint,
@@ -70,6 +74,7 @@ pub struct Plan {
     pub stages: Vec<StagePlan>,
     pub followed: Vec<FollowedSource>,
     pub stores: Stores,
+    pub text: PipelineText,
     /// What the processes of a cluster prove to each other, and the values that they must agree on.
     secret: Option<String>,
     content: BTreeMap<String, String>,
@@ -114,6 +119,7 @@ impl Plan {
 /// The name of a table that does not fit its source, and the reason.
 pub type Misfit = (String, Error);
 
+/// A source, with the tables that it had when it was planned.
 pub struct SourcePlan {
     pub name: String,
     /// Its `type`.
@@ -127,6 +133,7 @@ pub struct SourcePlan {
     planner: Arc<Planner>,
 }
 
+/// What a source reads.
 #[derive(Clone)]
 pub enum SourceInput {
     Records(Arc<dyn Source>),
@@ -146,7 +153,15 @@ impl SourceInput {
     }
 }
 
+/// Stands for all that a table's plan was made of: its entry, its source's, and its source table.
+pub type Definition = KeyHash;
+
+/// A table that a source feeds.
+#[derive(Clone)]
 pub struct TablePlan {
+    pub definition: Definition,
+    /// Its key under `tables`, which may be a pattern.
+    pub entry: String,
     pub spec: TableSpec,
     /// Which of the source's tables feeds it.
     pub source_table: usize,
@@ -166,7 +181,7 @@ impl TablePlan {
         [self.spec.identifying(), self.spec.layout.ordering.clone()].concat()
     }
 
-    /// The table as the database that feeds it from `source` sees it.
+    /// The table as the source that feeds it from the table `source` sees it.
     pub fn consumer(&self, source: &SourceTable, position: Option<Position>) -> Consumer {
         let (spec, transform) = (&self.spec, &self.transform);
         let is_upsert = spec.operation == Operation::Upsert;
@@ -176,6 +191,8 @@ impl TablePlan {
         };
         Consumer {
             name: spec.name.clone(),
+            root: spec.storage.root().to_owned(),
+            has_run: false,
             source_table: self.source_table,
             identifying: if is_upsert { transform.inputs_of(&self.spec.identifying()) } else { Vec::new() },
             is_keyless: self.is_keyless,
@@ -203,10 +220,9 @@ impl SourcePlan {
         &self.planner.environment.schedule
     }
 
-    /// Plans it again, for the tables that the source has now.
-    pub fn renewal(&self) -> impl Fn() -> Result<Self> + use<> {
-        let (planner, name) = (self.planner.clone(), self.name.clone());
-        move || planner.source(&name, false)
+    /// What plans it again, on new connections and for the tables that the source has then.
+    pub fn renewal(&self) -> Renewal {
+        Renewal { planner: self.planner.clone(), source: self.name.clone(), database: None, running: HashMap::new() }
     }
 
     pub fn demand(&self, once: bool) -> Demand {
@@ -218,6 +234,23 @@ impl SourcePlan {
             in_deletes: inputs(TablePlan::in_deletes),
             identifying: inputs(|table| table.spec.identifying()),
         }
+    }
+}
+
+/// Plans a source again.
+#[derive(Clone)]
+pub struct Renewal {
+    planner: Arc<Planner>,
+    source: String,
+    /// Its connections are kept.
+    pub database: Option<Arc<dyn Replica>>,
+    /// By name. A table whose definition is the same keeps its plan, and nothing of it is read.
+    pub running: HashMap<String, TablePlan>,
+}
+
+impl Renewal {
+    pub fn plan(&self) -> Result<SourcePlan> {
+        self.planner.source(&self.source, Some(self))
     }
 }
 
@@ -240,9 +273,14 @@ pub struct Environment {
     pub stop: Flag,
     pub tally: Tally,
     pub schedule: LoadSchedule,
-    /// Stands in for the folder of every table.
+    /// Those of the job that the plan is for, if that is running.
+    pub stores: Option<Stores>,
+    /// Stands in for the pipeline's.
     #[cfg(test)]
-    pub storage: Option<crate::storage::Storage>,
+    pub warehouse: Option<crate::storage::Storage>,
+    /// Stands in for any Postgres server.
+    #[cfg(test)]
+    pub server: Option<crate::source::database::scripted::ScriptedServer>,
 }
 
 pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {
@@ -272,7 +310,7 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
     if lease.is_some_and(|lease| !LEASES.contains(&lease.as_secs())) {
         return Err(root.at(&["runtime", "lease"]).mistake("`lease` must be from 1s to 1h"));
     }
-    let stores = Stores::new(file.storage.0, lease);
+    let stores = environment.stores.clone().unwrap_or_else(|| Stores::new(file.storage.0, lease));
     let workers = file
         .runtime
         .workers
@@ -289,6 +327,8 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
         .warehouse
         .map(|warehouse| stores.at(base, &warehouse).map_err(|error| root.at(&["warehouse"]).blame(error)))
         .transpose()?;
+    #[cfg(test)]
+    let warehouse = environment.warehouse.clone().or(warehouse);
     let name = file.name.unwrap_or_else(|| file_stem.to_owned());
     let content = shared_content(&name, &root);
     let planner = Arc::new(Planner {
@@ -303,6 +343,7 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
     });
     let (sources, stages, followed) = planner.plan()?;
     Ok(Plan {
+        text: PipelineText(planner.root.clone()),
         content,
         secret: file.runtime.secret,
         name,
@@ -330,9 +371,9 @@ fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> St
 impl YamlNode {
     /// Gives an error from elsewhere this node's place.
     fn blame(&self, error: Error) -> Error {
-        match error {
-            Error::Usage(_) | Error::Input(_) | Error::Refused(_) => self.mistake(error),
-            other => other,
+        match error.kind() {
+            ErrorKind::Config | ErrorKind::Data => self.mistake(error),
+            _ => error,
         }
     }
 }

@@ -8,8 +8,8 @@ use super::file::{self, OnError};
 use super::matching::{Match, Matching};
 use super::sources::{self, PlannedSource, SourceContext};
 use super::tables::{TableEntry, check_name};
-use super::{Environment, FollowedSource, Misfit, SourcePlan, StagePlan, TablePlan, suggestion};
-use crate::base::error::Result;
+use super::{Environment, FollowedSource, Misfit, Renewal, SourcePlan, StagePlan, TablePlan, suggestion};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::source::{SourceMetadata, SourceTable};
 use crate::sql::check_syntax;
 use crate::storage::{Storage, Stores};
@@ -77,7 +77,7 @@ fn overlap(one: &Storage, other: &Storage) -> bool {
 impl Planner {
     pub fn plan(self: &Arc<Self>) -> Result<(Vec<SourcePlan>, Vec<StagePlan>, Vec<FollowedSource>)> {
         let names: Vec<_> = self.root.at(&["sources"]).entries().map(|(name, _)| name).collect();
-        let mut plans = names.iter().map(|name| self.source(name, true)).collect::<Result<Vec<_>>>()?;
+        let mut plans = names.iter().map(|name| self.source(name, None)).collect::<Result<Vec<_>>>()?;
         plans.retain(|plan| self.entries_of(&plan.name).next().is_some());
         for (name, table) in self.entries.iter().filter(|(_, table)| table.sql.is_none()) {
             let node = self.root.at(&["tables", name]);
@@ -118,7 +118,7 @@ impl Planner {
     }
 
     /// At the start, a table that does not fit is a mistake in the file. Later it is only that table's problem.
-    pub fn source(self: &Arc<Self>, name: &str, is_start: bool) -> Result<SourcePlan> {
+    pub fn source(self: &Arc<Self>, name: &str, renewal: Option<&Renewal>) -> Result<SourcePlan> {
         let metadata = self
             .warehouse
             .as_ref()
@@ -137,8 +137,9 @@ impl Planner {
             needs_key: readers()
                 .any(|table| table.key.is_none() && (is_keyed(table) || table.drop_duplicates.is_some())),
             environment: &self.environment,
+            database: renewal.and_then(|renewal| renewal.database.as_deref()),
         })?;
-        let (tables, misfits) = self.tables(name, &source, is_start)?;
+        let (tables, misfits) = self.tables(name, &source, renewal)?;
         let rejects = (source.on_error == OnError::DeadLetter).then(|| self.rejects_table(name)).transpose()?;
         Ok(SourcePlan {
             name: name.to_owned(),
@@ -151,6 +152,11 @@ impl Planner {
         })
     }
 
+    /// Whether a job starts in spite of this error of one table, which it meets again when it opens that table.
+    pub fn stops_alone(&self, error: &Error) -> bool {
+        self.environment.is_job && matches!(error.kind(), ErrorKind::Data | ErrorKind::Storage)
+    }
+
     pub fn entries_of(&self, source: &str) -> impl Iterator<Item = &(String, file::Table)> {
         self.entries
             .iter()
@@ -158,10 +164,16 @@ impl Planner {
     }
 
     /// The tables that a source feeds, and those that it cannot.
-    fn tables(&self, name: &str, source: &PlannedSource, is_start: bool) -> Result<(Vec<TablePlan>, Vec<Misfit>)> {
+    fn tables(
+        &self,
+        name: &str,
+        source: &PlannedSource,
+        renewal: Option<&Renewal>,
+    ) -> Result<(Vec<TablePlan>, Vec<Misfit>)> {
         let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());
         let Some(input) = &source.input else { return Ok((tables, misfits)) };
-        let matching = Matching { planner: self, source_name: name, source, input };
+        let is_start = renewal.is_none();
+        let matching = Matching { planner: self, source_name: name, source, input, renewal };
         for matched in self.entries_of(name).flat_map(|(written, entry)| matching.tables(written, entry)) {
             match matched {
                 Match::Fits(plan) => {
@@ -193,10 +205,6 @@ impl Planner {
 
     pub fn storage(&self, name: &str, path: Option<String>, node: &YamlNode) -> Result<Storage> {
         check_name(name, "table").map_err(|why| node.mistake(why))?;
-        #[cfg(test)]
-        if let Some(storage) = &self.environment.storage {
-            return Ok(storage.clone());
-        }
         match (path, &self.warehouse) {
             (Some(path), _) => self.stores.at(&self.base, &path).map_err(|error| node.at(&["path"]).blame(error)),
             (None, Some(warehouse)) => Ok(warehouse.within(name)),

@@ -8,6 +8,7 @@ use super::document::YamlNode;
 use super::file::{self, AnySource, OnError, SourceType};
 use super::{Environment, SourceInput, Span, database, files, kafka};
 use crate::base::error::Result;
+use crate::source::database::Replica;
 use crate::source::{Datagen, HudiSource, SourceMetadata};
 use crate::storage::{Storage, Stores};
 
@@ -28,6 +29,8 @@ pub struct SourceContext<'a> {
     /// Whether one of those entries leaves its key to the source.
     pub needs_key: bool,
     pub environment: &'a Environment,
+    /// Set if it is a database that is connected already.
+    pub database: Option<&'a dyn Replica>,
 }
 
 pub struct PlannedSource {
@@ -56,6 +59,9 @@ pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
     let AnySource { r#type, on_error } = node.parse()?;
     let mut upstream = None;
     let input = match r#type {
+        _ if let Some(database) = context.database => {
+            Some(SourceInput::Database(database.renew().map_err(|error| error.in_source(name))?))
+        }
         SourceType::Files => Some(SourceInput::Records(files::plan(context)?)),
         SourceType::Kafka => kafka::plan(context)?.map(SourceInput::Records),
         SourceType::Postgres => database::postgres(context)?.map(SourceInput::Database),

@@ -55,6 +55,7 @@ impl StageInput {
 }
 
 /// A `hudi` source that a query reads.
+#[derive(Clone)]
 pub struct FollowedSource {
     pub origin: StageInput,
     pub storage: Storage,
@@ -126,13 +127,16 @@ impl Planner {
                     _ => {
                         let planned = stages.iter().flat_map(|stage| &stage.planned).map(|stage| &stage.spec);
                         let mut specs = sources.iter().flat_map(SourcePlan::specs).chain(planned);
-                        specs.find(|spec| spec.name == origin.name()).map(|spec| self.as_input(spec)).transpose()?
+                        match specs.find(|spec| spec.name == origin.name()).map(|spec| self.as_input(spec)) {
+                            Some(Err(error)) if self.stops_alone(&error) => None,
+                            input => input.transpose()?,
+                        }
                     }
                 });
             }
             stage.planned = match inputs.into_iter().collect::<Option<Vec<_>>>().map(|inputs| stage.plan(&inputs)) {
                 // It stops alone when it is to begin.
-                Some(Err(Error::Refused(why))) => {
+                Some(Err(why)) if matches!(why, Error::Refused(_)) || self.stops_alone(&why) => {
                     log::warn!("{}: {why}", stage.name);
                     None
                 }
@@ -175,6 +179,7 @@ impl Planner {
         let fed = |table: &str, source: &str| StageInput::Fed { table: table.to_owned(), source: source.to_owned() };
         let mut known: Vec<_> =
             sources.iter().flat_map(|source| source.specs().map(|spec| fed(&spec.name, &source.name))).collect();
+        known.extend(sources.iter().flat_map(|source| source.misfits.iter().map(|(name, _)| fed(name, &source.name))));
         for (name, table) in self.entries.iter().filter(|(name, _)| name != reader && !is_pattern(name)) {
             known.extend(if table.sql.is_some() {
                 Some(StageInput::Stage(name.clone()))

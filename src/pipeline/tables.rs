@@ -46,6 +46,9 @@ pub struct TableEntry<'a> {
 
 /// The source table that feeds a table of the lake.
 pub struct Feeding<'a> {
+    pub definition: super::Definition,
+    /// As [`TablePlan::entry`].
+    pub entry: &'a str,
     pub source: &'a PlannedSource,
     pub table: &'a SourceTable,
     /// Its place among the source's tables.
@@ -71,7 +74,7 @@ impl TableEntry<'_> {
     }
 
     pub fn plan(&self, name: String, storage: Storage, feeding: Feeding) -> Result<TablePlan> {
-        let Feeding { source, table: input, index, owner, stored, connects } = feeding;
+        let Feeding { definition, entry, source, table: input, index, owner, stored, connects } = feeding;
         let table = self.table;
         let database = if let Some(SourceInput::Database(database)) = &source.input { Some(database) } else { None };
         let is_keyless = database.is_some() && input.key.is_empty() && table.key.is_none() && table.operation.is_none();
@@ -133,6 +136,8 @@ impl TableEntry<'_> {
             }
         }
         Ok(TablePlan {
+            definition,
+            entry: entry.to_owned(),
             spec,
             source_table: index,
             withheld: masks.withheld(&transform),

@@ -5,13 +5,17 @@
 
 use std::time::Duration;
 
+use super::{Keep, Policy, ServicePlan, ServiceTask, TableService, TaskOutput};
 use crate::base::error::Result;
+use crate::hudi::file_list::FileList;
 use crate::hudi::history::ArchivedTimeline;
 use crate::hudi::progress::Retention;
+use crate::hudi::readers;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Instant, InstantState, Timeline};
 use crate::hudi::view::FileView;
+use crate::table::{TableWriter, Transaction};
 
 /// How many commits the active timeline has beyond those it must keep, at least and in each run.
 const SLACK: usize = 10;
@@ -19,9 +23,62 @@ const SLACK: usize = 10;
 /// How long after it was signed S3 and Azure still take a request.
 const REQUEST_LIFETIME: Duration = Duration::from_secs(15 * 60);
 
+/// Fewer than [`SLACK`] leaves, so that the list's last commit stays in the active timeline.
+const COMMITS_BETWEEN_FILE_LISTS: usize = 10;
+
+/// It also saves the [`FileList`].
+#[derive(Default)]
+pub(super) struct Archiver {
+    /// The last commit that the saved list covers. `None` until that is needed.
+    files_listed_at: Option<InstantTime>,
+}
+
+impl Archiver {
+    fn list_files(&mut self, writer: &TableWriter) -> Result<()> {
+        let table = writer.table();
+        let mut listed_at = match self.files_listed_at {
+            Some(known) => Some(known),
+            None => FileList::load(table)?.map(|list| list.requested),
+        };
+        if table.timeline.commits().filter(|commit| Some(commit.requested) > listed_at).count()
+            >= COMMITS_BETWEEN_FILE_LISTS
+        {
+            listed_at = FileList::save(table, writer.view())?;
+        }
+        self.files_listed_at = Some(listed_at.unwrap_or(InstantTime::MIN));
+        Ok(())
+    }
+}
+
+impl TableService for Archiver {
+    fn plan(&mut self, writer: &mut TableWriter, policy: &Policy) -> Result<Option<ServicePlan>> {
+        let Some(Keep::History(retention)) = policy.cleaning else { return Ok(None) };
+        self.list_files(writer)?;
+        let (table, view) = (writer.table(), writer.view());
+        let needed = retention.commits.max(policy.compaction.delta_commits.unwrap_or(0));
+        let before_rollback = before_recent_rollback(table, retention, writer.now());
+        let mut due = due_instants(&table.timeline, view, needed, before_rollback);
+        if !due.is_empty() {
+            let spared_from = readers::oldest_needed(table, writer.clock())?.into_iter().chain(before_rollback).min();
+            due = due_instants(&table.timeline, view, needed, spared_from);
+        }
+        if due.is_empty() {
+            return Ok(None);
+        }
+        writer.sweep_anew()?;
+        Ok(Some(ServicePlan { transaction: None, tasks: vec![ServiceTask::Archive(writer.table().clone(), due)] }))
+    }
+
+    fn finish(&self, writer: &mut TableWriter, _: Option<Transaction>, done: Vec<TaskOutput>) -> Result<usize> {
+        let Some(TaskOutput::Archived(instants)) = done.first() else { return Ok(0) };
+        writer.forget(instants);
+        Ok(instants.len())
+    }
+}
+
 /// The write before the first rollback whose writer may still have a file on its way. While that write is active,
 /// no engine takes such a file for committed. A table that keeps less history waits less.
-pub fn before_recent_rollback(table: &Table, retention: Retention, now: InstantTime) -> Option<InstantTime> {
+fn before_recent_rollback(table: &Table, retention: Retention, now: InstantTime) -> Option<InstantTime> {
     if !table.storage.is_remote() {
         return None;
     }
@@ -33,12 +90,7 @@ pub fn before_recent_rollback(table: &Table, retention: Retention, now: InstantT
 }
 
 /// `needed` is how many commits other services count. Nothing from `spared_from` on moves.
-pub fn due_instants(
-    timeline: &Timeline,
-    view: &FileView,
-    needed: usize,
-    spared_from: Option<InstantTime>,
-) -> Vec<Instant> {
+fn due_instants(timeline: &Timeline, view: &FileView, needed: usize, spared_from: Option<InstantTime>) -> Vec<Instant> {
     let keep = needed.saturating_add(SLACK);
     let Some(first_kept) = timeline.commits().nth_back(keep - 1) else { return Vec::new() };
     let before_pending = timeline.pending().next().map(|pending| {
@@ -61,7 +113,7 @@ pub fn due_instants(
     if due.iter().filter(|instant| instant.action.is_commit()).count() > SLACK { due } else { Vec::new() }
 }
 
-pub fn archive(table: &Table, instants: &[Instant]) -> Result<()> {
+pub(super) fn archive(table: &Table, instants: &[Instant]) -> Result<()> {
     ArchivedTimeline::load(table)?.append(table, instants)?;
     let unfinished = instants
         .iter()

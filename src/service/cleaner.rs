@@ -5,9 +5,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::{Policy, ServicePlan, ServiceTask, TableService, TaskOutput};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
-use crate::hudi::metadata::{ActionInstant, CleanFileInfo, CleanMetadata, CleanPartitionMetadata, CleanerPlan};
+use crate::hudi::metadata::{ActionInstant, CleanFileInfo, CleanMetadata, CleanPartitionMetadata, CleanerPlan, encode};
 use crate::hudi::progress::Retention;
 use crate::hudi::readers;
 use crate::hudi::table::Table;
@@ -15,9 +16,12 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Timeline};
 use crate::hudi::view::FileView;
 use crate::storage::join;
+use crate::table::{Changes, TableWriter, Transaction};
 
 const POLICY: &str = "KEEP_LATEST_COMMITS";
+const COMMITS_BETWEEN_TIDYING: usize = 8;
 
+/// What a clean leaves.
 #[derive(Clone, Copy, Debug)]
 pub enum Keep {
     History(Retention),
@@ -28,8 +32,72 @@ pub enum Keep {
 /// Paths, by partition.
 type Files = HashMap<String, Vec<String>>;
 
+/// It also tidies the files of remembered deletes.
+#[derive(Default)]
+pub(super) struct Cleaner {
+    /// That of the last clean. `None` until it is needed.
+    horizon: Option<InstantTime>,
+    /// The last write when it last tidied.
+    tidied_at: Option<InstantTime>,
+}
+
+impl Cleaner {
+    fn plan_tidying(&mut self, writer: &TableWriter, policy: &Policy) -> Option<ServicePlan> {
+        let (table, retention) = (writer.table(), policy.delete_retention?);
+        let writes = table.timeline.writes().filter(|write| Some(write.requested) > self.tidied_at).count();
+        if self.tidied_at.is_some() && writes < COMMITS_BETWEEN_TIDYING {
+            return None;
+        }
+        self.tidied_at = Some(table.timeline.writes().next_back().map_or(InstantTime::MIN, |write| write.requested));
+        // A savepoint can only be made in the active timeline, which begins no later than any that exists.
+        let oldest_active = table.timeline.commits().next()?.requested;
+        let expired_before = writer.now().minus(retention);
+        let task = ServiceTask::TidyTombstones { table: table.clone(), expired_before, oldest_active };
+        Some(ServicePlan { transaction: None, tasks: vec![task] })
+    }
+}
+
+impl TableService for Cleaner {
+    fn plan(&mut self, writer: &mut TableWriter, policy: &Policy) -> Result<Option<ServicePlan>> {
+        let table = writer.table();
+        let pending = table.timeline.pending().find(|instant| instant.action == Action::Clean).cloned();
+        let (instant, plan) = match pending {
+            Some(pending) => (pending.clone(), table.read_plan(&pending)?),
+            None => {
+                let due = policy.cleaning.map(|keep| due_files(table, writer.view(), keep, writer.clock()));
+                let Some((horizon, obsolete)) = due.transpose()?.flatten() else {
+                    return Ok(self.plan_tidying(writer, policy));
+                };
+                // What an earlier clean took stays gone, even if the retention has grown since.
+                let horizon = horizon.max(self.horizon.take().map_or_else(|| table.clean_horizon(), Ok)?);
+                let plan = plan(table, horizon, obsolete);
+                let instant = writer.request(Action::Clean, &encode(&plan)?)?;
+                self.horizon = Some(horizon);
+                (instant, plan)
+            }
+        };
+        let transaction = writer.start(&instant)?;
+        let task = ServiceTask::Clean(writer.table().clone(), instant.requested, plan);
+        Ok(Some(ServicePlan { transaction: Some(transaction), tasks: vec![task] }))
+    }
+
+    fn finish(
+        &self,
+        writer: &mut TableWriter,
+        transaction: Option<Transaction>,
+        done: Vec<TaskOutput>,
+    ) -> Result<usize> {
+        let (Some(transaction), Some(TaskOutput::Cleaned(cleaned))) = (transaction, done.into_iter().next()) else {
+            return Ok(0);
+        };
+        let files = cleaned.total_files_deleted as usize;
+        writer.commit(transaction, Changes::Clean(cleaned))?;
+        Ok(files)
+    }
+}
+
 /// The oldest snapshot to keep, and the files that no later one needs. `None` if there are none.
-pub fn due_files(table: &Table, view: &FileView, keep: Keep, clock: &Clock) -> Result<Option<(InstantTime, Files)>> {
+fn due_files(table: &Table, view: &FileView, keep: Keep, clock: &Clock) -> Result<Option<(InstantTime, Files)>> {
     let now = table.config.zone.instant(clock.now());
     let Some(mut horizon) = horizon(&table.timeline, keep, now) else { return Ok(None) };
     let mut obsolete = obsolete_files(&table.timeline, view, keep, horizon);
@@ -91,7 +159,7 @@ fn obsolete_files(timeline: &Timeline, view: &FileView, keep: Keep, horizon: Ins
     obsolete
 }
 
-pub fn plan(table: &Table, horizon: InstantTime, obsolete: Files) -> CleanerPlan {
+fn plan(table: &Table, horizon: InstantTime, obsolete: Files) -> CleanerPlan {
     let file = |path: String| CleanFileInfo {
         file_path: Some(table.storage.full_path(&path)),
         is_bootstrap_base_file: Some(false),
@@ -117,7 +185,7 @@ pub fn plan(table: &Table, horizon: InstantTime, obsolete: Files) -> CleanerPlan
 }
 
 /// Takes only names from the plan, so that a table which was copied never deletes from its original.
-pub fn clean(table: &Table, time: InstantTime, plan: CleanerPlan) -> Result<CleanMetadata> {
+pub(super) fn clean(table: &Table, time: InstantTime, plan: CleanerPlan) -> Result<CleanMetadata> {
     let mut done = CleanMetadata {
         start_clean_time: time.into(),
         earliest_commit_to_retain: plan

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Policy, ServicePlan, ServiceTask, TableService, TaskOutput};
 use crate::base::error::Result;
 use crate::hudi::data_writer::DataWriter;
-use crate::hudi::metadata::{CompactionOperation, CompactionPlan, WriteStat};
+use crate::hudi::metadata::{CompactionOperation, CompactionPlan, WriteStat, encode};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::hudi::timeline::{Action, Timeline};
+use crate::hudi::timeline::{Action, Instant, Timeline};
 use crate::hudi::view::{FileSlice, FileView, GroupId};
+use crate::table::{Changes, TableWriter, Transaction};
 
 /// Logs below this size are cheap to merge on read, however small their base file is.
 const LOG_FLOOR_BYTES: u64 = 1 << 20;
@@ -45,7 +47,50 @@ impl CompactionPolicy {
     }
 }
 
-pub fn plan(slices: &[FileSlice]) -> CompactionPlan {
+pub(super) struct Compactor;
+
+impl TableService for Compactor {
+    fn plan(&mut self, writer: &mut TableWriter, policy: &Policy) -> Result<Option<ServicePlan>> {
+        let Some(instant) = schedule(writer, &policy.compaction)? else { return Ok(None) };
+        let table = writer.table();
+        let slices = planned_slices(table, writer.view(), instant.requested, table.read_plan(&instant)?)?;
+        let transaction = writer.start(&instant)?;
+        let files = writer.data_writer(&transaction);
+        let tasks = slices.into_iter().map(|slice| ServiceTask::Compact(files.clone(), slice)).collect();
+        Ok(Some(ServicePlan { transaction: Some(transaction), tasks }))
+    }
+
+    fn finish(
+        &self,
+        writer: &mut TableWriter,
+        transaction: Option<Transaction>,
+        done: Vec<TaskOutput>,
+    ) -> Result<usize> {
+        let Some(transaction) = transaction else { return Ok(0) };
+        let file = |output| if let TaskOutput::Compacted(stat) = output { Some(*stat) } else { None };
+        let slices = done.len();
+        writer.commit(transaction, Changes::Compaction(done.into_iter().filter_map(file).collect()))?;
+        let table = &*writer.table().config.name;
+        log::info!(event = "compaction", table, slices; "{table}: compacted {slices} file slices");
+        Ok(slices)
+    }
+}
+
+/// Puts a plan on the timeline, unless one is pending or no slice is due. Returns the pending one.
+pub(super) fn schedule(writer: &mut TableWriter, policy: &CompactionPolicy) -> Result<Option<Instant>> {
+    let timeline = &writer.table().timeline;
+    if let Some(pending) = timeline.pending().find(|instant| instant.action == Action::Compaction) {
+        return Ok(Some(pending.clone()));
+    }
+    let due = policy.due_slices(timeline, writer.view(), writer.now());
+    if due.is_empty() {
+        return Ok(None);
+    }
+    writer.roll_back_failed_writes()?;
+    writer.request(Action::Compaction, &encode(&plan(&due))?).map(Some)
+}
+
+fn plan(slices: &[FileSlice]) -> CompactionPlan {
     let operation = |slice: &FileSlice| {
         let (read, written) =
             (((slice.base_bytes() + slice.log_bytes()) >> 20) as f64, (slice.base_bytes() >> 20) as f64);
@@ -69,12 +114,7 @@ pub fn plan(slices: &[FileSlice]) -> CompactionPlan {
 }
 
 /// The slices of a stored plan. A file that is missing stops the compaction, which would make its loss final.
-pub fn planned_slices(
-    table: &Table,
-    view: &FileView,
-    time: InstantTime,
-    plan: CompactionPlan,
-) -> Result<Vec<FileSlice>> {
+fn planned_slices(table: &Table, view: &FileView, time: InstantTime, plan: CompactionPlan) -> Result<Vec<FileSlice>> {
     let slice = |operation: CompactionOperation| {
         let group = GroupId::new(&operation.partition_path.unwrap_or_default(), &operation.file_id.unwrap_or_default());
         let mut slice = view.slice(&group, time.just_before()).unwrap_or_else(|| FileSlice::empty(group));
@@ -91,6 +131,6 @@ pub fn planned_slices(
     plan.operations.into_iter().flatten().map(slice).collect()
 }
 
-pub fn compact(writer: &DataWriter, slice: FileSlice) -> Result<WriteStat> {
+pub(super) fn compact(writer: &DataWriter, slice: FileSlice) -> Result<WriteStat> {
     writer.rewrite_base(&slice, writer.reader()?.blocks(&slice.logs)?)
 }

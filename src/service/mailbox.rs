@@ -5,13 +5,13 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use crate::base::error::{Error, Result};
+use super::UpkeepRequest;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::hudi::AUX;
-use crate::hudi::committer::try_lock;
 use crate::hudi::progress::{read_json, to_json};
 use crate::storage::{Inbox, Lock, Storage};
+use crate::table::try_lock;
 
 /// What was done, or why not.
 type Reply = Result<String, Refusal>;
@@ -22,6 +22,7 @@ struct Refusal {
     is_usage: bool,
 }
 
+/// How the wait for a job has ended.
 pub enum RequestOutcome {
     Answered(String),
     /// No job holds the table any more, and the request is the asker's to carry out.
@@ -37,7 +38,8 @@ fn paths(name: &str) -> [String; 3] {
     ["request", "reply", "lock"].map(|ending| format!("{AUX}/requests/{name}.{ending}"))
 }
 
-pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<RequestOutcome> {
+/// Leaves a request, and waits.
+pub fn ask(storage: &Storage, request: &UpkeepRequest) -> Result<RequestOutcome> {
     let name = uuid::Uuid::new_v4().to_string();
     let [asked, answered, alive] = paths(&name);
     let is_alive = storage.try_lock(&alive)?;
@@ -53,11 +55,7 @@ pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<RequestOutcome
             (None, Some(lock)) if storage.get_if_exists(&asked)?.is_some() => {
                 return Ok(RequestOutcome::TableFree(lock));
             }
-            (None, Some(_)) => {
-                return Err(Error::Refused(
-                    "the job that held the table ended in the middle of this; run the command again".into(),
-                ));
-            }
+            (None, Some(_)) => return Err(interrupted()),
             (None, None) => std::thread::sleep(pause),
         }
     };
@@ -68,29 +66,61 @@ pub fn ask(storage: &Storage, request: &impl Serialize) -> Result<RequestOutcome
     outcome
 }
 
-/// The names of the requests that wait.
-pub fn waiting(storage: &Storage) -> Result<Vec<String>> {
-    inbox(storage).names()
+fn interrupted() -> Error {
+    Error::Refused("the job that held the table ended in the middle of this; run the command again".into())
 }
 
-pub fn answer<R: DeserializeOwned>(
-    storage: &Storage,
-    name: &str,
-    carry_out: impl FnOnce(R) -> Result<String>,
-) -> Result<()> {
-    let [asked, answered, alive] = paths(name);
-    let request = read_json(storage, &asked).transpose();
-    inbox(storage).remove(name)?;
-    match (request, storage.try_lock(&alive)?) {
-        (Some(request), None) => {
-            let refusal =
-                |error: Error| Refusal { message: error.to_string(), is_usage: matches!(error, Error::Usage(_)) };
-            let reply: Reply = request.and_then(carry_out).map_err(refusal);
-            storage.put_unlocked(&answered, &to_json(&reply)?)
+/// Whether any request waits.
+pub fn has_requests(storage: &Storage) -> Result<bool> {
+    Ok(!inbox(storage).names()?.is_empty())
+}
+
+/// Takes out the next request whose asker still waits.
+pub fn take(storage: &Storage) -> Result<Option<(UpkeepRequest, Asker)>> {
+    for name in inbox(storage).names()? {
+        let [asked, answered, alive] = paths(&name);
+        let request = read_json(storage, &asked).transpose();
+        inbox(storage).remove(&name)?;
+        match (request, storage.try_lock(&alive)?) {
+            (Some(request), None) => {
+                let asker = Asker { storage: storage.clone(), reply_path: Some(answered) };
+                match request {
+                    Ok(request) => return Ok(Some((request, asker))),
+                    Err(error) => asker.reply(Err(error))?,
+                }
+            }
+            (_, lock) => {
+                drop(lock);
+                storage.delete(&alive)?;
+            }
         }
-        (_, lock) => {
-            drop(lock);
-            storage.delete(&alive)
-        }
+    }
+    Ok(None)
+}
+
+/// A command that waits for its reply. It gets one also if this is dropped.
+pub struct Asker {
+    storage: Storage,
+    reply_path: Option<String>,
+}
+
+impl Asker {
+    pub fn reply(mut self, outcome: Result<String>) -> Result<()> {
+        self.write(outcome)
+    }
+
+    fn write(&mut self, outcome: Result<String>) -> Result<()> {
+        let Some(path) = self.reply_path.take() else { return Ok(()) };
+        let refusal =
+            |error: Error| Refusal { message: error.to_string(), is_usage: error.kind() == ErrorKind::Config };
+        let reply: Reply = outcome.map_err(refusal);
+        self.storage.put_unlocked(&path, &to_json(&reply)?)
+    }
+}
+
+impl Drop for Asker {
+    fn drop(&mut self) {
+        // If this fails too, the asker finds the table free.
+        _ = self.write(Err(interrupted()));
     }
 }

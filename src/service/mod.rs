@@ -1,16 +1,67 @@
-//! Table services: compaction, cleaning and archiving, and the requests of other processes.
+//! Table services: compaction, cleaning and archiving, and the commands that ask for them.
 //!
-//! Each service has a planner, which only looks at the timeline and the file view, and a job, which
-//! does the slow work beside ingestion. Only the [`Ledger`] moves instants.
+//! A service is planned between two writes, from the timeline and the file view. Its tasks do the slow work beside
+//! ingestion, and it then commits through the table's writer.
 
 mod archiver;
 mod cleaner;
+mod command;
 mod compaction;
-mod ledger;
 pub mod mailbox;
 mod operator;
+mod scheduler;
+mod task;
+
+use std::time::Duration;
 
 pub use self::cleaner::{Keep, empty_due_files};
+pub use self::command::{Command, CommandStep, DeleteRows, UpkeepRequest};
 pub use self::compaction::CompactionPolicy;
-pub use self::ledger::{Ledger, Policy, Service, ServiceTask, TaskOutput};
 pub use self::operator::service;
+pub use self::scheduler::Services;
+pub use self::task::{ServiceTask, TaskOutput};
+use crate::base::error::Result;
+use crate::table::{TableWriter, Transaction};
+
+/// Which services to plan. What is already pending is always taken up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    pub compaction: CompactionPolicy,
+    pub cleaning: Option<Keep>,
+    /// Set where tombstones are kept.
+    pub delete_retention: Option<Duration>,
+}
+
+/// Names a service, and its operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ServiceKind {
+    Compactor,
+    Cleaner,
+    Archiver,
+}
+
+impl ServiceKind {
+    pub const ALL: [Self; 3] = [Self::Compactor, Self::Cleaner, Self::Archiver];
+}
+
+/// One run of a service.
+struct ServicePlan {
+    /// `None` if it has no instant.
+    transaction: Option<Transaction>,
+    tasks: Vec<ServiceTask>,
+}
+
+/// One kind of upkeep of one table.
+trait TableService: Send {
+    /// `None` if nothing is due. No write may be open: one that began before a compaction and completed after it would
+    /// be lost to some readers.
+    fn plan(&mut self, writer: &mut TableWriter, policy: &Policy) -> Result<Option<ServicePlan>>;
+
+    /// Once every task has succeeded. Returns how many slices, files or instants it has dealt with.
+    fn finish(
+        &self,
+        writer: &mut TableWriter,
+        transaction: Option<Transaction>,
+        done: Vec<TaskOutput>,
+    ) -> Result<usize>;
+}

@@ -1,42 +1,42 @@
-//! The operator that runs a service's jobs, one at a time on each worker.
+//! The operator that runs a service's tasks, one at a time on each worker.
 
 use std::collections::VecDeque;
 
-use super::{Service, ServiceTask, TaskOutput};
+use super::{ServiceKind, ServiceTask, TaskOutput};
 use crate::base::error::{Error, Result};
 use crate::dataflow::wire::message;
-use crate::dataflow::{Context, Flow, MemoryUse, Operator, Tasks};
+use crate::dataflow::{Context, Flow, MemoryUse, Operator, TaskPool, Tasks};
 
-message!((usize, ServiceTask));
-message!((usize, Result<TaskOutput>));
+message!((u64, ServiceTask));
+message!((u64, Result<TaskOutput>));
 
-/// Jobs and results carry their table's number. Results go to the worker `coordinator`.
+/// Tasks and results carry their table's id. Results go to the worker `coordinator`.
 pub fn service<'scope>(
-    kind: Service,
-    jobs: Flow<'scope, (usize, ServiceTask)>,
+    kind: ServiceKind,
+    planned: Flow<'scope, (u64, ServiceTask)>,
     context: &Context,
     coordinator: usize,
-) -> Flow<'scope, (usize, Result<TaskOutput>)> {
-    let mut operator = Operator::new(&format!("{kind:?}"), jobs.scope(), context);
-    let mut input = operator.input(jobs);
+) -> Flow<'scope, (u64, Result<TaskOutput>)> {
+    let mut operator = Operator::new(&format!("{kind:?}"), planned.scope(), context);
+    let mut input = operator.input(planned);
     let (mut output, results) = operator.output();
-    let (mut tasks, context) = (Tasks::new(&operator, context), context.clone());
+    let (mut tasks, context) = (Tasks::new(&operator, TaskPool::Service), context.clone());
     let mut queue = VecDeque::new();
     operator.build(move || {
-        queue.extend(input.receive().into_iter().map(|(_, job)| job));
+        queue.extend(input.receive().into_iter().map(|(_, task)| task));
         for result in tasks.results() {
             output.send(0, coordinator, result);
         }
         if tasks.running() == 0
-            && let Some((table, job)) = queue.pop_front()
+            && let Some((table, task)) = queue.pop_front()
         {
             let context = context.clone();
             tasks.spawn(table, move || {
                 if context.stop.is_raised() {
                     return Err(Error::Refused("the job is stopping".into()));
                 }
-                let _held = context.budget.reserve(MemoryUse::Merge, job.bytes());
-                job.run()
+                let _held = context.budget.reserve(MemoryUse::Merge, task.bytes());
+                task.run()
             });
         }
         if input.frontier().is_none() && tasks.running() == 0 {

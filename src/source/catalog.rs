@@ -22,7 +22,7 @@ struct Entry {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Start {
-    /// Wherever the others are when it is first opened, so that they all share one reader.
+    /// Where the others were when it was found.
     Pending,
     At(Position),
     /// It has been read. Another table of it starts where the source does.
@@ -36,9 +36,8 @@ pub struct Catalog {
     entries: Vec<Entry>,
     /// No table that is pending or unknown has a row before this.
     pub seen: Option<Position>,
-    /// Whether every table of the round has told its position.
-    pub is_open: bool,
-    has_position: HashMap<String, bool>,
+    /// By their folders, the lake's tables that have yet to commit, each with its source table.
+    uncommitted: HashMap<String, usize>,
     are_tables_unsaved: bool,
     is_seen_unsaved: bool,
 }
@@ -109,19 +108,26 @@ impl Catalog {
         self.save()
     }
 
-    pub fn confirm(&mut self, consumer: &str, position: Option<&Position>, planned: &[PlannedTable]) -> Result<()> {
-        let has_position = self.has_position.entry(consumer.to_owned()).or_default();
-        // Only what this round commits has been read with this catalog.
-        let Some(position) = position.filter(|_| self.is_open && self.metadata.is_some()) else { return Ok(()) };
-        *has_position = true;
-        self.see(position.clone());
-        if self.has_position.values().all(|has| *has) {
-            for target in planned {
-                if let Some(entry) = self.entry(&target.found).filter(|entry| entry.start != Start::Passed) {
-                    entry.start = Start::Passed;
-                    self.are_tables_unsaved = true;
-                }
-            }
+    /// The table at `root` is about to read.
+    pub fn register(&mut self, root: &str, source_table: usize) {
+        self.uncommitted.insert(root.to_owned(), source_table);
+    }
+
+    /// That table has committed what it has read with this catalog.
+    pub fn confirm(&mut self, root: &str, position: &Position, planned: &[PlannedTable]) -> Result<()> {
+        if self.metadata.is_none() {
+            return Ok(());
+        }
+        // The others may have passed the first rows of a table that is pending.
+        if !self.has_news() {
+            self.see(position.clone());
+        }
+        if let Some(source_table) = self.uncommitted.remove(root)
+            && self.uncommitted.values().all(|other| *other != source_table)
+            && let Some(entry) = self.entry(&planned[source_table].found).filter(|entry| entry.start != Start::Passed)
+        {
+            entry.start = Start::Passed;
+            self.are_tables_unsaved = true;
         }
         self.save()
     }

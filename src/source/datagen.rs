@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arrow::array::{ArrayRef, Decimal128Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray};
 use serde::{Deserialize, Serialize};
 
-use super::{Approach, Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
+use super::{Approach, Chunk, Demand, Limit, Next, Parts, Reader, Source, SourceTable, parse_position, to_position};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::format::types::{Columns, Type, arrow_schema};
@@ -114,8 +114,10 @@ impl Generator {
         let events = first..end.min(first + limit.records.min(limit.bytes / EVENT_BYTES + 1) as u64);
         let records = events.end.checked_sub(first).filter(|records| *records > 0)? as usize;
         self.shop.next_event = events.end;
-        let decode =
-            Box::new(move || (0..2).map(|table| Ok((table, shop.generate(table == 1, events.clone())?))).collect());
+        let decode = Box::new(move || {
+            let tables = (0..2).map(|table| Ok((table, shop.generate(table == 1, events.clone())?)));
+            Ok(Parts { tables: tables.collect::<Result<_>>()?, schema_changes: Vec::new() })
+        });
         Some(Chunk { records, bytes: records * EVENT_BYTES, decode })
     }
 }

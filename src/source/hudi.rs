@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Approach, Chunk, Demand, Limit, Next, Reader, Source, SourceTable, parse_position, to_position};
+use super::{Approach, Chunk, Demand, Limit, Next, Parts, Reader, Source, SourceTable, parse_position, to_position};
 use crate::base::clock::Clock;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::format::types::columns_of;
 use crate::format::{ArrowDecoder, Conventions, Origins};
 use crate::hudi::changes::latest_cursor;
@@ -99,7 +99,7 @@ impl Source for HudiSource {
         }))
     }
 
-    fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {
+    fn register(&self, consumer: &str, _: Option<usize>, position: Option<&Position>) -> Result<()> {
         let cursor = self.cursor(position)?.unwrap_or_else(|| latest_cursor(&self.table));
         readers::Registration::new(consumer, cursor, &Clock::system(), readers::LIFETIME).save(&self.table.storage)
     }
@@ -126,7 +126,10 @@ impl Reader for Changes {
             return Ok(Next::Moved);
         }
         if std::mem::take(&mut self.should_poll) {
-            self.follower.poll()?;
+            self.follower.poll().map_err(|error| match error {
+                Error::Changed(_) => Error::Changed(format!("{} has other columns", self.name)),
+                other => other,
+            })?;
         }
         if self.reading.is_none() {
             (self.reading, self.rows_read) = (self.follower.next_commit()?, 0);
@@ -147,7 +150,7 @@ impl Reader for Changes {
         Ok(Next::Chunk(Chunk {
             records,
             bytes,
-            decode: Box::new(move || Ok(vec![(0, decoder.decode(changes, origins)?)])),
+            decode: Box::new(move || Ok(Parts::of(0, decoder.decode(changes, origins)?))),
         }))
     }
 
@@ -168,7 +171,7 @@ impl Reader for Changes {
         self.next(limit).map(|next| Approach::Step(if let Next::Chunk(chunk) = next { Some(chunk) } else { None }))
     }
 
-    fn can_cut(&self) -> bool {
+    fn can_checkpoint(&self) -> bool {
         self.reading.is_none()
     }
 }

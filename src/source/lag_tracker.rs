@@ -3,7 +3,7 @@
 //! Few sources tell when a record was written. So the lag tracker notes when it first saw each end of the source, and a
 //! table's lag is the age of the latest end that has been read and committed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,8 +19,10 @@ const MAX_ENDS: usize = 14_400;
 #[derive(Default)]
 pub struct Measure {
     pub backlog: Option<Backlog>,
-    /// Set if the backlog is that of a load of these tables, which all others wait for.
+    /// Set if the backlog is that of a load of these tables.
     pub loading: Option<Arc<[TableId]>>,
+    /// The tables that are further behind than the backlog says.
+    pub behind: Vec<TableId>,
     pub retained_bytes: Option<u64>,
 }
 
@@ -30,63 +32,98 @@ impl From<Option<Backlog>> for Measure {
     }
 }
 
+struct TrackedTable {
+    summary: SharedSummary,
+    /// When it was attached, or last found behind the others.
+    joined_at: Instant,
+}
+
+/// Of one feed.
 pub struct LagTracker {
-    pub(super) source_status: Arc<SourceStatus>,
-    tables: Vec<SharedSummary>,
+    source_status: Arc<SourceStatus>,
+    is_load: bool,
+    tables: BTreeMap<TableId, TrackedTable>,
     measured_at: Option<Instant>,
     chase: Chase,
-    /// Each checkpoint that is not settled, with the time up to which it has the source.
-    cuts: VecDeque<(Checkpoint, Option<Instant>)>,
+    /// Each checkpoint that has ended and is not committed, with the time up to which it has the source.
+    barriers: VecDeque<(Checkpoint, Option<Instant>)>,
     committed_to: Option<Instant>,
     bar: Bar,
 }
 
 impl LagTracker {
-    /// `tables` are by [`TableId`].
-    pub fn new(source_status: Arc<SourceStatus>, tables: Vec<SharedSummary>) -> Self {
-        let (measured_at, chase, cuts, committed_to, bar) = Default::default();
-        Self { source_status, tables, measured_at, chase, cuts, committed_to, bar }
+    pub fn new(source_status: Arc<SourceStatus>, is_load: bool) -> Self {
+        let (tables, measured_at, chase, barriers, committed_to, bar) = Default::default();
+        Self { source_status, is_load, tables, measured_at, chase, barriers, committed_to, bar }
+    }
+
+    pub fn attach(&mut self, table: TableId, summary: SharedSummary) {
+        self.tables.insert(table, TrackedTable { summary, joined_at: Instant::now() });
+    }
+
+    pub fn detach(&mut self, table: TableId) {
+        if let Some(table) = self.tables.remove(&table) {
+            table.summary.lock().load = None;
+        }
     }
 
     /// The feed has nothing to give.
-    pub(super) fn rest(&mut self) {
+    pub fn rest(&mut self) {
         self.chase.rested_at = Some(Instant::now());
     }
 
-    pub(super) fn cut(&mut self, checkpoint: Checkpoint) {
-        self.cuts.push_back((checkpoint, self.chase.read_to));
+    pub fn barrier(&mut self, checkpoint: Checkpoint) {
+        self.barriers.push_back((checkpoint, self.chase.read_to));
     }
 
-    pub(super) fn is_due(&self) -> bool {
+    pub fn is_due(&self) -> bool {
         self.measured_at.is_none_or(|at| at.elapsed() >= PERIOD)
     }
 
-    /// `holds_rows` if the open checkpoint has any. `stopped_at` is as in the driver.
-    pub(super) fn take(&mut self, measure: Measure, settled: Checkpoint, holds_rows: bool, stopped_at: &[Checkpoint]) {
+    /// `holds_rows` if the open checkpoint has any. Returns the tables that have caught up since they were attached.
+    pub fn take(&mut self, measure: Measure, committed: Checkpoint, holds_rows: bool) -> Vec<TableId> {
         let now = *self.measured_at.insert(Instant::now());
-        let Measure { backlog, loading, retained_bytes } = measure;
+        let Measure { backlog, loading, behind, retained_bytes } = measure;
         self.chase.follow(backlog.filter(|_| loading.is_none()), now);
-        while let Some((_, read_to)) = self.cuts.pop_front_if(|(checkpoint, _)| *checkpoint < settled) {
+        while let Some((_, read_to)) = self.barriers.pop_front_if(|(checkpoint, _)| *checkpoint < committed) {
             self.committed_to = read_to;
         }
-        if self.cuts.is_empty() && !holds_rows {
+        if self.barriers.is_empty() && !holds_rows {
             self.committed_to = self.chase.read_to;
         }
         let load = self.bar.advance(backlog, &loading, self.chase.has_rested, now);
-        for (id, table) in self.tables.iter().enumerate() {
-            let (table, is_running) = (&mut *table.lock(), stopped_at[id] == Checkpoint::MAX);
-            table.current_at = table.current_at.max(self.committed_to.filter(|_| is_running));
-            table.load = load.filter(|_| is_running && loading.as_ref().is_none_or(|tables| tables.contains(&id)));
+        let mut current = Vec::new();
+        for (id, table) in &mut self.tables {
+            if behind.contains(id) {
+                table.joined_at = now;
+            }
+            let mut summary = table.summary.lock();
+            summary.load = load.filter(|_| loading.as_ref().is_none_or(|tables| tables.contains(id)));
+            if self.committed_to >= Some(table.joined_at) && summary.store_wait.is_none() {
+                summary.current_at = summary.current_at.max(self.committed_to);
+                current.push(*id);
+            }
         }
-        let reading = &mut *self.source_status.reading.lock();
-        (reading.backlog, reading.retained_bytes) = (backlog, retained_bytes);
+        self.show(backlog, retained_bytes);
+        current
     }
-}
 
-impl Drop for LagTracker {
-    fn drop(&mut self) {
-        self.tables.iter().for_each(|table| table.lock().load = None);
-        self.source_status.reading.lock().backlog = None;
+    fn show(&self, backlog: Option<Backlog>, retained_bytes: Option<u64>) {
+        let reading = &mut *self.source_status.reading.lock();
+        match self.is_load {
+            true => reading.load_backlog = backlog,
+            false => (reading.backlog, reading.retained_bytes) = (backlog, retained_bytes.or(reading.retained_bytes)),
+        }
+    }
+
+    /// The feed has ended, and another may follow it.
+    pub fn reset(&mut self) {
+        (self.chase, self.barriers, self.committed_to, self.bar) = Default::default();
+        for table in self.tables.values_mut() {
+            table.joined_at = Instant::now();
+            table.summary.lock().load = None;
+        }
+        self.show(None, None);
     }
 }
 

@@ -1,7 +1,7 @@
 //! A source of messages, whose tables are declared or are found in the messages themselves.
 //!
-//! Invariant: every table that has a row before a committed position is in the catalog. A chunk that shows more than
-//! was planned is not committed, and the plan is made again.
+//! Invariant: every table that has a row before a committed position is in the catalog. A chunk that shows more of a table
+//! than was planned is not committed to that table, and the plan is made again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::catalog::Catalog;
-use super::{Demand, Limit, Next, Parts, Reader, Source, SourceMetadata, SourceTable};
+use super::{Demand, Limit, Next, Parts, Reader, SchemaChange, Source, SourceMetadata, SourceTable};
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
 use crate::format::{Batch, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing};
@@ -36,7 +36,7 @@ pub trait Carrier: Send + Sync + 'static {
 
     fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>>;
 
-    /// As [`Source::confirm`].
+    /// The table at `consumer` needs nothing before `position` again.
     fn confirm(&self, _consumer: &str, _position: Option<&Position>) -> Result<()> {
         Ok(())
     }
@@ -88,15 +88,20 @@ impl Intake {
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Parts> {
         let outcome = self.decoder.decode(batch, messages)?;
         let mut catalog = self.catalog.lock();
-        let mut unplanned = None;
+        let mut schema_changes = Vec::new();
         for mut table in outcome.found {
             let is_selected = self.declared.selects(&table);
             table.is_qualified = catalog.absorb(&table, is_selected);
-            let is_planned =
-                |target: &PlannedTable| target.found.is_same_table(&table) && table.has_plan_of(&target.found);
-            if is_selected && !self.decoder.targets.iter().any(is_planned) {
-                unplanned.get_or_insert(table);
-            }
+            let source_table = self.decoder.targets.iter().position(|planned| planned.found.is_same_table(&table));
+            let what = match source_table {
+                _ if !is_selected => continue,
+                Some(at) if table.has_plan_of(&self.decoder.targets[at].found) => continue,
+                Some(_) => {
+                    format!("its table {} has changed, and has {} columns", table.full_name(), table.columns.len())
+                }
+                None => format!("it has the new table {}", table.full_name()),
+            };
+            schema_changes.push(SchemaChange { source_table, what });
         }
         if let Some(first_bad) = &self.survey {
             let bad = outcome
@@ -105,23 +110,16 @@ impl Intake {
                 .map(|bad| format!("{}: {}", (batch.wording)(&batch.name, &bad.origin), bad.reason));
             let mut first_bad = first_bad.lock();
             *first_bad = first_bad.take().or(bad);
-            return Ok(Vec::new());
+            return Ok(Parts::default());
         }
         catalog.save()?;
-        match unplanned {
-            Some(table) => {
-                let (name, columns) = (table.full_name(), table.columns.len());
-                let is_new = self.decoder.targets.iter().all(|target| target.found.full_name() != name);
-                Err(Error::Changed(match is_new {
-                    true => format!("it has the new table {name}"),
-                    false => format!("its table {name} has changed, and has {columns} columns"),
-                }))
-            }
-            None => Ok(outcome.parts),
-        }
+        let mut tables = outcome.parts;
+        tables.retain(|(at, _)| schema_changes.iter().all(|change| change.source_table != Some(*at)));
+        Ok(Parts { tables, schema_changes })
     }
 }
 
+/// The source that a [`Carrier`] makes.
 pub struct Messages<C> {
     carrier: C,
     declared: Arc<Declared>,
@@ -176,7 +174,7 @@ impl<C: Carrier> Messages<C> {
         })
     }
 
-    /// Reads ahead, because each table that is found while running costs a round.
+    /// Reads ahead, because each table that is found while running must catch up with the others.
     fn survey(&self) -> Result<()> {
         let (intake, seen) = (self.intake(Vec::new(), true), self.catalog.lock().seen.clone());
         let mut reader = self.carrier.open(seen.as_ref(), &Demand::default(), intake.clone())?;
@@ -249,13 +247,19 @@ impl<C: Carrier> Source for Messages<C> {
     }
 
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
-        self.catalog.lock().is_open = true;
         let targets = self.targets.iter().map(|target| target.needing(&demand.in_deletes, &demand.identifying));
         self.carrier.open(position, demand, self.intake(targets.collect(), false))
     }
 
-    fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {
-        self.catalog.lock().confirm(consumer, position, &self.targets)?;
-        self.carrier.confirm(consumer, position)
+    fn register(&self, root: &str, source_table: Option<usize>, position: Option<&Position>) -> Result<()> {
+        if let Some(source_table) = source_table {
+            self.catalog.lock().register(root, source_table);
+        }
+        self.carrier.confirm(root, position)
+    }
+
+    fn confirm(&self, root: &str, _: Option<usize>, position: &Position) -> Result<()> {
+        self.catalog.lock().confirm(root, position, &self.targets)?;
+        self.carrier.confirm(root, Some(position))
     }
 }

@@ -4,7 +4,7 @@ mod catalog;
 mod cursors;
 pub mod database;
 mod datagen;
-mod driver;
+mod feed;
 pub mod files;
 mod hudi;
 pub mod kafka;
@@ -13,7 +13,6 @@ mod messages;
 mod metadata;
 pub mod mysql;
 mod network;
-mod operator;
 pub mod postgres;
 mod selection;
 
@@ -24,13 +23,14 @@ use serde::de::DeserializeOwned;
 
 pub use self::cursors::Cursors;
 pub use self::datagen::Datagen;
-pub use self::driver::{Checkpointing, Delivery, Feed, Polled, SourceDriver};
+pub use self::feed::{
+    Absence, Checkpointing, Consumer, Delivery, Feed, FeedBarrier, Polled, Roster, SourceFeed, Standing,
+};
 pub use self::hudi::HudiSource;
 pub use self::lag_tracker::{LagTracker, Measure};
 pub use self::messages::{Declared, Messages};
 pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
-pub use self::operator::{SOURCE, SourceChunk, source};
 pub use self::selection::Selection;
 use crate::base::error::{Error, Result};
 use crate::format::Decoded;
@@ -82,8 +82,8 @@ pub struct Demand {
 
 /// A source that can be read from any position, by several readers at once.
 ///
-/// Its tables are fixed. When it meets another table or new columns, a reader or a chunk fails with
-/// [`Error::Changed`]: the open checkpoint is given up, and the source is planned and opened again.
+/// Its tables are fixed. When a chunk shows another table or new columns, the source is planned and opened again, and
+/// only the tables that have changed give their open checkpoint up.
 pub trait Source: Send + Sync {
     fn tables(&self) -> &[SourceTable];
 
@@ -115,12 +115,18 @@ pub trait Source: Send + Sync {
     /// `None` starts at the source's beginning.
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>>;
 
-    /// The table named `consumer` needs nothing before `position` again.
-    fn confirm(&self, _consumer: &str, _position: Option<&Position>) -> Result<()> {
+    /// The table at `root`, which `source_table` feeds, is about to read from `position`.
+    fn register(&self, _root: &str, _source_table: Option<usize>, _position: Option<&Position>) -> Result<()> {
         Ok(())
+    }
+
+    /// That table has committed what it has read up to `position`.
+    fn confirm(&self, root: &str, source_table: Option<usize>, position: &Position) -> Result<()> {
+        self.register(root, source_table, Some(position))
     }
 }
 
+/// Reads a source from one position on.
 pub trait Reader: Send {
     /// After an error, the position is still that of the chunks given before.
     fn next(&mut self, limit: Limit) -> Result<Next>;
@@ -136,7 +142,7 @@ pub trait Reader: Send {
     }
 
     /// False in the middle of changes that must be committed together.
-    fn can_cut(&self) -> bool {
+    fn can_checkpoint(&self) -> bool {
         true
     }
 }
@@ -173,8 +179,27 @@ pub struct Chunk {
     pub decode: Box<dyn FnOnce() -> Result<Parts> + Send>,
 }
 
-/// The records of each source table that a chunk has any of.
-pub type Parts = Vec<(usize, Decoded)>;
+/// What a chunk holds.
+#[derive(Default)]
+pub struct Parts {
+    /// The records of each source table that it has any of.
+    pub tables: Vec<(usize, Decoded)>,
+    pub schema_changes: Vec<SchemaChange>,
+}
+
+impl Parts {
+    /// Those of one source table.
+    pub fn of(source_table: usize, records: Decoded) -> Self {
+        Self { tables: vec![(source_table, records)], schema_changes: Vec::new() }
+    }
+}
+
+/// A chunk has records that the plan has no place for. They are in none of its parts.
+pub struct SchemaChange {
+    /// `None` if the table is new.
+    pub source_table: Option<usize>,
+    pub what: String,
+}
 
 fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) -> Result<Option<T>> {
     let parse = |position: &Position| {

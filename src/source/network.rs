@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 
 /// How long a job that was told to stop still waits for a server.
 const GRACE: Duration = Duration::from_secs(2);

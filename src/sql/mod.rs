@@ -16,7 +16,7 @@ pub use self::expression::{Condition, check_syntax};
 pub use self::plan::{Program, Query, QueryInput};
 pub use self::query::Warehouse;
 pub use self::transform::Transform;
-pub use self::view::{Difference, Mapping, ResultLayout, View, ViewOutput};
+pub use self::view::{Difference, Mapping, QueryPool, ResultLayout, View, ViewDataflow, ViewOutput};
 use crate::base::error::Error;
 
 /// DataFusion's message without the layers it was wrapped in.

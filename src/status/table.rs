@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use crate::base::error::{Error, ErrorKind};
 use crate::hudi::data_writer::Counts;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
@@ -16,14 +17,19 @@ use crate::hudi::view::FileView;
 pub const SIZE_BOUNDS: [u64; 8] = [16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20];
 const RECENT_COMMITS: usize = 64;
 
+/// A wait is shown once it has lasted this long.
+pub const WAIT_SHOWN_AFTER: Duration = Duration::from_secs(5);
+
+/// Written by whatever works on the table.
 pub type SharedSummary = Arc<Mutex<Summary>>;
 
+/// One table in this run.
 #[derive(Clone, Default)]
 pub struct Summary {
     pub name: String,
     /// Empty until it has been opened.
     pub root: String,
-    /// Records count again if a later round reads them again.
+    /// Records count again if they are read again after a failure.
     pub rows_in: u64,
     pub rejected: u64,
     /// Changes that lost to a stored row or delete, and duplicates that were dropped.
@@ -39,9 +45,24 @@ pub struct Summary {
     /// As its coordinator last knew it.
     pub table: Option<Arc<Table>>,
     pub files: SliceCounts,
-    pub error: Option<String>,
-    /// The error is one of storage.
-    pub has_outage: bool,
+    /// Why it has stopped. That stands until it has caught up or committed again.
+    pub error: Option<(String, ErrorKind)>,
+    pub wait: Option<Wait>,
+    /// Set while its store does not answer.
+    pub store_wait: Option<Wait>,
+    /// It waits for its load, or is being loaded.
+    pub is_loading: bool,
+    /// It is a stage that has all that its inputs have.
+    pub is_current: bool,
+    /// Its source or the pipeline no longer has it.
+    pub is_gone: bool,
+}
+
+/// What keeps a table from taking changes.
+#[derive(Clone)]
+pub struct Wait {
+    pub reason: String,
+    pub since: Instant,
 }
 
 /// A first load, or the catching up after a start.
@@ -72,9 +93,34 @@ impl Summary {
         self.recent.truncate(RECENT_COMMITS);
     }
 
-    pub fn stop(&mut self, reason: &str, is_outage: bool) {
-        log::error!(event = "stop", table = &*self.name; "the table {} has stopped: {reason}", self.name);
-        (self.error, self.has_outage) = (Some(reason.to_owned()), is_outage);
+    /// It is logged unless the last try found the same.
+    pub fn stop(&mut self, error: &Error) {
+        let reason = error.with_process();
+        if self.error.as_ref().is_none_or(|(known, _)| *known != reason) {
+            log::error!(event = "stop", table = &*self.name; "the table {} has stopped: {reason}", self.name);
+        }
+        self.error = Some((reason, error.kind()));
+        self.wait = None;
+    }
+
+    /// It has caught up, or committed.
+    pub fn resume(&mut self) {
+        if self.error.take().is_some() {
+            log::info!(event = "resume", table = &*self.name; "the table {} goes on", self.name);
+        }
+        self.wait = None;
+    }
+
+    /// A wait that follows another counts from the first.
+    pub fn wait_for(&mut self, reason: impl Into<String>) {
+        let since = self.wait.as_ref().map_or_else(Instant::now, |wait| wait.since);
+        self.wait = Some(Wait { reason: reason.into(), since });
+    }
+
+    /// What it has been waiting for, if that has lasted.
+    pub fn long_wait(&self) -> Option<&str> {
+        let mut waits = self.store_wait.iter().chain(&self.wait);
+        waits.find(|wait| wait.since.elapsed() >= WAIT_SHOWN_AFTER).map(|wait| &*wait.reason)
     }
 
     /// Files are counted again only if an instant has completed.

@@ -26,39 +26,66 @@ struct State {
     fault: Option<Fault>,
     /// Changes to paths with this ending fail, this many times.
     denied: (String, usize),
-    lock: Arc<()>,
+    /// By path.
+    locks: BTreeMap<String, Arc<()>>,
 }
 
+impl State {
+    fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a Bytes)> {
+        self.files.range(prefix.to_owned()..).map_while(move |(path, bytes)| Some((path.strip_prefix(prefix)?, bytes)))
+    }
+}
+
+/// One folder of a store. Faults are those of the whole store.
 #[derive(Clone, Default)]
-pub struct MemoryStore(Arc<Mutex<State>>);
+pub struct MemoryStore {
+    state: Arc<Mutex<State>>,
+    /// Empty, or ending in a slash.
+    prefix: String,
+}
 
 impl MemoryStore {
     pub fn storage(&self) -> Storage {
-        Storage::new(Arc::new(self.clone()), "/memory")
+        Storage::new(Arc::new(self.clone()), format!("/memory/{}", self.prefix).trim_end_matches('/'))
     }
 
-    /// An independent store with the same files.
+    /// The folder at the top.
+    pub fn root(&self) -> Self {
+        Self { state: self.state.clone(), prefix: String::new() }
+    }
+
+    pub fn folder(&self, name: &str) -> Self {
+        Self { state: self.state.clone(), prefix: self.path(&format!("{name}/")) }
+    }
+
+    /// The same folder of an independent store with the same files.
     pub fn fork(&self) -> Self {
-        Self(Arc::new(Mutex::new(State { files: self.files(), ..State::default() })))
+        let state = State { files: self.state.lock().files.clone(), ..State::default() };
+        Self { state: Arc::new(Mutex::new(state)), prefix: self.prefix.clone() }
     }
 
+    /// By their paths in the folder.
     pub fn files(&self) -> BTreeMap<String, Bytes> {
-        self.0.lock().files.clone()
+        self.state.lock().under(&self.prefix).map(|(path, bytes)| (path.to_owned(), bytes.clone())).collect()
+    }
+
+    fn path(&self, path: &str) -> String {
+        format!("{}{path}", self.prefix)
     }
 
     /// Starts counting calls afresh, and returns the count so far.
     pub fn arm(&self, fault: Option<Fault>) -> usize {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.fault = fault;
         std::mem::take(&mut state.calls)
     }
 
     pub fn deny(&self, ending: &str, times: usize) {
-        self.0.lock().denied = (ending.to_owned(), times);
+        self.state.lock().denied = (ending.to_owned(), times);
     }
 
     fn call<T>(&self, effect: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let call = state.calls;
         state.calls += 1;
         match state.fault {
@@ -78,19 +105,20 @@ impl MemoryStore {
                 state.denied.1 -= 1;
                 return Err(io::ErrorKind::PermissionDenied.into());
             }
-            state.files.insert(path.to_owned(), content);
+            state.files.insert(self.path(path), content);
             Ok(())
         })
     }
 }
 
 impl Store for MemoryStore {
-    fn within(&self, _folder: &str) -> Arc<dyn Store> {
-        Arc::new(Self::default())
+    fn within(&self, folder: &str) -> Arc<dyn Store> {
+        Arc::new(self.folder(folder))
     }
 
     fn open(&self, path: &str) -> io::Result<Arc<dyn Object>> {
-        let bytes = self.call(|state| state.files.get(path).cloned().ok_or(io::ErrorKind::NotFound.into()))?;
+        let bytes =
+            self.call(|state| state.files.get(&self.path(path)).cloned().ok_or(io::ErrorKind::NotFound.into()))?;
         Ok(Arc::new(bytes))
     }
 
@@ -103,17 +131,15 @@ impl Store for MemoryStore {
     }
 
     fn list(&self, folder: &str) -> io::Result<Vec<ListedFile>> {
-        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        let prefix = if folder.is_empty() { self.prefix.clone() } else { self.folder(folder).prefix };
         self.call(|state| {
             let mut entries = BTreeMap::new();
-            for (path, bytes) in &state.files {
-                if let Some(rest) = path.strip_prefix(&prefix) {
-                    let (name, is_folder) = rest.split_once('/').map_or((rest, false), |(name, _)| (name, true));
-                    entries.insert(
-                        name,
-                        ListedFile { name: name.to_owned(), size: bytes.len() as u64, modified_ns: 0, is_folder },
-                    );
-                }
+            for (rest, bytes) in state.under(&prefix) {
+                let (name, is_folder) = rest.split_once('/').map_or((rest, false), |(name, _)| (name, true));
+                entries.insert(
+                    name,
+                    ListedFile { name: name.to_owned(), size: bytes.len() as u64, modified_ns: 0, is_folder },
+                );
             }
             Ok(entries.into_values().collect())
         })
@@ -121,7 +147,7 @@ impl Store for MemoryStore {
 
     fn delete(&self, path: &str) -> io::Result<()> {
         self.call(|state| {
-            state.files.remove(path);
+            state.files.remove(&self.path(path));
             Ok(())
         })
     }
@@ -131,15 +157,18 @@ impl Store for MemoryStore {
     }
 
     fn delete_folder(&self, folder: &str) -> io::Result<()> {
-        let prefix = format!("{folder}/");
+        let prefix = self.folder(folder).prefix;
         self.call(|state| {
             state.files.retain(|path, _| !path.starts_with(&prefix));
             Ok(())
         })
     }
 
-    fn try_lock(&self, _path: &str) -> io::Result<Option<Lock>> {
-        self.call(|state| Ok((Arc::strong_count(&state.lock) == 1).then(|| Box::new(state.lock.clone()) as Lock)))
+    fn try_lock(&self, path: &str) -> io::Result<Option<Lock>> {
+        self.call(|state| {
+            let lock = state.locks.entry(self.path(path)).or_default();
+            Ok((Arc::strong_count(lock) == 1).then(|| Box::new(lock.clone()) as Lock))
+        })
     }
 }
 

@@ -13,18 +13,18 @@ use crate::base::error::{Error, Result};
 use crate::hudi::Stream;
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::bucket::{bucket_of, bucket_of_file};
-use crate::hudi::committer::Committer;
 use crate::hudi::keygen::{KeyGenerator, KeyHash, Spelling};
 use crate::hudi::merge::SliceReader;
 use crate::hudi::progress::Progress;
-use crate::hudi::rollback::check_recoverable;
 use crate::hudi::scan::in_parallel;
 use crate::hudi::schema::{IS_DELETED, OPERATION, RECORD_KEY, TableSchema};
 use crate::hudi::table::Table;
 use crate::hudi::time::TimelineZone;
 use crate::hudi::view::{FileSlice, FileView, GroupId, folders_down_to};
-use crate::service::Ledger;
+use crate::service::Services;
+use crate::table::{TableWriter, check_recoverable};
 
+/// What must be done before lakerace writes to the table.
 pub struct Adoption {
     spelling: Spelling,
 }
@@ -66,20 +66,20 @@ impl Adoption {
     }
 
     /// Every step can be repeated. The table counts as adopted only with the commit that the caller then makes.
-    pub fn carry_out(&self, spec: &TableSpec, mut committer: Committer) -> Result<Ledger> {
-        let mut config = committer.table.config.clone();
+    pub fn carry_out(&self, spec: &TableSpec, writer: &mut TableWriter) -> Result<()> {
+        let mut config = writer.table().config.clone();
         config.take_over(spec.layout.buckets, self.spelling);
         // A metadata table that is not kept up would hide our commits, from some readers even if it is turned off.
         config.save(&spec.storage)?;
         spec.storage.delete_folder(".hoodie/metadata")?;
         spec.storage.delete_folder(".hoodie/.index_defs")?;
-        committer.record_archived_rollbacks()?;
-        committer.reload()?;
-        let mut ledger = Ledger::open(committer)?;
+        writer.record_archived_rollbacks()?;
+        writer.reload()?;
+        writer.recover()?;
         // We know nothing of the deletes in these logs, and could write a row that one of them would undo.
-        ledger.compact_all()?;
+        Services::default().compact_all(writer)?;
         log::info!("{}: adopted", spec.name);
-        Ok(ledger)
+        Ok(())
     }
 }
 

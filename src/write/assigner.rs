@@ -12,11 +12,11 @@ use super::bootstrap::{KeyColumns, Stored};
 use super::index::{KeyIndex, KeyState, MAX_KEYS, Spot};
 use super::keyed::RowAction;
 use super::messages::{
-    Assigned, CoordinatorEvent, GroupChange, GroupRows, Halt, RoutedChunk, Share, TableId, WriterEvent,
+    Assigned, CoordinatorEvent, Generation, GroupChange, GroupRows, RoutedChunk, Share, TableId, WriterEvent,
 };
 use super::placement::Placement;
-use super::{Targets, WriteContext};
-use crate::base::error::Error;
+use super::{LEADER, WorkerTables, WriteContext};
+use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, Reservation, earliest};
 use crate::hudi::ordering::{OrderingValue, OwnedOrdering};
 use crate::hudi::tombstones::Tombstone;
@@ -29,93 +29,57 @@ const HINTED_ROWS: usize = 512;
 
 /// Returns the assigned rows, and reports of truncates and of tables that must stop.
 pub fn bucket_assigner<'scope>(
-    routed_chunks: Flow<'scope, RoutedChunk<Share>>,
-    stored: Flow<'scope, (TableId, Stored)>,
-    coordinator_events: Flow<'scope, CoordinatorEvent>,
+    chunks: Flow<'scope, RoutedChunk<Share>>,
+    events: Flow<'scope, CoordinatorEvent>,
     context: &Context,
-    targets: &Targets,
-    leader: usize,
+    tables: WorkerTables,
 ) -> (Flow<'scope, Assigned>, Flow<'scope, WriterEvent>) {
-    let scope = routed_chunks.scope();
-    let mut operator = Operator::new("BucketAssigner", scope, context);
-    let (mut routed_chunks, mut stored, mut coordinator_events) =
-        (operator.input(routed_chunks), operator.input(stored), operator.input(coordinator_events));
-    let ((mut output, assigned), (mut reporter, reports)) = (operator.output(), operator.output());
-    let new =
-        |target: &Arc<WriteContext>| Some(Assigner::new(target.clone(), &context.budget, scope.index(), scope.peers()));
-    let mut assigners: Vec<_> = targets.iter().map(new).collect();
-    let (mut waiting, mut next) = (BTreeMap::new(), 0);
+    let mut operator = Operator::new("BucketAssigner", chunks.scope(), context);
+    let mut chunks = operator.input(chunks);
+    let mut events = operator.input(events);
+    let (mut output, assigned) = operator.output();
+    let (mut reporter, reports) = operator.output();
+    let mut waiting = BTreeMap::new();
+    let mut next = 0;
+    let mut generations = BTreeMap::<(Checkpoint, TableId), Generation>::new();
     operator.build(move || {
-        let mut attempt = |table: TableId, work: &mut dyn FnMut(&mut Assigner) -> Result<(), Halt>| {
-            let halt = assigners[table]
-                .as_mut()
-                .and_then(|assigner| work(assigner).and_then(|()| assigner.account()).err())?;
-            assigners[table] = None;
-            Some(WriterEvent::Failed(table, halt))
-        };
-        for (checkpoint, (table, message)) in stored.receive() {
-            if let Some(failed) = attempt(table, &mut |assigner| assigner.load(&message)) {
-                reporter.send(checkpoint, leader, failed);
-            }
+        for (checkpoint, chunk) in chunks.receive() {
+            waiting.insert(chunk.sequence, (checkpoint, chunk));
         }
-        waiting.extend(
-            routed_chunks
-                .receive()
-                .into_iter()
-                .map(|(checkpoint, routed_chunk)| (routed_chunk.sequence, (checkpoint, routed_chunk))),
-        );
-        while stored.frontier().is_none()
-            && let Some((checkpoint, routed_chunk)) = waiting.remove(&next)
-        {
+        while let Some((checkpoint, chunk)) = waiting.remove(&next) {
             next += 1;
-            for (table, share) in &routed_chunk.tables {
-                let failed = attempt(*table, &mut |assigner| {
-                    let share = share.as_ref().map_err(Halt::clone)?;
+            for (table, share) in chunk.tables {
+                let outcome = tables.with_assigner(table, |assigner| {
+                    let share = share?;
+                    let mut generation = generations.get(&(checkpoint, table)).copied().unwrap_or(0);
                     if share.batch.truncates {
-                        reporter.send(
-                            checkpoint,
-                            leader,
-                            WriterEvent::Truncated(*table, assigner.truncate(checkpoint)),
-                        );
+                        assigner.truncate();
+                        generation += 1;
+                        generations.insert((checkpoint, table), generation);
+                        reporter.send(checkpoint, LEADER, WriterEvent::Truncated(table, generation));
                     }
-                    let routed = assigner.assign(*table, share, checkpoint, &routed_chunk.held);
-                    routed.into_iter().for_each(|(worker, rows)| output.send(checkpoint, worker, rows));
+                    for (worker, rows) in assigner.assign(table, &share, checkpoint, generation, &chunk.held) {
+                        output.send(checkpoint, worker, rows);
+                    }
                     if assigner.stale > 0 {
-                        reporter.send(
-                            checkpoint,
-                            leader,
-                            WriterEvent::Stale(*table, std::mem::take(&mut assigner.stale)),
-                        );
+                        reporter.send(checkpoint, LEADER, WriterEvent::Stale(table, assigner.stale));
+                        assigner.stale = 0;
                     }
                     Ok(())
                 });
-                failed.into_iter().for_each(|failed| reporter.send(checkpoint, leader, failed));
+                if let Err(error) = outcome {
+                    reporter.send(checkpoint, LEADER, WriterEvent::Failed(table, error));
+                }
             }
         }
-        for (_, coordinator_event) in coordinator_events.receive() {
-            match coordinator_event {
-                CoordinatorEvent::BytesPerRow(table, bytes) => {
-                    assigners[table].iter_mut().for_each(|a| a.placement.measure(bytes))
-                }
-                CoordinatorEvent::Sweep(table, sweep) if let Some(assigner) = &mut assigners[table] => {
-                    assigner.placement.close(&sweep.closed);
-                    assigner.index.sweep(
-                        sweep.settled,
-                        sweep.elapsed,
-                        assigner.target.spec.remember_for.unwrap_or_default(),
-                    );
-                }
-                _ => {}
+        for (_, event) in events.receive() {
+            if let CoordinatorEvent::BytesPerRow(table, _) | CoordinatorEvent::Sweep(table, _) = event {
+                // Neither makes the index grow.
+                _ = tables.with_assigner(table, |assigner| assigner.hear(event));
             }
         }
-        let frontier = earliest([
-            routed_chunks.frontier(),
-            stored.frontier(),
-            waiting.values().next().map(|(checkpoint, _)| *checkpoint),
-        ]);
-        if frontier.is_none() {
-            assigners.fill_with(|| None);
-        }
+        let frontier = earliest([chunks.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
+        generations.retain(|(checkpoint, _), _| frontier.is_some_and(|open| *checkpoint >= open));
         output.advance(frontier);
         reporter.advance(frontier);
     });
@@ -123,8 +87,8 @@ pub fn bucket_assigner<'scope>(
 }
 
 /// One table on one worker.
-struct Assigner {
-    target: Arc<WriteContext>,
+pub(super) struct Assigner {
+    context: Arc<WriteContext>,
     worker: usize,
     index: KeyIndex,
     placement: Placement,
@@ -134,8 +98,6 @@ struct Assigner {
     expected_keys: usize,
     /// The changes that it has dropped and not yet reported.
     stale: u64,
-    /// The last checkpoint that truncated the table, and how often it did.
-    truncates: (Checkpoint, u32),
 }
 
 #[derive(Default)]
@@ -158,10 +120,10 @@ impl Routes {
 }
 
 impl Assigner {
-    fn new(target: Arc<WriteContext>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
-        let (placement, held) = (Placement::new(target.clone(), worker, workers), budget.reserve(MemoryUse::Index, 0));
+    pub fn new(context: Arc<WriteContext>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
+        let (placement, held) = (Placement::new(context.clone(), worker, workers), budget.reserve(MemoryUse::Index, 0));
         Self {
-            target,
+            context,
             worker,
             index: KeyIndex::default(),
             placement,
@@ -170,52 +132,56 @@ impl Assigner {
             index_bytes: 0,
             expected_keys: 0,
             stale: 0,
-            truncates: (0, 0),
         }
     }
 
-    fn generation(&self, checkpoint: Checkpoint) -> u32 {
-        if self.truncates.0 == checkpoint { self.truncates.1 } else { 0 }
-    }
-
-    /// Returns the generation that begins.
-    fn truncate(&mut self, checkpoint: Checkpoint) -> u32 {
+    fn truncate(&mut self) {
         self.index = KeyIndex::default();
         self.placement.empty();
-        self.truncates = (checkpoint, self.generation(checkpoint) + 1);
-        self.truncates.1
+    }
+
+    fn hear(&mut self, event: CoordinatorEvent) -> Result<()> {
+        match event {
+            CoordinatorEvent::BytesPerRow(_, bytes) => self.placement.measure(bytes),
+            CoordinatorEvent::Sweep(_, sweep) => {
+                self.placement.close(&sweep.closed);
+                self.index.sweep(sweep.committed, sweep.elapsed, self.context.spec.remember_for.unwrap_or_default());
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Only an index that has just grown is blamed for the budget.
-    fn account(&mut self) -> Result<(), Halt> {
+    pub fn account(&mut self) -> Result<()> {
         let before = std::mem::replace(&mut self.index_bytes, self.index.bytes());
         self.held.resize(self.index_bytes);
         if self.index.keys() > MAX_KEYS {
-            return Err(Halt::from(Error::Refused(format!(
+            return Err(Error::Refused(format!(
                 "it has more than {MAX_KEYS} keys on one worker; raise `runtime.workers`"
-            ))));
+            )));
         }
         if self.index_bytes <= before || self.budget.index_fits() {
             return Ok(());
         }
-        Err(Halt::from(Error::Refused(format!(
+        Err(Error::Refused(format!(
             "its key index has outgrown `runtime.memory` ({} MiB) at {} keys on one worker; raise that, or use \
              `index: {{buckets: N}}` or `drop_duplicates: {{within: …}}`, which need less",
             self.budget.limit() >> 20,
             self.index.keys()
-        ))))
+        )))
     }
 
-    fn load(&mut self, stored: &Stored) -> Result<(), Halt> {
+    pub fn load(&mut self, stored: &Stored) -> Result<()> {
         match stored {
             Stored::Keys { group, columns, rows } => {
                 let KeyColumns(keys, ordering) = &**columns;
                 for (&(row, key), hint) in rows.iter().zip(self.index.hints(rows.iter().map(|(_, key)| *key))) {
                     let spot = self.index.spot_by(key, hint);
                     if let Some((KeyState::Stored(other), _)) =
-                        self.index.get(spot).filter(|_| self.target.spec.has_record_index())
+                        self.index.get(spot).filter(|_| self.context.spec.has_record_index())
                     {
-                        return Err(Halt::Failure(self.found_twice(keys.value(row as usize), [other, *group])));
+                        return Err(Error::Refused(self.found_twice(keys.value(row as usize), [other, *group])));
                     }
                     let value = ordering
                         .as_ref()
@@ -261,15 +227,16 @@ impl Assigner {
         table: TableId,
         share: &Share,
         checkpoint: Checkpoint,
+        generation: Generation,
         held: &Arc<Reservation>,
     ) -> BTreeMap<usize, Assigned> {
-        let (batch, target) = (&share.batch, self.target.clone());
+        let (batch, context) = (&share.batch, self.context.clone());
         self.placement.estimate(batch.row_bytes);
         let partitions: Vec<_> = batch.partitions.paths.iter().map(|path| self.placement.partition(path)).collect();
         let keys = batch.rows.column(0).as_string::<i32>();
         let mut routes = Routes::default();
         let mut hints = Vec::new();
-        let has_index = target.spec.has_record_index() || target.spec.drop_duplicates;
+        let has_index = context.spec.has_record_index() || context.spec.drop_duplicates;
         for (done, &row) in share.rows.iter().enumerate() {
             if has_index && done % HINTED_ROWS == 0 {
                 let rows = share.rows[done..].iter().take(HINTED_ROWS);
@@ -279,13 +246,13 @@ impl Assigner {
             let is_delete = batch.actions[at] == RowAction::Delete;
             let key = has_index.then(|| self.index.spot_by(batch.hashes[at], hints[done % HINTED_ROWS]));
             let partition = || partitions[batch.partitions.of_row[at] as usize];
-            if let Some(key) = key.filter(|_| target.spec.has_record_index()) {
+            if let Some(key) = key.filter(|_| context.spec.has_record_index()) {
                 match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {
                     (Some(ordering), false) => self.upsert(&mut routes, row, key, ordering, partition()),
                     (ordering, _) => self.delete(&mut routes, row, key, ordering, checkpoint),
                 }
             } else if key.is_none_or(|key| self.is_first(key, checkpoint)) {
-                let change = match (is_delete, target.spec.operation) {
+                let change = match (is_delete, context.spec.operation) {
                     (true, _) => GroupChange::Delete,
                     (false, super::Operation::Upsert) => GroupChange::Update,
                     (false, _) => GroupChange::Insert,
@@ -297,7 +264,6 @@ impl Assigner {
         }
 
         let mut routed = BTreeMap::new();
-        let generation = self.generation(checkpoint);
         let empty = || Assigned {
             table,
             generation,
@@ -352,7 +318,7 @@ impl Assigner {
             routes.remove(group, row, stored);
             self.placement.remove_row(group);
         }
-        if self.target.spec.keeps_tombstones() {
+        if self.context.spec.keeps_tombstones() {
             self.index.put(key, KeyState::recent(checkpoint), ordering.value());
             routes.tombstones.push(Tombstone { key: key.0, ordering });
         } else {
@@ -363,7 +329,7 @@ impl Assigner {
     fn is_first(&mut self, key: Spot, checkpoint: Checkpoint) -> bool {
         let is_first = self.index.get(key).is_none();
         if is_first {
-            let state = if self.target.spec.remember_for.is_some() {
+            let state = if self.context.spec.remember_for.is_some() {
                 KeyState::recent(checkpoint)
             } else {
                 KeyState::Stored(0)

@@ -1,17 +1,22 @@
 //! Index bootstrap: reads the keys a table already holds, and sends each to the assigner that owns it.
+//!
+//! It is a dataflow of its own for each table, which ends before the table attaches to a chain.
 
 use std::collections::VecDeque;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arrow::array::{Array, AsArray, RecordBatch, StringArray};
 use serde::{Deserialize, Serialize};
 
+use super::assigner::Assigner;
 use super::index::KeyState;
-use super::{Halt, TableId, Targets, WriteContext};
-use crate::base::error::Result;
+use super::{LEADER, Registered, TableId, WorkerTables, WriteContext};
+use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
 use crate::dataflow::wire::{encode, message};
-use crate::dataflow::{Context, Flow, Operator, Scope, Tasks};
+use crate::dataflow::{Context, Flow, Operator, Scope, TaskPool, Tasks};
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::merge::SliceReader;
@@ -26,6 +31,9 @@ const COUNTED_FILE_BYTES: u64 = 1 << 20;
 /// Reading is faster than indexing, so a loader stays only so many batches ahead.
 const BATCHES_AHEAD: usize = 32;
 
+const NAME: &str = "IndexBootstrap";
+
+/// What an assigner is told of the table as it was opened.
 #[derive(Serialize, Deserialize)]
 pub enum Stored {
     /// About so many keys will come from one loader.
@@ -43,68 +51,97 @@ pub enum Stored {
         rows: u64,
     },
     BytesPerRow(f64),
-    Failed(Halt),
+    Failed(Error),
 }
 
+/// Record keys, and their ordering values.
 #[derive(Serialize, Deserialize)]
 pub struct KeyColumns(#[serde(with = "crate::base::encoding::array")] pub StringArray, pub Option<OrderingColumn>);
 
-message!((TableId, Stored), |(table, stored): &Self| {
-    let Stored::Keys { group, columns, rows } = stored else { return encode(&(table, stored)) };
+message!(Error);
+message!(Stored, |stored: &Self| {
+    let Stored::Keys { group, columns, rows } = stored else { return encode(stored) };
     // Without the keys of other workers.
     let picked: Vec<_> = rows.iter().map(|(row, _)| *row).collect();
     let keys = StringArray::from_iter_values(picked.iter().map(|row| columns.0.value(*row as usize)));
     let columns = Arc::new(KeyColumns(keys, columns.1.as_ref().map(|ordering| ordering.pick(&picked))));
-    encode(&(
-        table,
-        Stored::Keys { group: *group, columns, rows: (0..).zip(rows.iter().map(|(_, key)| *key)).collect() },
-    ))
+    let rows = (0..).zip(rows.iter().map(|(_, key)| *key)).collect();
+    encode(&Stored::Keys { group: *group, columns, rows })
 });
 
-pub fn index_bootstrap<'scope>(
+/// Registers the table on this worker, and fills its index. The leader tells `done` once all workers have.
+pub fn index_bootstrap(
+    scope: Scope,
+    context: &Context,
+    tables: &WorkerTables,
+    (id, table): (TableId, &Arc<WriteContext>),
+    mut done: Option<Sender<Result<()>>>,
+) -> Registered {
+    let assigner = Assigner::new(table.clone(), &context.budget, scope.index(), scope.peers());
+    let registered = tables.register(id, table.clone(), assigner);
+    let stored = read_keys(scope, context, table.clone(), registered.is_closed.clone());
+
+    let mut operator = Operator::new(NAME, scope, context);
+    let mut input = operator.input(stored);
+    let (mut output, failures) = operator.output();
+    let tables = tables.clone();
+    operator.build(move || {
+        for (_, stored) in input.receive() {
+            if let Err(error) = tables.with_assigner(id, |assigner| assigner.load(&stored)) {
+                output.send(0, LEADER, error);
+            }
+        }
+        output.advance(input.frontier());
+    });
+
+    let mut operator = Operator::new(NAME, scope, context);
+    let mut input = operator.input(failures);
+    operator.build(move || {
+        let failure = input.receive().into_iter().next().map(|(_, error)| error);
+        if let Some(done) = done.take_if(|_| failure.is_some() || input.frontier().is_none()) {
+            _ = done.send(failure.map_or(Ok(()), Err));
+        }
+    });
+    registered
+}
+
+fn read_keys<'scope>(
     scope: Scope<'scope>,
     context: &Context,
-    targets: &Targets,
-) -> Flow<'scope, (TableId, Stored)> {
+    table: Arc<WriteContext>,
+    is_closed: Flag,
+) -> Flow<'scope, Stored> {
     let (worker, workers) = (scope.index(), scope.peers());
-    let mut operator = Operator::new("IndexBootstrap", scope, context);
+    let mut operator = Operator::new(NAME, scope, context);
     let (mut output, stored) = operator.output();
-    let mut tasks = Tasks::new(&operator, context);
-    let mut unread: Vec<_> = targets
-        .iter()
-        .cloned()
-        .enumerate()
-        .filter(|(_, target)| !target.is_retyped)
-        .filter(|(_, target)| target.spec.layout.buckets.is_none() || target.spec.drop_duplicates)
-        .collect();
+    let mut tasks = Tasks::new(&operator, TaskPool::Index);
+    if !table.is_retyped && (table.spec.layout.buckets.is_none() || table.spec.drop_duplicates) {
+        tasks.spawn_stream((), move |send| Loader { context: table, worker, workers, is_closed, send }.load());
+    }
     operator.build(move || {
-        for (table, result) in tasks.results() {
-            let (owner, message) = result.unwrap_or_else(|error| (worker, Stored::Failed(error.into())));
-            output.send(0, owner, (table, message));
+        for ((), result) in tasks.results() {
+            let (owner, message) = result.unwrap_or_else(|error| (worker, Stored::Failed(error)));
+            output.send(0, owner, message);
         }
         if tasks.running() == 0 {
-            match unread.pop() {
-                Some((table, target)) => {
-                    tasks.spawn_stream(table, move |send| Loader { target, worker, workers, send }.load())
-                }
-                None => output.advance(None),
-            }
+            output.advance(None);
         }
     });
     stored
 }
 
 struct Loader<'a> {
-    target: Arc<WriteContext>,
+    context: Arc<WriteContext>,
     worker: usize,
     workers: usize,
+    is_closed: Flag,
     send: &'a dyn Fn((usize, Stored)),
 }
 
 impl Loader<'_> {
     fn load(&self) -> Result<()> {
-        let (target, spec) = (&self.target, &self.target.spec);
-        let own = target.slices.iter().enumerate().filter(|(_, (_, home))| *home == self.worker);
+        let (context, spec) = (&self.context, &self.context.spec);
+        let own = context.slices.iter().enumerate().filter(|(_, (_, home))| *home == self.worker);
         if spec.has_record_index() {
             let bases = own.clone().filter_map(|(_, (slice, _))| slice.base.as_ref());
             let rows = bases.filter(|base| base.size >= COUNTED_FILE_BYTES).map(|base| self.rows_in(base));
@@ -124,7 +161,7 @@ impl Loader<'_> {
             };
             (self.send)((self.worker, Stored::Counted { group: group as u32, rows }));
         }
-        let largest = target.slices.iter().filter_map(|(slice, _)| slice.base.as_ref()).max_by_key(|base| base.size);
+        let largest = context.slices.iter().filter_map(|(slice, _)| slice.base.as_ref()).max_by_key(|base| base.size);
         if let Some(base) = largest
             && let Some(bytes) = spec.file_size.bytes_per_row(base.size, self.rows_in(base)? as u64)
         {
@@ -134,7 +171,7 @@ impl Loader<'_> {
     }
 
     fn rows_in(&self, base: &DataFile) -> Result<usize> {
-        Ok(ParquetFile::open(self.target.spec.storage.open(&base.path)?)?.rows())
+        Ok(ParquetFile::open(self.context.spec.storage.open(&base.path)?)?.rows())
     }
 
     /// Returns the number of rows.
@@ -144,9 +181,13 @@ impl Loader<'_> {
         columns: &[&str],
         mut each: impl FnMut(RecordBatch) -> Result<()>,
     ) -> Result<u64> {
-        let schema = &self.target.schema;
+        let schema = &self.context.schema;
         let mut rows = 0;
-        for batch in SliceReader::new(self.target.table.clone(), schema, schema.select(columns)?)?.read(slice.clone()) {
+        for batch in SliceReader::new(self.context.table.clone(), schema, schema.select(columns)?)?.read(slice.clone())
+        {
+            if self.is_closed.is_raised() {
+                return Err(Error::Unavailable("the table was closed".into()));
+            }
             let batch = batch?;
             rows += batch.num_rows() as u64;
             each(batch)?;
@@ -155,7 +196,7 @@ impl Loader<'_> {
     }
 
     fn load_keys(&self, group: u32, slice: &FileSlice, sent: &mut VecDeque<Weak<KeyColumns>>) -> Result<u64> {
-        let spec = &self.target.spec;
+        let spec = &self.context.spec;
         let ordering = if spec.has_record_index() { &spec.layout.ordering[..] } else { &[] };
         let columns: Vec<_> = ordering.iter().map(String::as_str).chain([RECORD_KEY]).collect();
         self.scan(slice, &columns, |batch| {
@@ -177,9 +218,9 @@ impl Loader<'_> {
     }
 
     fn load_recent_keys(&self, slice: &FileSlice) -> Result<u64> {
-        let columns: Vec<_> = self.target.spec.key.iter().map(String::as_str).chain([COMMIT_TIME]).collect();
+        let columns: Vec<_> = self.context.spec.key.iter().map(String::as_str).chain([COMMIT_TIME]).collect();
         self.scan(slice, &columns, |batch| {
-            let keys = self.target.generator.keys(&batch, &mut Vec::new())?;
+            let keys = self.context.generator.keys(&batch, &mut Vec::new())?;
             let recent = batch[COMMIT_TIME].as_string::<i32>().iter().enumerate().filter_map(|(row, time)| {
                 Some((
                     KeyHash::of(keys.value(row)),
@@ -193,15 +234,15 @@ impl Loader<'_> {
     }
 
     fn load_tombstones(&self) -> Result<()> {
-        let storage = &self.target.spec.storage;
+        let storage = &self.context.spec.storage;
         // Every worker must get the same list, so only files from before the table was opened count.
         let files =
-            tombstones::list(storage)?.into_iter().filter(|file| self.target.table.timeline.is_committed(file.newest));
+            tombstones::list(storage)?.into_iter().filter(|file| self.context.table.timeline.is_committed(file.newest));
         for file in files.skip(self.worker).step_by(self.workers).filter(|file| self.remembered(file.newest).is_some())
         {
             let rows = tombstones::read(storage, &file)?
                 .into_iter()
-                .filter(|(instant, _)| Some(*instant) >= self.target.truncated_at);
+                .filter(|(instant, _)| Some(*instant) >= self.context.truncated_at);
             let recent = rows.filter_map(|(instant, tombstone)| {
                 Some((tombstone.key, self.remembered(instant)?, tombstone.ordering))
             });
@@ -212,8 +253,8 @@ impl Loader<'_> {
 
     /// The state of a key that `instant` began to remember, unless its retention has passed.
     fn remembered(&self, instant: InstantTime) -> Option<KeyState> {
-        let age = self.target.opened_at.since(tombstones::committed_at(&self.target.table, instant));
-        self.target.spec.remember_for?.checked_sub(age).map(KeyState::until)
+        let age = self.context.opened_at.since(tombstones::committed_at(&self.context.table, instant));
+        self.context.spec.remember_for?.checked_sub(age).map(KeyState::until)
     }
 
     fn scatter<T>(

@@ -63,17 +63,17 @@ impl GroupBuffer {
         runs
     }
 
-    fn join_short_runs(&mut self, target: &WriteContext) -> Result<()> {
+    fn join_short_runs(&mut self, context: &WriteContext) -> Result<()> {
         let is_short = |run: &&Run| run.changes.len() < SHORT_RUN_ROWS && bytes_of(run) < SHORT_RUN_BYTES;
         if self.runs.len() >= JOINED_RUNS && self.runs.iter().rev().take_while(is_short).count() >= JOINED_RUNS {
             let short = self.take_runs(self.runs.len() - JOINED_RUNS);
-            self.push(Run::joined(target, short)?);
+            self.push(Run::joined(context, short)?);
         }
         Ok(())
     }
 
-    fn deduplicate(&mut self, target: &WriteContext) -> Result<()> {
-        let verdicts = deduplicate(target, &self.runs)?;
+    fn deduplicate(&mut self, context: &WriteContext) -> Result<()> {
+        let verdicts = deduplicate(context, &self.runs)?;
         let replaced = verdicts.iter().flatten().filter(|verdict| verdict.is_none()).count();
         // Updates of stored rows replace nothing here, so after those it waits longer.
         let pays = replaced * 8 >= self.rows;
@@ -145,7 +145,7 @@ impl Buffer {
     }
 
     /// Groups are deduplicated once it holds `large` bytes.
-    pub fn gather(&mut self, target: &WriteContext, large: usize) -> Result<()> {
+    pub fn gather(&mut self, context: &WriteContext, large: usize) -> Result<()> {
         if self.staged.is_empty() {
             return Ok(());
         }
@@ -153,7 +153,7 @@ impl Buffer {
         let with_rows = self.groups.values_mut().filter(|group| !group.staged.0.is_empty());
         let mut groups: Vec<_> = with_rows.map(|group| (group, Vec::new())).collect();
         // Column by column, so that the groups after the first find it in the cache.
-        for column in 0..target.keyed_columns.fields().len() {
+        for column in 0..context.keyed_columns.fields().len() {
             let arrays: Vec<_> = self.staged.iter().map(|batch| batch.rows.column(column).as_ref()).collect();
             for (group, columns) in &mut groups {
                 columns.push(interleave(&arrays, &group.staged.0)?);
@@ -161,7 +161,7 @@ impl Buffer {
         }
         for (group, columns) in groups {
             let (places, changes, removed) = std::mem::take(&mut group.staged);
-            let rows = RecordBatch::try_new(target.keyed_columns.clone(), columns)?;
+            let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
             group.repeats += changes.iter().filter(|change| **change != GroupChange::Insert).count();
             let unchanged_value = |(row, (batch, at)): (usize, &(usize, usize))| {
                 Some((row, self.staged[*batch].unchanged_values.get(at)?.clone()))
@@ -174,9 +174,9 @@ impl Buffer {
             let is_large = self.gathered_bytes >= large;
             self.gathered_bytes -= group.bytes;
             group.push(Run { rows, changes, removed, unchanged_values });
-            group.join_short_runs(target)?;
+            group.join_short_runs(context)?;
             if is_large && group.repeats > group.timeout.max(group.rows / 2) {
-                group.deduplicate(target)?;
+                group.deduplicate(context)?;
             }
             self.gathered_bytes += group.bytes;
         }

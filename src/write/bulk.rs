@@ -1,16 +1,23 @@
 //! Bulk insert: sorts a partition's rows by key, on disk if need be, and cuts them into full-size files.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::interleave_record_batch;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
-use arrow::row::{OwnedRow, RowConverter, Rows, SortField};
+use arrow::row::{RowConverter, Rows, SortField};
+use datafusion::error::DataFusionError;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, UnboundedMemoryPool};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet};
+use datafusion::physical_plan::sorts::streaming_merge::StreamingMergeBuilder;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 
 use super::WriteContext;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::hudi::Batches;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::file_name::new_file_id;
@@ -27,9 +34,9 @@ struct SortKey {
 }
 
 impl SortKey {
-    fn new(target: &WriteContext) -> Result<Self> {
-        let schema = &target.keyed_columns;
-        let mut columns = target.spec.key.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?;
+    fn new(context: &WriteContext) -> Result<Self> {
+        let schema = &context.keyed_columns;
+        let mut columns = context.spec.key.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?;
         columns.extend(columns.is_empty().then_some(0));
         let converter = RowConverter::new(
             columns.iter().map(|index| SortField::new(schema.field(*index).data_type().clone())).collect(),
@@ -43,8 +50,9 @@ impl SortKey {
     }
 }
 
-pub fn sort(target: &WriteContext, batches: Vec<RecordBatch>) -> Result<Batches> {
-    let sort_key = SortKey::new(target)?;
+/// Sorts rows that are in memory.
+pub fn sort(context: &WriteContext, batches: Vec<RecordBatch>) -> Result<Batches> {
+    let sort_key = SortKey::new(context)?;
     let keys = batches.iter().map(|batch| sort_key.of(batch)).collect::<Result<Vec<_>>>()?;
     let mut order: Vec<_> =
         keys.iter().enumerate().flat_map(|(batch, rows)| (0..rows.num_rows()).map(move |row| (batch, row))).collect();
@@ -58,9 +66,10 @@ pub fn sort(target: &WriteContext, batches: Vec<RecordBatch>) -> Result<Batches>
     })))
 }
 
-pub fn spill(target: &WriteContext, writer: &DataWriter, sorted: Batches) -> Result<DataFile> {
+/// Writes sorted rows to a scratch file.
+pub fn spill(context: &WriteContext, writer: &DataWriter, sorted: Batches) -> Result<DataFile> {
     let path = writer.scratch_path();
-    let mut stream = StreamWriter::try_new(writer.table.storage.create(&path)?, &target.keyed_columns)?;
+    let mut stream = StreamWriter::try_new(writer.table.storage.create(&path)?, &context.keyed_columns)?;
     for batch in sorted {
         stream.write(&batch?)?;
     }
@@ -72,8 +81,9 @@ pub fn spill(target: &WriteContext, writer: &DataWriter, sorted: Batches) -> Res
     })
 }
 
+/// Merges the spills with the `last` rows into new file groups.
 pub fn write_files(
-    target: &WriteContext,
+    context: &WriteContext,
     writer: &DataWriter,
     partition: &str,
     spills: &[DataFile],
@@ -86,70 +96,46 @@ pub fn write_files(
             let batches = StreamReader::try_new(writer.table.storage.open(&spill.path)?.reader_at(0), None)?;
             Ok(Box::new(batches.map(|batch| Ok(batch?))))
         };
-        let mut merge =
-            Merge::new(SortKey::new(target)?, spills.iter().map(open).chain([Ok(last)]).collect::<Result<_>>()?)?;
-        Box::new(std::iter::from_fn(move || merge.next_batch().transpose()))
+        merge(context, spills.iter().map(open).chain([Ok(last)]).collect::<Result<_>>()?)?
     };
     let mut rows = sorted.map(|batch| writer.stamp(&batch?)).peekable();
     let mut stats = Vec::new();
     while rows.peek().is_some() {
         let group = FileSlice::empty(GroupId::new(partition, &new_file_id()));
-        let mut stat = writer.write_base(&group, &mut rows, target.spec.file_size.max)?;
+        let mut stat = writer.write_base(&group, &mut rows, context.spec.file_size.max)?;
         Counts { inserts: stat.num_writes.unwrap_or_default() as u64, ..Counts::default() }.record_in(&mut stat);
         stats.push(stat);
     }
     Ok(stats)
 }
 
-/// Merges sorted streams.
-struct Merge {
-    sort_key: SortKey,
-    streams: Vec<Batches>,
-    /// Each stream's current batch, with its keys.
-    current: Vec<Option<(RecordBatch, Rows)>>,
-    /// Each stream's next key, with the stream and the row.
-    heap: BinaryHeap<Reverse<(OwnedRow, usize, usize)>>,
+/// Merges sorted streams. Rows of one key stay in the order of their streams.
+fn merge(context: &WriteContext, sorted: Vec<Batches>) -> Result<Batches> {
+    let schema = &context.keyed_columns;
+    let ascending =
+        |index: usize| PhysicalSortExpr::new_default(Arc::new(Column::new(schema.field(index).name(), index)));
+    let order = LexOrdering::new(SortKey::new(context)?.columns.into_iter().map(ascending));
+    let order = order.ok_or_else(|| Error::internal("rows were merged by no column"))?;
+    let stream = |batches: Batches| -> SendableRecordBatchStream {
+        let batches = batches.map(|batch| batch.map_err(|error| DataFusionError::External(error.into())));
+        Box::pin(RecordBatchStreamAdapter::new(schema.clone(), futures::stream::iter(batches)))
+    };
+    let pool: Arc<dyn MemoryPool> = Arc::new(UnboundedMemoryPool::default());
+    let merged = StreamingMergeBuilder::new()
+        .with_streams(sorted.into_iter().map(stream).collect())
+        .with_schema(schema.clone())
+        .with_expressions(&order)
+        .with_batch_size(SORTED_BATCH_ROWS)
+        .with_round_robin_tie_breaker(false)
+        .with_metrics(BaselineMetrics::new(&ExecutionPlanMetricsSet::new(), 0))
+        .with_reservation(MemoryConsumer::new("bulk insert").register(&pool))
+        .build()
+        .map_err(own_error)?;
+    Ok(Box::new(futures::executor::block_on_stream(merged).map(|batch| batch.map_err(own_error))))
 }
 
-impl Merge {
-    fn new(sort_key: SortKey, streams: Vec<Batches>) -> Result<Self> {
-        let mut merge =
-            Self { sort_key, current: streams.iter().map(|_| None).collect(), streams, heap: BinaryHeap::new() };
-        (0..merge.streams.len()).try_for_each(|stream| merge.refill(stream))?;
-        Ok(merge)
-    }
-
-    fn refill(&mut self, stream: usize) -> Result<()> {
-        self.current[stream] = None;
-        if let Some(batch) = self.streams[stream].next().transpose()? {
-            let keys = self.sort_key.of(&batch)?;
-            self.heap.push(Reverse((keys.row(0).owned(), stream, 0)));
-            self.current[stream] = Some((batch, keys));
-        }
-        Ok(())
-    }
-
-    fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
-        let (mut batches, mut picks) = (Vec::new(), Vec::new());
-        let mut place_in_batches = vec![None; self.streams.len()];
-        while picks.len() < SORTED_BATCH_ROWS
-            && let Some(Reverse((_, stream, row))) = self.heap.pop()
-            && let Some((batch, keys)) = &self.current[stream]
-        {
-            let place = *place_in_batches[stream].get_or_insert_with(|| {
-                batches.push(batch.clone());
-                batches.len() - 1
-            });
-            picks.push((place, row));
-            if row + 1 < keys.num_rows() {
-                self.heap.push(Reverse((keys.row(row + 1).owned(), stream, row + 1)));
-            } else {
-                place_in_batches[stream] = None;
-                self.refill(stream)?;
-            }
-        }
-        Ok((!picks.is_empty())
-            .then(|| interleave_record_batch(&batches.iter().collect::<Vec<_>>(), &picks))
-            .transpose()?)
-    }
+/// A spill that could not be read is reported as that.
+fn own_error(error: DataFusionError) -> Error {
+    let own = if let DataFusionError::External(cause) = error.find_root() { cause.downcast_ref() } else { None };
+    own.cloned().unwrap_or_else(|| Error::internal(error))
 }

@@ -1,99 +1,190 @@
-//! The coordinator operator: routes reports and service results to each table's coordinator, and their
-//! coordinator events and jobs to the workers. It does its work on one worker.
+//! The coordinator operator: routes reports and service results to each table's coordinator, and their events and
+//! tasks to the workers. It does its work on the leader.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::held::Held;
-use super::messages::{CoordinatorEvent, Halt, TableId, WriterEvent};
+use super::OpenTable;
+use super::messages::{CoordinatorEvent, TableId, WriterEvent};
 use super::table_coordinator::{Outbox, TableCoordinator};
 use crate::base::error::{Error, Result};
-use crate::dataflow::{Context, Flow, Operator, Scope, Tasks, earliest};
-use crate::service::{Service, ServiceTask, TaskOutput};
+use crate::base::signal::EventSender;
+use crate::dataflow::{
+    Checkpoint, Context, Flow, Frontier, Operator, OperatorReceiver, Scope, TaskPool, Tasks, earliest,
+};
+use crate::hudi::table::Table;
+use crate::service::{ServiceKind, ServiceTask, TaskOutput};
 
-/// How often a quiet table looks for requests and for services that have come due.
-const TICK: Duration = Duration::from_millis(500);
+/// Tables whose services come due within this time are planned together.
+const TICK: Duration = Duration::from_millis(100);
+
+/// From whoever drives a chain to its coordinator.
+pub enum CoordinatorCommand {
+    /// It comes before the table's first rows.
+    Attach(Arc<OpenTable>),
+    Detach(TableId, Detachment),
+    /// A request may be waiting in the table's mailbox.
+    Look(TableId),
+}
+
+/// When a table leaves its chain.
+#[derive(Clone, Copy)]
+pub struct Detachment {
+    /// No later checkpoint concerns it.
+    pub after: Checkpoint,
+    /// Its source has ended, so the services that are due run first.
+    pub finishes_services: bool,
+}
+
+/// From a chain to whoever drives it.
+pub enum ChainEvent {
+    /// Every table is done with the checkpoints before this one.
+    Committed(Checkpoint),
+    /// The table takes nothing from this checkpoint on.
+    Stopped(TableId, Checkpoint, Error),
+    /// The table is like this after that checkpoint, or after a command if there is none.
+    Snapshot(TableId, Option<Checkpoint>, Arc<Table>),
+    /// A command waits until the table has detached.
+    MustDetach(TableId),
+    /// The chain is done with the table.
+    Detached(TableId),
+    /// A chunk has shown that the source has other tables or columns than were planned.
+    SchemaChanged(String),
+    /// The chain has ended, or its workers have.
+    Closed,
+}
+
+/// The coordinator's side of the two channels. The chain ends once the other side is dropped and no table is attached.
+pub struct CoordinatorLink {
+    pub commands: OperatorReceiver<CoordinatorCommand>,
+    pub events: EventSender<ChainEvent>,
+    /// Its tables are only loaded here, and run their services afterwards.
+    pub is_load: bool,
+}
+
+impl Drop for CoordinatorLink {
+    fn drop(&mut self) {
+        self.events.send(ChainEvent::Closed);
+    }
+}
 
 type Results<'scope> = Flow<'scope, (TableId, Result<TaskOutput>)>;
 
-/// Returns the coordinator events, and the jobs of each service in the order of `results`.
+/// Returns the events for the workers, and the tasks of each service. Both `results` and those are by [`ServiceKind`].
 pub fn coordinator<'scope>(
     scope: Scope<'scope>,
     reports: [Flow<'scope, WriterEvent>; 3],
-    results: impl Iterator<Item = (Service, Results<'scope>)>,
+    results: Vec<Results<'scope>>,
     context: &Context,
-    held: Vec<Held>,
+    mut link: Option<CoordinatorLink>,
 ) -> (Flow<'scope, CoordinatorEvent>, Vec<Flow<'scope, (TableId, ServiceTask)>>) {
     let mut operator = Operator::new("Coordinator", scope, context);
     let mut reports = reports.map(|flow| operator.input(flow));
-    let mut results: Vec<_> = results.map(|(service, flow)| (service, operator.input(flow))).collect();
-    let (mut coordinator_events, announced) = operator.output();
-    let (mut jobs, job_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
-    let (mut steps, activator) = (Tasks::<TableId, _>::new(&operator, context), operator.activator());
-    let mut tables: Vec<_> =
-        held.into_iter().enumerate().map(|(id, held)| TableCoordinator::new(id, held, context.stop.clone())).collect();
-    let (workers, mut jobs_sent, mut settled, mut next_tick) = (scope.peers(), 0, 0, Instant::now());
-    let own_workers = context.workers;
-    let context = context.clone();
+    let mut results: Vec<_> = results.into_iter().map(|flow| operator.input(flow)).collect();
+    let (mut events, announced) = operator.output();
+    let (mut tasks, task_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
+    let mut steps = Tasks::<TableId, _>::new(&operator, TaskPool::Write);
+    let activator = operator.activator();
+    if let Some(link) = &link {
+        link.commands.bind(&operator);
+    }
+    let (all_workers, context) = (scope.peers(), context.clone());
+    let mut tables = BTreeMap::<TableId, TableCoordinator>::new();
+    let (mut tasks_sent, mut committed, mut alarm) = (0, 0, None::<Instant>);
     operator.build(move || {
-        if tables.is_empty() {
-            coordinator_events.advance(None);
-            return jobs.iter_mut().for_each(|jobs| jobs.advance(None));
-        }
+        let Some(CoordinatorLink { commands, events: driver, is_load }) = &link else {
+            events.advance(None);
+            return tasks.iter_mut().for_each(|tasks| tasks.advance(None));
+        };
         let mut outbox = Outbox::default();
-        for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
-            if let WriterEvent::Failed(_, Halt::Reload(why)) = &report {
-                context.interrupt(Error::Changed(why.clone()));
+        let (commands, is_open) = commands.receive();
+        for command in commands {
+            match command {
+                CoordinatorCommand::Attach(table) => {
+                    tables.insert(table.id, TableCoordinator::new(table, context.stop.clone(), !is_load));
+                }
+                CoordinatorCommand::Detach(id, when) if let Some(table) = tables.get_mut(&id) => table.detach(when),
+                CoordinatorCommand::Look(id) if let Some(table) = tables.get_mut(&id) => table.look(),
+                _ => {}
             }
-            tables[report.table()].hear(checkpoint, report, &mut outbox);
         }
-        for (service, input) in &mut results {
-            input.receive().into_iter().for_each(|(_, (table, result))| tables[table].hear_result(*service, result));
+        for (checkpoint, report) in reports.iter_mut().flat_map(|input| input.receive()) {
+            if let Some(table) = tables.get_mut(&report.table()) {
+                table.hear(checkpoint, report, &mut outbox);
+            }
         }
-        for (table, outcome) in steps.results() {
-            tables[table].take_outcome(outcome, &mut outbox);
+        for (kind, input) in ServiceKind::ALL.into_iter().zip(&mut results) {
+            for (_, (id, result)) in input.receive() {
+                tables.entry(id).and_modify(|table| table.hear_result(kind, result));
+            }
         }
-        if Instant::now() >= next_tick {
-            next_tick = Instant::now() + TICK;
-            activator.activate_after(TICK);
-            tables.iter_mut().for_each(TableCoordinator::tick);
+        for (id, outcome) in steps.results() {
+            tables.entry(id).and_modify(|table| table.take_outcome(outcome, &mut outbox));
         }
 
         let frontier = earliest(reports.iter().map(|input| input.frontier()));
-        // Bad records are committed first: a crash then repeats them, and their table drops repeats.
-        let mut behind_rejects = frontier;
-        if let Some((rejects, others)) = tables.split_last_mut().filter(|(last, _)| last.holds_rejects()) {
-            behind_rejects = earliest([frontier, rejects.oldest_open()]);
-            if let Some((checkpoint, reason)) = rejects.failure() {
-                let halt = Halt::Failure(format!("its bad records cannot be set aside: {reason}"));
-                for (id, table) in others.iter_mut().enumerate() {
-                    table.hear(checkpoint, WriterEvent::Failed(id, halt.clone()), &mut outbox);
-                }
+        let behind_rejects = follow_rejects(&mut tables, frontier, &mut outbox);
+        let is_alone = *is_load || tables.values().filter(|table| !table.holds_rejects()).count() == 1;
+        let now = Instant::now();
+        for (id, table) in &mut tables {
+            let step = match table.holds_rejects() {
+                // The others cannot go on without it, so it never detaches for a command.
+                true => table.next_step(frontier, true, now),
+                false => table.next_step(behind_rejects, is_alone, now),
+            };
+            if let Some(step) = step {
+                steps.spawn(*id, step);
             }
         }
-        for (id, table) in tables.iter_mut().enumerate() {
-            if let Some(step) = table.next_step(if table.holds_rejects() { frontier } else { behind_rejects }) {
-                steps.spawn(id, step);
-            }
+        let oldest = earliest(tables.values().map(TableCoordinator::oldest_open).chain([frontier]));
+        if let Some(oldest) = oldest.filter(|oldest| *oldest > committed) {
+            committed = oldest;
+            outbox.chain_events.push(ChainEvent::Committed(committed));
         }
-        if let Some(oldest) = earliest(tables.iter().map(TableCoordinator::oldest_open).chain([frontier]))
-            .filter(|oldest| *oldest > settled)
-        {
-            settled = oldest;
-            outbox.coordinator_events.push(CoordinatorEvent::Settled(settled));
+        for (id, table) in tables.extract_if(.., |_, table| table.has_detached(frontier)) {
+            drop(table);
+            outbox.chain_events.push(ChainEvent::Detached(id));
         }
-        outbox
-            .coordinator_events
-            .into_iter()
-            .for_each(|coordinator_event| coordinator_events.broadcast(0, coordinator_event));
-        for (table, job) in outbox.jobs {
-            jobs_sent += 1;
-            let workers = if job.service() == Service::Compactor { workers } else { own_workers };
-            jobs[job.service() as usize].send(0, jobs_sent % workers, (table, job));
+
+        for event in outbox.events {
+            events.broadcast(0, event);
         }
-        if frontier.is_none() && tables.iter().all(TableCoordinator::is_finished) {
-            tables.clear();
+        for (id, task) in outbox.tasks {
+            tasks_sent += 1;
+            let workers = if task.service() == ServiceKind::Compactor { all_workers } else { context.workers };
+            tasks[task.service() as usize].send(0, tasks_sent % workers, (id, task));
+        }
+        for event in outbox.chain_events {
+            driver.send(event);
+        }
+        let due = tables.values().filter_map(|table| table.plans_at()).filter(|at| *at > now).min();
+        if let Some(due) = due.filter(|due| alarm.is_none_or(|set| set <= now || *due + TICK < set)) {
+            alarm = Some(due.max(now + TICK));
+            activator.activate_after(TICK.max(due - now));
+        }
+        if !is_open && frontier.is_none() && tables.is_empty() {
+            link = None;
             activator.activate();
         }
     });
-    (announced, job_flows)
+    (announced, task_flows)
+}
+
+/// Bad records are committed first: a crash then repeats them, and their table drops repeats. So the other tables stop
+/// with the rejects table. Returns the frontier for them.
+fn follow_rejects(
+    tables: &mut BTreeMap<TableId, TableCoordinator>,
+    frontier: Frontier,
+    outbox: &mut Outbox,
+) -> Frontier {
+    let Some(rejects) = tables.values().find(|table| table.holds_rejects()) else { return frontier };
+    let behind_rejects = earliest([frontier, rejects.oldest_open()]);
+    if let Some((checkpoint, error)) = rejects.failure() {
+        let error = if error.is_interruption() { error } else { error.within("its bad records cannot be set aside") };
+        for (id, table) in tables.iter_mut().filter(|(_, table)| table.takes_part_in(checkpoint)) {
+            table.hear(checkpoint, WriterEvent::Failed(*id, error.clone()), outbox);
+        }
+    }
+    behind_rejects
 }

@@ -26,23 +26,23 @@ pub struct Run {
 pub type Verdicts = Vec<Option<GroupChange>>;
 
 /// With the record index the assigner has already compared ordering values.
-fn ordering_of(target: &WriteContext) -> &[String] {
-    if target.spec.has_record_index() { &[] } else { &target.spec.layout.ordering }
+fn ordering_of(context: &WriteContext) -> &[String] {
+    if context.spec.has_record_index() { &[] } else { &context.spec.layout.ordering }
 }
 
-pub fn deduplicate(target: &WriteContext, runs: &[Run]) -> Result<Vec<Verdicts>> {
+pub fn deduplicate(context: &WriteContext, runs: &[Run]) -> Result<Vec<Verdicts>> {
     let mut changes: Vec<_> = runs.iter().map(|run| run.changes.clone()).collect();
     // As in a load: the record index lets a key be new to a group again only after a delete.
     let are_distinct =
-        target.spec.has_record_index() && changes.iter().flatten().all(|change| *change == GroupChange::Insert);
-    if are_distinct || target.spec.operation == Operation::Insert {
+        context.spec.has_record_index() && changes.iter().flatten().all(|change| *change == GroupChange::Insert);
+    if are_distinct || context.spec.operation == Operation::Insert {
         return Ok(changes.into_iter().map(|changes| changes.into_iter().map(Some).collect()).collect());
     }
     // Each winner takes over the first change of its key, which tells whether the key is new to the group.
     let mut fold = Fold::with_capacity(changes.iter().map(Vec::len).sum());
     for run in runs {
         let (keys, ordering) =
-            (run.rows.column(0).as_string().clone(), OrderingColumn::of(&run.rows, ordering_of(target))?);
+            (run.rows.column(0).as_string().clone(), OrderingColumn::of(&run.rows, ordering_of(context))?);
         fold.add(keys, ordering, |old, new| {
             changes[new.run as usize][new.row as usize] = changes[old.run as usize][old.row as usize];
         });
@@ -83,8 +83,8 @@ impl Run {
         Ok(Self { rows, changes, removed: still_removed(&self.changes, self.removed, verdicts), unchanged_values })
     }
 
-    pub fn joined(target: &WriteContext, runs: Vec<Self>) -> Result<Self> {
-        let rows = concat_batches(&target.keyed_columns, runs.iter().map(|run| &run.rows))?;
+    pub fn joined(context: &WriteContext, runs: Vec<Self>) -> Result<Self> {
+        let rows = concat_batches(&context.keyed_columns, runs.iter().map(|run| &run.rows))?;
         let mut all = Self { rows, changes: Vec::new(), removed: Vec::new(), unchanged_values: UnchangedValues::new() };
         for run in runs {
             all.unchanged_values.extend(
@@ -108,9 +108,9 @@ pub struct Deduplicated {
 }
 
 impl Deduplicated {
-    pub fn of(target: &WriteContext, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
+    pub fn of(context: &WriteContext, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
         let (mut rows, mut deleted, mut removed, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Counts::default());
-        for (verdicts, run) in deduplicate(target, &runs)?.into_iter().zip(runs) {
+        for (verdicts, run) in deduplicate(context, &runs)?.into_iter().zip(runs) {
             let count = |wanted| verdicts.iter().filter(|verdict| **verdict == Some(wanted)).count() as u64;
             let [inserts, updates, deletes] =
                 [GroupChange::Insert, GroupChange::Update, GroupChange::Delete].map(count);
@@ -123,14 +123,14 @@ impl Deduplicated {
                 rows.push((run.rows, mask(&verdicts, |change| change != GroupChange::Delete), run.unchanged_values));
             }
         }
-        let rows = unchanged_values::fill_from_table(target, writer, group, rows)?;
-        let deleted = concat_batches(&target.keyed_columns, &deleted)?;
-        let ordering = match target.spec.keeps_tombstones() {
+        let rows = unchanged_values::fill_from_table(context, writer, group, rows)?;
+        let deleted = concat_batches(&context.keyed_columns, &deleted)?;
+        let ordering = match context.spec.keeps_tombstones() {
             // Each ties with the row it removes. Hudi 1.0 fails on a row that follows a delete without a value.
             true => vec![OrderingColumn::from_values(
                 removed.iter().map(|value| Some(value.value()).filter(|value| *value != NULL_INT)),
             )],
-            false => OrderingColumn::of(&deleted, ordering_of(target))?,
+            false => OrderingColumn::of(&deleted, ordering_of(context))?,
         };
         let deletes = Deletes { keys: deleted.column(0).as_string().clone(), ordering };
         Ok(Self { rows, deletes, counts })

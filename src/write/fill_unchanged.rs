@@ -6,93 +6,134 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use foldhash::{HashMap, HashSet};
+use parking_lot::Mutex;
 
+use super::WriteContext;
 use super::key_set::KeySet;
 use super::keyed::{KeyedBatch, RowAction};
-use super::messages::{Halt, RoutedChunk, TableId};
-use super::unchanged_values::{RowAddress, UnchangedValue, halt, no_earlier_version, patch};
-use super::{Targets, WriteContext};
+use super::messages::{RoutedChunk, TableId};
+use super::unchanged_values::{RowAddress, UnchangedValue, no_earlier_version, patch};
 use crate::base::error::{Error, Result};
-use crate::dataflow::{Checkpoint, Context, Flow, MemoryUse, Operator, earliest};
+use crate::dataflow::wire::WireMessage;
+use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, Reservation, earliest};
 use crate::hudi::keygen::KeyHash;
 use crate::storage::{SCRATCH, Storage};
 
 /// The share of the memory budget beyond which a checkpoint's rows are spilled.
 const BUDGET_SHARE: usize = 16;
 
-/// The keys of each table that can have unchanged values and cannot be loaded again, if the last table takes rejects.
-pub fn key_sets(targets: &Targets) -> Result<BTreeMap<TableId, KeySet>> {
-    let has_rejects = targets.last().is_some_and(|last| last.spec.holds_rejects);
-    let needs_keys =
-        |target: &WriteContext| has_rejects && !target.spec.is_reloadable && may_have_unchanged_values(target);
-    let tables = targets.iter().enumerate().filter(|(_, target)| needs_keys(target));
-    tables.map(|(table, target)| Ok((table, KeySet::load(target)?))).collect()
+/// What the operator keeps of a table that takes unchanged values.
+pub struct Filling {
+    context: Arc<WriteContext>,
+    /// Set if the table cannot be loaded again, and its source has a rejects table.
+    key_set: Option<Mutex<(KeySet, Reservation)>>,
 }
 
-/// All routed chunks must come to one worker, which is given the `key_sets`.
+impl Filling {
+    /// Before the table attaches.
+    pub fn new(context: Arc<WriteContext>, has_rejects: bool, budget: &Arc<Budget>) -> Result<Self> {
+        let mut key_set = None;
+        if has_rejects && !context.spec.is_reloadable && may_have_unchanged_values(&context) {
+            let keys = KeySet::load(&context)?;
+            let held = budget.reserve(MemoryUse::Merge, keys.bytes());
+            key_set = Some(Mutex::new((keys, held)));
+        }
+        Ok(Self { context, key_set })
+    }
+
+    /// The rows for the rejects table, if the batch has updates that cannot be filled.
+    fn set_aside_unfillable(&self, batch: &mut KeyedBatch) -> Option<(TableId, Result<KeyedBatch>)> {
+        let (keys, held) = &mut *self.key_set.as_ref()?.lock();
+        let bad = keys.reject_unfillable(&self.context, batch);
+        held.resize(keys.bytes());
+        let set_aside = batch.set_aside.take().filter(|_| !bad.is_empty())?;
+        Some(set_aside(bad))
+    }
+}
+
+/// A chunk on its way to the operator, in the process that read it.
+pub struct DecodedChunk {
+    /// Counts the chunks that have a table with a [`Filling`]. They all go to one worker, and the others pass.
+    pub fill_sequence: Option<u64>,
+    pub chunk: RoutedChunk<KeyedBatch>,
+}
+
+impl WireMessage for DecodedChunk {}
+
+/// Returns the chunks, each on the worker that it came to.
 pub fn fill_unchanged<'scope>(
-    routed_chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
+    chunks: Flow<'scope, DecodedChunk>,
     context: &Context,
-    targets: Targets,
-    mut key_sets: BTreeMap<TableId, KeySet>,
 ) -> Flow<'scope, RoutedChunk<KeyedBatch>> {
-    let worker = routed_chunks.scope().index();
-    let mut operator = Operator::new("FillUnchanged", routed_chunks.scope(), context);
-    let mut input = operator.input(routed_chunks);
+    let worker = chunks.scope().index();
+    let mut operator = Operator::new("FillUnchanged", chunks.scope(), context);
+    let mut input = operator.input(chunks);
     let (mut output, filled) = operator.output();
-    let (room, mut held) = (context.budget.limit() / BUDGET_SHARE, context.budget.reserve(MemoryUse::Merge, 0));
-    let mut histories: BTreeMap<(Checkpoint, TableId), History> = BTreeMap::new();
-    let (mut waiting, mut next) = (BTreeMap::new(), 0);
+    let room = context.budget.limit() / BUDGET_SHARE;
+    let mut held = context.budget.reserve(MemoryUse::Merge, 0);
+    let mut histories = Histories::new();
+    let mut waiting = BTreeMap::new();
+    let mut next = 0;
     operator.build(move || {
-        waiting.extend(
-            input
-                .receive()
-                .into_iter()
-                .map(|(checkpoint, routed_chunk)| (routed_chunk.sequence, (checkpoint, routed_chunk))),
-        );
-        while let Some((checkpoint, mut routed_chunk)) = waiting.remove(&next) {
-            next += 1;
-            let is_full = histories.values().map(|history| history.bytes).sum::<usize>() > room;
-            let mut rejects = Vec::new();
-            for (table, result) in &mut routed_chunk.tables {
-                let (Ok(batch), target) = (&mut *result, &targets[*table]) else { continue };
-                let bad = key_sets.get_mut(table).map_or_else(Vec::new, |key_set| key_set.call(target, batch));
-                rejects.extend(batch.set_aside.take().filter(|_| !bad.is_empty()).map(|set_aside| set_aside(bad)));
-                if batch.truncates {
-                    histories.remove(&(checkpoint, *table));
-                }
-                if !batch.is_load && may_have_unchanged_values(target) {
-                    let history = histories.entry((checkpoint, *table));
-                    let history = history.or_insert_with(|| History::new(target.spec.storage.clone()));
-                    if let Err(error) =
-                        history.add(target, batch).and_then(|()| if is_full { history.spill() } else { Ok(()) })
-                    {
-                        *result = Err(halt(error));
-                    }
-                }
+        for (checkpoint, DecodedChunk { fill_sequence, chunk }) in input.receive() {
+            match fill_sequence {
+                Some(sequence) => drop(waiting.insert(sequence, (checkpoint, chunk))),
+                None => output.send(checkpoint, worker, chunk),
             }
-            routed_chunk.tables.extend(rejects.into_iter().map(|rows| (targets.len() - 1, rows.map_err(Halt::from))));
-            output.send(checkpoint, worker, routed_chunk);
+        }
+        while let Some((checkpoint, mut chunk)) = waiting.remove(&next) {
+            next += 1;
+            fill_chunk(&mut histories, checkpoint, &mut chunk, room);
+            output.send(checkpoint, worker, chunk);
         }
         let frontier = earliest([input.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
         histories.retain(|(checkpoint, _), _| frontier.is_some_and(|open| *checkpoint >= open));
-        held.resize(histories.values().map(History::all_bytes).chain(key_sets.values().map(KeySet::bytes)).sum());
+        held.resize(histories.values().map(History::all_bytes).sum());
         output.advance(frontier);
     });
     filled
 }
 
+type Histories = BTreeMap<(Checkpoint, TableId), History>;
+
+fn fill_chunk(histories: &mut Histories, checkpoint: Checkpoint, chunk: &mut RoutedChunk<KeyedBatch>, room: usize) {
+    let is_full = histories.values().map(|history| history.bytes).sum::<usize>() > room;
+    let mut rejects = Vec::new();
+    for (table, result) in &mut chunk.tables {
+        let Ok(batch) = result else { continue };
+        let Some(filling) = batch.filling.take() else { continue };
+        rejects.extend(filling.set_aside_unfillable(batch));
+        if batch.truncates {
+            histories.remove(&(checkpoint, *table));
+        }
+        if !may_have_unchanged_values(&filling.context) {
+            continue;
+        }
+        let history = histories.entry((checkpoint, *table));
+        let history = history.or_insert_with(|| History::new(filling.context.spec.storage.clone()));
+        let mut outcome = history.add(&filling.context, batch);
+        if is_full && outcome.is_ok() {
+            outcome = history.spill();
+        }
+        if let Err(error) = outcome {
+            *result = Err(error);
+        }
+    }
+    chunk.tables.extend(rejects);
+}
+
 /// A database leaves out only values of variable length, and a change log any.
-fn may_have_unchanged_values(target: &WriteContext) -> bool {
+fn may_have_unchanged_values(context: &WriteContext) -> bool {
     let is_variable = |field: &arrow::datatypes::Field| field.data_type().primitive_width().is_none();
-    let may_be_left_out = |field: &arrow::datatypes::Field| is_variable(field) || !target.spec.is_reloadable;
-    target.spec.columns.iter().any(|field| may_be_left_out(field) && target.spec.can_fill(field.name()))
+    let may_be_left_out = |field: &arrow::datatypes::Field| is_variable(field) || !context.spec.is_reloadable;
+    context.spec.columns.iter().any(|field| may_be_left_out(field) && context.spec.can_fill(field.name()))
 }
 
 enum Kept {
@@ -128,12 +169,12 @@ impl History {
     }
 
     /// Fails if an update needs the values of a version that the table's filter has left out.
-    fn check_filtered(&mut self, target: &WriteContext, batch: &KeyedBatch) -> Result<()> {
+    fn check_filtered(&mut self, context: &WriteContext, batch: &KeyedBatch) -> Result<()> {
         for (row, (key, action)) in batch.hashes.iter().zip(&batch.actions).enumerate() {
             if let Some(unchanged_value) = batch.unchanged_values.get(&row)
                 && self.filtered.contains(&KeyHash::of(&unchanged_value.key))
             {
-                return Err(no_earlier_version(target, unchanged_value));
+                return Err(no_earlier_version(context, unchanged_value));
             }
             let moves = |unchanged_value: &UnchangedValue| {
                 KeyHash::of(&unchanged_value.key) == *key && batch.hashes[row + 1] != *key
@@ -151,9 +192,9 @@ impl History {
         Ok(())
     }
 
-    fn add(&mut self, target: &WriteContext, batch: &mut KeyedBatch) -> Result<()> {
-        if target.spec.drops_rows {
-            self.check_filtered(target, batch)?;
+    fn add(&mut self, context: &WriteContext, batch: &mut KeyedBatch) -> Result<()> {
+        if context.spec.drops_rows {
+            self.check_filtered(context, batch)?;
         }
         let own = self.batches.len();
         // For each column and row that is filled, the row that really has the value.

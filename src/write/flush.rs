@@ -27,15 +27,15 @@ pub enum Flush {
 }
 
 impl Flush {
-    pub fn run(self, target: &WriteContext, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
+    pub fn run(self, context: &WriteContext, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
         match self {
             Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
             Self::Group { mut files, runs, is_final } => {
                 let group = files.group.clone();
-                let deduplicate = |runs| Deduplicated::of(target, writer, &group, runs);
-                let stats = match (target.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
-                    (true, _) => files.load_in_bulk(target, writer, runs, is_final)?,
-                    (false, true) => files.append(target, writer, deduplicate(runs)?)?,
+                let deduplicate = |runs| Deduplicated::of(context, writer, &group, runs);
+                let stats = match (context.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
+                    (true, _) => files.load_in_bulk(context, writer, runs, is_final)?,
+                    (false, true) => files.append(context, writer, deduplicate(runs)?)?,
                     (false, false) => files.rewrite(writer, deduplicate(runs)?, is_final)?,
                 };
                 Ok((Some(files), stats))
@@ -77,7 +77,7 @@ impl GroupFiles {
         !self.spills.is_empty()
     }
 
-    fn append(&mut self, target: &WriteContext, writer: &DataWriter, changes: Deduplicated) -> Result<Vec<WriteStat>> {
+    fn append(&mut self, context: &WriteContext, writer: &DataWriter, changes: Deduplicated) -> Result<Vec<WriteStat>> {
         if !self.has_base && writer.view.group(&self.group).is_none() {
             return self.begin_group(writer, changes);
         }
@@ -86,7 +86,7 @@ impl GroupFiles {
             self.logs + 1,
             stamped(writer, changes.rows),
             &changes.deletes,
-            target.spec.file_size.max,
+            context.spec.file_size.max,
         )?;
         self.logs += stats.len() as u32;
         stats.last_mut().into_iter().for_each(|last| changes.counts.record_in(last));
@@ -131,17 +131,17 @@ impl GroupFiles {
 
     fn load_in_bulk(
         &mut self,
-        target: &WriteContext,
+        context: &WriteContext,
         writer: &DataWriter,
         runs: Vec<Run>,
         is_final: bool,
     ) -> Result<Vec<WriteStat>> {
-        let sorted = bulk::sort(target, runs.into_iter().map(|run| run.rows).collect())?;
+        let sorted = bulk::sort(context, runs.into_iter().map(|run| run.rows).collect())?;
         if !is_final {
-            self.spills.push(bulk::spill(target, writer, sorted)?);
+            self.spills.push(bulk::spill(context, writer, sorted)?);
             return Ok(Vec::new());
         }
-        let stats = bulk::write_files(target, writer, &self.group.partition, &self.spills, sorted)?;
+        let stats = bulk::write_files(context, writer, &self.group.partition, &self.spills, sorted)?;
         self.delete_spills(writer)?;
         Ok(stats)
     }

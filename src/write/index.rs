@@ -225,14 +225,14 @@ impl KeyIndex {
         }
     }
 
-    /// Starts the retention of the keys remembered before the checkpoint `settled`, and drops those whose
+    /// Starts the retention of the keys remembered before the checkpoint `committed`, and drops those whose
     /// retention has passed.
-    pub fn sweep(&mut self, settled: Checkpoint, elapsed: Duration, retention: Duration) {
+    pub fn sweep(&mut self, committed: Checkpoint, elapsed: Duration, retention: Duration) {
         let expiry = KeyState::until(elapsed.saturating_add(retention)).pack();
         for number in (0..self.keys() as u32).rev() {
             let entry = self.entries.at(number);
             match KeyState::unpack(entry.state) {
-                KeyState::Recent(checkpoint) if u64::from(checkpoint) < settled => entry.state = expiry,
+                KeyState::Recent(checkpoint) if u64::from(checkpoint) < committed => entry.state = expiry,
                 KeyState::Until(second) if u64::from(second) <= elapsed.as_secs() => {
                     let key = entry.key;
                     self.remove(Spot(key, Some(number)));
@@ -270,8 +270,8 @@ mod tests {
         let [stored, deleted] = ["a", "b"].map(KeyHash::of);
         index.put(index.spot(stored), KeyState::Stored(7), OrderingValue::Bytes(b"x"));
         index.put(index.spot(deleted), KeyState::recent(3), OrderingValue::Bytes(b"y"));
-        for (settled, elapsed, remembered) in [(3, 500, true), (4, 600, true), (9, 610, true), (9, 611, false)] {
-            index.sweep(settled, seconds(elapsed), seconds(10));
+        for (committed, elapsed, remembered) in [(3, 500, true), (4, 600, true), (9, 610, true), (9, 611, false)] {
+            index.sweep(committed, seconds(elapsed), seconds(10));
             assert_eq!(
                 index.get(index.spot(deleted)).map(|(_, value)| value),
                 remembered.then_some(OrderingValue::Bytes(b"y"))

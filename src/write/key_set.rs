@@ -14,15 +14,16 @@ use crate::hudi::keygen::{BadRow, KeyHash};
 use crate::hudi::merge::SliceReader;
 use crate::hudi::schema::RECORD_KEY;
 
+/// The hashes of a table's keys.
 pub struct KeySet(HashSet<KeyHash>);
 
 impl KeySet {
-    /// Before the dataflow runs, whose services could take the files away.
-    pub fn load(target: &WriteContext) -> Result<Self> {
-        let reader = SliceReader::new(target.table.clone(), &target.schema, target.schema.select([RECORD_KEY])?)?;
+    /// Before the table attaches, when its services could take the files away.
+    pub fn load(context: &WriteContext) -> Result<Self> {
+        let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select([RECORD_KEY])?)?;
         let mut keys = HashSet::default();
         for rows in
-            target.slices.iter().filter(|_| !target.is_retyped).flat_map(|(slice, _)| reader.read(slice.clone()))
+            context.slices.iter().filter(|_| !context.is_retyped).flat_map(|(slice, _)| reader.read(slice.clone()))
         {
             keys.extend(KeyHash::of_all(rows?[RECORD_KEY].as_string()));
         }
@@ -33,8 +34,8 @@ impl KeySet {
         self.0.capacity() * (size_of::<KeyHash>() + 1)
     }
 
-    /// Follows a batch. The updates that cannot be filled are skipped, and returned.
-    pub(super) fn call(&mut self, target: &WriteContext, batch: &mut KeyedBatch) -> Vec<BadRow> {
+    /// Records the batch's keys. Skips and returns each update that omits a value and has no stored row.
+    pub(super) fn reject_unfillable(&mut self, context: &WriteContext, batch: &mut KeyedBatch) -> Vec<BadRow> {
         if batch.truncates {
             self.0.clear();
         }
@@ -48,7 +49,7 @@ impl KeySet {
                 .get(&update)
                 .is_some_and(|unchanged_value| KeyHash::of(&unchanged_value.key) == key);
             if needs_key && (update == row || batch.hashes[update] != key) && !self.0.contains(&key) {
-                let is_repeated = may_repeat_changes(target) && self.0.contains(&batch.hashes[update]);
+                let is_repeated = may_repeat_changes(context) && self.0.contains(&batch.hashes[update]);
                 match batch.unchanged_values.remove(&update) {
                     Some(unchanged_value) if is_repeated => {
                         let key = batch.rows[RECORD_KEY].as_string::<i32>().value(update).into();
@@ -56,7 +57,7 @@ impl KeySet {
                     }
                     unchanged_value => {
                         bad.extend(
-                            unchanged_value.map(|unchanged_value| (update, not_stored(target, &unchanged_value))),
+                            unchanged_value.map(|unchanged_value| (update, not_stored(context, &unchanged_value))),
                         );
                         batch.actions[row..=update].fill(RowAction::Skip);
                     }

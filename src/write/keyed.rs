@@ -7,7 +7,7 @@ use arrow::compute::{filter_record_batch, nullif, take_record_batch};
 use serde::{Deserialize, Serialize};
 
 use super::unchanged_values::{UnchangedValue, UnchangedValues, unfillable};
-use super::{Operation, WriteContext};
+use super::{Filling, Operation, TableId, WriteContext};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::hudi::batch_bytes;
@@ -39,8 +39,8 @@ pub enum RowAction {
     Skip,
 }
 
-/// Turns rows of a batch into rows of the rejects table.
-pub type SetAside = Box<dyn FnOnce(Vec<BadRow>) -> Result<KeyedBatch> + Send + Sync>;
+/// Turns rows of a batch into rows of the rejects table, whose id it gives too.
+pub type SetAside = Box<dyn FnOnce(Vec<BadRow>) -> (TableId, Result<KeyedBatch>) + Send + Sync>;
 
 #[derive(Serialize, Deserialize)]
 pub struct KeyedBatch {
@@ -58,24 +58,25 @@ pub struct KeyedBatch {
     pub(super) row_bytes: usize,
     /// The table is emptied before these rows.
     pub truncates: bool,
-    /// No later change of this checkpoint needs these rows' values.
-    pub is_load: bool,
     /// Set if it has unchanged values, and its source a rejects table.
     #[serde(skip)]
     pub set_aside: Option<SetAside>,
+    /// Set if its table takes unchanged values.
+    #[serde(skip)]
+    pub filling: Option<Arc<Filling>>,
 }
 
 impl KeyedBatch {
     /// `position_key` spells the name of a row by its place in the source. Bad rows are skipped, and returned in order.
     pub fn new(
-        target: &WriteContext,
+        context: &WriteContext,
         unkeyed: Unkeyed,
         position_key: impl Fn(usize, &mut String),
     ) -> Result<(Self, Vec<BadRow>)> {
         let Unkeyed { changes: ChangeBatch { rows, ops }, matches, mut bad, unchanged } = unkeyed;
         let given = rows.schema();
-        let (spec, count) = (&target.spec, ops.len());
-        let rows = conform(&rows, target.schema.columns())?;
+        let (spec, count) = (&context.spec, ops.len());
+        let rows = conform(&rows, context.schema.columns())?;
         let mut actions: Vec<_> =
             ops.iter().map(|op| if *op == Op::Upsert { RowAction::Upsert } else { RowAction::Delete }).collect();
         let is_unmatched = |row: usize| ops[row] == Op::Upsert && matches.as_ref().is_some_and(|matches| !matches[row]);
@@ -105,11 +106,11 @@ impl KeyedBatch {
             }
             keys.finish()
         };
-        let identities = if spec.key.is_empty() { generated() } else { target.generator.keys(&rows, &mut keyless)? };
-        let partitions = target.generator.partitions(&rows, &mut homeless)?;
+        let identities = if spec.key.is_empty() { generated() } else { context.generator.keys(&rows, &mut keyless)? };
+        let partitions = context.generator.partitions(&rows, &mut homeless)?;
         // The record index finds a delete's partition by its key.
         homeless.retain(|(row, _)| actions[*row] == RowAction::Upsert || spec.layout.buckets.is_some());
-        let look_alikes = target.generator.look_alikes_of_null(&rows);
+        let look_alikes = context.generator.look_alikes_of_null(&rows);
         homeless.extend(look_alikes.into_iter().filter(|(row, _)| actions[*row] == RowAction::Upsert));
         for (row, reason) in keyless.into_iter().chain(homeless) {
             match ops[row] == Op::Before || is_unmatched(row) {
@@ -147,7 +148,7 @@ impl KeyedBatch {
             let key = || identities.value(row - usize::from(has_moved)).into();
             let unchanged_value =
                 unchanged_values.entry(row).or_insert_with(|| UnchangedValue { key: key(), columns: Vec::new() });
-            unchanged_value.columns.push(target.keyed_columns.index_of(name)?);
+            unchanged_value.columns.push(context.keyed_columns.index_of(name)?);
         }
 
         bad.sort_by_key(|(row, _)| *row);
@@ -161,7 +162,7 @@ impl KeyedBatch {
         let hashes = KeyHash::of_all(&identities);
         let keys = if spec.layout.key == spec.key { identities } else { generated() };
         columns.insert(0, Arc::new(keys));
-        let rows = RecordBatch::try_new(target.keyed_columns.clone(), columns)?;
+        let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
         let row_bytes = batch_bytes(&rows).div_ceil(count.max(1));
         let batch = Self {
             rows,
@@ -172,8 +173,8 @@ impl KeyedBatch {
             unchanged_values,
             row_bytes,
             truncates: false,
-            is_load: false,
             set_aside: None,
+            filling: None,
         };
         Ok((batch, bad))
     }
@@ -196,6 +197,7 @@ impl KeyedBatch {
             },
             unchanged_values: rows.iter().enumerate().filter_map(unchanged_value).collect(),
             set_aside: None,
+            filling: None,
             ..*self
         })
     }

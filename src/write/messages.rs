@@ -18,35 +18,20 @@ use crate::hudi::progress::Position;
 use crate::hudi::tombstones::Tombstone;
 use crate::hudi::view::GroupId;
 
-/// A table's place among those of its source.
-pub type TableId = usize;
+/// Stands for a table from its opening to its closing, and is never used again.
+pub type TableId = u64;
+
+/// How often a checkpoint has truncated a table before some rows. Only the last generation is kept.
+pub type Generation = u32;
 
 /// One chunk of a source: for each table its rows, or why the table must stop.
 #[derive(Serialize, Deserialize)]
 pub struct RoutedChunk<Rows> {
     /// Counts the source's chunks from 0.
     pub sequence: u64,
-    pub tables: Vec<(TableId, Result<Rows, Halt>)>,
+    pub tables: Vec<(TableId, Result<Rows>)>,
     #[serde(with = "credits")]
     pub held: Arc<Reservation>,
-}
-
-/// Why a table takes nothing more in this round.
-#[derive(Clone, Serialize, Deserialize)]
-pub enum Halt {
-    Failure(String),
-    /// A failure of storage, which a running job outlasts.
-    Outage(String),
-    /// It lacks a row that a change needs. It gives its position up, and the next round loads it.
-    Reload(String),
-    /// The next round reads again what was not committed.
-    Interruption,
-}
-
-impl From<Error> for Halt {
-    fn from(error: Error) -> Self {
-        if error.is_outage() { Self::Outage(error.with_process()) } else { Self::Failure(error.with_process()) }
-    }
 }
 
 /// The rows of a batch whose keys one worker owns.
@@ -65,6 +50,7 @@ pub enum GroupChange {
     Delete,
 }
 
+/// The rows of a batch that concern one file group.
 #[derive(Default, Serialize, Deserialize)]
 pub struct GroupRows {
     pub rows: Vec<(u32, GroupChange)>,
@@ -76,8 +62,7 @@ pub struct GroupRows {
 #[derive(Serialize, Deserialize)]
 pub struct Assigned {
     pub table: TableId,
-    /// How often the checkpoint has truncated the table before these rows. Only the last generation is kept.
-    pub generation: u32,
+    pub generation: Generation,
     pub batch: Arc<KeyedBatch>,
     pub groups: Vec<(GroupId, GroupRows)>,
     pub tombstones: Vec<Tombstone>,
@@ -88,22 +73,23 @@ pub struct Assigned {
 /// To the coordinator.
 #[derive(Serialize, Deserialize)]
 pub enum WriterEvent {
-    /// The checkpoint ends here in the source. One that gets no position is not committed.
-    Cut(TableId, #[serde(with = "crate::base::encoding::json")] Position),
+    /// The checkpoint ends here in the source. A table that gets no barrier commits nothing of it, and one whose
+    /// first barrier has no position keeps the one that it has.
+    Barrier(TableId, #[serde(with = "crate::base::encoding::json")] Option<Position>),
     /// A stream writer needs the checkpoint's instant.
     Wants(TableId),
     /// The files of one generation.
-    Written(TableId, u32, #[serde(with = "crate::base::encoding::json")] Vec<WriteStat>),
+    Written(TableId, Generation, #[serde(with = "crate::base::encoding::json")] Vec<WriteStat>),
     /// A generation has begun.
-    Truncated(TableId, u32),
+    Truncated(TableId, Generation),
     /// So many changes were dropped as stale, or as duplicates.
     Stale(TableId, u64),
-    Failed(TableId, Halt),
+    Failed(TableId, Error),
 }
 
 impl WriterEvent {
     pub fn table(&self) -> TableId {
-        let (Self::Cut(table, _)
+        let (Self::Barrier(table, _)
         | Self::Wants(table)
         | Self::Written(table, ..)
         | Self::Truncated(table, _)
@@ -113,15 +99,13 @@ impl WriterEvent {
     }
 }
 
-/// From the coordinator.
+/// From the coordinator to the workers.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum CoordinatorEvent {
     /// Every earlier checkpoint is committed, and this one may write.
     Opened(TableId, Checkpoint, DataWriter),
     /// The table takes nothing from this checkpoint on.
     Stopped(TableId, Checkpoint),
-    /// Every table is done with the checkpoints before this one.
-    Settled(Checkpoint),
     BytesPerRow(TableId, f64),
     Sweep(TableId, Sweep),
 }
@@ -130,7 +114,7 @@ pub enum CoordinatorEvent {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Sweep {
     /// The checkpoints before this one are committed.
-    pub settled: Checkpoint,
+    pub committed: Checkpoint,
     /// Since the table was opened.
     pub elapsed: Duration,
     /// The groups that must get no new keys.
@@ -138,7 +122,7 @@ pub struct Sweep {
 }
 
 impl WireMessage for RoutedChunk<KeyedBatch> {}
-message!(RoutedChunk<Share>, |routed_chunk: &Self| encode(&routed_chunk.narrowed()?));
+message!(RoutedChunk<Share>, |chunk: &Self| encode(&chunk.narrowed()?));
 message!(Assigned, |assigned: &Self| encode(&assigned.narrowed()?));
 message!(WriterEvent);
 message!(CoordinatorEvent);
@@ -155,7 +139,7 @@ impl RoutedChunk<Share> {
                 *table,
                 match share {
                     Ok(share) => Ok(narrow(share)?),
-                    Err(halt) => Err(halt.clone()),
+                    Err(error) => Err(error.clone()),
                 },
             ));
         }

@@ -6,9 +6,9 @@
 //!  index bootstrap  └─────────────────┴─── events ────┘
 //! ```
 //!
-//! One chain of operators serves all tables of a source. A failure is a message of the checkpoint it
-//! happened in. It reaches the coordinator before that checkpoint's barrier does, so that checkpoint is
-//! never committed to that table, while earlier checkpoints and other tables go on.
+//! One chain of operators serves all tables of a source, which attach to it and detach from it one by one. A failure
+//! is a message of the checkpoint it happened in. It reaches the coordinator before that checkpoint's barrier does, so
+//! that checkpoint is never committed to that table, while earlier checkpoints and other tables go on.
 
 mod adoption;
 mod assigner;
@@ -19,14 +19,13 @@ mod coordinator;
 mod deduplicate;
 mod fill_unchanged;
 mod flush;
-mod held;
 mod index;
 mod key_set;
 mod keyed;
 mod messages;
 mod open;
+mod open_table;
 mod placement;
-mod publisher;
 mod shuffle;
 mod spec;
 mod stored_rows;
@@ -34,58 +33,45 @@ mod stream_writer;
 mod table_coordinator;
 mod truncate;
 mod unchanged_values;
-
-use std::sync::Arc;
+mod worker_tables;
 
 use timely::dataflow::operators::{ConnectLoop, Feedback};
 
-pub use self::fill_unchanged::{fill_unchanged, key_sets};
-pub use self::held::{Confirm, Held};
-pub use self::key_set::KeySet;
+pub use self::bootstrap::index_bootstrap;
+pub use self::coordinator::{ChainEvent, CoordinatorCommand, CoordinatorLink, Detachment};
+pub use self::fill_unchanged::{DecodedChunk, Filling, fill_unchanged};
 pub use self::keyed::{KeyedBatch, SetAside, Unkeyed};
-pub use self::messages::{CoordinatorEvent, Halt, RoutedChunk, TableId, WriterEvent};
+pub use self::messages::{RoutedChunk, TableId, WriterEvent};
 pub use self::open::{check, lock, open, preview};
-pub use self::publisher::{Epoch, EpochPublisher, Standing};
+pub use self::open_table::OpenTable;
 pub use self::spec::{FileSize, Operation, TableSpec, WriteContext};
 pub use self::stored_rows::{StoredRows, row_hashes};
 pub use self::unchanged_values::unfillable;
-use crate::dataflow::{Context, Flow, Scope};
-use crate::service::{Service, service};
+pub use self::worker_tables::{Registered, WorkerTables};
+use crate::dataflow::{Context, Flow};
+use crate::service::{ServiceKind, service};
 
-/// The tables of one source, by [`TableId`].
-pub type Targets = Arc<[Arc<WriteContext>]>;
+/// The worker that gets what a source reads, and coordinates its tables.
+pub const LEADER: usize = 0;
 
-/// What a source feeds into the chain: its rows, and its reports for the worker that coordinates.
-pub type SourceFlows<'scope> = (Flow<'scope, RoutedChunk<KeyedBatch>>, Flow<'scope, WriterEvent>);
-
-/// Builds the chain on one worker. Only the worker `leader` is given the tables it then holds.
+/// Builds the chain on one worker, after a source that gives `chunks` and `barriers`. Only the leader has a `link`.
 pub fn chain<'scope>(
-    scope: Scope<'scope>,
+    chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
+    barriers: Flow<'scope, WriterEvent>,
     context: &Context,
-    targets: &Targets,
-    leader: usize,
-    held: Vec<Held>,
-    source: impl FnOnce(Flow<'scope, CoordinatorEvent>) -> SourceFlows<'scope>,
+    tables: &WorkerTables,
+    link: Option<CoordinatorLink>,
 ) {
-    let (coordinator_event_loop, coordinator_events) = scope.feedback(1);
-    let (routed_chunks, cuts) = source(coordinator_events.clone());
-    let stored = bootstrap::index_bootstrap(scope, context, targets);
-    let (assigned, refusals) = assigner::bucket_assigner(
-        shuffle::shuffle(routed_chunks, context),
-        stored,
-        coordinator_events.clone(),
-        context,
-        targets,
-        leader,
-    );
-    let written = stream_writer::stream_writer(assigned, coordinator_events, context, targets, leader);
+    let scope = chunks.scope();
+    let (event_loop, events) = scope.feedback(1);
+    let shuffled = shuffle::shuffle(chunks, context);
+    let (assigned, refusals) = assigner::bucket_assigner(shuffled, events.clone(), context, tables.clone());
+    let written = stream_writer::stream_writer(assigned, events, context, tables.clone());
 
-    let services = [Service::Compactor, Service::Cleaner, Service::Archiver];
-    let (result_loops, results): (Vec<_>, Vec<_>) = services.iter().map(|_| scope.feedback(1)).unzip();
-    let (announced, jobs) =
-        coordinator::coordinator(scope, [cuts, refusals, written], services.into_iter().zip(results), context, held);
-    announced.connect_loop(coordinator_event_loop);
-    for ((kind, jobs), result_loop) in services.into_iter().zip(jobs).zip(result_loops) {
-        service(kind, jobs, context, leader).connect_loop(result_loop);
+    let (result_loops, results): (Vec<_>, Vec<_>) = ServiceKind::ALL.iter().map(|_| scope.feedback(1)).unzip();
+    let (announced, tasks) = coordinator::coordinator(scope, [barriers, refusals, written], results, context, link);
+    announced.connect_loop(event_loop);
+    for ((kind, tasks), result_loop) in ServiceKind::ALL.into_iter().zip(tasks).zip(result_loops) {
+        service(kind, tasks, context, LEADER).connect_loop(result_loop);
     }
 }

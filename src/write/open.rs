@@ -10,7 +10,6 @@ use super::placement::deal;
 use super::{TableSpec, WriteContext};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
-use crate::hudi::committer::{Committer, create_table, try_lock};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
 use crate::hudi::keygen::{KeyGenerator, Spelling};
@@ -19,8 +18,9 @@ use crate::hudi::progress::Progress;
 use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::service::Ledger;
+use crate::service::Services;
 use crate::storage::{Lock, Storage};
+use crate::table::{Changes, TableWriter, create_table, try_lock};
 
 /// A command that holds the lock is usually done within this time.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -113,10 +113,10 @@ fn create(spec: &TableSpec) -> Result<TableSchema> {
 /// The table as rows would be keyed for it, without opening it. `None` if there is no table yet.
 pub fn preview(spec: &TableSpec) -> Result<Option<WriteContext>> {
     let Some(Checked { schema, is_retyped, .. }) = check(spec)? else { return Ok(None) };
-    target(spec.clone(), Arc::new(Table::open(&spec.storage)?), schema, is_retyped).map(Some)
+    write_context(spec.clone(), Arc::new(Table::open(&spec.storage)?), schema, is_retyped).map(Some)
 }
 
-fn target(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: bool) -> Result<WriteContext> {
+fn write_context(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: bool) -> Result<WriteContext> {
     Ok(WriteContext {
         keyed_columns: keyed_columns(&schema)?,
         generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
@@ -130,6 +130,7 @@ fn target(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: b
     })
 }
 
+/// Fails with [`Error::Unavailable`] if another process keeps the lock.
 pub fn lock(storage: &Storage) -> Result<Lock> {
     // The lease of a process that was killed has to run out.
     let (start, lease) = (std::time::Instant::now(), storage.lease_span().unwrap_or_default());
@@ -140,7 +141,7 @@ pub fn lock(storage: &Storage) -> Result<Lock> {
                 std::thread::sleep(Duration::from_millis(50).max(lease / 30))
             }
             None => {
-                return Err(Error::Refused(format!(
+                return Err(Error::Unavailable(format!(
                     "another process is writing to {}; a table has one writer, so stop that one first",
                     storage.root()
                 )));
@@ -149,34 +150,36 @@ pub fn lock(storage: &Storage) -> Result<Lock> {
     }
 }
 
-pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(WriteContext, Ledger)> {
+/// `workers` are those of all processes.
+pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(WriteContext, TableWriter)> {
     // Checked again, as the table may have changed before the lock was ours.
     let Checked { schema, is_retyped, adoption } = match check(&spec)? {
         Some(checked) => checked,
         None => Checked { schema: create(&spec)?, is_retyped: false, adoption: None },
     };
-    let committer = Committer::open(&spec.storage, lock, clock.clone())?;
-    let mut ledger = match &adoption {
-        Some(adoption) => adoption.carry_out(&spec, committer)?,
-        None => Ledger::open(committer)?,
-    };
-    ledger.committer.update_properties(&schema)?;
-    ledger.progress.retention = spec.retention;
+    let mut writer = TableWriter::open(&spec.storage, lock, clock.clone())?;
+    match &adoption {
+        Some(adoption) => adoption.carry_out(&spec, &mut writer)?,
+        None => writer.recover()?,
+    }
+    writer.update_properties(&schema)?;
+    writer.progress_mut().retention = spec.retention;
     if is_retyped {
         log::warn!("{}: it will be loaded again, because a column has a new type", spec.name);
         // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
-        ledger.compact_all()?;
-        ledger.schema = schema.clone();
-    } else if adoption.is_some() || schema.avro() != ledger.schema.avro() {
-        let old_columns = ledger.schema.columns().fields();
+        Services::default().compact_all(&mut writer)?;
+        writer.set_schema(schema.clone());
+    } else if adoption.is_some() || schema.avro() != writer.schema().avro() {
+        let old_columns = writer.schema().columns().fields();
         if old_columns.iter().zip(schema.columns().fields()).any(|(old, new)| old.data_type() != new.data_type()) {
             // hudi-rs widens the columns of base files, but not those of logs.
-            ledger.compact_all()?;
+            Services::default().compact_all(&mut writer)?;
         }
         // Readers must know the new schema before any file has it, be that a compaction's.
-        ledger.schema = schema.clone();
-        let writer = ledger.begin_write()?;
-        ledger.commit_write(writer, "ALTER_SCHEMA", Vec::new(), false)?;
+        writer.set_schema(schema.clone());
+        let transaction = writer.begin_write()?;
+        writer
+            .commit(transaction, Changes::Write { operation: "ALTER_SCHEMA", files: Vec::new(), is_resolved: false })?;
     }
     for dropped in schema
         .columns()
@@ -190,12 +193,11 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
             dropped.name()
         );
     }
-    let Committer { table, view, .. } = &ledger.committer;
-    let target = WriteContext {
-        opened_at: ledger.committer.now(),
-        truncated_at: ledger.progress.truncated_at,
-        slices: deal(view.latest_slices(), workers),
-        ..target(spec, table.clone(), schema, is_retyped)?
+    let context = WriteContext {
+        opened_at: writer.now(),
+        truncated_at: writer.progress().truncated_at,
+        slices: deal(writer.view().latest_slices(), workers),
+        ..write_context(spec, writer.table().clone(), schema, is_retyped)?
     };
-    Ok((target, ledger))
+    Ok((context, writer))
 }

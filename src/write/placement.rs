@@ -53,7 +53,7 @@ struct Partition {
 }
 
 pub struct Placement {
-    target: Arc<WriteContext>,
+    context: Arc<WriteContext>,
     worker: usize,
     workers: usize,
     /// Those of [`WriteContext::slices`] first, so that their numbers are the same on every worker.
@@ -69,9 +69,9 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn new(target: Arc<WriteContext>, worker: usize, workers: usize) -> Self {
+    pub fn new(context: Arc<WriteContext>, worker: usize, workers: usize) -> Self {
         let mut placement = Self {
-            target: target.clone(),
+            context: context.clone(),
             worker,
             workers,
             groups: Vec::new(),
@@ -83,17 +83,17 @@ impl Placement {
             bucket_rows: HashMap::default(),
             bucketed_rows: 0,
         };
-        for (slice, home) in &target.slices {
+        for (slice, home) in &context.slices {
             let partition = placement.partition(&slice.group.partition);
             // Full until the index bootstrap has counted its rows.
             let group = PlacedGroup {
                 id: slice.group.clone(),
                 home: *home,
                 rows: u64::MAX / 2,
-                is_closed: target.is_closed(slice, target.opened_at),
+                is_closed: context.is_closed(slice, context.opened_at),
             };
             let number = placement.add(partition, group);
-            if let Some(bucket) = target.spec.layout.buckets.and(bucket_of_file(&slice.group.file_id)) {
+            if let Some(bucket) = context.spec.layout.buckets.and(bucket_of_file(&slice.group.file_id)) {
                 placement.partitions[partition as usize].buckets.insert(bucket, number);
             }
         }
@@ -153,7 +153,7 @@ impl Placement {
     /// The group for a new row.
     #[inline]
     pub fn place(&mut self, partition: u32, record_key: &str) -> u32 {
-        let spec = &self.target.spec;
+        let spec = &self.context.spec;
         if let Some(buckets) = spec.layout.buckets {
             return self.bucket(partition, bucket_of(record_key, &spec.layout.key, buckets), buckets);
         }
@@ -190,7 +190,7 @@ impl Placement {
         }
         let group = self.open(
             partition,
-            &file_id_of(bucket, &self.target.table.timeline),
+            &file_id_of(bucket, &self.context.table.timeline),
             (home_of(&state.path, self.workers) + bucket as usize) % self.workers,
         );
         self.partitions[partition as usize].buckets.insert(bucket, group);
@@ -212,7 +212,7 @@ impl Placement {
             log::warn!(
                 "{}: {:.0}% of the first changes go to one of {buckets} buckets. Hudi hashes only parts of a key \
                  that holds both `:` and `,`; `index: record` has no such skew",
-                self.target.spec.name,
+                self.context.spec.name,
                 fullest() * 100.0
             );
         }

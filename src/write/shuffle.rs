@@ -1,6 +1,6 @@
 //! The record-key shuffle: every change of a key goes to the one bucket assigner that owns it.
 //!
-//! Rows are not copied: each worker gets the batch and its own row numbers. It gets a routed chunk of every
+//! Rows are not copied: each worker gets the batch and its own row numbers. It gets a chunk of every
 //! chunk, if only an empty one, so that it can put the chunks back in source order.
 
 use std::sync::Arc;
@@ -10,31 +10,25 @@ use super::messages::{RoutedChunk, Share};
 use crate::dataflow::{Context, Flow, Operator};
 
 pub fn shuffle<'scope>(
-    routed_chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
+    chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
     context: &Context,
 ) -> Flow<'scope, RoutedChunk<Share>> {
-    let workers = routed_chunks.scope().peers();
-    let mut operator = Operator::new("RecordKeyShuffle", routed_chunks.scope(), context);
-    let mut input = operator.input(routed_chunks);
+    let workers = chunks.scope().peers();
+    let mut operator = Operator::new("RecordKeyShuffle", chunks.scope(), context);
+    let mut input = operator.input(chunks);
     let (mut output, shuffled) = operator.output();
     operator.build(move || {
         for (checkpoint, RoutedChunk { sequence, tables, held }) in input.receive() {
-            let mut routed_chunks: Vec<_> =
+            let mut chunks: Vec<_> =
                 (0..workers).map(|_| RoutedChunk { sequence, tables: Vec::new(), held: held.clone() }).collect();
             for (table, batch) in tables {
                 let shares: Vec<_> = match batch {
                     Ok(batch) => split(Arc::new(batch), workers).into_iter().map(Ok).collect(),
                     Err(reason) => (0..workers).map(|_| Err(reason.clone())).collect(),
                 };
-                routed_chunks
-                    .iter_mut()
-                    .zip(shares)
-                    .for_each(|(routed_chunk, share)| routed_chunk.tables.push((table, share)));
+                chunks.iter_mut().zip(shares).for_each(|(chunk, share)| chunk.tables.push((table, share)));
             }
-            routed_chunks
-                .into_iter()
-                .enumerate()
-                .for_each(|(worker, routed_chunk)| output.send(checkpoint, worker, routed_chunk));
+            chunks.into_iter().enumerate().for_each(|(worker, chunk)| output.send(checkpoint, worker, chunk));
         }
         output.advance(input.frontier());
     });

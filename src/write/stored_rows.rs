@@ -23,7 +23,7 @@ pub fn row_hashes(columns: &[ArrayRef]) -> Result<Vec<u128>> {
 
 /// The rows that a table had when its load began, in the columns that its source has now.
 pub struct StoredRows {
-    target: Arc<WriteContext>,
+    context: Arc<WriteContext>,
     rows: Mutex<Hashes>,
 }
 
@@ -48,17 +48,17 @@ impl Hashes {
 
 impl StoredRows {
     /// It knows no row until it is [read](Self::read).
-    pub fn new(target: Arc<WriteContext>) -> Self {
-        Self { target, rows: Mutex::default() }
+    pub fn new(context: Arc<WriteContext>) -> Self {
+        Self { context, rows: Mutex::default() }
     }
 
     /// Reads the table. All that it has taken must be committed.
     pub fn read(&self) -> Result<()> {
-        let spec = &self.target.spec;
-        let columns = self.target.schema.select(spec.columns.iter().map(|field| field.name()))?;
+        let spec = &self.context.spec;
+        let columns = self.context.schema.select(spec.columns.iter().map(|field| field.name()))?;
         let mut all = Vec::new();
         let mut snapshot = Snapshot::new(Arc::new(Table::open(&spec.storage)?), None)?;
-        snapshot.schema = self.target.schema.clone();
+        snapshot.schema = self.context.schema.clone();
         for rows in in_parallel(snapshot.scan(columns.clone(), &Pruning::default())?) {
             all.extend(self.hashes(&conform(&rows?, &columns)?)?);
         }
@@ -89,7 +89,7 @@ impl StoredRows {
     }
 
     fn hashes(&self, rows: &RecordBatch) -> Result<Vec<u128>> {
-        let columns: Vec<_> = self.target.spec.columns.iter().map(|field| rows[field.name()].clone()).collect();
+        let columns: Vec<_> = self.context.spec.columns.iter().map(|field| rows[field.name()].clone()).collect();
         row_hashes(&columns)
     }
 }

@@ -4,16 +4,18 @@
 //! under an instant that the coordinator has opened, so while one checkpoint commits, the next just buffers.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::Targets;
+use foldhash::HashMap;
+
 use super::buffer::Buffer;
 use super::flush::GroupFiles;
-use super::messages::{Assigned, CoordinatorEvent, TableId, WriterEvent};
-use super::unchanged_values;
+use super::messages::{Assigned, CoordinatorEvent, Generation, TableId, WriterEvent};
+use super::{LEADER, WorkerTables};
 use crate::base::error::Result;
 use crate::dataflow::{
-    Checkpoint, Context, Flow, Frontier, MemoryUse, Operator, OperatorOutput, Tasks, Waker, earliest,
+    Checkpoint, Context, Flow, Frontier, MemoryUse, Operator, OperatorOutput, TaskPool, Tasks, earliest,
 };
 use crate::hudi::metadata::WriteStat;
 
@@ -25,67 +27,81 @@ const MAX_STAGED_BYTES: usize = 16 << 20;
 /// A smaller buffer is deduplicated only when it is flushed.
 const LARGE_BUFFER_BYTES: usize = 80 << 20;
 
-/// The last is the generation.
-type Key = (Checkpoint, TableId, u32);
-
-struct StreamWriter {
-    targets: Targets,
-    leader: usize,
-    output: OperatorOutput<WriterEvent>,
-    buffers: BTreeMap<Key, Buffer>,
-    /// For each table, the first checkpoint that it will not commit.
-    stopped_at: Vec<Checkpoint>,
-    /// Labelled with their buffer and the bytes they took from it.
-    flushes: Tasks<(Key, usize), (Option<GroupFiles>, Vec<WriteStat>)>,
-    flushing_bytes: usize,
-    waker: Arc<Waker>,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct BufferId {
+    checkpoint: Checkpoint,
+    table: TableId,
+    generation: Generation,
 }
 
+impl BufferId {
+    fn all_generations(checkpoint: Checkpoint, table: TableId) -> RangeInclusive<Self> {
+        Self { checkpoint, table, generation: 0 }..=Self { checkpoint, table, generation: Generation::MAX }
+    }
+}
+
+struct StreamWriter {
+    tables: WorkerTables,
+    output: OperatorOutput<WriterEvent>,
+    buffers: BTreeMap<BufferId, Buffer>,
+    /// For each table that has stopped and is still open, the first checkpoint that it will not commit.
+    stopped_at: HashMap<TableId, Checkpoint>,
+    /// Labelled with their buffer and the bytes they took from it.
+    flushes: Tasks<(BufferId, usize), (Option<GroupFiles>, Vec<WriteStat>)>,
+    flushing_bytes: usize,
+}
+
+/// Returns its reports to the coordinator.
 pub fn stream_writer<'scope>(
     assigned: Flow<'scope, Assigned>,
-    coordinator_events: Flow<'scope, CoordinatorEvent>,
+    events: Flow<'scope, CoordinatorEvent>,
     context: &Context,
-    targets: &Targets,
-    leader: usize,
+    tables: WorkerTables,
 ) -> Flow<'scope, WriterEvent> {
     let mut operator = Operator::new("StreamWriter", assigned.scope(), context);
-    let (mut input, mut coordinator_events) = (operator.input(assigned), operator.input(coordinator_events));
+    let mut input = operator.input(assigned);
+    let mut events = operator.input(events);
     let (output, reports) = operator.output();
     let budget = context.budget.clone();
-
     let mut held = budget.reserve(MemoryUse::Buffered, 0);
+    let waker = operator.waker();
+    let mut share = None;
     let mut writer = StreamWriter {
-        targets: targets.clone(),
-        leader,
+        tables,
         output,
         buffers: BTreeMap::new(),
-        stopped_at: vec![Checkpoint::MAX; targets.len()],
-        flushes: Tasks::new(&operator, context),
+        stopped_at: HashMap::default(),
+        flushes: Tasks::new(&operator, TaskPool::Write),
         flushing_bytes: 0,
-        waker: Arc::new(operator.waker()),
     };
-    budget.add_writer(&writer.waker);
     operator.build(move || {
         let threshold = budget.flush_threshold();
-        coordinator_events.receive().into_iter().for_each(|(_, coordinator_event)| writer.hear(coordinator_event));
+        for (_, event) in events.receive() {
+            writer.hear(event);
+        }
         for (checkpoint, assigned) in input.receive() {
             writer.buffer(checkpoint, assigned, threshold);
         }
         writer.collect_flushes();
         writer.start_flushes(input.frontier(), threshold);
         held.resize(writer.buffered_bytes() + writer.flushing_bytes);
-        let oldest = writer.buffers.keys().next().map(|(checkpoint, ..)| *checkpoint);
+        let oldest = writer.buffers.keys().next().map(|id| id.checkpoint);
+        if oldest.is_none() {
+            share = None;
+        } else if share.is_none() {
+            budget.add_writer(share.insert(Arc::new(waker.clone())));
+        }
         writer.output.advance(earliest([input.frontier(), oldest]));
     });
     reports
 }
 
 impl StreamWriter {
-    fn hear(&mut self, coordinator_event: CoordinatorEvent) {
-        match coordinator_event {
+    fn hear(&mut self, event: CoordinatorEvent) {
+        match event {
             CoordinatorEvent::Opened(table, checkpoint, writer) => {
-                for (key, buffer) in self.buffers.range_mut((checkpoint, table, 0)..(checkpoint, table + 1, 0)) {
-                    buffer.writer = Some(writer.in_generation(key.2));
+                for (id, buffer) in self.buffers.range_mut(BufferId::all_generations(checkpoint, table)) {
+                    buffer.writer = Some(writer.in_generation(id.generation));
                 }
             }
             CoordinatorEvent::Stopped(table, checkpoint) => self.stop(table, checkpoint),
@@ -95,29 +111,35 @@ impl StreamWriter {
 
     /// A running flush keeps its checkpoint open, so that the rollback finds all its files.
     fn stop(&mut self, table: TableId, from: Checkpoint) {
-        self.stopped_at[table] = self.stopped_at[table].min(from);
-        for (_, buffer) in self.buffers.range_mut((from, 0, 0)..).filter(|((_, held, _), _)| *held == table) {
-            buffer.discard();
+        self.stopped_at.retain(|other, _| self.tables.context(*other).is_some());
+        let stopped_at = self.stopped_at.entry(table).or_insert(from);
+        *stopped_at = from.min(*stopped_at);
+        for (id, buffer) in &mut self.buffers {
+            if id.table == table && id.checkpoint >= from {
+                buffer.discard();
+            }
         }
     }
 
-    fn fail_on(&mut self, (checkpoint, table, _): Key, result: Result<()>) {
+    fn fail_on(&mut self, id: BufferId, result: Result<()>) {
         if let Err(error) = result {
-            self.output.send(checkpoint, self.leader, WriterEvent::Failed(table, unchanged_values::halt(error)));
-            self.stop(table, checkpoint);
+            self.output.send(id.checkpoint, LEADER, WriterEvent::Failed(id.table, error));
+            self.stop(id.table, id.checkpoint);
         }
     }
 
     fn buffer(&mut self, checkpoint: Checkpoint, assigned: Assigned, threshold: usize) {
-        let key = (checkpoint, assigned.table, assigned.generation);
-        if checkpoint < self.stopped_at[assigned.table] {
-            self.buffers.range_mut((key.0, key.1, 0)..key).for_each(|(_, truncated)| truncated.discard());
-            let buffer = self.buffers.entry(key).or_default();
-            buffer.add(assigned);
-            if buffer.should_gather(MAX_STAGED_BYTES.min(threshold / 4)) {
-                let gathered = buffer.gather(&self.targets[key.1], LARGE_BUFFER_BYTES.min(threshold / 2));
-                self.fail_on(key, gathered);
-            }
+        let id = BufferId { checkpoint, table: assigned.table, generation: assigned.generation };
+        let has_stopped = self.stopped_at.get(&id.table).is_some_and(|from| checkpoint >= *from);
+        let Some(table) = self.tables.context(id.table).filter(|_| !has_stopped) else { return };
+        for (_, truncated) in self.buffers.range_mut(BufferId { generation: 0, ..id }..id) {
+            truncated.discard();
+        }
+        let buffer = self.buffers.entry(id).or_default();
+        buffer.add(assigned);
+        if buffer.should_gather(MAX_STAGED_BYTES.min(threshold / 4)) {
+            let gathered = buffer.gather(&table, LARGE_BUFFER_BYTES.min(threshold / 2));
+            self.fail_on(id, gathered);
         }
     }
 
@@ -126,56 +148,63 @@ impl StreamWriter {
     }
 
     fn collect_flushes(&mut self) {
-        for ((key, bytes), result) in self.flushes.results() {
+        for ((id, bytes), result) in self.flushes.results() {
             self.flushing_bytes -= bytes;
-            let Some(buffer) = self.buffers.get_mut(&key) else { continue };
+            let Some(buffer) = self.buffers.get_mut(&id) else { continue };
             buffer.flushing -= 1;
-            let reported = result.map(|(files, stats)| {
-                files.into_iter().for_each(|files| buffer.give_back(files));
-                self.output.send(key.0, self.leader, WriterEvent::Written(key.1, key.2, stats));
-            });
-            self.fail_on(key, reported);
+            match result {
+                Ok((files, stats)) => {
+                    if let Some(files) = files {
+                        buffer.give_back(files);
+                    }
+                    self.output.send(id.checkpoint, LEADER, WriterEvent::Written(id.table, id.generation, stats));
+                }
+                Err(error) => self.fail_on(id, Err(error)),
+            }
         }
     }
 
     fn start_flushes(&mut self, frontier: Frontier, threshold: usize) {
-        let is_complete = |checkpoint| frontier.is_none_or(|open| checkpoint < open);
+        let is_complete = |id: &BufferId| frontier.is_none_or(|open| id.checkpoint < open);
         let mut excess = self.buffered_bytes().saturating_sub(threshold);
         // Complete checkpoints first and oldest first, then the largest buffers.
-        let mut keys: Vec<_> = self.buffers.keys().copied().collect();
-        keys.sort_by_key(|key| (key.0, std::cmp::Reverse(self.buffers[key].bytes())));
-        for key in keys {
-            if is_complete(key.0) || excess > 0 {
-                let started = self.flush(key, is_complete(key.0), &mut excess);
-                self.fail_on(key, started);
+        let mut ids: Vec<_> = self.buffers.keys().copied().filter(|id| is_complete(id) || excess > 0).collect();
+        ids.sort_by_cached_key(|id| (id.checkpoint, std::cmp::Reverse(self.buffers[id].bytes())));
+        for id in ids {
+            if is_complete(&id) || excess > 0 {
+                let started = self.flush(id, is_complete(&id), &mut excess);
+                self.fail_on(id, started);
             }
         }
-        self.buffers.retain(|(checkpoint, ..), buffer| !(is_complete(*checkpoint) && buffer.is_done()));
+        self.buffers.retain(|id, buffer| !(is_complete(id) && buffer.is_done()));
     }
 
-    fn flush(&mut self, key: Key, is_final: bool, excess: &mut usize) -> Result<()> {
-        let Some(buffer) = self.buffers.get_mut(&key).filter(|buffer| !buffer.is_done()) else { return Ok(()) };
+    fn flush(&mut self, id: BufferId, is_final: bool, excess: &mut usize) -> Result<()> {
+        let Some(buffer) = self.buffers.get_mut(&id).filter(|buffer| !buffer.is_done()) else { return Ok(()) };
+        let Some(table) = self.tables.context(id.table) else {
+            buffer.discard();
+            return Ok(());
+        };
         let Some(writer) = buffer.writer.clone() else {
             if !std::mem::replace(&mut buffer.has_asked, true) {
-                self.output.send(key.0, self.leader, WriterEvent::Wants(key.1));
+                self.output.send(id.checkpoint, LEADER, WriterEvent::Wants(id.table));
             }
             *excess = excess.saturating_sub(buffer.bytes());
             return Ok(());
         };
-        let target = &self.targets[key.1];
-        let only_appends = writer.table.config.is_merge_on_read() && !target.spec.is_bulk();
+        let only_appends = writer.table.config.is_merge_on_read() && !table.spec.is_bulk();
         while is_final || *excess > 0 {
             let limit =
                 if only_appends && self.flushing_bytes < SMALL_FLUSH_BYTES { SMALL_FLUSHES } else { LARGE_FLUSHES };
             if self.flushes.running() >= limit {
                 break;
             }
-            buffer.gather(target, usize::MAX)?;
+            buffer.gather(&table, usize::MAX)?;
             let Some((flush, bytes)) = buffer.take_largest(is_final) else { break };
             self.flushing_bytes += bytes;
             *excess = excess.saturating_sub(bytes);
-            let (target, writer) = (target.clone(), writer.clone());
-            self.flushes.spawn((key, bytes), move || flush.run(&target, &writer));
+            let (table, writer) = (table.clone(), writer.clone());
+            self.flushes.spawn((id, bytes), move || flush.run(&table, &writer));
         }
         Ok(())
     }

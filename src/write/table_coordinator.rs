@@ -1,4 +1,4 @@
-//! One table's coordinator: decides the next step of its ledger, and runs one step at a time.
+//! One table's coordinator: gathers the reports of each checkpoint, and takes one step at a time.
 //!
 //! Invariant: an instant completes only after the barrier of its checkpoint, when every stream writer has
 //! reported, and the source position is in that same commit. A restart finds both or neither.
@@ -7,32 +7,28 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
-use super::WriteContext;
-use super::held::{Held, StepOutcome};
-use super::messages::{CoordinatorEvent, Halt, TableId, WriterEvent};
+use super::coordinator::{ChainEvent, Detachment};
+use super::messages::{CoordinatorEvent, TableId, WriterEvent};
+use super::open_table::{Barrier, OpenTable, StepOutcome, Upkeep};
 use super::truncate::Written;
-use crate::base::error::Result;
-use crate::dataflow::{Checkpoint, Flag, Frontier, earliest};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::retry;
+use crate::base::signal::Flag;
+use crate::dataflow::{Checkpoint, Frontier, earliest};
 use crate::hudi::data_writer::DataWriter;
-use crate::hudi::progress::Position;
-use crate::service::{Ledger, Service, ServiceTask, TaskOutput};
-use crate::status::SharedSummary;
+use crate::service::{ServiceKind, ServiceTask, TaskOutput};
 
 /// How often services are planned while nothing is committed.
 const PLANNING_PERIOD: Duration = Duration::from_secs(10);
-/// How often a table on an object store, where each look is a request, looks for commands.
-const REMOTE_LOOKING: Duration = Duration::from_secs(2);
-const FIRST_RETRY: Duration = Duration::from_millis(if cfg!(test) { 0 } else { 250 });
-const LAST_RETRY: Duration = Duration::from_secs(60);
 /// A job that has read its whole source gives a failing service this many tries.
 const TRIES_AT_THE_END: u32 = 3;
 
+/// What the tables' coordinators have to send.
 #[derive(Default)]
 pub struct Outbox {
-    pub coordinator_events: Vec<CoordinatorEvent>,
-    pub jobs: Vec<(TableId, ServiceTask)>,
+    pub events: Vec<CoordinatorEvent>,
+    pub tasks: Vec<(TableId, ServiceTask)>,
+    pub chain_events: Vec<ChainEvent>,
 }
 
 #[derive(Default)]
@@ -40,8 +36,7 @@ struct OpenCheckpoint {
     is_wanted: bool,
     writer: Option<DataWriter>,
     written: Written,
-    /// With the time when the checkpoint ended.
-    position: Option<(Position, Instant)>,
+    barrier: Option<Barrier>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,262 +44,275 @@ enum Step {
     Open(Checkpoint),
     Commit(Checkpoint),
     RollBack,
-    FinishJobs,
-    Plan,
-    /// For requests only.
-    Look,
+    FinishTasks,
+    BetweenWrites { plans_services: bool },
 }
 
-type Work = Box<dyn FnOnce(&mut Held) -> Result<StepOutcome> + Send>;
+type Work = Box<dyn FnOnce(&OpenTable) -> Result<StepOutcome> + Send>;
 
+/// A table while it is attached to a chain.
 pub struct TableCoordinator {
-    id: TableId,
-    target: Arc<WriteContext>,
-    /// `None` once the table has stopped and its lock is given up.
-    held: Option<Arc<Mutex<Held>>>,
-    summary: SharedSummary,
+    table: Arc<OpenTable>,
     stop: Flag,
+    has_services: bool,
     running: Option<Step>,
     last_step: Option<Step>,
     checkpoints: BTreeMap<Checkpoint, OpenCheckpoint>,
-    /// The first checkpoint that will not be committed.
-    failed_at: Option<Checkpoint>,
-    /// It cannot go on from the position before that.
-    must_reload: bool,
-    results: Vec<(Service, Result<TaskOutput>)>,
-    jobs_out: usize,
+    /// The first checkpoint that will not be committed, and why.
+    failure: Option<(Checkpoint, Error)>,
+    detachment: Option<Detachment>,
+    results: Vec<(ServiceKind, Result<TaskOutput>)>,
+    tasks_out: usize,
     should_plan: bool,
     should_look: bool,
-    looked_at: Instant,
-    plan_after: Instant,
-    next_planning: Instant,
+    has_command: bool,
+    /// Services are planned then, whether or not anything has happened. After a failure, not before.
+    plans_at: Instant,
     service_failures: u32,
-    last_service_error: String,
+    waits_for_retry: bool,
 }
 
 impl TableCoordinator {
-    pub fn new(id: TableId, held: Held, stop: Flag) -> Self {
+    pub fn new(table: Arc<OpenTable>, stop: Flag, has_services: bool) -> Self {
         Self {
-            id,
-            target: held.target.clone(),
-            summary: held.summary.clone(),
-            held: Some(Arc::new(Mutex::new(held))),
+            table,
             stop,
+            has_services,
             running: None,
             last_step: None,
             checkpoints: BTreeMap::new(),
-            failed_at: None,
-            must_reload: false,
+            failure: None,
+            detachment: None,
             results: Vec::new(),
-            jobs_out: 0,
+            tasks_out: 0,
             should_plan: true,
             should_look: false,
-            looked_at: Instant::now(),
-            plan_after: Instant::now(),
-            next_planning: Instant::now(),
+            has_command: false,
+            plans_at: Instant::now(),
             service_failures: 0,
-            last_service_error: String::new(),
+            waits_for_retry: false,
         }
     }
 
     pub fn hear(&mut self, checkpoint: Checkpoint, report: WriterEvent, outbox: &mut Outbox) {
-        if self.failed_at.is_some_and(|failed| checkpoint >= failed) {
+        if self.failure.as_ref().is_some_and(|(failed, _)| checkpoint >= *failed) {
             return;
         }
         let open = self.checkpoints.entry(checkpoint).or_default();
         match report {
-            WriterEvent::Cut(_, position) => open.position = Some((position, Instant::now())),
-            WriterEvent::Stale(_, changes) => self.summary.lock().stale += changes,
+            WriterEvent::Barrier(_, position) => {
+                open.barrier.get_or_insert_with(|| Barrier { position, at: Instant::now() });
+            }
+            WriterEvent::Stale(_, changes) => self.table.summary.lock().stale += changes,
             WriterEvent::Written(_, generation, stats) => open.written.add(generation, stats),
             WriterEvent::Truncated(_, generation) => open.written.add(generation, Vec::new()),
-            WriterEvent::Failed(_, reason) => self.fail(checkpoint, reason, outbox),
-            WriterEvent::Wants(_) => {
+            WriterEvent::Failed(_, error) => self.fail(checkpoint, error, outbox),
+            WriterEvent::Wants(id) => {
                 open.is_wanted = true;
-                outbox
-                    .coordinator_events
-                    .extend(open.writer.clone().map(|writer| CoordinatorEvent::Opened(self.id, checkpoint, writer)));
+                if let Some(writer) = &open.writer {
+                    outbox.events.push(CoordinatorEvent::Opened(id, checkpoint, writer.clone()));
+                }
             }
         }
     }
 
-    pub fn hear_result(&mut self, service: Service, result: Result<TaskOutput>) {
-        self.jobs_out -= 1;
-        self.results.push((service, result));
+    pub fn hear_result(&mut self, kind: ServiceKind, result: Result<TaskOutput>) {
+        self.tasks_out -= 1;
+        self.results.push((kind, result));
     }
 
-    pub fn tick(&mut self) {
-        if self.looked_at.elapsed() >= REMOTE_LOOKING || !self.target.spec.storage.is_remote() {
-            (self.should_look, self.looked_at) = (true, Instant::now());
-        }
-        self.should_plan |= Instant::now() >= self.next_planning;
+    pub fn look(&mut self) {
+        self.should_look = true;
+    }
+
+    pub fn detach(&mut self, detachment: Detachment) {
+        self.detachment = Some(detachment);
     }
 
     pub fn holds_rejects(&self) -> bool {
-        self.target.spec.holds_rejects
+        self.table.context.spec.holds_rejects
+    }
+
+    /// Whether it may have rows of this checkpoint, or of a later one.
+    pub fn takes_part_in(&self, checkpoint: Checkpoint) -> bool {
+        self.detachment.is_none_or(|detachment| detachment.after >= checkpoint)
     }
 
     /// The first checkpoint that it could not commit, and why.
-    pub fn failure(&self) -> Option<(Checkpoint, String)> {
-        Some((self.failed_at.filter(|at| *at < Checkpoint::MAX)?, self.summary.lock().error.clone()?))
+    pub fn failure(&self) -> Option<(Checkpoint, Error)> {
+        self.failure.clone().filter(|(checkpoint, _)| *checkpoint < Checkpoint::MAX)
     }
 
-    fn fail(&mut self, checkpoint: Checkpoint, halt: Halt, outbox: &mut Outbox) {
-        if let Halt::Failure(reason) | Halt::Outage(reason) = &halt {
-            self.summary.lock().stop(reason, matches!(halt, Halt::Outage(_)));
-        }
-        self.failed_at = Some(checkpoint);
-        self.must_reload = matches!(halt, Halt::Reload(_));
+    fn fail(&mut self, checkpoint: Checkpoint, error: Error, outbox: &mut Outbox) {
         self.checkpoints.retain(|open, _| *open <= checkpoint);
-        self.checkpoints.entry(checkpoint).or_default();
-        outbox.coordinator_events.push(CoordinatorEvent::Stopped(self.id, checkpoint));
+        if checkpoint < Checkpoint::MAX {
+            self.checkpoints.entry(checkpoint).or_default();
+        }
+        outbox.events.push(CoordinatorEvent::Stopped(self.table.id, checkpoint));
+        outbox.chain_events.push(ChainEvent::Stopped(self.table.id, checkpoint, error.clone()));
+        self.failure = Some((checkpoint, error));
     }
 
     pub fn take_outcome(&mut self, outcome: Result<StepOutcome>, outbox: &mut Outbox) {
-        let step = self.running.take();
-        let mut outcome = match (outcome, step) {
+        let (id, Some(step)) = (self.table.id, self.running.take()) else { return };
+        let outcome = match (outcome, step) {
             (Ok(outcome), _) => outcome,
-            (Err(error), Some(Step::Open(checkpoint) | Step::Commit(checkpoint))) => {
-                return self.fail(checkpoint, error.into(), outbox);
+            (Err(error), Step::Open(checkpoint) | Step::Commit(checkpoint)) => {
+                if self.failure.as_ref().is_none_or(|(failed, _)| checkpoint < *failed) {
+                    self.fail(checkpoint, error, outbox);
+                }
+                return;
             }
-            (Err(error), Some(Step::RollBack)) => {
-                return log::warn!("{}: the next start will roll back, as this failed: {error}", self.target.spec.name);
+            (Err(error), Step::RollBack) => {
+                return log::warn!(
+                    "{}: it will roll back later, as this failed: {error}",
+                    self.table.context.spec.name
+                );
             }
-            (Err(error), _) => StepOutcome { service_error: Some(error.to_string()), ..StepOutcome::default() },
+            (Err(error), _) => StepOutcome { service_error: Some(error), ..StepOutcome::default() },
         };
-        if let (Some(Step::Open(checkpoint)), Some(writer)) = (step, outcome.opened) {
-            self.checkpoints.entry(checkpoint).or_default().writer = Some(writer.clone());
-            outcome.coordinator_events.push(CoordinatorEvent::Opened(self.id, checkpoint, writer));
+        if let (Step::Open(checkpoint), Some(writer)) = (step, outcome.opened)
+            && let Some(open) = self.checkpoints.get_mut(&checkpoint)
+        {
+            open.writer = Some(writer.clone());
+            outbox.events.push(CoordinatorEvent::Opened(id, checkpoint, writer));
         }
+        if let Some(snapshot) = outcome.snapshot {
+            let checkpoint = if let Step::Commit(checkpoint) = step { Some(checkpoint) } else { None };
+            outbox.chain_events.push(ChainEvent::Snapshot(id, checkpoint, snapshot));
+        }
+        if outcome.must_detach {
+            outbox.chain_events.push(ChainEvent::MustDetach(id));
+        }
+        self.has_command = outcome.has_command.unwrap_or(self.has_command) && !outcome.must_detach;
+        self.tasks_out += outcome.tasks.len();
+        outbox.tasks.extend(outcome.tasks.into_iter().map(|task| (id, task)));
+        outbox.events.extend(outcome.events);
         match outcome.service_error {
-            Some(error) => self.retry_services(error),
+            Some(error) => self.retry_services(error, outbox),
             // Nothing is left to try again.
-            None if step == Some(Step::Plan) && outcome.jobs.len() + self.jobs_out + self.results.len() == 0 => {
+            None if step == (Step::BetweenWrites { plans_services: true })
+                && self.tasks_out + self.results.len() == 0 =>
+            {
                 self.service_failures = 0
             }
             None => {}
         }
-        self.jobs_out += outcome.jobs.len();
-        outbox.jobs.extend(outcome.jobs.into_iter().map(|job| (self.id, job)));
-        outbox.coordinator_events.extend(outcome.coordinator_events);
     }
 
-    fn retry_services(&mut self, error: String) {
+    fn retry_services(&mut self, error: Error, outbox: &mut Outbox) {
         self.should_plan = true;
-        if self.stop.is_raised() || Instant::now() < self.plan_after {
+        if self.stop.is_raised() || (self.waits_for_retry && Instant::now() < self.plans_at) {
             return;
         }
-        let pause = FIRST_RETRY.saturating_mul(1 << self.service_failures.min(16)).min(LAST_RETRY);
-        log::warn!("{}: a table service failed, and will be tried again: {error}", self.target.spec.name);
-        self.plan_after = Instant::now() + pause;
         self.service_failures += 1;
-        self.last_service_error = error;
+        let is_at_the_end = self.detachment.is_some_and(|detachment| detachment.finishes_services);
+        if is_at_the_end && self.service_failures >= TRIES_AT_THE_END && self.failure.is_none() {
+            return self.fail(
+                Checkpoint::MAX,
+                error.within("it has every row, but a table service keeps failing"),
+                outbox,
+            );
+        }
+        log::warn!("{}: a table service failed, and will be tried again: {error}", self.table.context.spec.name);
+        let pause = if cfg!(test) { Duration::ZERO } else { retry::pause_after(self.service_failures) };
+        self.plans_at = Instant::now() + pause;
+        self.waits_for_retry = true;
     }
 
     /// The oldest checkpoint that is neither committed nor given up.
     pub fn oldest_open(&self) -> Frontier {
-        let committing = if let Some(Step::Commit(checkpoint)) = self.running { Some(checkpoint) } else { None };
-        committing.or(self.checkpoints.keys().next().copied())
+        match self.running {
+            Some(Step::Commit(checkpoint)) => Some(checkpoint),
+            _ => self.checkpoints.keys().next().copied(),
+        }
     }
 
-    /// Once the source has ended.
-    pub fn is_finished(&self) -> bool {
-        self.is_quiet() && !(self.should_plan && self.runs_services())
+    /// When it must next be asked for a step, if nothing happens.
+    pub fn plans_at(&self) -> Option<Instant> {
+        self.plans_services().then_some(self.plans_at)
     }
 
-    fn is_quiet(&self) -> bool {
-        self.running.is_none() && self.checkpoints.is_empty() && self.jobs_out == 0 && self.results.is_empty()
+    /// Whether the chain is done with it.
+    pub fn has_detached(&self, frontier: Frontier) -> bool {
+        let is_quiet =
+            self.running.is_none() && self.checkpoints.is_empty() && self.tasks_out + self.results.len() == 0;
+        let has_passed = self.detachment.is_some_and(|detachment| frontier.is_none_or(|open| detachment.after < open));
+        is_quiet && has_passed && !(self.should_plan && self.plans_services())
     }
 
-    fn runs_services(&self) -> bool {
-        self.failed_at.is_none() && !self.stop.is_raised()
+    fn does_upkeep(&self) -> bool {
+        let is_staying = self.detachment.is_none_or(|detachment| detachment.finishes_services);
+        is_staying && self.failure.is_none() && !self.stop.is_raised()
     }
 
-    pub fn next_step(&mut self, frontier: Frontier) -> Option<impl FnOnce() -> Result<StepOutcome> + Send + use<>> {
+    fn plans_services(&self) -> bool {
+        self.has_services && self.does_upkeep()
+    }
+
+    /// If it `is_alone`, no other table waits for its steps.
+    pub fn next_step(
+        &mut self,
+        frontier: Frontier,
+        is_alone: bool,
+        now: Instant,
+    ) -> Option<impl FnOnce() -> Result<StepOutcome> + Send + use<>> {
         if self.running.is_some() {
             return None;
         }
-        // The job may run on for its other tables, and commands must still be able to reach this one.
-        if self.failed_at.is_some() && self.is_quiet() {
-            self.held = None;
-        }
-        let held = self.held.clone()?;
-        let (step, work) = self.choose(frontier)?;
-        (self.running, self.last_step) = (Some(step), Some(step));
-        Some(move || {
-            let held = &mut *held.lock();
-            let outcome = work(held);
-            held.show();
-            outcome
-        })
+        let (step, work) = self.finish_next(frontier).or_else(|| self.begin_next(frontier, is_alone, now))?;
+        self.running = Some(step);
+        self.last_step = Some(step);
+        let table = self.table.clone();
+        Some(move || work(&table))
     }
 
-    fn choose(&mut self, frontier: Frontier) -> Option<(Step, Work)> {
-        let has_passed = |checkpoint| frontier.is_none_or(|open| checkpoint < open);
+    /// Ends a checkpoint whose barrier has come, or else takes in the results of tasks.
+    fn finish_next(&mut self, frontier: Frontier) -> Option<(Step, Work)> {
+        let has_passed = |checkpoint: Checkpoint| frontier.is_none_or(|open| checkpoint < open);
         if let Some(oldest) = self.checkpoints.first_entry().filter(|oldest| has_passed(*oldest.key())) {
-            let (checkpoint, OpenCheckpoint { writer, written, position, .. }) = oldest.remove_entry();
-            let Some(position) = position.filter(|_| self.failed_at != Some(checkpoint)) else {
-                let must_reload = self.must_reload && self.failed_at == Some(checkpoint);
-                let roll_back = move |held: &mut Held| {
-                    held.ledger.step(|ledger| ledger.committer.roll_back_failed_writes())?;
-                    if must_reload {
-                        held.give_up_position()?;
-                    }
-                    Ok(StepOutcome::default())
-                };
-                return Some((Step::RollBack, Box::new(roll_back)));
+            let (checkpoint, OpenCheckpoint { written, barrier, .. }) = oldest.remove_entry();
+            let failure = self.failure.as_ref().filter(|(failed, _)| *failed == checkpoint);
+            let Some(barrier) = barrier.filter(|_| failure.is_none()) else {
+                let is_stale = failure.is_some_and(|(_, error)| error.kind() == ErrorKind::Stale);
+                return Some((Step::RollBack, Box::new(move |table| table.roll_back(is_stale))));
             };
             self.should_plan = true;
-            let id = self.id;
-            return Some((
-                Step::Commit(checkpoint),
-                Box::new(move |held| held.commit(id, checkpoint, writer, written, position)),
-            ));
+            return Some((Step::Commit(checkpoint), Box::new(move |table| table.commit(written, barrier))));
         }
-        if !self.results.is_empty() {
-            self.should_plan = true;
-            let (id, results) = (self.id, std::mem::take(&mut self.results));
-            return Some((Step::FinishJobs, Box::new(move |held| Ok(held.finish_jobs(id, results)))));
+        if self.results.is_empty() {
+            return None;
         }
-        if frontier.is_none()
-            && self.should_plan
-            && self.service_failures >= TRIES_AT_THE_END
-            && self.failed_at.is_none()
-        {
-            log::error!(
-                "the table {} has every row, but a table service keeps failing: {}",
-                self.target.spec.name,
-                self.last_service_error
-            );
-            self.summary.lock().error = Some(self.last_service_error.clone());
-            self.failed_at = Some(Checkpoint::MAX);
-        }
-        // Services start after the index bootstrap, whose files they could otherwise take away.
-        let is_between_writes = has_passed(0) && self.checkpoints.values().all(|open| open.writer.is_none());
-        let plans = self.should_plan && Instant::now() >= self.plan_after;
+        self.should_plan = true;
+        self.should_look |= self.has_command;
+        let results = std::mem::take(&mut self.results);
+        Some((Step::FinishTasks, Box::new(move |table| table.finish_tasks(results))))
+    }
+
+    /// Opens the next write, or does the upkeep before it.
+    fn begin_next(&mut self, frontier: Frontier, is_alone: bool, now: Instant) -> Option<(Step, Work)> {
+        let has_failed = |checkpoint| self.failure.as_ref().is_some_and(|(failed, _)| *failed == checkpoint);
         let to_open = self.checkpoints.first_key_value().filter(|(checkpoint, oldest)| {
-            oldest.is_wanted
-                && oldest.writer.is_none()
-                && frontier == Some(**checkpoint)
-                && self.failed_at != Some(**checkpoint)
+            oldest.is_wanted && oldest.writer.is_none() && frontier == Some(**checkpoint) && !has_failed(**checkpoint)
         });
         let to_open = to_open.map(|(checkpoint, _)| *checkpoint);
-        // Services get one turn between two writes, so that a failing one never holds up a commit.
-        let has_turn = to_open.is_none() || !matches!(self.last_step, Some(Step::Plan | Step::Look));
-        if is_between_writes && has_turn && self.runs_services() && (plans || self.should_look) {
-            (self.should_plan, self.should_look) = (self.should_plan && !plans, false);
-            if plans {
-                let interval = self.target.spec.compaction.interval.unwrap_or(Duration::MAX);
-                self.next_planning = Instant::now() + PLANNING_PERIOD.min(interval / 2);
-            }
-            let (id, settled) = (self.id, earliest([frontier, self.oldest_open()]));
-            return Some((
-                if plans { Step::Plan } else { Step::Look },
-                Box::new(move |held| held.between_writes(id, plans, settled)),
-            ));
+        let is_between_writes = self.checkpoints.values().all(|open| open.writer.is_none());
+        let plans_services =
+            self.plans_services() && (now >= self.plans_at || (self.should_plan && !self.waits_for_retry));
+        // Upkeep gets one turn between two writes, so that a failing service never holds up a commit.
+        let has_turn = to_open.is_none() || !matches!(self.last_step, Some(Step::BetweenWrites { .. }));
+        if !(is_between_writes && has_turn && self.does_upkeep() && (plans_services || self.should_look)) {
+            return Some((Step::Open(to_open?), Box::new(OpenTable::begin_write)));
         }
-        let open = |held: &mut Held| {
-            Ok(StepOutcome { opened: Some(held.ledger.step(Ledger::begin_write)?), ..StepOutcome::default() })
-        };
-        Some((Step::Open(to_open?), Box::new(open)))
+        if plans_services {
+            let interval = self.table.context.spec.compaction.interval.unwrap_or(Duration::MAX);
+            self.plans_at = now + PLANNING_PERIOD.min(interval / 2).max(Duration::from_millis(100));
+            self.should_plan = false;
+            self.waits_for_retry = false;
+        }
+        let committed = earliest([frontier, self.oldest_open()]).unwrap_or(Checkpoint::MAX);
+        let upkeep =
+            Upkeep { plans_services, takes_requests: std::mem::take(&mut self.should_look), is_alone, committed };
+        Some((Step::BetweenWrites { plans_services }, Box::new(move |table| table.between_writes(upkeep))))
     }
 }

@@ -27,7 +27,7 @@ impl Written {
     }
 
     /// The files to commit. No others of the instant are left.
-    pub fn settle(mut self, writer: &DataWriter) -> Result<Vec<WriteStat>> {
+    pub fn into_files(mut self, writer: &DataWriter) -> Result<Vec<WriteStat>> {
         let (generation, mut stats) = self.0.pop_last().unwrap_or_default();
         if generation == 0 {
             return Ok(stats);

@@ -8,7 +8,7 @@ use arrow::compute::{filter_record_batch, interleave};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Halt, WriteContext};
+use super::WriteContext;
 use crate::base::error::{Error, Result};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::merge::SliceReader;
@@ -58,15 +58,15 @@ pub fn patch(rows: &RecordBatch, donors: &[RecordBatch], values: &[(usize, usize
 
 /// Fills the unchanged values of the rows that are marked as written, from the table as the last commit left it.
 pub fn fill_from_table(
-    target: &WriteContext,
+    context: &WriteContext,
     writer: &DataWriter,
     group: &GroupId,
     mut runs: Vec<(RecordBatch, BooleanArray, UnchangedValues)>,
 ) -> Result<Vec<(RecordBatch, BooleanArray)>> {
     runs.iter_mut().for_each(|(_, written, unchanged_values)| unchanged_values.retain(|row, _| written.value(*row)));
     let (mut donors, mut places) =
-        stored_rows(target, writer, group, runs.iter().flat_map(|(.., unchanged_values)| unchanged_values.values()))?;
-    if may_repeat_changes(target) && places.values().any(Option::is_none) {
+        stored_rows(context, writer, group, runs.iter().flat_map(|(.., unchanged_values)| unchanged_values.values()))?;
+    if may_repeat_changes(context) && places.values().any(Option::is_none) {
         for (rows, _, unchanged_values) in &mut runs {
             let own_keys = rows[RECORD_KEY].as_string::<i32>();
             for (row, unchanged_value) in
@@ -76,7 +76,7 @@ pub fn fill_from_table(
             }
         }
         (donors, places) = stored_rows(
-            target,
+            context,
             writer,
             group,
             runs.iter().flat_map(|(.., unchanged_values)| unchanged_values.values()),
@@ -91,7 +91,7 @@ pub fn fill_from_table(
         for start in (0..rows.num_rows()).step_by(FILLED_ROWS) {
             let (count, mut values) = (FILLED_ROWS.min(rows.num_rows() - start), Vec::new());
             for (row, unchanged_value) in unchanged_values.range(start..start + count) {
-                let place = places[&unchanged_value.key].ok_or_else(|| no_earlier_version(target, unchanged_value))?;
+                let place = places[&unchanged_value.key].ok_or_else(|| no_earlier_version(context, unchanged_value))?;
                 values.extend(unchanged_value.columns.iter().map(|column| (*column, row - start, place)));
             }
             filled.push((patch(&rows.slice(start, count), &donors, &values)?, written.slice(start, count)));
@@ -102,15 +102,15 @@ pub fn fill_from_table(
 
 /// Whether a change of key whose old row is gone, and whose new row is stored, is one that was sent again.
 /// The new row then has the values. With a filter, it could be another row, and the old one never stored.
-pub fn may_repeat_changes(target: &WriteContext) -> bool {
-    !target.spec.is_reloadable && !target.spec.drops_rows
+pub fn may_repeat_changes(context: &WriteContext) -> bool {
+    !context.spec.is_reloadable && !context.spec.drops_rows
 }
 
 type Found = (Vec<RecordBatch>, HashMap<Arc<str>, Option<RowAddress>>);
 
 /// A row is in `group` unless its key or partition has changed. Then the keys of the other groups are searched.
 fn stored_rows<'a>(
-    target: &WriteContext,
+    context: &WriteContext,
     writer: &DataWriter,
     group: &GroupId,
     unchanged_values: impl Iterator<Item = &'a UnchangedValue> + Clone,
@@ -123,7 +123,7 @@ fn stored_rows<'a>(
     }
     let columns: BTreeSet<_> =
         unchanged_values.flat_map(|unchanged_value| unchanged_value.columns.iter().copied()).chain([0]).collect();
-    let columns = Arc::new(target.keyed_columns.project(&Vec::from_iter(columns))?);
+    let columns = Arc::new(context.keyed_columns.project(&Vec::from_iter(columns))?);
     let reader = SliceReader::new(writer.table.clone(), &writer.schema, columns)?;
     let keys_only = reader.with_output(writer.schema.select([RECORD_KEY])?);
     let others = writer.view.latest_slices().filter(|slice| slice.group != *group);
@@ -153,8 +153,8 @@ fn stored_rows<'a>(
 }
 
 /// Why an update cannot be filled.
-pub fn not_stored(target: &WriteContext, unchanged_value: &UnchangedValue) -> String {
-    let column = unchanged_value.columns.first().map_or("", |column| target.keyed_columns.field(*column).name());
+pub fn not_stored(context: &WriteContext, unchanged_value: &UnchangedValue) -> String {
+    let column = unchanged_value.columns.first().map_or("", |column| context.keyed_columns.field(*column).name());
     format!(
         "an update of the key {:?} leaves out the column `{column}` as unchanged, and the table has no such row to \
          take it from; {ADVICE}",
@@ -162,21 +162,13 @@ pub fn not_stored(target: &WriteContext, unchanged_value: &UnchangedValue) -> St
     )
 }
 
-/// The error for an update that cannot be filled. A database has the value still, and [`halt`] has it loaded.
-pub fn no_earlier_version(target: &WriteContext, unchanged_value: &UnchangedValue) -> Error {
-    let why = not_stored(target, unchanged_value);
-    match target.spec.is_reloadable {
-        true => Error::Changed(format!("{} will be loaded again, because {why}", target.spec.name)),
+/// The error for an update that cannot be filled. A database has the value still, and loads the table.
+pub fn no_earlier_version(context: &WriteContext, unchanged_value: &UnchangedValue) -> Error {
+    let why = not_stored(context, unchanged_value);
+    match context.spec.is_reloadable {
+        true => Error::Stale(format!("it will be loaded again, because {why}")),
         false => Error::Input(format!(
             "{why}, and load the table again. `on_error: dead_letter` in the source sets such updates aside"
         )),
-    }
-}
-
-/// What an error of filling or writing rows means for their table.
-pub fn halt(error: Error) -> Halt {
-    match error {
-        Error::Changed(why) => Halt::Reload(why),
-        error => error.into(),
     }
 }

@@ -105,12 +105,11 @@ fn the_value_of_a_variable_stays_out_of_messages() {
 }
 
 #[test]
-fn a_pipeline_that_contradicts_its_table_is_refused_before_anything_is_written() {
+fn a_pipeline_that_contradicts_its_table_writes_nothing_to_it_and_starts_the_others() {
     let sandbox = Sandbox::with(SOURCE, "key: [id], ordering: ts, partition_by: [p]");
     sandbox.ok(&["validate", "p.yaml", "--connect"]);
     assert!(!sandbox.path("lake").exists());
     sandbox.load(r#"{"id": 1, "ts": 1}"#);
-    sandbox.write("p.yaml", sandbox.text("p.yaml").replace("tables:\n", "tables:\n  first: {from: s, key: [id]}\n"));
     let files = sandbox.files_under("lake");
     for (setting, saying) in [
         ("tables.t.key=id,p", "`key` is [id, p], but the table has [id]"),
@@ -125,6 +124,11 @@ fn a_pipeline_that_contradicts_its_table_is_refused_before_anything_is_written()
         sandbox.fails(2, &["validate", "p.yaml", "--connect", "--set", setting], &[saying]);
         assert_eq!(sandbox.files_under("lake"), files);
     }
+
+    let files = sandbox.files_under("lake/t");
+    sandbox.append("p.yaml", "  other: {from: s, key: [id]}\n");
+    sandbox.fails(1, &[RUN, &["--set=tables.t.key=id,p"]].concat(), &["t stopped", "but the table has [id]"]);
+    assert_eq!((sandbox.files_under("lake/t"), sandbox.read("other").len()), (files, 1));
 }
 
 #[test]

@@ -166,16 +166,15 @@ fn a_hudi_source_gives_each_change_once_from_its_start_offset_through_kills() {
 }
 
 #[test]
-fn a_hudi_source_stops_at_new_columns_and_takes_them_on_its_next_start() {
+fn a_hudi_source_takes_new_columns_while_it_runs() {
     let sandbox = history(TYPES[0]);
     downstream(&sandbox, "start: earliest", "");
     let job = sandbox.start("job", &["run", "down.yaml"]);
     wait_until(|| sandbox.peek("down").len() == 2);
     sandbox.define(CSV, &format!("{TABLE}, columns: {{twice: v * 2}}"));
     sandbox.load("1,a,4");
-    assert_eq!(job.wait(), Some(1));
-    assert!(sandbox.text("job.err").contains("has changed its columns"));
-    sandbox.ok(&["run", "down.yaml", "--once"]);
+    wait_until(|| sandbox.peek("down") == ["1,a,4,8", "2,b,21,"]);
+    assert_eq!(job.stop("TERM"), Some(0));
     assert_eq!(sandbox.read("down"), ["1,a,4,8", "2,b,21,"]);
 }
 

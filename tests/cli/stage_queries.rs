@@ -103,7 +103,7 @@ fn names_in_any_case_and_nested_values_pass_through() {
 }
 
 #[test]
-fn a_failing_stage_names_the_row_and_stops_only_its_descendants() {
+fn a_failing_stage_names_the_row_and_holds_up_only_its_descendants() {
     for (sql, saying) in [
         ("SELECT id, 10 / v AS r FROM t", "`r` fails with \"Divide by zero error\" for the row (id = 2, v = 0)"),
         ("SELECT g AS id, sum(10 / v) AS r FROM t GROUP BY g", "for the row (g = \"a\", v = 0)"),
@@ -126,7 +126,7 @@ fn a_failing_stage_names_the_row_and_stops_only_its_descendants() {
         wait_until(|| sandbox.peek("grandchild") == ["1,1"]);
         let before = sandbox.read("q");
         sandbox.append("in/a", "{\"id\": 2, \"g\": \"a\", \"v\": 0}\n");
-        wait_until(|| sandbox.text("job.err").contains("grandchild has stopped: its input child has stopped"));
+        wait_until(|| sandbox.text("job.err").contains("grandchild waits: its input child has stopped or waits"));
         sandbox.append("in/a", "{\"id\": 3, \"g\": \"b\", \"v\": 6}\n");
         wait_until(|| sandbox.peek("sibling") == ["3"]);
         assert_eq!(job.stop("TERM"), Some(1));

@@ -153,6 +153,20 @@ def small_cluster(folder, size, **top):
     return cluster
 
 
+def test_the_health_of_each_process_tells_of_the_whole_job(tmp_path):
+    with small_cluster(tmp_path, 2) as two:
+        for at, job in enumerate(two.jobs):
+            job.pipeline["sources"]["db"]["schema"]["v"] = "int"
+            job.pipeline["tables"]["q"] = {"sql": "SELECT id, 1 / v AS x FROM t"}
+            job.serve(f"--hosts={','.join(two.hosts)}", f"--process={at}")
+        for line, status in [('{"id": 200, "v": 0}', 503), ('{"id": 200, "v": 1}', 200)]:
+            with (tmp_path / "in").open("a") as file:
+                file.write(line + "\n")
+            for job in two.jobs:
+                job.wait_for(lambda job=job, status=status: job.get("health")[0] == status)
+                assert ("id = 200" in job.get("health")[1]) == (status == 503)
+
+
 def test_a_failure_in_another_process_stops_its_table_and_fails_all(tmp_path, s3):
     with small_cluster(tmp_path, 2, **s3.settings()) as two:
         for job in two.jobs:

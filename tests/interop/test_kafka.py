@@ -125,7 +125,8 @@ def test_a_topic_that_is_created_again_between_two_looks_stops_a_running_job(bro
         job.start().wait_for_rows("t", ids(0, 1))
         broker.recreate(topic)
         broker.send(topic, *ids(7, 8, 9))
-        assert job.process.wait(60) == 1 and "was created again" in job.log()
+        job.wait_for(lambda: "was created again" in job.log())
+        job.stop(status=1)
     assert job.rows("t") == ids(0, 1)
 
 

@@ -136,7 +136,8 @@ def test_ddl_between_the_snapshot_and_a_table_s_scan_is_not_missed(mysql):
         gate.is_open.set()
         for table in ("defaulted", "emptied"):
             job.wait_for_rows(table, mysql.rows(table))
-        assert "was altered as its load began" in job.log()
+        # The scan and the look at the catalog were both held, and either may tell first.
+        assert "was altered as its load began" in job.log() or "defaulted is new or has changed" in job.log()
 
 
 @on_both

@@ -1,4 +1,4 @@
-//! The one connection between two processes. It carries their control messages, and the channels of every dataflow.
+//! The one connection between two processes. It carries their control messages, and the channels of every worker pool.
 //!
 //! So the beats that show a process to be alive vouch for all its channels, and the number of sockets does not grow
 //! with the pipeline. Receiving never waits for a channel's reader: a sender stops by itself once [`WINDOW`] of its
@@ -23,11 +23,11 @@ const MAX_FRAME: usize = 256 << 10;
 
 /// Both processes open a channel by the same id, in either order.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ChannelId {
-    /// The timely instance that it belongs to.
-    pub instance: u128,
-    /// `None` for timely's own.
-    pub worker: Option<usize>,
+pub enum ChannelId {
+    /// For the workers of this timely instance.
+    Timely(u128),
+    /// For the orders of its leader, and the reports to it.
+    Orders(u128),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -233,7 +233,7 @@ mod tests {
     #[test]
     fn a_channel_that_nobody_reads_holds_up_only_its_own_sender() {
         let [near, far] = connected();
-        let [unread, other] = [1, 2].map(|instance| ChannelId { instance, worker: None });
+        let [unread, other] = [1, 2].map(ChannelId::Timely);
         let data: Vec<u8> = (0..3 * WINDOW).map(|at| (at % 251) as u8).collect();
         let mut sender = near.open(unread);
         sender.write_all(&data[..WINDOW]).unwrap();

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Membership;
 use super::handshake::{Credentials, Failure};
 use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 
 /// How long the processes wait for each other.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(120);

@@ -1,6 +1,6 @@
 //! The processes of one job.
 //!
-//! Any of them may lead a timely instance, which it invites the others to. Each two keep one connection, on which they
+//! Any of them may lead worker pools, which it invites the others to. Each two keep one connection, on which they
 //! also show that they live. A process that loses any other ends at once: that is as safe as being killed, and
 //! whatever restarts one restarts all.
 
@@ -22,8 +22,9 @@ use self::connection::PeerConnection;
 pub use self::connection::{Channel, ChannelId};
 use self::credits::Credits;
 use self::gathering::{JOIN_TIMEOUT, gather};
-use super::{Budget, Flag};
-use crate::base::error::{self, Error, Result};
+use super::Budget;
+use crate::base::error::{self, Error, ErrorKind, Result};
+use crate::base::signal::Flag;
 
 const BEAT: Duration = Duration::from_millis(250);
 const SILENCE: Duration = Duration::from_secs(10);
@@ -48,13 +49,14 @@ impl Membership {
     }
 }
 
+/// What a worker pool is for.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Role {
-    Chain,
-    View,
+    Write,
+    Query,
 }
 
-/// To take part in a timely instance.
+/// To take part in a worker pool.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Invitation {
     pub instance: u128,
@@ -62,10 +64,9 @@ pub struct Invitation {
     /// In each process.
     pub workers: usize,
     pub role: Role,
-    pub details: Vec<u8>,
 }
 
-/// Does this process's part in an instance that another leads.
+/// Does this process's part in a pool that another leads.
 pub type RemoteWork = fn(Invitation, &Arc<Budget>) -> Result<()>;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -74,6 +75,8 @@ enum ControlMessage {
     Stop,
     Invite(Invitation),
     Repay(u64),
+    /// What has stopped or waits among the sources and stages that it leads.
+    Ailments(Vec<String>),
     /// All that it leads has ended.
     Done(Result<(), Failure>),
     /// The job cannot go on, and every process ends at once.
@@ -101,6 +104,8 @@ pub struct Cluster {
     /// The outcome of each process that is done.
     done: Mutex<Vec<Option<Result<(), Failure>>>>,
     more_done: Condvar,
+    /// As each process has last told them.
+    ailments: Mutex<Vec<Vec<String>>>,
 }
 
 /// Says why, once, and ends the process.
@@ -145,6 +150,7 @@ impl Cluster {
             repayments,
             done: Mutex::new(vec![None; membership.hosts.len()]),
             more_done: Condvar::new(),
+            ailments: Mutex::new(vec![Vec::new(); membership.hosts.len()]),
         });
         let (ready, all_ready) = channel();
         for other in cluster.others() {
@@ -233,16 +239,22 @@ impl Cluster {
             ControlMessage::Beat => {}
             ControlMessage::Stop => self.stop.raise(),
             ControlMessage::Repay(number) => self.credits.lock().close(number),
+            ControlMessage::Ailments(ailments) => self.ailments.lock()[process] = ailments,
             ControlMessage::Invite(invitation) => {
                 std::thread::spawn(move || {
                     if let Err(error) = work(invitation, &self.budget) {
-                        self.abort(self.failure(&error));
+                        self.fail(&error);
                     }
                 });
             }
             ControlMessage::Done(outcome) => self.note_done(process, outcome),
             ControlMessage::Abort(failure) => self.abort(failure),
         }
+    }
+
+    /// Ends every process at once.
+    pub(super) fn fail(&self, error: &Error) -> ! {
+        self.abort(self.failure(error))
     }
 
     /// Each process passes it on, so that none takes another's exit for the cause.
@@ -253,7 +265,7 @@ impl Cluster {
     }
 
     fn failure(&self, error: &Error) -> Failure {
-        Failure { process: self.process(), reason: error.to_string(), is_usage: matches!(error, Error::Usage(_)) }
+        Failure { process: self.process(), reason: error.to_string(), is_usage: error.kind() == ErrorKind::Config }
     }
 
     fn error(&self, failure: &Failure) -> Error {
@@ -278,9 +290,27 @@ impl Cluster {
         errors.min_by_key(|error| std::cmp::Reverse(error.exit_status())).map_or(Ok(()), Err)
     }
 
-    pub(super) fn invite(&self, role: Role, workers: usize, details: Vec<u8>) -> Invitation {
-        let invitation =
-            Invitation { instance: uuid::Uuid::new_v4().as_u128(), leader: self.process(), workers, role, details };
+    /// Tells the others what has stopped or waits here, if that has changed.
+    pub fn share_ailments(&self, ailments: Vec<String>) {
+        let before = std::mem::replace(&mut self.ailments.lock()[self.process()], ailments.clone());
+        if before != ailments {
+            self.tell_all(&ControlMessage::Ailments(ailments));
+        }
+    }
+
+    /// What has stopped or waits in the other processes.
+    pub fn ailments_of_others(&self) -> Vec<String> {
+        let all = self.ailments.lock();
+        let mut named = Vec::new();
+        for other in self.others() {
+            let name = self.membership.name(other);
+            named.extend(all[other].iter().map(|ailment| format!("{name} reports: {ailment}")));
+        }
+        named
+    }
+
+    pub(super) fn invite(&self, role: Role, workers: usize) -> Invitation {
+        let invitation = Invitation { instance: uuid::Uuid::new_v4().as_u128(), leader: self.process(), workers, role };
         self.tell_all(&ControlMessage::Invite(invitation.clone()));
         invitation
     }

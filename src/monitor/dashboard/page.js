@@ -4,7 +4,7 @@ import { drawGraph } from "./graph.js";
 import { bytes, count, element, fill, meter, percent, rate, rows, span, sum } from "./text.js";
 
 const PERIOD_MS = 1000;
-const STATES = ["stopped", "retrying", "loading", "starting", "running", "ended"];
+const STATES = ["stopped", "retrying", "waiting", "loading", "starting", "running", "ended"];
 // The operators that rows do not pass through.
 const ASIDE = ["Compactor", "Cleaner", "Archiver", "IndexBootstrap"];
 

@@ -67,7 +67,7 @@ fn check_unique(source: &dyn Source, column: usize) -> Result<()> {
             Next::Idle(_) => return Err(Error::Unavailable("the server sends nothing".into())),
             Next::End => break,
         };
-        for (_, decoded) in (chunk.decode)()? {
+        for (_, decoded) in (chunk.decode)()?.tables {
             if let Some(bad) = decoded.rejects.first() {
                 return Err(Error::Input(format!("{}: {}", decoded.origins.place(&bad.origin), bad.reason)));
             }

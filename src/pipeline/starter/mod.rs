@@ -213,6 +213,7 @@ impl<'a> Draft<'a> {
     fn at_context<T>(&self, needs_key: bool, work: impl FnOnce(&SourceContext) -> Result<T>) -> Result<T> {
         let (root, stores) = (self.document()?, Stores::default());
         work(&SourceContext {
+            database: None,
             name: &self.name,
             node: root.at(&["sources", &self.name]),
             base: self.base,

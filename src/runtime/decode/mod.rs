@@ -2,178 +2,175 @@
 
 mod redaction;
 mod rejected;
+mod route;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::SchemaRef;
-use parking_lot::Mutex;
+use foldhash::HashMap;
 
 pub use self::redaction::Redaction;
-pub use self::rejected::Rejected;
+use self::rejected::Rejected;
+pub use self::route::Route;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
-use crate::dataflow::{Context, Flag, Flow, Operator, earliest};
+use crate::base::signal::EventSender;
+use crate::dataflow::wire::WireMessage;
+use crate::dataflow::{Context, Flow, Operator, Reservation, earliest};
 use crate::format::render::json_text;
 use crate::format::{Decoded, Origin, Origins, Reject};
-use crate::pipeline::TablePlan;
-use crate::source::{Delivery, Parts, SourceChunk};
-use crate::sql::Transform;
-use crate::status::SharedSummary;
-use crate::write::{Halt, KeyedBatch, RoutedChunk, SetAside, StoredRows, TableId, Targets};
+use crate::source::{Delivery, Parts, SchemaChange};
+use crate::write::{ChainEvent, DecodedChunk, KeyedBatch, LEADER, RoutedChunk, SetAside, TableId};
 
 /// The record key of the one row of a stage that has no key.
 const ONLY_KEY: &str = "__all__";
 
-/// How a table gets its rows. A rejects table has none, and comes after those that do.
-pub struct Route {
-    source_table: usize,
-    transform: Arc<Transform>,
-    in_deletes: Vec<String>,
-    /// The source's columns that tell which stored row a change is about.
-    identifying: Vec<String>,
-    /// Set if a load is merged with the table's rows.
-    pub stored_rows: Option<Arc<StoredRows>>,
+/// For each table its rows, or why it must stop.
+pub type Batches = Vec<(TableId, Result<KeyedBatch>)>;
+
+/// A chunk on its way to a worker of the process that read it.
+pub struct SourceChunk {
+    pub sequence: u64,
+    /// As [`DecodedChunk::fill_sequence`].
+    pub fill_sequence: Option<u64>,
+    pub decode: Box<dyn FnOnce() -> Batches + Send>,
+    pub held: Reservation,
 }
 
-impl Route {
-    pub fn new(plan: &TablePlan, stored_rows: Option<Arc<StoredRows>>) -> Self {
-        Self {
-            in_deletes: plan.in_deletes(),
-            identifying: plan.transform.inputs_of(&plan.spec.identifying()),
-            source_table: plan.source_table,
-            transform: plan.transform.clone(),
-            stored_rows,
-        }
-    }
+impl WireMessage for SourceChunk {}
 
-    /// For rows that have the table's columns already.
-    pub fn unchanged(columns: &SchemaRef) -> Result<Self> {
-        let transform = Transform::new(columns, &[], None, None).map_err(|(_, error)| error)?;
-        Ok(Self {
-            source_table: 0,
-            transform: transform.into(),
-            in_deletes: Vec::new(),
-            identifying: Vec::new(),
-            stored_rows: None,
-        })
-    }
-}
-
-/// Values that the source leaves out need the FillUnchanged operator, which costs. So a job runs without it until it
-/// meets the first, and then begins a round with it.
-#[derive(Clone)]
-pub enum FillUnchanged {
-    /// To be raised when it is needed.
-    Absent(Flag),
-    /// On this worker.
-    At(usize),
-}
-
-pub fn decode<'scope>(
-    chunks: Flow<'scope, SourceChunk>,
-    context: &Context,
-    decoder: ChunkDecoder,
-) -> Flow<'scope, RoutedChunk<KeyedBatch>> {
-    let worker = if let FillUnchanged::At(worker) = decoder.fill_unchanged { worker } else { chunks.scope().index() };
+/// Builds the operator.
+pub fn decode<'scope>(chunks: Flow<'scope, SourceChunk>, context: &Context) -> Flow<'scope, DecodedChunk> {
+    let own_worker = chunks.scope().index();
     let mut operator = Operator::new("Decode", chunks.scope(), context);
     let mut input = operator.input(chunks);
-    let (mut output, routed_chunks) = operator.output();
-    let (activator, context, mut queue) = (operator.activator(), context.clone(), VecDeque::new());
+    let (mut output, decoded) = operator.output();
+    let activator = operator.activator();
+    let mut queue = VecDeque::new();
     operator.build(move || {
         queue.extend(input.receive());
         // One chunk at a time, so that its rows are still in the cache for the operators that follow.
-        if let Some((checkpoint, SourceChunk { sequence, delivery, held })) = queue.pop_front() {
-            let Delivery { chunk, tables, is_load } = delivery;
-            let tables = match (chunk.decode)().and_then(|decoded| decoder.route(&Arc::new(decoded), &tables, is_load))
-            {
-                Ok(batches) => batches,
-                Err(error) if error.is_interruption() => {
-                    context.interrupt(error);
-                    (0..decoder.targets.len()).map(|table| (table, Err(Halt::Interruption))).collect()
-                }
-                Err(error) => tables.iter().copied().zip(std::iter::repeat(Halt::from(error)).map(Err)).collect(),
-            };
-            output.send(checkpoint, worker, RoutedChunk { sequence, tables, held: Arc::new(held) });
+        if let Some((checkpoint, SourceChunk { sequence, fill_sequence, decode, held })) = queue.pop_front() {
+            let chunk = RoutedChunk { sequence, tables: decode(), held: Arc::new(held) };
+            let worker = if fill_sequence.is_some() { LEADER } else { own_worker };
+            output.send(checkpoint, worker, DecodedChunk { fill_sequence, chunk });
             activator.activate();
         }
         output.advance(earliest([input.frontier(), queue.front().map(|(checkpoint, _)| *checkpoint)]));
     });
-    routed_chunks
+    decoded
 }
 
-#[derive(Clone)]
+/// The tables that were attached when a chunk was read.
 pub struct ChunkDecoder {
     pub source: String,
-    pub routes: Arc<[Route]>,
-    pub targets: Targets,
-    pub summaries: Arc<[SharedSummary]>,
-    pub fill_unchanged: FillUnchanged,
+    /// By the number of their source table in the chunk's parts.
+    pub routes: HashMap<usize, Vec<Arc<Route>>>,
+    pub rejects: Option<Arc<Route>>,
     pub redaction: Arc<Redaction>,
-    /// Set if there is a rejects table.
-    pub rejected: Option<Arc<Mutex<Rejected>>>,
+    pub is_load: bool,
+    pub events: EventSender<ChainEvent>,
 }
 
 impl ChunkDecoder {
-    fn route(
-        &self,
-        decoded: &Arc<Parts>,
-        wanted: &[TableId],
-        is_load: bool,
-    ) -> Result<Vec<(TableId, Result<KeyedBatch, Halt>)>> {
-        let rejects_table = self.routes.len();
-        let (has_rejects_table, wants_rejects) = (self.targets.len() > rejects_table, wanted.contains(&rejects_table));
-        let mut batches = Vec::new();
-        let mut rejects = Vec::new();
-        // A source table that feeds no table is left out, and so are its bad records.
-        let is_routed = |source_table: usize| self.routes.iter().any(|route| route.source_table == source_table);
-        for (_, part) in decoded.iter().filter(|(of, part)| !part.rejects.is_empty() && is_routed(*of)) {
-            rejects.extend(part.rejects.iter().map(|reject| self.bad_record(&part.origins, reject.clone())));
-        }
-        // The rejects table needs every table's verdict, also if that table has the chunk already.
-        for (table, route) in
-            self.routes.iter().enumerate().filter(|(table, _)| wants_rejects || wanted.contains(table))
-        {
-            let Some(at) = decoded.iter().position(|(of, _)| *of == route.source_table) else { continue };
-            let part = &decoded[at].1;
-            let batch = self.key(table, route, part).and_then(|(mut batch, refused)| {
-                let first =
-                    part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
-                if let Some(reject) = first.filter(|_| !has_rejects_table) {
-                    return Err(match self.targets[table].spec.is_stage {
-                        true => Error::Input(format!("its query gives the row {}, but {}", reject.raw, reject.reason)),
-                        false => self.bad_record(&part.origins, reject.clone()).into_error(),
-                    });
-                }
-                if wanted.contains(&table) {
-                    let rows = part.changes.ops.iter().filter(|op| **op != Op::Before).count() + part.rejects.len();
-                    let summary = &mut *self.summaries[table].lock();
-                    summary.rows_in += rows as u64;
-                    summary.rejected += (part.rejects.len() + refused.len()) as u64;
-                }
-                rejects.extend(refused.into_iter().map(|reject| self.refused_by(table, &part.origins, reject)));
-                batch.set_aside = (has_rejects_table && batch.has_unchanged_values())
-                    .then(|| self.set_aside(table, decoded.clone(), at));
-                (batch.truncates, batch.is_load) = (part.truncates, is_load);
-                if let Some(stored_rows) = route.stored_rows.as_ref().filter(|_| is_load && wanted.contains(&table)) {
-                    stored_rows.merge(&mut batch)?;
-                }
-                Ok(batch)
-            });
-            if let (FillUnchanged::Absent(is_needed), Ok(batch)) = (&self.fill_unchanged, &batch)
-                && batch.has_unchanged_values()
-            {
-                is_needed.raise();
-                return Err(Error::Changed("it leaves unchanged values out of updates".into()));
+    pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted }: Delivery) -> Batches {
+        let Parts { tables, schema_changes } = match (chunk.decode)() {
+            Ok(parts) => parts,
+            Err(error) => return wanted.iter().map(|table| (*table, Err(error.clone()))).collect(),
+        };
+        let mut batches = self.route(&tables.into(), &wanted);
+        for SchemaChange { source_table, what } in schema_changes {
+            let routes = source_table.and_then(|number| self.routes.get(&number)).into_iter().flatten();
+            for route in routes.filter(|route| wanted.contains(&route.id)) {
+                batches.push((route.id, Err(Error::Changed(what.clone()))));
             }
-            batches.extend(wanted.contains(&table).then(|| (table, batch.map_err(Halt::from))));
+            self.events.send(ChainEvent::SchemaChanged(what));
+        }
+        batches
+    }
+
+    fn route(self: &Arc<Self>, parts: &Arc<[(usize, Decoded)]>, wanted: &[TableId]) -> Batches {
+        let wants_rejects = self.rejects.as_ref().is_some_and(|rejects| wanted.contains(&rejects.id));
+        let mut batches = Vec::new();
+        let mut bad = Vec::new();
+        for (at, (number, part)) in parts.iter().enumerate() {
+            // A source table that feeds no table is left out, and so are its bad records.
+            let Some(routes) = self.routes.get(number) else { continue };
+            if self.rejects.is_some() {
+                bad.extend(part.rejects.iter().map(|reject| self.bad_record(&part.origins, reject.clone())));
+            }
+            for route in routes {
+                let is_wanted = wanted.contains(&route.id);
+                // The rejects table needs every table's verdict, also if that table has the chunk already.
+                if !is_wanted && !wants_rejects {
+                    continue;
+                }
+                let keyed = self.key(route, part);
+                if let Ok((_, refused)) = &keyed {
+                    bad.extend(refused.iter().map(|reject| self.refused_by(route, &part.origins, reject.clone())));
+                }
+                if is_wanted {
+                    let batch = keyed.and_then(|(batch, refused)| self.accept(route, batch, refused.len(), parts, at));
+                    batches.push((route.id, batch));
+                }
+            }
         }
         // Also if the rejects table is past this chunk: a table that catches up may refuse more.
-        if has_rejects_table && !rejects.is_empty() {
-            batches.push((rejects_table, Ok(self.reject_rows(rejects)?)));
+        if let Some(rejects) = self.rejects.as_ref().filter(|_| !bad.is_empty()) {
+            batches.push((rejects.id, self.reject_rows(rejects, bad)));
         }
-        Ok(batches)
+        batches
+    }
+
+    /// Also returns the rows that the table refuses. Without a rejects table, the first bad record is an error.
+    fn key(&self, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {
+        let is_stage = route.context.spec.is_stage;
+        let mut unkeyed = route.transform.apply(part, &route.in_deletes)?;
+        unkeyed.bad.extend(part.made_up_keys(&route.identifying));
+        let (batch, bad) = KeyedBatch::new(&route.context, unkeyed, |row, key| match is_stage {
+            true => key.push_str(ONLY_KEY),
+            false => self.position_key(&part.origins, &part.origins.rows[row], key),
+        })?;
+        let refused =
+            bad.into_iter().map(|(row, reason)| self.reject(part, row, reason)).collect::<Result<Vec<_>>>()?;
+        let first = part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
+        match first.filter(|_| self.rejects.is_none()) {
+            None => Ok((batch, refused)),
+            Some(reject) if is_stage => {
+                Err(Error::Input(format!("its query gives the row {}, but {}", reject.raw, reject.reason)))
+            }
+            Some(reject) => Err(self.bad_record(&part.origins, reject.clone()).into_error()),
+        }
+    }
+
+    /// Makes a batch of the part `at` ready for its table.
+    fn accept(
+        self: &Arc<Self>,
+        route: &Arc<Route>,
+        mut batch: KeyedBatch,
+        refused: usize,
+        parts: &Arc<[(usize, Decoded)]>,
+        at: usize,
+    ) -> Result<KeyedBatch> {
+        let part = &parts[at].1;
+        if batch.has_unchanged_values() && !route.fills_unchanged() {
+            route.needs_filling.raise();
+            return Err(Error::Changed("it leaves unchanged values out of updates".into()));
+        }
+        let rows = part.changes.ops.iter().filter(|op| **op != Op::Before).count() + part.rejects.len();
+        let mut summary = route.summary.lock();
+        summary.rows_in += rows as u64;
+        summary.rejected += (part.rejects.len() + refused) as u64;
+        drop(summary);
+        batch.truncates = part.truncates;
+        if !self.is_load {
+            batch.filling = route.filling.clone();
+            batch.set_aside = batch.has_unchanged_values().then(|| self.set_aside(route, parts, at)).flatten();
+        } else if let Some(stored_rows) = &route.stored_rows {
+            stored_rows.merge(&mut batch)?;
+        }
+        Ok(batch)
     }
 
     fn bad_record<'a>(&self, origins: &'a Origins, Reject { origin, reason, raw }: Reject) -> BadRecord<'a> {
@@ -185,9 +182,9 @@ impl ChunkDecoder {
         BadRecord { origins, origin, reason, raw }
     }
 
-    fn refused_by<'a>(&self, table: TableId, origins: &'a Origins, reject: Reject) -> BadRecord<'a> {
+    fn refused_by<'a>(&self, route: &Route, origins: &'a Origins, reject: Reject) -> BadRecord<'a> {
         let record = self.bad_record(origins, reject);
-        BadRecord { reason: format!("table {}: {}", self.targets[table].spec.name, record.reason), ..record }
+        BadRecord { reason: format!("table {}: {}", route.context.spec.name, record.reason), ..record }
     }
 
     /// A row that a table cannot take. A line of CSV can be redacted only as the row that it gave.
@@ -200,29 +197,18 @@ impl ChunkDecoder {
         Ok(Reject { raw: json_text(&part.changes.rows, row)?, ..reject })
     }
 
-    /// For the rows of one part that turn out to be bad later.
-    fn set_aside(&self, table: TableId, decoded: Arc<Parts>, at: usize) -> SetAside {
-        let decoder = self.clone();
-        Box::new(move |bad| {
-            decoder.summaries[table].lock().rejected += bad.len() as u64;
-            let part = &decoded[at].1;
+    /// For the rows of one part that turn out to be bad later. `None` without a rejects table.
+    fn set_aside(self: &Arc<Self>, route: &Arc<Route>, parts: &Arc<[(usize, Decoded)]>, at: usize) -> Option<SetAside> {
+        let rejects = self.rejects.clone()?;
+        let (decoder, route, parts) = (self.clone(), route.clone(), parts.clone());
+        Some(Box::new(move |bad| {
+            route.summary.lock().rejected += bad.len() as u64;
+            let part = &parts[at].1;
             let reject =
-                |(row, reason)| Ok(decoder.refused_by(table, &part.origins, decoder.reject(part, row, reason)?));
-            decoder.reject_rows(bad.into_iter().map(reject).collect::<Result<_>>()?)
-        })
-    }
-
-    fn key(&self, table: TableId, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {
-        let mut unkeyed = route.transform.apply(part, &route.in_deletes)?;
-        unkeyed.bad.extend(part.made_up_keys(&route.identifying));
-        let (batch, bad) = KeyedBatch::new(&self.targets[table], unkeyed, |row, key| {
-            if self.targets[table].spec.is_stage {
-                key.push_str(ONLY_KEY)
-            } else {
-                self.position_key(&part.origins, &part.origins.rows[row], key)
-            }
-        })?;
-        Ok((batch, bad.into_iter().map(|(row, reason)| self.reject(part, row, reason)).collect::<Result<_>>()?))
+                |(row, reason)| Ok(decoder.refused_by(&route, &part.origins, decoder.reject(part, row, reason)?));
+            let records: Result<_> = bad.into_iter().map(reject).collect();
+            (rejects.id, records.and_then(|records| decoder.reject_rows(&rejects, records)))
+        }))
     }
 
     /// `source/name#id`, or `source/name#part.id`.
@@ -236,7 +222,7 @@ impl ChunkDecoder {
     }
 
     /// One row for each record, however many tables refused it, and none for one that is stored already.
-    fn reject_rows(&self, mut records: Vec<BadRecord>) -> Result<KeyedBatch> {
+    fn reject_rows(&self, rejects: &Route, mut records: Vec<BadRecord>) -> Result<KeyedBatch> {
         records.sort_by(|one, other| one.place().cmp(&other.place()));
         records.dedup_by(|later, first| {
             let is_same = later.place() == first.place();
@@ -245,8 +231,8 @@ impl ChunkDecoder {
             }
             is_same
         });
-        self.summaries[self.routes.len()].lock().rows_in += records.len() as u64;
-        if let Some(rejected) = &self.rejected {
+        rejects.summary.lock().rows_in += records.len() as u64;
+        if let Some(rejected) = &rejects.rejected {
             let mut rejected = rejected.lock();
             let mut key = String::new();
             records.retain(|record| {
@@ -263,7 +249,7 @@ impl ChunkDecoder {
         let columns = [("position", positions), ("error", errors), ("raw", raws)];
         let rows = RecordBatch::try_from_iter(columns.map(|(name, column)| (name, Arc::new(column) as ArrayRef)))?;
         let unkeyed = ChangeBatch::uniform(Op::Upsert, rows).into();
-        let (batch, _) = KeyedBatch::new(&self.targets[self.routes.len()], unkeyed, |row, key| {
+        let (batch, _) = KeyedBatch::new(&rejects.context, unkeyed, |row, key| {
             self.position_key(records[row].origins, &records[row].origin, key)
         })?;
         Ok(batch)

@@ -36,11 +36,11 @@ fn parse(key: &str) -> Option<(&str, u64, u64)> {
 }
 
 impl Rejected {
-    /// Before the dataflow runs, whose services could take the files away.
-    pub fn load(target: &WriteContext, budget: &Arc<Budget>) -> Result<Self> {
+    /// Before the table attaches, when its services could take the files away.
+    pub fn load(context: &WriteContext, budget: &Arc<Budget>) -> Result<Self> {
         let mut rejected = Self { names: HashMap::default(), bytes: 0, held: budget.reserve(MemoryUse::Merge, 0) };
-        let reader = SliceReader::new(target.table.clone(), &target.schema, target.schema.select([RECORD_KEY])?)?;
-        for rows in target.slices.iter().flat_map(|(slice, _)| reader.read(slice.clone())) {
+        let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select([RECORD_KEY])?)?;
+        for rows in context.slices.iter().flat_map(|(slice, _)| reader.read(slice.clone())) {
             for (name, part, id) in rows?[RECORD_KEY].as_string::<i32>().iter().flatten().filter_map(parse) {
                 rejected.block(name, part, id).push(id as u16);
                 rejected.bytes += size_of::<u16>();

@@ -1,6 +1,7 @@
 //! Whole jobs on a store in memory, with seeded input, compared with a simple model.
 
 mod changes;
+mod database;
 mod faults;
 mod model;
 mod results;
@@ -19,7 +20,7 @@ use super::Job;
 use super::upkeep::{self, UpkeepRequest};
 use crate::base::clock::Clock;
 use crate::base::error::Result;
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 use crate::hudi::metadata::CommitMetadata;
 use crate::hudi::progress::Progress;
 use crate::hudi::scan::{Pruning, Snapshot};
@@ -61,7 +62,14 @@ impl World {
         settings.push(format!("tables.t.type={table_type}"));
         settings.extend(is_ordered.then(|| "tables.t.ordering=ts".to_owned()));
         let now = Arc::new(AtomicI64::new(1_800_000_000_000));
-        Self { folder: Arc::new(folder), store: MemoryStore::default(), events: Vec::new(), is_ordered, settings, now }
+        Self {
+            folder: Arc::new(folder),
+            store: MemoryStore::default().folder("t"),
+            events: Vec::new(),
+            is_ordered,
+            settings,
+            now,
+        }
     }
 
     /// The same log, and a copy of the table.
@@ -83,13 +91,13 @@ impl World {
 
     fn clock(&self) -> Clock {
         let now = self.now.clone();
-        Clock::new(move || DateTime::from_timestamp_millis(now.load(Ordering::Relaxed)).unwrap())
+        Clock::new(move || DateTime::from_timestamp_millis(now.load(Ordering::Relaxed)).unwrap(), 100)
     }
 
     fn plan(&self, settings: &[&str]) -> Plan {
         let settings =
             self.settings.iter().cloned().chain(settings.iter().map(|setting| setting.to_string())).collect();
-        let environment = Environment { storage: Some(self.store.storage()), ..Environment::default() };
+        let environment = Environment { warehouse: Some(self.store.root().storage()), ..Environment::default() };
         let overrides = Overrides { settings, ..Overrides::default() };
         pipeline::load(&self.folder.path().join("pipeline.yaml"), &overrides, &environment).unwrap()
     }

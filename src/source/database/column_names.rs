@@ -21,25 +21,34 @@ type Names = BTreeMap<String, String>;
 pub struct ColumnNames(Arc<Mutex<State>>);
 
 /// By the full name of the source table.
+pub(super) type PlannedNames = BTreeMap<String, Names>;
+
 #[derive(Default)]
 struct State {
-    stored: BTreeMap<String, Names>,
-    /// As of each table's first description, which is the one that was planned.
-    planned: BTreeMap<String, Names>,
+    stored: PlannedNames,
+    /// As of each table's first description since planning last began.
+    planned: PlannedNames,
 }
 
 impl ColumnNames {
-    /// Reads what earlier rounds have stored.
+    /// Reads what earlier jobs have stored.
     pub(super) fn load(&self, metadata: &SourceMetadata) -> Result<()> {
         self.0.lock().stored = metadata.load(FILE)?.unwrap_or_default();
         Ok(())
     }
 
-    /// Stores the planned names, which must happen before a row is committed under them.
-    pub(super) fn save(&self, metadata: &SourceMetadata) -> Result<()> {
+    /// Also returns the names that `describe` has given.
+    pub(super) fn planning<T>(&self, describe: impl FnOnce() -> Result<T>) -> Result<(T, PlannedNames)> {
+        self.0.lock().planned.clear();
+        let described = describe()?;
+        Ok((described, self.0.lock().planned.clone()))
+    }
+
+    /// Stores the names of a plan, which must happen before a row is committed under them.
+    pub(super) fn save(&self, planned: &PlannedNames, metadata: &SourceMetadata) -> Result<()> {
         let mut state = self.0.lock();
         let mut all = state.stored.clone();
-        all.extend(state.planned.clone());
+        all.extend(planned.clone());
         if all != state.stored {
             metadata.save(FILE, &all)?;
             state.stored = all;

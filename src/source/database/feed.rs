@@ -1,378 +1,436 @@
-//! The feed of a database: loads the tables that need it, follows the log, and watches the catalog.
-//!
-//! Invariant: a live table has every change before its mark and none after. A load gives it the mark of its
-//! snapshot, and the log, which is closed meanwhile, starts again at the oldest mark.
+//! The feed of a database's log. It watches the catalog, and sends the tables away that must be loaded.
 
+use std::any::Any;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backlog::LogBacklog;
-use super::follower::{FollowerState, PendingLoad, TableFollower};
-use super::followers::Followers;
-use super::load::{Loaded, TableLoad};
-use super::record::least;
-use super::server::{Captured, Database, DatabaseSnapshot, Drift, Log, Offset};
-use super::stream::LogStream;
-use super::{Consumers, LoadSchedule, Replication};
+use super::follower::{Live, PendingLoad, TableFollower};
+use super::readers::LogReaders;
+use super::record::{self, TableOffset, TablePosition};
+use super::retention::{EntryUpdate, LogRetention};
+use super::server::{Database, Log, Offset};
+use super::stream::Followers;
+use super::{LoadSchedule, Replication, catalog_watch, gap_in_history};
+use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
 use crate::hudi::progress::Position;
-use crate::source::driver::Polled;
-use crate::source::{Feed, Limit, Measure};
-use crate::write::{Standing, TableId};
+use crate::source::{
+    Absence, Consumer, Feed, FeedBarrier, Limit, Measure, Polled, Roster, SourceFeed, SourceTable, Standing,
+    to_position,
+};
+use crate::write::TableId;
 
 /// The catalog and the size of the log are read this often, but for no more than a share of the time.
 const WATCH_PERIOD: Duration = Duration::from_secs(2);
 const WATCH_SHARE: u32 = 50;
+/// How long the first tables wait for the others to be opened or loaded, so that none has to catch up.
+const GRACE: Duration = Duration::from_secs(2);
 /// Tables that keep going stale in turn must not keep a run with `--once` from ending.
 const EXTENSIONS: u32 = 2;
-/// A run with `--once` gives up on a table after this many interrupted loads, whose pauses take about 30 minutes.
-const LOAD_TRIES_ONCE: u32 = 125;
-/// How often a load that is held back is looked at.
-const LOAD_POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// When to ask again what was last asked at `began`.
-fn next_look(began: Instant) -> Instant {
-    Instant::now() + WATCH_PERIOD.max(began.elapsed() * WATCH_SHARE)
+/// Where a run with `--once` ends.
+struct End<O> {
+    /// Chosen once every table has been loaded.
+    offset: Option<O>,
+    /// How often it may still be put off, so that the other tables reach one that was loaded there.
+    extensions: u32,
+    /// The loads that are under way put it off.
+    is_extending: bool,
 }
 
-pub struct Replicating<D: Database> {
+/// It lasts as long as its connections do.
+pub struct LogFeed<D: Database> {
     source: Arc<Replication<D>>,
+    schedule: LoadSchedule,
+    clock: Clock,
     followers: Followers<D>,
-    has_rejects: bool,
-    once: bool,
-    /// Where a run with `--once` ends.
-    end: Option<D::Offset>,
-    /// How often that may still be put off, so that the other tables reach one that was loaded there.
-    extensions: u32,
-    /// The loads of the open snapshot put it off.
-    is_extending: bool,
-    snapshot: Option<D::Snapshot>,
-    /// The source tables whose changes were sure to be logged when the snapshot was taken.
-    prepared: Vec<usize>,
-    load: Option<TableLoad<D>>,
-    stream: Option<LogStream<D>>,
+    rejects: Option<TableId>,
+    readers: LogReaders<D>,
+    retention: LogRetention<D>,
+    roster: Roster,
+    /// Some table of the roster is on its way.
+    is_expecting: bool,
+    next_number: usize,
+    /// The catalog's tables and the requests for loads, as they were last reported or planned.
+    known: Vec<SourceTable>,
+    requested: Vec<String>,
+    /// What it has to report before it reads on.
+    news: VecDeque<Polled>,
+    end: Option<End<D::Offset>>,
+    opened_at: Instant,
     watch_at: Instant,
     backlog: LogBacklog,
 }
 
-impl<D: Database> Replicating<D> {
-    pub fn new(source: Arc<Replication<D>>, consumers: Consumers, schedule: LoadSchedule, once: bool) -> Result<Self> {
-        let Consumers { running, stopped, has_rejects } = consumers;
-        let followers = Followers::new(&source, running, &stopped, schedule)?;
-        let watch_at = Instant::now() + WATCH_PERIOD;
-        let mut feed = Self {
-            source: source.clone(),
-            followers,
-            has_rejects,
-            once,
-            end: None,
-            extensions: EXTENSIONS,
-            is_extending: false,
-            snapshot: None,
-            prepared: Vec::new(),
-            load: None,
-            stream: None,
-            watch_at,
+impl<D: Database> LogFeed<D> {
+    pub fn new(source: Arc<Replication<D>>, schedule: LoadSchedule, once: bool) -> Result<Self> {
+        let clock = schedule.clock.clone();
+        Ok(Self {
+            retention: LogRetention::load(&source.options.metadata)?,
+            requested: record::requests(&source.options.metadata)?,
+            known: source.tables.clone(),
+            source,
+            schedule,
+            followers: Followers::new(),
+            rejects: None,
+            readers: LogReaders::new(clock.clone()),
+            roster: Roster::default(),
+            is_expecting: false,
+            next_number: 0,
+            news: VecDeque::new(),
+            end: once.then_some(End { offset: None, extensions: EXTENSIONS, is_extending: false }),
+            opened_at: clock.tick(),
+            watch_at: clock.tick() + WATCH_PERIOD,
             backlog: LogBacklog::default(),
-        };
-        feed.followers.hear_requests()?;
-        feed.unload_those_without_log()?;
-        feed.judge(&source.planned)?;
-        Ok(feed)
+            clock,
+        })
     }
 
-    /// A table that keeps history cannot follow the log up to its repair if the server has lost that log.
-    fn unload_those_without_log(&mut self) -> Result<()> {
-        for follower in &mut self.followers.all {
-            let Some(live) = follower.live().filter(|live| live.pending_load.is_some()) else { continue };
-            match self.source.database.check_retained(&live.mark.at) {
-                Ok(()) => {}
-                Err(error) if error.is_interruption() => return Err(error),
-                Err(_) => (follower.state, follower.durable) = (FollowerState::Unloaded, None),
-            }
+    /// When to ask again what was last asked at `began`.
+    fn next_look(&self, began: Instant) -> Instant {
+        let now = self.clock.tick();
+        now + WATCH_PERIOD.max((now - began) * WATCH_SHARE)
+    }
+
+    fn follower(&mut self, consumer: Consumer) -> Result<TableFollower<D>> {
+        let mut position = self.retention.record.position_of(&consumer)?;
+        if position.is_none() && consumer.has_run {
+            // What is confirmed may be of a log from before its load.
+            position = TablePosition::stored(&consumer)?;
         }
-        Ok(())
+        let name = &consumer.name;
+        if consumer.position.is_some() && position.is_none() {
+            if consumer.keeps_history() && !self.requested.contains(name) {
+                return Err(gap_in_history(name));
+            }
+            log::warn!("{name}: it will be loaded again, because its source has gone on without it");
+        }
+        if consumer.position.is_some() && !consumer.has_run {
+            // Only a table that keeps giving its position up rests from one opening to the next.
+            self.schedule.end_rest(name);
+        }
+        let captured = &self.source.planned[consumer.source_table];
+        let (planned, number) = match self.followers.values().find(|other| other.planned.table == captured.table) {
+            Some(other) => (other.planned.clone(), other.number),
+            None => (Arc::new(captured.clone()), self.next_number),
+        };
+        self.next_number += 1;
+        let columns = captured.table.checksum();
+        let live = |position: TablePosition<D>| Live {
+            is_dirty: position.columns != columns,
+            pending_load: None,
+            position: TablePosition { columns, ..position },
+        };
+        Ok(TableFollower {
+            stored: consumer.position.as_ref().map(record::digest).unwrap_or_default(),
+            live: position.map(live),
+            is_requested: false,
+            schedule: self.schedule.clone(),
+            tally: self.source.database.settings().specials.tally.clone(),
+            consumer,
+            planned,
+            number,
+        })
+    }
+
+    fn note_who_is_expected(&mut self) {
+        let wanted = self.roster.tables.values().filter(|absence| **absence != Absence::Stopped).count();
+        let attached =
+            self.followers.values().filter(|follower| self.roster.tables.contains_key(&follower.consumer.name));
+        let is_expecting = wanted > attached.count();
+        if let Some(end) = self.end.as_mut().filter(|end| end.offset.is_some() && is_expecting && !self.is_expecting) {
+            end.is_extending = end.extensions > 0;
+            end.extensions = end.extensions.saturating_sub(1);
+        }
+        self.is_expecting = is_expecting;
     }
 
     fn watch(&mut self) -> Result<()> {
-        let began = Instant::now();
+        let began = self.clock.tick();
         let now = self.source.database.describe()?;
-        self.watch_at = next_look(began);
-        let (planned, is_in) = (&self.source.planned, |all: &[Captured<D::Shape>], one: &Captured<D::Shape>| {
-            all.iter().any(|other| other.table == one.table)
-        });
-        if !now.iter().map(|captured| &captured.table).eq(&self.source.tables) {
-            let new = now.iter().find(|one| !is_in(planned, one)).map(|one| (one, "is new or has changed"));
-            let what = new.or_else(|| planned.iter().find(|one| !is_in(&now, one)).map(|one| (one, "is gone")));
-            let what = what.map(|(one, what)| format!("{} {what}", one.table.full_name()));
-            return Err(Error::Changed(what.unwrap_or_else(|| "its tables have changed".into())));
+        self.watch_at = self.next_look(began);
+        self.hear_requests()?;
+        let changed = catalog_watch::judge_all(&*self.source.database, &mut self.followers, &now)?;
+        let difference = catalog_watch::difference(&self.known, &now);
+        if !changed.is_empty() {
+            self.news.push_back(Polled::Failed(changed));
         }
-        self.followers.hear_requests()?;
-        self.judge(&now)
+        if let Some(what) = difference {
+            self.known = now.into_iter().map(|captured| captured.table).collect();
+            self.news.push_back(Polled::SchemaChanged(what));
+        }
+        Ok(())
     }
 
-    /// Compares each live table's shape with the catalog's.
-    fn judge(&mut self, now: &[Captured<D::Shape>]) -> Result<()> {
-        let database = &self.source.database;
-        for follower in &mut self.followers.all {
-            let captured @ Captured { shape, .. } = &now[follower.consumer.source_table];
-            if follower.live().is_none_or(|live| live.mark.shape == *shape || live.pending_load.is_some()) {
-                continue;
+    fn hear_requests(&mut self) -> Result<()> {
+        let requested = record::requests(&self.source.options.metadata)?;
+        for name in &requested {
+            match self.followers.values_mut().find(|follower| follower.consumer.name == *name) {
+                Some(follower) => follower.hear_request(),
+                None if self.requested.contains(name) => {}
+                None => {
+                    self.schedule.end_rest(name);
+                    self.news.push_back(Polled::LoadRequested(name.clone()));
+                }
             }
-            // The next round stops the table, if this still holds then.
-            if let Some(problem) = database.table_problems(captured, &follower.consumer.identifying)?.pop() {
-                return Err(Error::Changed(problem));
+        }
+        self.requested = requested;
+        Ok(())
+    }
+
+    fn end_offset(&self) -> Option<&D::Offset> {
+        self.end.as_ref()?.offset.as_ref()
+    }
+
+    /// Whether a run with `--once` has read what it must.
+    fn has_ended(&self) -> bool {
+        let has_reached = |end| self.readers.main().is_none_or(|main| main.log.offset().includes(end));
+        self.end_offset().is_some_and(has_reached) && self.readers.behind().is_empty()
+    }
+
+    /// A run with `--once` loads stale tables at its end, and so only once.
+    fn is_leaving(&self, follower: &TableFollower<D>) -> bool {
+        follower.takes_no_rows() && (self.end.is_none() || follower.live.is_some() || self.has_ended())
+    }
+
+    /// Moves each pending load a step on.
+    fn advance_pending_loads(&mut self) -> Result<()> {
+        let end = self.end_offset().cloned();
+        for (table, follower) in &mut self.followers {
+            let Some(pending) = follower.live.as_mut().and_then(|live| live.pending_load.as_mut()) else { continue };
+            if *pending == PendingLoad::Wanted && self.schedule.allows(&follower.consumer.name, self.end.is_some()) {
+                *pending = PendingLoad::After(end.clone().map_or_else(|| self.source.database.head(), Ok)?);
             }
-            let Some(live) = follower.live() else { continue };
-            match database.drift(&live.mark.shape, shape)? {
-                Drift::Logged => {}
-                Drift::InPlace => (live.mark.shape, live.is_dirty) = (shape.clone(), true),
-                Drift::Reload(why) => follower.go_stale(&why, &database.settings().specials.tally),
+            if let PendingLoad::After(offset) = pending
+                && self.readers.offset_of(*table).is_some_and(|reached| reached.includes(offset))
+            {
+                *pending = PendingLoad::Now;
             }
         }
         Ok(())
     }
 
-    fn has_ended(&self) -> bool {
-        let stream = self.stream.as_ref().filter(|stream| stream.is_whole());
-        stream.zip(self.end.as_ref()).is_some_and(|(stream, end)| stream.log.offset().includes(end))
+    /// While no table runs, the log is read only to free what `max_retained_log` no longer keeps.
+    fn limit_retained_log(&mut self, is_look_due: bool) -> Result<()> {
+        let Some(limit) = self.source.options.max_retained_log else { return Ok(()) };
+        if let Some(main) = self.readers.main() {
+            self.retention.limit(&self.roster.tables, &main.log.offset(), limit);
+        } else if let Some(start) =
+            self.retention.record.confirmed.as_ref().filter(|_| is_look_due && !self.is_expecting)
+            && self.followers.is_empty()
+            && self.source.database.log_size(Some(start))?.unread.is_some_and(|unread| unread > limit)
+            && self.source.database.check_retained(start).is_ok()
+        {
+            self.readers.open_without_tables(&self.source, start)?;
+        }
+        Ok(())
     }
 
-    /// The source table to load now. A run with `--once` loads stale tables at its end, and so only once.
-    fn due(&self) -> Option<usize> {
-        if self.once && self.stream.is_some() && !self.has_ended() {
-            return None;
+    /// What is done between transactions. `None` if the log is to be read next.
+    fn tend(&mut self, is_look_due: bool) -> Result<Option<Polled>> {
+        if self.watch_at <= self.clock.tick() {
+            self.watch()?;
+            return Ok(Some(Polled::Idle(Duration::ZERO)));
         }
-        let is_due = |follower: &&TableFollower<D>| follower.is_unloaded() && follower.may_load(self.once);
-        self.followers.all.iter().find(is_due).map(|follower| follower.consumer.source_table)
+        let waits = self.end.is_some() || (self.readers.main().is_none() && self.clock.tick() < self.opened_at + GRACE);
+        if self.is_expecting && waits {
+            self.readers.close(&mut self.followers);
+            return Ok(Some(Polled::Idle(POLL_INTERVAL)));
+        }
+        let is_first_look = self.end.is_some() && self.end_offset().is_none();
+        if let Some(end) = self.end.as_mut().filter(|_| is_first_look) {
+            end.offset = Some(self.source.database.head()?);
+        }
+        let was_open = self.readers.main().is_some();
+        self.readers.arrange(&self.source, &mut self.followers)?;
+        self.limit_retained_log(is_look_due || is_first_look)?;
+        if !was_open && self.readers.main().is_some() {
+            self.backlog.ask_at = None;
+            self.confirm();
+        }
+        let failures = self.readers.take_failures();
+        if !failures.is_empty() {
+            return Ok(Some(Polled::Failed(failures)));
+        }
+        self.advance_pending_loads()?;
+        Ok(if self.followers.values().any(|follower| self.is_leaving(follower)) {
+            Some(Polled::Barrier)
+        } else if !self.has_ended() {
+            None
+        } else if self.followers.values().any(TableFollower::needs_load) {
+            Some(Polled::Idle(POLL_INTERVAL))
+        } else {
+            Some(Polled::End)
+        })
     }
 
-    /// Moves each pending load a step on, and says whether any table has followed the log as far as it must.
-    fn advance_pending_loads(&mut self) -> Result<bool> {
-        let Some(stream) = self.stream.as_ref().filter(|stream| stream.is_whole()) else { return Ok(false) };
-        let mut is_any_due = false;
-        for follower in &mut self.followers.all {
-            let may_load = follower.needs_load() && follower.may_load(self.once);
-            let Some(pending) = follower.live().and_then(|live| live.pending_load.as_mut()) else { continue };
-            if *pending == PendingLoad::Wanted && may_load {
-                *pending = PendingLoad::After(match &self.end {
-                    Some(end) => end.clone(),
-                    None => self.source.database.head()?,
-                });
-            }
-            if matches!(pending, PendingLoad::After(offset) if stream.log.offset().includes(offset)) {
-                *pending = PendingLoad::Now;
-            }
-            is_any_due |= *pending == PendingLoad::Now;
-        }
-        Ok(is_any_due)
-    }
-
-    /// Brings the marks of the tables that move with the log up to it.
-    fn take_offset(&mut self) {
-        if let Some(stream) = &self.stream {
-            stream.catch_up(&mut self.followers.all);
-            self.followers.move_to(&stream.log.offset());
-        }
-    }
-
-    fn begin_load(&mut self, source_table: usize, limit: Limit) -> Result<Polled> {
-        let is_loaded_now = |table: &TableId| {
-            let follower = &self.followers.all[*table];
-            follower.is_unloaded() && follower.consumer.source_table == source_table
-        };
-        let tables: Arc<[TableId]> = (0..self.followers.all.len()).filter(is_loaded_now).collect();
-        if self.is_merged(&tables) && !self.followers.is_settled() {
-            return Ok(Polled::Idle(LOAD_POLL));
-        }
-        if !self.prepared.contains(&source_table) {
-            self.snapshot = None;
-        }
-        if self.snapshot.is_none() {
-            // Preparing may begin a new log, which must not pass for the one that live tables follow.
-            if let Some(oldest) = least(self.followers.marks().map(|(_, mark)| &mark.at)) {
-                self.source.database.check_retained(oldest)?;
-            }
-        }
-        for table in tables.iter() {
-            if let Some(stored_rows) = &self.followers.all[*table].consumer.stored_rows
-                && let Err(error) = stored_rows.read()
-            {
-                return Ok(Polled::Failed([*table].into(), error));
-            }
-        }
-        let mut snapshot = match self.snapshot.take().map_or_else(|| self.take_snapshot(), Ok) {
-            Ok(snapshot) => snapshot,
-            Err(error) if error.is_interruption() => return self.fail_load(tables, error),
-            Err(error) => return Err(error),
-        };
-        match TableLoad::begin(self.source.clone(), &mut snapshot, source_table, tables.clone(), limit.bytes) {
-            Ok(load) => self.load = Some(load),
-            Err(error) => return self.fail_load(tables, error),
-        }
-        if self.is_extending {
-            self.end = Some(snapshot.offset());
-        }
-        self.snapshot = Some(snapshot);
-        Ok(Polled::Idle(Duration::ZERO))
-    }
-
-    /// For all the tables that may be loaded now.
-    fn take_snapshot(&mut self) -> Result<D::Snapshot> {
-        let due = self.followers.all.iter().filter(|follower| follower.is_unloaded() && follower.may_load(self.once));
-        self.prepared = due.map(|follower| follower.consumer.source_table).collect();
-        let planned: Vec<_> = self.prepared.iter().map(|source_table| &self.source.planned[*source_table]).collect();
-        self.source.database.prepare(&planned)?;
-        self.is_extending = self.end.is_some() && self.extensions > 0;
-        self.extensions -= u32::from(self.is_extending);
-        self.source.database.snapshot()
-    }
-
-    /// Whether a load of these tables adds to the rows of any.
-    fn is_merged(&self, tables: &[TableId]) -> bool {
-        tables.iter().any(|table| self.followers.all[*table].consumer.keeps_history())
-    }
-
-    fn go_on_loading(&mut self, mut load: TableLoad<D>) -> Result<Polled> {
-        let is_wanted = load.tables.iter().any(|table| self.followers.all[*table].is_unloaded());
-        let step = match is_wanted.then(|| load.next()) {
-            Some(Ok(Loaded::Chunk(delivery))) => Polled::Chunk(delivery),
-            Some(Ok(Loaded::NothingYet)) => Polled::Moved,
-            Some(Ok(Loaded::Everything)) => {
-                for table in load.tables.iter() {
-                    self.followers.all[*table].loaded(load.mark(), load.began.elapsed());
-                }
-                self.prepared.retain(|source_table| *source_table != load.source_table);
-                return Ok(Polled::Cut);
-            }
-            Some(Err(error)) => return self.fail_load(load.tables, error),
-            // Its connections are in the middle of a scan.
-            None => {
-                self.snapshot = None;
-                return Ok(Polled::Cut);
-            }
-        };
-        self.load = Some(load);
-        Ok(step)
-    }
-
-    /// A load that has given way is tried again after a pause, in which the other tables go on.
-    fn fail_load(&mut self, tables: Arc<[TableId]>, error: Error) -> Result<Polled> {
-        self.snapshot = None;
-        if !error.is_interruption() {
-            return Ok(Polled::Failed(tables, error));
-        }
-        self.extensions = self.extensions.max(1);
-        let mut tries = 0;
-        for table in tables.iter() {
-            let name = &self.followers.all[*table].consumer.name;
-            let pause;
-            (tries, pause) = self.followers.schedule.interrupted(name);
-            if matches!(error, Error::Unavailable(_)) {
-                log::warn!("{name}: its load was interrupted: {error}; trying again in {:.1} s", pause.as_secs_f64());
-            }
-        }
-        match error {
-            _ if self.once && tries >= LOAD_TRIES_ONCE => {
-                let why = format!("its load was interrupted {tries} times, the last time because {error}");
-                Ok(Polled::Failed(tables, Error::Refused(why)))
-            }
-            // The key index has rows that are given up, and no truncate will empty it.
-            Error::Unavailable(_) if self.is_merged(&tables) => {
-                Err(Error::Changed(format!("try {tries} of a load that is merged was interrupted")))
-            }
-            Error::Unavailable(_) => Ok(Polled::Cut),
-            changed => Err(changed),
+    fn confirm(&mut self) {
+        if let Some(confirmed) = &self.retention.record.confirmed {
+            self.readers.confirm(confirmed);
         }
     }
 }
 
-impl<D: Database> Feed for Replicating<D> {
+impl<D: Database> SourceFeed for LogFeed<D> {
+    fn attach(&mut self, table: TableId, consumer: Consumer) -> Result<Option<usize>> {
+        if consumer.has_run {
+            // Its load has met the request, or else the next look finds it.
+            self.requested.retain(|name| *name != consumer.name);
+        }
+        let mut follower = self.follower(consumer)?;
+        let database = &*self.source.database;
+        if self.requested.contains(&follower.consumer.name) {
+            follower.hear_request();
+        }
+        if !follower.consumer.has_run {
+            let planned = &self.source.planned[follower.consumer.source_table];
+            catalog_watch::judge(database, &mut follower, planned)?;
+        }
+        // A table that keeps history cannot follow the log up to its repair if the server has lost that log.
+        if let Some(live) = follower.live.as_ref().filter(|_| follower.is_requested) {
+            match database.check_retained(&live.position.at) {
+                Ok(()) => {}
+                Err(error) if error.is_interruption() => return Err(error),
+                Err(_) => follower.live = None,
+            }
+        }
+        let Some(live) = &follower.live else {
+            self.retention.give_up(&follower.consumer.name);
+            return Ok(None);
+        };
+        if let Some(End { offset: Some(end), is_extending: true, .. }) = &mut self.end
+            && live.position.at.includes(end)
+        {
+            *end = live.position.at.clone();
+        }
+        let entry = TableOffset { stored: follower.stored.clone(), reached: live.position.at.clone() };
+        self.retention.attach(&follower.consumer.name, entry);
+        self.readers.attach(table);
+        let number = follower.number;
+        self.followers.insert(table, follower);
+        self.note_who_is_expected();
+        Ok(Some(number))
+    }
+
+    /// It is committed before the others, so it needs no position of its own.
+    fn attach_rejects(&mut self, table: TableId, _: &str, _: Option<Position>) -> Result<()> {
+        self.rejects = Some(table);
+        Ok(())
+    }
+
+    fn expect(&mut self, roster: Roster) {
+        self.retention.expect(&roster.tables, self.readers.main().map(|main| main.log.offset()));
+        self.roster = roster;
+        self.note_who_is_expected();
+    }
+
+    fn renew(&mut self, replica: Arc<dyn Any + Send + Sync>) -> Result<()> {
+        self.source = replica.downcast().map_err(|_| Error::internal("a database was renewed as another kind"))?;
+        self.known = self.source.tables.clone();
+        self.hear_requests()
+    }
+}
+
+impl<D: Database> Feed for LogFeed<D> {
     fn next(&mut self, limit: Limit) -> Result<Polled> {
-        let began = Instant::now();
-        if self.backlog.ask_at.is_none_or(|at| at <= began) {
-            self.backlog.ask(&self.source.database, self.stream.as_ref().map(|stream| stream.log.offset()).as_ref());
-            self.backlog.ask_at = Some(next_look(began));
+        let began = self.clock.tick();
+        let is_look_due = self.backlog.ask_at.is_none_or(|at| at <= began);
+        if is_look_due {
+            self.backlog.ask(&*self.source.database, self.readers.main().map(|main| main.log.offset()).as_ref());
+            self.backlog.ask_at = Some(self.next_look(began));
         }
-        if let Some(load) = self.load.take() {
-            return self.go_on_loading(load);
+        let failures = self.readers.take_failures();
+        if !failures.is_empty() {
+            return Ok(Polled::Failed(failures));
         }
-        let saw_ddl = self.stream.as_mut().is_some_and(|stream| std::mem::take(&mut stream.saw_ddl));
-        if saw_ddl || (self.snapshot.is_none() && self.can_cut() && self.watch_at <= Instant::now()) {
+        if self.readers.take_saw_ddl() {
             self.watch()?;
         }
-        if let Some(source_table) = self.can_cut().then(|| self.due()).flatten() {
-            self.take_offset();
-            // What the log has brought is committed before the other tables wait for the load.
-            return if self.stream.take().is_some() { Ok(Polled::Cut) } else { self.begin_load(source_table, limit) };
+        if let Some(news) = self.news.pop_front() {
+            return Ok(news);
         }
-        self.snapshot = None;
-        if self.once && self.end.is_none() {
-            self.end = Some(self.source.database.head()?);
+        if self.can_checkpoint()
+            && let Some(polled) = self.tend(is_look_due)?
+        {
+            return Ok(polled);
         }
-        if self.stream.is_none() {
-            self.stream = LogStream::open(self.source.clone(), &mut self.followers)?;
-            self.backlog.ask_at.take_if(|_| self.stream.is_some());
-        }
-        if self.advance_pending_loads()? {
-            self.take_offset();
-            self.stream = None;
-            return Ok(Polled::Cut);
-        }
-        if let Some((stream, limit)) = self.stream.as_ref().zip(self.source.options.max_retained_log) {
-            self.followers.limit_retained_log(&stream.log.offset(), limit);
-        }
-        let has_ended = self.has_ended();
-        match &mut self.stream {
-            Some(stream) if !has_ended => stream.next(&mut self.followers.all, limit, self.end.as_ref()),
-            _ if self.followers.all.iter().any(TableFollower::needs_load) => Ok(Polled::Idle(LOAD_POLL)),
-            _ if self.once => Ok(Polled::End),
-            _ => Ok(Polled::Idle(WATCH_PERIOD / 4)),
-        }
+        let end = self.end_offset().cloned();
+        let polled = self.readers.next(&mut self.followers, limit, end.as_ref())?;
+        Ok(polled.unwrap_or(Polled::Idle(POLL_INTERVAL)))
     }
 
-    fn can_cut(&self) -> bool {
-        self.load.is_none() && self.stream.as_ref().is_none_or(LogStream::is_whole)
+    fn can_checkpoint(&self) -> bool {
+        self.readers.are_whole()
     }
 
-    fn cut(&mut self, checkpoint: Checkpoint) -> Result<Vec<(TableId, Position)>> {
-        self.take_offset();
-        let mut positions = self.followers.cut(checkpoint)?;
-        // The rejects table is committed before the others, so it needs no position of its own.
-        positions.extend(self.has_rejects.then(|| (self.followers.all.len(), Arc::new(serde_json::json!({})))));
-        Ok(positions)
+    fn barrier(&mut self, checkpoint: Checkpoint) -> Result<FeedBarrier> {
+        self.readers.take_offsets(&mut self.followers);
+        let leaving = self.followers.iter().filter(|(_, follower)| self.is_leaving(follower)).map(|(table, _)| *table);
+        let mut barrier = FeedBarrier { positions: Vec::new(), leaving: leaving.collect() };
+        let mut updates = Vec::new();
+        for (table, follower) in &mut self.followers {
+            let name = follower.consumer.name.clone();
+            let Some(live) = &mut follower.live else {
+                updates.push(EntryUpdate { table: *table, name, entry: None });
+                continue;
+            };
+            // Its position passes what made it stale, which a restart would then not find again.
+            if live.pending_load.is_some() && !follower.is_requested {
+                record::request(&self.source.options.metadata, &name)?;
+                follower.is_requested = true;
+                self.requested.push(name.clone());
+            }
+            if std::mem::take(&mut live.is_dirty) {
+                let position = to_position(&live.position)?;
+                follower.stored = record::digest(&position);
+                barrier.positions.push((*table, position));
+            }
+            let entry = TableOffset { stored: follower.stored.clone(), reached: live.position.at.clone() };
+            updates.push(EntryUpdate { table: *table, name, entry: Some(entry) });
+        }
+        self.retention.barrier(checkpoint, self.readers.main().map(|main| main.log.offset()), updates);
+        Ok(barrier)
     }
 
     fn measure(&self) -> Measure {
-        let of_log = || self.backlog.at(&self.stream.as_ref()?.log.offset());
+        let mut behind = self.readers.behind();
+        behind.extend(self.followers.iter().filter(|(_, follower)| follower.needs_load()).map(|(table, _)| *table));
         Measure {
-            backlog: self.load.as_ref().map(TableLoad::backlog).or_else(of_log),
-            loading: self.load.as_ref().map(|load| load.tables.clone()),
+            backlog: self.readers.main().and_then(|main| self.backlog.at(&main.log.offset())),
+            loading: None,
+            behind,
             retained_bytes: self.backlog.retained_bytes,
         }
     }
 
     fn standing(&self) -> Standing {
-        let Some(offset) = self.stream.as_ref().map(|stream| stream.log.offset()) else { return Standing::default() };
-        let is_aligned = |table: &TableId| match self.followers.all.get(*table).map(|follower| &follower.state) {
-            Some(FollowerState::Live(live)) if live.pending_load.is_some() => false,
-            Some(FollowerState::Live(live)) => !live.is_ahead || offset.includes(&live.mark.at),
-            Some(_) => false,
-            None => self.has_rejects,
+        let Some(main) = self.readers.main() else { return Standing::default() };
+        let offset = main.log.offset();
+        let is_aligned = |table: &TableId| {
+            let live = self.followers[table].live.as_ref();
+            live.is_some_and(|live| live.pending_load.is_none() && offset.includes(&live.position.at))
         };
-        Standing { aligned: (0..=self.followers.all.len()).filter(is_aligned).collect(), epoch: None }
+        let mut aligned: Vec<_> = main.tables().filter(is_aligned).chain(self.rejects).collect();
+        aligned.sort_unstable();
+        Standing { aligned, epoch: None }
     }
 
-    fn stop(&mut self, table: TableId, from: Checkpoint) {
-        self.followers.stop(table, from);
-    }
-
-    fn settle(&mut self, before: Checkpoint) -> Result<()> {
-        self.followers.settle(before)?;
-        if let Some((stream, confirmed)) = self.stream.as_mut().zip(self.followers.confirmed()) {
-            stream.log.confirm(confirmed);
+    fn detach(&mut self, table: TableId, from: Checkpoint) {
+        if let Some(follower) = self.followers.remove(&table) {
+            self.readers.detach(table, follower.number);
         }
+        self.rejects.take_if(|rejects| *rejects == table);
+        self.retention.detach(table, from);
+        self.note_who_is_expected();
+    }
+
+    fn committed(&mut self, before: Checkpoint) -> Result<()> {
+        self.retention.committed(before)?;
+        self.confirm();
         Ok(())
     }
 }

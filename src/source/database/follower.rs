@@ -1,27 +1,16 @@
-//! One table that a database feeds: whether it is live, and what it has made durable.
+//! One table that follows a database's log.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use super::record::{self, SourceOffsets, TableOffset, TablePosition};
-use super::server::Database;
-use super::{Consumer, LoadSchedule, Replication};
-use crate::base::error::Result;
-use crate::dataflow::Checkpoint;
+use super::LoadSchedule;
+use super::record::TablePosition;
+use super::server::{Captured, Database};
 use crate::format::Tally;
+use crate::source::Consumer;
 
-/// What a table does with the log.
-pub enum FollowerState<D: Database> {
-    /// It takes and commits nothing until it is loaded.
-    Unloaded,
-    Live(Live<D>),
-    Stopped,
-}
-
-/// A table that follows the log.
+/// A table that has every change before its position, and none after.
 pub struct Live<D: Database> {
-    pub mark: TablePosition<D>,
-    /// The log has yet to reach its mark. Otherwise it is wherever the log is.
-    pub is_ahead: bool,
+    pub position: TablePosition<D>,
     /// It has rows or a shape that it has not been given a position for.
     pub is_dirty: bool,
     /// Set if it is stale and keeps history.
@@ -34,109 +23,62 @@ pub enum PendingLoad<O> {
     Wanted,
     /// It begins once the log has passed this offset.
     After(O),
-    /// The table takes no more rows, and is unloaded at the next cut.
+    /// The table takes no more rows, and leaves at the next barrier.
     Now,
 }
 
-/// How far the stored request to load a table again has come.
-#[derive(Clone, Copy, PartialEq)]
-pub enum ReloadRequest {
-    None,
-    Heard,
-    /// The load ended with this checkpoint.
-    Loaded(Checkpoint),
-}
-
-/// A [`Consumer`] in one round.
+/// A [`Consumer`] while it is attached.
 pub struct TableFollower<D: Database> {
     pub consumer: Consumer,
-    pub state: FollowerState<D>,
-    pub request: ReloadRequest,
+    /// Its source table, and the number that events and chunks know that by.
+    pub planned: Arc<Captured<D::Shape>>,
+    pub number: usize,
+    /// `None` if it takes and commits nothing until it is loaded.
+    pub live: Option<Live<D>>,
     /// The digest of the position that it was last given.
     pub stored: String,
-    pub durable: Option<TableOffset<D::Offset>>,
-    pub stopped_at: Checkpoint,
-    schedule: LoadSchedule,
-    has_been_stale: bool,
+    /// A request to load it is stored.
+    pub is_requested: bool,
+    pub schedule: LoadSchedule,
+    pub tally: Tally,
 }
 
 impl<D: Database> TableFollower<D> {
-    pub fn new(
-        source: &Replication<D>,
-        record: &SourceOffsets<D>,
-        consumer: Consumer,
-        schedule: LoadSchedule,
-    ) -> Result<Self> {
-        let mark = record.mark_of(&consumer)?;
-        if consumer.position.is_some() {
-            // Only a table that keeps giving its position up rests from one round to the next.
-            schedule.end_rest(&consumer.name);
-            if mark.is_none() {
-                log::warn!("{}: it will be loaded again, because its source has gone on without it", consumer.name);
-            }
-        }
-        let stored = consumer.position.as_ref().map(record::digest).unwrap_or_default();
-        let durable = mark.as_ref().map(|mark| TableOffset { stored: stored.clone(), reached: mark.at.clone() });
-        let columns = source.tables[consumer.source_table].checksum();
-        let state = match mark {
-            Some(mark) => FollowerState::Live(Live {
-                is_dirty: mark.columns != columns,
-                is_ahead: true,
-                pending_load: None,
-                mark: TablePosition { columns, ..mark },
-            }),
-            None => FollowerState::Unloaded,
-        };
-        Ok(Self {
-            consumer,
-            state,
-            request: ReloadRequest::None,
-            stored,
-            durable,
-            stopped_at: Checkpoint::MAX,
-            schedule,
-            has_been_stale: false,
-        })
-    }
-
-    pub fn live(&mut self) -> Option<&mut Live<D>> {
-        if let FollowerState::Live(live) = &mut self.state { Some(live) } else { None }
-    }
-
-    pub fn is_unloaded(&self) -> bool {
-        matches!(self.state, FollowerState::Unloaded)
-    }
-
     /// Whether it waits for a load, live or not.
     pub fn needs_load(&self) -> bool {
-        match &self.state {
-            FollowerState::Unloaded => true,
-            FollowerState::Live(live) => live.pending_load.is_some(),
-            FollowerState::Stopped => false,
-        }
+        self.live.as_ref().is_none_or(|live| live.pending_load.is_some())
     }
 
-    /// Whether neither a rest nor the pause after an interrupted try holds its load back.
-    pub fn may_load(&self, once: bool) -> bool {
-        self.schedule.allows(&self.consumer.name, once)
+    /// Whether it must be loaded before it can take anything more.
+    pub fn takes_no_rows(&self) -> bool {
+        self.live.as_ref().is_none_or(|live| live.pending_load == Some(PendingLoad::Now))
     }
 
-    /// Unless it keeps history, what it has taken since the last cut is given up.
-    pub fn go_stale(&mut self, why: &str, tally: &Tally) {
+    /// Unless it keeps history, what it has taken since the last barrier is given up.
+    pub fn go_stale(&mut self, why: &str) {
         let keeps_history = self.consumer.keeps_history();
-        let Some(live) = self.live().filter(|live| live.pending_load.is_none()) else { return };
+        let Some(live) = self.live.as_mut().filter(|live| live.pending_load.is_none()) else { return };
         if keeps_history {
             live.pending_load = Some(PendingLoad::Wanted);
         } else {
-            self.state = FollowerState::Unloaded;
+            self.live = None;
         }
-        self.has_been_stale = true;
         let name = &self.consumer.name;
-        tally.count(format!("{name}: loaded again"));
+        self.schedule.went_stale(name);
+        self.tally.count(format!("{name}: loaded again"));
         let rest = self.schedule.rest(name).as_secs();
         let when = if rest > 0 { format!(" within {rest} s") } else { String::new() };
         let how = if keeps_history { " and merged with the rows that it keeps" } else { "" };
         log::warn!("{name}: it will be loaded again{when}{how}, because {why}");
+    }
+
+    /// A request to load it has been found.
+    pub fn hear_request(&mut self) {
+        if !self.is_requested {
+            self.is_requested = true;
+            self.schedule.end_rest(&self.consumer.name);
+            self.go_stale("a repair was asked for");
+        }
     }
 
     /// Says that the log gives a table that keeps history nothing more until its load.
@@ -146,13 +88,6 @@ impl<D: Database> TableFollower<D> {
                 "{}: from {offset} to its load it gets only the last version of each row, and no deletes, because {why}",
                 self.consumer.name
             );
-        }
-    }
-
-    pub fn loaded(&mut self, mark: TablePosition<D>, took: Duration) {
-        if self.is_unloaded() {
-            self.state = FollowerState::Live(Live { mark, is_ahead: true, is_dirty: true, pending_load: None });
-            self.schedule.loaded(&self.consumer.name, self.has_been_stale, took);
         }
     }
 }

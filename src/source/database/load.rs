@@ -1,25 +1,40 @@
-//! Loads tables from one snapshot, one after another. Each load empties its table first, and commits by itself.
+//! The feed of a load: reads tables from one snapshot, one after another.
+//!
+//! Each load empties its table first, and has a checkpoint to itself. The table then leaves with the snapshot's offset
+//! as its position.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Replication;
-use super::record::TablePosition;
+use super::record::{self, TablePosition};
 use super::server::{Database, DatabaseSnapshot, RawRows, Scan};
-use crate::base::error::Result;
+use super::{LoadSchedule, Replication};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::dataflow::Checkpoint;
 use crate::format::{ChangeBuilder, Decoded, Origins};
-use crate::source::{Chunk, Delivery, SourceTable};
-use crate::status::{Backlog, Unit};
+use crate::source::{
+    Chunk, Consumer, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, SourceTable, Standing, to_position,
+};
+use crate::status::{Backlog, SharedSummary, Unit};
 use crate::write::TableId;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A run with `--once` gives up on a table after this many interrupted loads, whose pauses take about 30 minutes.
+const TRIES_ONCE: u32 = 125;
+
+/// A table that is to be loaded.
+pub struct LoadedTable {
+    pub id: TableId,
+    pub consumer: Consumer,
+    pub summary: SharedSummary,
+}
 
 /// One source table being read.
-pub struct TableLoad<D: Database> {
-    source: Arc<Replication<D>>,
-    pub source_table: usize,
-    pub tables: Arc<[TableId]>,
-    pub began: Instant,
+struct TableScan<D: Database> {
+    source_table: usize,
+    tables: Arc<[TableId]>,
+    began: Instant,
     at: D::Offset,
     /// Tells the rows of this load from those of any other.
     name: Arc<str>,
@@ -28,65 +43,205 @@ pub struct TableLoad<D: Database> {
     rows_read: Option<u64>,
 }
 
-pub enum Loaded {
-    Chunk(Delivery),
-    NothingYet,
-    Everything,
+/// It ends when all its tables have left.
+pub struct LoadFeed<D: Database> {
+    source: Arc<Replication<D>>,
+    schedule: LoadSchedule,
+    once: bool,
+    unloaded: Vec<LoadedTable>,
+    /// The requests that it meets, which were made before its first snapshot.
+    requested: Vec<String>,
+    snapshot: Option<D::Snapshot>,
+    scan: Option<TableScan<D>>,
+    next_barrier: FeedBarrier,
+    /// The tables whose loads have ended, each with its checkpoint once that has too.
+    uncommitted: VecDeque<(Option<Checkpoint>, LoadedTable)>,
 }
 
-impl<D: Database> TableLoad<D> {
-    pub fn begin(
+impl<D: Database> LoadFeed<D> {
+    pub fn new(
         source: Arc<Replication<D>>,
-        snapshot: &mut D::Snapshot,
-        source_table: usize,
-        tables: Arc<[TableId]>,
-        bytes: usize,
+        unloaded: Vec<LoadedTable>,
+        schedule: LoadSchedule,
+        once: bool,
     ) -> Result<Self> {
-        let planned = &source.planned[source_table];
+        Ok(Self {
+            requested: record::requests(&source.options.metadata)?,
+            source,
+            schedule,
+            once,
+            unloaded,
+            snapshot: None,
+            scan: None,
+            next_barrier: FeedBarrier::default(),
+            uncommitted: VecDeque::new(),
+        })
+    }
+
+    fn tables_of(&self, source_table: usize) -> impl Iterator<Item = &LoadedTable> {
+        self.unloaded.iter().filter(move |table| table.consumer.source_table == source_table)
+    }
+
+    fn take_snapshot(&self) -> Result<D::Snapshot> {
+        for table in &self.unloaded {
+            table.summary.lock().wait_for("its load waits for a snapshot, which open transactions can hold up");
+        }
+        let planned: Vec<_> =
+            self.unloaded.iter().map(|table| &self.source.planned[table.consumer.source_table]).collect();
+        let preparing = self.source.preparing.lock();
+        self.source.database.prepare(&planned)?;
+        drop(preparing);
+        self.source.database.snapshot()
+    }
+
+    fn begin_scan(&mut self, source_table: usize, bytes: usize) -> Result<()> {
+        for stored_rows in self.tables_of(source_table).filter_map(|table| table.consumer.stored_rows.as_ref()) {
+            stored_rows.read()?;
+        }
+        let mut snapshot = self.snapshot.take().map_or_else(|| self.take_snapshot(), Ok)?;
+        let planned = &self.source.planned[source_table];
         let began = Instant::now();
         let scan = snapshot.scan(planned, bytes)?;
         let at = snapshot.offset();
         let name: Arc<str> = format!("{} as of {at}", planned.table.full_name()).into();
         log::info!("loading {name}");
-        Ok(Self { source, source_table, tables, began, at, name, scan, rows_read: None })
+        for table in &self.unloaded {
+            table.summary.lock().wait = None;
+        }
+        let tables = self.tables_of(source_table).map(|table| table.id).collect();
+        self.scan = Some(TableScan { source_table, tables, began, at, name, scan, rows_read: None });
+        self.snapshot = Some(snapshot);
+        Ok(())
     }
 
-    pub fn next(&mut self) -> Result<Loaded> {
-        let (source, source_table, name) = (self.source.clone(), self.source_table, self.name.clone());
-        let Some(before) = &mut self.rows_read else {
-            self.rows_read = Some(0);
+    fn read(&mut self) -> Result<Polled> {
+        let Some(scan) = &mut self.scan else { return Ok(Polled::Idle(Duration::ZERO)) };
+        let (source, source_table, name) = (self.source.clone(), scan.source_table, scan.name.clone());
+        let tables = scan.tables.clone();
+        let Some(before) = scan.rows_read else {
+            scan.rows_read = Some(0);
             let empty = ChangeBuilder::new(&source.tables[source_table].columns, 0).finish(name, Origins::ROW)?;
-            let decode = Box::new(move || Ok(vec![(source_table, Decoded { truncates: true, ..empty })]));
-            return Ok(self.deliver(Chunk { records: 0, bytes: 0, decode }));
+            let decode = Box::new(move || Ok(Parts::of(source_table, Decoded { truncates: true, ..empty })));
+            return Ok(Polled::Chunk(Delivery { chunk: Chunk { records: 0, bytes: 0, decode }, tables }));
         };
-        let receive = async { Ok(tokio::time::timeout(POLL_INTERVAL, self.scan.rows.recv()).await) };
+        let receive = async { Ok(tokio::time::timeout(POLL_INTERVAL, scan.scan.rows.recv()).await) };
         let rows = match source.database.settings().network.wait(receive)? {
             Ok(Some(rows)) => rows?,
-            Ok(None) => return Ok(Loaded::Everything),
-            Err(_) => return Ok(Loaded::NothingYet),
+            Ok(None) => return self.end_scan(),
+            Err(_) => return Ok(Polled::Moved),
         };
         let (records, bytes) = (rows.records(), rows.bytes());
-        let before = std::mem::replace(before, *before + records as u64);
-        let decode =
-            Box::new(move || Ok(vec![(source_table, decode(&source.tables[source_table], name, &*rows, before)?)]));
-        Ok(self.deliver(Chunk { records, bytes, decode }))
+        scan.rows_read = Some(before + records as u64);
+        let decode = move || Ok(Parts::of(source_table, decode(&source.tables[source_table], name, &*rows, before)?));
+        Ok(Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode: Box::new(decode) }, tables }))
     }
 
-    fn deliver(&self, chunk: Chunk) -> Loaded {
-        Loaded::Chunk(Delivery { chunk, tables: self.tables.clone(), is_load: true })
+    fn end_scan(&mut self) -> Result<Polled> {
+        let Some(TableScan { source_table, began, at, scan, .. }) = self.scan.take() else {
+            return Ok(Polled::Barrier);
+        };
+        let columns = self.source.tables[source_table].checksum();
+        let position = to_position(&TablePosition::<D> { at, shape: scan.shape, columns })?;
+        for table in self.unloaded.extract_if(.., |table| table.consumer.source_table == source_table) {
+            self.schedule.loaded(&table.consumer.name, began.elapsed());
+            self.next_barrier.positions.push((table.id, position.clone()));
+            self.next_barrier.leaving.push(table.id);
+            self.uncommitted.push_back((None, table));
+        }
+        if self.unloaded.is_empty() {
+            self.snapshot = None;
+        }
+        Ok(Polled::Barrier)
     }
 
-    pub fn backlog(&self) -> Backlog {
-        let done = self.rows_read.unwrap_or(0);
-        Backlog { unit: Unit::Records, done, left: self.scan.expected_rows.saturating_sub(done) }
-    }
-
-    pub fn mark(&self) -> TablePosition<D> {
-        let columns = self.source.tables[self.source_table].checksum();
-        TablePosition { at: self.at.clone(), shape: self.scan.shape.clone(), columns }
+    /// A table whose load has given way leaves without a position, and is loaded again after a pause.
+    fn fail(&mut self, source_table: usize, error: Error) -> Polled {
+        self.snapshot = None;
+        self.scan = None;
+        let mut failures = Vec::new();
+        for table in self.unloaded.extract_if(.., |table| table.consumer.source_table == source_table) {
+            if error.kind() != ErrorKind::Transient {
+                failures.push((table.id, error.clone()));
+                continue;
+            }
+            let name = &table.consumer.name;
+            let (tries, pause) = self.schedule.interrupted(name);
+            log::warn!("{name}: its load was interrupted: {error}; trying again in {:.1} s", pause.as_secs_f64());
+            table.summary.lock().wait_for(format!("its load was interrupted: {error}"));
+            if self.once && tries >= TRIES_ONCE {
+                let why = format!("its load was interrupted {tries} times, the last time because {error}");
+                failures.push((table.id, Error::Refused(why)));
+            } else if table.consumer.keeps_history() {
+                // The key index has rows that are given up, and no truncate will empty it.
+                failures
+                    .push((table.id, Error::Changed(format!("try {tries} of a load that is merged was interrupted"))));
+            } else {
+                self.next_barrier.leaving.push(table.id);
+            }
+        }
+        if failures.is_empty() { Polled::Barrier } else { Polled::Failed(failures) }
     }
 }
 
+impl<D: Database> Feed for LoadFeed<D> {
+    fn next(&mut self, limit: Limit) -> Result<Polled> {
+        if !self.next_barrier.leaving.is_empty() {
+            return Ok(Polled::Barrier);
+        }
+        let Some(first) = self.unloaded.first() else { return Ok(Polled::End) };
+        let source_table = self.scan.as_ref().map_or(first.consumer.source_table, |scan| scan.source_table);
+        let begun = if self.scan.is_none() { self.begin_scan(source_table, limit.bytes) } else { Ok(()) };
+        Ok(begun.and_then(|()| self.read()).unwrap_or_else(|error| self.fail(source_table, error)))
+    }
+
+    fn can_checkpoint(&self) -> bool {
+        self.scan.is_none()
+    }
+
+    fn barrier(&mut self, checkpoint: Checkpoint) -> Result<FeedBarrier> {
+        for (ends_with, _) in &mut self.uncommitted {
+            ends_with.get_or_insert(checkpoint);
+        }
+        Ok(std::mem::take(&mut self.next_barrier))
+    }
+
+    fn measure(&self) -> Measure {
+        let Some(scan) = &self.scan else { return Measure::default() };
+        let done = scan.rows_read.unwrap_or(0);
+        let backlog = Backlog { unit: Unit::Records, done, left: scan.scan.expected_rows.saturating_sub(done) };
+        Measure { loading: Some(scan.tables.clone()), ..Some(backlog).into() }
+    }
+
+    fn standing(&self) -> Standing {
+        Standing::default()
+    }
+
+    fn detach(&mut self, table: TableId, from: Checkpoint) {
+        self.unloaded.retain(|other| other.id != table);
+        self.uncommitted.retain(|(ends_with, other)| other.id != table || ends_with.is_some_and(|own| own < from));
+        if self.scan.as_ref().is_some_and(|scan| self.tables_of(scan.source_table).next().is_none()) {
+            // Its connections are in the middle of a scan.
+            self.scan = None;
+            self.snapshot = None;
+        }
+    }
+
+    fn committed(&mut self, before: Checkpoint) -> Result<()> {
+        while let Some((_, table)) =
+            self.uncommitted.pop_front_if(|(ends_with, _)| ends_with.is_some_and(|own| own < before))
+        {
+            if let Some(stored_rows) = &table.consumer.stored_rows {
+                stored_rows.forget();
+            }
+            if self.requested.contains(&table.consumer.name) {
+                record::withdraw(&self.source.options.metadata, &table.consumer.name)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Rows of a scan, which has given `before` already.
 pub fn decode(table: &SourceTable, name: Arc<str>, rows: &dyn RawRows, before: u64) -> Result<Decoded> {
     let mut changes = ChangeBuilder::new(&table.columns, rows.records());
     changes.seek(0, before);

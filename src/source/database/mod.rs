@@ -1,36 +1,40 @@
-//! Databases as sources: a load of each table, and then the server's log, read once for all tables.
+//! Databases as sources: the server's log, read once for all tables, and beside it the loads of those that need one.
 
 mod backlog;
+mod catalog_watch;
 mod column_names;
 mod feed;
 mod follower;
-mod followers;
 mod load;
+mod readers;
 mod record;
+mod retention;
 mod schedule;
+#[cfg(test)]
+pub mod scripted;
 pub mod server;
 mod stream;
 
+use std::any::Any;
 use std::sync::Arc;
-use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 pub use self::column_names::ColumnNames;
-use self::feed::Replicating;
+use self::column_names::PlannedNames;
+use self::feed::LogFeed;
+use self::load::LoadFeed;
+pub use self::load::LoadedTable;
 use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
-use self::server::{Captured, Database, DatabaseSnapshot, Log, Offset};
-use super::{Feed, OnTruncate, SourceMetadata, SourceTable, parse_position, to_position};
+use self::server::{Captured, Database, DatabaseSnapshot, Offset};
+use super::{Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, to_position};
 use crate::base::error::{Error, Result};
-use crate::dataflow::Flag;
 use crate::format::Decoded;
 use crate::hudi::progress::Position;
-use crate::write::StoredRows;
 
 const SCAN_BYTES: usize = 1 << 20;
-/// How often a log that is only passed over is asked for more.
-const SKIP_POLL: Duration = Duration::from_millis(10);
 
 /// A source's `schema_changes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, schemars::JsonSchema)]
@@ -41,40 +45,8 @@ pub enum SchemaChanges {
     Fail,
 }
 
-/// A table of the lake, as the database that feeds it sees it.
-#[derive(Clone)]
-pub struct Consumer {
-    pub name: String,
-    pub source_table: usize,
-    /// The one that the table stores.
-    pub position: Option<Position>,
-    /// The source's columns whose old values an update or a delete must bring.
-    pub identifying: Vec<String>,
-    /// It mirrors a table without a key, so only a new load can bring it an update or a delete.
-    pub is_keyless: bool,
-    /// The source's columns for which only a new load can bring a value that the log leaves out.
-    pub unfillable: Vec<usize>,
-    /// What a load is merged with. Set when a table that keeps history is opened.
-    pub stored_rows: Option<Arc<StoredRows>>,
-}
-
-impl Consumer {
-    fn keeps_history(&self) -> bool {
-        self.stored_rows.is_some()
-    }
-}
-
-/// The tables of one round.
-pub struct Consumers {
-    pub running: Vec<Consumer>,
-    /// The names of those that could not be planned or opened. The server keeps its log for them.
-    pub stopped: Vec<String>,
-    /// The table after the running ones takes their bad records.
-    pub has_rejects: bool,
-}
-
-/// A database source of any kind.
-pub trait Replica: Send + Sync {
+/// A database source of any kind, with its tables as they were when it was planned.
+pub trait Replica: Any + Send + Sync {
     fn tables(&self) -> &[SourceTable];
 
     /// Whether `tables` and `exclude` take this table, be it there or not.
@@ -97,10 +69,17 @@ pub trait Replica: Send + Sync {
     /// Fails if the source has gone on without the table, unless a load was asked for. For one that keeps history.
     fn check_gap(&self, consumer: &Consumer) -> Result<()>;
 
-    fn feed(self: Arc<Self>, consumers: Consumers, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>>;
+    /// The same database on the same connections, with the tables that it has now.
+    fn renew(&self) -> Result<Arc<dyn Replica>>;
 
-    /// Applies `max_retained_log` while no table runs.
-    fn limit_retained_log(&self, stop: &Flag) -> Result<()>;
+    /// A job is about to feed tables by this plan. Only from now on may it write its metadata.
+    fn begin(&self) -> Result<()>;
+
+    /// The feed of its log.
+    fn follow(self: Arc<Self>, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn SourceFeed>>;
+
+    /// The feed that loads these tables, one after another.
+    fn load(self: Arc<Self>, tables: Vec<LoadedTable>, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>>;
 
     /// Gives `each` a table's rows as they are now, and returns the offset at which they were.
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position>;
@@ -114,6 +93,8 @@ pub trait Replica: Send + Sync {
     fn is_load_requested(&self, table: &str) -> Result<bool>;
 }
 
+/// What the pipeline says of any database.
+#[derive(Clone)]
 pub struct Options {
     pub schema_changes: SchemaChanges,
     pub on_truncate: OnTruncate,
@@ -122,20 +103,27 @@ pub struct Options {
     pub metadata: SourceMetadata,
 }
 
-/// A database, with its tables as they were when the round was planned.
+/// A [`Replica`] of one kind.
 pub struct Replication<D: Database> {
-    database: D,
+    database: Arc<D>,
     options: Options,
     planned: Vec<Captured<D::Shape>>,
     tables: Vec<SourceTable>,
+    names: PlannedNames,
+    /// Held by a load while it sets the server up.
+    preparing: Arc<Mutex<()>>,
 }
 
 impl<D: Database> Replication<D> {
     pub fn connect(database: D, options: Options) -> Result<Self> {
         database.settings().column_names.load(&options.metadata)?;
-        let planned = database.describe()?;
+        Self::plan(Arc::new(database), options, Arc::default())
+    }
+
+    fn plan(database: Arc<D>, options: Options, preparing: Arc<Mutex<()>>) -> Result<Self> {
+        let (planned, names) = database.settings().column_names.planning(|| database.describe())?;
         let tables = planned.iter().map(|captured| captured.table.clone()).collect();
-        Ok(Self { database, options, planned, tables })
+        Ok(Self { database, options, planned, tables, names, preparing })
     }
 
     /// An offset that a running job has left behind since `record` was read is no loss.
@@ -147,7 +135,8 @@ impl<D: Database> Replication<D> {
 
     fn check_columns(&self, consumer: &Consumer) -> Result<()> {
         let table = &self.tables[consumer.source_table];
-        let has_changed = TablePosition::<D>::stored(consumer)?.is_some_and(|mark| mark.columns != table.checksum());
+        let has_changed =
+            TablePosition::<D>::stored(consumer)?.is_some_and(|position| position.columns != table.checksum());
         match has_changed && self.options.schema_changes == SchemaChanges::Fail {
             true => Err(Error::Refused(format!(
                 "the columns of {} have changed, and `schema_changes` is `fail`; run once with `evolve` to follow them",
@@ -156,6 +145,13 @@ impl<D: Database> Replication<D> {
             false => Ok(()),
         }
     }
+}
+
+fn gap_in_history(table: &str) -> Error {
+    Error::Refused(format!(
+        "it keeps history, and its source has gone on without it, so the changes in between are missing. \
+         To accept that gap and merge a new load with its rows, run `lakerace verify --repair --table {table}`"
+    ))
 }
 
 fn refuse(problems: Vec<String>) -> Result<()> {
@@ -199,9 +195,9 @@ impl<D: Database> Replica for Replication<D> {
         let mut checked = Vec::new();
         for consumer in consumers.iter().filter(|consumer| !requested.contains(&consumer.name)) {
             self.check_columns(consumer)?;
-            if let Some(mark) = record.mark_of(consumer)?.filter(|mark| !checked.contains(&mark.at)) {
-                self.check_offset(&record, &mark.at)?;
-                checked.push(mark.at);
+            if let Some(position) = record.position_of(consumer)?.filter(|position| !checked.contains(&position.at)) {
+                self.check_offset(&record, &position.at)?;
+                checked.push(position.at);
             }
         }
         Ok(())
@@ -214,48 +210,29 @@ impl<D: Database> Replica for Replication<D> {
 
     fn check_retained(&self, consumer: &Consumer) -> Result<()> {
         let record = SourceOffsets::load(&self.options.metadata)?;
-        record.mark_of(consumer)?.map_or(Ok(()), |mark| self.check_offset(&record, &mark.at))
+        record.position_of(consumer)?.map_or(Ok(()), |position| self.check_offset(&record, &position.at))
     }
 
     fn check_gap(&self, consumer: &Consumer) -> Result<()> {
         let has_gap = consumer.position.is_some()
-            && SourceOffsets::<D>::load(&self.options.metadata)?.mark_of(consumer)?.is_none();
-        if !has_gap || self.is_load_requested(&consumer.name)? {
-            return Ok(());
-        }
-        Err(Error::Refused(format!(
-            "it keeps history, and its source has gone on without it, so the changes in between are missing. \
-             To accept that gap and merge a new load with its rows, run `lakerace verify --repair --table {}`",
-            consumer.name
-        )))
+            && SourceOffsets::<D>::load(&self.options.metadata)?.position_of(consumer)?.is_none();
+        if has_gap && !self.is_load_requested(&consumer.name)? { Err(gap_in_history(&consumer.name)) } else { Ok(()) }
     }
 
-    fn limit_retained_log(&self, stop: &Flag) -> Result<()> {
-        let record = SourceOffsets::<D>::load(&self.options.metadata)?;
-        let Some((start, limit)) = record.confirmed.zip(self.options.max_retained_log) else { return Ok(()) };
-        if self.database.log_size(Some(&start))?.unread.is_none_or(|unread| unread <= limit) {
-            return Ok(());
-        }
-        let head = self.database.head()?;
-        let mut log = self.database.follow(&start, self.planned.iter().map(|_| None).collect())?;
-        SourceOffsets::<D> { confirmed: Some(head.clone()), tables: Default::default() }
-            .save(&self.options.metadata)?;
-        for table in record.tables.keys() {
-            record::report_given_up(table, limit);
-        }
-        log.confirm(&head);
-        // The server frees only what it has decoded.
-        while !log.offset().includes(&head) && !stop.is_raised() {
-            if log.next()?.is_none() {
-                std::thread::sleep(SKIP_POLL);
-            }
-        }
-        Ok(())
+    fn renew(&self) -> Result<Arc<dyn Replica>> {
+        Ok(Arc::new(Self::plan(self.database.clone(), self.options.clone(), self.preparing.clone())?))
     }
 
-    fn feed(self: Arc<Self>, consumers: Consumers, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>> {
-        self.database.settings().column_names.save(&self.options.metadata)?;
-        Ok(Box::new(Replicating::new(self, consumers, schedule.clone(), once)?))
+    fn begin(&self) -> Result<()> {
+        self.database.settings().column_names.save(&self.names, &self.options.metadata)
+    }
+
+    fn follow(self: Arc<Self>, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn SourceFeed>> {
+        Ok(Box::new(LogFeed::new(self, schedule.clone(), once)?))
+    }
+
+    fn load(self: Arc<Self>, tables: Vec<LoadedTable>, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>> {
+        Ok(Box::new(LoadFeed::new(self, tables, schedule.clone(), once)?))
     }
 
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position> {
@@ -271,9 +248,9 @@ impl<D: Database> Replica for Replication<D> {
     fn has_reached(&self, consumer: &Consumer, offset: &Position) -> Result<bool> {
         let offset: Option<D::Offset> = parse_position(Some(offset), "database")?;
         Ok(SourceOffsets::<D>::load(&self.options.metadata)?
-            .mark_of(consumer)?
+            .position_of(consumer)?
             .zip(offset)
-            .is_some_and(|(mark, offset)| mark.at.includes(&offset)))
+            .is_some_and(|(position, offset)| position.at.includes(&offset)))
     }
 
     fn request_load(&self, table: &str) -> Result<()> {

@@ -7,12 +7,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Consumer;
 use super::server::{Database, Offset};
 use crate::base::error::Result;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::Position;
-use crate::source::{SourceMetadata, parse_position};
+use crate::source::{Consumer, SourceMetadata, parse_position};
 use crate::storage::Inbox;
 
 const RECORD: &str = "record.json";
@@ -66,12 +65,12 @@ impl<D: Database> SourceOffsets<D> {
     }
 
     /// `None` if the table must be loaded: it is new, or the source has gone on without it.
-    pub fn mark_of(&self, consumer: &Consumer) -> Result<Option<TablePosition<D>>> {
-        let Some(mark) = TablePosition::<D>::stored(consumer)? else { return Ok(None) };
+    pub fn position_of(&self, consumer: &Consumer) -> Result<Option<TablePosition<D>>> {
+        let Some(own) = TablePosition::<D>::stored(consumer)? else { return Ok(None) };
         let stored = consumer.position.as_ref().map(digest);
         Ok(match self.tables.get(&consumer.name).filter(|entry| Some(&entry.stored) == stored.as_ref()) {
-            Some(entry) => Some(TablePosition { at: entry.reached.clone(), ..mark }),
-            None => self.confirmed.as_ref().is_none_or(|confirmed| mark.at.includes(confirmed)).then_some(mark),
+            Some(entry) => Some(TablePosition { at: entry.reached.clone(), ..own }),
+            None => self.confirmed.as_ref().is_none_or(|confirmed| own.at.includes(confirmed)).then_some(own),
         })
     }
 }
@@ -116,9 +115,9 @@ mod tests {
 
     fn reads_back<D: Database>(stored: &str) {
         let stored: Value = serde_json::from_str(stored).unwrap();
-        let (mark, record) =
+        let (position, record) =
             (TablePosition::<D>::deserialize(&stored["position"]), SourceOffsets::<D>::deserialize(&stored["record"]));
-        let (position, record) = (serde_json::to_value(mark.unwrap()).unwrap().into(), record.unwrap());
+        let (position, record) = (serde_json::to_value(position.unwrap()).unwrap().into(), record.unwrap());
         assert_eq!(digest(&position), record.tables["loaded"].stored);
         assert_eq!(serde_json::to_value(record).unwrap(), stored["record"]);
     }

@@ -1,4 +1,4 @@
-//! When each table may next be loaded. It outlasts the rounds of a job, so that a new round cuts no pause short.
+//! When each table may next be loaded. It outlasts connections and reopenings, so that neither cuts a pause short.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,19 +6,24 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::base::clock::Clock;
+use crate::base::retry;
+
 /// A table that keeps going stale rests this long between two loads, or this many times as long as one takes.
 const LEAST_REST: Duration = Duration::from_secs(10);
 const REST_FACTOR: u32 = 10;
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(15);
 
 /// The times of a job's loads, by the name of the table in the lake.
 #[derive(Clone, Default)]
-pub struct LoadSchedule(Arc<Mutex<HashMap<String, Times>>>);
+pub struct LoadSchedule {
+    times: Arc<Mutex<HashMap<String, Times>>>,
+    pub(super) clock: Clock,
+}
 
 #[derive(Clone, Copy, Default)]
 struct Times {
-    is_loaded: bool,
+    /// It has been loaded, or found stale.
+    is_repeated: bool,
     rests_until: Option<Instant>,
     /// How often its load has been interrupted since it last succeeded.
     interruptions: u32,
@@ -26,14 +31,20 @@ struct Times {
 }
 
 impl LoadSchedule {
+    /// Of a job that has loaded nothing yet.
+    #[cfg(test)]
+    pub fn new(clock: Clock) -> Self {
+        Self { times: Arc::default(), clock }
+    }
+
     fn with<T>(&self, table: &str, act: impl FnOnce(&mut Times) -> T) -> T {
-        act(self.0.lock().entry(table.to_owned()).or_default())
+        act(self.times.lock().entry(table.to_owned()).or_default())
     }
 
     /// How long the table still rests from its last load.
     pub(super) fn rest(&self, table: &str) -> Duration {
         let until = self.with(table, |times| times.rests_until);
-        until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()))
+        until.map_or(Duration::ZERO, |until| until.saturating_duration_since(self.clock.tick()))
     }
 
     pub(super) fn end_rest(&self, table: &str) {
@@ -41,26 +52,30 @@ impl LoadSchedule {
     }
 
     /// A run with `--once` loads stale tables only at its end, so they need no rest.
-    pub(super) fn allows(&self, table: &str, once: bool) -> bool {
-        let may_retry = self.with(table, |times| times.retry_at.is_none_or(|at| at <= Instant::now()));
+    pub fn allows(&self, table: &str, once: bool) -> bool {
+        let may_retry = self.with(table, |times| times.retry_at.is_none_or(|at| at <= self.clock.tick()));
         may_retry && (once || self.rest(table).is_zero())
     }
 
+    pub(super) fn went_stale(&self, table: &str) {
+        self.with(table, |times| times.is_repeated = true);
+    }
+
     /// A table rests after any load but the first of a new table.
-    pub(super) fn loaded(&self, table: &str, was_stale: bool, took: Duration) {
+    pub(super) fn loaded(&self, table: &str, took: Duration) {
         self.with(table, |times| {
             let rest = LEAST_REST.max(took * REST_FACTOR);
-            let rests_until = (was_stale || times.is_loaded).then(|| Instant::now() + rest);
-            *times = Times { is_loaded: true, rests_until, interruptions: 0, retry_at: None };
+            let rests_until = times.is_repeated.then(|| self.clock.tick() + rest);
+            *times = Times { is_repeated: true, rests_until, interruptions: 0, retry_at: None };
         });
     }
 
     /// Puts the next try off. Returns how many have failed, and the pause.
     pub(super) fn interrupted(&self, table: &str) -> (u32, Duration) {
         self.with(table, |times| {
-            let pause = FIRST_RETRY.saturating_mul(1 << times.interruptions.min(16)).min(LAST_RETRY);
             times.interruptions += 1;
-            times.retry_at = Some(Instant::now() + pause);
+            let pause = retry::pause_after(times.interruptions);
+            times.retry_at = Some(self.clock.tick() + pause);
             (times.interruptions, pause)
         })
     }

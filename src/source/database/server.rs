@@ -1,7 +1,8 @@
 //! What replication needs of a database server.
 //!
-//! A failure that trying again may mend is [`Error::Unavailable`](crate::base::error::Error::Unavailable).
+//! A failure that trying again may mend is [`Error::Unavailable`].
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use serde::Serialize;
@@ -9,7 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::Receiver;
 
 use super::ColumnNames;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::format::{ChangeBuilder, Specials, Wording};
 use crate::source::{Network, Selection, SourceTable};
 
@@ -40,6 +41,7 @@ pub struct Captured<Shape> {
     pub shape: Shape,
 }
 
+/// One kind of server.
 pub trait Database: Send + Sync + Sized + 'static {
     type Offset: Offset;
     /// What decoding a table's changes and judging its DDL depend on. It is stored with each position.
@@ -85,8 +87,20 @@ pub trait Database: Send + Sync + Sized + 'static {
 
     fn snapshot(&self) -> Result<Self::Snapshot>;
 
-    /// The log from `start` on. An event names a table by its place in `tables`.
-    fn follow(&self, start: &Self::Offset, tables: Vec<Option<FollowedTable<Self>>>) -> Result<Self::Log>;
+    /// The log from `start` on. An event names a table by its number in `tables`.
+    fn follow(&self, start: &Self::Offset, tables: FollowedTables<Self>, role: LogRole) -> Result<Self::Log>;
+}
+
+/// By the number that events name each by.
+pub type FollowedTables<D> = BTreeMap<usize, FollowedTable<D>>;
+
+/// What a reader of the log is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LogRole {
+    /// The one that the server knows the source by, and that confirms.
+    Main,
+    /// One beside it, for tables that are behind. It leaves nothing on the server.
+    CatchUp,
 }
 
 /// In bytes.
@@ -97,6 +111,7 @@ pub struct LogSize {
     pub retained: Option<u64>,
 }
 
+/// What a change in the catalog means for the stored rows.
 pub enum Drift {
     /// The log will tell of the change when it gets there.
     Logged,
@@ -106,6 +121,7 @@ pub enum Drift {
     Reload(String),
 }
 
+/// A table whose events a reader gives.
 pub struct FollowedTable<D: Database> {
     /// The columns that rows are decoded into, by name. A change may have fewer or narrower ones.
     pub planned: Captured<D::Shape>,
@@ -135,6 +151,7 @@ pub trait RawRows: Send + 'static {
     fn decode(&self, changes: &mut ChangeBuilder);
 }
 
+/// What a reader finds in the log.
 pub enum LogEvent<D: Database> {
     /// With a mark that is above 0, the same on every reading, and that no other transaction has.
     Begin(u64),
@@ -144,12 +161,15 @@ pub enum LogEvent<D: Database> {
     Reshaped(usize, D::Shape),
     /// The table must be loaded again, for this reason.
     Stale(usize, String),
+    /// The table cannot be read as it was planned.
+    Failed(usize, Error),
     /// The catalog may have changed. It is compared with the plan before the next event is asked for.
     Ddl,
     /// The offset has moved: a transaction has ended, or the log has passed what concerns no table.
     Commit,
 }
 
+/// A reader of the log.
 pub trait Log<D: Database>: Send {
     /// `None` if nothing has arrived. It does not wait.
     fn next(&mut self) -> Result<Option<LogEvent<D>>>;
@@ -159,6 +179,11 @@ pub trait Log<D: Database>: Send {
 
     /// Whether the transaction that has just begun lies before `offset`.
     fn is_before(&self, offset: &D::Offset) -> bool;
+
+    /// Between two transactions, takes up a table whose `since` is not before [`Self::offset`].
+    fn follow(&mut self, number: usize, table: FollowedTable<D>) -> Result<()>;
+
+    fn unfollow(&mut self, number: usize);
 
     /// The lake needs nothing before `offset` again.
     fn confirm(&mut self, _offset: &D::Offset) {}
@@ -171,11 +196,12 @@ pub trait DatabaseSnapshot<D: Database>: Send {
 
     /// Starts reading a table into the planned columns, in parts of about `bytes`. One table is read at a time.
     ///
-    /// Fails with [`Error::Changed`](crate::base::error::Error::Changed) if DDL has come between the plan, the
+    /// Fails with [`Error::Changed`] if DDL has come between the plan, the
     /// snapshot and the scan.
     fn scan(&mut self, planned: &Captured<D::Shape>, bytes: usize) -> Result<Scan<D>>;
 }
 
+/// A table being read at a snapshot.
 pub struct Scan<D: Database> {
     /// The shape at the snapshot's offset.
     pub shape: D::Shape,

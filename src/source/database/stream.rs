@@ -1,18 +1,15 @@
-//! Gathers the log's events into chunks, and gives each table only the transactions that it does not have.
+//! One reader of the log: gathers its events into chunks, and gives each table only the transactions that it lacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Replication;
 use super::follower::{PendingLoad, TableFollower};
-use super::followers::Followers;
-use super::record::least;
-use super::server::{Database, FollowedTable, Log, LogEvent, Offset, RawRows};
-use super::{Consumer, Replication};
-use crate::base::error::Result;
+use super::server::{Captured, Database, FollowedTable, FollowedTables, Log, LogEvent, LogRole, Offset, RawRows};
+use crate::base::error::{Error, Result};
 use crate::format::{ChangeBuilder, Decoded, Tally};
-use crate::source::driver::Polled;
-use crate::source::{Chunk, Delivery, Limit, OnTruncate};
+use crate::source::{Chunk, Consumer, Delivery, Limit, OnTruncate, Parts, Polled};
 use crate::write::TableId;
 
 /// The log is polled, which costs less than being woken for each of its events.
@@ -25,11 +22,22 @@ const EVENTS_A_LOOK: usize = 256;
 /// What holding an event takes beside its rows.
 const EVENT_BYTES: usize = 64;
 
+/// The tables that are attached to a feed.
+pub type Followers<D> = BTreeMap<TableId, TableFollower<D>>;
+
 /// One source table's share of a chunk.
 struct Part<R> {
     truncates: bool,
     /// Each with its transaction's mark, and the number of records before it there.
     rows: Vec<(u64, u64, R)>,
+}
+
+/// A source table that the reader follows.
+struct Followed<D: Database> {
+    planned: Arc<Captured<D::Shape>>,
+    tables: Vec<TableId>,
+    /// The last transaction that changed it, and its records so far.
+    counted: (u64, u64),
 }
 
 /// Why only a load can bring a table these changes, if that is so.
@@ -46,85 +54,161 @@ fn why_not_applied(consumer: &Consumer, rows: &impl RawRows) -> Option<&'static 
     None
 }
 
+/// Each source table of these tables, from the oldest position that any of them has.
+fn followed_tables<D: Database>(tables: &[TableId], followers: &Followers<D>) -> FollowedTables<D> {
+    let mut all = FollowedTables::<D>::new();
+    for follower in tables.iter().map(|table| &followers[table]) {
+        let Some(position) = follower.live.as_ref().map(|live| &live.position) else { continue };
+        let followed = all.entry(follower.number).or_insert_with(|| FollowedTable {
+            planned: (*follower.planned).clone(),
+            since: position.at.clone(),
+            shape: position.shape.clone(),
+            identifying: Vec::new(),
+        });
+        if !position.at.includes(&followed.since) {
+            followed.since = position.at.clone();
+            followed.shape = position.shape.clone();
+        }
+        followed.identifying.extend(follower.consumer.identifying.iter().cloned());
+        followed.identifying.sort();
+        followed.identifying.dedup();
+    }
+    all
+}
+
+/// A reader, with the tables that it feeds.
 pub struct LogStream<D: Database> {
-    source: Arc<Replication<D>>,
     pub log: D::Log,
+    on_truncate: OnTruncate,
     tally: Tally,
-    /// The mark of the open transaction.
-    transaction: Option<u64>,
-    /// For each source table, the last transaction that changed it and its records so far.
-    counted: Vec<(u64, u64)>,
-    /// Which tables take the open transaction, or took the last.
-    takes: Vec<bool>,
-    /// By source table.
-    fed: Vec<Vec<TableId>>,
-    has_any_ahead: bool,
+    /// By the number of each source table.
+    followed: foldhash::HashMap<usize, Followed<D>>,
+    /// The tables whose positions the log has yet to reach. The others are wherever the log is.
+    ahead: Vec<TableId>,
+    /// Those of them that have the open transaction already, or had the last.
+    skipping: Vec<TableId>,
+    /// The mark of the open transaction, and whether any table has taken anything of it.
+    transaction: Option<(u64, bool)>,
     parts: BTreeMap<usize, Part<D::Rows>>,
     bytes: usize,
     records: usize,
     /// The log has told of DDL since the catalog was last read.
     pub saw_ddl: bool,
+    /// The tables that can read no further.
+    pub failures: Vec<(TableId, Error)>,
+    /// Why the log can be read no further. What was gathered before is delivered first, as the offset is past it.
+    broken: Option<Error>,
 }
 
 impl<D: Database> LogStream<D> {
-    /// From the oldest position. `None` if no table is live.
-    pub fn open(source: Arc<Replication<D>>, followers: &mut Followers<D>) -> Result<Option<Self>> {
-        let Some(start) = least(followers.marks().map(|(_, mark)| &mark.at)).cloned() else { return Ok(None) };
-        let mut followed: Vec<Option<FollowedTable<D>>> = source.planned.iter().map(|_| None).collect();
-        for (consumer, mark) in followers.marks() {
-            let oldest = &mut followed[consumer.source_table];
-            if oldest.as_ref().is_none_or(|oldest| !mark.at.includes(&oldest.since)) {
-                let planned = source.planned[consumer.source_table].clone();
-                let identifying = oldest.take().map_or_else(Vec::new, |earlier| earlier.identifying);
-                *oldest =
-                    Some(FollowedTable { planned, since: mark.at.clone(), shape: mark.shape.clone(), identifying });
-            }
-            if let Some(oldest) = oldest {
-                oldest.identifying.extend(consumer.identifying.iter().cloned());
-                oldest.identifying.sort();
-                oldest.identifying.dedup();
-            }
-        }
-        let mut fed = vec![Vec::new(); followed.len()];
-        for (table, follower) in followers.all.iter_mut().enumerate() {
-            fed[follower.consumer.source_table].push(table);
-            follower.live().into_iter().for_each(|live| live.is_ahead = live.mark.at != start);
-        }
-        let mut log = source.database.follow(&start, followed)?;
-        followers.confirmed().into_iter().for_each(|confirmed| log.confirm(confirmed));
-        Ok(Some(Self {
+    /// `start` is not after the position of any of `tables`.
+    pub fn open(
+        source: &Replication<D>,
+        start: &D::Offset,
+        role: LogRole,
+        tables: &[TableId],
+        followers: &Followers<D>,
+    ) -> Result<Self> {
+        let mut stream = Self {
+            log: source.database.follow(start, followed_tables(tables, followers), role)?,
+            on_truncate: source.options.on_truncate,
             tally: source.database.settings().specials.tally.clone(),
+            followed: HashMap::default(),
+            ahead: Vec::new(),
+            skipping: Vec::new(),
             transaction: None,
-            counted: vec![(0, 0); fed.len()],
-            takes: vec![false; followers.all.len()],
-            has_any_ahead: true,
             parts: BTreeMap::new(),
             bytes: 0,
             records: 0,
             saw_ddl: false,
-            source,
-            log,
-            fed,
-        }))
+            failures: Vec::new(),
+            broken: None,
+        };
+        stream.enrol(tables, followers);
+        Ok(stream)
+    }
+
+    fn enrol(&mut self, tables: &[TableId], followers: &Followers<D>) {
+        for table in tables {
+            let TableFollower { number, planned, .. } = &followers[table];
+            let new = || Followed { planned: planned.clone(), tables: Vec::new(), counted: (0, 0) };
+            self.followed.entry(*number).or_insert_with(new).tables.push(*table);
+            self.ahead.push(*table);
+        }
+    }
+
+    /// Between two transactions, takes up tables that are not behind it, and whose source tables it does not follow.
+    pub fn add(&mut self, tables: &[TableId], followers: &Followers<D>) -> Result<()> {
+        for (number, followed) in followed_tables(tables, followers) {
+            self.log.follow(number, followed)?;
+        }
+        self.enrol(tables, followers);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, table: TableId, number: usize) {
+        self.ahead.retain(|other| *other != table);
+        self.skipping.retain(|other| *other != table);
+        let Some(followed) = self.followed.get_mut(&number) else { return };
+        followed.tables.retain(|other| *other != table);
+        if followed.tables.is_empty() {
+            self.followed.remove(&number);
+            self.log.unfollow(number);
+        }
+    }
+
+    /// Whether it follows the source table of this number.
+    pub fn follows(&self, number: usize) -> bool {
+        self.followed.contains_key(&number)
+    }
+
+    pub fn tables(&self) -> impl Iterator<Item = TableId> {
+        self.followed.values().flat_map(|followed| followed.tables.iter().copied())
     }
 
     /// Whether the log's offset is that of the chunks given so far.
     pub fn is_whole(&self) -> bool {
-        self.transaction.is_none() && self.parts.is_empty()
+        self.transaction.is_none_or(|(_, is_taken)| !is_taken)
+    }
+
+    pub fn is_between_transactions(&self) -> bool {
+        self.transaction.is_none()
+    }
+
+    /// Brings the positions of the tables that move with the log up to it.
+    pub fn take_offset(&mut self, followers: &mut Followers<D>) {
+        self.catch_up(followers);
+        let offset = self.log.offset();
+        for table in self.tables().filter(|table| !self.ahead.contains(table)) {
+            if let Some(live) = followers.get_mut(&table).and_then(|follower| follower.live.as_mut()) {
+                live.position.at = offset.clone();
+            }
+        }
+    }
+
+    /// Lets the tables whose positions the log has reached move with it.
+    fn catch_up(&mut self, followers: &Followers<D>) {
+        let offset = self.log.offset();
+        self.ahead
+            .retain(|table| followers[table].live.as_ref().is_some_and(|live| !offset.includes(&live.position.at)));
     }
 
     /// A chunk ends with a transaction if it can, so that the checkpoint can end there.
-    pub fn next(
-        &mut self,
-        followers: &mut [TableFollower<D>],
-        limit: Limit,
-        end: Option<&D::Offset>,
-    ) -> Result<Polled> {
-        let (began, began_within, mut has_moved) = (Instant::now(), self.transaction.is_some(), false);
+    pub fn next(&mut self, followers: &mut Followers<D>, limit: Limit, end: Option<&D::Offset>) -> Result<Polled> {
+        if let Some(error) = &self.broken {
+            return Err(error.clone());
+        }
+        let began = Instant::now();
+        let began_within = self.transaction.is_some();
+        let mut has_moved = false;
         let mut is_late = false;
         for events in 1.. {
-            let Some(event) = self.log.next()? else {
-                if self.parts.is_empty() || began.elapsed() > GATHERING {
+            let event = self.log.next().unwrap_or_else(|error| {
+                self.broken = Some(error);
+                None
+            });
+            let Some(event) = event else {
+                if self.broken.is_some() || self.parts.is_empty() || began.elapsed() > GATHERING {
                     break;
                 }
                 is_late = began.elapsed() > GATHERING / 2;
@@ -134,154 +218,180 @@ impl<D: Database> LogStream<D> {
             is_late |= events % EVENTS_A_LOOK == 0 && began.elapsed() > GATHERING;
             match event {
                 LogEvent::Begin(mark) => {
-                    self.transaction = Some(mark);
-                    if let Some(takes) = self.other_takers(followers) {
+                    self.transaction = Some((mark, false));
+                    if let Some(skipping) = self.other_skipping(followers) {
                         let earlier = self.deliver(followers);
-                        self.takes = takes;
+                        self.skipping = skipping;
                         if let Some(earlier) = earlier {
                             return Ok(Polled::Chunk(earlier));
                         }
                     }
                 }
-                LogEvent::Rows(table, rows) => self.add(followers, table, rows),
-                LogEvent::Truncate(table) if self.source.options.on_truncate == OnTruncate::Ignore => {
-                    let name = self.source.tables[table].full_name();
-                    log::warn!("{name} was truncated, which `on_truncate` says to ignore");
-                    self.tally.count(format!("{name}: truncates ignored"));
-                }
-                LogEvent::Truncate(table) => drop(self.parts.insert(table, Part { truncates: true, rows: Vec::new() })),
-                LogEvent::Reshaped(table, shape) => self.each_taker(followers, table, |follower, _| {
-                    follower
-                        .live()
-                        .into_iter()
-                        .for_each(|live| (live.mark.shape, live.is_dirty) = (shape.clone(), true))
-                }),
-                LogEvent::Stale(table, why) => {
-                    let offset = self.log.offset();
-                    self.each_taker(followers, table, |follower, tally| {
-                        follower.go_stale(&why, tally);
-                        follower.report_gap(&offset, &why);
-                    })
-                }
-                LogEvent::Ddl => {
-                    self.saw_ddl = true;
-                    break;
-                }
                 LogEvent::Commit => {
-                    (self.transaction, has_moved) = (None, true);
+                    self.transaction = None;
+                    has_moved = true;
                     let is_full = self.bytes >= limit.bytes || self.records >= limit.records;
                     if began_within || is_full || is_late || end.is_some_and(|end| self.log.offset().includes(end)) {
                         break;
                     }
                 }
+                LogEvent::Ddl => self.saw_ddl = true,
+                LogEvent::Rows(number, rows) => self.add_rows(followers, number, rows),
+                LogEvent::Truncate(number) => self.truncate(number),
+                LogEvent::Reshaped(number, shape) => self.each_taker(followers, number, |follower| {
+                    if let Some(live) = &mut follower.live {
+                        live.position.shape = shape.clone();
+                        live.is_dirty = true;
+                    }
+                }),
+                LogEvent::Stale(number, why) => {
+                    let offset = self.log.offset();
+                    self.each_taker(followers, number, |follower| {
+                        follower.go_stale(&why);
+                        follower.report_gap(&offset, &why);
+                    })
+                }
+                LogEvent::Failed(number, error) => {
+                    let tables = self.followed.get(&number).into_iter().flat_map(|followed| &followed.tables);
+                    self.failures.extend(tables.map(|table| (*table, error.clone())));
+                }
             }
-            if self.bytes >= 2 * limit.bytes || (is_late && self.parts.is_empty()) {
+            if self.has_news() || self.bytes >= 2 * limit.bytes || (is_late && self.parts.is_empty()) {
                 break;
             }
         }
         Ok(match self.deliver(followers) {
             Some(delivery) => Polled::Chunk(delivery),
             None if has_moved => Polled::Moved,
-            None if is_late || self.saw_ddl => Polled::Idle(Duration::ZERO),
+            None if is_late || self.has_news() => Polled::Idle(Duration::ZERO),
             None => Polled::Idle(if self.transaction.is_some() { NAP } else { IDLE }),
         })
     }
 
-    /// Lets the tables whose marks the log has reached move with it.
-    pub fn catch_up(&self, followers: &mut [TableFollower<D>]) {
-        let offset = self.log.offset();
-        followers
-            .iter_mut()
-            .filter_map(TableFollower::live)
-            .for_each(|live| live.is_ahead &= !offset.includes(&live.mark.at));
+    fn has_news(&self) -> bool {
+        self.saw_ddl || !self.failures.is_empty() || self.broken.is_some()
     }
 
-    /// Which tables take the transaction that begins, if not those that took the last.
-    fn other_takers(&mut self, followers: &mut [TableFollower<D>]) -> Option<Vec<bool>> {
-        if !self.has_any_ahead {
+    /// Which tables skip the transaction that begins, if not those that skipped the last.
+    fn other_skipping(&mut self, followers: &Followers<D>) -> Option<Vec<TableId>> {
+        if self.ahead.is_empty() && self.skipping.is_empty() {
             return None;
         }
         self.catch_up(followers);
-        self.has_any_ahead = followers.iter_mut().filter_map(TableFollower::live).any(|live| live.is_ahead);
-        let takes = |follower: &mut TableFollower<D>| {
-            follower.live().is_some_and(|live| !live.is_ahead || !self.log.is_before(&live.mark.at))
-        };
-        Some(followers.iter_mut().map(takes).collect()).filter(|takes| *takes != self.takes)
+        let has_it =
+            |table: &TableId| followers[table].live.as_ref().is_some_and(|live| self.log.is_before(&live.position.at));
+        let skipping: Vec<_> = self.ahead.iter().copied().filter(has_it).collect();
+        (skipping != self.skipping).then_some(skipping)
     }
 
-    fn each_taker(
-        &self,
-        followers: &mut [TableFollower<D>],
-        source_table: usize,
-        mut act: impl FnMut(&mut TableFollower<D>, &Tally),
-    ) {
-        for table in &self.fed[source_table] {
-            let follower = &mut followers[*table];
-            let takes = match self.transaction {
-                Some(_) => self.takes[*table],
-                None => follower.live().is_some_and(|live| self.log.offset().includes(&live.mark.at)),
-            };
-            if takes {
-                act(follower, &self.tally);
-            }
+    fn mark_taken(&mut self) {
+        if let Some((_, is_taken)) = &mut self.transaction {
+            *is_taken = true;
         }
     }
 
-    fn add(&mut self, followers: &mut [TableFollower<D>], source_table: usize, rows: D::Rows) {
+    /// For each live table of a source table that lacks the event.
+    fn each_taker(&mut self, followers: &mut Followers<D>, number: usize, mut act: impl FnMut(&mut TableFollower<D>)) {
+        let Some(followed) = self.followed.get(&number) else { return };
+        let mut is_taken = false;
+        for table in &followed.tables {
+            let Some(follower) = followers.get_mut(table) else { continue };
+            let Some(live) = &follower.live else { continue };
+            let takes = match self.transaction {
+                Some(_) => !self.skipping.contains(table),
+                None => self.log.offset().includes(&live.position.at),
+            };
+            if takes {
+                act(follower);
+                is_taken = true;
+            }
+        }
+        if is_taken {
+            self.mark_taken();
+        }
+    }
+
+    fn truncate(&mut self, number: usize) {
+        let Some(followed) = self.followed.get(&number) else { return };
+        if self.on_truncate == OnTruncate::Ignore {
+            let name = followed.planned.table.full_name();
+            log::warn!("{name} was truncated, which `on_truncate` says to ignore");
+            self.tally.count(format!("{name}: truncates ignored"));
+            return;
+        }
+        self.parts.insert(number, Part { truncates: true, rows: Vec::new() });
+        self.mark_taken();
+    }
+
+    fn add_rows(&mut self, followers: &mut Followers<D>, number: usize, rows: D::Rows) {
         let mut is_taken = false;
         let mut is_refused = false;
-        self.each_taker(followers, source_table, |follower, tally| match why_not_applied(&follower.consumer, &rows) {
+        self.each_taker(followers, number, |follower| match why_not_applied(&follower.consumer, &rows) {
             Some(why) => {
-                follower.go_stale(why, tally);
+                follower.go_stale(why);
                 is_refused = true;
             }
-            None => is_taken |= follower.live().is_some(),
+            None => is_taken = true,
         });
         if is_taken && is_refused {
             // The tables of one source table get the same chunk, so one that is still live must stop taking it.
-            self.each_taker(followers, source_table, |follower, _| {
+            self.each_taker(followers, number, |follower| {
                 if why_not_applied(&follower.consumer, &rows).is_some()
-                    && let Some(live) = follower.live()
+                    && let Some(live) = &mut follower.live
                 {
                     live.pending_load = Some(PendingLoad::Now);
                 }
             });
         }
-        let (mark, counted) = (self.transaction.unwrap_or_default(), &mut self.counted[source_table]);
+        let Some(Followed { counted, .. }) = self.followed.get_mut(&number) else { return };
+        let mark = self.transaction.map_or(0, |(mark, _)| mark);
         let before = if counted.0 == mark { counted.1 } else { 0 };
         *counted = (mark, before + rows.records() as u64);
         if is_taken {
-            (self.bytes, self.records) = (self.bytes + rows.bytes() + EVENT_BYTES, self.records + rows.records());
-            let part = self.parts.entry(source_table).or_insert(Part { truncates: false, rows: Vec::new() });
+            self.bytes += rows.bytes() + EVENT_BYTES;
+            self.records += rows.records();
+            let part = self.parts.entry(number).or_insert(Part { truncates: false, rows: Vec::new() });
             part.rows.push((mark, before, rows));
         }
     }
 
-    fn deliver(&mut self, followers: &mut [TableFollower<D>]) -> Option<Delivery> {
-        let (mut parts, mut tables) = (std::mem::take(&mut self.parts), Vec::new());
-        let (records, bytes) = (std::mem::take(&mut self.records), std::mem::take(&mut self.bytes));
-        parts.retain(|source_table, _| {
+    fn deliver(&mut self, followers: &mut Followers<D>) -> Option<Delivery> {
+        let records = std::mem::take(&mut self.records);
+        let bytes = std::mem::take(&mut self.bytes);
+        let mut tables = Vec::new();
+        let mut parts = Vec::new();
+        for (number, part) in std::mem::take(&mut self.parts) {
+            let followed = &self.followed[&number];
             let before = tables.len();
-            for table in self.fed[*source_table].iter().filter(|table| self.takes[**table]) {
-                if let Some(live) = followers[*table].live().filter(|live| live.pending_load != Some(PendingLoad::Now))
+            for table in followed.tables.iter().filter(|table| !self.skipping.contains(table)) {
+                if let Some(follower) = followers.get_mut(table).filter(|follower| !follower.takes_no_rows())
+                    && let Some(live) = &mut follower.live
                 {
                     live.is_dirty = true;
                     tables.push(*table);
                 }
             }
-            tables.len() > before
-        });
-        let source = self.source.clone();
-        let decode = move |(source_table, Part { truncates, rows }): (usize, Part<D::Rows>)| {
-            let table = &source.tables[source_table];
-            let mut changes = ChangeBuilder::new(&table.columns, rows.iter().map(|(.., rows)| rows.records()).sum());
-            for (mark, before, rows) in rows {
-                changes.seek(mark, before);
-                rows.decode(&mut changes);
+            if tables.len() > before {
+                parts.push((number, followed.planned.clone(), part));
             }
-            Ok((source_table, Decoded { truncates, ..changes.finish(table.full_name().into(), D::WORDING)? }))
+        }
+        let decode = move || {
+            let mut decoded = Parts::default();
+            for (number, planned, Part { truncates, rows }) in parts {
+                let table = &planned.table;
+                let mut changes =
+                    ChangeBuilder::new(&table.columns, rows.iter().map(|(.., rows)| rows.records()).sum());
+                for (mark, before, rows) in rows {
+                    changes.seek(mark, before);
+                    rows.decode(&mut changes);
+                }
+                decoded
+                    .tables
+                    .push((number, Decoded { truncates, ..changes.finish(table.full_name().into(), D::WORDING)? }));
+            }
+            Ok(decoded)
         };
-        let chunk = Chunk { records, bytes, decode: Box::new(move || parts.into_iter().map(decode).collect()) };
-        (!tables.is_empty()).then(|| Delivery { chunk, tables: tables.into(), is_load: false })
+        let chunk = Chunk { records, bytes, decode: Box::new(decode) };
+        (!tables.is_empty()).then(|| Delivery { chunk, tables: tables.into() })
     }
 }

@@ -283,7 +283,7 @@ fn of_generation(chunk: Chunk, generation: u64) -> Chunk {
     }
     let decode = move || {
         let mut parts = (chunk.decode)()?;
-        for (_, decoded) in &mut parts {
+        for (_, decoded) in &mut parts.tables {
             let of_rejects = decoded.rejects.iter_mut().map(|reject| &mut reject.origin);
             for origin in decoded.origins.rows.iter_mut().chain(of_rejects) {
                 origin.part = generation;

@@ -232,7 +232,7 @@ impl TextFile {
             let batch =
                 Batch { name: label, wording: Origins::LINE, text, csv: syntax.csv(), records, is_partitioned: false };
             let mut parts = shared.intake.decode(&batch, syntax.split(&batch.text, lines, read))?;
-            for (_, decoded) in &mut parts {
+            for (_, decoded) in &mut parts.tables {
                 folders.fill(&mut decoded.changes.rows)?;
             }
             Ok(parts)

@@ -186,7 +186,10 @@ impl Fetched {
             let places =
                 self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u32, one.offset as u64), at));
             let places = places.collect();
-            parts.iter_mut().try_for_each(|(_, part)| self.add_metadata(part, options, &text, &keys, &places))?;
+            parts
+                .tables
+                .iter_mut()
+                .try_for_each(|(_, part)| self.add_metadata(part, options, &text, &keys, &places))?;
         }
         Ok(parts)
     }

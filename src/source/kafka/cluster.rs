@@ -5,7 +5,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 use regex::Regex;
 
-use crate::dataflow::Flag;
+use crate::base::signal::Flag;
 
 /// Without these, offsets could move or topics appear behind the job's back.
 const FIXED: [(&str, &str); 5] = [

@@ -5,16 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use parking_lot::Mutex;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use reqwest::{Certificate, Client};
 use serde::Deserialize;
-use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use url::Url;
 
 use crate::base::error::{Error, Result};
 use crate::format::avro::Schema;
+use crate::source::Network;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REFERENCES: usize = 1000;
@@ -31,11 +30,14 @@ const IDS: std::ops::RangeInclusive<u32> = 1..=i32::MAX as u32;
 /// The schema with an id, or why messages with that id are bad records.
 pub type Lookup = Arc<Result<Schema, String>>;
 
+/// A client that remembers the schemas that it has fetched.
 pub struct Registry {
     /// Without a user or a password, so that messages can show it.
     url: String,
-    authorization: Option<String>,
-    agent: ureq::Agent,
+    /// The user and the password.
+    login: Option<(String, String)>,
+    client: Client,
+    network: Network,
     known: Mutex<HashMap<u32, Lookup>>,
     missing: Mutex<Missing>,
 }
@@ -62,31 +64,42 @@ struct Reference {
     version: i64,
 }
 
+fn certificates(file: &Path) -> Result<Vec<Certificate>, String> {
+    let pem = std::fs::read(file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+    let found = Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
+    found.ok_or_else(|| format!("{} holds no certificate in PEM form", file.display()))
+}
+
+/// The innermost one, as the others say only that a request has failed.
+fn cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), cause)
+}
+
 impl Registry {
-    /// `login` takes the place of one in the URL. `ca` is a PEM file that takes the place of the public roots.
-    pub fn new(url: &str, login: Option<(String, String)>, ca: Option<&Path>) -> Result<Self, String> {
+    /// `login` takes the place of one in the URL. `ca` is a PEM file that takes the place of the system's roots.
+    pub fn new(
+        url: &str,
+        login: Option<(String, String)>,
+        ca: Option<&Path>,
+        network: Network,
+    ) -> Result<Self, String> {
         let parsed = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()) && url.has_host());
         let url = parsed.ok_or("the registry's URL is not like https://registry.example.com:8081")?;
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let in_url = (decoded(url.username()), decoded(url.password().unwrap_or_default()));
         let login = login.or(Some(in_url).filter(|(user, _)| !user.is_empty()));
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
-        if let Some(ca) = ca {
-            let pem = std::fs::read(ca).map_err(|error| format!("cannot read {}: {error}", ca.display()))?;
-            let certificate = |item| if let Ok(PemItem::Certificate(one)) = item { Some(one) } else { None };
-            let roots: Vec<_> = ureq::tls::parse_pem(&pem).filter_map(certificate).collect();
-            if roots.is_empty() {
-                return Err(format!("{} holds no certificate in PEM form", ca.display()));
-            }
-            tls = tls.root_certs(RootCerts::new_with_certs(&roots));
-        }
-        let config = ureq::Agent::config_builder().http_status_as_error(false).timeout_global(Some(REQUEST_TIMEOUT));
+        let builder = Client::builder().timeout(REQUEST_TIMEOUT);
+        let builder = match ca {
+            Some(ca) => builder.tls_certs_only(certificates(ca)?),
+            None if url.scheme() == "http" => builder.tls_certs_only([]),
+            None => builder,
+        };
+        let no_roots = |error| format!("{}; install `ca-certificates`, or set `ca`", cause(&error));
         Ok(Self {
             url: format!("{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')),
-            authorization: login
-                .map(|(user, password)| format!("Basic {}", BASE64.encode(format!("{user}:{password}")))),
-            agent: config.tls_config(tls.build()).build().new_agent(),
+            login,
+            client: builder.build().map_err(no_roots)?,
+            network,
             known: Mutex::default(),
             missing: Mutex::default(),
         })
@@ -94,12 +107,16 @@ impl Registry {
 
     /// `None` if the registry says that it has no such schema.
     fn get(&self, path: &str) -> Result<Option<String>> {
-        let (url, mut request) = (&self.url, self.agent.get(format!("{}/{path}", self.url)));
-        if let Some(authorization) = &self.authorization {
-            request = request.header("Authorization", authorization);
+        let url = &self.url;
+        let mut request = self.client.get(format!("{url}/{path}"));
+        if let Some((user, password)) = &self.login {
+            request = request.basic_auth(user, Some(password));
         }
-        let reply =
-            request.call().and_then(|mut reply| Ok((reply.status().as_u16(), reply.body_mut().read_to_string()?)));
+        let exchange = async {
+            let reply = request.send().await?;
+            Ok::<_, reqwest::Error>((reply.status().as_u16(), reply.text().await?))
+        };
+        let reply = self.network.wait(async { Ok(exchange.await) })?;
         match reply {
             Ok((200, body)) => Ok(Some(body)),
             Ok((404, body)) if NOT_FOUND.iter().any(|code| body.contains(code)) => Ok(None),
@@ -112,8 +129,8 @@ impl Registry {
             }
             Ok((status, _)) => Err(self.is_none(&format!("HTTP {status} for /{path}"))),
             Err(error) => {
-                let is_untrusted = error.to_string().contains("certificate");
-                let advice = if is_untrusted {
+                let error = cause(&error);
+                let advice = if error.contains("certificate") {
                     "; `ca` in `schema_registry` names the certificate that signed its own"
                 } else {
                     ""

@@ -14,7 +14,6 @@ use tokio::runtime::Handle;
 use url::{Host, Url};
 
 use crate::base::error::{Error, Result};
-use crate::hudi::keygen::to_hex;
 
 const EXAMPLE: &str = "a URL such as mysql://user:password@host:3306/database";
 /// Whatever the server's defaults are. The timeouts let a job that is busy writing leave a result unread.
@@ -227,7 +226,7 @@ pub fn quoted_table(schema: &str, table: &str) -> String {
 
 /// A string that takes the collation of what it is compared with.
 pub fn literal(charset: &str, bytes: &[u8]) -> String {
-    format!("_{charset} x'{}'", to_hex(bytes))
+    format!("_{charset} x'{}'", hex::encode(bytes))
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use mysql_async::binlog::EventType::*;
 use mysql_async::binlog::events::{Event, GtidEvent};
 
 use super::offset::Gtids;
@@ -11,6 +12,37 @@ use super::statement::Name;
 use crate::format::mysql::{Cursor, RowsEventKind, inflate};
 
 const IGNORABLE: u16 = 0x80;
+
+/// The types of event that the client library has no name for. All but the first are MariaDB's.
+const HEARTBEAT_V2: u8 = 41;
+const ANNOTATE_ROWS: u8 = 160;
+const BINLOG_CHECKPOINT: u8 = 161;
+const MARIADB_GTID: u8 = 162;
+const GTID_LIST: u8 = 163;
+const START_ENCRYPTION: u8 = 164;
+const QUERY_COMPRESSED: u8 = 165;
+const WRITE_ROWS_COMPRESSED_V1: u8 = 166;
+const UPDATE_ROWS_COMPRESSED_V1: u8 = 167;
+const DELETE_ROWS_COMPRESSED_V1: u8 = 168;
+const WRITE_ROWS_COMPRESSED: u8 = 169;
+const UPDATE_ROWS_COMPRESSED: u8 = 170;
+const DELETE_ROWS_COMPRESSED: u8 = 171;
+
+/// How an event of rows is laid out.
+#[derive(Clone, Copy, PartialEq)]
+enum RowsVersion {
+    V1,
+    /// It has extra data before its columns.
+    V2,
+}
+
+/// How its rows are written.
+#[derive(Clone, Copy)]
+enum RowsEncoding {
+    Plain,
+    Compressed,
+    JsonDifferences,
+}
 
 pub struct Logged {
     /// The low 32 bits of its end in its file, or 0 if the server made it up.
@@ -81,8 +113,10 @@ impl Logged {
 
 fn body(event: &Event) -> Option<EventBody> {
     let (header, mut data) = (event.header(), Cursor(event.data()));
-    Some(match header.event_type_raw() {
-        4 => {
+    let Ok(kind) = header.event_type() else { return unnamed_body(event) };
+    let plain = |data, action, version| rows(data, action, version, RowsEncoding::Plain);
+    Some(match kind {
+        ROTATE_EVENT => {
             let (position, mut name) = (data.little(8)?, data.0);
             // The first comes before the description that tells the client of checksums.
             if event.checksum().is_none() && has_checksum(event) {
@@ -90,34 +124,61 @@ fn body(event: &Event) -> Option<EventBody> {
             }
             EventBody::Rotate { file: text(name), position }
         }
-        15 => EventBody::Format { begun: header.timestamp() },
-        34 => EventBody::Start { gtid: None, enclosed: false, is_xa: false },
-        33 | 42 => {
+        FORMAT_DESCRIPTION_EVENT => EventBody::Format { begun: header.timestamp() },
+        ANONYMOUS_GTID_EVENT => EventBody::Start { gtid: None, enclosed: false, is_xa: false },
+        GTID_EVENT | GTID_TAGGED_LOG_EVENT => {
             let gtid: GtidEvent = event.read_event().ok()?;
             let uuid = uuid::Uuid::from_bytes(gtid.sid());
             let source = gtid.tag().map_or_else(|| uuid.to_string(), |tag| format!("{uuid}:{tag}"));
             let gtid = Gtids::Mysql(BTreeMap::from([(source, vec![(gtid.gno(), gtid.gno())])]));
             EventBody::Start { gtid: Some(gtid), enclosed: false, is_xa: false }
         }
-        162 => {
-            let (number, domain, flags) = (data.little(8)?, data.little(4)? as u32, data.byte()?);
-            let gtid = Gtids::Mariadb(vec![(domain, header.server_id(), number)]);
-            EventBody::Start { gtid: Some(gtid), enclosed: flags & 1 == 0, is_xa: flags & 64 != 0 }
-        }
-        40 => EventBody::Packed,
-        code @ (2 | 165) => EventBody::Query(query(data, code == 165)?),
-        19 => {
+        TRANSACTION_PAYLOAD_EVENT => EventBody::Packed,
+        QUERY_EVENT => EventBody::Query(query(data, false)?),
+        TABLE_MAP_EVENT => {
             let (id, _flags) = (data.little(6)?, data.take(2)?);
             let mut name = || Some((text(data.prefixed(1)?), data.byte()?).0);
             EventBody::Map(TableMap { id, table: (name()?, name()?), columns: data.0.to_vec() })
         }
-        code @ (23..=25 | 30..=32 | 39 | 166..=171) => EventBody::Rows(rows(data, code)?),
-        16 => EventBody::Commit,
-        38 => EventBody::Prepare { commits: data.byte()? != 0 },
-        18 => EventBody::Opaque("LOAD DATA was logged as a statement; set binlog_format to ROW in every session"),
-        26 => EventBody::Opaque("the server has logged an incident: it could not log some changes"),
-        // Heartbeats, lists of GTIDs, comments, and what only accompanies a statement.
-        3 | 5 | 9 | 11 | 13 | 14 | 17 | 27..=29 | 35..=37 | 41 | 160 | 161 | 163 | 164 => EventBody::Nothing,
+        WRITE_ROWS_EVENT_V1 => plain(data, RowsEventKind::Insert, RowsVersion::V1)?,
+        UPDATE_ROWS_EVENT_V1 => plain(data, RowsEventKind::Update, RowsVersion::V1)?,
+        DELETE_ROWS_EVENT_V1 => plain(data, RowsEventKind::Delete, RowsVersion::V1)?,
+        WRITE_ROWS_EVENT => plain(data, RowsEventKind::Insert, RowsVersion::V2)?,
+        UPDATE_ROWS_EVENT => plain(data, RowsEventKind::Update, RowsVersion::V2)?,
+        DELETE_ROWS_EVENT => plain(data, RowsEventKind::Delete, RowsVersion::V2)?,
+        PARTIAL_UPDATE_ROWS_EVENT => rows(data, RowsEventKind::Update, RowsVersion::V2, RowsEncoding::JsonDifferences)?,
+        XID_EVENT => EventBody::Commit,
+        XA_PREPARE_LOG_EVENT => EventBody::Prepare { commits: data.byte()? != 0 },
+        EXECUTE_LOAD_QUERY_EVENT => {
+            EventBody::Opaque("LOAD DATA was logged as a statement; set binlog_format to ROW in every session")
+        }
+        INCIDENT_EVENT => EventBody::Opaque("the server has logged an incident: it could not log some changes"),
+        // What only accompanies a statement.
+        INTVAR_EVENT | RAND_EVENT | USER_VAR_EVENT | ROWS_QUERY_EVENT => EventBody::Nothing,
+        BEGIN_LOAD_QUERY_EVENT | APPEND_BLOCK_EVENT | DELETE_FILE_EVENT => EventBody::Nothing,
+        STOP_EVENT | HEARTBEAT_EVENT | IGNORABLE_EVENT | PREVIOUS_GTIDS_EVENT => EventBody::Nothing,
+        TRANSACTION_CONTEXT_EVENT | VIEW_CHANGE_EVENT => EventBody::Nothing,
+        _ => unnamed_body(event)?,
+    })
+}
+
+fn unnamed_body(event: &Event) -> Option<EventBody> {
+    let (header, mut data) = (event.header(), Cursor(event.data()));
+    let compressed = |data, action, version| rows(data, action, version, RowsEncoding::Compressed);
+    Some(match header.event_type_raw() {
+        MARIADB_GTID => {
+            let (number, domain, flags) = (data.little(8)?, data.little(4)? as u32, data.byte()?);
+            let gtid = Gtids::Mariadb(vec![(domain, header.server_id(), number)]);
+            EventBody::Start { gtid: Some(gtid), enclosed: flags & 1 == 0, is_xa: flags & 64 != 0 }
+        }
+        QUERY_COMPRESSED => EventBody::Query(query(data, true)?),
+        WRITE_ROWS_COMPRESSED_V1 => compressed(data, RowsEventKind::Insert, RowsVersion::V1)?,
+        UPDATE_ROWS_COMPRESSED_V1 => compressed(data, RowsEventKind::Update, RowsVersion::V1)?,
+        DELETE_ROWS_COMPRESSED_V1 => compressed(data, RowsEventKind::Delete, RowsVersion::V1)?,
+        WRITE_ROWS_COMPRESSED => compressed(data, RowsEventKind::Insert, RowsVersion::V2)?,
+        UPDATE_ROWS_COMPRESSED => compressed(data, RowsEventKind::Update, RowsVersion::V2)?,
+        DELETE_ROWS_COMPRESSED => compressed(data, RowsEventKind::Delete, RowsVersion::V2)?,
+        HEARTBEAT_V2 | ANNOTATE_ROWS | BINLOG_CHECKPOINT | GTID_LIST | START_ENCRYPTION => EventBody::Nothing,
         _ => (header.flags_raw() & IGNORABLE != 0).then_some(EventBody::Nothing)?,
     })
 }
@@ -150,14 +211,9 @@ fn query(mut data: Cursor, is_compressed: bool) -> Option<QueryEvent> {
     }
 }
 
-fn rows(mut data: Cursor, code: u8) -> Option<RowsEvent> {
+fn rows(mut data: Cursor, action: RowsEventKind, version: RowsVersion, encoding: RowsEncoding) -> Option<EventBody> {
     let (map, _flags) = (data.little(6)?, data.take(2)?);
-    let action = match code {
-        23 | 30 | 166 | 169 => RowsEventKind::Insert,
-        25 | 32 | 168 | 171 => RowsEventKind::Delete,
-        _ => RowsEventKind::Update,
-    };
-    if let 30..=39 | 169.. = code {
+    if version == RowsVersion::V2 {
         let extra = data.little(2)?.checked_sub(2)?;
         data.take(extra as usize)?;
     }
@@ -166,11 +222,13 @@ fn rows(mut data: Cursor, code: u8) -> Option<RowsEvent> {
         let present = data.take(columns.div_ceil(8))?;
         is_whole &= (0..columns).all(|column| present[column / 8] & 1 << (column % 8) != 0);
     }
-    let rows = match code {
+    let rows = match encoding {
         _ if !is_whole => Err("a change was logged without all its columns; set binlog_row_image to FULL everywhere"),
-        39 => Err("a JSON value was logged as a difference; leave binlog_row_value_options empty everywhere"),
-        166.. => Ok(inflate(data.0)?.into_owned()),
-        _ => Ok(data.0.to_vec()),
+        RowsEncoding::JsonDifferences => {
+            Err("a JSON value was logged as a difference; leave binlog_row_value_options empty everywhere")
+        }
+        RowsEncoding::Compressed => Ok(inflate(data.0)?.into_owned()),
+        RowsEncoding::Plain => Ok(data.0.to_vec()),
     };
-    Some(RowsEvent { map, action, rows })
+    Some(EventBody::Rows(RowsEvent { map, action, rows }))
 }

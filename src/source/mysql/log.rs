@@ -17,7 +17,7 @@ use super::statement::Statement;
 use super::tables::Tables;
 use super::tokens::{MysqlDialect, Tokens, tokenize};
 use crate::base::error::{Error, Result};
-use crate::source::database::server::{FollowedTable, Log, LogEvent, Offset};
+use crate::source::database::server::{FollowedTable, FollowedTables, Log, LogEvent, Offset};
 
 /// A transaction's mark is its file's number, and then this many bits of its position.
 const POSITION_BITS: u32 = 36;
@@ -63,7 +63,7 @@ impl Binlog {
         server: Arc<MysqlServer>,
         server_id: Option<u32>,
         start: &BinlogOffset,
-        tables: Vec<Option<FollowedTable<Mysql>>>,
+        tables: FollowedTables<Mysql>,
     ) -> Result<Self> {
         let facts = server.ask(Facts::read)?;
         let offset = BinlogOffset { gtids: start.gtids.clone().filter(|_| facts.has_gtids()), ..start.clone() };
@@ -226,7 +226,8 @@ impl Binlog {
 
     fn explain(&self, failure: Failure) -> Error {
         match failure {
-            Failure::Server(error) if error.message.contains("same server_") => Error::Refused(format!(
+            // Trying again would push that replica off the server in turn.
+            Failure::Server(error) if error.message.contains("same server_") => Error::Deposed(format!(
                 "another replica of {} has this source's `server_id`; choose another, or leave it out",
                 self.server.address.name
             )),
@@ -268,5 +269,14 @@ impl Log<Mysql> for Binlog {
 
     fn is_before(&self, offset: &BinlogOffset) -> bool {
         offset.includes(&self.tables.transaction)
+    }
+
+    fn follow(&mut self, number: usize, table: FollowedTable<Mysql>) -> Result<()> {
+        self.tables.follow(number, table);
+        Ok(())
+    }
+
+    fn unfollow(&mut self, number: usize) {
+        self.tables.unfollow(number);
     }
 }

@@ -32,7 +32,7 @@ use self::rows::LoggedRows;
 use self::server::MysqlServer;
 use self::shape::MysqlShape;
 use self::snapshot::TableSnapshots;
-use super::database::server::{Captured, Database, Drift, FollowedTable, LogSize, Settings};
+use super::database::server::{Captured, Database, Drift, FollowedTables, LogRole, LogSize, Settings};
 use crate::base::error::Result;
 use crate::format::Wording;
 
@@ -104,8 +104,10 @@ impl Database for Mysql {
         TableSnapshots::new(self.server.clone())
     }
 
-    fn follow(&self, start: &BinlogOffset, tables: Vec<Option<FollowedTable<Self>>>) -> Result<Binlog> {
+    fn follow(&self, start: &BinlogOffset, tables: FollowedTables<Self>, role: LogRole) -> Result<Binlog> {
         retention::check(&self.server, start)?;
-        Binlog::open(self.server.clone(), self.server_id, start, tables)
+        // A second reader with the same id would end the first.
+        let server_id = self.server_id.filter(|_| role == LogRole::Main);
+        Binlog::open(self.server.clone(), server_id, start, tables)
     }
 }

@@ -3,7 +3,7 @@
 //! Invariant: a table's shape is the one in force at the event being read. When that is in doubt the table
 //! is stale, and every later change to it says only that.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -20,7 +20,7 @@ use super::shape::same_name;
 use super::statement::{Name, Statement};
 use super::tokens::{MysqlDialect, Tokens};
 use crate::base::error::Result;
-use crate::source::database::server::{FollowedTable, LogEvent, Offset};
+use crate::source::database::server::{FollowedTable, FollowedTables, LogEvent, Offset};
 
 const MISFIT: &str = "its rows in the log do not have the columns that were expected";
 
@@ -34,7 +34,7 @@ struct Table {
 
 pub struct Tables {
     server: Arc<MysqlServer>,
-    tables: Vec<Option<Table>>,
+    tables: BTreeMap<usize, Table>,
     places: HashMap<Name, usize>,
     /// For each table whose changes may cascade, the followed tables that they reach.
     children: HashMap<Name, Vec<(usize, Cascade)>>,
@@ -51,32 +51,44 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(
-        server: Arc<MysqlServer>,
-        followed: Vec<Option<FollowedTable<Mysql>>>,
-        facts: &Facts,
-        start: BinlogOffset,
-    ) -> Self {
-        let ignores_case = facts.get("lower_case_table_names") != "0";
-        let children = children(&followed, ignores_case);
-        let name = |table: &FollowedTable<Mysql>| folded(name_of(&table.planned.table), ignores_case);
-        let places = followed.iter().enumerate().filter_map(|(place, table)| Some((name(table.as_ref()?), place)));
-        let places = places.collect();
-        let table = |followed| Table { followed, map: Vec::new(), mapped: None, is_stale: false };
-        let tables = followed.into_iter().map(|followed| followed.map(table)).collect();
-        let (maps, parent_maps, written, events) = Default::default();
-        Self {
+    pub fn new(server: Arc<MysqlServer>, followed: FollowedTables<Mysql>, facts: &Facts, start: BinlogOffset) -> Self {
+        let mut tables = Self {
             server,
-            tables,
-            places,
-            children,
+            tables: BTreeMap::new(),
+            places: HashMap::new(),
+            children: HashMap::new(),
             logs_cascades: facts.logs_cascades(),
-            ignores_case,
+            ignores_case: facts.get("lower_case_table_names") != "0",
             transaction: start,
-            maps,
-            parent_maps,
-            written,
-            events,
+            maps: HashMap::new(),
+            parent_maps: HashMap::new(),
+            written: BTreeSet::new(),
+            events: VecDeque::new(),
+        };
+        for (place, table) in followed {
+            tables.follow(place, table);
+        }
+        tables
+    }
+
+    /// Between two transactions.
+    pub fn follow(&mut self, place: usize, followed: FollowedTable<Mysql>) {
+        let FollowedTable { shape, planned, .. } = &followed;
+        self.places.insert(folded(name_of(&planned.table), self.ignores_case), place);
+        // The planned cascades count too, as the lake may also have the table at a later offset.
+        let newer = planned.shape.cascades.iter().filter(|cascade| !shape.cascades.contains(cascade));
+        for cascade in shape.cascades.iter().chain(newer) {
+            let parent = folded(cascade.parent.clone(), self.ignores_case);
+            self.children.entry(parent).or_default().push((place, cascade.clone()));
+        }
+        self.tables.insert(place, Table { followed, map: Vec::new(), mapped: None, is_stale: false });
+    }
+
+    pub fn unfollow(&mut self, place: usize) {
+        self.tables.remove(&place);
+        self.places.retain(|_, other| *other != place);
+        for children in self.children.values_mut() {
+            children.retain(|(other, _)| *other != place);
         }
     }
 
@@ -89,7 +101,7 @@ impl Tables {
 
     /// Unless the table has this transaction already.
     fn active(&mut self, place: usize) -> Option<&mut Table> {
-        self.tables[place].as_mut().filter(|table| !table.followed.since.includes(&self.transaction))
+        self.tables.get_mut(&place).filter(|table| !table.followed.since.includes(&self.transaction))
     }
 
     fn find(&mut self, name: Name) -> Option<(usize, &mut Table)> {
@@ -116,7 +128,8 @@ impl Tables {
     }
 
     pub fn spoil_all(&mut self, reason: &str) {
-        self.spoil(0..self.tables.len(), reason);
+        let places: Vec<_> = self.tables.keys().copied().collect();
+        self.spoil(places, reason);
     }
 
     /// The followed tables that a parent's changes reach through a cascade for which `matters` holds.
@@ -170,7 +183,7 @@ impl Tables {
             _ => return Ok(()),
         };
         let Some(Table { followed: FollowedTable { planned, shape, .. }, map, mapped, is_stale }) =
-            &mut self.tables[place]
+            self.tables.get_mut(&place)
         else {
             return Ok(());
         };
@@ -247,19 +260,6 @@ impl Tables {
         let places: Vec<_> = replaced.into_iter().filter_map(|name| Some(self.find(name)?.0)).collect();
         self.spoil(places, "DDL has replaced it or its rows");
     }
-}
-
-/// By the cascades at each table's offset, and by the planned ones, as the lake may also have the table at a later one.
-fn children(followed: &[Option<FollowedTable<Mysql>>], ignores_case: bool) -> HashMap<Name, Vec<(usize, Cascade)>> {
-    let mut children = HashMap::<_, Vec<_>>::new();
-    for (place, table) in followed.iter().enumerate() {
-        let Some(FollowedTable { shape, planned, .. }) = table else { continue };
-        let newer = planned.shape.cascades.iter().filter(|cascade| !shape.cascades.contains(cascade));
-        for cascade in shape.cascades.iter().chain(newer) {
-            children.entry(folded(cascade.parent.clone(), ignores_case)).or_default().push((place, cascade.clone()));
-        }
-    }
-    children
 }
 
 fn folded(name: Name, ignores_case: bool) -> Name {

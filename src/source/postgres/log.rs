@@ -15,7 +15,7 @@ use super::{Lsn, Postgres};
 use crate::base::error::{Error, Result};
 use crate::format::ChangeBuilder;
 use crate::format::postgres::{TupleLayout, new_values};
-use crate::source::database::server::{self, FollowedTable, LogEvent, RawRows};
+use crate::source::database::server::{self, FollowedTable, FollowedTables, LogEvent, LogRole, RawRows};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 /// Status also goes out this often when nothing is said, which keeps the connection open.
@@ -35,6 +35,8 @@ pub struct SlotReader {
     /// The number of the open transaction.
     xid: u32,
     relations: HashMap<u32, Relation>,
+    /// The last of each table, which is not sent again when that comes to be followed.
+    descriptions: HashMap<u32, Description>,
     /// The table that was described since the last change. A change of a partition comes under its root's number,
     /// and the first follows the descriptions of the root and then the partition.
     described: Option<Description>,
@@ -51,15 +53,21 @@ pub struct TupleChange {
 }
 
 impl SlotReader {
-    /// `has_second` if there is a publication of inserts.
+    /// Tables catch up on a temporary copy of the slot. `has_second` if there is a publication of inserts.
     pub async fn open(
         postgres: &Postgres,
         start: Lsn,
-        tables: Vec<Option<FollowedTable<Postgres>>>,
+        tables: FollowedTables<Postgres>,
+        role: LogRole,
         has_second: bool,
     ) -> Result<Self> {
         let mut config = postgres.address.0.clone();
-        config.slot = postgres.slot.clone();
+        config.slot = match role {
+            LogRole::Main => postgres.slot.clone(),
+            LogRole::CatchUp => format!("lakerace_catch_up_{}", uuid::Uuid::new_v4().simple()),
+        };
+        let copy =
+            format!("SELECT 1 FROM pg_copy_logical_replication_slot('{}', '{}', true)", postgres.slot, config.slot);
         config.publication = postgres.publications.names[..1 + usize::from(has_second)].to_vec().into();
         let config = config
             .with_start_lsn(pgwire_replication::Lsn::from_u64(start.lsn))
@@ -70,8 +78,12 @@ impl SlotReader {
         let began = Instant::now();
         let client = loop {
             let address = PostgresAddress(config.clone());
+            let copy = (role == LogRole::CatchUp).then(|| copy.clone());
             let start = async move {
                 let mut client = address.replicate().await?;
+                if let Some(copy) = copy {
+                    client.simple_query(&copy).await?;
+                }
                 client.start().await?;
                 client.wait_started().await.map(|()| client)
             };
@@ -82,9 +94,8 @@ impl SlotReader {
                 started => break started.map_err(|error| postgres.address.wire_error(error))?,
             }
         };
-        let relation = |(table, followed): (usize, Option<FollowedTable<Postgres>>)| {
-            followed.map(|followed| (followed.shape.oid, Relation::new(table, followed)))
-        };
+        let relation =
+            |(table, followed): (usize, FollowedTable<Postgres>)| (followed.shape.oid, Relation::new(table, followed));
         Ok(Self {
             postgres: postgres.clone(),
             client,
@@ -94,7 +105,8 @@ impl SlotReader {
             xid: 0,
             described: None,
             unknown_partition: None,
-            relations: tables.into_iter().enumerate().filter_map(relation).collect(),
+            relations: tables.into_iter().map(relation).collect(),
+            descriptions: HashMap::default(),
             queue: VecDeque::new(),
         })
     }
@@ -114,7 +126,8 @@ impl SlotReader {
         match message.try_get_u8() {
             Ok(tag @ (b'I' | b'U' | b'D')) => {
                 let oid = message.try_get_u32().map_err(|_| malformed(&self.offset))?;
-                self.change(oid, tag != b'I', message)
+                self.change(oid, tag != b'I', message);
+                Ok(())
             }
             Ok(b'R') => self.describe(message).ok_or_else(|| malformed(&self.offset)),
             Ok(b'T') => self.truncate(message).ok_or_else(|| malformed(&self.offset)),
@@ -130,6 +143,7 @@ impl SlotReader {
         if let Some(relation) = self.relations.get_mut(&description.oid) {
             relation.describe(&description);
         }
+        self.descriptions.insert(description.oid, description.clone());
         self.described = Some(description);
         Some(())
     }
@@ -147,18 +161,17 @@ impl SlotReader {
         Some(())
     }
 
-    fn change(&mut self, oid: u32, alters: bool, message: Bytes) -> Result<()> {
+    fn change(&mut self, oid: u32, alters: bool, message: Bytes) {
         if let Some(leaf) = self.described.take() {
             self.check_leaf(oid, &leaf);
         }
-        let Some(relation) = taker(&mut self.relations, oid, self.commits_at) else { return Ok(()) };
+        let Some(relation) = taker(&mut self.relations, oid, self.commits_at) else { return };
         let table = relation.table;
-        let Some(reading) = relation.reading(&self.postgres, &mut self.queue) else { return Ok(()) };
-        if let Some(scales) = &mut reading.scales {
-            scales.check(new_values(&message))?;
+        let Some(reading) = relation.reading(&self.postgres, &mut self.queue) else { return };
+        if let Some(Err(error)) = reading.scales.as_mut().map(|scales| scales.check(new_values(&message))) {
+            return self.queue.push_back(LogEvent::Failed(table, error));
         }
         self.queue.push_back(LogEvent::Rows(table, TupleChange { layout: reading.layout.clone(), alters, message }));
-        Ok(())
     }
 
     /// Looks at the table that holds the row of a change which is published under `root`.
@@ -246,6 +259,26 @@ impl server::Log<Postgres> for SlotReader {
 
     fn is_before(&self, offset: &Lsn) -> bool {
         self.commits_at.is_some_and(|at| at < offset.lsn)
+    }
+
+    fn follow(&mut self, number: usize, mut table: FollowedTable<Postgres>) -> Result<()> {
+        let postgres = &self.postgres;
+        postgres.choices.keep([&table.planned].into_iter())?;
+        postgres.ask(async |session| postgres.renew_types(session, vec![&mut table]).await)?;
+        let oid = table.shape.oid;
+        let mut relation = Relation::new(number, table);
+        if let Some(description) = self.descriptions.get(&oid) {
+            relation.describe(description);
+        }
+        if let Some(other) = self.relations.insert(oid, relation) {
+            let error = Error::Changed(format!("{} was renamed", other.followed.planned.table.full_name()));
+            self.queue.push_back(LogEvent::Failed(other.table, error));
+        }
+        Ok(())
+    }
+
+    fn unfollow(&mut self, number: usize) {
+        self.relations.retain(|_, relation| relation.table != number);
     }
 
     fn confirm(&mut self, offset: &Lsn) {

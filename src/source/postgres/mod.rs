@@ -29,7 +29,7 @@ use self::lsn::{Lsn, TimelineHistory};
 use self::publication::Publications;
 use self::shape::{PostgresColumn, PostgresShape};
 use self::snapshot::ExportedSnapshot;
-use super::database::server::{Captured, Database, Drift, FollowedTable, LogSize, Settings};
+use super::database::server::{Captured, Database, Drift, FollowedTable, FollowedTables, LogRole, LogSize, Settings};
 use super::{Selection, SourceMetadata, SourceTable};
 use crate::base::error::Result;
 use crate::format::Wording;
@@ -123,10 +123,11 @@ impl Postgres {
 
     /// The plan outlasts a column's new type if the lake's type is the same, as from `varchar` to `uuid`. The table
     /// has then been loaded again, and its changes come in the new type.
-    async fn renew_types(&self, session: &Session, tables: &mut [Option<FollowedTable<Self>>]) -> Result<()> {
-        let now = self.catalog(session, None).await?;
+    async fn renew_types(&self, session: &Session, tables: Vec<&mut FollowedTable<Self>>) -> Result<()> {
+        let only = if let [only] = &tables[..] { Some(only.shape.oid) } else { None };
+        let now = self.catalog(session, only).await?;
         let mut now: HashMap<_, _> = now.into_iter().map(|captured| (captured.shape.oid, captured)).collect();
-        for followed in tables.iter_mut().flatten() {
+        for followed in tables {
             if let Some(now) = now.remove(&followed.shape.oid).filter(|now| now.table == followed.planned.table) {
                 followed.planned = now;
             }
@@ -249,18 +250,18 @@ impl Database for Postgres {
         self.settings.network.wait(ExportedSnapshot::take(self))
     }
 
-    fn follow(&self, start: &Lsn, mut tables: Vec<Option<FollowedTable<Self>>>) -> Result<SlotReader> {
-        self.choices.keep(tables.iter().flatten().map(|followed| &followed.planned))?;
+    fn follow(&self, start: &Lsn, mut tables: FollowedTables<Self>, role: LogRole) -> Result<SlotReader> {
+        self.choices.keep(tables.values().map(|followed| &followed.planned))?;
         let log = self.ask(async |session| {
             let server = self.server(session).await?;
             self.check_slot(&server, start).await?;
             // A table that is ahead of the others may be past the place where the server's timeline branched off.
-            for followed in tables.iter().flatten() {
+            for followed in tables.values() {
                 self.check_slot(&server, &followed.since).await?;
             }
-            self.renew_types(session, &mut tables).await?;
+            self.renew_types(session, tables.values_mut().collect()).await?;
             let start = Lsn { timeline: Some(self.history().await?.current), ..start.clone() };
-            SlotReader::open(self, start, tables, server.has_second).await
+            SlotReader::open(self, start, tables, role, server.has_second).await
         })?;
         // The server starts later than it is asked to if the slot is ahead, and only now can nothing else move it.
         self.check_retained(start).map(|()| log)

@@ -56,7 +56,7 @@ fn text(message: &mut Bytes) -> Option<String> {
 
 /// A table that is followed.
 pub struct Relation {
-    /// Its place among the source's tables.
+    /// The number that events name it by.
     pub table: usize,
     pub followed: FollowedTable<Postgres>,
     columns: Vec<LoggedColumn>,

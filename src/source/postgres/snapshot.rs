@@ -35,7 +35,7 @@ const LOCKED: &str = "
         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// Fails for now if one of these tables cannot be read. A snapshot would wait for the end of the transaction that has
-/// locked it, and the source's other tables would wait for the snapshot.
+/// locked it, and the load's other tables would wait for the snapshot.
 pub async fn check_unlocked(session: &Session, tables: &[&Captured<PostgresShape>]) -> Result<()> {
     #[derive(Deserialize)]
     struct Lock {

@@ -85,6 +85,11 @@ struct Codecs {
 }
 
 impl Codecs {
+    fn rows(&self, entries: &[Entry], places: &[usize]) -> Result<RecordBatch> {
+        let columns = self.row.decode(places.iter().map(|at| &*entries[*at].bytes))?;
+        batch(&self.shape.columns, columns, places.len())
+    }
+
     fn entries(&self, delta: &Delta, is_stored: bool) -> Result<Vec<Entry>> {
         let keys = self.key.encode(&self.shape.keys(&delta.rows))?;
         let rows = self.row.encode(delta.rows.columns())?;
@@ -150,9 +155,9 @@ impl Sink {
         Ok((Self { codecs, state }, progress))
     }
 
-    /// Once every row of the step has come. Also returns a row whose key another row has, if there is one.
-    pub fn finish(&self, give: &mut dyn FnMut(ChangeBatch) -> Result<()>) -> Result<(Difference, Option<String>)> {
-        let (state, Codecs { shape, key, row }) = (&mut *self.state.borrow_mut(), &*self.codecs);
+    /// Once every row of the step has come.
+    pub fn finish(&self) -> Result<StepChanges> {
+        let state = &mut *self.state.borrow_mut();
         let (entries, mut difference) = (std::mem::take(&mut state.entries), Difference::default());
         state.heap_bytes = 0;
         let mut order: Vec<_> = entries.iter().enumerate().map(|(at, entry)| (entry.key, entry.digest, at)).collect();
@@ -160,9 +165,7 @@ impl Sink {
         let sum = |some: &[(_, _, usize)]| some.iter().map(|(.., at)| i64::from(entries[*at].diff)).sum::<i64>();
         let find =
             |some: &[(_, _, usize)], comes| some.iter().map(|(.., at)| *at).find(|at| (entries[*at].diff > 0) == comes);
-        let decode = |some: &[usize]| -> Result<RecordBatch> {
-            batch(&shape.columns, row.decode(some.iter().map(|at| &*entries[*at].bytes))?, some.len())
-        };
+        let mut duplicate = None;
         let (mut upserts, mut deletes) = (Vec::new(), Vec::new());
         for of_key in order.chunk_by(|one, other| one.0 == other.0) {
             let (key, total) = (of_key[0].0, sum(of_key));
@@ -181,22 +184,50 @@ impl Sink {
                     upserts.push(at);
                 }
                 Some(at) => {
-                    let row = decode(&[at])?;
-                    let (key, row) = (describe_row(&row.project(&shape.key)?, 0), describe_row(&row, 0));
-                    return Ok((
-                        difference,
-                        Some(format!("its query gives two rows with the key {key}, one of them {row}")),
-                    ));
+                    let row = self.codecs.rows(&entries, &[at])?;
+                    let (key, row) = (describe_row(&row.project(&self.codecs.shape.key)?, 0), describe_row(&row, 0));
+                    duplicate = Some(format!("its query gives two rows with the key {key}, one of them {row}"));
+                    (upserts, deletes) = (Vec::new(), Vec::new());
+                    break;
                 }
             }
         }
-        drop(order);
         // In the order in which they were computed, which files compress better than that of the hashes.
         upserts.sort_unstable();
-        for some in deletes.chunks(BATCH_ROWS) {
-            give(shape.deletes(&key.decode(some.iter().map(|at| &*entries[*at].bytes))?, some.len())?)?;
+        Ok(StepChanges {
+            difference: Difference { rows: state.present.len() as u64, removed: deletes.len() as u64, ..difference },
+            duplicate,
+            codecs: self.codecs.clone(),
+            entries,
+            deletes: deletes.into_iter(),
+            upserts: upserts.into_iter(),
+        })
+    }
+}
+
+/// What a step changes in the table, to be given a batch at a time.
+pub struct StepChanges {
+    pub difference: Difference,
+    /// Names a row whose key another row has, if there is one. There are no changes then.
+    pub duplicate: Option<String>,
+    codecs: Rc<Codecs>,
+    entries: Vec<Entry>,
+    /// Places among the entries.
+    deletes: std::vec::IntoIter<usize>,
+    upserts: std::vec::IntoIter<usize>,
+}
+
+impl StepChanges {
+    pub fn next_batch(&mut self) -> Result<Option<ChangeBatch>> {
+        let deletes: Vec<_> = self.deletes.by_ref().take(BATCH_ROWS).collect();
+        if !deletes.is_empty() {
+            let keys = self.codecs.key.decode(deletes.iter().map(|at| &*self.entries[*at].bytes))?;
+            return self.codecs.shape.deletes(&keys, deletes.len()).map(Some);
         }
-        upserts.chunks(BATCH_ROWS).try_for_each(|some| give(ChangeBatch::uniform(Op::Upsert, decode(some)?)))?;
-        Ok((Difference { rows: state.present.len() as u64, removed: deletes.len() as u64, ..difference }, None))
+        let upserts: Vec<_> = self.upserts.by_ref().take(BATCH_ROWS).collect();
+        if upserts.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(ChangeBatch::uniform(Op::Upsert, self.codecs.rows(&self.entries, &upserts)?)))
     }
 }

@@ -31,6 +31,14 @@ static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
     tokio::runtime::Builder::new_multi_thread().worker_threads(threads).thread_name("storage").enable_all().build()
 });
 
+/// How many leases in one bucket are renewed at once, each on a thread.
+const RENEWALS: usize = 16;
+
+/// The runtime that requests run on.
+pub fn runtime() -> io::Result<&'static Runtime> {
+    RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))
+}
+
 pub trait Bucket: ObjectStore + MultipartStore {}
 
 impl<T: ObjectStore + MultipartStore> Bucket for T {}
@@ -40,6 +48,7 @@ pub struct BucketClient {
     pub url: String,
     pub lease: Duration,
     pub lost: Arc<OnceLock<String>>,
+    pub renewals: tokio::sync::Semaphore,
     has_conditions: AtomicBool,
     secrets: Secrets,
 }
@@ -156,7 +165,15 @@ impl BucketClient {
             other => return Err(Error::Usage(format!("{other}:// is none of s3://, gs://, az:// and file://"))),
         };
         let bucket = bucket.map_err(|error| refusal(url, &error, &secrets))?;
-        Ok(Self { bucket, url: url.to_owned(), lease, lost, has_conditions: false.into(), secrets })
+        Ok(Self {
+            bucket,
+            url: url.to_owned(),
+            lease,
+            lost,
+            renewals: tokio::sync::Semaphore::new(RENEWALS),
+            has_conditions: false.into(),
+            secrets,
+        })
     }
 
     /// How long the store wants between two writes of one object.
@@ -182,7 +199,7 @@ impl BucketClient {
     ) -> io::Result<Pending<T>> {
         // `Path::from` would encode a partition's name a second time.
         let (bucket, path) = (self.bucket.clone(), Path::parse(key).map_err(io::Error::other)?);
-        let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+        let runtime = runtime()?;
         let secrets = self.secrets.clone();
         Ok(Pending(runtime.spawn(async move {
             let (began, mut pause) = (Instant::now(), FIRST_PAUSE);

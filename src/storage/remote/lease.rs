@@ -17,7 +17,7 @@ use object_store::{PutMode, UpdateVersion};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::client::{BucketClient, Swap};
+use super::client::{BucketClient, Swap, runtime};
 use crate::storage::{Deposed, join};
 
 const VERSION: u32 = 1;
@@ -119,8 +119,9 @@ impl Lease {
         if !lease.write(&mut lease.state.lock(), client.lease)? {
             return Ok(None);
         }
-        let (held, period, holding) = (Arc::downgrade(&lease), client.lease / 3, Holding(lease));
-        std::thread::Builder::new().name("lease".into()).spawn(move || renew(&held, period))?;
+        let renewal = renew(Arc::downgrade(&lease), client.lease / 3);
+        let holding = Holding(lease);
+        runtime()?.spawn(renewal);
         holding.0.settle()?;
         Ok(Some(holding))
     }
@@ -221,13 +222,15 @@ impl Lease {
     }
 }
 
-fn renew(held: &Weak<Lease>, period: Duration) {
+async fn renew(held: Weak<Lease>, period: Duration) {
     loop {
-        std::thread::sleep(period / 4);
+        tokio::time::sleep(period / 4).await;
         let Some(lease) = held.upgrade() else { return };
         // Each claim renews it too. A failure shows when the lease is next needed.
         if lease.renewed.lock().0.elapsed() >= period {
-            _ = lease.extend(&mut lease.state.lock());
+            let client = lease.client.clone();
+            let _turn = client.renewals.acquire().await;
+            _ = tokio::task::spawn_blocking(move || lease.extend(&mut lease.state.lock())).await;
         }
     }
 }

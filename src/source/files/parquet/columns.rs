@@ -96,7 +96,7 @@ impl FoundColumns {
         are_declared
     }
 
-    /// Ends the round if the table needs more columns, or wider ones, for this file.
+    /// Has the source planned again if the table needs more columns, or wider ones, for this file.
     pub fn admit(&self, found: &Found, fields: &Fields) -> Result<()> {
         let grown = Self { found: self.grown(found, fields)?, ..self.clone() };
         if grown.columns() == self.columns() {

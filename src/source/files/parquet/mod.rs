@@ -189,7 +189,7 @@ impl Projection {
         let changes = ChangeBatch::uniform(Op::Upsert, RecordBatch::try_from_iter(arrays)?);
         let mut decoded = self.shared.typed.decode(changes, origins)?;
         self.folders.fill(&mut decoded.changes.rows)?;
-        Ok(vec![(0, decoded)])
+        Ok(Parts::of(0, decoded))
     }
 
     fn convert(&self, column: &FileColumn, ty: &Type, rows: &DecodedRows) -> Result<ArrayRef> {

@@ -1,0 +1,166 @@
+//! The dataflows of the write pool, and the source operator with which a chain begins.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use timely::worker::Worker;
+
+use super::decode::{self, SourceChunk};
+use crate::base::error::Result;
+use crate::base::signal::{EventSender, Signal};
+use crate::dataflow::cluster::Role;
+use crate::dataflow::{
+    Context, Dataflow, Flow, Fragment, Installed, Operator, OperatorReceiver, OperatorSender, Reports, Scope,
+    WorkerPool, operator_channel, wire,
+};
+use crate::status::SOURCE;
+use crate::storage::StorageProbe;
+use crate::write::{
+    self, ChainEvent, CoordinatorCommand, CoordinatorLink, LEADER, Registered, TableId, WorkerTables, WriteContext,
+    WriterEvent,
+};
+
+/// The workers that write all the tables of a job.
+pub type WritePool = Arc<WorkerPool<WriteDataflow>>;
+
+/// From a driver to its source operator. Each belongs to the checkpoint that is open.
+pub enum SourceEvent {
+    Chunk(SourceChunk),
+    Report(WriterEvent),
+    /// Ends the checkpoint.
+    Barrier,
+}
+
+/// A driver's side of its chain, which ends when this is dropped.
+pub struct Chain {
+    pub source: OperatorSender<SourceEvent>,
+    pub coordinator: OperatorSender<CoordinatorCommand>,
+    pub events: Receiver<ChainEvent>,
+    pub event_sender: EventSender<ChainEvent>,
+}
+
+impl Chain {
+    /// Its events send `signal`.
+    pub fn install(pool: &WritePool, name: &str, context: &Context, signal: &Signal, is_load: bool) -> Result<Self> {
+        let (source, source_events) = operator_channel();
+        let (coordinator, commands) = operator_channel();
+        let (event_sender, events) = signal.channel();
+        let link = CoordinatorLink { commands, events: event_sender.clone(), is_load };
+        let leader = Leader::Chain(source_events, link);
+        WriteDataflow::install(pool, Recipe::Chain(name.to_owned()), context, leader)?;
+        Ok(Self { source, coordinator, events, event_sender })
+    }
+}
+
+/// What every worker builds a dataflow from.
+#[derive(Serialize, Deserialize)]
+enum Recipe {
+    /// A table's place on the workers, and its index bootstrap.
+    Table(TableId, Arc<WriteContext>, StorageProbe),
+    Chain(String),
+}
+
+/// What only the leader is given.
+enum Leader {
+    Table(Sender<Result<()>>),
+    Chain(OperatorReceiver<SourceEvent>, CoordinatorLink),
+}
+
+/// A chain, or an open table.
+pub struct WriteDataflow {
+    recipe: Recipe,
+    context: Context,
+    leader: Mutex<Option<Leader>>,
+}
+
+impl WriteDataflow {
+    fn install(pool: &WritePool, recipe: Recipe, context: &Context, leader: Leader) -> Result<Installed<Self>> {
+        pool.install(Self { recipe, context: context.clone(), leader: Mutex::new(Some(leader)) }, Arc::new(drop))
+    }
+
+    /// The workers keep the table until what is returned is dropped. `done` is told when its index is ready.
+    pub fn install_table(
+        pool: &WritePool,
+        context: &Context,
+        (id, table, probe): (TableId, Arc<WriteContext>, StorageProbe),
+        done: Sender<Result<()>>,
+    ) -> Result<Installed<Self>> {
+        Self::install(pool, Recipe::Table(id, table, probe), context, Leader::Table(done))
+    }
+}
+
+/// A chain ends by itself, and has no table to keep.
+impl Fragment<()> for Option<Registered> {}
+
+impl Dataflow for WriteDataflow {
+    type Command = ();
+    type Report = ();
+    type Shared = WorkerTables;
+
+    const ROLE: Role = Role::Write;
+
+    fn encode(&self) -> Result<Vec<u8>> {
+        wire::encode(&self.recipe)
+    }
+
+    fn decode(bytes: &[u8], context: &Context) -> Result<Self> {
+        let recipe = wire::decode(bytes)?;
+        if let Recipe::Table(.., probe) = &recipe {
+            probe.find()?;
+        }
+        Ok(Self { recipe, context: context.clone(), leader: Mutex::default() })
+    }
+
+    fn build(&self, worker: &mut Worker, tables: &WorkerTables, _: Reports<()>) -> Box<dyn Fragment<()>> {
+        let context = &self.context;
+        let leader = if worker.index() == LEADER { self.leader.lock().take() } else { None };
+        Box::new(match &self.recipe {
+            Recipe::Table(id, table, _) => worker.dataflow_named(&table.spec.name, |scope| {
+                let done = if let Some(Leader::Table(done)) = leader { Some(done) } else { None };
+                Some(write::index_bootstrap(scope, context, tables, (*id, table), done))
+            }),
+            Recipe::Chain(name) => worker.dataflow_named(name, |scope| {
+                let (events, link) = if let Some(Leader::Chain(events, link)) = leader {
+                    (Some(events), Some(link))
+                } else {
+                    (None, None)
+                };
+                let (chunks, reports) = source(scope, context, events);
+                let filled = write::fill_unchanged(decode::decode(chunks, context), context);
+                write::chain(filled, reports, context, tables, link);
+                None
+            }),
+        })
+    }
+}
+
+/// Deals chunks out to the workers of this process, and turns the end of each checkpoint into a barrier.
+fn source<'scope>(
+    scope: Scope<'scope>,
+    context: &Context,
+    events: Option<OperatorReceiver<SourceEvent>>,
+) -> (Flow<'scope, SourceChunk>, Flow<'scope, WriterEvent>) {
+    let workers = context.workers as u64;
+    let mut operator = Operator::new(SOURCE, scope, context);
+    let (mut chunks, chunk_flow) = operator.output();
+    let (mut reports, report_flow) = operator.output();
+    if let Some(events) = &events {
+        events.bind(&operator);
+    }
+    let mut checkpoint = 1;
+    operator.build(move || {
+        let (events, is_open) = events.as_ref().map(OperatorReceiver::receive).unwrap_or_default();
+        for event in events {
+            match event {
+                SourceEvent::Chunk(chunk) => chunks.send(checkpoint, (chunk.sequence % workers) as usize, chunk),
+                SourceEvent::Report(report) => reports.send(checkpoint, LEADER, report),
+                SourceEvent::Barrier => checkpoint += 1,
+            }
+        }
+        chunks.advance(is_open.then_some(checkpoint));
+        reports.advance(is_open.then_some(checkpoint));
+    });
+    (chunk_flow, report_flow)
+}

@@ -1,0 +1,261 @@
+//! Reads a feed as fast as the memory budget allows, and decides where checkpoints end.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{DriverEvent, DriverRole, Membership, OpenCheckpoint, SourceDriver};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::dataflow::{MemoryUse, Reservation};
+use crate::runtime::chain::SourceEvent;
+use crate::runtime::decode::{Batches, ChunkDecoder, SourceChunk};
+use crate::source::{Checkpointing, Delivery, Feed, FeedBarrier, Limit, Polled};
+use crate::write::{TableId, WriterEvent};
+
+/// The longest wait for memory or for a commit before it looks again at whether to stop.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// Stages wait this long for what came while no job ran, which may mend the very row that stopped one.
+const FIRST_LOOK: Duration = Duration::from_secs(2);
+/// How many checkpoints may have ended and not yet be committed.
+const MAX_UNCOMMITTED: u64 = 2;
+/// What a record takes as a row of the rejects table, however short it is.
+const REJECT_BYTES: usize = 256;
+/// If all its records are bad, a chunk may take this many times its usual size.
+const REJECTS_GROWTH: usize = 4;
+
+impl<F: Feed + ?Sized> SourceDriver<F> {
+    pub(super) fn can_checkpoint(&self) -> bool {
+        self.ending.is_some() || self.feed.as_ref().is_none_or(|feed| feed.can_checkpoint())
+    }
+
+    /// Reads at most one chunk. Returns how long it can wait.
+    pub(super) fn read(&mut self) -> Duration {
+        let Checkpointing { interval, max_records } = *self.resources.checkpointing.lock();
+        let can_checkpoint = self.can_checkpoint();
+        if self.context.stop.is_raised() || (self.should_end && can_checkpoint) {
+            self.end(Ok(()));
+            return Duration::ZERO;
+        }
+        if self.open.number > 1 || self.open.since.elapsed() >= interval.min(FIRST_LOOK) {
+            self.announce();
+        }
+        self.measure();
+        let uncommitted = self.open.number.saturating_sub(self.committed);
+        let can_end = self.open.has_moved && can_checkpoint;
+        let is_full = can_end && (self.open.must_end || self.open.records >= max_records);
+        let until_due = interval.saturating_sub(self.open.since.elapsed());
+        let is_due = can_end && until_due.is_zero() && (self.is_idle || !self.is_bulk_load());
+        // By time, only once the last one is committed: slow commits then make checkpoints larger, not more.
+        if (is_full && uncommitted < MAX_UNCOMMITTED) || (is_due && uncommitted == 0) {
+            self.barrier();
+        } else if is_full {
+            self.status.backpressure.time(|| self.signal.wait(POLL_INTERVAL));
+        } else if let Some(wait) = self.ask_at.and_then(|at| at.checked_duration_since(Instant::now())) {
+            return if can_end && !until_due.is_zero() { wait.min(until_due) } else { wait };
+        } else if self.status.backpressure.time(|| self.context.budget.wait_for_room(POLL_INTERVAL))
+            && let Err(error) = self.poll(max_records)
+        {
+            self.end(Err(error));
+        }
+        Duration::ZERO
+    }
+
+    /// A history load ends a checkpoint by time only when it has caught up, so that its files are full.
+    fn is_bulk_load(&self) -> bool {
+        self.tables.values().all(|table| table.route.context.spec.is_bulk() || table.route.holds_rejects())
+    }
+
+    fn poll(&mut self, max_records: usize) -> Result<()> {
+        let decoder = self.decoder();
+        let bytes = self.context.budget.chunk_bytes();
+        let mut records = max_records.saturating_sub(self.open.records);
+        if decoder.rejects.is_some() {
+            records = records.min(REJECTS_GROWTH * bytes / REJECT_BYTES);
+        }
+        let Some(feed) = &mut self.feed else { return Ok(()) };
+        let polled = feed.next(Limit { bytes, records: records.max(1) })?;
+        self.is_idle = matches!(polled, Polled::Idle(pause) if !pause.is_zero());
+        match polled {
+            Polled::Chunk(delivery) => self.deliver(delivery, decoder),
+            Polled::Moved => self.open.has_moved = true,
+            Polled::Barrier => self.open.hasten(),
+            Polled::Idle(pause) => {
+                self.ask_at = Some(Instant::now() + pause.min(LONGEST_PAUSE));
+                self.lag_tracker.rest();
+            }
+            Polled::Failed(failures) => self.fail(failures),
+            Polled::SchemaChanged(what) => self.events.push(DriverEvent::SchemaChanged(what)),
+            Polled::LoadRequested(table) => self.events.push(DriverEvent::LoadRequested(table)),
+            Polled::End => self.end(Ok(())),
+        }
+        Ok(())
+    }
+
+    fn decoder(&mut self) -> Arc<ChunkDecoder> {
+        let build = || {
+            let mut decoder = ChunkDecoder {
+                source: self.status.name.clone(),
+                routes: Default::default(),
+                rejects: None,
+                redaction: self.redaction.clone(),
+                is_load: false,
+                events: self.chain.event_sender.clone(),
+            };
+            if let DriverRole::Load(rejects) = &self.role {
+                decoder.is_load = true;
+                decoder.rejects = rejects.as_ref().map(|rejects| rejects.route.clone());
+            }
+            for table in self.tables.values().filter(|table| table.membership != Membership::Left) {
+                match table.route.holds_rejects() {
+                    true => decoder.rejects = Some(table.route.clone()),
+                    false => decoder.routes.entry(table.number).or_default().push(table.route.clone()),
+                }
+            }
+            // Tables attach in any order, and a bad record names those that refuse it.
+            for routes in decoder.routes.values_mut() {
+                routes.sort_by(|one, other| one.context.spec.name.cmp(&other.context.spec.name));
+            }
+            Arc::new(decoder)
+        };
+        self.decoder.get_or_insert_with(build).clone()
+    }
+
+    fn deliver(&mut self, delivery: Delivery, decoder: Arc<ChunkDecoder>) {
+        let records = delivery.chunk.records;
+        self.open.records += records;
+        self.status.reading.lock().records += records as u64;
+        let mut fills_unchanged = false;
+        for id in delivery.tables.iter() {
+            if let Some(table) = self.tables.get_mut(id) {
+                table.has_rows = true;
+                fills_unchanged |= table.route.fills_unchanged() && !decoder.is_load;
+            }
+        }
+        let as_rejects = if decoder.rejects.is_some() { records * REJECT_BYTES } else { 0 };
+        let held = self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(as_rejects));
+        let load_rejects = if let DriverRole::Load(rejects) = &self.role { rejects.clone() } else { None };
+        let decode = move || {
+            let mut batches = decoder.decode(delivery);
+            if let Some(load_rejects) = load_rejects {
+                load_rejects.forward(&mut batches);
+            }
+            batches
+        };
+        self.send_chunk(Box::new(decode), fills_unchanged, held);
+    }
+
+    pub(super) fn send_chunk(
+        &mut self,
+        decode: Box<dyn FnOnce() -> Batches + Send>,
+        fills_unchanged: bool,
+        held: Reservation,
+    ) {
+        let (sequence, filled) = self.sequences;
+        self.sequences = (sequence + 1, filled + u64::from(fills_unchanged));
+        self.open.has_moved = true;
+        let chunk = SourceChunk { sequence, fill_sequence: fills_unchanged.then_some(filled), decode, held };
+        self.chain.source.send(SourceEvent::Chunk(chunk));
+    }
+
+    fn measure(&mut self) {
+        if let Some(feed) = self.feed.as_ref().filter(|_| self.lag_tracker.is_due()) {
+            for table in self.lag_tracker.take(feed.measure(), self.committed, self.open.records > 0) {
+                self.succeed(table);
+            }
+        }
+    }
+
+    /// Reads no more. What came before is committed, unless that would split a transaction.
+    pub fn end(&mut self, outcome: Result<()>) {
+        if self.feed.is_none() {
+            return;
+        }
+        if let Some(ending) = &mut self.ending {
+            if ending.is_ok() {
+                *ending = outcome;
+            }
+            return;
+        }
+        if self.can_checkpoint() {
+            self.barrier();
+        }
+        // A source's tables outlast its server and its storage.
+        let outlasts = |error: &&Error| {
+            matches!(self.role, DriverRole::Source) && (error.is_interruption() || error.kind() == ErrorKind::Storage)
+        };
+        let fatal = outcome.as_ref().err().filter(|error| !outlasts(error)).cloned();
+        if self.ending.is_none() {
+            self.ending = Some(outcome);
+        }
+        match fatal {
+            Some(error) => self.abort_where(|_| true, &error),
+            None => {
+                self.abort_where(|has_rows| has_rows, &Error::Changed("it was interrupted in a transaction".into()))
+            }
+        }
+        self.barrier();
+    }
+
+    /// Bad records may be committed early, so the rejects table stays.
+    fn abort_where(&mut self, is_aborted: impl Fn(bool) -> bool, error: &Error) {
+        let tables = self.tables.iter().filter(|(_, table)| is_aborted(table.has_rows) && !table.route.holds_rejects());
+        for table in tables.map(|(id, _)| *id).collect::<Vec<TableId>>() {
+            self.abort(table, error.clone());
+        }
+    }
+
+    /// Ends the open checkpoint, if it has anything.
+    pub(super) fn barrier(&mut self) {
+        if !self.open.has_moved {
+            return self.announce();
+        }
+        if let DriverRole::Load(Some(rejects)) = &self.role
+            && let Err(error) = rejects.commit()
+        {
+            self.abort_where(|_| true, &error);
+        }
+        let number = self.open.number;
+        let feed = self.feed.as_mut().filter(|_| self.ending.is_none());
+        let FeedBarrier { positions, leaving } = match feed.map(|feed| feed.barrier(number)) {
+            None => FeedBarrier::default(),
+            Some(Ok(barrier)) => barrier,
+            Some(Err(error)) => {
+                self.abort_where(|has_rows| has_rows, &error);
+                self.ending = Some(Err(error));
+                FeedBarrier::default()
+            }
+        };
+        for (id, position) in positions {
+            if let Some(table) = self.tables.get_mut(&id).filter(|table| table.membership != Membership::Left) {
+                table.position = Some(position.clone());
+                self.chain.source.send(SourceEvent::Report(WriterEvent::Barrier(id, Some(position))));
+            }
+        }
+        let mut left = Vec::new();
+        for (id, table) in self.tables.iter_mut().filter(|(_, table)| table.membership != Membership::Left) {
+            table.has_rows = false;
+            table.was_sent_away = leaving.contains(id);
+            if table.route.holds_rejects() {
+                self.chain.source.send(SourceEvent::Report(WriterEvent::Barrier(*id, None)));
+            }
+            if table.was_sent_away || table.membership == Membership::Leaving {
+                left.push(*id);
+            }
+        }
+        self.chain.source.send(SourceEvent::Barrier);
+        self.lag_tracker.barrier(number);
+        self.open = OpenCheckpoint::new(number + 1);
+        for table in left {
+            self.release(table, number, false);
+        }
+        self.announce();
+    }
+
+    /// Until the feed moves on, it stands where the last checkpoint ended.
+    fn announce(&mut self) {
+        let is_still = !self.open.has_moved && self.ending.is_none();
+        if let Some(feed) = self.feed.as_ref().filter(|feed| is_still && feed.can_checkpoint()) {
+            self.publisher.stand(self.open.number - 1, feed.standing());
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! A source's plan and its feed.
+//!
+//! A database is planned again while its log is being read. Any other source decodes by its plan, so its feed ends
+//! first, and the next takes the tables up where they were. Neither closes a table that has not changed.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{SourceMessage, SourceRun};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::retry::{Recovery, Tries};
+use crate::dataflow::TaskPool;
+use crate::pipeline::{Renewal, SourceInput, SourcePlan};
+use crate::runtime::decode::Redaction;
+use crate::source::{Cursors, SourceFeed};
+use crate::status::Phase;
+
+/// How often a source that finds its tables in its messages, and has none yet, is looked at.
+const EMPTY_PERIOD: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+enum FeedState {
+    Connected {
+        since: Instant,
+    },
+    /// The feed is ending, so that the source can be planned again.
+    Disconnecting,
+    /// It connects again at this time.
+    Disconnected(Instant),
+    /// The feed has ended, or has stopped its tables. It connects again when a table needs that.
+    Dormant {
+        has_ended: bool,
+    },
+    GivenUp,
+}
+
+/// Where a source is between its plans.
+pub struct Connection {
+    state: FeedState,
+    renewal: Renewal,
+    tries: Tries,
+    wants_plan: bool,
+    must_reconnect: bool,
+    /// While a task plans, whether it does so on new connections.
+    planning: Option<bool>,
+    /// The plans that have been begun, and which of them is in force.
+    pub plans_begun: u64,
+    pub plan_number: u64,
+}
+
+impl Connection {
+    pub fn new(renewal: Renewal, tries: Tries) -> Self {
+        Self {
+            state: FeedState::Disconnecting,
+            renewal,
+            tries,
+            wants_plan: false,
+            must_reconnect: false,
+            planning: None,
+            plans_begun: 0,
+            plan_number: 0,
+        }
+    }
+
+    /// Says whether that is news.
+    pub fn want_plan(&mut self) -> bool {
+        !std::mem::replace(&mut self.wants_plan, true)
+    }
+
+    /// The next plan is made from an edited pipeline.
+    pub fn edit(&mut self, renewal: Renewal, must_reconnect: bool) {
+        self.renewal = renewal;
+        self.wants_plan = true;
+        self.must_reconnect |= must_reconnect;
+    }
+
+    /// A table needs a feed.
+    pub fn wake(&mut self) {
+        self.wants_plan |= matches!(self.state, FeedState::Dormant { .. });
+    }
+
+    pub fn is_connected(&self) -> bool {
+        matches!(self.state, FeedState::Connected { .. })
+    }
+}
+
+impl SourceRun {
+    pub(super) fn is_database(&self) -> bool {
+        matches!(self.plan.input, Some(SourceInput::Database(_)))
+    }
+
+    /// Whether the source has given all that it will, to every table that can still take it.
+    pub(super) fn has_ended(&self) -> bool {
+        match self.connection.state {
+            FeedState::GivenUp => true,
+            FeedState::Dormant { has_ended } => {
+                (has_ended || self.resources.once) && !self.connection.wants_plan && !self.is_waiting_for_any()
+            }
+            _ => false,
+        }
+    }
+
+    pub(super) fn advance_connection(&mut self, now: Instant) {
+        if self.connection.planning.is_some() {
+            return;
+        }
+        let Connection { state, wants_plan, must_reconnect, .. } = self.connection;
+        match state {
+            FeedState::Connected { .. } if wants_plan && self.is_database() && !must_reconnect => {
+                self.begin_plan(false)
+            }
+            FeedState::Connected { since } => {
+                let is_empty = self.plan.tables.is_empty() && !self.is_database() && !self.resources.once;
+                if wants_plan || (is_empty && now >= since + EMPTY_PERIOD) {
+                    self.driver.disconnect();
+                    self.connection.state = FeedState::Disconnecting;
+                }
+            }
+            FeedState::Disconnected(retry_at) if now >= retry_at || must_reconnect => self.begin_plan(true),
+            FeedState::Dormant { .. } if wants_plan || self.has_detached_table() => self.begin_plan(true),
+            _ => {}
+        }
+    }
+
+    fn begin_plan(&mut self, reconnects: bool) {
+        let mut renewal = self.connection.renewal.clone();
+        renewal.running = self.running_plans();
+        if let Some(SourceInput::Database(database)) = self.plan.input.as_ref().filter(|_| !reconnects) {
+            renewal.database = Some(database.clone());
+        }
+        let connection = &mut self.connection;
+        if reconnects {
+            connection.state = FeedState::Disconnected(self.resources.clock.tick());
+        }
+        connection.planning = Some(reconnects);
+        connection.wants_plan = false;
+        connection.must_reconnect = false;
+        connection.plans_begun += 1;
+        let sender = self.sender.clone();
+        TaskPool::Open
+            .spawn(move || renewal.plan().map(Box::new), move |plan| sender.send(SourceMessage::Planned(plan)));
+    }
+
+    pub(super) fn take_plan(&mut self, plan: Result<SourcePlan>) {
+        let reconnects = self.connection.planning.take() == Some(true);
+        if self.is_finishing || (!reconnects && self.driver.feed().is_none()) {
+            // Its connections have failed meanwhile.
+            self.connection.wants_plan = true;
+            return;
+        }
+        let plan = match plan {
+            Ok(plan) => plan,
+            Err(error) if reconnects => return self.fail_source(error),
+            Err(_) => {
+                // A plan on new connections tells whether the fault lasts.
+                self.connection.must_reconnect = true;
+                self.connection.wants_plan = true;
+                return;
+            }
+        };
+        let tables = |plan: &SourcePlan| plan.input.as_ref().map(|input| input.tables().to_vec());
+        if tables(&plan) != tables(&self.plan) {
+            self.connection.tries.succeed();
+        }
+        self.plan = plan;
+        if reconnects {
+            self.connect();
+        } else if let Err(error) = self.begin().and_then(|()| self.renew_feed()) {
+            self.driver.end(Err(error));
+        }
+    }
+
+    /// Puts the plan in force.
+    fn begin(&mut self) -> Result<()> {
+        let input = self.input()?;
+        self.connection.plan_number = self.connection.plans_begun;
+        self.redaction = Arc::new(Redaction::new(&self.plan, input.tables()));
+        self.driver.set_redaction(self.redaction.clone());
+        self.follow_plan();
+        match input {
+            SourceInput::Records(source) => source.begin(),
+            SourceInput::Database(database) => database.begin(),
+        }
+    }
+
+    pub(super) fn input(&self) -> Result<SourceInput> {
+        self.plan.input.clone().ok_or_else(|| Error::internal("a source was planned without its server"))
+    }
+
+    fn renew_feed(&mut self) -> Result<()> {
+        match (self.input()?, self.driver.feed()) {
+            (SourceInput::Database(database), Some(feed)) => feed.renew(database),
+            _ => Ok(()),
+        }
+    }
+
+    fn new_feed(&self) -> Result<Box<dyn SourceFeed>> {
+        let once = self.resources.once;
+        match self.input()? {
+            SourceInput::Records(source) => Ok(Box::new(Cursors::new(source, self.plan.demand(once)))),
+            SourceInput::Database(database) => database.follow(self.plan.schedule(), once),
+        }
+    }
+
+    /// Opens a feed by the plan, which takes up the tables that are attached.
+    pub(super) fn connect(&mut self) {
+        let now = self.resources.clock.tick();
+        self.connection.tries.begin(now);
+        match self.begin().and_then(|()| self.new_feed()) {
+            Ok(feed) => self.driver.connect(feed),
+            Err(error) => return self.fail_source(error.in_source(&self.plan.name)),
+        }
+        self.connection.state = FeedState::Connected { since: now };
+        self.tell_roster();
+        if !self.reattach_tables() {
+            self.note_success();
+        }
+    }
+
+    /// A table has been fed, or there is none to feed.
+    pub(super) fn note_success(&mut self) {
+        if !self.connection.is_connected() {
+            return;
+        }
+        let is_starting = self.status.reading.lock().phase == Phase::Starting;
+        self.connection.tries.succeed();
+        if !is_starting {
+            self.status.enter(Phase::Running);
+        }
+    }
+
+    pub(super) fn take_end(&mut self, outcome: Result<()>) {
+        self.connection.state = match outcome {
+            Ok(()) if self.connection.state == FeedState::Disconnecting => {
+                FeedState::Disconnected(self.resources.clock.tick())
+            }
+            Ok(()) => FeedState::Dormant { has_ended: true },
+            Err(error) if error.is_interruption() || error.kind() == ErrorKind::Storage => {
+                return self.fail_source(error.in_source(&self.plan.name));
+            }
+            // It has stopped the tables, each of which tells of it.
+            Err(_) => FeedState::Dormant { has_ended: false },
+        };
+    }
+
+    pub(super) fn fail_source(&mut self, error: Error) {
+        if self.context.stop.is_raised() && error.is_interruption() {
+            return;
+        }
+        let now = self.resources.clock.tick();
+        let recovery = self.connection.tries.fail(&error, now);
+        match recovery {
+            Recovery::Reopen => log::info!("{error}, so it is planned again"),
+            Recovery::Retry(pause) => {
+                log::warn!("{error}; trying again in {:.1} s", pause.as_secs_f64());
+                self.status.retry(&error);
+            }
+            Recovery::Stop(_) => self.status.stop(&error),
+            Recovery::EndJob => {
+                self.status.stop(&error);
+                self.resources.stop.raise();
+            }
+        }
+        self.connection.state =
+            recovery.pause().map_or(FeedState::GivenUp, |pause| FeedState::Disconnected(now + pause));
+    }
+}

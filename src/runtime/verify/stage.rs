@@ -1,0 +1,84 @@
+//! Compares a stage's table with its query, over the input commits that the table records.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Comparison, pause};
+use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
+use crate::dataflow::{Budget, WorkerPool};
+use crate::hudi::progress::Progress;
+use crate::hudi::table::Table;
+use crate::pipeline::{Plan, StageInput, StagePlan};
+use crate::sql::{QueryInput, View, ViewOutput};
+use crate::stage::{Engine, InputReader, POSITION, Pass, StagePosition, TableSnapshot, foreign_snapshot, shape};
+use crate::write;
+
+/// The error is what else was found.
+pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Comparison, String>> {
+    let not_computed = || Ok(Err("not computed in its present columns".to_owned()));
+    let Some(planned) = &stage.planned else { return not_computed() };
+    // Before the inputs, which then have every commit that it records.
+    let Some(context) = write::preview(&planned.spec)?.filter(|context| !context.is_retyped) else {
+        return not_computed();
+    };
+    let Some(position) = Progress::load(&context.table)?.1.positions.remove(POSITION) else { return not_computed() };
+    let (position, mut inputs, mut until) = (StagePosition::parse(&position)?, Vec::new(), Vec::new());
+    for origin in &stage.inputs {
+        let Some(snapshot) = latest(plan, origin)? else { return not_computed() };
+        let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(QueryInput::filled_columns);
+        let input = InputReader::new(origin.clone(), snapshot, filled.cloned())?;
+        match position.inputs.get(origin.name()) {
+            Some(cursor) if input.has_commit(*cursor)? => until.push(*cursor),
+            _ => return Ok(Err(format!("not computed from any commit that {} has", origin.name()))),
+        }
+        inputs.push(input);
+    }
+    let program = stage.plan(&inputs.iter().map(InputReader::input).collect::<Vec<_>>())?.program;
+    let view = View::start(
+        &program,
+        &shape(&context)?,
+        &WorkerPool::new(plan.workers),
+        &Budget::new(plan.memory, plan.workers),
+    )?;
+    let mut engine = Engine::View(view.into());
+    let mut compute = || {
+        let (mut pass, mut examples) = (Pass::whole(&program, &inputs, &until, Some(&context), true)?, Vec::new());
+        loop {
+            pause(stop, Duration::ZERO)?;
+            match pass.next(&mut engine)? {
+                ViewOutput::Changes(changes)
+                    if examples.len() < Comparison::EXAMPLES && !context.spec.key.is_empty() =>
+                {
+                    let keys = context.generator.keys(&changes.rows, &mut Vec::new())?;
+                    examples
+                        .extend(keys.iter().flatten().map(str::to_owned).take(Comparison::EXAMPLES - examples.len()));
+                }
+                ViewOutput::Done(difference) => return Ok((difference, examples)),
+                _ => {}
+            }
+        }
+    };
+    Ok(match compute() {
+        Ok((difference, examples)) => Ok(Comparison {
+            rows: difference.rows,
+            missing: difference.added,
+            extra: difference.removed,
+            different: difference.replaced,
+            changing: 0,
+            was_current: true,
+            examples,
+        }),
+        Err(Error::Changed(why) | Error::Input(why)) => Err(why),
+        Err(error) => return Err(error),
+    })
+}
+
+fn latest(plan: &Plan, origin: &StageInput) -> Result<Option<TableSnapshot>> {
+    if let Some(followed) = plan.followed.iter().find(|followed| followed.origin == *origin) {
+        return foreign_snapshot(followed).map(Some);
+    }
+    let Some(spec) = plan.specs().find(|spec| spec.name == origin.name()) else { return Ok(None) };
+    Ok(Table::open_if_exists(&spec.storage)?
+        .map(|table| TableSnapshot { table: Arc::new(table), is_append_only: spec.is_append_only() }))
+}

@@ -1,0 +1,189 @@
+//! Upkeep that a person asks for. A compaction or a clean is a plan like any other, and runs beside ingestion.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{CompactionPolicy, Keep, Policy, ServiceKind, ServiceTask, Services, compaction, empty_due_files};
+use crate::base::error::Result;
+use crate::hudi::changes::latest_cursor;
+use crate::hudi::progress::Retention;
+use crate::hudi::readers;
+use crate::hudi::time::InstantTime;
+use crate::hudi::timeline::Action;
+use crate::storage::is_disk_full;
+use crate::table::TableWriter;
+
+/// How long a purge waits for streaming readers to pass the delete.
+const READER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a command asks of a table. It is stored in the table's mailbox.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UpkeepRequest {
+    Compact {
+        plan_only: bool,
+    },
+    /// Without a retention, that of the pipeline which wrote last.
+    Clean {
+        retention: Option<Retention>,
+    },
+    Savepoint {
+        at: InstantTime,
+    },
+    DeleteSavepoint {
+        at: InstantTime,
+    },
+    Delete {
+        condition: String,
+        purge: bool,
+        force: bool,
+    },
+}
+
+/// Deletes the rows that match a condition in SQL, and returns how many went.
+pub type DeleteRows = fn(&mut TableWriter, &str) -> Result<u64>;
+
+/// A request that is being carried out.
+pub struct Command {
+    request: UpkeepRequest,
+    delete: DeleteRows,
+    has_begun: bool,
+    /// Whether the run that it asks for has been planned. A pending one may come before that.
+    has_planned: bool,
+    /// The slices or files that its runs have dealt with.
+    count: usize,
+}
+
+/// How a command goes on.
+pub enum CommandStep {
+    /// Once these have finished.
+    Run(Vec<ServiceTask>),
+    /// With what was done.
+    Done(String),
+}
+
+impl Command {
+    pub fn new(request: UpkeepRequest, delete: DeleteRows) -> Self {
+        Self { request, delete, has_begun: false, has_planned: false, count: 0 }
+    }
+
+    /// Whether the table can take no rows for as long as it takes.
+    pub fn holds_up_writes(&self) -> bool {
+        matches!(self.request, UpkeepRequest::Delete { .. })
+    }
+
+    /// Whether the tasks that are out are its own.
+    pub fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
+    /// Takes note of what [`Services::finish`] has returned.
+    pub fn add(&mut self, count: usize) {
+        self.count += count;
+    }
+
+    /// No write may be open, and no service at work.
+    pub fn step(&mut self, writer: &mut TableWriter, services: &mut Services) -> Result<CommandStep> {
+        self.has_begun = true;
+        let done = match self.request.clone() {
+            UpkeepRequest::Compact { plan_only: true } => {
+                match writer.attempt(|writer| compaction::schedule(writer, &CompactionPolicy::EVERYTHING))? {
+                    Some(pending) => format!("the compaction {} is planned", pending.requested),
+                    None => "no file slice has logs".into(),
+                }
+            }
+            UpkeepRequest::Compact { plan_only: false } => {
+                let policy = Policy { compaction: CompactionPolicy::EVERYTHING, ..Policy::default() };
+                let tasks = self.plan(writer, services, ServiceKind::Compactor, &policy)?;
+                if !tasks.is_empty() {
+                    return Ok(CommandStep::Run(tasks));
+                }
+                format!("compacted {} file slices", self.count)
+            }
+            UpkeepRequest::Clean { retention } => {
+                let keep = Keep::History(retention.unwrap_or(writer.progress().retention));
+                let policy = Policy { cleaning: Some(keep), ..Policy::default() };
+                let tasks = match self.plan(writer, services, ServiceKind::Cleaner, &policy) {
+                    Err(error) if is_disk_full(&error) => {
+                        empty_due_files(writer.table(), keep, writer.clock())?;
+                        self.plan(writer, services, ServiceKind::Cleaner, &policy)?
+                    }
+                    tasks => tasks?,
+                };
+                if !tasks.is_empty() {
+                    return Ok(CommandStep::Run(tasks));
+                }
+                let archiving = services.plan(writer, ServiceKind::Archiver, &policy)?;
+                services.run(writer, archiving)?;
+                format!("deleted {} files", self.count)
+            }
+            UpkeepRequest::Savepoint { at } => format!("saved {}", writer.attempt(|writer| writer.savepoint(at))?),
+            UpkeepRequest::DeleteSavepoint { at } => {
+                format!("deleted the savepoint {}", writer.attempt(|writer| writer.delete_savepoint(at))?)
+            }
+            UpkeepRequest::Delete { condition, purge: purges, force } => {
+                let deleted = format!("deleted {} rows", writer.attempt(|writer| (self.delete)(writer, &condition))?);
+                if purges { format!("{deleted}, and {}", purge(writer, services, force)?) } else { deleted }
+            }
+        };
+        Ok(CommandStep::Done(done))
+    }
+
+    /// Carries out what is left here and now, and says what was done.
+    pub fn run(mut self, writer: &mut TableWriter, services: &mut Services) -> Result<String> {
+        loop {
+            match self.step(writer, services)? {
+                CommandStep::Run(tasks) => self.count += services.run(writer, tasks)?,
+                CommandStep::Done(done) => return Ok(done),
+            }
+        }
+    }
+
+    /// The tasks of a pending run, then those of a run of its own, and then none, whatever is written meanwhile.
+    fn plan(
+        &mut self,
+        writer: &mut TableWriter,
+        services: &mut Services,
+        kind: ServiceKind,
+        policy: &Policy,
+    ) -> Result<Vec<ServiceTask>> {
+        let action = if kind == ServiceKind::Compactor { Action::Compaction } else { Action::Clean };
+        while !self.has_planned {
+            let is_pending =
+                writer.attempt(|writer| Ok(writer.table().timeline.pending().any(|one| one.action == action)))?;
+            let tasks = services.plan(writer, kind, policy)?;
+            self.has_planned = !is_pending;
+            if !tasks.is_empty() {
+                return Ok(tasks);
+            }
+        }
+        Ok(Vec::new())
+    }
+}
+
+/// Any older file could hold an earlier version of a deleted row, which the condition need not match.
+fn purge(writer: &mut TableWriter, services: &mut Services, force: bool) -> Result<String> {
+    let (start, latest) = (Instant::now(), latest_cursor(writer.table()));
+    let is_behind = |reader: &readers::Registration| !force && !reader.can_recover && reader.cursor < latest;
+    while let Some(behind) = readers::registered(writer.storage(), writer.clock())?.into_iter().find(is_behind) {
+        if start.elapsed() > READER_TIMEOUT {
+            return Err(writer.table().refusal(format!(
+                "no longer shows the rows, but is not purged: the reader {} has not read the last commit, \
+                 and would have to start again from `earliest`. \
+                 Run this again once it has caught up, or with --force",
+                behind.name
+            )));
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    let files = services.purge(writer)?;
+    let saved: Vec<_> = writer.table().timeline.savepoints().map(|savepoint| savepoint.requested.to_string()).collect();
+    Ok(match saved.is_empty() {
+        true => format!("purged {files} older files"),
+        false => format!(
+            "purged {files} older files, but NOT those of the savepoints {}: delete these, and purge again",
+            saved.join(", ")
+        ),
+    })
+}

@@ -1,0 +1,107 @@
+//! A table's services, and which of them are at work.
+//!
+//! After a failure nothing is remembered of a run: its plan is still pending on the timeline, and is taken up from there.
+
+use super::archiver::Archiver;
+use super::cleaner::{Cleaner, Keep};
+use super::compaction::Compactor;
+use super::{CompactionPolicy, Policy, ServiceKind, ServicePlan, ServiceTask, TableService, TaskOutput};
+use crate::base::error::{Error, Result};
+use crate::hudi::Stream;
+use crate::hudi::scan::in_parallel;
+use crate::table::{TableWriter, Transaction};
+
+/// A plan whose tasks are out.
+struct Run {
+    transaction: Option<Transaction>,
+    outstanding: usize,
+    done: Result<Vec<TaskOutput>>,
+}
+
+/// Each service has one run at a time.
+pub struct Services {
+    /// By [`ServiceKind`].
+    all: [(Box<dyn TableService>, Option<Run>); 3],
+}
+
+impl Default for Services {
+    fn default() -> Self {
+        Self {
+            all: [(Box::new(Compactor), None), (Box::<Cleaner>::default(), None), (Box::<Archiver>::default(), None)],
+        }
+    }
+}
+
+impl Services {
+    pub fn are_idle(&self) -> bool {
+        self.all.iter().all(|(_, run)| run.is_none())
+    }
+
+    /// The tasks of a service's next run, unless it is at work or nothing is due. No write may be open.
+    pub fn plan(&mut self, writer: &mut TableWriter, kind: ServiceKind, policy: &Policy) -> Result<Vec<ServiceTask>> {
+        let (service, run @ None) = &mut self.all[kind as usize] else { return Ok(Vec::new()) };
+        let Some(ServicePlan { transaction, tasks }) = writer.attempt(|writer| service.plan(writer, policy))? else {
+            return Ok(Vec::new());
+        };
+        if tasks.is_empty() {
+            writer.attempt(|writer| service.finish(writer, transaction, Vec::new()))?;
+        } else {
+            *run = Some(Run { transaction, outstanding: tasks.len(), done: Ok(Vec::new()) });
+        }
+        Ok(tasks)
+    }
+
+    /// Takes in a task's result. With the last of its run, it commits and returns how much the run has dealt with.
+    pub fn finish(&mut self, writer: &mut TableWriter, kind: ServiceKind, result: Result<TaskOutput>) -> Result<usize> {
+        let (service, slot) = &mut self.all[kind as usize];
+        let run = slot.as_mut().ok_or_else(|| Error::internal("a task belongs to no service"))?;
+        run.outstanding -= 1;
+        match (&mut run.done, result) {
+            (Ok(done), Ok(output)) => done.push(output),
+            (Ok(_), Err(error)) => run.done = Err(error),
+            (Err(_), _) => {}
+        }
+        match slot.take_if(|run| run.outstanding == 0) {
+            Some(Run { transaction, done, .. }) => writer.attempt(|writer| service.finish(writer, transaction, done?)),
+            None => Ok(0),
+        }
+    }
+
+    /// Runs the tasks of one plan here and now, for a table that takes no rows meanwhile.
+    pub fn run(&mut self, writer: &mut TableWriter, tasks: Vec<ServiceTask>) -> Result<usize> {
+        let Some(kind) = tasks.first().map(ServiceTask::service) else { return Ok(0) };
+        let run = |task: ServiceTask| Box::new(std::iter::once_with(|| task.run())) as Stream<TaskOutput>;
+        let mut count = 0;
+        for result in in_parallel(tasks.into_iter().map(run).collect()) {
+            count += self.finish(writer, kind, result)?;
+        }
+        Ok(count)
+    }
+
+    fn run_while_due(&mut self, writer: &mut TableWriter, kind: ServiceKind, policy: &Policy) -> Result<usize> {
+        let mut count = 0;
+        loop {
+            let tasks = self.plan(writer, kind, policy)?;
+            if tasks.is_empty() {
+                return Ok(count);
+            }
+            count += self.run(writer, tasks)?;
+        }
+    }
+
+    /// Finishes a pending compaction, and compacts every slice that still has logs.
+    pub fn compact_all(&mut self, writer: &mut TableWriter) -> Result<()> {
+        let policy = Policy { compaction: CompactionPolicy::EVERYTHING, ..Policy::default() };
+        self.run_while_due(writer, ServiceKind::Compactor, &policy).map(drop)
+    }
+
+    /// Leaves only the files of the latest snapshot and of savepoints. Returns how many went.
+    pub fn purge(&mut self, writer: &mut TableWriter) -> Result<usize> {
+        self.compact_all(writer)?;
+        self.run_while_due(
+            writer,
+            ServiceKind::Cleaner,
+            &Policy { cleaning: Some(Keep::LatestOnly), ..Policy::default() },
+        )
+    }
+}

@@ -1,0 +1,73 @@
+//! The slow part of a service, which runs beside ingestion.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ServiceKind, archiver, cleaner, compaction};
+use crate::base::error::Result;
+use crate::hudi::data_writer::DataWriter;
+use crate::hudi::metadata::{CleanMetadata, CleanerPlan, WriteStat};
+use crate::hudi::table::Table;
+use crate::hudi::time::InstantTime;
+use crate::hudi::timeline::Instant;
+use crate::hudi::tombstones;
+use crate::hudi::view::FileSlice;
+
+/// Only a compaction may be left to another process. The others delete, which takes the table's lock.
+#[derive(Serialize, Deserialize)]
+pub enum ServiceTask {
+    Compact(DataWriter, FileSlice),
+    #[serde(skip)]
+    Clean(Arc<Table>, InstantTime, CleanerPlan),
+    #[serde(skip)]
+    TidyTombstones {
+        table: Arc<Table>,
+        expired_before: InstantTime,
+        oldest_active: InstantTime,
+    },
+    #[serde(skip)]
+    Archive(Arc<Table>, Vec<Instant>),
+}
+
+/// What a task has done.
+#[derive(Serialize, Deserialize)]
+pub enum TaskOutput {
+    Compacted(#[serde(with = "crate::base::encoding::json")] Box<WriteStat>),
+    #[serde(skip)]
+    Cleaned(CleanMetadata),
+    #[serde(skip)]
+    Tidied,
+    #[serde(skip)]
+    Archived(Vec<Instant>),
+}
+
+impl ServiceTask {
+    pub fn service(&self) -> ServiceKind {
+        match self {
+            Self::Compact(..) => ServiceKind::Compactor,
+            Self::Clean(..) | Self::TidyTombstones { .. } => ServiceKind::Cleaner,
+            Self::Archive(..) => ServiceKind::Archiver,
+        }
+    }
+
+    /// About how much memory it takes: a merge holds its logs and their keys.
+    pub fn bytes(&self) -> usize {
+        if let Self::Compact(_, slice) = self { 2 * slice.log_bytes() as usize } else { 0 }
+    }
+
+    pub fn run(self) -> Result<TaskOutput> {
+        Ok(match self {
+            Self::Compact(writer, slice) => TaskOutput::Compacted(compaction::compact(&writer, slice)?.into()),
+            Self::Clean(table, time, plan) => TaskOutput::Cleaned(cleaner::clean(&table, time, plan)?),
+            Self::TidyTombstones { table, expired_before, oldest_active } => {
+                tombstones::tidy(&table, expired_before, oldest_active)?;
+                TaskOutput::Tidied
+            }
+            Self::Archive(table, instants) => {
+                archiver::archive(&table, &instants)?;
+                TaskOutput::Archived(instants)
+            }
+        })
+    }
+}

@@ -1,0 +1,246 @@
+//! The feed of a stage. It takes an epoch, gives the changes of one pass, and ends the checkpoint there.
+//!
+//! Invariant: the table that a checkpoint commits equals the query over the commits in its position.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::epoch_tracker::{Epoch, EpochTracker, Turn};
+use super::inputs::{InputReader, StagePosition};
+use super::pass::{Engine, Pass, shape, text_places};
+use super::registrations::ReaderRegistrations;
+use super::repair;
+use crate::base::change::{ChangeBatch, Op};
+use crate::base::error::{Error, Result};
+use crate::dataflow::{Budget, Checkpoint};
+use crate::format::{Decoded, Origins};
+use crate::hudi::progress::Position;
+use crate::hudi::time::InstantTime;
+use crate::source::{Chunk, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, Standing, to_position};
+use crate::sql::{Mapping, Program, QueryPool, View, ViewOutput};
+use crate::status::{Backlog, Unit};
+use crate::write::{TableId, WriteContext};
+
+/// How often its registrations as a reader are saved.
+const REGISTERING: Duration = Duration::from_secs(1);
+
+/// What a stage is opened with.
+pub struct StageStart {
+    pub id: TableId,
+    pub epoch_tracker: Arc<EpochTracker>,
+    pub program: Arc<Program>,
+    pub context: Arc<WriteContext>,
+    pub position: Option<Position>,
+    pub epoch: Epoch,
+    pub inputs: Vec<InputReader>,
+    pub registrations: Arc<Mutex<ReaderRegistrations>>,
+}
+
+/// While it is idle, it waits for the epoch tracker's signal.
+pub struct StageFeed {
+    id: TableId,
+    epoch_tracker: Arc<EpochTracker>,
+    program: Arc<Program>,
+    context: Arc<WriteContext>,
+    inputs: Vec<InputReader>,
+    epoch: Epoch,
+    engine: Engine,
+    /// Takes the view's place after the first pass.
+    successor: Option<Mapping>,
+    pass: Option<Pass>,
+    passes_done: u64,
+    must_truncate: bool,
+    registrations: Arc<Mutex<ReaderRegistrations>>,
+    /// A repair was asked for, and is done once this checkpoint is committed.
+    repairs_with: Option<Checkpoint>,
+    /// A request for a repair may have come.
+    pub should_look: bool,
+    registered_at: Instant,
+    /// When the first pass began, until it has ended.
+    began: Option<Instant>,
+}
+
+impl StageFeed {
+    pub fn new(start: StageStart, pool: &QueryPool, budget: &Arc<Budget>) -> Result<Self> {
+        let StageStart { id, epoch_tracker, program, context, position, epoch, inputs, registrations } = start;
+        let (shape, is_repair) = (shape(&context)?, repair::is_requested(&context.spec.storage)?);
+        // Where several values name one partition, a change does not tell which of them the row had before.
+        let is_plain =
+            |input: &InputReader| text_places(&input.snapshot.table.config.layout, input.schema.columns()).is_empty();
+        let mut mapping =
+            Mapping::new(&program, &shape)?.filter(|_| shape.text_places.is_empty() && inputs.iter().all(is_plain));
+        registrations.lock().outlive_the_job = mapping.is_some();
+        let stored = position.as_ref().map(StagePosition::parse).transpose()?.filter(|stored| {
+            stored.query == program.checksum && stored.dialect == StagePosition::DIALECT && !is_repair
+        });
+        let resumed = stored
+            .filter(|_| mapping.is_some())
+            .and_then(|stored| resume(&program, &inputs, &stored).transpose())
+            .transpose()?;
+        let stored = Some(&*context).filter(|context| !context.is_retyped && !context.slices.is_empty());
+        let engine = match mapping.take_if(|_| resumed.is_some() || stored.is_none()) {
+            Some(mapping) => Engine::Mapping(mapping),
+            None => Engine::View(View::start(&program, &shape, pool, budget)?.into()),
+        };
+        let began = resumed.is_none().then(Instant::now);
+        let pass = match resumed {
+            Some(pass) => pass,
+            None => Pass::whole(&program, &inputs, &cursors(&inputs), stored, mapping.is_some())?,
+        };
+        Ok(Self {
+            must_truncate: context.is_retyped,
+            repairs_with: is_repair.then_some(1),
+            successor: mapping,
+            pass: Some(pass),
+            passes_done: 0,
+            should_look: false,
+            registered_at: Instant::now(),
+            id,
+            epoch_tracker,
+            program,
+            context,
+            inputs,
+            epoch,
+            engine,
+            registrations,
+            began,
+        })
+    }
+
+    fn deliver(&self, changes: ChangeBatch, truncates: bool) -> Polled {
+        let (records, bytes) = (changes.ops.len(), changes.rows.get_array_memory_size());
+        let origins = Origins::numbered(self.context.spec.name.as_str().into(), 0, records);
+        let decode =
+            Box::new(move || Ok(Parts::of(0, Decoded { truncates, ..Decoded::new(changes, origins, Vec::new()) })));
+        Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode }, tables: [self.id].into() })
+    }
+
+    fn end_pass(&mut self) -> Polled {
+        (self.pass, self.passes_done) = (None, self.passes_done + 1);
+        if let Some(mapping) = self.successor.take() {
+            self.engine = Engine::Mapping(mapping);
+        }
+        if let Some(took) = self.began.take().map(|began| began.elapsed().as_secs_f64()) {
+            let state = if let Engine::View(view) = &self.engine { view.state_bytes.div_ceil(1 << 20) } else { 0 };
+            log::info!("{}: computed its query in {took:.1} s, with {state} MiB of state", self.context.spec.name);
+        }
+        self.registrations.lock().renew(cursors(&self.inputs));
+        Polled::Barrier
+    }
+
+    pub fn is_in_first_pass(&self) -> bool {
+        self.passes_done == 0
+    }
+
+    /// Returns how long it can wait before it must be called again.
+    fn register(&mut self) -> Duration {
+        let mut registrations = self.registrations.lock();
+        if registrations.is_saved() {
+            return Duration::MAX;
+        }
+        if let Some(left) = REGISTERING.checked_sub(self.registered_at.elapsed()) {
+            return left;
+        }
+        registrations.save();
+        self.registered_at = Instant::now();
+        Duration::MAX
+    }
+
+    fn take_epoch(&mut self) -> Result<Polled> {
+        let pause = self.register();
+        if std::mem::take(&mut self.should_look)
+            && self.repairs_with.is_none()
+            && repair::is_requested(&self.context.spec.storage)?
+        {
+            return Err(Error::Changed("a repair was asked for".into()));
+        }
+        let turn = self.epoch_tracker.next(&self.context.spec.name);
+        if let Some(input) = self.inputs.iter().find(|input| self.epoch_tracker.columns(&input.origin) != input.filled)
+        {
+            return Err(Error::Changed(format!("its input {} has other columns", input.origin.name())));
+        }
+        match turn {
+            Turn::Take(epoch, snapshots) => {
+                let since = cursors(&self.inputs);
+                let earlier: Vec<_> = self
+                    .inputs
+                    .iter_mut()
+                    .zip(snapshots)
+                    .map(|(input, snapshot)| std::mem::replace(&mut input.snapshot, snapshot))
+                    .collect();
+                match (cursors(&self.inputs) != since)
+                    .then(|| Pass::onward(&self.program, &self.inputs, &since))
+                    .transpose()
+                {
+                    Ok(pass) => (self.pass, self.epoch) = (pass, epoch),
+                    Err(error) => {
+                        self.inputs.iter_mut().zip(earlier).for_each(|(input, snapshot)| input.snapshot = snapshot);
+                        return Err(error);
+                    }
+                }
+                Ok(Polled::Idle(Duration::ZERO))
+            }
+            Turn::Wait => Ok(Polled::Idle(pause)),
+            Turn::Over => Ok(Polled::End),
+            Turn::Orphaned(input) => Err(super::orphaned(&input)),
+        }
+    }
+}
+
+fn cursors(inputs: &[InputReader]) -> Vec<InstantTime> {
+    inputs.iter().map(InputReader::cursor).collect()
+}
+
+/// The pass of a stage without state that goes on where it was, if its input still has the changes since then.
+fn resume(program: &Program, inputs: &[InputReader], stored: &StagePosition) -> Result<Option<Pass>> {
+    let Some(since) = stored.inputs.get(inputs[0].origin.name()) else { return Ok(None) };
+    match inputs[0].has_commit(*since)?.then(|| Pass::onward(program, inputs, &[*since])).transpose() {
+        Err(Error::Changed(_)) => Ok(None),
+        other => other,
+    }
+}
+
+impl Feed for StageFeed {
+    fn next(&mut self, _: Limit) -> Result<Polled> {
+        let Some(pass) = &mut self.pass else { return self.take_epoch() };
+        if std::mem::take(&mut self.must_truncate) {
+            let nothing = arrow::array::RecordBatch::new_empty(self.context.schema.columns().clone());
+            return Ok(self.deliver(ChangeBatch::uniform(Op::Upsert, nothing), true));
+        }
+        Ok(match pass.next(&mut self.engine)? {
+            ViewOutput::Changes(changes) => self.deliver(changes, false),
+            ViewOutput::NothingYet => Polled::Idle(Duration::ZERO),
+            ViewOutput::Done(_) => self.end_pass(),
+        })
+    }
+
+    fn can_checkpoint(&self) -> bool {
+        self.pass.is_none()
+    }
+
+    fn barrier(&mut self, _: Checkpoint) -> Result<FeedBarrier> {
+        let inputs = self.inputs.iter().map(|input| (input.origin.name().to_owned(), input.cursor())).collect();
+        let position = StagePosition { query: self.program.checksum, dialect: StagePosition::DIALECT, inputs };
+        Ok(FeedBarrier { positions: vec![(self.id, to_position(&position)?)], leaving: Vec::new() })
+    }
+
+    fn measure(&self) -> Measure {
+        Some(Backlog { unit: Unit::Commits, done: self.passes_done, left: self.pass.is_some().into() }).into()
+    }
+
+    fn standing(&self) -> Standing {
+        Standing { aligned: vec![self.id], epoch: Some(self.epoch) }
+    }
+
+    fn detach(&mut self, _: TableId, _: Checkpoint) {
+        self.repairs_with = None;
+    }
+
+    fn committed(&mut self, before: Checkpoint) -> Result<()> {
+        self.repairs_with
+            .take_if(|checkpoint| *checkpoint < before)
+            .map_or(Ok(()), |_| repair::withdraw(&self.context.spec.storage))
+    }
+}

@@ -1,0 +1,130 @@
+//! Tells stages of the moments at which a source's tables are all committed, and at one position.
+//!
+//! Tables commit a checkpoint one by one, and one may be a checkpoint ahead of another. So each table's timeline
+//! is kept as it was after each checkpoint, until all have passed that.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::{EpochTracker, TableSnapshot};
+use crate::dataflow::Checkpoint;
+use crate::hudi::table::Table;
+use crate::pipeline::StageInput;
+use crate::source::Standing;
+use crate::write::{TableId, TableSpec};
+
+struct AttachedTable {
+    origin: StageInput,
+    is_append_only: bool,
+    is_read: bool,
+    timelines: BTreeMap<Checkpoint, Arc<Table>>,
+    stopped_at: Checkpoint,
+}
+
+/// Of one source, or one stage.
+pub struct EpochPublisher {
+    tracker: Arc<EpochTracker>,
+    /// `None` for a stage.
+    source: Option<String>,
+    tables: BTreeMap<TableId, AttachedTable>,
+    uncommitted: VecDeque<(Checkpoint, Standing)>,
+    last: Option<(Checkpoint, Standing)>,
+    /// The checkpoints before this one are committed.
+    committed: Checkpoint,
+}
+
+impl EpochPublisher {
+    pub fn new(tracker: Arc<EpochTracker>, source: Option<String>) -> Self {
+        Self { tracker, source, tables: BTreeMap::new(), uncommitted: VecDeque::new(), last: None, committed: 0 }
+    }
+
+    pub fn attach(&mut self, id: TableId, spec: &TableSpec, table: Arc<Table>) {
+        let origin = match &self.source {
+            Some(source) => StageInput::Fed { table: spec.name.clone(), source: source.clone() },
+            None => StageInput::Stage(spec.name.clone()),
+        };
+        self.tracker.describe(origin.clone(), spec);
+        let attached = AttachedTable {
+            is_read: self.source.is_none() || self.tracker.is_read(&origin),
+            origin,
+            is_append_only: spec.is_append_only(),
+            timelines: [(0, table)].into(),
+            stopped_at: Checkpoint::MAX,
+        };
+        self.tables.insert(id, attached);
+    }
+
+    /// What was said of it holds no longer if it attaches again.
+    pub fn detach(&mut self, id: TableId) {
+        self.tables.remove(&id);
+        for (_, standing) in self.uncommitted.iter_mut().chain(&mut self.last) {
+            standing.aligned.retain(|other| *other != id);
+        }
+    }
+
+    /// The tables that stages read.
+    pub fn read_tables(&self) -> Vec<TableId> {
+        self.tables.iter().filter(|(_, table)| table.is_read).map(|(id, _)| *id).collect()
+    }
+
+    /// The job has other stages now.
+    pub fn refresh(&mut self) {
+        for table in self.tables.values_mut() {
+            table.is_read = self.tracker.is_read(&table.origin);
+        }
+        self.announce();
+    }
+
+    /// The table has this timeline after the checkpoint. A command, such as a delete, amends the table's last one.
+    pub fn record(&mut self, id: TableId, checkpoint: Option<Checkpoint>, timeline: Arc<Table>) {
+        let Some(table) = self.tables.get_mut(&id) else { return };
+        let checkpoint = checkpoint.or(table.timelines.keys().next_back().copied()).unwrap_or(0);
+        table.timelines.insert(checkpoint, timeline);
+        if self.last.as_ref().is_some_and(|(last, _)| checkpoint <= *last) {
+            self.announce();
+        }
+    }
+
+    /// Where the tables are once the checkpoint is committed.
+    pub fn stand(&mut self, checkpoint: Checkpoint, standing: Standing) {
+        let entry = (checkpoint, standing);
+        if self.uncommitted.back().or(self.last.as_ref()) != Some(&entry) {
+            self.uncommitted.push_back(entry);
+            self.committed(self.committed);
+        }
+    }
+
+    /// The table commits nothing from this checkpoint on.
+    pub fn stop(&mut self, id: TableId, from: Checkpoint) {
+        if let Some(table) = self.tables.get_mut(&id) {
+            table.stopped_at = table.stopped_at.min(from);
+        }
+    }
+
+    pub fn committed(&mut self, before: Checkpoint) {
+        self.committed = before;
+        while let Some(entry) = self.uncommitted.pop_front_if(|(checkpoint, _)| *checkpoint < before) {
+            self.last = Some(entry);
+            self.announce();
+        }
+    }
+
+    fn announce(&mut self) {
+        let Some((checkpoint, Standing { aligned, epoch })) = &self.last else { return };
+        let mut snapshots = Vec::new();
+        for (id, table) in &mut self.tables {
+            while table.timelines.range(..=checkpoint).nth(1).is_some() {
+                table.timelines.pop_first();
+            }
+            if table.is_read {
+                let is_aligned = *checkpoint < table.stopped_at && aligned.contains(id);
+                let timeline = table.timelines.values().next().filter(|_| is_aligned).cloned();
+                let is_append_only = table.is_append_only;
+                snapshots.push((table.origin.clone(), timeline.map(|table| TableSnapshot { table, is_append_only })));
+            }
+        }
+        if !snapshots.is_empty() {
+            self.tracker.publish(*epoch, snapshots);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! A stage's registrations as a reader of its inputs, which keep the cleaner from what it has yet to read.
+
+use super::epoch_tracker::TableSnapshot;
+use crate::base::clock::Clock;
+use crate::hudi::changes::latest_cursor;
+use crate::hudi::readers::{self, Registration};
+use crate::hudi::time::InstantTime;
+use crate::pipeline::StagePlan;
+use crate::storage::Storage;
+
+/// They last from one opening to the next, so a stage that was too late once is not so again.
+pub struct ReaderRegistrations {
+    stage: String,
+    reader: String,
+    inputs: Vec<Storage>,
+    unsaved: Option<Vec<InstantTime>>,
+    /// Only a stage without state goes on from its last commits after a restart.
+    pub outlive_the_job: bool,
+    has_warned: bool,
+}
+
+impl ReaderRegistrations {
+    pub fn new(plan: &StagePlan) -> Self {
+        let (stage, reader) = (plan.name.clone(), plan.storage.root().to_owned());
+        Self { stage, reader, inputs: Vec::new(), unsaved: None, outlive_the_job: false, has_warned: false }
+    }
+
+    /// When the stage is opened, before anything that takes time. Changes before the snapshots may still be needed.
+    pub fn stake(&mut self, snapshots: &[TableSnapshot]) {
+        self.inputs = snapshots.iter().map(|snapshot| snapshot.table.storage.clone()).collect();
+        let cursor = |snapshot: &TableSnapshot| {
+            let earlier = readers::cursor_of(&snapshot.table.storage, &self.reader).ok().flatten();
+            earlier.unwrap_or(InstantTime::MAX).min(latest_cursor(&snapshot.table))
+        };
+        self.renew(snapshots.iter().map(cursor).collect());
+        self.save();
+    }
+
+    /// It needs nothing before these times any more.
+    pub fn renew(&mut self, cursors: Vec<InstantTime>) {
+        self.unsaved = Some(cursors);
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.unsaved.is_none()
+    }
+
+    /// A failure costs no row: a stage that is too late computes its query anew.
+    pub fn save(&mut self) {
+        for (storage, cursor) in self.inputs.iter().zip(self.unsaved.take().unwrap_or_default()) {
+            if let Err(error) =
+                Registration::new(&self.reader, cursor, &Clock::system(), readers::LIFETIME).recovering().save(storage)
+                && !std::mem::replace(&mut self.has_warned, true)
+            {
+                log::warn!("{}: an input may not keep what it has yet to read: {error}", self.stage);
+            }
+        }
+    }
+}
+
+impl Drop for ReaderRegistrations {
+    fn drop(&mut self) {
+        match self.outlive_the_job {
+            true => self.save(),
+            // One that stays expires.
+            false => self.inputs.iter().for_each(|storage| _ = readers::unregister(storage, &self.reader)),
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! A table that a job holds, and the steps that its coordinator takes on it. They block, so they run as tasks.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::WriteContext;
+use super::messages::{CoordinatorEvent, Sweep, TableId};
+use super::truncate::Written;
+use crate::base::error::{Error, Result};
+use crate::dataflow::Checkpoint;
+use crate::hudi::data_writer::{Counts, DataWriter};
+use crate::hudi::metadata::WriteStat;
+use crate::hudi::progress::Position;
+use crate::hudi::table::Table;
+use crate::service::mailbox::{self, Asker};
+use crate::service::{Command, CommandStep, DeleteRows, ServiceKind, ServiceTask, Services, TaskOutput};
+use crate::status::SharedSummary;
+use crate::table::{Changes, TableWriter, Transaction};
+
+/// Dropping it gives the lock up, which may wait for storage.
+pub struct OpenTable {
+    pub id: TableId,
+    pub context: Arc<WriteContext>,
+    pub summary: SharedSummary,
+    /// The name under which its position is stored.
+    source: String,
+    delete: DeleteRows,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Before the writer, so that its asker is told before the lock goes.
+    command: Option<(Command, Asker)>,
+    writer: TableWriter,
+    services: Services,
+    /// The write that is open.
+    transaction: Option<Transaction>,
+    /// When the assigners last swept their indexes, since the table was opened.
+    swept_at: Duration,
+}
+
+/// What a step has to tell. A failure of a service is no failure of the step.
+#[derive(Default)]
+pub struct StepOutcome {
+    pub opened: Option<DataWriter>,
+    pub events: Vec<CoordinatorEvent>,
+    pub tasks: Vec<ServiceTask>,
+    pub service_error: Option<Error>,
+    /// Set if its rows have changed.
+    pub snapshot: Option<Arc<Table>>,
+    /// Whether a command is under way, if the step has looked.
+    pub has_command: Option<bool>,
+    /// That command waits until the table has detached.
+    pub must_detach: bool,
+}
+
+/// The end of a checkpoint, for one table.
+pub struct Barrier {
+    /// `None` keeps the one that the table has.
+    pub position: Option<Position>,
+    pub at: Instant,
+}
+
+/// What to do between two writes.
+#[derive(Clone, Copy)]
+pub struct Upkeep {
+    pub plans_services: bool,
+    pub takes_requests: bool,
+    /// No other table waits for this one.
+    pub is_alone: bool,
+    /// The checkpoints before this one are committed.
+    pub committed: Checkpoint,
+}
+
+impl OpenTable {
+    pub fn new(
+        id: TableId,
+        (context, writer): (WriteContext, TableWriter),
+        source: &str,
+        summary: SharedSummary,
+        delete: DeleteRows,
+    ) -> Self {
+        summary.lock().show(writer.table(), writer.view());
+        let state =
+            State { command: None, writer, services: Services::default(), transaction: None, swept_at: Duration::ZERO };
+        Self { id, context: Arc::new(context), summary, source: source.to_owned(), delete, state: Mutex::new(state) }
+    }
+
+    /// The table as it is now. It must not be attached.
+    pub fn snapshot(&self) -> Arc<Table> {
+        self.state.lock().writer.table().clone()
+    }
+
+    fn step<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let state = &mut *self.state.lock();
+        let outcome = work(state);
+        self.summary.lock().show(state.writer.table(), state.writer.view());
+        outcome
+    }
+
+    pub(super) fn begin_write(&self) -> Result<StepOutcome> {
+        self.step(|state| {
+            let transaction = state.writer.attempt(TableWriter::begin_write)?;
+            let opened = Some(state.writer.data_writer(&transaction));
+            state.transaction = Some(transaction);
+            Ok(StepOutcome { opened, ..StepOutcome::default() })
+        })
+    }
+
+    /// If no write is open, the checkpoint changed no row, and only its position is stored.
+    pub(super) fn commit(&self, written: Written, barrier: Barrier) -> Result<StepOutcome> {
+        self.step(|State { writer, transaction, .. }| {
+            let spec = &self.context.spec;
+            let truncates = written.truncates();
+            let transaction = match transaction.take() {
+                None if truncates => Some(writer.attempt(TableWriter::begin_write)?),
+                open => open,
+            };
+            let mut has_moved = false;
+            if let Some(position) = barrier.position {
+                let before = writer.progress_mut().positions.insert(self.source.clone(), position.clone());
+                has_moved = before != Some(position);
+            }
+            let Some(transaction) = transaction else {
+                if has_moved {
+                    writer.attempt(TableWriter::save_progress)?;
+                }
+                return Ok(StepOutcome::default());
+            };
+            let files = written.into_files(&writer.data_writer(&transaction))?;
+            let events = self.row_size(files.iter()).into_iter().collect();
+            let (instant, counts) = (transaction.time(), Counts::of(&files));
+            if truncates {
+                writer.progress_mut().truncated_at = Some(instant);
+            }
+            let is_resolved = spec.layout.buckets.is_none() && !truncates;
+            let changes = Changes::Write { operation: spec.operation.hudi_name(), files, is_resolved };
+            writer.attempt(|writer| writer.commit(transaction, changes))?;
+            let (Counts { inserts, updates, deletes }, took) = (counts, barrier.at.elapsed());
+            log::info!(
+                event = "commit", table = &*spec.name, instant:% = instant, inserts, updates, deletes,
+                seconds = took.as_secs_f64();
+                "{}: committed {instant}: {}{counts}",
+                spec.name,
+                if truncates { "from empty, " } else { "" }
+            );
+            self.summary.lock().add_commit(instant, counts, took);
+            Ok(StepOutcome { events, snapshot: Some(writer.table().clone()), ..StepOutcome::default() })
+        })
+    }
+
+    /// A database loads a table that has no position.
+    pub(super) fn roll_back(&self, gives_up_position: bool) -> Result<StepOutcome> {
+        self.step(|State { writer, transaction, .. }| {
+            *transaction = None;
+            writer.attempt(TableWriter::roll_back_failed_writes)?;
+            if gives_up_position {
+                writer.progress_mut().positions.remove(&self.source);
+                writer.attempt(TableWriter::save_progress)?;
+            }
+            Ok(StepOutcome::default())
+        })
+    }
+
+    pub(super) fn finish_tasks(&self, results: Vec<(ServiceKind, Result<TaskOutput>)>) -> Result<StepOutcome> {
+        let compacted = results.iter().filter_map(|(_, result)| match result {
+            Ok(TaskOutput::Compacted(stat)) => Some(&**stat),
+            _ => None,
+        });
+        let mut outcome =
+            StepOutcome { events: self.row_size(compacted).into_iter().collect(), ..StepOutcome::default() };
+        self.step(|State { writer, services, command, .. }| {
+            for (kind, result) in results {
+                match (services.finish(writer, kind, result), command.take_if(|(command, _)| command.has_begun())) {
+                    (Ok(count), Some((mut running, asker))) => {
+                        running.add(count);
+                        *command = Some((running, asker));
+                    }
+                    (Ok(_), None) => {}
+                    (Err(error), Some((_, asker))) => outcome.service_error = asker.reply(Err(error)).err(),
+                    (Err(error), None) => outcome.service_error = Some(error),
+                }
+            }
+            Ok(outcome)
+        })
+    }
+
+    /// Takes commands a step on, or else plans services.
+    pub(super) fn between_writes(&self, upkeep: Upkeep) -> Result<StepOutcome> {
+        self.step(|state| {
+            let mut outcome = StepOutcome::default();
+            outcome.events.extend(self.sweep(state, upkeep.committed));
+            if upkeep.takes_requests {
+                outcome.service_error = self.step_commands(state, upkeep.is_alone, &mut outcome).err();
+                outcome.has_command = Some(state.command.is_some());
+            }
+            // A command has the services to itself.
+            if upkeep.plans_services && state.command.is_none() {
+                let policy = self.context.spec.policy();
+                for kind in ServiceKind::ALL {
+                    match state.services.plan(&mut state.writer, kind, &policy) {
+                        Ok(tasks) => outcome.tasks.extend(tasks),
+                        Err(error) => outcome.service_error = Some(error),
+                    }
+                }
+            }
+            Ok(outcome)
+        })
+    }
+
+    fn next_command(&self, state: &mut State) -> Result<Option<(Command, Asker)>> {
+        if state.command.is_some() {
+            return Ok(state.command.take());
+        }
+        let request = mailbox::take(&self.context.spec.storage)?;
+        Ok(request.map(|(request, asker)| (Command::new(request, self.delete), asker)))
+    }
+
+    fn step_commands(&self, state: &mut State, is_alone: bool, outcome: &mut StepOutcome) -> Result<()> {
+        while let Some((mut command, asker)) = self.next_command(state)? {
+            let is_idle = state.services.are_idle();
+            outcome.must_detach = is_idle && command.holds_up_writes() && !is_alone;
+            if !is_idle || outcome.must_detach {
+                state.command = Some((command, asker));
+                break;
+            }
+            let step = command.step(&mut state.writer, &mut state.services);
+            outcome.snapshot = Some(state.writer.table().clone());
+            match step {
+                Ok(CommandStep::Run(tasks)) => {
+                    outcome.tasks = tasks;
+                    state.command = Some((command, asker));
+                    break;
+                }
+                Ok(CommandStep::Done(done)) => asker.reply(Ok(done))?,
+                Err(error) => asker.reply(Err(error))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether [`Self::do_upkeep`] has more to do than to look for requests. It must not be attached.
+    pub fn needs_upkeep(&self) -> bool {
+        let state = self.state.lock();
+        state.command.is_some() || self.is_purge_due(&state.writer)
+    }
+
+    /// Whether the load that took the place of unmasked rows is committed, and their files are still there.
+    fn is_purge_due(&self, writer: &TableWriter) -> bool {
+        writer.progress().must_purge && writer.progress().positions.contains_key(&self.source)
+    }
+
+    /// Purges the table if that is due, and carries out every command to its end. It must not be attached.
+    pub fn do_upkeep(&self) -> Result<()> {
+        self.step(|state| {
+            if self.is_purge_due(&state.writer) {
+                let files = state.services.purge(&mut state.writer)?;
+                state.writer.progress_mut().must_purge = false;
+                state.writer.attempt(TableWriter::save_progress)?;
+                log::info!(
+                    "{}: purged {files} older files, which had the values that are now masked",
+                    self.context.spec.name
+                );
+            }
+            while let Some((command, asker)) = self.next_command(state)? {
+                asker.reply(command.run(&mut state.writer, &mut state.services))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// A sweep visits every key, so it comes only a few times in each retention period.
+    fn sweep(&self, state: &mut State, committed: Checkpoint) -> Option<CoordinatorEvent> {
+        let (spec, now) = (&self.context.spec, state.writer.now());
+        let retention = spec.remember_for.filter(|_| spec.keeps_tombstones() || spec.drop_duplicates)?;
+        let elapsed = now.since(self.context.opened_at);
+        if elapsed.saturating_sub(state.swept_at) < retention / 8 {
+            return None;
+        }
+        state.swept_at = elapsed;
+        let closed = state.writer.view().latest_slices().filter(|slice| self.context.is_closed(slice, now));
+        let closed = Arc::new(closed.map(|slice| slice.group).collect());
+        Some(CoordinatorEvent::Sweep(self.id, Sweep { committed, elapsed, closed }))
+    }
+
+    /// What a row takes on disk, by the largest of these base files.
+    fn row_size<'a>(&self, stats: impl Iterator<Item = &'a WriteStat>) -> Option<CoordinatorEvent> {
+        let largest = stats.filter(|stat| stat.log_version.is_none()).max_by_key(|stat| stat.size())?;
+        let bytes = self.context.spec.file_size.bytes_per_row(largest.size(), largest.num_writes? as u64)?;
+        Some(CoordinatorEvent::BytesPerRow(self.id, bytes))
+    }
+}
