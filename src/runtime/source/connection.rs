@@ -222,9 +222,8 @@ impl SourceRun {
         if !self.connection.is_connected() {
             return;
         }
-        let is_starting = self.status.reading.lock().phase == Phase::Starting;
         self.connection.tries.succeed();
-        if !is_starting {
+        if !self.is_starting {
             self.status.enter(Phase::Running);
         }
     }
@@ -249,6 +248,7 @@ impl SourceRun {
         }
         let now = self.resources.clock.tick();
         let recovery = self.connection.tries.fail(&error, now);
+        self.is_starting &= recovery == Recovery::Reopen;
         match recovery {
             Recovery::Reopen => log::info!("{error}, so it is planned again"),
             Recovery::Retry(pause) => {

@@ -78,6 +78,8 @@ pub struct SourceRun {
     has_news: bool,
     /// The feed has yet to be told what the tables are doing now.
     is_roster_stale: bool,
+    /// Its first tables are being opened, and it has not failed yet.
+    is_starting: bool,
     /// Its tables are being closed for good.
     is_finishing: bool,
 }
@@ -115,6 +117,7 @@ impl SourceRun {
             loads_begun: 0,
             has_news: true,
             is_roster_stale: true,
+            is_starting: true,
             is_finishing: false,
         };
         if run.plan.tables.is_empty() && run.plan.misfits.is_empty() {
@@ -169,8 +172,8 @@ impl SourceRun {
         if !self.is_finishing {
             self.advance_connection(now);
         }
-        let is_starting = self.status.reading.lock().phase == Phase::Starting;
-        if is_starting && !self.is_opening_any() {
+        if self.is_starting && !self.is_opening_any() {
+            self.is_starting = false;
             self.status.enter(Phase::Running);
         }
     }
