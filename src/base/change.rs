@@ -3,6 +3,7 @@
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
+/// What a row of a change batch does to its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Op {
     Upsert,
@@ -12,6 +13,7 @@ pub enum Op {
     Before,
 }
 
+/// Rows in source order, with one [`Op`] for each.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ChangeBatch {
     #[serde(with = "crate::base::encoding::batch")]
@@ -20,6 +22,7 @@ pub struct ChangeBatch {
 }
 
 impl ChangeBatch {
+    /// A batch whose rows all have the same `op`.
     pub fn uniform(op: Op, rows: RecordBatch) -> Self {
         Self { ops: vec![op; rows.num_rows()], rows }
     }

@@ -19,10 +19,12 @@ impl Clock {
         Self { wall: Arc::new(wall), origin: Instant::now(), speed }
     }
 
+    /// The machine's own clock.
     pub fn system() -> Self {
         Self::new(Utc::now, 1)
     }
 
+    /// The wall time.
     pub fn now(&self) -> DateTime<Utc> {
         (self.wall)()
     }

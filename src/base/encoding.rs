@@ -8,6 +8,7 @@ pub mod batch {
     use arrow::ipc::writer::StreamWriter;
     use serde::{Deserialize, Deserializer, Serializer};
 
+    /// Writes the batch as the bytes of an IPC stream.
     pub fn serialize<S: Serializer>(rows: &RecordBatch, serializer: S) -> Result<S::Ok, S::Error> {
         let encode = || {
             let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
@@ -17,6 +18,7 @@ pub mod batch {
         serializer.serialize_bytes(&encode().map_err(serde::ser::Error::custom)?)
     }
 
+    /// Reads the first batch of an IPC stream. The format must lend its bytes.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<RecordBatch, D::Error> {
         let bytes = <&[u8]>::deserialize(deserializer)?;
         let decode = || {
@@ -30,12 +32,14 @@ pub mod array {
     use arrow::array::{Array, RecordBatch, make_array};
     use serde::{Deserializer, Serializer};
 
+    /// Writes the array as a batch of one column.
     pub fn serialize<S: Serializer>(values: &impl Array, serializer: S) -> Result<S::Ok, S::Error> {
         let rows =
             RecordBatch::try_from_iter([("", make_array(values.to_data()))]).map_err(serde::ser::Error::custom)?;
         super::batch::serialize(&rows, serializer)
     }
 
+    /// Reads the array from a batch of one column.
     pub fn deserialize<'de, D: Deserializer<'de>, A: From<arrow::array::ArrayData>>(
         deserializer: D,
     ) -> Result<A, D::Error> {
@@ -50,10 +54,12 @@ pub mod fields {
     use arrow::datatypes::{Fields, Schema};
     use serde::{Deserializer, Serializer};
 
+    /// Writes the fields as a batch without rows.
     pub fn serialize<S: Serializer>(fields: &Fields, serializer: S) -> Result<S::Ok, S::Error> {
         super::batch::serialize(&RecordBatch::new_empty(Arc::new(Schema::new(fields.clone()))), serializer)
     }
 
+    /// Reads the fields from the schema of a batch.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Fields, D::Error> {
         super::batch::deserialize(deserializer).map(|rows| rows.schema_ref().fields().clone())
     }
@@ -63,10 +69,12 @@ pub mod schema {
     use arrow::datatypes::{Schema, SchemaRef};
     use serde::{Deserializer, Serializer};
 
+    /// Writes the schema's fields, and leaves its own metadata out.
     pub fn serialize<S: Serializer>(schema: &SchemaRef, serializer: S) -> Result<S::Ok, S::Error> {
         super::fields::serialize(schema.fields(), serializer)
     }
 
+    /// Reads fields, and makes a schema of them.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SchemaRef, D::Error> {
         super::fields::deserialize(deserializer).map(|fields| Schema::new(fields).into())
     }
@@ -77,10 +85,12 @@ pub mod json {
     use serde::de::DeserializeOwned;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+    /// Writes the value as a string of JSON.
     pub fn serialize<S: Serializer>(value: &impl Serialize, serializer: S) -> Result<S::Ok, S::Error> {
         serde_json::to_string(value).map_err(serde::ser::Error::custom)?.serialize(serializer)
     }
 
+    /// Reads the value from a string of JSON. The format must lend its text.
     pub fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
         serde_json::from_str(<&str>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }

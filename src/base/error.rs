@@ -129,18 +129,22 @@ impl<'de> serde::Deserialize<'de> for Error {
 }
 
 impl Error {
+    /// A failed storage call. `action` is the verb in "cannot read".
     pub fn storage(action: &'static str, path: impl Display, source: io::Error) -> Self {
         Self::Storage { action, path: path.to_string(), source }
     }
 
+    /// A file that is not what its name promises.
     pub fn damaged(path: impl Display, reason: impl Display) -> Self {
         Self::Damaged { path: path.to_string(), reason: reason.to_string() }
     }
 
+    /// A state that the code rules out.
     pub fn internal(reason: impl Display) -> Self {
         Self::Internal(reason.to_string())
     }
 
+    /// What must happen before the work can succeed.
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Usage(_) => ErrorKind::Config,
@@ -178,10 +182,12 @@ impl Error {
         Self::Explained { kind: self.kind(), text: format!("{context}: {self}") }
     }
 
+    /// Puts the source's name before its text.
     pub fn in_source(self, name: &str) -> Self {
         self.within(format_args!("the source {name}"))
     }
 
+    /// Whether a storage call found no such file. An error that was cloned or given context no longer tells.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Storage { source, .. } if source.kind() == io::ErrorKind::NotFound)
     }

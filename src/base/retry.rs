@@ -71,6 +71,7 @@ impl Tries {
         Self { once, began: None, failures: 0, was_changed: false }
     }
 
+    /// Starts a try, whose length [`Self::fail`] takes into account.
     pub fn begin(&mut self, now: Instant) {
         self.began = Some(now);
     }

@@ -36,10 +36,12 @@ impl Flag {
         Self(self.0.child_token())
     }
 
+    /// Raises it and its inner flags, and wakes all that wait for them.
     pub fn raise(&self) {
         self.0.cancel();
     }
 
+    /// Whether it has been raised, without waiting.
     pub fn is_raised(&self) -> bool {
         self.0.is_cancelled()
     }
@@ -50,6 +52,7 @@ impl Flag {
         self.is_raised()
     }
 
+    /// Waits until it is raised.
     pub async fn raised(&self) {
         self.0.cancelled().await;
     }
@@ -60,6 +63,7 @@ impl Flag {
 pub struct Signal(Arc<Notify>);
 
 impl Signal {
+    /// Wakes the one that waits. Several sends before a wait count as one.
     pub fn send(&self) {
         self.0.notify_one();
     }
@@ -71,6 +75,7 @@ impl Signal {
         }
     }
 
+    /// Waits until it is sent.
     pub async fn received(&self) {
         self.0.notified().await;
     }

@@ -4,6 +4,7 @@ const CUT_SHORT: &str = "it ends too early";
 /// Items of no bytes, such as nulls, could otherwise take any time.
 const MAX_EMPTY_ITEMS: u64 = 1 << 16;
 
+/// The error says what is wrong with the bytes.
 pub type AvroResult<T> = std::result::Result<T, &'static str>;
 
 /// Seven bits in each byte, as Parquet has them too.
@@ -15,10 +16,12 @@ pub fn put_varint(out: &mut Vec<u8>, mut number: u64) {
     out.push(number as u8);
 }
 
+/// Appends an `int` or a `long`, as a zigzag varint.
 pub fn put_long(out: &mut Vec<u8>, value: i64) {
     put_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }
 
+/// Appends `bytes` or a `string`: the length, and then the content.
 pub fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     put_long(out, bytes.len() as i64);
     out.extend_from_slice(bytes);
@@ -28,6 +31,7 @@ pub fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
 pub struct AvroInput<'a>(pub &'a [u8]);
 
 impl<'a> AvroInput<'a> {
+    /// Reads an `int` or a `long`.
     pub fn long(&mut self) -> AvroResult<i64> {
         let last = self.0.iter().take(10).position(|byte| *byte < 0x80);
         let bytes = self.take(last.ok_or(if self.0.len() < 10 { CUT_SHORT } else { "a number is too long" })? + 1)?;
@@ -35,10 +39,12 @@ impl<'a> AvroInput<'a> {
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
+    /// Reads the next `length` bytes, and fails if fewer are left.
     pub fn take(&mut self, length: usize) -> AvroResult<&'a [u8]> {
         self.0.split_off(..length).ok_or(CUT_SHORT)
     }
 
+    /// Reads `bytes` or a `string`: the length, and then the content.
     pub fn bytes(&mut self) -> AvroResult<&'a [u8]> {
         let length = usize::try_from(self.long()?).or(Err("a length is negative"))?;
         self.take(length)
@@ -59,6 +65,7 @@ impl<'a> AvroInput<'a> {
         }
     }
 
+    /// Reads the next `N` bytes, as of a `float` or a `double`.
     pub fn array<const N: usize>(&mut self) -> AvroResult<[u8; N]> {
         self.take(N)?.try_into().or(Err(CUT_SHORT))
     }

@@ -20,6 +20,7 @@ use super::schema::conform;
 use crate::base::error::{Error, Result};
 use crate::storage::OpenFile;
 
+/// The most rows in a batch that is read, unless the caller sets another number.
 pub const BATCH_ROWS: usize = 8192;
 /// Wide rows are read in smaller batches, of about this size.
 const BATCH_BYTES: i64 = 8 << 20;
@@ -29,6 +30,7 @@ const CARRIED_BYTES: i64 = 1 << 20;
 /// The pages of one column of a row group, and what the footer says of them.
 pub type EncodedChunk = (Bytes, ColumnCloseResult);
 
+/// A Parquet file whose footer has been read.
 #[derive(Clone)]
 pub struct ParquetFile {
     file: OpenFile,
@@ -37,6 +39,7 @@ pub struct ParquetFile {
 }
 
 impl ParquetFile {
+    /// Reads the footer, and sizes batches by how wide the rows are.
     pub fn open(file: OpenFile) -> Result<Self> {
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
         let metadata = decoding(file.path(), || ArrowReaderMetadata::load(&Chunks(file.clone()), options))?;
@@ -49,22 +52,27 @@ impl ParquetFile {
         Ok(Self { file, metadata, batch_rows })
     }
 
+    /// Reads batches of up to this many rows, however wide they are.
     pub fn with_batch_rows(self, batch_rows: usize) -> Self {
         Self { batch_rows: batch_rows.max(1), ..self }
     }
 
+    /// The footer.
     pub fn metadata(&self) -> &ParquetMetaData {
         self.metadata.metadata()
     }
 
+    /// The Arrow form of the Parquet schema. An Arrow schema in the footer is ignored.
     pub fn schema(&self) -> &SchemaRef {
         self.metadata.schema()
     }
 
+    /// How many rows the footer counts.
     pub fn rows(&self) -> usize {
         self.metadata().file_metadata().num_rows().max(0) as usize
     }
 
+    /// How many rows the footer counts in one row group.
     pub fn rows_in(&self, row_group: usize) -> usize {
         self.metadata().row_group(row_group).num_rows().max(0) as usize
     }
@@ -110,6 +118,7 @@ impl ParquetFile {
         self.read_row_groups(schema, (0..self.metadata().num_row_groups()).collect())
     }
 
+    /// Like [`Self::read`], for these row groups only.
     pub fn read_row_groups(&self, schema: &SchemaRef, row_groups: Vec<usize>) -> Result<Batches> {
         let roots = schema.fields().iter().filter_map(|field| self.schema().index_of(field.name()).ok());
         let mask = ProjectionMask::roots(self.metadata.parquet_schema(), roots);

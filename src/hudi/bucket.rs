@@ -25,6 +25,7 @@ fn pairs(key: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
+/// The bucket in the first eight characters of a file id. `None` if they are no number.
 pub fn bucket_of_file(file_id: &str) -> Option<u32> {
     file_id.get(..8)?.parse().ok()
 }

@@ -101,6 +101,7 @@ fn too_late(table: &Table, time: InstantTime) -> Error {
     ))
 }
 
+/// Reads what commits changed, as upserts and deletes.
 #[derive(Clone)]
 pub struct ChangeReader {
     table: Arc<Table>,

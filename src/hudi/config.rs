@@ -64,6 +64,7 @@ impl Layout {
     }
 }
 
+/// A table's `hoodie.properties`, parsed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TableConfig {
     pub name: String,
@@ -74,6 +75,7 @@ pub struct TableConfig {
 }
 
 impl TableConfig {
+    /// That of a new table of version 8, with instant times in UTC.
     pub fn new(name: &str, layout: &Layout, schema: &TableSchema) -> Self {
         let mut properties = Properties::default();
         let (mode, strategy, payload) = match layout.ordering.is_empty() {
@@ -171,10 +173,12 @@ impl TableConfig {
         Ok(Self { name: required("hoodie.table.name")?.into(), version, layout, zone, properties })
     }
 
+    /// Replaces `hoodie.properties`, as the holder of the table's lock.
     pub fn save(&self, storage: &Storage) -> Result<()> {
         storage.put(PATH, &self.properties.to_bytes())
     }
 
+    /// The folder of the active timeline, relative to the table.
     pub fn timeline_folder(&self) -> String {
         match self.version {
             6 => ".hoodie".into(),
@@ -182,6 +186,7 @@ impl TableConfig {
         }
     }
 
+    /// The folder of the archived timeline, relative to the table.
     pub fn history_folder(&self) -> String {
         let folder = match self.version {
             6 => self.properties.get("hoodie.archivelog.folder").unwrap_or("archived"),
@@ -190,18 +195,22 @@ impl TableConfig {
         format!("{}/{folder}", self.timeline_folder())
     }
 
+    /// Whether the table's type is `MERGE_ON_READ`.
     pub fn is_merge_on_read(&self) -> bool {
         self.layout.table_type == TableType::MergeOnRead
     }
 
+    /// The Avro schema that the table was created with, if the properties state it.
     pub fn create_schema(&self) -> Option<&str> {
         self.properties.get("hoodie.table.create.schema")
     }
 
+    /// Whether rows have their meta columns filled in, as they do by default.
     pub fn has_meta_columns(&self) -> bool {
         self.properties.get("hoodie.populate.meta.fields").is_none_or(|value| value.eq_ignore_ascii_case("true"))
     }
 
+    /// Whether the properties name a partition of a metadata table, complete or inflight.
     pub fn has_metadata_table(&self) -> bool {
         METADATA_PARTITIONS.iter().any(|key| self.properties.get(key).is_some())
     }
@@ -276,6 +285,7 @@ impl TableConfig {
         }
     }
 
+    /// The generator of this table's record keys and partition paths.
     pub fn key_generator(&self) -> KeyGenerator {
         KeyGenerator::new(&self.layout.key, &self.layout.partition_by, self.spelling())
     }

@@ -23,6 +23,7 @@ use crate::storage::{NewFile, SCRATCH, join};
 /// Java holds a block in one array, and so do we.
 const MAX_BLOCK_BYTES: u64 = 32 << 20;
 
+/// The folder that holds each instant's markers, in a folder named after the instant.
 pub const MARKERS: &str = ".hoodie/.temp";
 
 /// An open instant, with the table as it stood when the instant began.
@@ -58,6 +59,7 @@ impl std::fmt::Display for Counts {
 }
 
 impl Counts {
+    /// The sum over these write stats.
     pub fn of<'a>(stats: impl IntoIterator<Item = &'a WriteStat>) -> Self {
         let count = |field: Option<i64>| field.unwrap_or_default().max(0) as u64;
         let mut total = Self::default();
@@ -71,16 +73,19 @@ impl Counts {
         total
     }
 
+    /// Inserts, updates and deletes together.
     pub fn total(self) -> u64 {
         self.inserts + self.updates + self.deletes
     }
 
+    /// Adds each of the other's counts to its own.
     pub fn add(&mut self, other: Self) {
         self.inserts += other.inserts;
         self.updates += other.updates;
         self.deletes += other.deletes;
     }
 
+    /// Replaces the counts in `stat` with these.
     pub fn record_in(self, stat: &mut WriteStat) {
         stat.num_inserts = Some(self.inserts as i64);
         stat.num_update_writes = Some(self.updates as i64);
@@ -89,6 +94,7 @@ impl Counts {
 }
 
 impl DataWriter {
+    /// A writer for an instant that has not truncated the table.
     pub fn new(instant: InstantTime, table: Arc<Table>, view: Arc<FileView>, schema: TableSchema) -> Self {
         Self { instant, table, view, schema, generation: 0, rows_stamped: Arc::default() }
     }
@@ -215,6 +221,7 @@ impl DataWriter {
         Ok(Some(DataFile { path: path.into(), size: file.finish()?, instant: self.instant, placed_at: self.instant }))
     }
 
+    /// A new path in [`SCRATCH`], for a file that is no part of the table.
     pub fn scratch_path(&self) -> String {
         format!("{SCRATCH}/{}", uuid::Uuid::new_v4())
     }

@@ -29,6 +29,7 @@ pub struct FileList {
     files: Vec<(String, InstantTime)>,
 }
 
+/// Where the list is saved, relative to the table.
 pub(super) fn path() -> String {
     format!("{AUX}/files.json.zst")
 }

@@ -2,6 +2,7 @@
 
 use super::time::InstantTime;
 
+/// The parts of the name of a base file or a log file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileName<'a> {
     pub file_id: &'a str,
@@ -15,10 +16,12 @@ pub struct FileName<'a> {
 /// One attempt writes each file, and a retry replaces it, so the write token holds only the `generation`: how
 /// often the instant had truncated the table by then.
 impl<'a> FileName<'a> {
+    /// The name of the base file that `instant` writes for a file group.
     pub fn base(file_id: &'a str, instant: InstantTime, generation: u32) -> String {
         format!("{file_id}_0-0-{generation}_{instant}.parquet")
     }
 
+    /// The name of a log file that `instant` writes for a file group.
     pub fn log(file_id: &'a str, instant: InstantTime, version: u32, generation: u32) -> String {
         format!(".{file_id}_{instant}.log.{version}_0-0-{generation}")
     }
@@ -44,6 +47,7 @@ impl<'a> FileName<'a> {
     }
 }
 
+/// A random id for a new file group, in Hudi's form.
 pub fn new_file_id() -> String {
     format!("{}-0", uuid::Uuid::new_v4())
 }

@@ -20,6 +20,7 @@ struct Run {
     ordering: Vec<OrderingColumn>,
 }
 
+/// The winning change of each key, among the runs that have been added.
 pub struct Fold {
     runs: Vec<Run>,
     winners: HashTable<At>,
@@ -29,6 +30,7 @@ pub struct Fold {
 }
 
 impl Fold {
+    /// An empty one, with room for this many distinct keys.
     pub fn with_capacity(keys: usize) -> Self {
         Self { runs: Vec::new(), winners: HashTable::with_capacity(keys), hasher: Default::default(), wins: Vec::new() }
     }
@@ -59,6 +61,7 @@ impl Fold {
         }
     }
 
+    /// Whether any run changes one of these keys.
     pub fn has_any(&self, keys: &StringArray) -> bool {
         (0..keys.len()).any(|row| self.winner(keys.value(row)).is_some())
     }

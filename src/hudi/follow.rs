@@ -15,6 +15,7 @@ use super::timeline::Instant;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 
+/// Where a streaming reader starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub enum StartOffset {
@@ -60,6 +61,7 @@ impl StartOffset {
 /// Changes that belong together, and the cursor after them.
 pub type CommitChanges = (Stream<ChangeBatch>, InstantTime);
 
+/// Reads a table's changes in the order that its commits completed, after a snapshot if it has no cursor.
 pub struct StreamingReader {
     table: Arc<Table>,
     schema: TableSchema,
@@ -82,6 +84,7 @@ impl StreamingReader {
         Self { table, schema, output, in_deletes, cursor, pruning: Pruning::default(), unread: VecDeque::new() }
     }
 
+    /// Lets it skip what `pruning` rules out.
     pub fn with_pruning(self, pruning: Pruning) -> Self {
         Self { pruning, ..self }
     }

@@ -64,6 +64,7 @@ impl HistoryFile {
     }
 }
 
+/// The archived timeline, as one version of its manifest lists it.
 pub struct ArchivedTimeline {
     storage: Storage,
     folder: String,

@@ -16,6 +16,7 @@ use crate::base::error::{Error, Result};
 
 const NULL: &str = "__null__";
 const EMPTY: &str = "__empty__";
+/// Stands for a null or empty value in a partition path.
 pub const DEFAULT_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 const MAX_FOLDER_NAME: usize = 255;
 
@@ -41,18 +42,22 @@ pub struct Spelling {
 pub struct KeyHash(pub [u32; 4]);
 
 impl KeyHash {
+    /// The 128-bit SipHash-1-3 of a record key, with a hash key of zero.
     pub fn of(key: &str) -> Self {
         Self::from_bytes(siphasher::sip128::SipHasher13::new().hash(key.as_bytes()).as_bytes())
     }
 
+    /// The hash of each record key, in order.
     pub fn of_all(keys: &StringArray) -> Vec<Self> {
         (0..keys.len()).map(|row| Self::of(keys.value(row))).collect()
     }
 
+    /// The inverse of [`Self::to_bytes`].
     pub fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(std::array::from_fn(|word| u32::from_le_bytes(bytes.as_chunks().0[word])))
     }
 
+    /// The form that is stored: each word in little-endian order.
     pub fn to_bytes(self) -> [u8; 16] {
         std::array::from_fn(|byte| self.0[byte / 4].to_le_bytes()[byte % 4])
     }
@@ -66,6 +71,7 @@ impl KeyHash {
 /// A row that cannot be stored, by its index, with the reason.
 pub type BadRow = (usize, String);
 
+/// Makes the record keys and partition paths of rows from their columns.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KeyGenerator {
     key: Vec<String>,
@@ -81,10 +87,12 @@ pub struct Partitions {
 }
 
 impl KeyGenerator {
+    /// `key` and `partition_by` name columns, in the order that they are spelled.
     pub fn new(key: &[String], partition_by: &[String], spelling: Spelling) -> Self {
         Self { key: key.to_vec(), partition_by: partition_by.to_vec(), spelling }
     }
 
+    /// Whether a key column of this type is spelled as other engines spell it.
     pub fn can_be_key(data_type: &DataType) -> bool {
         Self::can_partition(data_type)
             || matches!(data_type, DataType::Decimal128(..) | DataType::Timestamp(..) | DataType::Time64(_))
@@ -95,6 +103,7 @@ impl KeyGenerator {
         !data_type.is_nested()
     }
 
+    /// Whether a partition column can have this type.
     pub fn can_partition(data_type: &DataType) -> bool {
         matches!(data_type, DataType::Utf8 | DataType::Int32 | DataType::Int64 | DataType::Boolean | DataType::Date32)
     }
@@ -212,6 +221,7 @@ impl KeyGenerator {
         Ok(columns)
     }
 
+    /// The partition path of each row. A row that can have none is added to `bad`, and its entry means nothing.
     pub fn partitions(&self, rows: &RecordBatch, bad: &mut Vec<BadRow>) -> Result<Partitions> {
         let columns = texts(rows, &self.partition_by, false)?;
         let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.num_rows()) };

@@ -24,6 +24,7 @@ use crate::base::error::Result;
 /// Says for each row group of a file whether it may hold a wanted row.
 pub type RowGroupFilter = Arc<dyn Fn(&ParquetFile) -> Vec<bool> + Send + Sync>;
 
+/// Reads file slices, merging each base file with its logs.
 #[derive(Clone)]
 pub struct SliceReader {
     table: Arc<Table>,
@@ -49,6 +50,7 @@ pub struct Identities {
 }
 
 impl SliceReader {
+    /// A reader of the columns in `output`. It fails if the table's logs cannot be merged by key and ordering value.
     pub fn new(table: Arc<Table>, schema: &TableSchema, output: SchemaRef) -> Result<Self> {
         let layout = &table.config.layout;
         let key = match (table.config.has_meta_columns(), &layout.key[..]) {
@@ -79,6 +81,7 @@ impl SliceReader {
         Self { as_of, ..self.clone() }
     }
 
+    /// The same reader for other columns.
     pub fn with_output(&self, output: SchemaRef) -> Self {
         Self { output, ..self.clone() }
     }
@@ -88,20 +91,24 @@ impl SliceReader {
         Self { row_groups, ..self }
     }
 
+    /// The columns of the rows that it gives.
     pub fn output(&self) -> &SchemaRef {
         &self.output
     }
 
+    /// The merged rows of a slice. No file is opened until they are first read.
     pub fn read(&self, slice: FileSlice) -> Batches {
         let reader = self.clone();
         lazily(move || reader.merge(slice.base.as_ref(), reader.blocks(&slice.logs)?))
     }
 
+    /// Reads the blocks of these logs that count, in the order that they apply.
     pub fn blocks(&self, logs: &[DataFile]) -> Result<Vec<Block>> {
         let types: Vec<_> = self.identity.fields()[1..].iter().map(|field| field.data_type().clone()).collect();
         read_logs(&self.table, logs, self.as_of, &types)
     }
 
+    /// The rows that remain when `blocks` are applied to `base`.
     pub fn merge(&self, base: Option<&DataFile>, blocks: Vec<Block>) -> Result<Batches> {
         let base = self.open(base)?;
         if blocks.iter().any(|block| matches!(block, Block::Partial(_))) {
@@ -188,6 +195,7 @@ impl SliceReader {
         Ok((fold, deleted))
     }
 
+    /// The key and the ordering values of each row of a block, and whether it is a delete.
     pub(super) fn identities(&self, block: &Block) -> Result<Identities> {
         let marks = vec![text_field(OPERATION), Arc::new(Field::new(IS_DELETED, DataType::Boolean, true))];
         let columns = extended(&self.identity, &marks.into());
@@ -255,6 +263,7 @@ impl SliceReader {
     }
 }
 
+/// Slices the rows into batches of up to [`BATCH_ROWS`], without copying.
 pub fn in_batches(rows: RecordBatch) -> impl Iterator<Item = RecordBatch> {
     (0..rows.num_rows())
         .step_by(BATCH_ROWS)

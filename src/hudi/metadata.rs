@@ -154,6 +154,7 @@ records! {
 }
 
 impl CommitMetadata {
+    /// The body of a commit. `operation` is Hudi's name for it, such as `UPSERT` or `COMPACT`.
     pub fn new(operation: &str, stats: Vec<WriteStat>, extra: HashMap<String, String>) -> Self {
         let mut by_partition: HashMap<_, Vec<_>> = HashMap::new();
         for stat in stats {
@@ -169,10 +170,12 @@ impl CommitMetadata {
         }
     }
 
+    /// The write stats of all partitions, which come in no set order.
     pub fn stats(&self) -> impl Iterator<Item = &WriteStat> {
         self.partition_to_write_stats.iter().flat_map(HashMap::values).flatten()
     }
 
+    /// A value of the extra metadata. An empty one counts as none.
     pub fn extra(&self, key: &str) -> Option<&str> {
         self.extra_metadata.as_ref()?.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -190,14 +193,17 @@ impl CommitMetadata {
 }
 
 impl WriteStat {
+    /// The partition path, which is empty in a table without partitions.
     pub fn partition(&self) -> &str {
         self.partition_path.as_deref().unwrap_or_default()
     }
 
+    /// The name of the file that was written, without its folder.
     pub fn file_name(&self) -> &str {
         self.path.as_deref().unwrap_or_default().rsplit('/').next().unwrap_or_default()
     }
 
+    /// The file's size in bytes, or 0 if it is not stated.
     pub fn size(&self) -> u64 {
         self.file_size_in_bytes.unwrap_or_default().max(0) as u64
     }
@@ -210,6 +216,7 @@ impl From<&Instant> for InstantInfo {
     }
 }
 
+/// Writes an Avro container with `body` as its one record.
 pub fn encode<T: AvroSchema + Serialize>(body: &T) -> Result<Vec<u8>> {
     let write = || {
         let schema = T::get_schema();

@@ -40,7 +40,9 @@ use crate::base::error::Result;
 /// What lakerace keeps beside a table. Other engines ignore it.
 pub const AUX: &str = ".hoodie/.aux/lakerace";
 
+/// Items that are read as they are asked for, on any thread. Each can fail.
 pub type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
+/// A stream of record batches.
 pub type Batches = Stream<RecordBatch>;
 
 /// A stream that does no work until it is first read.

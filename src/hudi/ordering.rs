@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::error::{Error, Result};
 
+/// An ordering value, in a form that sorts as its column's values do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum OrderingValue<'a> {
     Int(i64),
@@ -16,6 +17,7 @@ pub enum OrderingValue<'a> {
 /// Stands in where a value is needed for a row that another engine stored without one.
 pub const NULL_INT: OrderingValue = OrderingValue::Int(i64::MIN);
 
+/// An [`OrderingValue`] that owns its bytes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OwnedOrdering {
     Int(i64),
@@ -23,6 +25,7 @@ pub enum OwnedOrdering {
 }
 
 impl OwnedOrdering {
+    /// The same value, borrowed.
     pub fn value(&self) -> OrderingValue<'_> {
         match self {
             Self::Int(number) => OrderingValue::Int(*number),
@@ -40,6 +43,7 @@ impl From<OrderingValue<'_>> for OwnedOrdering {
     }
 }
 
+/// The ordering values of one column.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum OrderingColumn {
     Int(#[serde(with = "crate::base::encoding::array")] Int64Array),
@@ -47,6 +51,7 @@ pub enum OrderingColumn {
 }
 
 impl OrderingColumn {
+    /// Brings a column to its comparable form. A nested type is refused.
     pub fn new(array: &ArrayRef) -> Result<Self> {
         Ok(match array.data_type() {
             DataType::Float32 | DataType::Float64 => {
@@ -61,6 +66,7 @@ impl OrderingColumn {
         })
     }
 
+    /// One for each of the named columns, in that order.
     pub fn of(batch: &RecordBatch, names: &[String]) -> Result<Vec<Self>> {
         names.iter().map(|name| Self::new(batch.column(batch.schema_ref().index_of(name)?))).collect()
     }
@@ -75,6 +81,7 @@ impl OrderingColumn {
         }
     }
 
+    /// `None` if the row's value is null.
     #[inline]
     pub fn get(&self, row: usize) -> Option<OrderingValue<'_>> {
         match self {
@@ -83,6 +90,7 @@ impl OrderingColumn {
         }
     }
 
+    /// The values of these rows, in the order given.
     pub fn pick(&self, rows: &[u32]) -> Self {
         Self::from_values(rows.iter().map(|row| self.get(*row as usize))).like(self)
     }
@@ -142,6 +150,7 @@ pub fn float_at(order: i64) -> f64 {
     f64::from_bits(if order < 0 { order ^ i64::MAX } else { order } as u64)
 }
 
+/// Bytes that sort as the decimals of one scale do.
 pub const fn decimal_order(unscaled: i128) -> [u8; 16] {
     (unscaled ^ i128::MIN).to_be_bytes()
 }

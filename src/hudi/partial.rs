@@ -30,6 +30,7 @@ struct Merged {
     values: Vec<Option<(usize, usize)>>,
 }
 
+/// The slice's rows, where a column that the winning change lacks comes from the change that it beat.
 pub fn merge(reader: &SliceReader, base: Option<ParquetFile>, blocks: &[Block]) -> Result<Batches> {
     let output = reader.output();
     let base = base.map_or(Block::Rows(RecordBatch::new_empty(output.clone())), Block::Parquet);

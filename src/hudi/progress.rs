@@ -45,6 +45,7 @@ impl Default for Retention {
     }
 }
 
+/// How far each source has been read into a table, and what else a job must know of it at its next start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     /// By source name.
@@ -89,6 +90,7 @@ pub struct Owner {
 }
 
 impl Owner {
+    /// `schema.name`, or the name alone if it has no schema.
     pub fn full_name(&self) -> String {
         self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
     }
@@ -120,6 +122,7 @@ impl Progress {
         Ok((after, idle.filter(|idle| idle.after == after).map(|idle| idle.progress).or(committed).unwrap_or_default()))
     }
 
+    /// The requested time and the progress of lakerace's last commit, even if it is archived. `None` if it made none.
     pub fn last_commit(table: &Table) -> Result<Option<(InstantTime, Self)>> {
         if !table.config.is_ours() {
             return Ok(None);
@@ -156,10 +159,12 @@ impl Progress {
         Ok(std::iter::once(progress).chain(resolved.then(|| (RESOLVED_KEY.to_owned(), "true".to_owned()))).collect())
     }
 
+    /// Saves the progress without a commit. It counts while `after` is lakerace's last commit.
     pub fn save_idle(&self, storage: &Storage, after: Option<InstantTime>) -> Result<()> {
         storage.put(&idle_path(), &to_json(&IdleProgress { after, progress: self.clone() })?)
     }
 
+    /// Deletes what [`Self::save_idle`] saved, so that the last commit's progress counts.
     pub fn forget_idle(storage: &Storage) -> Result<()> {
         storage.delete(&idle_path())
     }
@@ -169,12 +174,14 @@ fn idle_path() -> String {
     format!("{AUX}/progress.json")
 }
 
+/// `None` if there is no such file. One that does not parse is reported as damaged.
 pub fn read_json<T: DeserializeOwned>(storage: &Storage, path: &str) -> Result<Option<T>> {
     let parse =
         |bytes: bytes::Bytes| serde_json::from_slice(&bytes).map_err(|e| Error::damaged(storage.full_path(path), e));
     storage.get_if_exists(path)?.map(parse).transpose()
 }
 
+/// The value as compact JSON.
 pub fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
     serde_json::to_vec(value).map_err(Error::internal)
 }

@@ -5,10 +5,12 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+/// The keys and values of a properties file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Properties(BTreeMap<String, String>);
 
 impl Properties {
+    /// Never fails. Of two lines with one key, the later counts.
     pub fn parse(latin1: &[u8]) -> Self {
         let text: String = latin1.iter().map(|&byte| char::from(byte)).collect();
         let mut lines = text.lines().map(str::trim_start);
@@ -40,22 +42,27 @@ impl Properties {
         self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// Whether the value is `true`, in any case of letters.
     pub fn is_true(&self, key: &str) -> bool {
         self.get(key).is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
 
+    /// The trimmed items of a comma-separated value. Empty if there is no value.
     pub fn list(&self, key: &str) -> Vec<String> {
         self.get(key).map(|value| value.split(',').map(|item| item.trim().to_owned()).collect()).unwrap_or_default()
     }
 
+    /// Replaces any earlier value of the key.
     pub fn set(&mut self, key: &str, value: impl ToString) {
         self.0.insert(key.to_owned(), value.to_string());
     }
 
+    /// A missing key is no error.
     pub fn remove(&mut self, key: &str) {
         self.0.remove(key);
     }
 
+    /// The file's content: ASCII, with one line for each key, in key order.
     pub fn to_bytes(&self) -> Vec<u8> {
         let line = |(key, value): (&String, &String)| format!("{}={}\n", escape(key), escape(value));
         self.0.iter().map(line).collect::<String>().into_bytes()

@@ -16,6 +16,7 @@ use crate::storage::Storage;
 /// How long a job that reads nothing more still holds the cleaner back.
 pub const LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
+/// How far a named streaming reader has come. It is stored beside the table, and expires.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Registration {
     pub name: String,
@@ -28,12 +29,14 @@ pub struct Registration {
 }
 
 impl Registration {
+    /// One that expires `lifetime` from now. It counts once it is saved.
     pub fn new(name: &str, cursor: InstantTime, clock: &Clock, lifetime: Duration) -> Self {
         let expires_at_ms =
             clock.now().timestamp_millis().saturating_add(lifetime.as_millis().try_into().unwrap_or(i64::MAX));
         Self { name: name.to_owned(), cursor, expires_at_ms, can_recover: false }
     }
 
+    /// The same, for a reader that starts again by itself if it is too late.
     pub fn recovering(self) -> Self {
         Self { can_recover: true, ..self }
     }
@@ -48,10 +51,12 @@ fn path(name: &str) -> String {
     format!("{AUX}/readers/{:032x}.json", u128::from_le_bytes(KeyHash::of(name).to_bytes()))
 }
 
+/// The cursor that this reader saved, even if it has expired. `None` if it has no registration.
 pub fn cursor_of(storage: &Storage, name: &str) -> Result<Option<InstantTime>> {
     Ok(read_json::<Registration>(storage, &path(name))?.map(|reader| reader.cursor))
 }
 
+/// Deletes the reader's registration, if it has one.
 pub fn unregister(storage: &Storage, name: &str) -> Result<()> {
     storage.delete(&path(name))
 }

@@ -28,6 +28,7 @@ pub struct Pruning {
 }
 
 impl Pruning {
+    /// Whether a partition, or a folder above some, must be read.
     pub fn wants_partition(&self, path: &str) -> bool {
         self.partitions.as_ref().is_none_or(|wanted| wanted(path))
     }
@@ -40,6 +41,7 @@ impl Pruning {
     }
 }
 
+/// A table's rows at one time.
 #[derive(Clone)]
 pub struct Snapshot {
     pub table: Arc<Table>,
@@ -51,6 +53,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// The table at `as_of`, or else its latest state. The schema is the latest either way.
     pub fn new(table: Arc<Table>, as_of: Option<InstantTime>) -> Result<Self> {
         Ok(Self { schema: table.schema()?, table, as_of, read_optimized: false })
     }

@@ -12,6 +12,7 @@ use super::timeline::{Action, Instant, InstantState, Timeline};
 use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
+/// A table's storage, properties and active timeline. It does not see later commits by itself.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Table {
     pub storage: Storage,
@@ -22,12 +23,14 @@ pub struct Table {
 }
 
 impl Table {
+    /// Reads the properties and lists the timeline. It fails if there is no table.
     pub fn open(storage: &Storage) -> Result<Self> {
         Self::open_if_exists(storage)?.ok_or_else(|| {
             Error::Refused(format!("{} is not a Hudi table: it has no .hoodie/hoodie.properties", storage.root()))
         })
     }
 
+    /// Like [`Self::open`], but `None` if there is no table.
     pub fn open_if_exists(storage: &Storage) -> Result<Option<Self>> {
         let Some(config) = TableConfig::load(storage)? else { return Ok(None) };
         let timeline = Timeline::load(storage, &config.timeline_folder(), config.is_merge_on_read())?;
@@ -44,6 +47,7 @@ impl Table {
         metadata::decode(&self.storage.full_path(&path), &bytes)
     }
 
+    /// The body of an instant's requested file, whatever its state.
     pub fn read_plan<T: DeserializeOwned + Default>(&self, instant: &Instant) -> Result<T> {
         self.read(&instant.in_state(InstantState::Requested))
     }

@@ -6,12 +6,15 @@ use std::time::Duration;
 use chrono::{DateTime, Datelike, Local, NaiveDate, NaiveDateTime, TimeDelta, Timelike, Utc};
 use serde::{Deserialize, Serialize};
 
+/// A time on the timeline, held as the number that its 17 digits spell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct InstantTime(u64);
 
 impl InstantTime {
+    /// A bound before every instant. It is no calendar time.
     pub const MIN: Self = Self(0);
+    /// The last millisecond of the year 9999, as a bound after every instant.
     pub const MAX: Self = Self(99_991_231_235_959_999);
 
     /// Takes 17 digits, or the 14 of very old tables.
@@ -36,6 +39,7 @@ impl InstantTime {
         date.and_hms_milli_opt(part(7, 100), part(5, 100), part(3, 100), part(0, 1000))
     }
 
+    /// Whether its digits spell a real date and time of day.
     pub fn is_calendar_time(self) -> bool {
         self.to_naive().is_some()
     }
@@ -54,6 +58,7 @@ impl InstantTime {
         Self(self.0.saturating_sub(1))
     }
 
+    /// Earlier by `span`. [`Self::MIN`] if that is before the year 1, or if this is no calendar time.
     pub fn minus(self, span: Duration) -> Self {
         TimeDelta::from_std(span).ok().and_then(|span| self.shifted(-span)).unwrap_or(Self::MIN)
     }
@@ -93,6 +98,7 @@ pub enum TimelineZone {
 }
 
 impl TimelineZone {
+    /// The instant time that a moment has in this zone.
     pub fn instant(self, time: DateTime<Utc>) -> InstantTime {
         InstantTime::from_naive(match self {
             Self::Utc => time.naive_utc(),
@@ -109,6 +115,7 @@ pub enum PointInTime {
 }
 
 impl PointInTime {
+    /// As an instant time of a table in `zone`. One that was given as an instant stays as it is.
     pub fn in_zone(self, zone: TimelineZone) -> InstantTime {
         match self {
             Self::Instant(time) => time,

@@ -8,6 +8,7 @@ use super::time::InstantTime;
 use crate::base::error::Result;
 use crate::storage::Storage;
 
+/// What an instant does, by Hudi's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Commit,
@@ -38,10 +39,12 @@ const ACTIONS: [(Action, &str); 11] = [
 ];
 
 impl Action {
+    /// The inverse of [`Self::name`]. `None` for an unknown action.
     pub fn parse(name: &str) -> Option<Self> {
         ACTIONS.iter().find(|(_, known)| *known == name).map(|(action, _)| *action)
     }
 
+    /// As the names of timeline files spell it.
     pub fn name(self) -> &'static str {
         ACTIONS[self as usize].1
     }
@@ -67,6 +70,7 @@ impl Action {
     }
 }
 
+/// How far an instant has come. States sort in the order that they are reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum InstantState {
     Requested,
@@ -76,6 +80,7 @@ pub enum InstantState {
 }
 
 impl InstantState {
+    /// Hudi's name for the state, in lower case.
     pub fn name(self) -> &'static str {
         match self {
             Self::Requested => "requested",
@@ -85,6 +90,7 @@ impl InstantState {
     }
 }
 
+/// One action on the timeline, in the furthest state that it has reached.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instant {
     pub requested: InstantTime,
@@ -95,6 +101,7 @@ pub struct Instant {
 }
 
 impl Instant {
+    /// An instant whose file is named as from table version 8 on.
     pub fn new(requested: InstantTime, action: Action, state: InstantState) -> Self {
         let file = match (state, action) {
             (InstantState::Requested, _) => format!("{requested}.{}.requested", action.name()),
@@ -123,6 +130,7 @@ impl Instant {
         })
     }
 
+    /// The completion time. `None` while it is pending.
     pub fn completed(&self) -> Option<InstantTime> {
         match self.state {
             InstantState::Completed(at) => Some(at),
@@ -130,6 +138,7 @@ impl Instant {
         }
     }
 
+    /// The same instant in another state, with that state's file name.
     pub fn in_state(&self, state: InstantState) -> Self {
         Self::new(self.requested, self.action, state)
     }
@@ -140,6 +149,7 @@ impl Instant {
     }
 }
 
+/// The active instants, in the order of their requested times.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Timeline {
     folder: String,
@@ -147,6 +157,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
+    /// Lists `folder` until two listings agree. With `merge_on_read`, a lone `commit` file is a compaction's.
     pub fn load(storage: &Storage, folder: &str, merge_on_read: bool) -> Result<Self> {
         // A listing is no snapshot: one that overlaps a change can miss a file older than one it
         // shows. Once a second listing agrees up to the first one's newest file, that part is sure.
@@ -179,6 +190,7 @@ impl Timeline {
         Ok(timeline)
     }
 
+    /// The path of the instant's furthest file, relative to the table.
     pub fn path(&self, instant: &Instant) -> String {
         format!("{}/{}", self.folder, instant.file)
     }
@@ -188,18 +200,22 @@ impl Timeline {
         self.instants.values()
     }
 
+    /// The instant that was requested at this time, but never a savepoint.
     pub fn get(&self, requested: InstantTime) -> Option<&Instant> {
         self.instants.get(&(requested, false))
     }
 
+    /// Adds the instant, or replaces it in another state. No file is written.
     pub fn insert(&mut self, instant: Instant) {
         self.instants.insert(instant.key(), instant);
     }
 
+    /// Forgets the instant, in whatever state. No file is deleted.
     pub fn remove(&mut self, instant: &Instant) {
         self.instants.remove(&instant.key());
     }
 
+    /// Instants that are requested or inflight, oldest first.
     pub fn pending(&self) -> impl DoubleEndedIterator<Item = &Instant> {
         self.instants().filter(|instant| instant.completed().is_none())
     }
@@ -214,6 +230,7 @@ impl Timeline {
         self.commits().filter(|instant| instant.action.is_write())
     }
 
+    /// Oldest first, pending ones included.
     pub fn savepoints(&self) -> impl Iterator<Item = &Instant> {
         self.instants().filter(|instant| instant.action == Action::Savepoint)
     }
@@ -229,6 +246,7 @@ impl Timeline {
         self.instants().find(|instant| instant.action.is_commit()).is_some_and(|first| time < first.requested)
     }
 
+    /// Whether the instant of this time has completed, or lies before every active commit.
     pub fn is_committed(&self, time: InstantTime) -> bool {
         self.get(time).map_or_else(|| self.is_archived(time), |instant| instant.completed().is_some())
     }

@@ -36,18 +36,21 @@ static SCHEMA: LazyLock<SchemaRef> = LazyLock::new(|| {
     Arc::new(Schema::new(columns.map(|(name, data_type)| Field::new(name, data_type, true)).to_vec()))
 });
 
+/// A deleted key, with the ordering value of its delete.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tombstone {
     pub key: KeyHash,
     pub ordering: OwnedOrdering,
 }
 
+/// A Parquet file of tombstones, as a listing shows it.
 pub struct TombstoneFile {
     pub newest: InstantTime,
     path: String,
     size: u64,
 }
 
+/// Every tombstone file, committed or not, oldest first.
 pub fn list(storage: &Storage) -> Result<Vec<TombstoneFile>> {
     let file = |entry: crate::storage::ListedFile| {
         let newest = InstantTime::parse(entry.name.split_once('_')?.0)?;
@@ -56,6 +59,7 @@ pub fn list(storage: &Storage) -> Result<Vec<TombstoneFile>> {
     Ok(storage.list(&format!("{AUX}/deletes"))?.into_iter().filter_map(file).collect())
 }
 
+/// Writes the tombstones as one file of the writer's instant, unless there are none.
 pub fn write(writer: &DataWriter, tombstones: Vec<Tombstone>) -> Result<()> {
     let dated: Vec<_> = tombstones.into_iter().map(|tombstone| (writer.instant, tombstone)).collect();
     write_dated(&writer.table.storage, &dated, writer.generation, NewFile::own)
@@ -144,10 +148,12 @@ pub fn tidy(table: &Table, expired_before: InstantTime, settled: InstantTime) ->
     })
 }
 
+/// Deletes each file, whole, whose newest instant is unwanted.
 pub fn delete_instants(storage: &Storage, is_unwanted: impl Fn(InstantTime) -> bool) -> Result<()> {
     list(storage)?.iter().filter(|file| is_unwanted(file.newest)).try_for_each(|file| storage.delete(&file.path))
 }
 
+/// Removes the tombstones that later instants wrote, also from files that hold earlier ones.
 pub fn forget_after(storage: &Storage, instant: InstantTime) -> Result<()> {
     let mut later = list(storage)?.into_iter().filter(|file| file.newest > instant);
     later.try_for_each(|file| rewrite(storage, &[file], |rows| rows.retain(|(written, _)| *written <= instant)))

@@ -15,6 +15,7 @@ use super::timeline::{Action, Instant};
 use crate::base::error::Result;
 use crate::storage::{ListedFile, join};
 
+/// The file that marks a folder as a partition. Other engines may add an extension to its name.
 pub const PARTITION_METADATA: &str = ".hoodie_partition_metadata";
 
 /// The folders above a partition, outermost first, and then its own.
@@ -22,6 +23,7 @@ pub fn folders_down_to(partition: &str) -> impl Iterator<Item = &str> {
     partition.match_indices('/').map(|(end, _)| &partition[..end]).chain([partition])
 }
 
+/// Names a file group: its partition path and its file id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct GroupId {
     pub partition: Arc<str>,
@@ -29,15 +31,18 @@ pub struct GroupId {
 }
 
 impl GroupId {
+    /// `partition` is empty in a table without partitions.
     pub fn new(partition: &str, file_id: &str) -> Self {
         Self { partition: partition.into(), file_id: file_id.into() }
     }
 
+    /// The group that a write stat's file belongs to.
     pub fn of(stat: &WriteStat) -> Self {
         Self::new(stat.partition(), stat.file_id.as_deref().unwrap_or_default())
     }
 }
 
+/// A base file or a log file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DataFile {
     /// Relative to the table.
@@ -50,6 +55,7 @@ pub struct DataFile {
 }
 
 impl DataFile {
+    /// The file's name, without its folder.
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }
@@ -72,27 +78,33 @@ pub struct FileSlice {
 }
 
 impl FileSlice {
+    /// A slice without files, as a new file group starts from.
     pub fn empty(group: GroupId) -> Self {
         Self { group, base: None, logs: Vec::new() }
     }
 
+    /// The base file, if there is one, and then the logs in read order.
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {
         self.base.iter().chain(&self.logs)
     }
 
+    /// The instant of the base file, or else of the first log. `None` if it has no files.
     pub fn base_instant(&self) -> Option<InstantTime> {
         self.files().next().map(|file| file.instant)
     }
 
+    /// The size of the base file, or 0 if there is none.
     pub fn base_bytes(&self) -> u64 {
         self.base.as_ref().map_or(0, |base| base.size)
     }
 
+    /// The size of all its logs together.
     pub fn log_bytes(&self) -> u64 {
         self.logs.iter().map(|log| log.size).sum()
     }
 }
 
+/// A table's committed data files, by file group.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FileView {
     groups: BTreeMap<GroupId, Arc<FileGroup>>,
@@ -101,6 +113,7 @@ pub struct FileView {
 }
 
 impl FileView {
+    /// Lists every partition of the table.
     pub fn load(table: &Table) -> Result<Self> {
         Self::load_where(table, &|_| true)
     }
@@ -179,6 +192,7 @@ impl FileView {
         self.groups().flat_map(|(id, group)| group.bases.iter().chain(&group.logs).map(move |file| (id, file)))
     }
 
+    /// Adds a log after the group's others, or a base file in the place of any of the same instant.
     pub(super) fn add(&mut self, id: GroupId, file: DataFile, is_log: bool) {
         let group = Arc::make_mut(self.groups.entry(id).or_default());
         if is_log {
@@ -222,6 +236,7 @@ impl FileView {
         }
     }
 
+    /// Forgets a file, and its group if that has no other. Nothing is deleted from storage.
     pub fn remove_file(&mut self, partition: &str, name: &str) {
         let Some(id) = FileName::parse(name).map(|parsed| GroupId::new(partition, parsed.file_id)) else { return };
         if let Some(group) = self.groups.get_mut(&id).map(Arc::make_mut) {
@@ -233,14 +248,17 @@ impl FileView {
         }
     }
 
+    /// Every file group, replaced ones too, in the order of partition and file id.
     pub fn groups(&self) -> impl Iterator<Item = (&GroupId, &FileGroup)> {
         self.groups.iter().map(|(id, group)| (id, &**group))
     }
 
+    /// `None` if the view has no committed file of it.
     pub fn group(&self, id: &GroupId) -> Option<&FileGroup> {
         self.groups.get(id).map(Arc::as_ref)
     }
 
+    /// Whether the partition has a file group, even a replaced one.
     pub fn has_partition(&self, partition: &str) -> bool {
         self.groups.range(GroupId::new(partition, "")..).next().is_some_and(|(id, _)| &*id.partition == partition)
     }
@@ -254,10 +272,12 @@ impl FileView {
         Some(FileSlice { group: id.clone(), base, logs }).filter(|slice| slice.base_instant().is_some())
     }
 
+    /// The [`Self::slice`] of each group that has one at `as_of`.
     pub fn slices(&self, as_of: InstantTime) -> impl Iterator<Item = FileSlice> {
         self.groups.keys().filter_map(move |id| self.slice(id, as_of))
     }
 
+    /// The newest slice of each group that has not been replaced.
     pub fn latest_slices(&self) -> impl Iterator<Item = FileSlice> {
         self.slices(InstantTime::MAX)
     }

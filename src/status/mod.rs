@@ -48,6 +48,7 @@ impl Status {
         *self.source_statuses.lock() = source_statuses;
     }
 
+    /// Those of the sources and stages. A stage comes after what it reads.
     pub fn source_statuses(&self) -> Vec<Arc<SourceStatus>> {
         self.source_statuses.lock().clone()
     }
@@ -155,10 +156,12 @@ pub enum InputName {
 }
 
 impl SourceStatus {
+    /// That of a source or a stage that is starting, and has no tables yet.
     pub fn new(name: &str, kind: &'static str, inputs: Vec<InputName>) -> Arc<Self> {
         Arc::new(Self { name: name.to_owned(), kind, inputs, ..Self::default() })
     }
 
+    /// The summary of the table with this name, which is added if there is none.
     pub fn table(&self, name: &str) -> SharedSummary {
         let mut tables = self.tables.lock();
         if let Some((_, known)) = tables.iter().find(|(known, _)| known == name) {
@@ -168,14 +171,17 @@ impl SourceStatus {
         tables.push_mut((name.to_owned(), Arc::new(Mutex::new(summary)))).1.clone()
     }
 
+    /// The summaries of its tables, in the order that they were added.
     pub fn tables(&self) -> Vec<SharedSummary> {
         self.tables.lock().iter().map(|(_, summary)| summary.clone()).collect()
     }
 
+    /// A copy of each table's summary as it is now.
     pub fn summaries(&self) -> Vec<Summary> {
         self.tables().iter().map(|summary| summary.lock().clone()).collect()
     }
 
+    /// Sets the phase, whatever it was, and logs nothing.
     pub fn enter(&self, phase: Phase) {
         self.reading.lock().phase = phase;
     }
@@ -249,6 +255,7 @@ pub struct Backlog {
     pub left: u64,
 }
 
+/// What a backlog counts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unit {
     Bytes,
@@ -258,6 +265,7 @@ pub enum Unit {
 }
 
 impl Unit {
+    /// The plural noun, in lower case.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bytes => "bytes",

@@ -85,6 +85,7 @@ pub struct SliceCounts {
 }
 
 impl Summary {
+    /// Counts a commit. `took` is the time from the end of its checkpoint.
     pub fn add_commit(&mut self, instant: InstantTime, counts: Counts, took: Duration) {
         self.commits += 1;
         self.counts.add(counts);

@@ -11,6 +11,7 @@ use parking_lot::RwLock;
 use super::{Object, Storage, Upload};
 use crate::base::error::{Error, Result};
 
+/// A file that is read by ranges, and whose errors name it.
 #[derive(Clone)]
 pub struct OpenFile {
     pub(super) object: Arc<dyn Object>,
@@ -23,14 +24,17 @@ impl OpenFile {
         Self { object: Arc::new(bytes), path: path.into() }
     }
 
+    /// The full path, as errors name it.
     pub fn path(&self) -> &str {
         &self.path
     }
 
+    /// In bytes, as it was when it was opened.
     pub fn size(&self) -> u64 {
         self.object.size()
     }
 
+    /// Reads exactly these bytes. A range past the end is reported as damage.
     pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
         if range.start > range.end || range.end > self.size() {
             return Err(Error::damaged(&self.path, "it ends too early"));
@@ -38,6 +42,7 @@ impl OpenFile {
         self.object.read(range).map_err(|e| Error::storage("read", &self.path, e))
     }
 
+    /// A buffered reader from `offset` to the end of the file.
     pub fn reader_at(&self, offset: u64) -> impl Read + Send + use<> {
         io::BufReader::new(Cursor { file: self.clone(), offset })
     }
@@ -90,10 +95,12 @@ pub struct NewFile {
 }
 
 impl NewFile {
+    /// How many bytes have been appended so far.
     pub fn size(&self) -> u64 {
         self.size
     }
 
+    /// Adds bytes at the end. No reader sees them before [`Self::finish`].
     pub fn append(&mut self, content: &[u8]) -> Result<()> {
         self.size += content.len() as u64;
         self.storage.named("write", &self.path, self.upload.write_all(content))
@@ -117,6 +124,7 @@ impl NewFile {
         }
     }
 
+    /// Appends `content`, and finishes the file.
     pub(super) fn put(mut self, content: &[u8]) -> Result<()> {
         self.append(content)?;
         self.finish().map(drop)

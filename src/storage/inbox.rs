@@ -6,6 +6,7 @@
 use super::Storage;
 use crate::base::error::Result;
 
+/// A folder in which any process can leave files for another to take.
 pub struct Inbox<'a> {
     pub storage: &'a Storage,
     pub folder: String,
@@ -14,6 +15,7 @@ pub struct Inbox<'a> {
 }
 
 impl Inbox<'_> {
+    /// The path of the file with this name, relative to the storage.
     pub fn path(&self, name: &str) -> String {
         format!("{}/{name}{}", self.folder, self.ending)
     }
@@ -22,6 +24,7 @@ impl Inbox<'_> {
         self.storage.is_remote().then(|| format!("{}.waiting", self.folder))
     }
 
+    /// Leaves a file, in the place of any of the same name. It needs no lock.
     pub fn put(&self, name: &str, content: &[u8]) -> Result<()> {
         self.storage.put_unlocked(&self.path(name), content)?;
         self.flag().map_or(Ok(()), |flag| self.storage.put_unlocked(&flag, &[]))
@@ -32,6 +35,7 @@ impl Inbox<'_> {
         Ok(entries.iter().filter_map(|entry| entry.name.strip_suffix(self.ending)).map(str::to_owned).collect())
     }
 
+    /// The names of the files that wait, without their ending.
     pub fn names(&self) -> Result<Vec<String>> {
         match self.flag() {
             Some(flag) if self.storage.get_if_exists(&flag)?.is_none() => Ok(Vec::new()),
@@ -39,6 +43,7 @@ impl Inbox<'_> {
         }
     }
 
+    /// Deletes a file that has been dealt with. A missing one is no error.
     pub fn remove(&self, name: &str) -> Result<()> {
         self.storage.delete(&self.path(name))?;
         let Some(flag) = self.flag() else { return Ok(()) };

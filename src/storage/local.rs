@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::{ListedFile, Lock, Object, OpenFile, Store, Upload, WRITER_LOCK};
 use crate::base::error::{Error, Result};
 
+/// The [`Store`] of a folder in a file system.
 pub struct LocalStore {
     root: PathBuf,
     /// While this process is the table's writer.
@@ -22,6 +23,7 @@ pub struct LocalStore {
 }
 
 impl LocalStore {
+    /// The folder need not exist yet.
     pub fn new(root: &Path) -> Self {
         Self { root: root.to_owned(), writer_lock: Mutex::default() }
     }
@@ -121,6 +123,7 @@ impl OpenFile {
     }
 }
 
+/// An open local file, which several threads can read by ranges.
 pub struct LocalFile {
     file: Mutex<File>,
     size: u64,
@@ -131,6 +134,7 @@ impl LocalFile {
         Self::of(File::open(path)?)
     }
 
+    /// Takes a file that is open for reading, at the size that it has now.
     pub fn of(file: File) -> io::Result<Arc<dyn Object>> {
         Ok(Arc::new(Self { size: file.metadata()?.len(), file: Mutex::new(file) }))
     }
@@ -205,6 +209,7 @@ fn create_synced_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
+/// When a file was last modified, in nanoseconds since 1970, or 0 if that is not known.
 pub fn modified_ns(metadata: &fs::Metadata) -> u64 {
     let modified = metadata.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
     modified.unwrap_or_default().as_nanos() as u64

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::{ListedFile, Lock, Object, Storage, Store, Upload};
 
+/// The failure of one call to the store.
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
     /// Which call fails, counted from 0.
@@ -45,6 +46,7 @@ pub struct MemoryStore {
 }
 
 impl MemoryStore {
+    /// This folder as a [`Storage`], with a root under `/memory`.
     pub fn storage(&self) -> Storage {
         Storage::new(Arc::new(self.clone()), format!("/memory/{}", self.prefix).trim_end_matches('/'))
     }
@@ -54,6 +56,7 @@ impl MemoryStore {
         Self { state: self.state.clone(), prefix: String::new() }
     }
 
+    /// A folder inside this one, in the same store.
     pub fn folder(&self, name: &str) -> Self {
         Self { state: self.state.clone(), prefix: self.path(&format!("{name}/")) }
     }
@@ -80,6 +83,7 @@ impl MemoryStore {
         std::mem::take(&mut state.calls)
     }
 
+    /// Refuses the next `times` writes to paths with this ending, as if for want of permission.
     pub fn deny(&self, ending: &str, times: usize) {
         self.state.lock().denied = (ending.to_owned(), times);
     }

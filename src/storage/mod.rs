@@ -29,6 +29,7 @@ use crate::base::error::{Error, Result};
 /// The folder in which files are staged, so that no reader meets a half-written one.
 pub const SCRATCH: &str = ".hoodie/.temp/.lakerace";
 
+/// The lock that a table's one writer holds. On an object store, it is a lease.
 pub const WRITER_LOCK: &str = ".hoodie/.aux/lakerace/lock";
 
 /// One table's files. Paths are relative to the table, with `/` between segments.
@@ -102,6 +103,7 @@ pub trait Object: Send + Sync {
     fn read(&self, range: Range<u64>) -> io::Result<Bytes>;
 }
 
+/// A file that is being written to a store, and appears only when it is finished.
 pub trait Upload: Write + Send {
     fn finish(self: Box<Self>) -> io::Result<()>;
 }
@@ -109,6 +111,7 @@ pub trait Upload: Write + Send {
 /// Released when dropped. It dies with its process, or else expires.
 pub type Lock = Box<dyn Send + Sync>;
 
+/// A file or a folder in a listing, by its name within the listed folder.
 pub struct ListedFile {
     pub name: String,
     pub size: u64,
@@ -132,24 +135,29 @@ impl std::fmt::Debug for Storage {
 }
 
 impl Storage {
+    /// `root` is the store's path or URL, with no slash at its end.
     pub fn new(store: Arc<dyn Store>, root: &str) -> Self {
         Self { store, root: root.into(), is_remote_worker: false }
     }
 
+    /// The storage in a local folder, which need not exist. A relative path starts at the working directory.
     pub fn local(root: &Path) -> Result<Self> {
         let root = std::path::absolute(root).map_err(|e| Error::storage("find", root.display(), e))?;
         Ok(Self::new(Arc::new(local::LocalStore::new(&root)), root.to_string_lossy().trim_end_matches('/')))
     }
 
+    /// Whether both have one root, or are local folders that resolve to the same one.
     pub fn is_same_folder(&self, other: &Self) -> bool {
         let real = |storage: &Self| std::fs::canonicalize(storage.root()).ok();
         self.root == other.root || real(self).is_some_and(|own| Some(own) == real(other))
     }
 
+    /// The storage of a folder inside this one, with a lock of its own.
     pub fn within(&self, folder: &str) -> Self {
         Self::new(self.store.within(folder), &self.full_path(folder))
     }
 
+    /// Whether it is on an object store.
     pub fn is_remote(&self) -> bool {
         self.lease_span().is_some()
     }
@@ -164,6 +172,7 @@ impl Storage {
         self.store.drops_final_dots()
     }
 
+    /// Its absolute path or its URL, with no slash at its end.
     pub fn root(&self) -> &str {
         &self.root
     }
@@ -187,15 +196,18 @@ impl Storage {
         self.named("keep", WRITER_LOCK, self.store.check_lock())
     }
 
+    /// Opens a file to be read by ranges.
     pub fn open(&self, path: &str) -> Result<OpenFile> {
         let object = self.named("read", path, self.store.open(path))?;
         Ok(OpenFile { object, path: self.full_path(path).into() })
     }
 
+    /// Reads a whole file.
     pub fn get(&self, path: &str) -> Result<Bytes> {
         self.named("read", path, self.store.get(path))
     }
 
+    /// Like [`Self::get`], but `None` if there is no such file.
     pub fn get_if_exists(&self, path: &str) -> Result<Option<Bytes>> {
         unless_missing(self.get(path))
     }
@@ -230,6 +242,7 @@ impl Storage {
         Ok(NewFile { upload, storage: self.clone(), path: path.to_owned(), size: 0, is_locked: false, is_own: false })
     }
 
+    /// Writes or replaces a whole file at once, as the holder of the table's lock.
     pub fn put(&self, path: &str, content: &[u8]) -> Result<()> {
         self.create(path)?.put(content)
     }
@@ -245,6 +258,7 @@ impl Storage {
         self.create_in(path, folder_of(path))?.put(content)
     }
 
+    /// Creates an empty file that need not survive a power cut.
     pub fn touch(&self, path: &str) -> Result<()> {
         self.named("write", path, self.store.touch(path))
     }
@@ -256,6 +270,7 @@ impl Storage {
         Ok(entries)
     }
 
+    /// Fails if the table's lock has been lost. A missing file is no error.
     pub fn delete(&self, path: &str) -> Result<()> {
         self.check_lock()?;
         self.take_back(path)
@@ -266,15 +281,18 @@ impl Storage {
         self.named("delete", path, self.store.delete(path))
     }
 
+    /// Creates the folder and those above it. On an object store, it does nothing.
     pub fn create_folder(&self, folder: &str) -> Result<()> {
         self.named("create", folder, self.store.create_folder(folder))
     }
 
+    /// Deletes the folder with all that it holds. It fails if the table's lock has been lost.
     pub fn delete_folder(&self, folder: &str) -> Result<()> {
         self.check_lock()?;
         self.named("delete", folder, self.store.delete_folder(folder))
     }
 
+    /// Takes the lock at `path` without waiting. `None` while another holder lives.
     pub fn try_lock(&self, path: &str) -> Result<Option<Lock>> {
         self.named("lock", path, self.store.try_lock(path))
     }
@@ -297,6 +315,7 @@ fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
+/// Joins two parts of a path with `/`. An empty part is left out.
 pub fn join(folder: &str, name: &str) -> String {
     match (folder, name) {
         ("", only) | (only, "") => only.to_owned(),

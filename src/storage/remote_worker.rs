@@ -28,6 +28,7 @@ impl Stores {
     }
 }
 
+/// Fails with [`Error::Deposed`] unless this process is in touch with those that hold the tables' locks.
 pub(super) fn check_in_touch() -> Result<()> {
     match HOST.get().is_some_and(|host| (host.is_in_touch)()) {
         true => Ok(()),

@@ -25,6 +25,7 @@ pub struct Stores {
     lost: Arc<OnceLock<String>>,
 }
 
+/// Whether a location is a URL with a scheme other than `file`.
 pub fn is_url(text: &str) -> bool {
     text.split_once("://").is_some_and(|(scheme, _)| scheme != "file")
 }
@@ -37,10 +38,12 @@ fn has_signed_query(url: &str) -> bool {
 }
 
 impl Stores {
+    /// `lease` is how long a lock outlives a process that was killed: 15 seconds if it is `None`.
     pub fn new(options: Vec<(String, String)>, lease: Option<Duration>) -> Self {
         Self { options, lease, ..Self::default() }
     }
 
+    /// Whether any of the object stores has an option of this name.
     pub fn knows_option(name: &str) -> bool {
         BucketClient::knows_option(name)
     }

@@ -7,6 +7,7 @@ use parquet::schema::types::ColumnDescriptor;
 
 const MAX_BOUND_BYTES: usize = 64;
 
+/// The least and the greatest value so far, of numbers or of bytes.
 #[derive(Default)]
 pub struct Bounds {
     numbers: Option<(i128, i128)>,
@@ -14,11 +15,13 @@ pub struct Bounds {
 }
 
 impl Bounds {
+    /// Widens the bounds to hold an integer or an unscaled decimal.
     pub fn add_number(&mut self, number: i128) {
         let (least, greatest) = self.numbers.unwrap_or((number, number));
         self.numbers = Some((least.min(number), greatest.max(number)));
     }
 
+    /// Widens the bounds to hold a string or bytes, compared byte by byte.
     #[inline]
     pub fn add_text(&mut self, text: &[u8]) {
         let Some((least, greatest)) = &mut self.texts else { return self.texts = Some((text.into(), text.into())) };
@@ -30,6 +33,7 @@ impl Bounds {
         }
     }
 
+    /// The chunk's statistics for the footer. Long texts are cut to bounds that are not exact.
     pub fn statistics(self, column: &ColumnDescriptor, nulls: usize) -> Statistics {
         fn of<T>(bounds: Option<(T, T)>, nulls: usize, is_signed: bool) -> ValueStatistics<T> {
             let (least, greatest) = bounds.unzip();

@@ -45,6 +45,7 @@ impl Dictionary {
     }
 }
 
+/// A column chunk that is being encoded, a page at a time.
 pub struct ColumnChunk {
     column: ColumnDescPtr,
     dictionary: Option<Dictionary>,
@@ -58,6 +59,7 @@ pub struct ColumnChunk {
 }
 
 impl ColumnChunk {
+    /// Whether this encoder can write a column of this type.
     pub fn takes(data_type: &DataType) -> bool {
         use DataType::*;
         matches!(
@@ -66,6 +68,7 @@ impl ColumnChunk {
         )
     }
 
+    /// An empty chunk. Without `has_bounds` it gets no statistics.
     pub fn new(column: ColumnDescPtr, has_dictionary: bool, has_bounds: bool) -> Self {
         Self {
             column,
@@ -79,6 +82,7 @@ impl ColumnChunk {
         }
     }
 
+    /// A whole chunk whose rows all have the same text.
     pub fn constant(column: ColumnDescPtr, value: &str, rows: usize, scratch: &mut Scratch) -> Result<EncodedChunk> {
         let mut dictionary = Dictionary::default();
         dictionary.number(value.as_bytes(), |page| write_text(value.as_bytes(), page));
@@ -97,6 +101,7 @@ impl ColumnChunk {
         self.pages.bytes.len() + self.dictionary.as_ref().map_or(0, |dictionary| dictionary.values.len())
     }
 
+    /// Encodes the arrays as one data page. It fails if one is not of `data_type`.
     pub fn add_page(&mut self, data_type: &DataType, arrays: &[&ArrayRef], scratch: &mut Scratch) -> Result<()> {
         let rows = arrays.iter().map(|array| array.len()).sum();
         hybrid::write_levels(arrays, rows, &mut scratch.page);
@@ -132,6 +137,7 @@ impl ColumnChunk {
         )
     }
 
+    /// Puts the dictionary page before the data pages, and describes the chunk for the footer.
     pub fn finish(self, scratch: &mut Scratch) -> Result<EncodedChunk> {
         let (mut head, has_dictionary) = (Pages::default(), self.dictionary.is_some());
         if let Some(dictionary) = self.dictionary {

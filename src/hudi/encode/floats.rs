@@ -40,6 +40,7 @@ pub struct TypeOrderSink<W> {
 }
 
 impl<W: Write> TypeOrderSink<W> {
+    /// Passes bytes straight on to `sink` until [`Self::begin_footer`].
     pub fn new(sink: W) -> Self {
         Self { sink, footer: None }
     }

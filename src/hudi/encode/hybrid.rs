@@ -20,6 +20,7 @@ fn write_sized(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
     out[start..start + 4].copy_from_slice(&length.to_le_bytes());
 }
 
+/// Appends the definition levels of a flat, nullable column. `rows` is the arrays' length in all.
 pub fn write_levels(arrays: &[&ArrayRef], rows: usize, out: &mut Vec<u8>) {
     if arrays.iter().all(|array| array.null_count() == 0) {
         return write_sized(out, |out| write_run(1, rows, 1, out));

@@ -52,7 +52,8 @@ pub fn writer_properties(avro_schema: &str) -> WriterPropertiesBuilder {
         .set_key_value_metadata(Some(vec![
             pair("parquet.avro.schema", avro_schema),
             pair("writer.model.name", "avro"),
-            // Says that the calendar is Gregorian throughout. Without it, Spark refuses times before 1900 and dates before 1582.
+            // Says that the calendar is Gregorian throughout. Without it, Spark refuses times before 1900 and dates
+            // before 1582.
             pair("org.apache.spark.version", "3.0.0"),
         ]))
 }

@@ -17,6 +17,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Empty buffers, and a Zstandard compressor at level 1 that writes checksums.
     pub fn new() -> Result<Self> {
         let mut compressor = Compressor::new(1).map_err(Error::internal)?;
         // A page that is carried over is not decoded, so this is what shows damage to it.
@@ -25,6 +26,7 @@ impl Scratch {
     }
 }
 
+/// Compressed pages, each after its header, and their size before compression.
 #[derive(Default)]
 pub struct Pages {
     pub bytes: Vec<u8>,
@@ -44,6 +46,7 @@ impl Pages {
         })
     }
 
+    /// Takes a dictionary page with this many values out of `scratch`.
     pub fn add_dictionary(&mut self, values: usize, scratch: &mut Scratch) -> Result<()> {
         let (num_values, encoding) = (values as u32, Encoding::PLAIN);
         self.add(scratch, |buf| Page::DictionaryPage { buf, num_values, encoding, is_sorted: false })

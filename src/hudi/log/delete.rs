@@ -8,17 +8,29 @@ use crate::hudi::ordering::{OrderingColumn, OrderingValue, OwnedOrdering, decima
 
 /// The branches of the union that holds a delete's ordering value.
 mod branch {
+    /// No value.
     pub const NULL: i64 = 0;
+    /// A `boolean`.
     pub const BOOLEAN: i64 = 1;
+    /// An `int`. As a delete's only value, 0 stands for none.
     pub const INT: i64 = 2;
+    /// A `long`.
     pub const LONG: i64 = 3;
+    /// A `float`.
     pub const FLOAT: i64 = 4;
+    /// A `double`.
     pub const DOUBLE: i64 = 5;
+    /// Avro's `bytes`.
     pub const BYTES: i64 = 6;
+    /// A `string`.
     pub const STRING: i64 = 7;
+    /// Days since 1970.
     pub const DATE: i64 = 8;
+    /// A decimal with a scale of 15, as bytes.
     pub const DECIMAL: i64 = 9;
+    /// Microseconds since midnight.
     pub const TIME: i64 = 10;
+    /// Microseconds since 1970.
     pub const TIMESTAMP: i64 = 11;
     /// Inside an array, this branch is a date instead.
     pub const ARRAY: i64 = 12;
@@ -26,6 +38,7 @@ mod branch {
 const WRAPPED_DECIMAL_SCALE: i8 = 15;
 const MALFORMED: &str = "it is no delete";
 
+/// The record keys that are deleted, with their ordering values.
 #[derive(Clone)]
 pub struct Deletes {
     pub keys: StringArray,

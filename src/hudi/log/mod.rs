@@ -16,20 +16,30 @@ const LOG_FORMAT_VERSION: i32 = 1;
 const CONTENT_VERSION: i32 = 3;
 
 mod block_type {
+    /// A command block, which rolls back the blocks of an earlier instant.
     pub const COMMAND: i32 = 0;
+    /// A delete block.
     pub const DELETE: i32 = 1;
+    /// A data block of Avro records.
     pub const AVRO: i32 = 3;
+    /// A data block that is a Parquet file.
     pub const PARQUET: i32 = 5;
 }
 
 mod header {
+    /// The instant that wrote the block.
     pub const INSTANT: i32 = 0;
+    /// The instant that a command block rolls back.
     pub const TARGET_INSTANT: i32 = 1;
+    /// The Avro schema of the block's rows.
     pub const SCHEMA: i32 = 2;
+    /// The instants whose blocks a log compaction merged into this one.
     pub const COMPACTED_INSTANTS: i32 = 4;
+    /// Whether the block's rows have only the columns that changed.
     pub const IS_PARTIAL: i32 = 7;
 }
 
+/// The content of a data block or a delete block.
 #[derive(Clone)]
 pub enum Block {
     /// Rows that are not decoded yet.

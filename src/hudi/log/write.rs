@@ -64,6 +64,7 @@ pub fn avro_block(
     Ok((count > 0).then(|| (frame(block_type::AVRO, instant, schema, &content), count)))
 }
 
+/// Encodes up to two blocks: one of the deletes with an ordering value, and one of those without.
 pub fn delete_blocks(
     instant: InstantTime,
     schema: &TableSchema,

@@ -34,10 +34,12 @@ impl TimeType {
     }
 }
 
+/// Whether Avro allows the name: ASCII letters, digits and `_`, with no digit first.
 pub fn is_avro_name(name: &str) -> bool {
     !name.is_empty() && sanitize(name) == name
 }
 
+/// Puts `_` for each character that an Avro name cannot have, and before a leading digit.
 pub fn sanitize(name: &str) -> String {
     let prefix = if name.starts_with(|c: char| c.is_ascii_digit()) { "_" } else { "" };
     format!("{prefix}{}", name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))

@@ -41,6 +41,7 @@ fn by_name<'a>(
     fields.iter().map(column).collect()
 }
 
+/// Casts to `target`, matching a struct's fields by name. A value that does not fit is an error, not a null.
 pub fn conform_array(array: &ArrayRef, target: &DataType) -> Result<ArrayRef, ArrowError> {
     let strict = CastOptions { safe: false, ..CastOptions::default() };
     Ok(match (array.data_type(), target) {

@@ -17,16 +17,24 @@ pub use self::conform::{conform, conform_array, with_columns};
 pub use self::evolve::{evolve, evolve_or_replace, type_name, with_times_of};
 use crate::base::error::{Error, Result};
 
+/// The meta column with the instant that last wrote the row.
 pub const COMMIT_TIME: &str = "_hoodie_commit_time";
+/// The meta column that numbers the row within its commit.
 pub const COMMIT_SEQNO: &str = "_hoodie_commit_seqno";
+/// The meta column with the row's record key.
 pub const RECORD_KEY: &str = "_hoodie_record_key";
+/// The meta column with the row's partition path.
 pub const PARTITION_PATH: &str = "_hoodie_partition_path";
+/// The meta column with the name of the row's base file, or with the file id in a log.
 pub const FILE_NAME: &str = "_hoodie_file_name";
+/// Hudi's meta columns, in the order that they begin each stored row.
 pub const META_COLUMNS: [&str; 5] = [COMMIT_TIME, COMMIT_SEQNO, RECORD_KEY, PARTITION_PATH, FILE_NAME];
 /// Flink's sixth meta column, in changelog mode.
 pub const OPERATION: &str = "_hoodie_operation";
+/// A column of the table's own by which Hudi takes a row for a delete.
 pub const IS_DELETED: &str = "_hoodie_is_deleted";
 
+/// The Arrow zone of every timestamp column that has one.
 pub const UTC: &str = "UTC";
 
 /// Every column is nullable, and nested fields have the names that [`list_of`] and [`map_of`] give them.
@@ -60,6 +68,7 @@ impl<'de> Deserialize<'de> for TableSchema {
 }
 
 impl TableSchema {
+    /// The schema of a new table, whose Avro record is named after it. `columns` are without the meta columns.
     pub fn new(table_name: &str, columns: &Fields) -> Result<Self> {
         let name = avro::sanitize(table_name);
         Self::named(format!("hoodie.{name}.{name}_record"), columns, TimeType::Long).map_err(Error::Internal)
@@ -100,14 +109,17 @@ impl TableSchema {
         &self.0.stored
     }
 
+    /// The Avro schema without the meta columns, as commits state it.
     pub fn avro(&self) -> &str {
         &self.0.avro
     }
 
+    /// The Avro schema with the meta columns, as log headers state it.
     pub fn stored_avro(&self) -> &str {
         &self.0.stored_avro
     }
 
+    /// The Parquet schema of data files, with the meta columns.
     pub fn parquet(&self) -> Result<SchemaDescriptor> {
         physical::descriptor(&self.0.record_name, self.stored().fields())
     }
@@ -133,14 +145,17 @@ pub fn extended(schema: &Schema, more: &Fields) -> SchemaRef {
     Arc::new(Schema::new(schema.fields().iter().chain(missing).cloned().collect::<Fields>()))
 }
 
+/// A nullable string field.
 pub fn text_field(name: &str) -> FieldRef {
     Arc::new(Field::new(name, DataType::Utf8, true))
 }
 
+/// A list type whose element is nullable and named `element`.
 pub fn list_of(element: Field) -> DataType {
     DataType::List(Arc::new(element.with_name("element").with_nullable(true)))
 }
 
+/// A map type with string keys and nullable values, whose fields have Parquet's standard names.
 pub fn map_of(value: Field) -> DataType {
     let pair = vec![Field::new("key", DataType::Utf8, false), value.with_name("value").with_nullable(true)];
     DataType::Map(Arc::new(Field::new("key_value", DataType::Struct(pair.into()), false)), false)

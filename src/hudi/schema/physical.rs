@@ -10,6 +10,7 @@ use super::avro::LOCAL_TIMESTAMP;
 use super::decimal_bytes;
 use crate::base::error::{Error, Result};
 
+/// The Parquet schema of these fields, with `record_name` at its root.
 pub fn descriptor(record_name: &str, fields: &Fields) -> Result<SchemaDescriptor> {
     let root = Type::group_type_builder(record_name).with_fields(columns(fields)?).build()?;
     Ok(SchemaDescriptor::new(Arc::new(root)))

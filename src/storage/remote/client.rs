@@ -39,10 +39,12 @@ pub fn runtime() -> io::Result<&'static Runtime> {
     RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))
 }
 
+/// An object store that also takes uploads in parts.
 pub trait Bucket: ObjectStore + MultipartStore {}
 
 impl<T: ObjectStore + MultipartStore> Bucket for T {}
 
+/// The client of one bucket or container, which all tables in it share.
 pub struct BucketClient {
     bucket: Arc<dyn Bucket>,
     pub url: String,
@@ -57,6 +59,7 @@ pub struct BucketClient {
 pub struct Pending<T>(JoinHandle<io::Result<T>>);
 
 impl<T> Pending<T> {
+    /// Blocks the thread until the request has ended.
     pub fn wait(self) -> io::Result<T> {
         // Not an executor of `futures`, which refuses to run within another of its kind.
         struct Unpark(std::thread::Thread);
@@ -134,6 +137,7 @@ macro_rules! build {
 }
 
 impl BucketClient {
+    /// Connects to nothing yet. `lease` is how long a lease lasts, and `lost` is set once one is taken over.
     pub fn new(url: &str, options: &[(String, String)], lease: Duration, lost: Arc<OnceLock<String>>) -> Result<Self> {
         // The dependencies bring two providers, and rustls will not choose between them.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
@@ -181,10 +185,12 @@ impl BucketClient {
         if self.url.starts_with("gs:") { Duration::from_secs(1) } else { Duration::ZERO }
     }
 
+    /// Whether the URL has one of Azure's schemes.
     pub fn is_azure(&self) -> bool {
         self.url.starts_with("az:") || self.url.starts_with("abfs")
     }
 
+    /// Whether `object_store` has an option of this name for S3, Google Cloud Storage or Azure.
     pub fn knows_option(name: &str) -> bool {
         name.parse::<AmazonS3ConfigKey>().is_ok()
             || name.parse::<GoogleConfigKey>().is_ok()
@@ -214,6 +220,7 @@ impl BucketClient {
         })))
     }
 
+    /// Reads a whole object, with the version that [`Self::swap`] can expect.
     pub fn get(&self, key: &str) -> io::Result<(Bytes, UpdateVersion)> {
         let get = |bucket: Arc<dyn Bucket>, path| async move {
             let found = bucket.get(&path).await?;
@@ -223,6 +230,7 @@ impl BucketClient {
         self.start(key, get)?.wait()
     }
 
+    /// Writes a whole object in one request, and gives its new version.
     pub fn put(&self, key: &str, content: Bytes, mode: PutMode) -> io::Result<UpdateVersion> {
         let put = move |bucket: Arc<dyn Bucket>, path| {
             let (content, mode) = (content.clone(), mode.clone());
@@ -246,6 +254,7 @@ impl BucketClient {
         }
     }
 
+    /// A missing object is no error.
     pub fn delete(&self, key: &str) -> io::Result<()> {
         match self.start(key, |bucket, path| async move { bucket.delete(&path).await })?.wait() {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -281,6 +290,7 @@ impl BucketClient {
     }
 }
 
+/// How a conditional put ended: with the new version, or refused, with what is there if anything is.
 pub enum Swap {
     Done(UpdateVersion),
     Refused(Option<(Bytes, UpdateVersion)>),

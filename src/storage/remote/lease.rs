@@ -52,6 +52,7 @@ struct State {
     is_given_up: bool,
 }
 
+/// A lock on an object store, which is renewed in the background and expires if its holder dies.
 pub struct Lease {
     client: Arc<BucketClient>,
     table: String,

@@ -25,6 +25,7 @@ use super::{ListedFile, Lock, Object, SCRATCH, Store, Upload, WRITER_LOCK, join}
 /// Each is a file without a name, which goes with the process.
 type Spills = Arc<Mutex<HashMap<String, Arc<dyn Object>>>>;
 
+/// The [`Store`] of the objects under one prefix of a bucket.
 pub struct RemoteStore {
     client: Arc<BucketClient>,
     prefix: String,
@@ -36,6 +37,7 @@ pub struct RemoteStore {
 }
 
 impl RemoteStore {
+    /// `prefix` has no slash at either end, and is empty for the whole bucket.
     pub fn new(client: Arc<BucketClient>, prefix: &str) -> Self {
         Self {
             client,

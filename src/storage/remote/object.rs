@@ -26,6 +26,7 @@ fn head(client: &BucketClient, key: &str) -> io::Result<ObjectMeta> {
     client.start(key, |bucket, path| async move { bucket.head(&path).await })?.wait()
 }
 
+/// An object that is read by ranges, through a cache of its most recently used blocks.
 pub struct RemoteFile {
     client: Arc<BucketClient>,
     meta: ObjectMeta,
@@ -40,6 +41,7 @@ struct Cache {
 }
 
 impl RemoteFile {
+    /// Asks for the object's size and ETag. A later request fails if the object has been replaced.
     pub fn open(client: &Arc<BucketClient>, key: &str) -> io::Result<Self> {
         Ok(Self { meta: head(client, key)?, client: client.clone(), cache: Mutex::default() })
     }
@@ -107,6 +109,7 @@ pub struct RemoteUpload {
 }
 
 impl RemoteUpload {
+    /// Sends nothing until there is more than one part, or the upload is finished.
     pub fn new(client: &Arc<BucketClient>, key: String) -> Self {
         Self {
             client: client.clone(),

@@ -41,6 +41,7 @@ pub fn without_credentials(endpoint: &str) -> String {
 pub struct Secrets(Arc<[String]>);
 
 impl Secrets {
+    /// Finds the secrets in these options, both as they are written and percent-decoded.
     pub fn of(options: &[(String, String)]) -> Self {
         let mut secrets: Vec<&str> = Vec::new();
         for (name, value) in options {
