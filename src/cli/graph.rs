@@ -35,6 +35,7 @@ impl Flowchart {
     }
 }
 
+/// The text of the plan's flowchart, drawn from left to right.
 pub fn mermaid(plan: &Plan) -> String {
     let mut chart = Flowchart::default();
     for source in &plan.sources {

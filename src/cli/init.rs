@@ -9,6 +9,7 @@ use crate::base::error::{Error, Result};
 use crate::pipeline::starter::{Starter, StarterRequest};
 use crate::runtime;
 
+/// Runs `init`. It never overwrites a file, and only warns if the pipeline cannot run yet.
 pub fn init(InitArguments { sample, output, property, schema_registry, header }: InitArguments) -> Result<()> {
     let taken = |path: &Path| Error::Usage(format!("{} exists; remove it, or name another file", path.display()));
     if let Some(path) = output.as_deref().filter(|path| path.exists()) {

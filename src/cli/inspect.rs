@@ -54,6 +54,7 @@ fn work(table: &Table, instant: &Instant) -> Result<Work> {
     })
 }
 
+/// One row for each instant, with what it did. Archived instants come first.
 pub fn timeline(table: &Table, with_archived: bool) -> Result<RecordBatch> {
     let mut instants =
         if with_archived { ArchivedTimeline::load(table)?.instants_from(InstantTime::MIN)? } else { Vec::new() };
@@ -74,6 +75,7 @@ pub fn timeline(table: &Table, with_archived: bool) -> Result<RecordBatch> {
     ])?)
 }
 
+/// One row for each file group's latest slice, after its retained older ones if `with_older`.
 pub fn files(table: Table, with_older: bool) -> Result<RecordBatch> {
     let view = retained_view(&mut Arc::new(table), None, &|_| true)?;
     let mut slices: Vec<FileSlice> = Vec::new();

@@ -110,6 +110,7 @@ pub fn show_panel(lines: Vec<String>) {
     }
 }
 
+/// Sets the process's logger, and a panic hook that ends a job of several processes when a thread panics.
 pub fn install(format: LogFormat, quiet: bool) {
     if log::set_logger(Box::leak(Box::new(format))).is_ok() {
         log::set_max_level(if quiet { LevelFilter::Warn } else { LevelFilter::Info });

@@ -40,6 +40,7 @@ pub struct OutputArguments {
 }
 
 impl OutputArguments {
+    /// Prints a result that is a single batch.
     pub fn print_all(&self, rows: RecordBatch) -> Result<()> {
         self.print(&rows.schema(), std::iter::once(Ok(rows)))
     }
@@ -119,6 +120,7 @@ fn for_parquet(schema: &Schema) -> SchemaRef {
     Arc::new(Schema::new(schema.fields().iter().map(in_millis).collect::<Vec<_>>()))
 }
 
+/// Writes batches to stdout or to a file, in one format.
 pub struct Printer {
     name: String,
     sink: BufWriter<Box<dyn Write + Send>>,
@@ -138,6 +140,7 @@ impl Printer {
         self.sink.write_all(bytes).map_err(|e| Error::storage("write", &self.name, e))
     }
 
+    /// Takes the next rows, which may wait in a buffer or a page.
     pub fn print(&mut self, rows: &RecordBatch) -> Result<()> {
         match (&mut self.parquet, self.format) {
             (Some(writer), _) => {
@@ -220,6 +223,7 @@ impl Printer {
         self.page.write(&mut self.sink).map_err(|e| Error::storage("write", &self.name, e))
     }
 
+    /// Writes out the buffer, and a page that is not full yet.
     pub fn flush(&mut self) -> Result<()> {
         if !self.page.is_empty() {
             self.write_page()?;
@@ -227,6 +231,7 @@ impl Printer {
         self.sink.flush().map_err(|e| Error::storage("write", &self.name, e))
     }
 
+    /// Ends the output, with a header even if there were no rows, and warns of values that were cut or got a `'`.
     pub fn finish(mut self) -> Result<()> {
         match self.parquet.take() {
             Some(writer) => self.write(&writer.into_inner()?)?,

@@ -15,6 +15,7 @@ const BAR_WIDTH: usize = 12;
 /// What the columns after the name take, with a bar.
 const FIGURES_WIDTH: usize = 62;
 
+/// Whether stderr is a terminal that can redraw the panel.
 pub fn is_possible() -> bool {
     Term::stderr().is_term() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }

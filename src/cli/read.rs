@@ -86,6 +86,7 @@ fn with_op(changes: Result<ChangeBatch>) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new(extended(rows.schema_ref(), &[text_field(OP)].into()), columns)?)
 }
 
+/// Runs `read`: prints a snapshot, or changes if `--since` or `--follow` is given.
 pub fn read(arguments: ReadArguments) -> Result<()> {
     let table = Arc::new(open_table(&arguments.table)?);
     let zone = table.config.zone;

@@ -12,11 +12,13 @@ use crate::runtime::{self, Job, Reloader};
 use crate::status::Summary;
 use crate::write::TableSpec;
 
+/// Plans the pipeline file, with the overrides of the command line.
 pub fn load(pipeline: &PipelineArguments, workers: Option<usize>, environment: &Environment) -> Result<Plan> {
     let overrides = Overrides { config: pipeline.config.clone(), settings: pipeline.set.clone(), workers };
     pipeline::load(&pipeline.file, &overrides, environment)
 }
 
+/// Runs `run`: starts the job, and the dashboard if it is asked for, and returns when the job ends.
 pub fn run(
     RunArguments { pipeline, once, watch, workers, http, hosts, process }: RunArguments,
     shows_progress: bool,
@@ -85,6 +87,7 @@ fn summarize(&Summary { ref name, ref root, commits, counts, stale, rejected, ..
     );
 }
 
+/// Runs `validate`: plans the pipeline and describes its tables, without writing anything.
 pub fn validate(pipeline: &PipelineArguments, connect: bool) -> Result<()> {
     let mut plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
     if connect {

@@ -34,6 +34,7 @@ impl Page {
         Self { header, rows: Vec::new(), bytes: 0, shows_all, values_cut: 0 }
     }
 
+    /// Whether no row waits to be printed.
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }

@@ -19,6 +19,7 @@ enum Subject<'a> {
     Stage(&'a Plan, &'a StagePlan),
 }
 
+/// Runs `verify`: compares each table, or `only` one, with its database or query, and prints what it finds.
 pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) -> Result<()> {
     let environment = Environment { connects: true, stop: stop_flag()?, ..Environment::default() };
     let (stop, is_wanted) = (&environment.stop, |name: &str| only.is_none_or(|only| only == name));

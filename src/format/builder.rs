@@ -10,6 +10,7 @@ use super::{Decoded, Origin, Origins, OtherFields, Reject, Wording};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 
+/// One table's changes so far, with their origins and the records that were rejected.
 pub struct ChangeBuilder<'a> {
     columns: &'a Columns,
     pub(super) record: RecordBuilder,
@@ -22,6 +23,7 @@ pub struct ChangeBuilder<'a> {
 }
 
 impl<'a> ChangeBuilder<'a> {
+    /// An empty builder with room for `rows` rows.
     pub fn new(columns: &'a Columns, rows: usize) -> Self {
         Self {
             columns,
@@ -80,6 +82,7 @@ impl<'a> ChangeBuilder<'a> {
         self.push(write, String::new);
     }
 
+    /// The changes and the rejects. `name` and `wording` say where each record was.
     pub fn finish(self, name: Arc<str>, wording: Wording) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(self.columns), self.record.finish()?)?;
         let origins = Origins { name, text: None, rows: self.origins, wording, other_fields: OtherFields::Nowhere };

@@ -17,6 +17,7 @@ use super::types::{Columns, Type};
 use super::{Conventions, excerpt, temporal};
 use crate::base::error::{Error, Result};
 
+/// A value that is neither null nor nested, before it is converted to its column's type.
 #[derive(Clone, Copy)]
 pub enum Scalar<'a> {
     /// As a person or a program may have written it.
@@ -26,6 +27,7 @@ pub enum Scalar<'a> {
     Boolean(bool),
 }
 
+/// The values of one column so far, and how its source writes them.
 pub struct ColumnBuilder {
     pub ty: Type,
     pub encoding: Encoding,
@@ -69,6 +71,7 @@ pub struct RecordBuilder {
 }
 
 impl RecordBuilder {
+    /// Empty columns with room for `rows` rows.
     pub fn new(columns: &Columns, rows: usize) -> Self {
         let (names, columns) = columns.iter().map(|(name, ty)| (name.clone(), ColumnBuilder::new(ty, rows))).unzip();
         Self {
@@ -81,6 +84,7 @@ impl RecordBuilder {
         }
     }
 
+    /// Takes back every value after the first `rows` rows.
     pub fn truncate(&mut self, rows: usize) {
         self.columns.iter_mut().for_each(|column| column.truncate(rows));
     }
@@ -90,12 +94,14 @@ impl RecordBuilder {
         self.columns.iter_mut().filter(|column| column.len() == row).for_each(ColumnBuilder::push_absent);
     }
 
+    /// One array for each column, in their order.
     pub fn finish(self) -> Result<Vec<ArrayRef>> {
         self.columns.into_iter().map(ColumnBuilder::finish).collect()
     }
 }
 
 impl ColumnBuilder {
+    /// An empty column of plainly written values, with room for `rows` of them.
     pub fn new(ty: &Type, rows: usize) -> Self {
         let offsets = || {
             let mut offsets = Vec::with_capacity(rows + 1);
@@ -128,10 +134,12 @@ impl ColumnBuilder {
         }
     }
 
+    /// How many values it has, nulls included.
     pub fn len(&self) -> usize {
         self.valid.len()
     }
 
+    /// Appends a null, and not the column's default.
     pub fn push_null(&mut self) {
         match &mut self.values {
             Values::Boolean(values) => values.push(false),
@@ -158,6 +166,7 @@ impl ColumnBuilder {
         self.valid.push(valid);
     }
 
+    /// Converts a value to the column's type and appends it, or says why it is refused.
     #[inline]
     pub fn push(&mut self, scalar: Scalar, conventions: &Conventions) -> Result<(), String> {
         let text = match scalar {
@@ -175,6 +184,7 @@ impl ColumnBuilder {
         Ok(())
     }
 
+    /// The message for a refused value, with an excerpt of it and the column's type.
     pub fn refusal(&self, value: &str, reason: &str) -> String {
         format!("the value {} {reason} (the type is {})", excerpt(value), self.ty)
     }
@@ -224,6 +234,7 @@ impl ColumnBuilder {
         Ok(())
     }
 
+    /// Takes back every value after the first `rows`, and the parts of one that is half written.
     pub fn truncate(&mut self, rows: usize) {
         let end = |offsets: &mut Vec<i32>| {
             offsets.truncate(rows + 1);
@@ -247,6 +258,7 @@ impl ColumnBuilder {
         self.valid.truncate(rows);
     }
 
+    /// The values as an array of the column's Arrow type.
     pub fn finish(self) -> Result<ArrayRef> {
         let nulls = self.valid.contains(&false).then(|| NullBuffer::from(self.valid));
         let data_type = self.ty.arrow();

@@ -13,6 +13,7 @@ use super::json::parser;
 use super::types::{Columns, Type};
 use super::{Conventions, NOT_UTF8, excerpt, normal_name};
 
+/// The delimiters that are tried when none is given.
 pub(super) const DELIMITERS: [u8; 4] = *b",;\t|";
 const MAX_LINES_ABOVE_HEADER: usize = 50;
 /// Each field takes more memory than its delimiter.
@@ -51,6 +52,7 @@ impl TryFrom<String> for Character {
     }
 }
 
+/// The delimiter and the quote of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CsvDialect {
     pub(super) delimiter: u8,
@@ -78,6 +80,7 @@ impl CsvDialect {
         }
     }
 
+    /// The length of the first record with its line end. `None` if more text is needed to tell.
     pub(super) fn record_end(self, text: &[u8]) -> Option<usize> {
         let mut at = 0;
         loop {
@@ -97,6 +100,7 @@ impl CsvDialect {
         }
     }
 
+    /// Fills `fields` with each value of the record, and whether it was quoted. Broken quoting is an error.
     pub(super) fn split<'a>(self, record: &'a str, fields: &mut Vec<(Cow<'a, str>, bool)>) -> Result<(), String> {
         fields.clear();
         let mut rest = record;
@@ -293,6 +297,7 @@ impl CsvLayout {
         !self.optional.contains(&column)
     }
 
+    /// How the file's records are told apart.
     pub fn framing(&self) -> Framing {
         Framing::Csv(self.dialect)
     }

@@ -39,6 +39,7 @@ pub type Selects = Arc<dyn Fn(&FoundTable) -> bool + Send + Sync>;
 /// Gives all tables that the source has shown by now, planned or not.
 pub type KnownTables = Box<dyn Fn() -> Vec<FoundTable> + Send + Sync>;
 
+/// Which table a message is for.
 #[derive(Clone)]
 pub enum Routing {
     /// Every message is for one table, of which all is known.
@@ -133,6 +134,7 @@ impl PlannedTable {
     }
 }
 
+/// What a batch of messages came to. Each part has the place of its table in [`MessageDecoder::targets`].
 pub struct DecodedBatch {
     pub parts: Vec<(usize, Decoded)>,
     /// Tables that were not planned, or that have more than was.
@@ -144,6 +146,7 @@ pub struct DecodedBatch {
 /// A schema's text, and whether it is MySQL's.
 type Written = (Vec<u8>, bool);
 
+/// Decodes a source's batches for its planned tables. Threads can share one.
 pub struct MessageDecoder {
     pub reading: DecodeOptions,
     pub targets: Vec<PlannedTable>,
@@ -155,6 +158,7 @@ pub struct MessageDecoder {
 }
 
 impl MessageDecoder {
+    /// A decoder for the planned tables `targets`. `known_tables` is asked when a tombstone needs a table.
     pub fn new(reading: DecodeOptions, targets: Vec<PlannedTable>, known_tables: KnownTables) -> Self {
         let has_unsigned = |target: &PlannedTable| (0..target.columns.len()).any(|column| target.is_unsigned(column));
         Self {
@@ -167,12 +171,14 @@ impl MessageDecoder {
         }
     }
 
+    /// Decodes the messages of `batch` in one pass. A bad message becomes a reject, and is no error.
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<DecodedBatch> {
         let mut pass = BatchDecoder::new(self, batch);
         messages.for_each(|message| pass.take(&message));
         pass.finish()
     }
 
+    /// The fields that a message's schema gives its rows, parsed once and cached. Without a schema there are none.
     pub(super) fn fields(&self, types: MessageSchema) -> Result<Arc<FieldSchemas>, String> {
         let (text, is_mysql) = match types {
             MessageSchema::Unknown => return Ok(Arc::default()),
@@ -194,6 +200,7 @@ impl MessageDecoder {
         Ok(fields)
     }
 
+    /// Warns once of each field that the source's `schema` leaves out.
     pub(super) fn report_ignored(&self, place: &str, fields: impl Iterator<Item = String>) {
         for field in fields {
             self.warn_once(field, |field| {
@@ -202,6 +209,7 @@ impl MessageDecoder {
         }
     }
 
+    /// Warns the first time that `subject` comes up, for at most [`MAX_WARNINGS`] subjects.
     pub(super) fn warn_once(&self, subject: String, warning: impl FnOnce(&str) -> String) {
         let mut reported = self.reported.lock();
         if reported.len() < MAX_WARNINGS && reported.insert(subject.clone()) {

@@ -17,7 +17,8 @@ const DAY: i128 = 86_400 * SECOND;
 /// Postgres has the longest numbers: 131,072 digits before the point, and 16,383 after it.
 const MAX_DIGITS: usize = 150_000;
 
-/// Debezium sends Postgres's infinite dates as days of the year 5877611, AD or BC: June 21, and June 22 for `-infinity`.
+/// Debezium sends Postgres's infinite dates as days of the year 5877611, AD or BC: June 21, and June 22
+/// for `-infinity`.
 const INFINITE_DAYS: [i128; 2] = [2_146_033_979, -2_147_472_692];
 /// The counts that stand for infinite timestamps, in any unit, lie beyond this.
 const INFINITE_TICKS: i128 = 9_223_372_036_000_000_000;
@@ -74,6 +75,7 @@ enum Read {
 }
 
 impl ColumnBuilder {
+    /// Takes the next JSON value, which is written in the column's [`Encoding`], and appends it.
     pub(super) fn push_encoded(
         &mut self,
         jiter: &mut Jiter,

@@ -52,6 +52,7 @@ impl FoundTable {
         }
     }
 
+    /// Its name, after its [qualified schema](Self::qualified_schema) and a dot if it has one.
     pub fn full_name(&self) -> String {
         self.qualified_schema().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
     }

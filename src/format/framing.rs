@@ -2,6 +2,7 @@
 
 use super::csv::CsvDialect;
 
+/// How the records of a text file are told apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
     /// One JSON object on each line.

@@ -68,6 +68,7 @@ pub struct ArrowDecoder {
 }
 
 impl ArrowDecoder {
+    /// A decoder into `columns`, which reads values that come as text by `conventions`.
     pub fn new(columns: Columns, conventions: Conventions) -> Self {
         Self { columns, conventions }
     }

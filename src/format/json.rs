@@ -13,6 +13,7 @@ use super::{Conventions, NOT_UTF8, excerpt, normal_name};
 /// How deep jiter follows a value that it skips.
 const MAX_NESTING: usize = 200;
 
+/// Why a record is refused: it is not JSON, or a value in it cannot be taken.
 pub enum JsonError {
     Syntax(JiterError),
     Value(String),
@@ -38,6 +39,7 @@ impl JsonError {
         }
     }
 
+    /// The reason for a reject. `text` is the record, in which a syntax error is located.
     pub fn describe(self, text: &[u8]) -> String {
         match self {
             Self::Value(reason) => reason,
@@ -58,6 +60,7 @@ impl JsonError {
     }
 }
 
+/// A parser that also takes `NaN` and `Infinity` as numbers.
 pub fn parser(text: &[u8]) -> Jiter<'_> {
     Jiter::new(text).with_allow_inf_nan()
 }
@@ -73,6 +76,7 @@ pub fn skip(jiter: &mut Jiter) -> Result<Range<usize>, JiterError> {
 /// The name, still escaped, and the value of a member of an object.
 pub type JsonMember<'a> = (&'a [u8], &'a [u8]);
 
+/// The members of an object, in their order. Fails if other text follows the object.
 pub fn members(object: &[u8]) -> Result<Vec<JsonMember<'_>>, JsonError> {
     let (mut jiter, mut members) = (parser(object), Vec::with_capacity(16));
     let mut key = jiter.next_object_bytes()?;
@@ -86,6 +90,7 @@ pub fn members(object: &[u8]) -> Result<Vec<JsonMember<'_>>, JsonError> {
     Ok(members)
 }
 
+/// The text of each item of an array.
 pub fn items(array: &[u8]) -> Result<Vec<&[u8]>, JsonError> {
     let (mut jiter, mut items) = (parser(array), Vec::new());
     let mut next = jiter.next_array()?;
@@ -138,6 +143,7 @@ impl RecordBuilder {
         }
     }
 
+    /// The column that a name means: an exact match, or else the only loose one, unless the record `is_exact`.
     pub fn column_named(&self, name: &str) -> Option<usize> {
         if let Some(Some(column)) = self.spellings.get(name.as_bytes()) {
             return Some(*column);
@@ -183,6 +189,7 @@ impl RecordBuilder {
 }
 
 impl ColumnBuilder {
+    /// Appends the next value as that of row `row`. Fails if the record has given the column a value already.
     #[inline]
     pub fn push_field(
         &mut self,
@@ -197,6 +204,7 @@ impl ColumnBuilder {
         self.push_json(jiter, peek, conventions)
     }
 
+    /// Appends the next value. A special value, such as an infinite date, is treated as `special_values` says.
     #[inline]
     pub fn push_json(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
         let start = jiter.current_index();
@@ -218,6 +226,7 @@ impl ColumnBuilder {
         }
     }
 
+    /// Appends the next value by the column's encoding, and refuses a special value like any that does not fit.
     #[inline]
     pub fn push_ordinary(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
         match self.encoding {
@@ -247,6 +256,7 @@ impl ColumnBuilder {
         }
     }
 
+    /// Appends the next value as it is written, without decoding it by the column's encoding.
     pub fn push_plain(&mut self, jiter: &mut Jiter, peek: Peek, conventions: &Conventions) -> Result<(), JsonError> {
         match peek {
             Peek::Null => {

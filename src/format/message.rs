@@ -29,10 +29,12 @@ impl Format {
             [self as usize]
     }
 
+    /// Whether its records are in Avro's binary encoding, as plain rows or as Debezium's events.
     pub fn is_avro(self) -> bool {
         matches!(self, Self::Avro | Self::DebeziumAvro)
     }
 
+    /// Whether its records are Debezium's events, in JSON or in Avro.
     pub fn is_debezium(self) -> bool {
         matches!(self, Self::DebeziumJson | Self::DebeziumAvro)
     }
@@ -56,6 +58,7 @@ pub struct Batch<'a> {
     pub is_partitioned: bool,
 }
 
+/// One record of a [`Batch`].
 pub struct Message<'a> {
     /// Its span is the value. The rows of a message count up from its id.
     pub origin: Origin,
@@ -67,6 +70,7 @@ pub struct Message<'a> {
     pub key_schema: Option<&'a Schema>,
 }
 
+/// Whether a message has a value, is a tombstone, or is known to be bad for the given reason.
 pub enum MessageBody<'a> {
     Value,
     /// `is_alone` if the message before it may be gone.
@@ -77,6 +81,7 @@ pub enum MessageBody<'a> {
 }
 
 impl<'a> Message<'a> {
+    /// A message with a value and no key.
     pub fn new(origin: Origin, schema: Option<&'a Schema>) -> Self {
         Self { origin, body: MessageBody::Value, schema, key: &[], key_schema: None }
     }

@@ -104,6 +104,7 @@ pub struct Reject {
 }
 
 impl Decoded {
+    /// Changes without a truncate, unchanged values or partial images.
     pub fn new(changes: ChangeBatch, origins: Origins, rejects: Vec<Reject>) -> Self {
         Self { changes, origins, rejects, truncates: false, unchanged: Vec::new(), partial_images: Vec::new() }
     }
@@ -145,6 +146,7 @@ pub enum OtherFields {
 /// Says where a record was, from the name of its [`Origins`].
 pub type Wording = fn(&str, &Origin) -> String;
 
+/// Where in its source one record was.
 #[derive(Clone, Debug)]
 pub struct Origin {
     /// The transaction or partition within which the record is counted, where there are such.
@@ -158,13 +160,16 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// The origin of a record that has only a number, which is also its id, and no text.
     pub fn numbered(number: u64) -> Self {
         Self { part: 0, number, id: number, span: 0..0 }
     }
 }
 
 impl Origins {
+    /// Words a place as `orders.csv:12`.
     pub const LINE: Wording = |name, origin| format!("{name}:{}", origin.number);
+    /// Words a place as `orders.parquet, row 12`.
     pub const ROW: Wording = |name, origin| format!("{name}, row {}", origin.number);
 
     /// For rows that follow `before` others.
@@ -173,6 +178,7 @@ impl Origins {
         Self { name, text: None, rows, wording: Self::ROW, other_fields: OtherFields::Nowhere }
     }
 
+    /// Where a record was, in words for a message.
     pub fn place(&self, origin: &Origin) -> String {
         (self.wording)(&self.name, origin)
     }

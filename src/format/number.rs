@@ -102,6 +102,7 @@ fn times_ten(value: i128, times: u32) -> Option<i128> {
     }
 }
 
+/// A whole number, which may be written as `1.0` or `1e3`. One with a fraction, or too large for `T`, is refused.
 pub fn integer<T: TryFrom<i128> + std::str::FromStr>(text: &str) -> Result<T, Reason> {
     text.parse().or_else(|_| T::try_from(scaled(text, 0)?).or(Err("is too large".into())))
 }

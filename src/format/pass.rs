@@ -20,6 +20,7 @@ const MAX_NAME_BYTES: usize = 1000;
 
 type NoReader = fn(&mut Jiter) -> Result<(), JsonError>;
 
+/// Decodes one batch, with a [`TableDecoder`] for each table that its messages are about.
 pub struct BatchDecoder<'a> {
     decoder: &'a MessageDecoder,
     batch: &'a Batch<'a>,
@@ -36,6 +37,7 @@ pub struct BatchDecoder<'a> {
 }
 
 impl<'a> BatchDecoder<'a> {
+    /// Starts a pass over `batch`.
     pub fn new(decoder: &'a MessageDecoder, batch: &'a Batch) -> Self {
         let slot = |name| TableDecoder::new(decoder, batch, FoundTable { name, ..FoundTable::default() });
         let slots = match &decoder.reading.routing {
@@ -51,6 +53,7 @@ impl<'a> BatchDecoder<'a> {
         !self.decoder.reading.format.has_changes() || !matches!(self.decoder.reading.routing, Routing::Many(_))
     }
 
+    /// Decodes the next message. A bad one becomes a reject, unless its table is not selected.
     #[inline]
     pub fn take(&mut self, message: &Message<'a>) {
         let (origin, batch) = (&message.origin, self.batch);
@@ -253,6 +256,7 @@ impl<'a> BatchDecoder<'a> {
         Ok(tombstone::table_of(known, &self.batch.name, key)?.cloned())
     }
 
+    /// The changes of each planned table, and what the batch has shown beyond the plan.
     pub fn finish(mut self) -> Result<DecodedBatch> {
         // A message of no known table may have been of any.
         for target in self.decoder.targets.iter().filter(|_| !self.strays.is_empty()).collect::<Vec<_>>() {

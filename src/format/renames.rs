@@ -14,6 +14,7 @@ const MAX_LACKED: usize = 64;
 pub struct Renames(BTreeMap<String, BTreeSet<String>>);
 
 impl Renames {
+    /// Whether no column may be another under a new name.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

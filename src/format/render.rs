@@ -52,6 +52,7 @@ pub fn json_lines(rows: &RecordBatch) -> Result<Vec<u8>> {
     Ok(lines)
 }
 
+/// One row as a JSON object, without a line end.
 pub fn json_text(rows: &RecordBatch, row: usize) -> Result<String> {
     Ok(String::from_utf8_lossy(json_lines(&rows.slice(row, 1))?.trim_ascii_end()).into_owned())
 }

@@ -15,6 +15,7 @@ const BLOCK: usize = 32;
 /// Objects whose keys are data have no end of them.
 const MAX_MEMBERS: usize = 4096;
 
+/// A place in JSON text, which is read with the vector instructions `S`.
 pub struct Scanner<'a, S> {
     simd: S,
     /// It may go on past the message, which saves padding the last block.
@@ -23,6 +24,7 @@ pub struct Scanner<'a, S> {
 }
 
 impl<'a, S: Simd> Scanner<'a, S> {
+    /// A scanner at the start of `text`.
     #[inline(always)]
     pub fn new(simd: S, text: &'a [u8]) -> Self {
         Self { simd, text, at: 0 }
@@ -41,11 +43,13 @@ impl<'a, S: Simd> Scanner<'a, S> {
         u8x32::from_slice(self.simd, block)
     }
 
+    /// The byte at `at`, or 0 beyond the end of the text.
     #[inline(always)]
     pub fn byte(&self, at: usize) -> u8 {
         self.text.get(at).copied().unwrap_or(0)
     }
 
+    /// Passes over `null` if it comes next, and says whether it did.
     #[inline(always)]
     pub fn take_null(&mut self) -> bool {
         let is_null = self.text.get(self.at..self.at + 4) == Some(b"null");
@@ -144,6 +148,7 @@ impl<'a, S: Simd> Scanner<'a, S> {
     }
 }
 
+/// The part of a number before its point or exponent. `size` is its absolute value, and `end` the place after it.
 pub struct Whole {
     pub is_negative: bool,
     pub size: u64,

@@ -10,6 +10,7 @@ use super::types::{Columns, MAX_DEPTH, Type, lake_names};
 /// Under the names that the message uses.
 pub type FieldSchemas = Vec<(String, ValueSchema)>;
 
+/// The type and the encoding of a value, and of the values within it.
 #[derive(Clone, Debug)]
 pub struct ValueSchema {
     pub ty: Type,
@@ -32,6 +33,7 @@ impl From<Type> for ValueSchema {
 }
 
 impl ValueSchema {
+    /// The schema of a value that has no parts and no default, and is not nullable.
     pub fn new(ty: Type, encoding: Encoding) -> Self {
         Self {
             ty,
@@ -59,14 +61,17 @@ impl ValueSchema {
         Self { is_numeric_text: true, ..Self::new(Type::String, encoding) }
     }
 
+    /// An array of `item`, or JSON text if a table cannot nest that.
     pub fn array(item: Self) -> Self {
         Self::nested(Type::Array(item.ty.clone().into()), vec![(String::new(), item)])
     }
 
+    /// A map from strings to `value`, or JSON text if a table cannot nest that.
     pub fn map(value: Self) -> Self {
         Self::nested(Type::Map(value.ty.clone().into()), vec![(String::new(), value)])
     }
 
+    /// A struct of `fields`, or JSON text if a table cannot nest that.
     pub fn record(fields: FieldSchemas) -> Self {
         Self::nested(Type::Struct(lake_columns(fields.iter().map(|(name, shape)| (name, &shape.ty)))), fields)
     }
@@ -94,6 +99,7 @@ impl ValueSchema {
     }
 }
 
+/// A message's columns in their order, under names that a table can have.
 pub fn lake_columns<'a>(written: impl Iterator<Item = (&'a String, &'a Type)> + Clone) -> Columns {
     let names = lake_names(written.clone().map(|(name, _)| name.as_str()));
     names.into_iter().zip(written.map(|(_, ty)| ty.clone())).collect()

@@ -10,6 +10,7 @@ use super::types::{MAX_COLUMNS, Type, too_many_columns};
 use super::widen::Widening;
 use super::{Batch, Format, defaults};
 
+/// Decodes the messages of one table within a batch.
 pub struct TableDecoder<'a> {
     decoder: &'a MessageDecoder,
     pub target: Option<usize>,
@@ -102,6 +103,7 @@ impl<'a> TableDecoder<'a> {
         }
     }
 
+    /// Notes the names in a message's key. Fails if the key has changed so that rows would replace each other.
     pub fn learn_key(&mut self, names: Vec<&'a [u8]>) -> Result<(), String> {
         if names.is_empty() || names == self.key {
             return Ok(());

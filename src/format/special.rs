@@ -57,6 +57,7 @@ impl Tally {
         self.counter(what).fetch_add(1, Ordering::Relaxed) == 0
     }
 
+    /// The count of each kind that has happened at least once.
     pub fn counts(&self) -> BTreeMap<String, u64> {
         let counters = self.0.lock();
         let counts = counters.iter().map(|(what, count)| (what.clone(), count.load(Ordering::Relaxed)));

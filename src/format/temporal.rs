@@ -25,6 +25,7 @@ const MONTHS: [&str; 12] = [
 const DAYS: std::ops::RangeInclusive<i128> = -719_162..=2_932_896;
 const DAY_NANOS: i128 = 86_400_000_000_000;
 
+/// Days since 1970 as a table stores them. Refused outside the years 1 to 9999.
 pub fn date_from_days(days: i128) -> Result<i32, Reason> {
     if DAYS.contains(&days) {
         Ok(days as i32)
@@ -33,6 +34,7 @@ pub fn date_from_days(days: i128) -> Result<i32, Reason> {
     }
 }
 
+/// Days since 1970. A time of day other than midnight, or an offset other than zero, is refused.
 pub fn date(text: &str, conventions: &Conventions) -> Result<i32, Reason> {
     match date_and_time(text, conventions)? {
         (at, None | Some(0)) if at.time() == NaiveTime::MIN => Ok(at.date().num_days_from_ce() - 719_163),
@@ -84,6 +86,7 @@ pub fn cut_nanos(nanos: i128, cuts: bool) -> i128 {
     if cuts { nanos - nanos.rem_euclid(1000) } else { nanos }
 }
 
+/// Microseconds since midnight. Refused outside a day, or with a fraction of a microsecond.
 pub fn stored_time(nanos: i128) -> Result<i64, Reason> {
     if (0..DAY_NANOS).contains(&nanos) {
         ticks(nanos, 1000)
@@ -92,6 +95,7 @@ pub fn stored_time(nanos: i128) -> Result<i64, Reason> {
     }
 }
 
+/// Milliseconds since 1970 for up to 3 `digits`, else microseconds. Refused unless exact, in the years 1 to 9999.
 pub fn stored_timestamp(nanos: i128, digits: u8) -> Result<i64, Reason> {
     match (DAYS.start() * DAY_NANOS..(DAYS.end() + 1) * DAY_NANOS).contains(&nanos) {
         true => ticks(nanos, if digits <= 3 { 1_000_000 } else { 1000 }),

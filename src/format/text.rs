@@ -11,6 +11,7 @@ pub enum Syntax {
 }
 
 impl Syntax {
+    /// How the file's records are told apart.
     pub fn framing(&self) -> Framing {
         match self {
             Self::Json(framing) => *framing,
@@ -18,6 +19,7 @@ impl Syntax {
         }
     }
 
+    /// The file's layout, or `None` for JSON.
     pub fn csv(&self) -> Option<&CsvLayout> {
         if let Self::Csv(layout) = self { Some(layout) } else { None }
     }

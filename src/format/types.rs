@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 
 use crate::hudi::schema::{NUMERIC_TEXT, UTC, list_of, map_of, map_value, type_name};
 
+/// How deep arrays, maps and structs may nest.
 pub const MAX_DEPTH: usize = 16;
 /// How many columns a table can get from its input, with the fields within them.
 pub const MAX_COLUMNS: usize = 10_000;
@@ -16,6 +17,7 @@ const KNOWN: &str = "boolean, int, bigint, float, double, decimal(p,s), string, 
 /// The type of MySQL's BIGINT UNSIGNED.
 pub const UNSIGNED_BIGINT: Type = Type::Decimal { precision: 20, scale: 0 };
 
+/// The names and types of a table's columns, or of a struct's fields, in their order.
 pub type Columns = Vec<(String, Type)>;
 
 /// A `digits` is the digits of a second, which also gives the unit of a bare integer.
@@ -47,6 +49,7 @@ pub enum Type {
     Struct(Columns),
 }
 
+/// The Arrow schema of these columns, all of them nullable.
 pub fn arrow_schema(columns: &Columns) -> SchemaRef {
     Arc::new(Schema::new(columns.iter().map(|(name, ty)| ty.field(name)).collect::<Vec<_>>()))
 }
@@ -94,6 +97,7 @@ pub fn lake_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     all
 }
 
+/// The columns that hold the values of Arrow fields. The error names a field that no type holds.
 pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> {
     let column = |field: &Arc<Field>| {
         let ty = match Type::holding(field.data_type()) {
@@ -106,6 +110,7 @@ pub fn columns_of(fields: &arrow::datatypes::Fields) -> Result<Columns, String> 
 }
 
 impl Type {
+    /// A nullable Arrow field of this type, marked in its metadata if it is [`Self::NumericText`].
     pub fn field(&self, name: &str) -> Field {
         let field = Field::new(name, self.arrow(), true);
         match self {
@@ -123,6 +128,7 @@ impl Type {
         }
     }
 
+    /// The Arrow type that a table holds its values in.
     pub fn arrow(&self) -> DataType {
         match self {
             Self::Boolean => DataType::Boolean,

@@ -87,6 +87,7 @@ impl Families {
     }
 }
 
+/// The text that `/metrics` serves.
 pub fn encode(report: &JobReport) -> Result<String> {
     let mut all = Families::default();
     all.add("info", "Always 1.", &[("pipeline", &report.name), ("version", report.version)], 1.0);

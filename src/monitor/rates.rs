@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 const STEP: Duration = Duration::from_millis(500);
 const WINDOW: Duration = Duration::from_secs(5);
 
+/// The recent samples of each counter, by its name.
 pub struct Rates {
     /// When every counter was 0.
     origin: Instant,
@@ -13,6 +14,7 @@ pub struct Rates {
 }
 
 impl Rates {
+    /// Rates of counters that were all 0 at `origin`.
     pub fn new(origin: Instant) -> Self {
         Self { origin, samples: HashMap::new() }
     }

@@ -16,12 +16,14 @@ use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::status::{InputName, LoadProgress, Phase, SOURCE, STAGE, SliceCounts, SourceStatus, Status, Summary};
 
+/// Makes reports of a running job, for the HTTP server and the progress panel.
 pub struct Monitor {
     status: Arc<Status>,
     stop: Flag,
     rates: Mutex<Rates>,
 }
 
+/// The whole job at one moment. Memory is in bytes.
 #[derive(Serialize)]
 pub struct JobReport {
     pub name: String,
@@ -32,6 +34,7 @@ pub struct JobReport {
     pub dataflows: Vec<Dataflow>,
 }
 
+/// The report of one source or stage, with the tables that it writes.
 #[derive(Serialize)]
 pub struct Dataflow {
     pub name: String,
@@ -50,12 +53,14 @@ pub struct Dataflow {
     pub tables: Vec<TableReport>,
 }
 
+/// A total since the job started, and its recent growth per second.
 #[derive(Clone, Copy, Serialize)]
 pub struct Counter {
     pub total: f64,
     pub rate: f64,
 }
 
+/// The state and the figures of one table.
 #[derive(Serialize)]
 pub struct TableReport {
     pub name: String,
@@ -77,6 +82,7 @@ pub struct TableReport {
     pub files: SliceCounts,
 }
 
+/// One instant of a table's active timeline, for the dashboard.
 #[derive(Serialize)]
 pub struct InstantReport {
     instant: String,
@@ -103,12 +109,14 @@ fn state(phase: &Phase) -> (&'static str, Option<String>) {
 }
 
 impl JobReport {
+    /// The tables of all sources and stages.
     pub fn tables(&self) -> impl Iterator<Item = &TableReport> {
         self.dataflows.iter().flat_map(|dataflow| &dataflow.tables)
     }
 }
 
 impl Monitor {
+    /// A monitor of the job that has this status and this stop flag.
     pub fn new(status: Arc<Status>, stop: Flag) -> Arc<Self> {
         Arc::new(Self { rates: Mutex::new(Rates::new(status.started)), status, stop })
     }
@@ -141,6 +149,7 @@ impl Monitor {
             .collect()
     }
 
+    /// The job as it is now. Its counters also become samples for later rates.
     pub fn report(&self) -> JobReport {
         let (planned, rates) = (self.status.planned.get(), &mut *self.rates.lock());
         let mut moment = Moment {

@@ -18,6 +18,7 @@ use crate::hudi::keygen::BadRow;
 use crate::hudi::scan::Pruning;
 use crate::hudi::schema::{conform, conform_array};
 
+/// DataFusion's setting that folds unquoted names to lower case.
 pub(super) const FOLDS_NAMES: &str = "datafusion.sql_parser.enable_ident_normalization";
 
 /// SQL folds unquoted names to lower case, which would put a column such as `orderId` out of reach.
@@ -26,10 +27,12 @@ pub(super) fn settings<'a>(mut columns: impl Iterator<Item = &'a FieldRef>) -> S
     SessionConfig::new().set_bool(FOLDS_NAMES, folds)
 }
 
+/// A session in this dialect, for expressions over the columns of `schema`.
 pub(super) fn session(schema: &SchemaRef) -> SessionContext {
     dialect::session(settings(schema.fields().iter()))
 }
 
+/// Parses one expression, and resolves its names among the columns of `schema`.
 pub(super) fn parse(session: &SessionContext, sql: &str, schema: &SchemaRef) -> Result<Expr> {
     dialect::plan_expr(session, sql, &DFSchema::try_from(schema.clone()).map_err(planning_error)?)
 }
@@ -73,6 +76,7 @@ pub(super) fn check_repeatable(expr: &Expr) -> Result<()> {
     }
 }
 
+/// A compiled expression over the columns of one table.
 #[derive(Clone)]
 pub(super) struct Expression {
     /// The columns it uses.
@@ -82,6 +86,7 @@ pub(super) struct Expression {
 }
 
 impl Expression {
+    /// Compiles `expr` against only those columns of `schema` that it uses.
     pub fn compile(session: &SessionContext, expr: Expr, schema: &SchemaRef) -> Result<Self> {
         let mut used: Vec<_> =
             expr.column_refs().iter().filter_map(|column| schema.index_of(&column.name).ok()).collect();
@@ -97,6 +102,7 @@ impl Expression {
         compile().map_err(planning_error)
     }
 
+    /// The same expression, or an error unless it gives booleans.
     pub fn into_condition(self) -> Result<Self> {
         match self.data_type {
             DataType::Boolean => Ok(self),
@@ -104,6 +110,7 @@ impl Expression {
         }
     }
 
+    /// The names of the columns that it uses, in the order of the schema.
     pub fn input_names(&self) -> impl Iterator<Item = String> {
         self.inputs.fields().iter().map(|field| field.name().clone())
     }
@@ -150,16 +157,19 @@ impl Expression {
 pub struct Condition(Expression);
 
 impl Condition {
+    /// Compiles the SQL of `--where`, which its errors name.
     pub fn new(sql: &str, schema: &SchemaRef) -> Result<Self> {
         let session = session(schema);
         let compile = || Expression::compile(&session, parse(&session, sql, schema)?, schema)?.into_condition();
         with_deep_stack(compile).map(Self).map_err(|error| Error::Usage(format!("--where: {error}")))
     }
 
+    /// The columns that the condition uses.
     pub fn inputs(&self) -> &SchemaRef {
         &self.0.inputs
     }
 
+    /// What a scan can skip because no row in it can match.
     pub fn pruning(&self, config: &TableConfig) -> Pruning {
         super::pruning::pruning(&self.0.evaluator, self.0.inputs.clone(), config)
     }

@@ -30,6 +30,7 @@ use crate::hudi::table::Table;
 use crate::hudi::time::PointInTime;
 use crate::storage::Storage;
 
+/// The tables of one folder, as DataFusion finds them by name.
 #[derive(Clone, Debug)]
 pub struct Warehouse {
     folder: Storage,
@@ -39,6 +40,7 @@ pub struct Warehouse {
 }
 
 impl Warehouse {
+    /// Lists the folder's tables, without opening them. In an object store, any folder that is not hidden counts.
     pub fn open(folder: Storage, as_of: Option<PointInTime>, has_meta_columns: bool) -> Result<Self> {
         if !folder.is_remote() && !Path::new(folder.root()).is_dir() {
             return Err(Error::Usage(format!("--warehouse: {} is not a folder", folder.root())));
@@ -55,6 +57,7 @@ impl Warehouse {
         Ok(Self { names: entries.map(|entry| entry.name).collect(), folder, as_of, has_meta_columns })
     }
 
+    /// Starts a query, and gives its columns and its batches as they are computed.
     pub fn query(self, sql: &str) -> Result<(SchemaRef, Batches)> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.thread_stack_size(Evaluator::THREAD_STACK_BYTES).enable_time();

@@ -15,6 +15,7 @@ use super::{describe, planning_error};
 use crate::base::error::Result;
 use crate::hudi::schema::conform_array;
 
+/// A compiled expression that gives one value for each row.
 #[derive(Clone)]
 pub struct ScalarExpression {
     evaluator: Evaluator,
@@ -34,23 +35,28 @@ impl ScalarExpression {
         compile().map_err(planning_error)
     }
 
+    /// The input's column at `index`.
     pub fn column(index: usize, field: Field) -> Self {
         Self { evaluator: Evaluator::new(Arc::new(Column::new(field.name(), index))), field }
     }
 
+    /// A null of the field's type, for every row.
     pub fn null(field: Field) -> Result<Self> {
         let null = ScalarValue::try_new_null(field.data_type()).map_err(planning_error)?;
         Ok(Self { evaluator: Evaluator::new(Arc::new(Literal::new(null))), field })
     }
 
+    /// The same expression, with the name and the type of `field`.
     pub fn giving(self, field: Field) -> Self {
         Self { field, ..self }
     }
 
+    /// `NOT` of this expression.
     pub fn negated(self) -> Self {
         Self { evaluator: Evaluator::new(Arc::new(NotExpr::new(self.evaluator.physical))), ..self }
     }
 
+    /// `IS NOT NULL` of this expression.
     pub fn not_null(self) -> Self {
         let field = self.field.with_data_type(DataType::Boolean);
         Self { evaluator: Evaluator::new(Arc::new(IsNotNullExpr::new(self.evaluator.physical))), field }

@@ -21,6 +21,7 @@ use crate::hudi::table::Table;
 use crate::storage::Storage;
 use crate::write::{Unkeyed, unfillable};
 
+/// The compiled expressions that make a table's rows of its source's.
 pub struct Transform {
     /// Each column of the table, with its expression unless it is the source's own.
     columns: Vec<(FieldRef, Option<Expression>)>,
@@ -134,6 +135,7 @@ impl Transform {
         Ok(())
     }
 
+    /// The table's columns, in their order.
     pub fn fields(&self) -> Fields {
         self.columns.iter().map(|(field, _)| field.clone()).collect()
     }

@@ -33,6 +33,7 @@ impl AvroInput<'_> {
         serde_json::to_writer(json, text).or(Err("a string cannot be written"))
     }
 
+    /// Takes one value of the type `node`, and appends it as JSON. Fails if a nested value takes `json` beyond `end`.
     pub(super) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>, end: usize) -> AvroResult<()> {
         match node {
             Node::Null => json.extend_from_slice(b"null"),

@@ -18,6 +18,7 @@ pub use crate::hudi::avro_binary::AvroInput;
 /// A few named types that use each other can stand for any number of fields.
 const MAX_PARTS: usize = 100_000;
 
+/// A parsed Avro schema, by which data are written out as JSON.
 pub struct Schema {
     root: Arc<Node>,
     /// Those of the record. There are none if the datum is a single value.

@@ -6,6 +6,7 @@ use crate::format::json::{JsonError, items};
 use crate::format::shape::{FieldSchemas, ValueSchema};
 use crate::format::types::{MAX_COLUMNS, Type, too_many_columns};
 
+/// Opens the envelope of one Canal message. Its rows stay JSON.
 pub fn parse(text: &[u8]) -> Result<ChangeEvent<'_>, JsonError> {
     let [kind, data, old, database, table, types, key] =
         pick(text, ["type", "data", "old", "database", "table", "mysqlType", "pkNames"])?;
@@ -41,6 +42,7 @@ pub fn parse(text: &[u8]) -> Result<ChangeEvent<'_>, JsonError> {
     })
 }
 
+/// The fields that a message's `mysqlType` object describes.
 pub fn fields(types: &[u8]) -> Result<FieldSchemas, String> {
     let types: serde_json::Map<_, _> =
         serde_json::from_slice(types).map_err(|error| format!("its `mysqlType` is bad: {error}"))?;

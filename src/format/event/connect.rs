@@ -21,6 +21,7 @@ pub fn fields(schema: &[u8], is_mysql: bool) -> Result<FieldSchemas, String> {
     Ok(fields_of(list(&schema["fields"]).iter().find(is_image).unwrap_or(&schema), is_mysql))
 }
 
+/// The items of a JSON array. Any other value has none.
 pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

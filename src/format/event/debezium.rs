@@ -66,6 +66,7 @@ pub enum EventMember {
 }
 
 impl EventMember {
+    /// The member with this name. Letter case counts only in `schema` and `payload`.
     #[inline]
     pub fn named(name: &[u8]) -> Self {
         let is = |wanted: &[u8]| name.eq_ignore_ascii_case(wanted);

@@ -5,6 +5,7 @@ use crate::format::json::JsonError;
 
 const WITHOUT_ROWS: [&[u8]; 4] = [b"\"table-", b"\"database-", b"\"bootstrap-start\"", b"\"bootstrap-complete\""];
 
+/// Opens the envelope of one Maxwell message. Its row stays JSON.
 pub fn parse(text: &[u8]) -> Result<ChangeEvent<'_>, JsonError> {
     let [kind, data, old, database, table, key] =
         pick(text, ["type", "data", "old", "database", "table", "primary_key_columns"])?;

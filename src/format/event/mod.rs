@@ -11,6 +11,7 @@ use super::Format;
 use super::avro::Schema;
 use super::json::{JsonError, items, members};
 
+/// A message of Debezium, Canal or Maxwell, with its envelope opened.
 #[derive(Default)]
 pub struct ChangeEvent<'a> {
     /// Set only where a database has schemas.
@@ -39,6 +40,7 @@ pub enum MessageSchema<'a> {
     Avro(&'a Schema),
 }
 
+/// What a message does to its table.
 #[derive(Default)]
 pub enum Change<'a> {
     /// DDL, a heartbeat or the like.
@@ -49,6 +51,7 @@ pub enum Change<'a> {
     Rows(Vec<RowChange<'a>>),
 }
 
+/// What happens to one row. Each image is a JSON object.
 #[derive(Clone, Copy)]
 pub enum RowChange<'a> {
     Insert(&'a [u8]),
@@ -65,6 +68,7 @@ pub enum RowChange<'a> {
 }
 
 impl<'a> Change<'a> {
+    /// The changes of rows, in the order of the message. A truncate has none.
     pub fn rows(&self) -> &[RowChange<'a>] {
         match self {
             Self::Row(row) => std::slice::from_ref(row),
@@ -79,6 +83,7 @@ impl<'a> RowChange<'a> {
         Self::Patch { old: old.unwrap_or(b"{}"), after }
     }
 
+    /// The row after the change, or the one that is deleted.
     pub fn image(self) -> &'a [u8] {
         match self {
             Self::Insert(image) | Self::Delete(image) => image,

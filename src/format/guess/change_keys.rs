@@ -49,11 +49,13 @@ impl<'a> Change<'a> {
 }
 
 impl ChangeKeys {
+    /// Adds a column to be tested as the key of `table`. `None` takes the changes of any table.
     pub fn add(&mut self, table: Option<&str>, column: &str) {
         let table = table.map(str::to_owned);
         self.candidates.push(Candidate { table, column: column.to_owned(), values: Some(HashSet::new()) });
     }
 
+    /// Follows the next message of the change log. One that cannot be read is passed over.
     pub fn take(&mut self, record: &[u8]) {
         let Some(change) = Change::parse(record) else { return };
         let table = change.table.map(unescaped);

@@ -9,6 +9,7 @@ use crate::format::csv::{CsvDialect, DELIMITERS, unnamed};
 use crate::format::framing::Framing;
 use crate::format::{Format, NOT_UTF8, normal_name};
 
+/// The values of one record, without their quotes.
 pub type CsvFields<'a> = Vec<Cow<'a, str>>;
 
 /// The records that have any value.
@@ -39,6 +40,7 @@ fn are_row_numbers(values: &[Value]) -> bool {
     (0..2).any(|first| values.iter().zip(first..).all(|(value, number)| is_number(value, number)))
 }
 
+/// Guesses from the start of a CSV file, or from all of it if `is_all`. A `has_header` of `None` is guessed too.
 pub fn guess(text: &[u8], is_all: bool, has_header: Option<bool>) -> Result<Guess, String> {
     if text.contains(&0) || str::from_utf8(text).is_err_and(|error| error.error_len().is_some()) {
         return Err(format!("{NOT_UTF8}; give `init` a copy in UTF-8"));

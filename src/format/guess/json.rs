@@ -41,6 +41,7 @@ impl JsonSample {
         self.bytes < MAX_SAMPLE_BYTES
     }
 
+    /// Guesses the format and the columns from the records that were kept.
     pub fn guess(&self) -> Result<Guess, String> {
         guess(self.records.iter().map(Vec::as_slice))
     }
@@ -60,6 +61,7 @@ fn event(record: &[u8]) -> Option<(Format, Option<&[u8]>)> {
     }
 }
 
+/// Guesses the format of JSON records, and their columns unless they are change events that name their table.
 pub fn guess<'a>(records: impl Iterator<Item = &'a [u8]>) -> Result<Guess, String> {
     let mut objects: Vec<_> = records.collect();
     let events: Vec<_> = objects.iter().filter_map(|record| event(record)).collect();

@@ -46,6 +46,7 @@ struct Sample<'a> {
 }
 
 impl Guess {
+    /// A guess of the format alone, for records that bring their own columns.
     pub fn of(format: Format) -> Self {
         Self { format, schema: None, headless_delimiter: None, in_folders: Vec::new() }
     }

@@ -7,12 +7,14 @@ use crate::format::column::{ColumnBuilder, Scalar};
 use crate::format::types::Type;
 use crate::format::{Conventions, DateOrder, DecimalMark, number};
 
+/// The columns of a sample, and how their values are written.
 pub struct Guessed {
     pub columns: Vec<GuessedColumn>,
     /// Those that some value needs and shows.
     pub conventions: Conventions,
 }
 
+/// A column of a sample, with the narrowest type for its values.
 pub struct GuessedColumn {
     pub name: String,
     pub ty: Type,
@@ -71,6 +73,7 @@ impl Value<'_> {
 }
 
 impl Sample<'_> {
+    /// Types the columns, with a decimal mark or a date order only where one choice types more of them.
     pub(super) fn typed(self, point_may_group: bool) -> Guessed {
         let mut conventions = Conventions { point_may_group, ..Conventions::default() };
         let typed = |conventions: Conventions| -> Vec<_> {
@@ -87,6 +90,7 @@ impl Sample<'_> {
         Guessed { columns: self.columns_under(conventions), conventions }
     }
 
+    /// Types the columns by these conventions. One that no other type fits is a string.
     pub(super) fn columns_under(&self, conventions: Conventions) -> Vec<GuessedColumn> {
         let column = |(name, values): &(String, Vec<Value>)| {
             let ty = narrowest(values, &conventions);

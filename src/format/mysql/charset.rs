@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use hashbrown::HashMap;
 
+/// How the bytes of a text column stand for characters.
 pub enum Charset {
     Utf8,
     Utf16Big,
@@ -30,6 +31,7 @@ impl Charset {
         }
     }
 
+    /// The character set `name`, from the character that the server gives for each sequence of bytes.
     pub fn listed(name: &str, characters: HashMap<Vec<u8>, char>) -> Self {
         let extends_ascii = (0..128).all(|byte| characters.get(&[byte][..]) == Some(&byte.into()));
         Self::Listed { characters, extends_ascii, is_gb18030: name == "gb18030" }

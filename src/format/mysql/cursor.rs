@@ -1,14 +1,17 @@
 //! Reads the numbers and strings of MySQL's binary formats. `None` means that the bytes have run out.
 
+/// The bytes that are still to be read.
 #[derive(Clone, Copy)]
 pub struct Cursor<'a>(pub &'a [u8]);
 
 impl<'a> Cursor<'a> {
+    /// Takes the next so many bytes, or nothing if there are fewer.
     #[inline]
     pub fn take(&mut self, bytes: usize) -> Option<&'a [u8]> {
         self.0.split_off(..bytes)
     }
 
+    /// Takes the next byte.
     pub fn byte(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }

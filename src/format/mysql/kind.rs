@@ -35,6 +35,7 @@ pub enum MysqlType {
     Unknown(String),
 }
 
+/// The declared length of a text or binary column.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Length {
@@ -47,6 +48,7 @@ pub enum Length {
 }
 
 impl MysqlType {
+    /// The table's type for a column of this type. It is a string where no other fits.
     pub fn lake_type(&self) -> Type {
         match *self {
             Self::Signed(..=4) | Self::Unsigned(..=3) | Self::Year => Type::Int,

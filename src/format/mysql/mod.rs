@@ -51,6 +51,7 @@ impl Field {
     }
 }
 
+/// What a rows event of the binary log does to its rows.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RowsEventKind {
     Insert,
@@ -69,6 +70,7 @@ impl RowsEventKind {
     }
 }
 
+/// Decodes the rows of one table, from a load or from the binary log.
 pub struct MysqlDecoder {
     pub fields: Vec<Field>,
 }

@@ -136,6 +136,7 @@ impl Packing {
         Some(count)
     }
 
+    /// The value that a cell's bytes stand for. Fails if they do not fit the field's type.
     #[inline]
     pub(super) fn unpack<'a>(self, field: &'a Field, cell: &'a [u8]) -> Result<MysqlValue<'a>, String> {
         let damaged = || unreadable(cell, "is not what its type promises");

@@ -13,6 +13,7 @@ use crate::format::special::Special;
 use crate::format::types::Type;
 use crate::format::{escaped, number};
 
+/// A value of the database, before it is converted to its column's type.
 pub enum MysqlValue<'a> {
     Null,
     Integer(i128),
@@ -35,6 +36,7 @@ pub struct Moment {
     pub clock: MysqlTime,
 }
 
+/// A time of day, or a TIME, which may be negative or longer than a day.
 #[derive(Clone, Copy, Default)]
 pub struct MysqlTime {
     pub is_negative: bool,
@@ -44,6 +46,7 @@ pub struct MysqlTime {
     pub micros: u32,
 }
 
+/// Why a column did not take a value.
 pub enum Refusal {
     /// This value has no form in a table.
     Special(Special, String),
@@ -51,6 +54,7 @@ pub enum Refusal {
 }
 
 impl<'a> MysqlValue<'a> {
+    /// From a value of the binary protocol, as a load selects it.
     pub fn selected(field: &Field, value: &'a Selected) -> Result<Self, String> {
         Ok(match *value {
             Selected::NULL => Self::Null,
@@ -69,6 +73,7 @@ impl<'a> MysqlValue<'a> {
         })
     }
 
+    /// A TIME as text, without the zeros that end its fraction.
     pub fn time(clock: MysqlTime) -> Self {
         Self::Text(clock.to_string().trim_end_matches('0').trim_end_matches('.').to_owned().into())
     }
@@ -99,6 +104,7 @@ impl<'a> MysqlValue<'a> {
         })
     }
 
+    /// Text or bytes that borrow nothing. Any other value becomes null.
     pub fn into_owned(self) -> MysqlValue<'static> {
         match self {
             Self::Text(text) => MysqlValue::Text(text.into_owned().into()),
@@ -185,6 +191,7 @@ impl Moment {
         if is_zero { Special::Zero } else { Special::Other }
     }
 
+    /// The date as `YYYY-MM-DD`, whether it exists or not.
     pub fn date(&self) -> String {
         format!("{:04}-{:02}-{:02}", self.year, self.month, self.day)
     }

@@ -125,6 +125,7 @@ impl Evaluator {
     /// The stack of a thread on which DataFusion itself evaluates expressions.
     pub const THREAD_STACK_BYTES: usize = PLANNING_STACK_BYTES;
 
+    /// Measures the expression's depth, which decides how much stack it is evaluated on.
     pub fn new(physical: Arc<dyn PhysicalExpr>) -> Self {
         Self { depth: depth(&physical), physical }
     }
@@ -134,6 +135,7 @@ impl Evaluator {
         self.depth <= 2 * SHALLOW && operators(&self.physical) <= MAX_COPIED_TERMS
     }
 
+    /// The expression's values for all the rows. One row that fails makes the batch fail.
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ColumnarValue> {
         self.with_stack(|| self.physical.evaluate(rows))
     }

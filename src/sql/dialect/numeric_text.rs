@@ -21,6 +21,7 @@ pub fn keep_mark(mut column: Field, values: &Field) -> Field {
     column
 }
 
+/// Whether the operator tests equality or order, `IS DISTINCT FROM` included.
 pub fn is_comparison(operator: Operator) -> bool {
     use Operator::*;
     matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)

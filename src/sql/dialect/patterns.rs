@@ -15,7 +15,9 @@ use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs};
 use super::function::{FunctionTypes, ScalarFunction, array};
 use super::time::{in_zone, microseconds, temporal_type};
 
+/// `to_char`, which writes a date or a time by a pattern of Postgres.
 pub const TO_CHAR: ScalarFunction = ScalarFunction { name: "to_char", types, invoke: |call| format(call, postgres) };
+/// `date_format`, which writes a date or a time by a pattern of Java, as Flink does.
 pub const DATE_FORMAT: ScalarFunction =
     ScalarFunction { name: "date_format", types, invoke: |call| format(call, java) };
 

@@ -12,6 +12,7 @@ use crate::sql::planning_error;
 use crate::sql::scalar::ScalarExpression;
 
 impl Lowering {
+    /// Adds the operators of an aggregation, whose groups are the result's key. Grouping sets are refused.
     pub(super) fn aggregate(&mut self, plan: &logical::Aggregate) -> Result<Lowered> {
         if plan.group_expr.iter().any(|expr| matches!(expr, Expr::GroupingSet(_))) {
             return Err(refusal("ROLLUP, CUBE or GROUPING SETS", "write each grouping as a side of UNION ALL"));

@@ -8,6 +8,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 
 use crate::sql::scalar::ScalarExpression;
 
+/// A node's place in [`Graph::nodes`].
 pub type NodeId = usize;
 
 /// A node's inputs come before it, and the last node is the result.
@@ -16,12 +17,14 @@ pub struct Graph {
     pub nodes: Vec<PlanNode>,
 }
 
+/// An operator, and the columns that it gives.
 pub struct PlanNode {
     pub operator: PlanOperator,
     /// Every column is nullable, and two may have one name.
     pub schema: SchemaRef,
 }
 
+/// What a node does, and which nodes it reads.
 pub enum PlanOperator {
     Input(usize),
     Constant(RecordBatch),
@@ -54,6 +57,7 @@ pub struct Join {
     pub nulls_match: bool,
 }
 
+/// The aggregate functions that can be kept current.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AggregateKind {
     Count,
@@ -63,6 +67,7 @@ pub enum AggregateKind {
     Max,
 }
 
+/// One call of an aggregate function. Its argument is a column of the operator's input.
 #[derive(Clone, Copy)]
 pub struct Aggregate {
     pub function: AggregateKind,
@@ -79,6 +84,7 @@ pub struct Top {
 }
 
 impl Graph {
+    /// Adds a node whose columns are `fields`, made nullable and without their metadata.
     pub fn add(&mut self, operator: PlanOperator, fields: impl IntoIterator<Item = Field>) -> NodeId {
         let plain = |field: Field| Field::new(field.name(), field.data_type().clone(), true);
         let schema = Arc::new(Schema::new(fields.into_iter().map(plain).collect::<Vec<_>>()));
@@ -86,6 +92,7 @@ impl Graph {
         self.nodes.len() - 1
     }
 
+    /// The columns that a node gives.
     pub fn fields(&self, node: NodeId) -> Vec<Field> {
         self.nodes[node].schema.fields().iter().map(|field| (**field).clone()).collect()
     }
@@ -95,11 +102,13 @@ impl Graph {
         self.fields(node).into_iter().enumerate().map(|(at, field)| ScalarExpression::column(at, field)).collect()
     }
 
+    /// Adds a node with one column for each expression.
     pub fn project(&mut self, input: NodeId, scalars: Vec<ScalarExpression>) -> NodeId {
         let fields: Vec<_> = scalars.iter().map(|scalar| scalar.field.clone()).collect();
         self.add(PlanOperator::Project(input, scalars), fields)
     }
 
+    /// Adds a node that keeps the rows for which `condition` is true.
     pub fn filter(&mut self, input: NodeId, condition: ScalarExpression) -> NodeId {
         self.add(PlanOperator::Filter(input, condition), self.fields(input))
     }
@@ -110,6 +119,7 @@ impl Graph {
         self.add(PlanOperator::Union(inputs), fields)
     }
 
+    /// Adds a node that gives each row once, by grouping on all columns.
     pub fn distinct(&mut self, input: NodeId) -> NodeId {
         self.add(PlanOperator::Aggregate { input, aggregates: Vec::new(), is_total: false }, self.fields(input))
     }

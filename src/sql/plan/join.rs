@@ -53,6 +53,7 @@ fn compared_column(key: &Expr, schema: &DFSchema) -> Option<usize> {
 }
 
 impl Lowering {
+    /// Adds the operators of a join of any type, and works out which keys of its sides stay unique.
     pub(super) fn join(&mut self, plan: &logical::Join) -> Result<Lowered> {
         let (left, right) = (self.lower(&plan.left, &[])?, self.lower(&plan.right, &[])?);
         let pairing = Pairing {

@@ -20,11 +20,13 @@ use crate::sql::scalar::ScalarExpression;
 /// Sets of columns, none of whose values two rows share. An empty set says that there is at most one row.
 pub type Keys = Vec<Vec<usize>>;
 
+/// The node that a part of the plan has become, and the keys of its rows.
 pub struct Lowered {
     pub node: NodeId,
     pub keys: Keys,
 }
 
+/// A graph that is being built from DataFusion's plan.
 pub struct Lowering {
     pub graph: Graph,
     /// With the columns that any scan uses. The graph's first nodes read them.
@@ -42,14 +44,17 @@ pub fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
     }
 }
 
+/// The fields of a schema, without the names of their tables.
 pub fn fields_of(schema: &DFSchema) -> Vec<Field> {
     schema.fields().iter().map(|field| (**field).clone()).collect()
 }
 
+/// Compiles each expression as [`scalar`] does.
 pub fn compile<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Vec<ScalarExpression>> {
     exprs.into_iter().map(|expr| scalar(expr, schema)).collect()
 }
 
+/// Compiles an expression over `schema`. One that still has a subquery is refused.
 pub fn scalar(expr: &Expr, schema: &DFSchema) -> Result<ScalarExpression> {
     let is_subquery = |expr: &Expr| {
         Ok(matches!(expr, Expr::Exists(_) | Expr::InSubquery(_) | Expr::ScalarSubquery(_) | Expr::SetComparison(_)))
@@ -61,6 +66,7 @@ pub fn scalar(expr: &Expr, schema: &DFSchema) -> Result<ScalarExpression> {
 }
 
 impl Lowering {
+    /// Starts a graph with one node for each input, which has only the columns that `plan` scans.
     pub fn new(plan: &LogicalPlan, names: Vec<(String, usize)>, inputs: &[QueryInput]) -> Result<Self> {
         let mut lowering = Self { graph: Graph::default(), inputs: inputs.to_vec(), names };
         let mut used = vec![BTreeSet::new(); inputs.len()];

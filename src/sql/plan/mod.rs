@@ -66,6 +66,7 @@ pub struct Program {
 }
 
 impl Query {
+    /// Checks the syntax of a SELECT, and finds the tables that it names.
     pub fn parse(sql: &str) -> Result<Self> {
         with_deep_stack(|| Self::find_tables(sql))
     }
@@ -82,7 +83,8 @@ impl Query {
         Ok(Self { sql: sql.to_owned(), tables: references.into_iter().map(name).collect::<Result<_>>()? })
     }
 
-    /// `inputs` are in the order of [`Self::tables`]. The error is [`Error::Refused`] if it names a column that is gone.
+    /// `inputs` are in the order of [`Self::tables`].
+    /// The error is [`Error::Refused`] if it names a column that is gone.
     pub fn plan(&self, inputs: &[QueryInput]) -> Result<Program> {
         with_deep_stack(|| self.plan_without_gone(inputs))
     }

@@ -15,11 +15,13 @@ use crate::sql::planning_error;
 
 const FIRST_ROWS: &str = "for the first rows, filter on ROW_NUMBER() OVER (ORDER BY …)";
 
+/// The error for something that a table's query cannot have. `advice` may be empty.
 pub fn refusal(what: impl std::fmt::Display, advice: &str) -> Error {
     let separator = if advice.is_empty() { "" } else { "; " };
     Error::Usage(format!("a table's query cannot have {what}{separator}{advice}"))
 }
 
+/// Refuses a statement that is no query, or that has a clause which cannot be kept current.
 pub fn check_syntax(statement: &Statement) -> Result<()> {
     match statement {
         Statement::Statement(query) if matches!(**query, ast::Statement::Query(_)) => {

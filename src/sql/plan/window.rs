@@ -18,6 +18,7 @@ pub struct Bound {
     pub most: usize,
 }
 
+/// The upper bounds that the terms of a conjunction put on columns.
 pub fn bounds_in(condition: &Expr, schema: &DFSchema) -> Vec<Bound> {
     split_conjunction(condition).into_iter().filter_map(|part| bound(part, schema)).collect()
 }
@@ -56,6 +57,7 @@ fn bound(condition: &Expr, schema: &DFSchema) -> Option<Bound> {
 }
 
 impl Lowering {
+    /// Adds the operators of one `ROW_NUMBER()`, which `bounds` must limit. Any other window function is refused.
     pub(super) fn window(&mut self, plan: &Window, bounds: &[Bound]) -> Result<Lowered> {
         let (schema, mut calls) = (plan.input.schema(), Vec::new());
         for expr in &plan.window_expr {

@@ -36,6 +36,7 @@ fn is_extreme(aggregate: Aggregate) -> bool {
     matches!(aggregate.function, AggregateKind::Min | AggregateKind::Max)
 }
 
+/// The operator that keeps one row for each group. With `is_total`, there is one even if the input has no rows.
 pub fn aggregate<'scope>(
     context: &OperatorContext,
     (deltas, input): (Deltas<'scope>, &SchemaRef),

@@ -26,7 +26,9 @@ type Pairs = Vec<((PackedRow, PackedRow), Step, i64)>;
 type Layout = (Packed, Packed, Vec<Step>, Vec<i64>, OffsetList);
 type Batcher =
     MergeBatcher<ContainerChunker<Pairs>, VecMerger<(PackedRow, PackedRow), Step, i64>, OrdValBuilder<Layout, Pairs>>;
+/// An arrangement of each key's rows.
 pub type ByKey<'scope> = Arranged<'scope, TraceAgent<Spine<Rc<OrdValBatch<Layout>>>>>;
+/// An arrangement of keys alone, each with a difference of type `R`.
 pub type Counted<'scope, R> = Arranged<'scope, TraceAgent<KeySpine<PackedRow, Step, R>>>;
 
 /// Each key's rows.
@@ -101,6 +103,7 @@ fn gauge<T: TraceReader<Time = Step> + 'static>(
     });
 }
 
+/// The keys or the values of an arrangement's batch, end to end in one buffer.
 pub struct Packed {
     /// Where each row begins, and the last one ends.
     bounds: OffsetList,

@@ -13,10 +13,14 @@ use crate::base::error::{Error, Result};
 
 /// The timestamp of a view. One step is at work at a time.
 pub type Step = u64;
+/// A timely stream of `T`, timed in steps.
 pub type Items<'scope, T> = Stream<'scope, Step, Vec<T>>;
+/// A stream of Arrow rows with their differences.
 pub type Deltas<'scope> = Items<'scope, Delta>;
+/// A differential collection of `D` with differences of type `R`, timed in steps.
 pub type Collection<'scope, D, R = i64> = VecCollection<'scope, Step, D, R>;
 
+/// Builds a view's operators on one worker. Clones share the faults and the measure of state.
 #[derive(Clone, Default)]
 pub struct OperatorContext(Rc<Shared>);
 
@@ -28,6 +32,7 @@ struct Shared {
 }
 
 impl OperatorContext {
+    /// The faults since the last call.
     pub fn take_faults(&self) -> Faults {
         self.0.faults.take()
     }
@@ -42,6 +47,7 @@ impl OperatorContext {
         self.0.gauges.borrow_mut().push(Box::new(bytes));
     }
 
+    /// The bytes that the view's operators hold on this worker.
     pub fn state_bytes(&self) -> usize {
         self.0.gauges.borrow().iter().map(|gauge| gauge()).sum()
     }
@@ -71,6 +77,7 @@ impl OperatorContext {
         })
     }
 
+    /// An operator without state, which calls `logic` with each delta.
     pub fn map<'scope, B: 'static>(
         &self,
         deltas: Deltas<'scope>,

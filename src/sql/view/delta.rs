@@ -13,6 +13,7 @@ use crate::sql::scalar::ScalarExpression;
 /// How many rows an operator takes at a time.
 pub const BATCH_ROWS: usize = 4096;
 
+/// Rows, each with how often it is added, or taken away if that is negative.
 #[derive(Clone)]
 pub struct Delta {
     pub rows: RecordBatch,
@@ -27,19 +28,23 @@ pub struct Delta {
 pub struct Faults(HashMap<String, i64>);
 
 impl Faults {
+    /// Counts `diff` rows that fail with this message. A negative one takes them back.
     pub fn add(&mut self, message: String, diff: i64) {
         *self.0.entry(message).or_default() += diff;
     }
 
+    /// Adds the counts of `other`.
     pub fn merge(&mut self, other: Self) {
         other.0.into_iter().for_each(|(message, diff)| self.add(message, diff));
     }
 
+    /// The least message, in the order of text, whose rows have not all been taken back.
     pub fn first(self) -> Option<String> {
         self.0.into_iter().filter(|(_, count)| *count != 0).map(|(message, _)| message).min()
     }
 }
 
+/// A batch of `rows` rows, which may have no columns.
 pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new_with_options(
         schema.clone(),
@@ -49,26 +54,31 @@ pub fn batch(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<
 }
 
 impl Delta {
+    /// A delta of one row for each difference, even if there are no columns.
     pub fn new(schema: &SchemaRef, columns: Vec<ArrayRef>, diffs: Vec<i64>) -> Result<Self> {
         Ok(Self { rows: batch(schema, columns, diffs.len())?, diffs })
     }
 
+    /// A delta whose rows all have the difference `diff`.
     pub fn uniform(rows: RecordBatch, diff: i64) -> Self {
         Self { diffs: vec![diff; rows.num_rows()], rows }
     }
 
+    /// The rows for which `mask` is true, and not false or null.
     pub fn keep(&self, mask: &BooleanArray) -> Result<Self> {
         let diffs =
             self.diffs.iter().zip(mask).filter(|(_, kept)| *kept == Some(true)).map(|(diff, _)| *diff).collect();
         Ok(Self { rows: filter_record_batch(&self.rows, mask)?, diffs })
     }
 
+    /// The expressions' values, perhaps in several parts. A row that fails is left out, and counted in `faults`.
     pub fn project(self, scalars: &[ScalarExpression], schema: &SchemaRef, faults: &mut Faults) -> Result<Vec<Self>> {
         let evaluate = |rows: &RecordBatch| scalars.iter().map(|scalar| scalar.evaluate(rows)).collect();
         let parts = self.attempt(faults, evaluate).into_iter();
         parts.map(|(part, columns)| Self::new(schema, columns, part.diffs)).collect()
     }
 
+    /// The rows that match, perhaps in several parts. A row that fails is left out, and counted in `faults`.
     pub fn filter(self, condition: &ScalarExpression, faults: &mut Faults) -> Result<Vec<Self>> {
         let parts = self.attempt(faults, |rows| condition.evaluate(rows)).into_iter();
         parts.map(|(part, mask)| part.keep(mask.as_boolean())).collect()

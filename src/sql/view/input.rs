@@ -68,6 +68,7 @@ pub struct Remembered {
 }
 
 impl Remembered {
+    /// Starts without rows. `schema` has the columns that the query uses.
     pub fn new(schema: &SchemaRef) -> Result<Self> {
         Ok(Self {
             schema: schema.clone(),
@@ -77,6 +78,7 @@ impl Remembered {
         })
     }
 
+    /// About how much memory the rows and their hash table take.
     pub fn bytes(&self) -> usize {
         self.rows.capacity() * 8 / 7 * (size_of::<(KeyHash, PackedRow)>() + 1) + self.heap_bytes
     }

@@ -61,6 +61,7 @@ impl Side {
     }
 }
 
+/// The operator for an inner or outer join on equal keys, which keeps both sides arranged by key.
 pub fn join<'scope>(
     context: &OperatorContext,
     join: &Join,

@@ -15,6 +15,7 @@ use crate::hudi::schema::{conform, conform_array};
 use crate::sql::plan::{PlanOperator, Program};
 use crate::sql::scalar::ScalarExpression;
 
+/// Turns an input's changes straight into the result's, without a dataflow.
 pub struct Mapping {
     program: Arc<Program>,
     shape: ResultLayout,

@@ -82,6 +82,7 @@ fn to_table(program: &Program, table: &SchemaRef) -> Result<Vec<ScalarExpression
 }
 
 impl View {
+    /// Installs the query's dataflow on the pool's workers, with no rows yet.
     pub fn start(program: &Arc<Program>, shape: &ResultLayout, pool: &QueryPool, budget: &Arc<Budget>) -> Result<Self> {
         let (reporter, reports) = channel();
         let dataflow = ViewDataflow { program: program.clone(), shape: shape.clone(), budget: budget.clone() };

@@ -16,14 +16,17 @@ use smallvec::SmallVec;
 use crate::base::error::Result;
 use crate::sql::dialect::canonical;
 
+/// One row in Arrow's row format. Up to 24 bytes need no allocation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PackedRow(SmallVec<[u8; 24]>);
 
 impl PackedRow {
+    /// A copy of the bytes of an encoded row.
     pub fn new(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
     }
 
+    /// The row with the columns of `first`, and then those of `second`.
     pub fn joined(first: &[u8], second: &[u8]) -> Self {
         let mut bytes = SmallVec::with_capacity(first.len() + second.len());
         bytes.extend_from_slice(first);
@@ -94,6 +97,7 @@ pub fn route(key: &[u8]) -> u64 {
     foldhash::quality::FixedState::default().hash_one(key)
 }
 
+/// Converts between columns of given types and rows as bytes.
 pub struct Codec {
     converter: RowConverter,
     types: Vec<DataType>,
@@ -103,6 +107,7 @@ pub struct Codec {
 pub struct Encoded(Option<Rows>);
 
 impl Encoded {
+    /// The bytes of one row, which are empty if it has no columns.
     #[inline]
     pub fn row(&self, index: usize) -> &[u8] {
         self.0.as_ref().map_or(&[], |rows| rows.row(index).data())
@@ -110,16 +115,19 @@ impl Encoded {
 }
 
 impl Codec {
+    /// A codec whose rows sort in ascending order, with nulls first.
     pub fn new(fields: &[FieldRef]) -> Result<Self> {
         Self::ordered(fields, |_| SortOptions::default())
     }
 
+    /// A codec whose rows sort as `order` says for the column at each place.
     pub fn ordered(fields: &[FieldRef], order: impl Fn(usize) -> SortOptions) -> Result<Self> {
         let types: Vec<_> = fields.iter().map(|field| field.data_type().clone()).collect();
         let sorted = types.iter().enumerate().map(|(at, ty)| SortField::new_with_options(ty.clone(), order(at)));
         Ok(Self { converter: RowConverter::new(sorted.collect())?, types })
     }
 
+    /// The rows as bytes, with each value exactly as it is.
     pub fn encode(&self, columns: &[ArrayRef]) -> Result<Encoded> {
         Ok(Encoded((!columns.is_empty()).then(|| self.converter.convert_columns(columns)).transpose()?))
     }
@@ -129,6 +137,7 @@ impl Codec {
         self.encode(&columns.iter().map(canonical).collect::<Vec<_>>())
     }
 
+    /// The columns of rows that were encoded with the same types and order.
     pub fn decode<'a>(&self, rows: impl Iterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
         let parser = self.converter.parser();
         let columns = self.converter.convert_rows(rows.map(|row| parser.parse(row)))?;
@@ -137,6 +146,7 @@ impl Codec {
         columns.iter().zip(&self.types).map(restore).collect()
     }
 
+    /// The row in which every column is null.
     pub fn nulls(&self) -> Result<PackedRow> {
         let columns: Vec<_> = self.types.iter().map(|ty| new_null_array(ty, 1)).collect();
         Ok(PackedRow::new(self.encode(&columns)?.row(0)))

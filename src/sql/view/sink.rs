@@ -112,6 +112,7 @@ struct State {
     heap_bytes: usize,
 }
 
+/// The end of a view's dataflow on one worker, which gathers the rows of a step.
 pub struct Sink {
     codecs: Rc<Codecs>,
     state: Rc<RefCell<State>>,
@@ -218,6 +219,7 @@ pub struct StepChanges {
 }
 
 impl StepChanges {
+    /// The next changes, with all deletes before any upsert. `None` once all have been given.
     pub fn next_batch(&mut self) -> Result<Option<ChangeBatch>> {
         let deletes: Vec<_> = self.deletes.by_ref().take(BATCH_ROWS).collect();
         if !deletes.is_empty() {

@@ -56,6 +56,7 @@ impl Semigroup for Sums {
 }
 
 impl Sums {
+    /// About what it takes beside its own size.
     pub fn heap_bytes(&self) -> usize {
         size_of_val(&self.numbers[..]) + size_of_val(&self.extremes[..])
     }
@@ -69,10 +70,12 @@ impl Sums {
         add(&mut self.numbers, &(slot, part), amount.wrapping_mul(diff.into()));
     }
 
+    /// Adds `diff` to the number of values that an aggregate has.
     pub fn add_count(&mut self, slot: Slot, diff: i64) {
         self.add_part(slot, COUNT, 1, diff);
     }
 
+    /// Adds an integer, or a decimal's unscaled number, `diff` times.
     pub fn add_integer(&mut self, slot: Slot, value: i128, diff: i64) {
         let low = value % (1 << 64);
         self.add_part(slot, LOW_BITS, low, diff);
@@ -81,6 +84,7 @@ impl Sums {
         }
     }
 
+    /// Adds a float `diff` times, without rounding. NaN and the infinities are counted apart.
     pub fn add_float(&mut self, slot: Slot, value: f64, diff: i64) {
         if !value.is_finite() {
             return self.add_part(
@@ -97,6 +101,7 @@ impl Sums {
         self.add_part(slot, FIRST_LIMB + (shift / 32) as u8, if value < 0.0 { -amount } else { amount }, diff);
     }
 
+    /// The difference that adds or takes away `value` as a group's `min` or `max`.
     pub fn of_extreme(slot: Slot, value: PackedRow, diff: i64) -> Self {
         Self { extremes: vec![((slot, value), diff.into())], ..Self::default() }
     }
@@ -105,10 +110,12 @@ impl Sums {
         self.numbers.binary_search_by_key(&(slot, part), |(key, _)| *key).map_or(0, |at| self.numbers[at].1)
     }
 
+    /// The number of values that an aggregate has.
     pub fn count(&self, slot: Slot) -> i64 {
         self.part(slot, COUNT) as i64
     }
 
+    /// The exact sum of an aggregate's integers.
     pub fn integer(&self, slot: Slot) -> i256 {
         let [high, low] = [HIGH_BITS, LOW_BITS].map(|part| i256::from_i128(self.part(slot, part)));
         high.wrapping_mul(i256::from_i128(1 << 64)).wrapping_add(low)
@@ -131,6 +138,7 @@ impl Sums {
         }
     }
 
+    /// The encoded value of a `min` or `max`. `None` if the group has only nulls for it.
     pub fn extreme(&self, slot: Slot) -> Option<&PackedRow> {
         self.extremes.iter().find(|((own, _), _)| *own == slot).map(|((_, value), _)| value)
     }

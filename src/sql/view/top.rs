@@ -33,23 +33,28 @@ pub struct GroupMember {
 }
 
 impl GroupMember {
+    /// A member of the group `key`, within which it sorts by `rest`.
     pub fn new(key: &[u8], rest: &[u8]) -> Self {
         Self { row: PackedRow::joined(key, rest), key_bytes: key.len() }
     }
 
+    /// The bytes of its group's key.
     pub fn key(&self) -> &[u8] {
         &self.row[..self.key_bytes]
     }
 
+    /// The bytes after the key.
     pub fn rest(&self) -> &[u8] {
         &self.row[self.key_bytes..]
     }
 
+    /// The key and the rest as one row.
     pub fn into_row(self) -> PackedRow {
         self.row
     }
 }
 
+/// The operator for `ROW_NUMBER()`: the first rows of each partition, with their numbers as the last column.
 pub fn top<'scope>(
     context: &OperatorContext,
     top: &Top,
