@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use super::Waker;
 use super::cluster::credits::Credit;
 
+/// What the bytes of a [`Reservation`] are held for.
 #[derive(Clone, Copy)]
 pub enum MemoryUse {
     /// Read from a source, and not yet at a stream writer.
@@ -23,6 +24,7 @@ pub enum MemoryUse {
     Merge,
 }
 
+/// The memory that a job may use in this process, and how much of it is reserved.
 pub struct Budget {
     limit: usize,
     workers: usize,
@@ -32,10 +34,12 @@ pub struct Budget {
 }
 
 impl Budget {
+    /// `limit` is in bytes, and `workers` are those of this process.
     pub fn new(limit: usize, workers: usize) -> Arc<Self> {
         Arc::new(Self { limit, workers, used: Mutex::default(), released: Condvar::new(), writers: Mutex::default() })
     }
 
+    /// In bytes.
     pub fn limit(&self) -> usize {
         self.limit
     }
@@ -51,6 +55,7 @@ impl Budget {
         (self.limit / 64).clamp(1, 1 << 20)
     }
 
+    /// Never waits or fails, also beyond the limit.
     pub fn reserve(self: &Arc<Self>, purpose: MemoryUse, bytes: usize) -> Reservation {
         let mut reservation = Reservation { budget: self.clone(), purpose, bytes: 0, _credit: None };
         reservation.resize(bytes);
@@ -78,6 +83,7 @@ impl Budget {
         self.buffer_room(&self.used.lock()) / writers * 3 / 4
     }
 
+    /// Whether key indexes and the state of queries together take at most three quarters of the limit.
     pub fn index_fits(&self) -> bool {
         self.used.lock()[MemoryUse::Index as usize] <= self.limit / 4 * 3
     }
@@ -118,6 +124,7 @@ impl Reservation {
         self
     }
 
+    /// Holds `bytes` from now on. Shrinking wakes whoever waits for room.
     pub fn resize(&mut self, bytes: usize) {
         let used = &mut self.budget.used.lock()[self.purpose as usize];
         *used = *used - self.bytes + bytes;

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+/// A stopwatch for each operator, by its name.
 #[derive(Default)]
 pub struct Meter(Mutex<Vec<(String, Stopwatch)>>);
 
 impl Meter {
+    /// Operators of the same name share one.
     pub fn stopwatch(&self, operator: &str) -> Stopwatch {
         let mut all = self.0.lock();
         if let Some((_, known)) = all.iter().find(|(name, _)| name == operator) {
@@ -51,12 +53,14 @@ impl Drop for Lap<'_> {
 }
 
 impl Stopwatch {
+    /// Runs `work`, and counts the time that it takes.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.lock().brought_up_to_date().running += 1;
         let _lap = Lap(self);
         work()
     }
 
+    /// The time so far, that of running work included.
     pub fn total(&self) -> Duration {
         self.0.lock().brought_up_to_date().total
     }

@@ -21,12 +21,15 @@ use super::cluster::break_up;
 use super::wire::WireMessage;
 use super::{Checkpoint, Context, Stopwatch, Waker};
 
+/// A timely scope whose timestamp is the checkpoint.
 pub type Scope<'scope> = timely::dataflow::Scope<'scope, Checkpoint>;
+/// A timely stream of messages, each for one worker.
 pub type Flow<'scope, M> = Stream<'scope, Checkpoint, Envelope<M>>;
 
 /// The oldest checkpoint that may still get messages. `None` once none will.
 pub type Frontier = Option<Checkpoint>;
 
+/// The oldest of the frontiers. `None` if all are `None`, or there are none.
 pub fn earliest(frontiers: impl IntoIterator<Item = Frontier>) -> Frontier {
     frontiers.into_iter().flatten().min()
 }
@@ -96,6 +99,7 @@ impl<M> Distributor<Envelope<M>> for ByAddress {
 
 type SharedCapability = Rc<RefCell<Option<Capability<Checkpoint>>>>;
 
+/// An operator that is being built on one worker.
 pub struct Operator<'scope> {
     builder: OperatorBuilder<'scope, Checkpoint>,
     scope: Scope<'scope>,
@@ -105,6 +109,7 @@ pub struct Operator<'scope> {
 }
 
 impl<'scope> Operator<'scope> {
+    /// Its time is metered under `name`.
     pub fn new(name: &str, scope: Scope<'scope>, context: &Context) -> Self {
         Self {
             builder: OperatorBuilder::new(name.into(), scope),
@@ -115,6 +120,7 @@ impl<'scope> Operator<'scope> {
         }
     }
 
+    /// Adds an input, which gets the messages of `flow` that are for this worker.
     pub fn input<M: WireMessage>(&mut self, flow: Flow<'scope, M>) -> OperatorInput<M> {
         let mut handle = self.builder.new_input_connection(flow, DistributorPact(|_| ByAddress), []);
         let frontier = Rc::new(Cell::new(Some(0)));
@@ -129,6 +135,7 @@ impl<'scope> Operator<'scope> {
         OperatorInput { receive: Box::new(receive), frontier }
     }
 
+    /// Adds an output, which stands at checkpoint 0 until it is advanced.
     pub fn output<M: 'static>(&mut self) -> (OperatorOutput<M>, Flow<'scope, M>) {
         let (pusher, flow) = self.builder.new_output_connection([]);
         let capability = SharedCapability::default();
@@ -159,6 +166,7 @@ impl<'scope> Operator<'scope> {
     }
 }
 
+/// An operator's end of a flow that it reads.
 pub struct OperatorInput<M> {
     receive: Box<dyn FnMut() -> Vec<(Checkpoint, M)>>,
     frontier: Rc<Cell<Frontier>>,
@@ -170,11 +178,13 @@ impl<M> OperatorInput<M> {
         (self.receive)()
     }
 
+    /// As it was when this run of the operator's logic began.
     pub fn frontier(&self) -> Frontier {
         self.frontier.get()
     }
 }
 
+/// An operator's end of a flow that it writes, which holds checkpoints back until it is advanced.
 pub struct OperatorOutput<M: 'static> {
     pusher: pushers::Output<Checkpoint, Envelope<M>>,
     capability: SharedCapability,
@@ -188,6 +198,7 @@ impl<M> OperatorOutput<M> {
         self.pusher.activate().give(&capability, &mut Envelope(Some((worker, message)), OnceCell::new()));
     }
 
+    /// As [`Self::send`], to every worker of every process.
     pub fn broadcast(&mut self, checkpoint: Checkpoint, message: M)
     where
         M: Clone,

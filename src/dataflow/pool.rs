@@ -210,6 +210,7 @@ pub struct WorkerPool<D: Dataflow> {
 }
 
 impl<D: Dataflow> WorkerPool<D> {
+    /// `workers` are those of each process. No thread starts yet.
     pub fn new(workers: usize) -> Arc<Self> {
         Arc::new(Self { workers, started: Mutex::default() })
     }

@@ -32,6 +32,7 @@ pub enum TaskPool {
 }
 
 impl TaskPool {
+    /// The most threads that it has at once.
     pub fn threads(self) -> usize {
         let cores = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
         match self {
@@ -72,10 +73,12 @@ impl TaskPool {
 pub struct Waker(Arc<SyncActivator>);
 
 impl Waker {
+    /// For the operator that `activator` schedules.
     pub(super) fn new(activator: SyncActivator) -> Self {
         Self(Arc::new(activator))
     }
 
+    /// Has the operator run again. It does nothing once the worker has ended.
     pub fn wake(&self) {
         // A worker that has ended needs no waking.
         let _ = self.0.activate();
@@ -96,6 +99,7 @@ pub struct OperatorSender<T> {
 }
 
 impl<T> OperatorSender<T> {
+    /// Never waits. The message is dropped if the receiver is gone.
     pub fn send(&self, message: T) {
         if let Some(sender) = &self.sender {
             _ = sender.send(message);
@@ -124,6 +128,7 @@ pub struct OperatorReceiver<T> {
 }
 
 impl<T> OperatorReceiver<T> {
+    /// Has each message wake `operator`. Only the first call counts.
     pub fn bind(&self, operator: &Operator) {
         self.waker.get_or_init(|| operator.waker());
     }
@@ -156,11 +161,13 @@ pub struct Tasks<K, T> {
 }
 
 impl<K: Clone + Send + 'static, T: Send + 'static> Tasks<K, T> {
+    /// Its tasks run on `pool`, wake `operator`, and count towards its time.
     pub fn new(operator: &Operator, pool: TaskPool) -> Self {
         let (sender, receiver) = channel();
         Self { pool, waker: operator.waker(), stopwatch: operator.stopwatch.clone(), sender, receiver, running: 0 }
     }
 
+    /// Runs work that has one result. A panic is an error.
     pub fn spawn(&mut self, label: K, work: impl FnOnce() -> Result<T> + Send + 'static) {
         self.spawn_stream(label, |emit| work().map(emit));
     }
@@ -183,6 +190,7 @@ impl<K: Clone + Send + 'static, T: Send + 'static> Tasks<K, T> {
         });
     }
 
+    /// What the tasks have produced since the last call. It does not wait.
     pub fn results(&mut self) -> Vec<(K, Result<T>)> {
         let mut results = Vec::new();
         for event in self.receiver.try_iter() {

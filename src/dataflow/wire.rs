@@ -41,21 +41,25 @@ macro_rules! message {
 }
 pub(crate) use message;
 
+/// The value as bincode.
 pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     // `bincode::serialize` goes over the value twice.
     let mut bytes = Vec::new();
     bincode::serialize_into(&mut bytes, value).map_err(Error::internal).map(|()| bytes)
 }
 
+/// Reads what [`encode`] has made. Bytes that do not fit are an internal error.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     bincode::deserialize(bytes).map_err(Error::internal)
 }
 
+/// Writes the value as bincode, after its length in 8 bytes.
 pub fn send(stream: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
     let bytes = encode(value).map_err(io::Error::other)?;
     stream.write_all(&[&(bytes.len() as u64).to_le_bytes()[..], &bytes].concat())
 }
 
+/// Blocks until it has read one value that [`send`] has written.
 pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     let (mut length, mut bytes) = ([0; 8], Vec::new());
     stream.read_exact(&mut length)?;

@@ -21,6 +21,7 @@ pub struct Workers {
     pub instance: Option<u128>,
 }
 
+/// What each worker's thread runs. The flag is raised when another worker has panicked.
 pub trait Work: Fn(&mut Worker, &Flag) + Send + Sync + 'static {}
 
 impl<F: Fn(&mut Worker, &Flag) + Send + Sync + 'static> Work for F {}
@@ -30,6 +31,7 @@ pub fn all_workers(count: usize) -> usize {
     count * Cluster::get().map_or(1, Cluster::processes)
 }
 
+/// The error for a worker, or another thread of the job, that has panicked.
 pub fn panicked() -> Error {
     Error::internal("a worker panicked; what was committed is intact")
 }
@@ -48,6 +50,7 @@ impl Workers {
         }
     }
 
+    /// Starts this process's workers of the invitation's timely instance, connected to those of the others.
     pub fn accept(invitation: &Invitation, work: impl Work) -> Result<Self> {
         let cluster = Cluster::get().ok_or_else(|| Error::internal("an invitation came without a cluster"))?;
         let (processes, id) = (cluster.processes(), ChannelId::Timely(invitation.instance));
@@ -92,10 +95,12 @@ impl Workers {
         }
     }
 
+    /// Fails once a worker has panicked.
     pub fn check(&self) -> Result<()> {
         if self.has_crashed.is_raised() { Err(panicked()) } else { Ok(()) }
     }
 
+    /// Waits for the threads to end. Fails if one has panicked.
     pub fn join(&mut self) -> Result<()> {
         let Some(threads) = self.threads.take() else { return Ok(()) };
         threads.guards().iter().for_each(|thread| thread.thread().unpark());

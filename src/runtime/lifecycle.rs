@@ -51,11 +51,13 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
+    /// Of a closed table, whose first try is due at once.
     pub fn new(summary: SharedSummary, once: bool) -> Self {
         summary.lock().is_gone = false;
         Self { state: TableState::Closed, failure: None, summary, tries: Tries::new(once) }
     }
 
+    /// Moves to `state`, and shows in the summary whether the table is loading.
     pub fn enter(&mut self, state: TableState) {
         self.state = state;
         self.summary.lock().is_loading = matches!(state, TableState::AwaitingLoad | TableState::Loading);
@@ -75,6 +77,7 @@ impl Lifecycle {
         retry_at.map_or(Duration::MAX, |at| at.saturating_duration_since(now))
     }
 
+    /// Whether the last try has failed for something that somebody must mend.
     pub fn has_stopped(&self) -> bool {
         self.failure.as_ref().is_some_and(|failure| failure.has_stopped)
     }
@@ -85,6 +88,7 @@ impl Lifecycle {
         self.failure.as_ref().is_none_or(|failure| failure.retry_at.is_some() && passes(failure))
     }
 
+    /// Begins a try: forgets the last failure, and enters [`TableState::Opening`].
     pub fn begin(&mut self, now: Instant) {
         self.failure = None;
         self.tries.begin(now);

@@ -29,6 +29,7 @@ pub struct LoadRejects {
 }
 
 impl LoadRejects {
+    /// `route` is that of the rejects table, and `events` go to the source's driver.
     pub fn new(route: Arc<Route>, events: EventSender<RejectsEvent>, context: Context) -> Arc<Self> {
         Arc::new(Self { route, events, context, has_sent: AtomicBool::new(false) })
     }

@@ -70,6 +70,7 @@ struct Resources {
 }
 
 impl Job {
+    /// A job on the system's clock, which takes up no edits.
     pub fn new(once: bool, stop: Flag) -> Self {
         Self { once, stop, clock: Clock::system(), status: Arc::default(), reloader: None }
     }

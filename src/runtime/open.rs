@@ -51,6 +51,7 @@ pub struct Feeding {
 }
 
 impl Opener {
+    /// Opens a table that a source feeds, and waits for its index. A database must admit the table first.
     pub fn open_fed(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
         let Feeding { source, input, has_rejects, needs_filling } = feeding;
         if let SourceInput::Database(database) = &input {
@@ -67,12 +68,14 @@ impl Opener {
         })
     }
 
+    /// Opens the rejects table of `source`, and reads which records it has.
     pub fn open_rejects(mut self, spec: &TableSpec, source: &str) -> Result<ReadyTable> {
         let (context, writer) = self.lock_and_open(spec)?;
         let budget = self.context.budget.clone();
         self.hand_to_source(context, writer, source, |table| Route::unchanged(table, &budget))
     }
 
+    /// Opens a stage's table, and waits for its index.
     pub fn open_stage(mut self, spec: &TableSpec) -> Result<ReadyTable> {
         let (context, mut writer) = self.lock_and_open(spec)?;
         // A source that fed the table before no longer has any of its rows in it.

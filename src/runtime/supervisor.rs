@@ -104,6 +104,7 @@ fn lock_tables(plan: &Plan) -> Result<HashMap<String, Lock>> {
 }
 
 impl Supervisor {
+    /// It starts no source or stage before [`Self::run`].
     pub fn new(job: &Job, resources: &Arc<Resources>, budget: Arc<Budget>, plan: &Plan) -> Result<Self> {
         let signal = Signal::default();
         let (sender, messages) = signal.channel();

@@ -69,10 +69,12 @@ struct State {
 pub struct Watcher(Arc<Mutex<State>>);
 
 impl Watcher {
+    /// It watches no table yet, and looks only when [`Self::tick`] is called.
     pub fn new() -> Self {
         Self(Arc::new(Mutex::new(State { local_at: Some(Instant::now()), ..State::default() })))
     }
 
+    /// Watches a table for as long as the result is kept. `notify` is called on a task's thread.
     pub fn watch(
         &self,
         storage: &Storage,

@@ -113,6 +113,7 @@ fn due_instants(timeline: &Timeline, view: &FileView, needed: usize, spared_from
     if due.iter().filter(|instant| instant.action.is_commit()).count() > SLACK { due } else { Vec::new() }
 }
 
+/// Appends the instants to the archived timeline, and then deletes their files, the completed ones last.
 pub(super) fn archive(table: &Table, instants: &[Instant]) -> Result<()> {
     ArchivedTimeline::load(table)?.append(table, instants)?;
     let unfinished = instants

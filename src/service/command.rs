@@ -64,6 +64,7 @@ pub enum CommandStep {
 }
 
 impl Command {
+    /// Nothing is done before [`Self::step`] or [`Self::run`].
     pub fn new(request: UpkeepRequest, delete: DeleteRows) -> Self {
         Self { request, delete, has_begun: false, has_planned: false, count: 0 }
     }

@@ -30,10 +30,13 @@ pub struct CompactionPolicy {
 }
 
 impl CompactionPolicy {
+    /// A slice is due when its oldest log is ten minutes old, or its logs have half the size of its base file.
     pub const USUAL: Self =
         Self { delta_commits: None, interval: Some(Duration::from_secs(600)), log_ratio: Some(0.5) };
+    /// Every slice with logs is due at once.
     pub const EVERYTHING: Self = Self { delta_commits: Some(0), interval: None, log_ratio: None };
 
+    /// The latest file slices that have logs, and that a trigger says are due.
     pub fn due_slices(&self, timeline: &Timeline, view: &FileView, now: InstantTime) -> Vec<FileSlice> {
         let commits = timeline.commits().rev().take_while(|commit| commit.action != Action::Compaction).count();
         let is_due = |slice: &FileSlice| {
@@ -47,6 +50,7 @@ impl CompactionPolicy {
     }
 }
 
+/// The service that plans and commits compactions, with one task for each file slice.
 pub(super) struct Compactor;
 
 impl TableService for Compactor {
@@ -131,6 +135,7 @@ fn planned_slices(table: &Table, view: &FileView, time: InstantTime, plan: Compa
     plan.operations.into_iter().flatten().map(slice).collect()
 }
 
+/// Merges the slice's base file and logs into a new base file.
 pub(super) fn compact(writer: &DataWriter, slice: FileSlice) -> Result<WriteStat> {
     writer.rewrite_base(&slice, writer.reader()?.blocks(&slice.logs)?)
 }

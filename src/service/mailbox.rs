@@ -105,6 +105,7 @@ pub struct Asker {
 }
 
 impl Asker {
+    /// Writes what was done, or why not, where the command looks for it.
     pub fn reply(mut self, outcome: Result<String>) -> Result<()> {
         self.write(outcome)
     }

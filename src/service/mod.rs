@@ -41,6 +41,7 @@ pub enum ServiceKind {
 }
 
 impl ServiceKind {
+    /// In the order of their discriminants, by which lists of services are indexed.
     pub const ALL: [Self; 3] = [Self::Compactor, Self::Cleaner, Self::Archiver];
 }
 

@@ -1,6 +1,7 @@
 //! A table's services, and which of them are at work.
 //!
-//! After a failure nothing is remembered of a run: its plan is still pending on the timeline, and is taken up from there.
+//! After a failure nothing is remembered of a run: its plan is still pending on the timeline, and is taken up from
+//! there.
 
 use super::archiver::Archiver;
 use super::cleaner::{Cleaner, Keep};
@@ -33,6 +34,7 @@ impl Default for Services {
 }
 
 impl Services {
+    /// Whether no service has tasks out.
     pub fn are_idle(&self) -> bool {
         self.all.iter().all(|(_, run)| run.is_none())
     }

@@ -43,6 +43,7 @@ pub enum TaskOutput {
 }
 
 impl ServiceTask {
+    /// The service that it belongs to, whose operator runs it.
     pub fn service(&self) -> ServiceKind {
         match self {
             Self::Compact(..) => ServiceKind::Compactor,
@@ -56,6 +57,7 @@ impl ServiceTask {
         if let Self::Compact(_, slice) = self { 2 * slice.log_bytes() as usize } else { 0 }
     }
 
+    /// Does the work, which blocks. It completes no instant.
     pub fn run(self) -> Result<TaskOutput> {
         Ok(match self {
             Self::Compact(writer, slice) => TaskOutput::Compacted(compaction::compact(&writer, slice)?.into()),

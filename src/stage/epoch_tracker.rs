@@ -97,6 +97,7 @@ pub struct EpochTracker {
 }
 
 impl EpochTracker {
+    /// With `once`, a stage takes no epoch before its sources have ended.
     pub fn new(once: bool) -> Arc<Self> {
         Arc::new(Self { state: Mutex::new(State { once, ..State::default() }) })
     }
@@ -133,10 +134,12 @@ impl EpochTracker {
         state.stages.get(name).map(|member| member.signal.clone()).unwrap_or_default()
     }
 
+    /// A source starts, or starts again after it has ended.
     pub fn begin_source(&self, name: &str) {
         self.state.lock().drained.remove(name);
     }
 
+    /// Whether any stage has this table as an input.
     pub fn is_read(&self, origin: &StageInput) -> bool {
         self.state.lock().stages.values().any(|member| member.inputs.contains(origin))
     }
@@ -177,12 +180,14 @@ impl EpochTracker {
         state.epochs.retain(|epoch, _| needed.contains(epoch));
     }
 
+    /// The source will begin no further epoch, so the stages that depend on it may end.
     pub fn end_source(&self, name: &str) {
         let state = &mut *self.state.lock();
         state.drained.insert(name.to_owned());
         state.wake(|_| true);
     }
 
+    /// The stage will take no further epoch. If it `has_failed`, those that read it get [`Turn::Orphaned`].
     pub fn end_stage(&self, name: &str, has_failed: bool) {
         let state = &mut *self.state.lock();
         state.ended.insert(name.to_owned(), has_failed);

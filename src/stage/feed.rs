@@ -63,6 +63,7 @@ pub struct StageFeed {
 }
 
 impl StageFeed {
+    /// Begins the first pass: from the stored position if the query has no state and can, or else over all rows.
     pub fn new(start: StageStart, pool: &QueryPool, budget: &Arc<Budget>) -> Result<Self> {
         let StageStart { id, epoch_tracker, program, context, position, epoch, inputs, registrations } = start;
         let (shape, is_repair) = (shape(&context)?, repair::is_requested(&context.spec.storage)?);
@@ -130,6 +131,7 @@ impl StageFeed {
         Polled::Barrier
     }
 
+    /// Whether the pass that it was opened with has yet to end.
     pub fn is_in_first_pass(&self) -> bool {
         self.passes_done == 0
     }

@@ -43,6 +43,7 @@ impl StagePosition {
     /// The version of the dialect that queries are computed in.
     pub const DIALECT: u32 = 1;
 
+    /// Fails if the stored position is not that of a stage.
     pub fn parse(position: &Position) -> Result<Self> {
         Self::deserialize(&**position)
             .map_err(|error| Error::Refused(format!("its stored position cannot be read: {error}")))
@@ -60,16 +61,19 @@ pub struct InputReader {
 }
 
 impl InputReader {
+    /// Takes the schema that the table has in `snapshot`.
     pub fn new(origin: StageInput, snapshot: TableSnapshot, filled: Option<Fields>) -> Result<Self> {
         Ok(Self { origin, schema: snapshot.table.schema()?, filled, snapshot })
     }
 
+    /// The table as a query is planned over it.
     pub fn input(&self) -> QueryInput {
         let stored =
             stored_input(&self.snapshot.table.config, self.schema.columns().clone(), self.snapshot.is_append_only);
         stored.narrowed(self.filled.as_ref())
     }
 
+    /// The completion time up to which the snapshot has every write.
     pub fn cursor(&self) -> InstantTime {
         latest_cursor(&self.snapshot.table)
     }
@@ -96,6 +100,7 @@ impl InputReader {
         }
     }
 
+    /// All rows as of the completion time `until`, in the columns `used` and those that tell rows apart.
     pub fn rows(&self, used: &SchemaRef, until: InstantTime) -> Result<Stream<ChangeBatch>> {
         // The snapshot's timeline may lack a compaction whose inputs have been cleaned.
         let table = Arc::new(Table::open(&self.snapshot.table.storage)?);

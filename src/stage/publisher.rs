@@ -34,10 +34,12 @@ pub struct EpochPublisher {
 }
 
 impl EpochPublisher {
+    /// `source` is `None` for a stage.
     pub fn new(tracker: Arc<EpochTracker>, source: Option<String>) -> Self {
         Self { tracker, source, tables: BTreeMap::new(), uncommitted: VecDeque::new(), last: None, committed: 0 }
     }
 
+    /// Adds a table as it is now, and tells the tracker of its columns.
     pub fn attach(&mut self, id: TableId, spec: &TableSpec, table: Arc<Table>) {
         let origin = match &self.source {
             Some(source) => StageInput::Fed { table: spec.name.clone(), source: source.clone() },
@@ -101,6 +103,7 @@ impl EpochPublisher {
         }
     }
 
+    /// The checkpoints before this one are committed, so it announces where they have left the tables.
     pub fn committed(&mut self, before: Checkpoint) {
         self.committed = before;
         while let Some(entry) = self.uncommitted.pop_front_if(|(checkpoint, _)| *checkpoint < before) {

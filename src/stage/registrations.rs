@@ -20,6 +20,7 @@ pub struct ReaderRegistrations {
 }
 
 impl ReaderRegistrations {
+    /// The reader is named by the root of the stage's table. Nothing is registered before [`Self::stake`].
     pub fn new(plan: &StagePlan) -> Self {
         let (stage, reader) = (plan.name.clone(), plan.storage.root().to_owned());
         Self { stage, reader, inputs: Vec::new(), unsaved: None, outlive_the_job: false, has_warned: false }
@@ -41,6 +42,7 @@ impl ReaderRegistrations {
         self.unsaved = Some(cursors);
     }
 
+    /// Whether nothing has been renewed since the last [`Self::save`], even if that failed.
     pub fn is_saved(&self) -> bool {
         self.unsaved.is_none()
     }

@@ -47,6 +47,7 @@ impl TableWriter {
         Ok(time)
     }
 
+    /// Deletes the savepoint that has the rows which the table had at `at`, and returns its time.
     pub fn delete_savepoint(&mut self, at: InstantTime) -> Result<InstantTime> {
         let savepoint = self.find_savepoint(at)?;
         self.storage().delete(&self.table.timeline.path(&savepoint))?;
@@ -105,6 +106,7 @@ impl TableWriter {
             .collect()
     }
 
+    /// Carries out the plan of a pending restore, also one that a crash has interrupted, and completes it.
     pub(super) fn finish_restore(&mut self, restore: &Instant) -> Result<()> {
         let plan: RestorePlan = self.table.read_plan(restore)?;
         let saved_at =

@@ -44,6 +44,7 @@ pub struct Transaction {
 }
 
 impl Transaction {
+    /// The time at which its instant was requested, which names its files.
     pub fn time(&self) -> InstantTime {
         self.instant.requested
     }
@@ -126,22 +127,27 @@ impl TableWriter {
         result
     }
 
+    /// The table with its timeline, as of this writer's last change.
     pub fn table(&self) -> &Arc<Table> {
         &self.table
     }
 
+    /// The table's file groups, as of this writer's last change.
     pub fn view(&self) -> &Arc<FileView> {
         &self.view
     }
 
+    /// The table's folder.
     pub fn storage(&self) -> &Storage {
         &self.table.storage
     }
 
+    /// The clock that instant times come from.
     pub fn clock(&self) -> &Clock {
         &self.clock
     }
 
+    /// What new files are written in. It has no columns before [`Self::recover`] or [`Self::set_schema`].
     pub fn schema(&self) -> &TableSchema {
         &self.schema
     }
@@ -151,6 +157,7 @@ impl TableWriter {
         self.schema = schema;
     }
 
+    /// What the next write stores, which may be ahead of what is committed.
     pub fn progress(&self) -> &Progress {
         &self.progress
     }
@@ -165,6 +172,7 @@ impl TableWriter {
         self.progress.save_idle(self.storage(), self.last_write)
     }
 
+    /// The clock's time in the timeline's zone. It may be earlier than the newest instant.
     pub fn now(&self) -> InstantTime {
         self.table.config.zone.instant(self.clock.now())
     }
@@ -174,6 +182,7 @@ impl TableWriter {
         self.now().max(self.table.timeline.newest_time().next())
     }
 
+    /// Writes the instant's file for its state, and adds it to the timeline in memory.
     pub(super) fn put(&mut self, instant: Instant, body: &[u8]) -> Result<Instant> {
         let path = self.table.timeline.path(&instant);
         let written = match instant.state {

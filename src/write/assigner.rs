@@ -120,6 +120,7 @@ impl Routes {
 }
 
 impl Assigner {
+    /// Its index is empty until it is [loaded](Self::load). `workers` are those of all processes.
     pub fn new(context: Arc<WriteContext>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
         let (placement, held) = (Placement::new(context.clone(), worker, workers), budget.reserve(MemoryUse::Index, 0));
         Self {
@@ -172,6 +173,7 @@ impl Assigner {
         )))
     }
 
+    /// Takes in a message of the index bootstrap. Fails if that has, or if a record index finds a key twice.
     pub fn load(&mut self, stored: &Stored) -> Result<()> {
         match stored {
             Stored::Keys { group, columns, rows } => {

@@ -94,6 +94,7 @@ fn bytes_of(run: &Run) -> usize {
     run.rows.get_array_memory_size() + run.changes.len() + run.rows.num_columns() * ARRAY_OVERHEAD
 }
 
+/// The changes to one table, in one generation of a checkpoint, that a stream writer has yet to flush.
 #[derive(Default)]
 pub struct Buffer {
     pub writer: Option<DataWriter>,
@@ -108,6 +109,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// Stages the rows without copying them, and keeps their tombstones.
     pub fn add(&mut self, assigned: Assigned) {
         self.tombstones.extend(assigned.tombstones);
         let row_bytes = assigned.batch.row_bytes + KEYING_BYTES;
@@ -132,10 +134,12 @@ impl Buffer {
         self.staged.push(assigned.batch);
     }
 
+    /// Whether the staged batches are too large, or too many.
     pub fn should_gather(&self, max_staged_bytes: usize) -> bool {
         self.staged_bytes > max_staged_bytes || self.staged.len() >= MAX_STAGED_BATCHES
     }
 
+    /// The memory that it holds, without what running flushes have taken out.
     pub fn bytes(&self) -> usize {
         self.staged_bytes + self.gathered_bytes + self.tombstone_bytes()
     }
@@ -206,16 +210,19 @@ impl Buffer {
         Some(taken)
     }
 
+    /// Takes a group's files back from a flush, so that the group can be flushed again.
     pub fn give_back(&mut self, files: GroupFiles) {
         if let Some(group) = self.groups.get_mut(files.group()) {
             group.files = Some(files);
         }
     }
 
+    /// Drops all that it holds, and its writer. Running flushes are still counted.
     pub fn discard(&mut self) {
         *self = Self { flushing: self.flushing, ..Self::default() };
     }
 
+    /// Whether it has no changes, no running flush and no spill left to merge.
     pub fn is_done(&self) -> bool {
         self.flushing == 0
             && self.bytes() == 0

@@ -30,6 +30,7 @@ fn ordering_of(context: &WriteContext) -> &[String] {
     if context.spec.has_record_index() { &[] } else { &context.spec.layout.ordering }
 }
 
+/// The verdicts for each of a group's runs, which must be in source order.
 pub fn deduplicate(context: &WriteContext, runs: &[Run]) -> Result<Vec<Verdicts>> {
     let mut changes: Vec<_> = runs.iter().map(|run| run.changes.clone()).collect();
     // As in a load: the record index lets a key be new to a group again only after a delete.
@@ -83,6 +84,7 @@ impl Run {
         Ok(Self { rows, changes, removed: still_removed(&self.changes, self.removed, verdicts), unchanged_values })
     }
 
+    /// One run with all rows of `runs`, in their order.
     pub fn joined(context: &WriteContext, runs: Vec<Self>) -> Result<Self> {
         let rows = concat_batches(&context.keyed_columns, runs.iter().map(|run| &run.rows))?;
         let mut all = Self { rows, changes: Vec::new(), removed: Vec::new(), unchanged_values: UnchangedValues::new() };
@@ -108,6 +110,7 @@ pub struct Deduplicated {
 }
 
 impl Deduplicated {
+    /// Deduplicates a group's runs, and fills their unchanged values from the table, which may read it.
     pub fn of(context: &WriteContext, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
         let (mut rows, mut deleted, mut removed, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Counts::default());
         for (verdicts, run) in deduplicate(context, &runs)?.into_iter().zip(runs) {

@@ -21,12 +21,14 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::tombstones::{self, Tombstone};
 use crate::hudi::view::{DataFile, FileSlice, GroupId};
 
+/// What a task writes for a stream writer: the changes of one file group, or tombstones.
 pub enum Flush {
     Group { files: GroupFiles, runs: Vec<Run>, is_final: bool },
     Tombstones(Vec<Tombstone>),
 }
 
 impl Flush {
+    /// Writes the files, which blocks. Returns the group's files for its next flush, and the stats to commit.
     pub fn run(self, context: &WriteContext, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
         match self {
             Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
@@ -65,14 +67,17 @@ pub struct GroupFiles {
 }
 
 impl GroupFiles {
+    /// Of a group that the instant has written nothing for.
     pub fn new(group: GroupId) -> Self {
         Self { group, has_base: false, logs: 0, spills: Vec::new(), spilled_counts: Counts::default() }
     }
 
+    /// The file group that they belong to.
     pub fn group(&self) -> &GroupId {
         &self.group
     }
 
+    /// Whether spills wait to be merged at the barrier.
     pub fn has_spills(&self) -> bool {
         !self.spills.is_empty()
     }

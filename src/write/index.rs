@@ -14,6 +14,7 @@ const PAGE_ENTRIES: usize = 1 << 13;
 pub const MAX_KEYS: usize = u32::MAX as usize - (1 << 26);
 const PAYLOAD: u32 = (1 << 30) - 1;
 
+/// Where a key is stored, or for how long it is remembered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum KeyState {
     /// Stored in this file group.
@@ -25,10 +26,12 @@ pub enum KeyState {
 }
 
 impl KeyState {
+    /// Remembered since `checkpoint`, which is capped to fit 30 bits.
     pub fn recent(checkpoint: Checkpoint) -> Self {
         Self::Recent(checkpoint.min(PAYLOAD.into()) as u32)
     }
 
+    /// Remembered until the next whole second after `expiry`, which counts from the opening of the table.
     pub fn until(expiry: Duration) -> Self {
         Self::Until(expiry.as_secs().saturating_add(1).min(PAYLOAD.into()) as u32)
     }
@@ -153,16 +156,19 @@ impl KeyIndex {
         hints
     }
 
+    /// Looks a key up.
     #[inline]
     pub fn spot(&self, key: KeyHash) -> Spot {
         Spot(key, self.numbers.find(hash(key), |number| self.entries.has(*number, key)).copied())
     }
 
+    /// As [`Self::spot`], but tries the hint first.
     #[inline]
     pub fn spot_by(&self, key: KeyHash, Hint(number): Hint) -> Spot {
         if self.entries.has(number, key) { Spot(key, Some(number)) } else { self.spot(key) }
     }
 
+    /// The key's state and ordering value. `None` if it has no entry.
     #[inline]
     pub fn get(&self, spot: Spot) -> Option<(KeyState, OrderingValue<'_>)> {
         let entry = self.entries.get(spot.1?)?;
@@ -173,6 +179,7 @@ impl KeyIndex {
         Some((KeyState::unpack(entry.state), ordering))
     }
 
+    /// Adds the key's entry, or replaces it.
     #[inline]
     pub fn put(&mut self, Spot(key, number): Spot, state: KeyState, ordering: OrderingValue) {
         let ordering = match ordering {
@@ -242,10 +249,12 @@ impl KeyIndex {
         }
     }
 
+    /// How many keys it has, stored or remembered.
     pub fn keys(&self) -> usize {
         self.numbers.len()
     }
 
+    /// About how much memory it has allocated.
     pub fn bytes(&self) -> usize {
         let texts = self.texts.bytes + self.texts.values.capacity() * size_of::<Box<[u8]>>();
         let entries = self.entries.0.first().map_or(0, Vec::capacity) * self.entries.0.len();

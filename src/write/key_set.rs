@@ -30,6 +30,7 @@ impl KeySet {
         Ok(Self(keys))
     }
 
+    /// About how much memory it has allocated.
     pub(super) fn bytes(&self) -> usize {
         self.0.capacity() * (size_of::<KeyHash>() + 1)
     }

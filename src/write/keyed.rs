@@ -32,6 +32,7 @@ impl From<ChangeBatch> for Unkeyed {
     }
 }
 
+/// What a row of a batch does to its table.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RowAction {
     Upsert,
@@ -42,6 +43,7 @@ pub enum RowAction {
 /// Turns rows of a batch into rows of the rejects table, whose id it gives too.
 pub type SetAside = Box<dyn FnOnce(Vec<BadRow>) -> (TableId, Result<KeyedBatch>) + Send + Sync>;
 
+/// Changes to one table, each with its record key, partition and ordering value.
 #[derive(Serialize, Deserialize)]
 pub struct KeyedBatch {
     /// The record key, then the table's columns.
@@ -202,6 +204,7 @@ impl KeyedBatch {
         })
     }
 
+    /// Whether any row lacks a value that its source left out as unchanged.
     pub fn has_unchanged_values(&self) -> bool {
         !self.unchanged_values.is_empty()
     }

@@ -88,6 +88,7 @@ pub enum WriterEvent {
 }
 
 impl WriterEvent {
+    /// The table that it is about.
     pub fn table(&self) -> TableId {
         let (Self::Barrier(table, _)
         | Self::Wants(table)

@@ -75,6 +75,7 @@ pub struct Upkeep {
 }
 
 impl OpenTable {
+    /// Its position is stored under the name `source`. The summary shows the table from now on.
     pub fn new(
         id: TableId,
         (context, writer): (WriteContext, TableWriter),
@@ -100,6 +101,7 @@ impl OpenTable {
         outcome
     }
 
+    /// Begins the checkpoint's instant, and gives the writer of its files.
     pub(super) fn begin_write(&self) -> Result<StepOutcome> {
         self.step(|state| {
             let transaction = state.writer.attempt(TableWriter::begin_write)?;
@@ -164,6 +166,7 @@ impl OpenTable {
         })
     }
 
+    /// Takes in the results of service tasks, and commits each run that they complete.
     pub(super) fn finish_tasks(&self, results: Vec<(ServiceKind, Result<TaskOutput>)>) -> Result<StepOutcome> {
         let compacted = results.iter().filter_map(|(_, result)| match result {
             Ok(TaskOutput::Compacted(stat)) => Some(&**stat),

@@ -35,6 +35,7 @@ fn home_of(partition: &str, workers: usize) -> usize {
     KeyHash::of(partition).worker(workers)
 }
 
+/// A file group, with the worker that fills and writes it.
 pub struct PlacedGroup {
     pub id: GroupId,
     pub home: usize,
@@ -52,6 +53,7 @@ struct Partition {
     buckets: HashMap<u32, u32>,
 }
 
+/// The file groups of one table, as one bucket assigner knows them.
 pub struct Placement {
     context: Arc<WriteContext>,
     worker: usize,
@@ -69,6 +71,7 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// Begins with the groups that the table was opened with. `workers` are those of all processes.
     pub fn new(context: Arc<WriteContext>, worker: usize, workers: usize) -> Self {
         let mut placement = Self {
             context: context.clone(),
@@ -123,10 +126,12 @@ impl Placement {
         })
     }
 
+    /// The number of the partition that a group is in.
     pub fn partition_of(&self, group: u32) -> u32 {
         self.partition_of[group as usize]
     }
 
+    /// Takes note of the rows that the index bootstrap has counted in a group.
     pub fn set_rows(&mut self, group: u32, rows: u64) {
         self.groups[group as usize].rows = rows;
     }
@@ -138,14 +143,17 @@ impl Placement {
         }
     }
 
+    /// Takes the size of a row on disk from a base file, in place of the estimate.
     pub fn measure(&mut self, bytes_per_row: f64) {
         (self.bytes_per_row, self.is_measured) = (bytes_per_row, true);
     }
 
+    /// After a truncate: every group has no rows, and may be filled again.
     pub fn empty(&mut self) {
         self.groups.iter_mut().for_each(|group| (group.rows, group.is_closed) = (0, false));
     }
 
+    /// These groups get no new keys from now on, and all others may.
     pub fn close(&mut self, closed: &HashSet<GroupId>) {
         self.groups.iter_mut().for_each(|group| group.is_closed = closed.contains(&group.id));
     }
@@ -177,6 +185,7 @@ impl Placement {
         group
     }
 
+    /// Takes note that a row has left the group, which makes room in it.
     pub fn remove_row(&mut self, group: u32) {
         let rows = &mut self.groups[group as usize].rows;
         *rows = rows.saturating_sub(1);

@@ -9,6 +9,7 @@ use super::keyed::{KeyedBatch, RowAction};
 use super::messages::{RoutedChunk, Share};
 use crate::dataflow::{Context, Flow, Operator};
 
+/// Builds the operator. Every worker gets its share of each batch, and each error.
 pub fn shuffle<'scope>(
     chunks: Flow<'scope, RoutedChunk<KeyedBatch>>,
     context: &Context,

@@ -25,6 +25,7 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// As a commit's metadata names it.
     pub fn hudi_name(self) -> &'static str {
         match self {
             Self::Upsert => "UPSERT",
@@ -48,6 +49,7 @@ impl FileSize {
     }
 }
 
+/// What the pipeline asks of a table.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TableSpec {
     pub name: String,
@@ -83,6 +85,7 @@ impl TableSpec {
         self.operation == Operation::Upsert && self.layout.buckets.is_none()
     }
 
+    /// Whether its operation only adds rows, and never updates or deletes one.
     pub fn is_append_only(&self) -> bool {
         self.operation != Operation::Upsert
     }
@@ -98,6 +101,7 @@ impl TableSpec {
         self.operation == Operation::Upsert && !places.into_iter().flatten().any(|name| name == column)
     }
 
+    /// Whether deleted keys are remembered with their ordering values, so that an older change stays dropped.
     pub fn keeps_tombstones(&self) -> bool {
         self.has_record_index() && !self.layout.ordering.is_empty()
     }
@@ -107,12 +111,14 @@ impl TableSpec {
         self.operation == Operation::BulkInsert && self.layout.buckets.is_none()
     }
 
+    /// How a job plans its table services.
     pub fn policy(&self) -> Policy {
         let delete_retention = self.remember_for.filter(|_| self.keeps_tombstones());
         Policy { compaction: self.compaction, cleaning: Some(Keep::History(self.retention)), delete_retention }
     }
 }
 
+/// What the operators know of an open table. It does not change until the table is closed.
 #[derive(Serialize, Deserialize)]
 pub struct WriteContext {
     pub spec: TableSpec,

@@ -73,6 +73,7 @@ pub struct TableCoordinator {
 }
 
 impl TableCoordinator {
+    /// Unless it `has_services`, it plans only those that a command asks for.
     pub fn new(table: Arc<OpenTable>, stop: Flag, has_services: bool) -> Self {
         Self {
             table,
@@ -94,6 +95,7 @@ impl TableCoordinator {
         }
     }
 
+    /// Takes in a report of a checkpoint. One from a failed checkpoint, or a later one, is dropped.
     pub fn hear(&mut self, checkpoint: Checkpoint, report: WriterEvent, outbox: &mut Outbox) {
         if self.failure.as_ref().is_some_and(|(failed, _)| checkpoint >= *failed) {
             return;
@@ -116,19 +118,23 @@ impl TableCoordinator {
         }
     }
 
+    /// Keeps the result of a service's task for a later step.
     pub fn hear_result(&mut self, kind: ServiceKind, result: Result<TaskOutput>) {
         self.tasks_out -= 1;
         self.results.push((kind, result));
     }
 
+    /// Has it look in the table's mailbox between two writes.
     pub fn look(&mut self) {
         self.should_look = true;
     }
 
+    /// Tells it when the table leaves. It stays until it [has detached](Self::has_detached).
     pub fn detach(&mut self, detachment: Detachment) {
         self.detachment = Some(detachment);
     }
 
+    /// Whether its table is the source's rejects table.
     pub fn holds_rejects(&self) -> bool {
         self.table.context.spec.holds_rejects
     }
@@ -153,6 +159,7 @@ impl TableCoordinator {
         self.failure = Some((checkpoint, error));
     }
 
+    /// Takes in the result of the running step. A failure to open or commit a write stops the table.
     pub fn take_outcome(&mut self, outcome: Result<StepOutcome>, outbox: &mut Outbox) {
         let (id, Some(step)) = (self.table.id, self.running.take()) else { return };
         let outcome = match (outcome, step) {

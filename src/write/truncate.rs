@@ -18,10 +18,12 @@ use crate::storage::join;
 pub struct Written(BTreeMap<u32, Vec<WriteStat>>);
 
 impl Written {
+    /// Adds files to a generation, which counts as begun even if there are none.
     pub fn add(&mut self, generation: u32, stats: Vec<WriteStat>) {
         self.0.entry(generation).or_default().extend(stats);
     }
 
+    /// Whether the checkpoint has truncated the table.
     pub fn truncates(&self) -> bool {
         self.0.keys().any(|generation| *generation > 0)
     }

@@ -36,6 +36,7 @@ pub type UnchangedValues = BTreeMap<usize, UnchangedValue>;
 /// A row of one of several batches.
 pub type RowAddress = (usize, usize);
 
+/// Why a record is bad that leaves out, as unchanged, a value which cannot be filled in.
 pub fn unfillable(column: &str) -> String {
     format!("column `{column}`: the source left its value out as unchanged, and the table needs it here; {ADVICE}")
 }

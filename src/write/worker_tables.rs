@@ -37,11 +37,13 @@ impl Drop for Registered {
 }
 
 impl WorkerTables {
+    /// Keeps the table on this worker until the result is dropped.
     pub(super) fn register(&self, id: TableId, context: Arc<WriteContext>, assigner: Assigner) -> Registered {
         self.0.borrow_mut().insert(id, WorkerTable { context, assigner: Some(assigner) });
         Registered { tables: self.clone(), id, is_closed: Flag::default() }
     }
 
+    /// `None` once the table is closed.
     pub(super) fn context(&self, id: TableId) -> Option<Arc<WriteContext>> {
         self.0.borrow().get(&id).map(|table| table.context.clone())
     }

@@ -67,6 +67,7 @@ struct ChannelState {
 }
 
 impl PeerConnection {
+    /// The handshake on `socket` must be done.
     pub fn new(socket: TcpStream) -> Arc<Self> {
         Arc::new(Self { socket: Mutex::new(socket), channels: Mutex::default() })
     }
@@ -76,6 +77,7 @@ impl PeerConnection {
         self.socket.lock().try_clone()
     }
 
+    /// Blocks until the socket has taken the message.
     pub(super) fn send(&self, message: ControlMessage) -> io::Result<()> {
         self.send_frame(&Frame::Control(message), &[])
     }

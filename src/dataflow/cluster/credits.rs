@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::Cluster;
 use crate::dataflow::{MemoryUse, Reservation};
 
+/// The reservations of rows that were sent to other processes, by number, until they are repaid.
 #[derive(Default)]
 pub struct Credits {
     count: u64,
@@ -18,6 +19,7 @@ pub struct Credits {
 }
 
 impl Credits {
+    /// Lets go of the reservation that another process has repaid.
     pub(super) fn close(&mut self, number: u64) {
         self.open.remove(&number);
     }
@@ -36,6 +38,7 @@ impl Drop for Credit {
     }
 }
 
+/// Keeps `held` until the receiver repays it, and writes a [`Credit`] in its place.
 pub fn serialize<S: Serializer>(held: &Arc<Reservation>, serializer: S) -> Result<S::Ok, S::Error> {
     let cluster = Cluster::get().ok_or_else(|| serde::ser::Error::custom("there is no cluster"))?;
     let credits = &mut *cluster.credits.lock();
@@ -44,6 +47,7 @@ pub fn serialize<S: Serializer>(held: &Arc<Reservation>, serializer: S) -> Resul
     (cluster.process(), credits.count).serialize(serializer)
 }
 
+/// Reads a [`Credit`] into an empty reservation, which repays it when it is dropped.
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Reservation>, D::Error> {
     let cluster = Cluster::get().ok_or_else(|| serde::de::Error::custom("there is no cluster"))?;
     Ok(Arc::new(cluster.budget.reserve(MemoryUse::InFlight, 0).owing(Credit::deserialize(deserializer)?)))

@@ -63,6 +63,7 @@ impl From<io::Error> for Failure {
 }
 
 impl Credentials {
+    /// Takes the secret as its key, and signs each part of the pipeline with it.
     pub fn new(membership: &Membership) -> Self {
         let Membership { hosts, process, secret, once, pipeline } = membership;
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());

@@ -92,6 +92,7 @@ struct Failure {
     is_usage: bool,
 }
 
+/// This process's connections to the others of its job, and what they have told it.
 pub struct Cluster {
     membership: Membership,
     /// `None` for this process.
@@ -126,6 +127,7 @@ fn exit(status: u8, why: String) -> ! {
 }
 
 impl Cluster {
+    /// `None` unless this process has joined a cluster.
     pub fn get() -> Option<&'static Self> {
         CLUSTER.get()
     }
@@ -170,10 +172,12 @@ impl Cluster {
         Ok(Some(cluster))
     }
 
+    /// This process's place among the hosts, from 0.
     pub fn process(&self) -> usize {
         self.membership.process
     }
 
+    /// How many there are, this one included.
     pub fn processes(&self) -> usize {
         self.connections.len()
     }
@@ -309,6 +313,7 @@ impl Cluster {
         named
     }
 
+    /// Invites every other process to a new pool that this one leads, with `workers` in each.
     pub(super) fn invite(&self, role: Role, workers: usize) -> Invitation {
         let invitation = Invitation { instance: uuid::Uuid::new_v4().as_u128(), leader: self.process(), workers, role };
         self.tell_all(&ControlMessage::Invite(invitation.clone()));

@@ -74,6 +74,7 @@ pub struct ChunkDecoder {
 }
 
 impl ChunkDecoder {
+    /// Decodes a chunk, and keys its rows for the tables that it is delivered to and for the rejects table.
     pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted }: Delivery) -> Batches {
         let Parts { tables, schema_changes } = match (chunk.decode)() {
             Ok(parts) => parts,

@@ -64,6 +64,7 @@ pub struct Redaction {
 }
 
 impl Redaction {
+    /// Gathers what any table of the plan leaves out or masks.
     pub fn new(plan: &SourcePlan, source_tables: &[SourceTable]) -> Self {
         let mut redaction = Self { has_unplanned_table: !plan.misfits.is_empty(), ..Self::default() };
         for table in &plan.tables {

@@ -76,10 +76,12 @@ impl Route {
         })
     }
 
+    /// Whether it leads to a rejects table.
     pub fn holds_rejects(&self) -> bool {
         self.rejected.is_some()
     }
 
+    /// Whether the FillUnchanged operator fills the values that its source leaves out.
     pub fn fills_unchanged(&self) -> bool {
         self.filling.is_some()
     }

@@ -172,6 +172,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         self.feed.as_deref_mut().filter(|_| self.ending.is_none())
     }
 
+    /// True from [`Self::connect`] until [`DriverEvent::Ended`], also while the feed is ending.
     pub fn has_feed(&self) -> bool {
         self.feed.is_some()
     }
@@ -181,6 +182,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         self.should_end = true;
     }
 
+    /// It applies from the next chunk on.
     pub fn set_redaction(&mut self, redaction: Arc<Redaction>) {
         self.redaction = redaction;
         self.decoder = None;
@@ -226,6 +228,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         }
     }
 
+    /// Whether the chain has no table, not even one that is still detaching.
     pub fn is_empty(&self) -> bool {
         self.tables.is_empty()
     }

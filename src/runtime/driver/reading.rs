@@ -24,6 +24,7 @@ const REJECT_BYTES: usize = 256;
 const REJECTS_GROWTH: usize = 4;
 
 impl<F: Feed + ?Sized> SourceDriver<F> {
+    /// Whether a checkpoint may end here: the feed is between two transactions, or is read no more.
     pub(super) fn can_checkpoint(&self) -> bool {
         self.ending.is_some() || self.feed.as_ref().is_none_or(|feed| feed.can_checkpoint())
     }
@@ -144,6 +145,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         self.send_chunk(Box::new(decode), fills_unchanged, held);
     }
 
+    /// Numbers a chunk, and sends it into the open checkpoint. `decode` runs on the worker that gets it.
     pub(super) fn send_chunk(
         &mut self,
         decode: Box<dyn FnOnce() -> Batches + Send>,

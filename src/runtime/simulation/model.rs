@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+/// A row of the simulated table, without its key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModelRow {
     pub p: String,
@@ -11,8 +12,10 @@ pub struct ModelRow {
     pub v: String,
 }
 
+/// The rows of a table, by key.
 pub type ModelRows = BTreeMap<i64, ModelRow>;
 
+/// One change in a simulated source.
 #[derive(Clone, Debug)]
 pub enum ModelEvent {
     Write(i64, ModelRow),
@@ -25,11 +28,13 @@ pub enum ModelEvent {
     Truncate,
 }
 
+/// An upsert of the key `id` in the partition `p`, with the ordering value `ts`.
 pub fn write(id: i64, p: &str, ts: i64) -> ModelEvent {
     ModelEvent::Write(id, ModelRow { p: p.into(), ts, v: format!("at {ts}") })
 }
 
 impl ModelEvent {
+    /// The event as a message of the source.
     pub fn to_json(&self) -> Value {
         let image = |id, row: &ModelRow| json!({"id": id, "p": row.p, "ts": row.ts, "v": row.v});
         match self {
@@ -85,6 +90,7 @@ pub fn database_events(seed: u64, count: usize, keys: i64, is_ordered: bool) -> 
     events
 }
 
+/// What a table must hold after a sequence of events.
 pub struct Model {
     /// Each key's ordering value, and its row unless it is deleted.
     keys: BTreeMap<i64, (i64, Option<ModelRow>)>,
@@ -92,6 +98,7 @@ pub struct Model {
 }
 
 impl Model {
+    /// The rows that `events` leave in an empty table. If it `is_ordered`, stale changes are dropped.
     pub fn after(events: &[ModelEvent], is_ordered: bool) -> ModelRows {
         let mut model = Self { keys: BTreeMap::new(), is_ordered };
         for event in events.iter().cloned() {

@@ -49,6 +49,7 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Of a source that has its first plan, and has yet to connect.
     pub fn new(renewal: Renewal, tries: Tries) -> Self {
         Self {
             state: FeedState::Disconnecting,
@@ -79,12 +80,14 @@ impl Connection {
         self.wants_plan |= matches!(self.state, FeedState::Dormant { .. });
     }
 
+    /// Whether a feed has been opened, and has neither ended nor been asked to.
     pub fn is_connected(&self) -> bool {
         matches!(self.state, FeedState::Connected { .. })
     }
 }
 
 impl SourceRun {
+    /// Whether the source is a database, which is planned again while its log is being read.
     pub(super) fn is_database(&self) -> bool {
         matches!(self.plan.input, Some(SourceInput::Database(_)))
     }
@@ -100,6 +103,7 @@ impl SourceRun {
         }
     }
 
+    /// Begins a plan that is wanted or due, or first ends the feed for it. Only one plan is made at a time.
     pub(super) fn advance_connection(&mut self, now: Instant) {
         if self.connection.planning.is_some() {
             return;
@@ -141,6 +145,7 @@ impl SourceRun {
             .spawn(move || renewal.plan().map(Box::new), move |plan| sender.send(SourceMessage::Planned(plan)));
     }
 
+    /// Takes in the result of planning: puts the plan in force, and opens or renews the feed.
     pub(super) fn take_plan(&mut self, plan: Result<SourcePlan>) {
         let reconnects = self.connection.planning.take() == Some(true);
         if self.is_finishing || (!reconnects && self.driver.feed().is_none()) {
@@ -183,6 +188,7 @@ impl SourceRun {
         }
     }
 
+    /// What the plan reads. Fails if it was made without the source's server.
     pub(super) fn input(&self) -> Result<SourceInput> {
         self.plan.input.clone().ok_or_else(|| Error::internal("a source was planned without its server"))
     }
@@ -228,6 +234,7 @@ impl SourceRun {
         }
     }
 
+    /// Takes note that the feed has ended, and decides whether and when the source connects again.
     pub(super) fn take_end(&mut self, outcome: Result<()>) {
         self.connection.state = match outcome {
             Ok(()) if self.connection.state == FeedState::Disconnecting => {
@@ -242,6 +249,7 @@ impl SourceRun {
         };
     }
 
+    /// Reports a failure of the source itself, whose kind decides when it connects again, if ever.
     pub(super) fn fail_source(&mut self, error: Error) {
         if self.context.stop.is_raised() && error.is_interruption() {
             return;

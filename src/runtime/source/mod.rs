@@ -85,6 +85,7 @@ pub struct SourceRun {
 }
 
 impl SourceRun {
+    /// Installs the source's chain, and tries to connect on the caller's thread. `locks` are by table name.
     pub fn new(
         resources: &Arc<Resources>,
         context: Context,
@@ -127,6 +128,7 @@ impl SourceRun {
         Ok(run)
     }
 
+    /// Sends to the source's thread, and wakes it.
     pub fn sender(&self) -> EventSender<SourceMessage> {
         self.sender.clone()
     }

@@ -66,6 +66,7 @@ pub struct Opened {
 }
 
 impl SourcedTable {
+    /// Whether it has failed, or was opened by a plan that no longer holds.
     pub fn must_close(&self) -> bool {
         self.is_outdated || self.lifecycle.failure.is_some()
     }
@@ -76,10 +77,12 @@ impl SourcedTable {
 }
 
 impl SourceRun {
+    /// Whether any table is being opened.
     pub(super) fn is_opening_any(&self) -> bool {
         self.tables.values().any(|table| table.lifecycle.state == TableState::Opening)
     }
 
+    /// Whether a sound table is open and waits to be attached.
     pub(super) fn has_detached_table(&self) -> bool {
         self.tables.values().any(|table| table.lifecycle.state == TableState::Detached && !table.must_close())
     }
@@ -90,6 +93,7 @@ impl SourceRun {
         self.tables.values().any(|table| !is_fed(table) && table.lifecycle.is_worth_waiting_for())
     }
 
+    /// Whether every table is closed, and no load or feed is left.
     pub(super) fn is_closed(&self) -> bool {
         let are_closed = self.tables.values().all(|table| table.lifecycle.state == TableState::Closed);
         are_closed && self.loads.is_empty() && !self.driver.has_feed()
@@ -170,6 +174,7 @@ impl SourceRun {
         }
     }
 
+    /// Ends the table's try, so that it is closed. An error of the kind `Fenced` ends the job.
     pub(super) fn fail_table(&mut self, name: &str, error: Error) {
         let Some(table) = self.tables.get_mut(name) else { return };
         // It is closed in any case.
@@ -184,6 +189,7 @@ impl SourceRun {
         self.has_news = true;
     }
 
+    /// Takes each table a step on, the rejects table first, and begins a load if one is due.
     pub(super) fn advance_tables(&mut self, now: Instant) {
         let can_wait = |table: &SourcedTable| table.lifecycle.state == TableState::Live && !table.must_close();
         let names: Vec<_> =
@@ -282,6 +288,7 @@ impl SourceRun {
         TaskPool::Open.spawn(open, move |ready| sender.send(SourceMessage::Opened(name, ready)));
     }
 
+    /// Takes in the result of opening a table, which is then detached, or else closed.
     pub(super) fn take_opened(&mut self, name: &str, ready: Result<ReadyTable>) {
         let Some(table) = self.tables.get_mut(name) else { return };
         let ready = match ready {
@@ -392,6 +399,7 @@ impl SourceRun {
         has_any
     }
 
+    /// Takes a table back from its source's chain or a load's, with the position that it has reached there.
     pub(super) fn take_detached(&mut self, id: TableId, position: Option<Position>, was_sent_away: bool) {
         let table = self.names.get(&id).and_then(|name| self.tables.get_mut(name));
         let Some(SourcedTable { lifecycle, open: Some(open), .. }) = table else { return };
@@ -409,6 +417,7 @@ impl SourceRun {
         lifecycle.enter(TableState::Detached);
     }
 
+    /// Tells the chain that has the table of a request in its mailbox, or else notes that it needs upkeep.
     pub(super) fn pass_request(&mut self, name: &str) {
         let Some(SourcedTable { lifecycle, open: Some(open), .. }) = self.tables.get_mut(name) else { return };
         match (lifecycle.state, self.loads.get(&open.load)) {
@@ -427,6 +436,7 @@ impl SourceRun {
             .spawn(move || table.do_upkeep(), move |outcome| sender.send(SourceMessage::Tended(name, outcome)));
     }
 
+    /// Takes a table back from its upkeep. An error ends its try.
     pub(super) fn take_tended(&mut self, name: &str, outcome: Result<()>) {
         self.enter(name, TableState::Detached);
         if let Err(error) = outcome {
@@ -447,6 +457,7 @@ impl SourceRun {
         TaskPool::Open.spawn(close, move |_| sender.send(SourceMessage::Closed(name)));
     }
 
+    /// Takes note that a table is closed, and its lock given up.
     pub(super) fn take_closed(&mut self, name: &str) {
         self.enter(name, TableState::Closed);
     }

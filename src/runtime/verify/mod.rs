@@ -32,6 +32,7 @@ const POLL: Duration = Duration::from_millis(100);
 const SCAN_TRIES: u32 = 60;
 const SCAN_PAUSE: Duration = Duration::from_secs(2);
 
+/// How a table differs from its database or its query, in rows.
 #[derive(Default)]
 pub struct Comparison {
     /// Of the database, or the query.
@@ -48,13 +49,16 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    /// The most keys that are given as examples.
     pub const EXAMPLES: usize = 5;
 
+    /// Rows that could not be compared do not count.
     pub fn is_equal(&self) -> bool {
         self.missing + self.extra + self.different == 0
     }
 }
 
+/// Whether the table exists and a writer has its lock. To find out, it takes a free lock for a moment.
 pub fn is_held(table: &Storage) -> Result<bool> {
     Ok(Table::open_if_exists(table)?.is_some() && try_lock(table)?.is_none())
 }
@@ -73,6 +77,7 @@ pub fn wait_for_job(table: &Storage, stop: &Flag, is_requested: impl Fn() -> Res
     Ok(true)
 }
 
+/// Waits for `span`. Fails as soon as `stop` is raised.
 pub fn pause(stop: &Flag, span: Duration) -> Result<()> {
     if stop.is_raised_within(span) { Err(Error::Refused("the comparison was stopped".into())) } else { Ok(()) }
 }
@@ -80,6 +85,7 @@ pub fn pause(stop: &Flag, span: Duration) -> Result<()> {
 /// For each key, its number of rows and the sum of their hashes. Without a key, a row is its own.
 type Digests = HashMap<KeyHash, (u32, u32, u32)>;
 
+/// Compares one table with its database.
 pub struct Verifier<'a> {
     pub database: &'a dyn Replica,
     pub source: &'a str,
