@@ -17,11 +17,13 @@ const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
 /// The process's threads for blocking work. Each kind has a bounded number, so that slow work delays no commit.
 #[derive(Clone, Copy)]
 pub enum TaskPool {
-    /// Flushes and commits, which mostly wait for storage.
+    /// Flushes, commits and closing tables, which mostly wait for storage.
     Write,
-    /// Compaction, cleaning and archiving.
+    /// Compaction, cleaning, archiving and purges.
     Service,
-    /// Planning, and opening and closing tables.
+    /// Planning, and other questions to a source.
+    Plan,
+    /// Opening tables, which waits for their locks and their indexes.
     Open,
     /// Reading the keys of a table that is being opened.
     Index,
@@ -38,7 +40,7 @@ impl TaskPool {
         match self {
             Self::Write => 12 + 2 * cores,
             Self::Service | Self::Index | Self::Stage => 2 + cores,
-            Self::Open | Self::Watch => 6,
+            Self::Plan | Self::Open | Self::Watch => 6,
         }
     }
 
@@ -48,7 +50,7 @@ impl TaskPool {
         work: impl FnOnce() -> Result<T> + Send + 'static,
         done: impl FnOnce(Result<T>) + Send + 'static,
     ) {
-        static POOLS: [OnceLock<Runtime>; 6] = [const { OnceLock::new() }; 6];
+        static POOLS: [OnceLock<Runtime>; 7] = [const { OnceLock::new() }; 7];
         let pool = POOLS[self as usize].get_or_init(|| {
             let mut builder = Builder::new_current_thread();
             builder.thread_name("task").max_blocking_threads(self.threads()).thread_keep_alive(IDLE_THREAD_LIFE);

@@ -83,7 +83,7 @@ async fn close(held: impl Send + 'static) -> Result<()> {
         drop(held);
         Ok(())
     };
-    TaskPool::Open.run(closing).await
+    TaskPool::Write.run(closing).await
 }
 
 impl StageRun {
@@ -298,7 +298,7 @@ pub async fn follow(
     let mut tries = Tries::new(resources.once);
     loop {
         let source = followed.clone();
-        let pause = match TaskPool::Open.run(move || stage::foreign_snapshot(&source)).await {
+        let pause = match TaskPool::Plan.run(move || stage::foreign_snapshot(&source)).await {
             Ok(snapshot) => {
                 resources.epoch_tracker.publish(None, vec![(followed.origin.clone(), Some(snapshot))]);
                 status.enter(Phase::Running);

@@ -289,7 +289,7 @@ impl Supervisor {
         self.edit = Edit::Loading;
         let (reloader, stores, text) = (reloader.clone(), self.stores.clone(), self.text.clone());
         let sender = self.sender.clone();
-        TaskPool::Open.spawn(
+        TaskPool::Plan.spawn(
             move || load_edited(&reloader, stores, &text).map(Box::new),
             move |plan| sender.send(Message::Loaded(plan)),
         );

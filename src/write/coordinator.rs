@@ -116,11 +116,15 @@ pub fn coordinator<'scope>(
         }
         for (kind, input) in ServiceKind::ALL.into_iter().zip(&mut results) {
             for (_, (id, result)) in input.receive() {
-                tables.entry(id).and_modify(|table| table.hear_result(kind, result));
+                if let Some(table) = tables.get_mut(&id) {
+                    table.hear_result(kind, result);
+                }
             }
         }
         for (id, outcome) in steps.results() {
-            tables.entry(id).and_modify(|table| table.take_outcome(outcome, &mut outbox));
+            if let Some(table) = tables.get_mut(&id) {
+                table.take_outcome(outcome, &mut outbox);
+            }
         }
 
         let frontier = earliest(reports.iter().map(|input| input.frontier()));

@@ -141,7 +141,7 @@ impl SourceRun {
         connection.must_reconnect = false;
         connection.plans_begun += 1;
         let sender = self.sender.clone();
-        TaskPool::Open
+        TaskPool::Plan
             .spawn(move || renewal.plan().map(Box::new), move |plan| sender.send(SourceMessage::Planned(plan)));
     }
 

@@ -432,7 +432,7 @@ impl SourceRun {
         open.has_request = false;
         lifecycle.enter(TableState::Upkeep);
         let (table, sender, name) = (open.ready.table.clone(), self.sender.clone(), name.to_owned());
-        TaskPool::Open
+        TaskPool::Service
             .spawn(move || table.do_upkeep(), move |outcome| sender.send(SourceMessage::Tended(name, outcome)));
     }
 
@@ -454,7 +454,7 @@ impl SourceRun {
             drop(open);
             Ok(())
         };
-        TaskPool::Open.spawn(close, move |_| sender.send(SourceMessage::Closed(name)));
+        TaskPool::Write.spawn(close, move |_| sender.send(SourceMessage::Closed(name)));
     }
 
     /// Takes note that a table is closed, and its lock given up.
