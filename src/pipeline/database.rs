@@ -54,6 +54,7 @@ database!(PostgresSource {
     numeric_as_text: Vec<String>,
 });
 
+/// Checks a `postgres` source and connects to it. `None` if the environment does not connect.
 pub fn postgres(context: &SourceContext) -> Result<Option<Arc<dyn Replica>>> {
     let (own, any): (PostgresSource, AnyDatabase) = (context.node.parse()?, context.node.parse()?);
     if let Some(slot) = own.slot.as_ref().filter(|slot| !Postgres::is_slot_name(slot)) {
@@ -80,6 +81,7 @@ pub fn postgres(context: &SourceContext) -> Result<Option<Arc<dyn Replica>>> {
 
 database!(MysqlSource { server_id: Option<u32> });
 
+/// Checks a `mysql` source and connects to it. `None` if the environment does not connect.
 pub fn mysql(context: &SourceContext) -> Result<Option<Arc<dyn Replica>>> {
     let (MysqlSource { server_id, .. }, any): (_, AnyDatabase) = (context.node.parse()?, context.node.parse()?);
     if server_id == Some(0) {

@@ -12,6 +12,7 @@ use super::document::{YamlNode, YamlValue};
 use super::suggestion;
 use crate::base::error::{Error, Result};
 
+/// Serde's error while it reads a node, before or after it has been given a place in the file.
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
     #[error("{0}")]
@@ -42,6 +43,7 @@ impl de::Error for Problem {
 }
 
 impl YamlNode {
+    /// Reads the node as a `T`. A mistake is reported where it was written.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(self).map_err(|problem| self.place_of(problem))
     }

@@ -18,6 +18,7 @@ const MAX_NODES: usize = 200_000;
 /// The same for a long text that aliases or variables repeat.
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
+/// A value of a YAML document, with where it was written.
 #[derive(Clone, Debug)]
 pub struct YamlNode {
     pub value: YamlValue,
@@ -27,6 +28,7 @@ pub struct YamlNode {
     template: Option<Arc<str>>,
 }
 
+/// What a node holds. Numbers and booleans are text too.
 #[derive(Clone, Debug)]
 pub enum YamlValue {
     Null,
@@ -37,6 +39,7 @@ pub enum YamlValue {
 }
 
 impl YamlNode {
+    /// Parses a YAML file, which must be UTF-8. Its variables are not replaced yet.
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = read_file(path).map_err(|why| {
             let name = path.to_string_lossy();
@@ -58,6 +61,7 @@ impl YamlNode {
         Self::from_yaml(&text, &|line, column| format!("{}:{line}:{column}", path.display()))
     }
 
+    /// Parses YAML text. `place` words a line and a column, both counted from 1, for messages.
     pub fn from_yaml(text: &str, place: &dyn Fn(usize, usize) -> String) -> Result<Self> {
         let mut builder = Builder::default();
         for event in Parser::new_from_str(text) {
@@ -130,19 +134,23 @@ impl YamlNode {
         }
     }
 
+    /// Empty unless it is a scalar.
     pub fn text(&self) -> &str {
         if let YamlValue::Text(text) = &self.value { text } else { "" }
     }
 
+    /// A scalar with this text, for which messages give this node's place.
     pub fn with_text(&self, text: &str) -> Self {
         Self { value: YamlValue::Text(text.to_owned()), place: self.place.clone(), template: self.template.clone() }
     }
 
+    /// A map's keys and values, in the order written. Any other node has none.
     pub fn entries(&self) -> impl Iterator<Item = (&str, &YamlNode)> {
         let entries = if let YamlValue::Map(entries) = &self.value { &entries[..] } else { &[] };
         entries.iter().map(|(key, value)| (key.text(), value))
     }
 
+    /// The value of a key. `None` if this is no map, or lacks the key.
     pub fn get(&self, key: &str) -> Option<&Self> {
         self.entries().find(|(name, _)| *name == key).map(|(_, node)| node)
     }

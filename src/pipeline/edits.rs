@@ -26,6 +26,7 @@ impl PipelineText {
         }
     }
 
+    /// Whether the entry `name` under `sources` differs from the earlier one.
     pub fn has_other_source(&self, earlier: &Self, name: &str) -> bool {
         self.differs(earlier, &["sources", name])
     }

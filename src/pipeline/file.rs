@@ -87,8 +87,10 @@ pub enum SourceType {
 }
 
 impl SourceType {
+    /// Every type, in the order of declaration.
     pub const ALL: [Self; 6] = [Self::Files, Self::Kafka, Self::Postgres, Self::Mysql, Self::Hudi, Self::Datagen];
 
+    /// As a source's `type` spells it.
     pub fn name(self) -> &'static str {
         ["files", "kafka", "postgres", "mysql", "hudi", "datagen"][self as usize]
     }

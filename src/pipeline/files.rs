@@ -25,6 +25,7 @@ message_source!(FilesSource {
     pub check_interval: Option<Span>,
 });
 
+/// Checks a `files` source, and reads from its files if only they can tell its tables or columns.
 pub fn plan(context: &SourceContext) -> Result<Arc<dyn Source>> {
     let SourceContext { name, node, base, .. } = *context;
     let (files, keys): (FilesSource, MessageKeys) = (node.parse()?, node.parse()?);

@@ -120,6 +120,7 @@ pub fn plan(context: &SourceContext) -> Result<Option<Arc<dyn Source>>> {
     Ok(Some(Arc::new(source.map_err(|error| error.in_source(name))?)))
 }
 
+/// Checks a source's `brokers`, `topic` and `properties`, without connecting.
 pub fn cluster(context: &SourceContext, kafka: &KafkaSource) -> Result<KafkaCluster> {
     let (node, topic) = (context.node, context.node.at(&["topic"]));
     if kafka.brokers.is_empty() || kafka.brokers.iter().any(|broker| broker.is_empty() || broker.contains(['@', '\0']))

@@ -81,6 +81,7 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// When checkpoints end. The default interval depends on `once`.
     pub fn checkpointing(&self, once: bool) -> Checkpointing {
         Checkpointing {
             interval: self.checkpoint.interval.map_or(if once { INTERVAL_ONCE } else { INTERVAL }, |span| span.0),
@@ -88,6 +89,7 @@ impl Plan {
         }
     }
 
+    /// This process's part in a cluster. Fails if `--hosts`, `--process` or `runtime.secret` will not do.
     pub fn membership(&self, hosts: Vec<String>, process: usize, once: bool) -> Result<Membership> {
         let has_port = |host: &&String| {
             host.rsplit_once(':')
@@ -141,6 +143,7 @@ pub enum SourceInput {
 }
 
 impl SourceInput {
+    /// The source's tables, as they were when it was planned.
     pub fn tables(&self) -> &[SourceTable] {
         match self {
             Self::Records(source) => source.tables(),
@@ -225,6 +228,7 @@ impl SourcePlan {
         Renewal { planner: self.planner.clone(), source: self.name.clone(), database: None, running: HashMap::new() }
     }
 
+    /// What all its tables together need of the source, in the source's own columns.
     pub fn demand(&self, once: bool) -> Demand {
         let inputs = |columns: fn(&TablePlan) -> Vec<String>| {
             self.tables.iter().flat_map(|table| table.transform.inputs_of(&columns(table))).collect()
@@ -249,6 +253,7 @@ pub struct Renewal {
 }
 
 impl Renewal {
+    /// Plans the source with the tables and columns that it has now.
     pub fn plan(&self) -> Result<SourcePlan> {
         self.planner.source(&self.source, Some(self))
     }
@@ -283,6 +288,7 @@ pub struct Environment {
     pub server: Option<crate::source::database::scripted::ScriptedServer>,
 }
 
+/// Reads a pipeline file, lays `--config`, `--set` and `--workers` over it in that order, and plans it.
 pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {
     let base = path.parent().unwrap_or(Path::new(""));
     let mut root = YamlNode::read(path)?;

@@ -35,6 +35,7 @@ fn plain(name: &str) -> String {
     name.replace(|c: char| !c.is_alphanumeric() && c != '-', "_")
 }
 
+/// Replaces `{table}` and `{schema}` with a source table's names, as a folder can have them.
 pub fn fill(pattern: &str, table: &SourceTable) -> String {
     pattern
         .replace(PATTERNS[0], &plain(&table.name))
@@ -47,6 +48,7 @@ pub fn matches(pattern: &str, name: &str) -> bool {
     regex::Regex::new(&format!("^{any}$")).is_ok_and(|any| any.is_match(name))
 }
 
+/// Whether a name has `{table}` or `{schema}` in it.
 pub fn is_pattern(name: &str) -> bool {
     PATTERNS.iter().any(|pattern| name.contains(pattern))
 }
@@ -75,6 +77,7 @@ fn overlap(one: &Storage, other: &Storage) -> bool {
 }
 
 impl Planner {
+    /// Plans the whole pipeline: the sources that feed tables, the stages, and the Hudi sources that stages read.
     pub fn plan(self: &Arc<Self>) -> Result<(Vec<SourcePlan>, Vec<StagePlan>, Vec<FollowedSource>)> {
         let names: Vec<_> = self.root.at(&["sources"]).entries().map(|(name, _)| name).collect();
         let mut plans = names.iter().map(|name| self.source(name, None)).collect::<Result<Vec<_>>>()?;
@@ -157,6 +160,7 @@ impl Planner {
         self.environment.is_job && matches!(error.kind(), ErrorKind::Data | ErrorKind::Storage)
     }
 
+    /// The entries under `tables` whose `from` names this source, each with its key.
     pub fn entries_of(&self, source: &str) -> impl Iterator<Item = &(String, file::Table)> {
         self.entries
             .iter()
@@ -203,6 +207,7 @@ impl Planner {
         Err(self.root.at(&["tables", name]).mistake(format!("the tables {other} and {name} need a folder each{hint}")))
     }
 
+    /// Where a table lives: at its `path`, or else under its name in the warehouse. It also checks the name.
     pub fn storage(&self, name: &str, path: Option<String>, node: &YamlNode) -> Result<Storage> {
         check_name(name, "table").map_err(|why| node.mistake(why))?;
         match (path, &self.warehouse) {

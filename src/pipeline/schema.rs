@@ -15,6 +15,7 @@ use super::messages::MessageKeys;
 
 const VARIABLE: &str = r"\$\{";
 
+/// The JSON Schema of a pipeline file, in draft 7 and with its subschemas inlined.
 pub fn json_schema() -> Value {
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
     let mut schema =

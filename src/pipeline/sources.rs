@@ -33,6 +33,7 @@ pub struct SourceContext<'a> {
     pub database: Option<&'a dyn Replica>,
 }
 
+/// An entry under `sources` that has been checked.
 pub struct PlannedSource {
     pub r#type: SourceType,
     pub input: Option<SourceInput>,
@@ -41,6 +42,7 @@ pub struct PlannedSource {
     pub upstream: Option<Upstream>,
 }
 
+/// The Hudi table that a `hudi` source reads.
 pub struct Upstream {
     pub storage: Storage,
     /// The columns that tell rows apart beside its key, if that is unique only in a partition.
@@ -49,10 +51,12 @@ pub struct Upstream {
     pub has_plain_partitions: bool,
 }
 
+/// A source's `check_interval`, raised to the least that is allowed, or else its default.
 pub fn check_interval(given: Option<Span>, usual_millis: u64) -> Duration {
     given.map_or(Duration::from_millis(usual_millis), |span| span.0.max(MIN_CHECK_INTERVAL))
 }
 
+/// Checks an entry under `sources` by its `type`. A database that is connected already keeps its connections.
 pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
     let SourceContext { name, node, base, .. } = *context;
     super::tables::check_name(name, "source").map_err(|why| node.mistake(why))?;

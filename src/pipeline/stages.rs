@@ -40,6 +40,7 @@ pub enum StageInput {
 }
 
 impl StageInput {
+    /// The name of the table, stage or source that is read.
     pub fn name(&self) -> &str {
         let (Self::Fed { table: name, .. } | Self::Stage(name) | Self::Hudi { source: name, .. }) = self;
         name
@@ -62,6 +63,7 @@ pub struct FollowedSource {
     pub check_interval: Duration,
 }
 
+/// An entry under `tables` that has `sql`, with what its query reads.
 pub struct StagePlan {
     pub name: String,
     pub storage: Storage,
@@ -74,6 +76,7 @@ pub struct StagePlan {
     planner: Arc<Planner>,
 }
 
+/// A stage whose inputs' columns are known: its table, and the program of its query.
 pub struct Stage {
     pub spec: TableSpec,
     pub program: Arc<Program>,

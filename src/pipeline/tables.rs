@@ -31,6 +31,7 @@ const MAX_BUCKETS: u32 = 99_999;
 
 type TypeCheck = fn(&DataType) -> bool;
 
+/// Fails unless the name is made of letters, digits, `_` and `-`. `kind` is the message's word for what it names.
 pub fn check_name(name: &str, kind: &str) -> Result<(), String> {
     match !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-') {
         true => Ok(()),
@@ -66,6 +67,7 @@ impl TableEntry<'_> {
         Err(self.node.at(&[key]).mistake(what))
     }
 
+    /// The table that takes a source's bad records, with the columns `position`, `error` and `raw`.
     pub fn rejects(node: &YamlNode, name: String, storage: Storage) -> Result<TableSpec> {
         let table = file::Table::default();
         let columns = ["position", "error", "raw"].map(text_field).into();
@@ -73,6 +75,7 @@ impl TableEntry<'_> {
         Ok(TableSpec { holds_rejects: true, ..spec })
     }
 
+    /// Checks an entry that has `from` against the source table that feeds it, and plans its table.
     pub fn plan(&self, name: String, storage: Storage, feeding: Feeding) -> Result<TablePlan> {
         let Feeding { definition, entry, source, table: input, index, owner, stored, connects } = feeding;
         let table = self.table;
@@ -176,6 +179,7 @@ impl TableEntry<'_> {
         Ok(places)
     }
 
+    /// The table of an entry that has `sql`. Fails if neither the entry nor its query has a key.
     pub fn stage(&self, name: String, storage: Storage, program: &Program) -> Result<TableSpec> {
         let key = self.table.key.as_ref().or(program.keys.first()).ok_or_else(|| {
             self.node

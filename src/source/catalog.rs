@@ -29,6 +29,7 @@ enum Start {
     Passed,
 }
 
+/// The tables of a source of messages, selected or not, each with where it starts.
 #[derive(Default)]
 pub struct Catalog {
     /// `None` if the one table is declared.
@@ -43,21 +44,25 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    /// The catalog of a source whose one table is declared. It is never saved.
     pub fn fixed(name: &str) -> Self {
         let table = FoundTable { name: name.to_owned(), ..FoundTable::default() };
         Self { entries: vec![Entry { table, start: Start::Passed }], ..Self::default() }
     }
 
+    /// The stored catalog, or an empty one. Fails if there is no warehouse.
     pub fn load(metadata: &SourceMetadata) -> Result<Self> {
         metadata.storage()?;
         let (entries, seen) = (metadata.load(TABLES)?.unwrap_or_default(), metadata.load(SEEN)?);
         Ok(Self { metadata: Some(metadata.clone()), entries, seen, ..Self::default() })
     }
 
+    /// In the order in which they were found, with those that are not selected.
     pub fn tables(&self) -> impl Iterator<Item = &FoundTable> {
         self.entries.iter().map(|entry| &entry.table)
     }
 
+    /// Whether a table has been found that has no start yet.
     pub fn has_news(&self) -> bool {
         self.entries.iter().any(|entry| entry.start == Start::Pending)
     }
@@ -91,15 +96,18 @@ impl Catalog {
         is_qualified
     }
 
+    /// Notes that no pending or unknown table has a row before `position`. It does not save.
     pub fn see(&mut self, position: Position) {
         self.is_seen_unsaved |= self.seen.as_ref() != Some(&position);
         self.seen = Some(position);
     }
 
+    /// `None` if the table is unknown or pending, or starts where the source does.
     pub fn start_of(&mut self, table: &FoundTable) -> Option<Position> {
         if let Start::At(position) = &self.entry(table)?.start { Some(position.clone()) } else { None }
     }
 
+    /// Gives each pending table `seen` as its start, and saves.
     pub fn begin(&mut self) -> Result<()> {
         let here = self.here();
         for entry in self.entries.iter_mut().filter(|entry| entry.start == Start::Pending) {
@@ -132,6 +140,7 @@ impl Catalog {
         self.save()
     }
 
+    /// Writes what has changed to the source's metadata, the tables before `seen`.
     pub fn save(&mut self) -> Result<()> {
         let Some(metadata) = &self.metadata else { return Ok(()) };
         if self.are_tables_unsaved {

@@ -54,6 +54,7 @@ pub struct Cursors {
 }
 
 impl Cursors {
+    /// A feed without tables, which has opened no reader yet.
     pub fn new(source: Arc<dyn Source>, demand: Demand) -> Self {
         Self {
             source,

@@ -24,6 +24,7 @@ const STATUSES: [&str; 4] = ["paid", "packed", "shipped", "delivered"];
 /// Only orders this recent still change.
 const OPEN_ORDERS: u64 = 5000;
 
+/// The `datagen` source, with the tables `customers` and `orders`.
 pub struct Datagen {
     seed: u64,
     /// Events a second.
@@ -48,6 +49,7 @@ fn columns(is_order: bool) -> Columns {
 }
 
 impl Datagen {
+    /// `rate` is in events a second, and `events` is where it ends. `None` sets no limit.
     pub fn new(seed: u64, rate: Option<f64>, events: Option<u64>) -> Self {
         let table = |name: &str| SourceTable {
             schema: None,

@@ -81,6 +81,7 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// Whether a load is merged with its stored rows, and does not replace them.
     pub fn keeps_history(&self) -> bool {
         self.stored_rows.is_some()
     }

@@ -20,6 +20,7 @@ use crate::hudi::time::InstantTime;
 use crate::status::{Backlog, Unit};
 use crate::storage::Storage;
 
+/// The `hudi` source. Its one table has the upstream table's name, columns and record key.
 pub struct HudiSource {
     table: Arc<Table>,
     schema: TableSchema,
@@ -35,6 +36,7 @@ struct Offset {
 }
 
 impl HudiSource {
+    /// Opens the table and reads its schema. Fails if a column has a type that no source can have.
     pub fn new(storage: &Storage, start: StartOffset, check_interval: Duration) -> Result<Self> {
         let table = Table::open(storage)?;
         let schema = table.schema()?;

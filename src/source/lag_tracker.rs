@@ -52,15 +52,18 @@ pub struct LagTracker {
 }
 
 impl LagTracker {
+    /// A tracker without tables. `is_load` if its feed is a database's load.
     pub fn new(source_status: Arc<SourceStatus>, is_load: bool) -> Self {
         let (tables, measured_at, chase, barriers, committed_to, bar) = Default::default();
         Self { source_status, is_load, tables, measured_at, chase, barriers, committed_to, bar }
     }
 
+    /// Reports a table's lag to `summary` from now on.
     pub fn attach(&mut self, table: TableId, summary: SharedSummary) {
         self.tables.insert(table, TrackedTable { summary, joined_at: Instant::now() });
     }
 
+    /// Stops reporting for a table, and clears the progress of its load.
     pub fn detach(&mut self, table: TableId) {
         if let Some(table) = self.tables.remove(&table) {
             table.summary.lock().load = None;
@@ -72,10 +75,12 @@ impl LagTracker {
         self.chase.rested_at = Some(Instant::now());
     }
 
+    /// Notes the latest end that has been read, which counts once this checkpoint is committed.
     pub fn barrier(&mut self, checkpoint: Checkpoint) {
         self.barriers.push_back((checkpoint, self.chase.read_to));
     }
 
+    /// Whether it is time to measure the backlog again.
     pub fn is_due(&self) -> bool {
         self.measured_at.is_none_or(|at| at.elapsed() >= PERIOD)
     }

@@ -1,7 +1,7 @@
 //! A source of messages, whose tables are declared or are found in the messages themselves.
 //!
-//! Invariant: every table that has a row before a committed position is in the catalog. A chunk that shows more of a table
-//! than was planned is not committed to that table, and the plan is made again.
+//! Invariant: every table that has a row before a committed position is in the catalog. A chunk that shows more of a
+//! table than was planned is not committed to that table, and the plan is made again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -85,6 +85,7 @@ pub struct Intake {
 }
 
 impl Intake {
+    /// Decodes messages, and saves the tables that they show in the catalog. A survey neither saves nor gets records.
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Parts> {
         let outcome = self.decoder.decode(batch, messages)?;
         let mut catalog = self.catalog.lock();

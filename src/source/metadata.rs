@@ -20,12 +20,14 @@ struct Versioned<T> {
 }
 
 impl SourceMetadata {
+    /// The source's folder. Fails if the pipeline has no warehouse.
     pub fn storage(&self) -> Result<&Storage> {
         self.0.as_ref().ok_or_else(|| {
             Error::Usage("it keeps a record in the warehouse; set `warehouse` at the top of the file".into())
         })
     }
 
+    /// `None` if there is no such file, or no warehouse. Fails if it is damaged, or of a later version.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let Some(storage) = &self.0 else { return Ok(None) };
         let parse = |bytes: bytes::Bytes| serde_json::from_slice::<Versioned<serde_json::Value>>(&bytes);

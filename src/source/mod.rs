@@ -38,6 +38,7 @@ use crate::format::types::Columns;
 use crate::hudi::progress::Position;
 use crate::status::Backlog;
 
+/// A table as its source has it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceTable {
     /// The database's schema that holds it, if there is such a thing.
@@ -49,6 +50,7 @@ pub struct SourceTable {
 }
 
 impl SourceTable {
+    /// `schema.name`, or the name alone if it has no schema.
     pub fn full_name(&self) -> String {
         self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
     }
@@ -154,6 +156,7 @@ pub struct Limit {
     pub records: usize,
 }
 
+/// What [`Reader::next`] gives.
 pub enum Next {
     Chunk(Chunk),
     /// The position changed without a record.
@@ -163,6 +166,7 @@ pub enum Next {
     End,
 }
 
+/// How far [`Reader::approach`] has come.
 pub enum Approach {
     /// It has come closer, perhaps without a record.
     Step(Option<Chunk>),
@@ -213,6 +217,7 @@ fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) 
     position.map(parse).transpose()
 }
 
+/// A source's own form of a position, as the JSON that a commit stores.
 pub fn to_position(position: &impl serde::Serialize) -> Result<Position> {
     Ok(serde_json::to_value(position).map_err(Error::internal)?.into())
 }

@@ -27,12 +27,14 @@ fn started(runtime: &'static Lazy, configure: fn(&mut Builder) -> &mut Builder) 
     runtime.as_ref().map(Runtime::handle).map_err(Error::internal)
 }
 
+/// A source's handle on the runtime of the asynchronous clients.
 #[derive(Clone)]
 pub struct Network {
     stop: Flag,
 }
 
 impl Network {
+    /// Its waits end when `stop` is raised.
     pub fn new(stop: Flag) -> Self {
         Self { stop }
     }

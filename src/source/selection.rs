@@ -2,6 +2,7 @@
 
 use regex::Regex;
 
+/// Which of a source's tables are taken.
 #[derive(Clone, Debug)]
 pub struct Selection {
     tables: Vec<Pattern>,
@@ -38,6 +39,7 @@ impl Selection {
         Ok(Self { tables: compile(tables)?, exclude: compile(exclude)? })
     }
 
+    /// Whether a pattern of `tables` matches the table, and none of `exclude` does.
     pub fn includes(&self, schema: &str, table: &str) -> bool {
         let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(schema, table));
         any(&self.tables) && !any(&self.exclude)

@@ -20,6 +20,7 @@ use crate::storage::{Stores, is_url};
 
 const WAREHOUSE: &str = "lake";
 
+/// What `lakerace init` is given: a sample's path or URL, and how to read it.
 pub struct StarterRequest<'a> {
     pub sample: &'a str,
     /// The folder of the file to be written.
@@ -31,6 +32,7 @@ pub struct StarterRequest<'a> {
     pub has_header: Option<bool>,
 }
 
+/// The text of a new pipeline file, and the plan that it comes to.
 pub struct Starter {
     pub text: String,
     /// Those that stand for secrets in the text.
@@ -50,6 +52,7 @@ struct Draft<'a> {
 }
 
 impl Starter {
+    /// Reads the sample, drafts a pipeline for it, and checks that by planning it. It writes no file.
     pub fn new(request: &StarterRequest) -> Result<Self> {
         let StarterRequest { sample, base, .. } = *request;
         let scheme = sample.split_once("://").map_or("", |(scheme, _)| scheme);

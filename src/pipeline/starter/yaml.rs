@@ -22,6 +22,7 @@ pub fn key(text: &str) -> String {
     }
 }
 
+/// As a value, with `${` escaped so that it is not taken for a variable.
 pub fn value(text: &str) -> String {
     key(&text.replace("${", "$${"))
 }
@@ -35,6 +36,7 @@ pub struct Lines {
 }
 
 impl Lines {
+    /// Adds a line to both forms, indented by two spaces for each level of `depth`.
     pub fn add(&mut self, depth: usize, line: impl std::fmt::Display) {
         for form in [&mut self.shown, &mut self.whole] {
             *form += format!("{}{line}", "  ".repeat(depth)).trim_end();

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::server::{Database, LogSize, Offset};
 use crate::status::{Backlog, Unit};
 
+/// The server's last answer about the unread log, and when to ask again.
 #[derive(Default)]
 pub struct LogBacklog {
     pub ask_at: Option<Instant>,
@@ -22,6 +23,7 @@ impl LogBacklog {
         self.known = unread.zip(offset).map(|(left, at)| (Backlog { unit: Unit::Bytes, done, left }, at.bytes()));
     }
 
+    /// The last answer, moved on by the bytes read since. `None` until there is one.
     pub fn at(&self, offset: &impl Offset) -> Option<Backlog> {
         let (known, from) = self.known?;
         let read = offset.bytes().checked_sub(from).unwrap_or(offset.bytes());

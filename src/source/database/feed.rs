@@ -67,6 +67,7 @@ pub struct LogFeed<D: Database> {
 }
 
 impl<D: Database> LogFeed<D> {
+    /// Reads the source's record and the requests for loads. It opens no reader yet.
     pub fn new(source: Arc<Replication<D>>, schedule: LoadSchedule, once: bool) -> Result<Self> {
         let clock = schedule.clock.clone();
         Ok(Self {

@@ -59,6 +59,7 @@ pub struct LoadFeed<D: Database> {
 }
 
 impl<D: Database> LoadFeed<D> {
+    /// A feed that is to load the tables of `unloaded`. It takes no snapshot yet.
     pub fn new(
         source: Arc<Replication<D>>,
         unloaded: Vec<LoadedTable>,

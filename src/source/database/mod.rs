@@ -115,6 +115,7 @@ pub struct Replication<D: Database> {
 }
 
 impl<D: Database> Replication<D> {
+    /// Reads the stored column names, and then the selected tables from the server's catalog.
     pub fn connect(database: D, options: Options) -> Result<Self> {
         database.settings().column_names.load(&options.metadata)?;
         Self::plan(Arc::new(database), options, Arc::default())

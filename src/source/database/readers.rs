@@ -38,18 +38,22 @@ fn position<'a, D: Database>(followers: &'a Followers<D>, table: &TableId) -> Op
 }
 
 impl<D: Database> LogReaders<D> {
+    /// Without tables, and with no reader open.
     pub fn new(clock: Clock) -> Self {
         Self { all: Vec::new(), waiting: Vec::new(), turn: 0, clock, opened_at: None, failures: Vec::new() }
     }
 
+    /// The reader through which the log is confirmed. `None` if no reader is open.
     pub fn main(&self) -> Option<&LogStream<D>> {
         self.all.first()
     }
 
+    /// The table waits until [`Self::arrange`] finds it a reader.
     pub fn attach(&mut self, table: TableId) {
         self.waiting.push(table);
     }
 
+    /// Takes a table from its reader, or from those that wait. `number` is the one by which the log follows it.
     pub fn detach(&mut self, table: TableId, number: usize) {
         self.waiting.retain(|other| *other != table);
         for stream in &mut self.all {
@@ -57,6 +61,7 @@ impl<D: Database> LogReaders<D> {
         }
     }
 
+    /// Whether no reader has given its tables only part of a transaction.
     pub fn are_whole(&self) -> bool {
         self.all.iter().all(LogStream::is_whole)
     }
@@ -86,6 +91,7 @@ impl<D: Database> LogReaders<D> {
         }
     }
 
+    /// Confirms an offset to the server through the main reader. Without one it does nothing.
     pub fn confirm(&mut self, offset: &D::Offset) {
         if let Some(main) = self.all.first_mut() {
             main.log.confirm(offset);
@@ -101,6 +107,7 @@ impl<D: Database> LogReaders<D> {
         saw_ddl
     }
 
+    /// The tables that can read no further, each with its error. Each failure is told once.
     pub fn take_failures(&mut self) -> Vec<(TableId, Error)> {
         for stream in &mut self.all {
             self.failures.append(&mut stream.failures);

@@ -29,6 +29,7 @@ pub struct TablePosition<D: Database> {
 }
 
 impl<D: Database> TablePosition<D> {
+    /// The position that the table itself stores, if any. Fails if it is that of another kind of source.
     pub fn stored(consumer: &Consumer) -> Result<Option<Self>> {
         parse_position(consumer.position.as_ref(), "database")
     }
@@ -39,6 +40,7 @@ pub fn digest(position: &Position) -> String {
     format!("{:032x}", u128::from_le_bytes(KeyHash::of(&position.to_string()).to_bytes()))
 }
 
+/// A table's entry in the source's record: how far it has come beyond the position that it stores.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct TableOffset<O> {
     /// The entry holds only while this is the [`digest`] of what the table stores.
@@ -47,6 +49,7 @@ pub struct TableOffset<O> {
     pub reached: O,
 }
 
+/// The source's record: what may be confirmed to the server, and each table's entry by its name in the lake.
 #[derive(Serialize, Deserialize)]
 #[serde(bound = "")]
 pub struct SourceOffsets<D: Database> {
@@ -56,10 +59,12 @@ pub struct SourceOffsets<D: Database> {
 }
 
 impl<D: Database> SourceOffsets<D> {
+    /// The stored record, or an empty one.
     pub fn load(metadata: &SourceMetadata) -> Result<Self> {
         Ok(metadata.load(RECORD)?.unwrap_or(Self { confirmed: None, tables: BTreeMap::new() }))
     }
 
+    /// Replaces the stored record.
     pub fn save(&self, metadata: &SourceMetadata) -> Result<()> {
         metadata.save(RECORD, self)
     }
@@ -93,14 +98,17 @@ fn inbox(metadata: &SourceMetadata) -> Result<Inbox<'_>> {
     Ok(Inbox { storage: metadata.storage()?, folder: REQUESTS.into(), ending: "" })
 }
 
+/// The names of the tables that are to be loaded again.
 pub fn requests(metadata: &SourceMetadata) -> Result<Vec<String>> {
     inbox(metadata)?.names()
 }
 
+/// Asks that a table be loaded again. The request is stored until it is withdrawn.
 pub fn request(metadata: &SourceMetadata, table: &str) -> Result<()> {
     inbox(metadata)?.put(table, &[])
 }
 
+/// Removes the request to load a table again.
 pub fn withdraw(metadata: &SourceMetadata, table: &str) -> Result<()> {
     inbox(metadata)?.remove(table)
 }

@@ -38,6 +38,7 @@ pub struct LogRetention<D: Database> {
 }
 
 impl<D: Database> LogRetention<D> {
+    /// Starts from the stored record.
     pub fn load(metadata: &SourceMetadata) -> Result<Self> {
         let record = SourceOffsets::load(metadata)?;
         Ok(Self {
@@ -90,6 +91,7 @@ impl<D: Database> LogRetention<D> {
         };
     }
 
+    /// Holds the main reader's offset and the tables' entries back until this checkpoint has been committed.
     pub fn barrier(&mut self, checkpoint: Checkpoint, offset: Option<D::Offset>, updates: Vec<EntryUpdate<D::Offset>>) {
         self.uncommitted.push_back(Barrier { checkpoint, offset, updates });
     }

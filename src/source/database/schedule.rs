@@ -47,6 +47,7 @@ impl LoadSchedule {
         until.map_or(Duration::ZERO, |until| until.saturating_duration_since(self.clock.tick()))
     }
 
+    /// The table need not rest from its last load any longer. The pause after an interruption still holds.
     pub(super) fn end_rest(&self, table: &str) {
         self.with(table, |times| times.rests_until = None);
     }
@@ -57,6 +58,7 @@ impl LoadSchedule {
         may_retry && (once || self.rest(table).is_zero())
     }
 
+    /// Notes that the table was found stale, so that it rests after its next load.
     pub(super) fn went_stale(&self, table: &str) {
         self.with(table, |times| times.is_repeated = true);
     }

@@ -146,6 +146,7 @@ impl<D: Database> LogStream<D> {
         Ok(())
     }
 
+    /// Stops feeding a table. The log stops following `number` once no table is left that reads it.
     pub fn remove(&mut self, table: TableId, number: usize) {
         self.ahead.retain(|other| *other != table);
         self.skipping.retain(|other| *other != table);
@@ -162,6 +163,7 @@ impl<D: Database> LogStream<D> {
         self.followed.contains_key(&number)
     }
 
+    /// The tables that it feeds.
     pub fn tables(&self) -> impl Iterator<Item = TableId> {
         self.followed.values().flat_map(|followed| followed.tables.iter().copied())
     }
@@ -171,6 +173,7 @@ impl<D: Database> LogStream<D> {
         self.transaction.is_none_or(|(_, is_taken)| !is_taken)
     }
 
+    /// Whether no transaction is open, not even one of which its tables have been given nothing.
     pub fn is_between_transactions(&self) -> bool {
         self.transaction.is_none()
     }

@@ -104,6 +104,7 @@ impl FolderFields {
     }
 }
 
+/// An open Avro container file, and how far it has been read.
 pub struct AvroFile {
     pub offset: FileOffset,
     shared: Arc<Shared>,
@@ -149,6 +150,7 @@ impl AvroFile {
         }
     }
 
+    /// Whether every byte that the file had when it was opened has been read.
     pub fn is_used_up(&self) -> bool {
         self.offset.read == self.file.size()
     }
@@ -189,6 +191,7 @@ impl AvroFile {
         }
     }
 
+    /// Whole blocks, until the limit is reached. `None` if no whole block is left.
     pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let (before, mut blocks, mut records, mut bytes) = (self.offset.lines, Vec::new(), 0, 0);
         while records < limit.records && bytes < limit.bytes {

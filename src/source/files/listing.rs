@@ -16,12 +16,14 @@ use crate::storage::{OpenFile, Storage, Stores, is_url, join, modified_ns};
 const MAX_DEPTH: usize = 32;
 const UNFINISHED_ENDINGS: [&str; 5] = [".tmp", ".part", ".crdownload", ".inprogress", "~"];
 
+/// A file's size and time of modification, by which a change to it is noticed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Stamp {
     pub size: u64,
     pub modified_ns: u64,
 }
 
+/// A file as a listing has shown it.
 pub struct Found {
     /// Within the source's folder. The position knows a file by this.
     pub name: String,
@@ -39,6 +41,7 @@ enum Place {
 }
 
 impl Found {
+    /// Opens the file as it is now, which may differ from its stamp.
     pub fn open(&self) -> Result<OpenFile> {
         match &self.place {
             Place::Local(path) => OpenFile::local(path),
@@ -46,6 +49,7 @@ impl Found {
         }
     }
 
+    /// Whether it is on a file system, and not in an object store.
     pub fn is_local(&self) -> bool {
         matches!(self.place, Place::Local(_))
     }
@@ -70,6 +74,7 @@ fn is_passed_over(name: &str, is_folder: impl FnOnce() -> bool) -> bool {
     name.starts_with('.') || (is_marked && !(name.contains('=') && is_folder()))
 }
 
+/// A source's `path`: a file, a folder or a glob, on a file system or in an object store.
 pub struct Location {
     /// As written.
     written: String,
@@ -87,6 +92,7 @@ impl fmt::Display for Location {
 }
 
 impl Location {
+    /// A relative path is taken from `base`. One that exists as it is written is no glob.
     pub fn new(stores: &Stores, base: &Path, written: &str) -> Result<Self> {
         let wildcard = written.find(['*', '?', '[', '{']).filter(|_| !base.join(written).exists());
         let (prefix, pattern) = wildcard

@@ -36,6 +36,7 @@ use crate::storage::Stores;
 
 const MAX_WARNINGS: usize = 20;
 
+/// How a `files` source reads its files, and how often it looks for more.
 pub struct FileOptions {
     pub csv: CsvOptions,
     /// UTF-8 if not given, unless a byte-order mark says otherwise.
@@ -46,6 +47,7 @@ pub struct FileOptions {
     pub is_interval_fixed: bool,
 }
 
+/// The `files` source.
 pub struct FileSource {
     location: Arc<Location>,
     options: Arc<FileOptions>,

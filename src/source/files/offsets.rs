@@ -1,7 +1,7 @@
 //! How far each file has been read, and how that is stored in a position.
 //!
-//! A position holds the offsets of the newest files. The others are in segments: files in the source's metadata that are
-//! named by their content and never change. Equal offsets give equal segments, and so equal positions.
+//! A position holds the offsets of the newest files. The others are in segments: files in the source's metadata that
+//! are named by their content and never change. Equal offsets give equal segments, and so equal positions.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -109,6 +109,7 @@ pub struct Segments {
 }
 
 impl Segments {
+    /// The segments in this source's metadata. None is read yet.
     pub fn new(metadata: SourceMetadata) -> Self {
         Self { metadata, stored: Mutex::default() }
     }

@@ -153,6 +153,7 @@ impl Reader for FileReader {
 }
 
 impl FileReader {
+    /// A reader with the offsets that `position` holds. It lists no file yet.
     pub(super) fn open_at(files: &FileSource, position: Option<&Position>, shared: Shared) -> Result<Self> {
         Ok(Self {
             location: files.location.clone(),

@@ -30,6 +30,7 @@ pub struct Bookmark {
     last_bytes: Vec<u8>,
 }
 
+/// An open text file, and how far it has been read.
 pub struct TextFile {
     pub offset: FileOffset,
     shared: Arc<Shared>,
@@ -179,6 +180,7 @@ impl TextFile {
         taken
     }
 
+    /// Whole records, until the limit is reached. `None` if none is left, or the last is unfinished.
     pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let (framing, max_record) = (self.syntax.framing(), self.shared.options.max_record_bytes);
         let (mut length, mut records, mut is_unterminated) = (0, 0, false);
@@ -284,6 +286,7 @@ impl TextFile {
         if self.is_plain { self.offset.read } else { self.unpacked.load(Ordering::Relaxed) }
     }
 
+    /// What saves checking the file from its start when it has grown. `None` unless it is plain and read far enough.
     pub fn bookmark(&self) -> Option<Bookmark> {
         let is_useful = self.is_plain && self.offset.read > FULL_CHECK_BYTES;
         is_useful.then(|| Bookmark { syntax: self.syntax.clone(), last_bytes: self.last_bytes.clone() })

@@ -41,6 +41,7 @@ pub enum Metadata {
 }
 
 impl Metadata {
+    /// The type of the column that holds it.
     pub fn ty(self) -> Type {
         match self {
             Self::Key | Self::Topic => Type::String,
@@ -52,6 +53,7 @@ impl Metadata {
     }
 }
 
+/// A message whose key and value lie in the bytes of a [`Fetched`].
 pub struct FetchedMessage {
     pub partition: usize,
     pub offset: i64,
@@ -62,6 +64,7 @@ pub struct FetchedMessage {
     is_alone: bool,
 }
 
+/// Messages of one topic that have been fetched, and not yet given out as a chunk.
 #[derive(Default)]
 pub struct Fetched {
     bytes: Vec<u8>,
@@ -70,6 +73,7 @@ pub struct Fetched {
     pub awaits_insert: bool,
 }
 
+/// A CRC-32 of a message's time, key and value. It is stored in positions.
 pub fn checksum(time: Option<i64>, key: Option<&[u8]>, value: Option<&[u8]>) -> u32 {
     let mut checksum = crc32fast::Hasher::new();
     [&time.unwrap_or(0).to_be_bytes()[..], key.unwrap_or_default(), value.unwrap_or_default()]
@@ -85,6 +89,7 @@ fn framed(bytes: &[u8]) -> Option<(u32, &[u8])> {
 }
 
 impl Fetched {
+    /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
     pub fn push(&mut self, message: &BorrowedMessage, is_alone: bool, pairs_key_changes: bool) {
         let mut add = |part: &[u8]| {
             self.bytes.extend_from_slice(part);
@@ -112,6 +117,7 @@ impl Fetched {
         self.entries.extend(timed.into_iter().map(|(_, entry)| entry));
     }
 
+    /// About how many bytes of memory the messages take.
     pub fn size(&self) -> usize {
         self.bytes.len() + self.entries.len() * OVERHEAD_BYTES
     }
@@ -120,6 +126,7 @@ impl Fetched {
         range.clone().map(|range| &self.bytes[range])
     }
 
+    /// The [`checksum`] of one of its messages.
     pub fn checksum(&self, entry: &FetchedMessage) -> u32 {
         checksum(entry.time, self.part(&entry.key), self.part(&entry.value))
     }
@@ -133,6 +140,7 @@ impl Fetched {
         registry.schemas(&of_values, &of_keys)
     }
 
+    /// Decodes the messages into each table's records, with the metadata columns. It runs on a worker.
     pub fn decode(
         mut self,
         options: &KafkaOptions,

@@ -21,6 +21,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(12);
 /// A number for each partition of each topic.
 pub type PerPartition = BTreeMap<String, Vec<i64>>;
 
+/// The consumer's context, which keeps what librdkafka tells only through its callbacks.
 #[derive(Default)]
 pub struct Troubles {
     /// The last thing that went wrong with a connection, since calls only say that they timed out.
@@ -52,6 +53,7 @@ impl ClientContext for Troubles {
 
 impl ConsumerContext for Troubles {}
 
+/// A librdkafka consumer, with the settings that it was made from.
 pub struct KafkaClient {
     pub consumer: Arc<BaseConsumer<Troubles>>,
     pub cluster: KafkaCluster,
@@ -60,6 +62,7 @@ pub struct KafkaClient {
 }
 
 impl KafkaClient {
+    /// Fails if the source's `properties` cannot be used. It does not wait for a broker.
     pub fn new(cluster: &KafkaCluster) -> Result<Self> {
         let consumer = cluster.config.create_with_context(Troubles::default()).map_err(|error| {
             let why = if let KafkaError::ClientCreation(why) = error { why } else { "one of them is bad".into() };
@@ -68,10 +71,12 @@ impl KafkaClient {
         Ok(Self { consumer: Arc::new(consumer), cluster: cluster.clone(), is_reading: false })
     }
 
+    /// Takes the last error that the client has reported, with its reason.
     pub fn trouble(&self) -> Option<(Code, String)> {
         self.consumer.context().last.lock().take()
     }
 
+    /// Takes the offset at which a partition last came to its end.
     pub fn last_end(&self) -> Option<i64> {
         self.consumer.context().end.lock().take()
     }
@@ -137,6 +142,7 @@ impl KafkaClient {
         Ok(found)
     }
 
+    /// The error for a topic that may not be read, with the command that allows it.
     pub fn denied(&self, topic: &str) -> Error {
         let advice = self.cluster.acl_advice(&format!("--topic {topic}"));
         Error::Refused(format!("the topic {topic} may not be read; {advice}"))
@@ -168,6 +174,7 @@ impl KafkaClient {
         Ok(offsets)
     }
 
+    /// Fetches these partitions from these offsets, in place of all that were assigned before.
     pub fn assign<'a>(&self, starts: impl Iterator<Item = (&'a str, usize, Offset)>) -> Result<()> {
         let mut list = TopicPartitionList::new();
         for (topic, partition, offset) in starts {
@@ -209,6 +216,7 @@ impl KafkaClient {
         false
     }
 
+    /// Fails if a named topic is missing, or a topic may not be read. It changes what is assigned.
     pub fn check(&self) -> Result<()> {
         let (found, brokers) = (self.partitions()?, self.cluster.get("bootstrap.servers"));
         let missing = self.cluster.topics.names.iter().filter(|name| !found.contains_key(*name)).map(|name| {

@@ -25,6 +25,7 @@ const USUAL: [(&str, &str); 7] = [
     ("reconnect.backoff.max.ms", "2000"),
 ];
 
+/// A source's `topic`: names, and regular expressions.
 #[derive(Clone)]
 pub struct Topics {
     pub(super) names: Vec<String>,
@@ -53,12 +54,14 @@ impl Topics {
         if written.is_empty() { Err("`topic` names no topic".into()) } else { Ok(Self { names, patterns }) }
     }
 
+    /// Whether the source reads a topic. No pattern matches an internal one, whose name begins with `__`.
     pub fn includes(&self, topic: &str) -> bool {
         self.names.iter().any(|name| name == topic)
             || (!topic.starts_with("__") && self.patterns.iter().any(|pattern| pattern.is_match(topic)))
     }
 }
 
+/// What a client is made from: its settings, the topics, and the flag that stops its waiting.
 #[derive(Clone)]
 pub struct KafkaCluster {
     pub(super) config: ClientConfig,
@@ -67,6 +70,7 @@ pub struct KafkaCluster {
 }
 
 impl KafkaCluster {
+    /// With the fixed and the default settings. `brokers` has commas between its addresses.
     pub fn new(brokers: &str, group: &str, topics: Topics, stop: Flag) -> Self {
         let mut config = ClientConfig::new();
         for (key, value) in FIXED.into_iter().chain(USUAL).chain([("bootstrap.servers", brokers), ("group.id", group)])
@@ -76,6 +80,7 @@ impl KafkaCluster {
         Self { config, topics, stop }
     }
 
+    /// Sets one of the source's `properties`. Fails if lakerace reserves it, or librdkafka refuses it.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         if FIXED.iter().any(|(fixed, _)| *fixed == key) || ["bootstrap.servers", "metadata.broker.list"].contains(&key)
         {
@@ -99,10 +104,12 @@ impl KafkaCluster {
         cluster
     }
 
+    /// A setting's value, which is empty if it is not set.
     pub fn get(&self, key: &str) -> &str {
         self.config.get(key).unwrap_or_default()
     }
 
+    /// Advice with the `kafka-acls.sh` command that lets the user read `resource`, such as `--topic orders`.
     pub fn acl_advice(&self, resource: &str) -> String {
         format!(
             "allow it with `kafka-acls.sh --bootstrap-server {} --add --allow-principal User:{} --operation Read {resource}`",

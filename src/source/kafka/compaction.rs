@@ -65,6 +65,7 @@ pub fn now() -> i64 {
 }
 
 impl TopicCompaction {
+    /// It asks no broker and reads no record yet.
     pub fn new(cluster: KafkaCluster, metadata: SourceMetadata) -> Self {
         Self { cluster, metadata, state: Mutex::default() }
     }

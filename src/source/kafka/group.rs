@@ -29,10 +29,12 @@ pub struct ConsumerGroup {
 }
 
 impl ConsumerGroup {
+    /// Its thread and its client start with the first confirmation.
     pub fn new(cluster: KafkaCluster) -> Self {
         Self { cluster, thread: Mutex::default() }
     }
 
+    /// Notes a table's durable offsets without waiting. The group is told the least of all tables.
     pub fn confirm(&self, table: &str, offsets: Option<KafkaOffsets>) {
         let mut thread = self.thread.lock();
         let (confirmations, _) = thread.get_or_insert_with(|| {

@@ -37,6 +37,7 @@ use crate::hudi::progress::Position;
 
 const START: &str = "start.json";
 
+/// A source's `start`: where a table that has no position begins.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KafkaStart {
@@ -46,6 +47,7 @@ pub enum KafkaStart {
     Time(i64),
 }
 
+/// The checked settings of a `kafka` source.
 pub struct KafkaOptions {
     pub cluster: KafkaCluster,
     pub start: KafkaStart,
@@ -58,6 +60,7 @@ pub struct KafkaOptions {
     pub tally: Tally,
 }
 
+/// The `kafka` source, with what its readers share.
 pub struct Kafka {
     options: Arc<KafkaOptions>,
     metadata: SourceMetadata,

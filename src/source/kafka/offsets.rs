@@ -9,6 +9,7 @@ use super::KafkaStart;
 use super::client::{KafkaClient, PerPartition};
 use crate::base::error::Result;
 
+/// The position of a `kafka` source: each topic's offsets, in the order of its partitions.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KafkaOffsets {
@@ -21,6 +22,7 @@ pub struct KafkaOffsets {
     pub loading_since: Option<i64>,
 }
 
+/// How far a partition has been read. `next` is the first offset that has not been.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct PartitionOffset {
     pub next: i64,
@@ -30,6 +32,7 @@ pub struct PartitionOffset {
 }
 
 impl PartitionOffset {
+    /// Before the offset `next`, with no last message to check.
     pub fn at(next: i64) -> Self {
         Self { next, last: None }
     }
@@ -42,6 +45,7 @@ pub struct OffsetGap {
 }
 
 impl OffsetGap {
+    /// The gap of a topic that was created again or has lost messages. `sign` says how that shows.
     pub fn recreated(topic: &str, sign: String) -> Self {
         let what = format!("the topic {topic} was created again or has lost messages: {sign}");
         Self { topic: topic.to_owned(), what }
@@ -49,6 +53,7 @@ impl OffsetGap {
 }
 
 impl KafkaOffsets {
+    /// The first offsets at or after a time. A partition without one, and any other `start`, gives its end.
     pub fn at(client: &KafkaClient, start: KafkaStart) -> Result<Self> {
         let partitions = client.partitions()?;
         // The end comes first: a message that arrives between the two questions is then not passed over.

@@ -147,6 +147,7 @@ impl Registry {
         ))
     }
 
+    /// Fails unless the registry answers as one, and accepts the login.
     pub fn check(&self) -> Result<()> {
         self.get("schemas/types").map(drop)
     }

@@ -29,6 +29,7 @@ impl Default for Rendezvous {
 }
 
 impl Rendezvous {
+    /// Raises the ends to a new reader's offsets, where those are further.
     pub fn join(&self, offsets: &KafkaOffsets) {
         let mut ends = self.ends.lock();
         for (topic, all) in &offsets.topics {
@@ -48,10 +49,12 @@ impl Rendezvous {
         self.last_ends.get_or_init(|| now.into()).clone()
     }
 
+    /// Whether the readers have had their time to meet at the first ends.
     pub fn may_move(&self) -> bool {
         self.since.elapsed() >= FIRST_WAIT
     }
 
+    /// Replaces the ends at which all readers stop.
     pub fn move_to(&self, ends: PerPartition) {
         *self.ends.lock() = ends.into();
     }

@@ -13,6 +13,7 @@ use crate::format::guess::Guess;
 const MESSAGES: usize = 1000;
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Guesses the format from the topics' oldest messages. Fails if they cannot be read, or give no sample.
 pub fn sample(cluster: &KafkaCluster) -> Result<Guess> {
     KafkaClient::new(cluster)?.check()?;
     let client = KafkaClient::new(cluster)?;

@@ -17,6 +17,7 @@ use crate::format::mysql::MysqlType;
 use crate::source::SourceTable;
 use crate::source::database::server::Captured;
 
+/// A table as the server's catalog shows it.
 #[derive(Clone, PartialEq)]
 pub struct CatalogEntry {
     pub name: Name,
@@ -60,6 +61,7 @@ impl CatalogEntry {
     }
 }
 
+/// The table's database and name on the server.
 pub fn name_of(table: &SourceTable) -> Name {
     (table.schema.clone().unwrap_or_default(), table.name.clone())
 }
@@ -78,6 +80,7 @@ pub fn selected(server: &MysqlServer) -> Result<Vec<CatalogEntry>> {
     Ok(last)
 }
 
+/// Asks the server for one table. `None` if its catalog does not show it.
 pub fn one(server: &MysqlServer, name: &Name) -> Result<Option<CatalogEntry>> {
     let entries = server.ask(async |connection| read(server, connection, Some(name)).await)?;
     Ok(entries.into_iter().find(|entry| entry.name == *name))

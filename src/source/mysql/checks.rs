@@ -17,6 +17,7 @@ use crate::source::database::server::Captured;
 /// Engines whose rows are kept in other tables, in files, on other servers, or nowhere.
 const UNLOGGED_ENGINES: [&str; 6] = ["BLACKHOLE", "CONNECT", "FEDERATED", "MRG_MYISAM", "SPHINX", "SPIDER"];
 
+/// What in the server's version, settings and grants prevents replication. Empty if nothing does.
 pub fn server_problems(server: &MysqlServer, server_id: Option<u32>) -> Result<Vec<String>> {
     server.ask(async |connection| {
         let (facts, mut problems) = (Facts::read(connection).await?, Vec::new());
@@ -64,6 +65,7 @@ async fn missing_grants(server: &MysqlServer, connection: &mut Conn, facts: &Fac
         .collect())
 }
 
+/// What prevents the replication of a table, each after its name. Empty too if the catalog no longer has it.
 pub fn table_problems(server: &MysqlServer, table: &Captured<MysqlShape>) -> Result<Vec<String>> {
     let (name, full_name) = (name_of(&table.table), table.table.full_name());
     let entry = server.catalog.lock().iter().find(|entry| entry.name == name).cloned();

@@ -68,6 +68,7 @@ impl Drop for MysqlConnection {
     }
 }
 
+/// A server's host, with the login and the TLS settings of its URL.
 #[derive(Clone)]
 pub struct MysqlAddress {
     options: OptsBuilder,
@@ -78,6 +79,7 @@ pub struct MysqlAddress {
 }
 
 impl MysqlAddress {
+    /// Reads a `mysql://` or `mariadb://` URL. The files that it names are taken from `base`.
     pub fn parse(url: &str, base: &Path) -> Result<Self, String> {
         let url = Url::parse(url).map_err(|why| {
             format!("this is not {EXAMPLE} ({why}); write `/`, `?` and `#` in a password as %2F, %3F and %23")
@@ -116,6 +118,7 @@ impl MysqlAddress {
         Ok(MysqlConnection { client: Some(client), runtime: Handle::current() })
     }
 
+    /// A failure as the user's error: `Unavailable` if trying again may help, and else `Refused`.
     pub fn explain(&self, failure: Failure) -> Error {
         let name = &self.name;
         match failure {
@@ -144,6 +147,7 @@ impl MysqlAddress {
     }
 }
 
+/// The database that the URL's path names, if it names one.
 pub fn database(url: &Url) -> Option<String> {
     Some(decoded(url.path().trim_start_matches('/'))).filter(|name| !name.is_empty())
 }
@@ -216,10 +220,12 @@ pub fn is_lock_timeout(failure: &Failure) -> bool {
     matches!(failure, Failure::Server(error) if [LOCK_TIMEOUT, 1213, 3024].contains(&error.code))
 }
 
+/// An identifier in backticks.
 pub fn quoted(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
+/// A table's name after that of its database, each in backticks.
 pub fn quoted_table(schema: &str, table: &str) -> String {
     format!("{}.{}", quoted(schema), quoted(table))
 }

@@ -23,6 +23,7 @@ const BYTES_AHEAD: u32 = 8 << 20;
 /// Where a file's first event is.
 const FIRST: u64 = 4;
 
+/// Where the server starts to send its log: at a file and a position, or after a set of GTIDs.
 pub enum DumpStart<'a> {
     At(&'a str, u64),
     After(&'a Gtids),
@@ -96,12 +97,14 @@ async fn read(stream: &mut BinlogStream) -> Result<Logged, Failure> {
     Ok(Logged::parse(&event.ok_or(DriverError::ConnectionClosed)??))
 }
 
+/// The events that the server sends, which a task reads ahead.
 pub struct BinlogDump {
     events: mpsc::UnboundedReceiver<(Result<Logged, Failure>, OwnedSemaphorePermit)>,
     reader: JoinHandle<()>,
 }
 
 impl BinlogDump {
+    /// Starts the task that reads `stream`. It ends with the first failure.
     pub fn new(mut stream: BinlogStream, runtime: &Handle) -> Self {
         let ((sender, events), room) = (mpsc::unbounded_channel(), Arc::new(Semaphore::new(BYTES_AHEAD as usize)));
         let reader = runtime.spawn(async move {

@@ -44,6 +44,7 @@ enum RowsEncoding {
     JsonDifferences,
 }
 
+/// An event of the binary log, with its end and its size in bytes.
 pub struct Logged {
     /// The low 32 bits of its end in its file, or 0 if the server made it up.
     pub end: u32,
@@ -51,6 +52,7 @@ pub struct Logged {
     pub body: EventBody,
 }
 
+/// What an event means to a reader of the log.
 pub enum EventBody {
     Rotate {
         file: String,
@@ -81,6 +83,7 @@ pub enum EventBody {
     Unreadable(u8),
 }
 
+/// A statement in the log, with the default database and the settings of its session.
 pub struct QueryEvent {
     pub schema: String,
     pub text: Vec<u8>,
@@ -89,6 +92,7 @@ pub struct QueryEvent {
     pub collation: u64,
 }
 
+/// A table map event, which gives a table the id that the row events after it use.
 pub struct TableMap {
     pub id: u64,
     pub table: Name,
@@ -96,6 +100,7 @@ pub struct TableMap {
     pub columns: Vec<u8>,
 }
 
+/// The rows that an event writes, updates or deletes. `map` is the id of their [`TableMap`].
 pub struct RowsEvent {
     pub map: u64,
     pub action: RowsEventKind,
@@ -104,6 +109,7 @@ pub struct RowsEvent {
 }
 
 impl Logged {
+    /// It never fails: an event that cannot be read becomes [`EventBody::Unreadable`].
     pub fn parse(event: &Event) -> Self {
         let header = event.header();
         let body = body(event).unwrap_or(EventBody::Unreadable(header.event_type_raw()));

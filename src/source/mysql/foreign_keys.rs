@@ -54,7 +54,8 @@ pub fn adds_cascade(clauses: Tokens) -> bool {
     clauses.contains("DELETE CASCADE|UPDATE CASCADE|DELETE SET NULL|UPDATE SET NULL")
 }
 
-/// A table as `SHOW CREATE TABLE` has it. `information_schema` hides a foreign key's rules from a user who may only read.
+/// A table as `SHOW CREATE TABLE` has it. `information_schema` hides a foreign key's rules from a user who may only
+/// read.
 #[derive(Clone, Default)]
 struct Definition {
     columns: Vec<String>,

@@ -8,6 +8,7 @@ use super::connection::{query, quoted};
 pub struct Grants(Vec<String>);
 
 impl Grants {
+    /// Asks the server with `SHOW GRANTS`.
     pub async fn read(connection: &mut Conn) -> Result<Self, Failure> {
         query(connection, "SHOW GRANTS").await.map(Self)
     }

@@ -24,10 +24,12 @@ const POSITION_BITS: u32 = 36;
 /// For all XA transactions that await their outcome.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
+/// Names a transaction for a message, by the file's number and the position in its mark.
 pub fn transaction_of(mark: u64) -> String {
     format!("the transaction at {} in binlog number {}", mark % (1 << POSITION_BITS), mark >> POSITION_BITS)
 }
 
+/// One reader of the binary log, which gives the events of the followed tables.
 pub struct Binlog {
     server: Arc<MysqlServer>,
     is_mariadb: bool,
@@ -59,6 +61,7 @@ struct Held {
 }
 
 impl Binlog {
+    /// Asks for the log after `start`: by GTIDs if both it and the server have them, and else by file and position.
     pub fn open(
         server: Arc<MysqlServer>,
         server_id: Option<u32>,

@@ -36,6 +36,7 @@ use super::database::server::{Captured, Database, Drift, FollowedTables, LogRole
 use crate::base::error::Result;
 use crate::format::Wording;
 
+/// A MySQL or MariaDB server as a database source.
 pub struct Mysql {
     server: Arc<MysqlServer>,
     server_id: Option<u32>,

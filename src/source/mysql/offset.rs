@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::source::database::server::Offset;
 
+/// A place in the binary log. It is stored in positions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BinlogOffset {
     /// MySQL's `server_uuid`, or MariaDB's `server_id`. Files and positions mean nothing on another.
@@ -18,6 +19,7 @@ pub struct BinlogOffset {
     pub gtids: Option<Gtids>,
 }
 
+/// A set of transactions, by the global transaction ids of MySQL or of MariaDB.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gtids {
@@ -33,6 +35,7 @@ pub fn file_number(file: &str) -> Option<u64> {
 }
 
 impl BinlogOffset {
+    /// The file's number and the position, which order the offsets of one server.
     pub fn coordinates(&self) -> (Option<u64>, u64) {
         (file_number(&self.file), self.position)
     }
@@ -91,6 +94,7 @@ impl Gtids {
         Some(Self::Mariadb(domains))
     }
 
+    /// Whether it has no transaction.
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Mysql(sources) => sources.is_empty(),
@@ -98,6 +102,7 @@ impl Gtids {
         }
     }
 
+    /// Adds later transactions. Those of the other kind of server are ignored.
     pub fn add(&mut self, later: &Self) {
         match (self, later) {
             (Self::Mysql(sources), Self::Mysql(later)) => {
@@ -115,6 +120,7 @@ impl Gtids {
         }
     }
 
+    /// Whether it has every transaction of `other`. False if that is of the other kind of server.
     pub fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Mysql(ours), Self::Mysql(theirs)) => theirs.iter().all(|(source, ranges)| {

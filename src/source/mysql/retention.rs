@@ -17,11 +17,13 @@ async fn log_files(connection: &mut Conn) -> Result<Vec<(String, u64)>, Failure>
     Ok(rows.iter().filter_map(|row| Some((row.get_opt(0)?.ok()?, row.get_opt(1)?.ok()?))).collect())
 }
 
+/// Asks the server how many bytes of its log follow an offset.
 pub fn bytes_after(server: &MysqlServer, offset: &BinlogOffset) -> Result<u64> {
     let files = server.ask(log_files)?.into_iter().filter(|(file, _)| file_number(file) >= file_number(&offset.file));
     Ok(files.map(|(_, size)| size).sum::<u64>().saturating_sub(offset.position))
 }
 
+/// Fails if the server cannot send every change after an offset, as when its log was purged or reset.
 pub fn check(server: &MysqlServer, offset: &BinlogOffset) -> Result<()> {
     let gap = server.ask(async |connection| {
         let facts = Facts::read(connection).await?;
@@ -74,6 +76,7 @@ pub fn check(server: &MysqlServer, offset: &BinlogOffset) -> Result<()> {
     gap.map_or(Ok(()), |reason| Err(gap_after(server, offset, &reason)))
 }
 
+/// The error for a log that does not go on from an offset, with the command that repairs the tables.
 pub fn gap_after(server: &MysqlServer, offset: &BinlogOffset, reason: &str) -> Error {
     Error::Refused(format!(
         "{} cannot send the changes after {offset}: {reason}; \

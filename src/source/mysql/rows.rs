@@ -71,6 +71,7 @@ impl Mapped {
     }
 }
 
+/// The row images of a row event, not yet decoded.
 pub struct LoggedRows {
     mapped: Arc<Mapped>,
     action: RowsEventKind,
@@ -96,6 +97,7 @@ impl RawRows for LoggedRows {
     }
 }
 
+/// Rows that a load has selected, not yet decoded.
 pub struct SelectedRows {
     decoder: Arc<MysqlDecoder>,
     /// One row after another.
@@ -104,10 +106,12 @@ pub struct SelectedRows {
 }
 
 impl SelectedRows {
+    /// Without rows.
     pub fn new(decoder: Arc<MysqlDecoder>) -> Self {
         Self { decoder, values: Vec::new(), bytes: 0 }
     }
 
+    /// Adds a row, and counts the memory that it takes.
     pub fn push(&mut self, row: Vec<Value>) {
         let owned = |value: &Value| if let Value::Bytes(bytes) = value { bytes.len() } else { 0 };
         self.bytes += size_of_val(&row[..]) + row.iter().map(owned).sum::<usize>();

@@ -14,6 +14,7 @@ use crate::base::error::Result;
 use crate::format::mysql::Charset;
 use crate::source::database::server::Settings;
 
+/// What a source's readers and loads share of its server: the address, the catalog, and an idle connection.
 pub struct MysqlServer {
     pub address: MysqlAddress,
     pub settings: Settings,
@@ -25,6 +26,7 @@ pub struct MysqlServer {
 }
 
 impl MysqlServer {
+    /// It does not connect yet.
     pub fn new(address: MysqlAddress, settings: Settings) -> Self {
         let (catalog, first_facts, idle, charsets) = Default::default();
         Self { address, settings, catalog, first_facts, idle, charsets }
@@ -94,6 +96,7 @@ impl MysqlServer {
 pub struct Facts(HashMap<String, String>);
 
 impl Facts {
+    /// Asks the server for the global variables that matter to replication.
     pub async fn read(connection: &mut Conn) -> Result<Self, Failure> {
         let sql = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('version', 'server_id', 'server_uuid', 'log_bin', \
             'gtid_mode', 'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_row_value_options', \
@@ -107,10 +110,12 @@ impl Facts {
         self.0.get(name).map_or("", String::as_str)
     }
 
+    /// Whether the server's version names MariaDB.
     pub fn is_mariadb(&self) -> bool {
         self.get("version").contains("MariaDB")
     }
 
+    /// Whether every transaction gets a GTID: always in MariaDB, and in MySQL if `gtid_mode` is ON.
     pub fn has_gtids(&self) -> bool {
         self.is_mariadb() || self.get("gtid_mode") == "ON"
     }
@@ -120,6 +125,7 @@ impl Facts {
         self.get("innodb_native_foreign_keys") == "OFF"
     }
 
+    /// What tells this server from others: MySQL's `server_uuid`, or MariaDB's `server_id`.
     pub fn identity(&self) -> String {
         self.get(if self.is_mariadb() { "server_id" } else { "server_uuid" }).to_owned()
     }
@@ -141,6 +147,7 @@ impl Facts {
         self.place(file, &position, &gtids)
     }
 
+    /// An offset from a file, a position and GTIDs as the server spells them. Fails if they are no place in a log.
     pub fn place(&self, file: String, position: &str, gtids: &str) -> Result<BinlogOffset, Failure> {
         let parsed = if self.is_mariadb() { Gtids::mariadb(gtids) } else { Gtids::mysql(gtids) };
         let (Ok(position), Some(gtids)) = (position.parse(), parsed) else {

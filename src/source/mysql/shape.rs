@@ -6,6 +6,7 @@ use super::foreign_keys::Cascade;
 use super::tokens::{MysqlDialect, Token, Tokens};
 use crate::format::mysql::{Length, MysqlType};
 
+/// A table's columns and key, and what else is needed to follow it in the log. It is stored in positions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MysqlShape {
     pub columns: Vec<MysqlColumn>,
@@ -27,6 +28,7 @@ pub struct MysqlShape {
     pub replica_position: Option<String>,
 }
 
+/// A column's name, its type, and what it does about a missing value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MysqlColumn(pub String, pub MysqlType, pub Rule);
 
@@ -41,6 +43,7 @@ pub enum Rule {
 }
 
 impl MysqlShape {
+    /// The index of the column with this name, whatever its case.
     pub fn place_of(&self, name: &str) -> Option<usize> {
         self.columns.iter().position(|column| same_name(&column.0, name))
     }

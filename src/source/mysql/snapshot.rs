@@ -44,6 +44,7 @@ pub struct TableSnapshots {
 }
 
 impl TableSnapshots {
+    /// Notes where the log ends now. It begins no transaction yet.
     pub fn new(server: Arc<MysqlServer>) -> Result<Self> {
         let facts = server.ask(Facts::read)?;
         let offset = server.ask(async |connection| facts.head(connection).await)?;

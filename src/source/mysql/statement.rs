@@ -5,6 +5,7 @@ use super::tokens::Tokens;
 /// A schema and a table.
 pub type Name = (String, String);
 
+/// A statement in the log, by what it does to transactions and tables.
 pub enum Statement<'a> {
     Begin,
     Commit,

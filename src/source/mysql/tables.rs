@@ -32,6 +32,7 @@ struct Table {
     is_stale: bool,
 }
 
+/// The tables that one reader of the log follows, and the events that it has yet to give for them.
 pub struct Tables {
     server: Arc<MysqlServer>,
     tables: BTreeMap<usize, Table>,
@@ -51,6 +52,7 @@ pub struct Tables {
 }
 
 impl Tables {
+    /// Follows these tables in a log that is read from `start` on.
     pub fn new(server: Arc<MysqlServer>, followed: FollowedTables<Mysql>, facts: &Facts, start: BinlogOffset) -> Self {
         let mut tables = Self {
             server,
@@ -84,6 +86,7 @@ impl Tables {
         self.tables.insert(place, Table { followed, map: Vec::new(), mapped: None, is_stale: false });
     }
 
+    /// Stops following a table. Its events that are queued already stay.
     pub fn unfollow(&mut self, place: usize) {
         self.tables.remove(&place);
         self.places.retain(|_, other| *other != place);
@@ -92,6 +95,7 @@ impl Tables {
         }
     }
 
+    /// Starts a transaction, and forgets the table maps and the writes of the last.
     pub fn begin(&mut self, transaction: BinlogOffset) {
         self.transaction = transaction;
         self.maps.clear();
@@ -127,6 +131,7 @@ impl Tables {
         }
     }
 
+    /// Makes every followed table stale, but for those that have this transaction already.
     pub fn spoil_all(&mut self, reason: &str) {
         let places: Vec<_> = self.tables.keys().copied().collect();
         self.spoil(places, reason);
@@ -159,6 +164,7 @@ impl Tables {
         self.request_load(places, "ALTER TABLE may have changed what cascades to it");
     }
 
+    /// Notes which followed table, if any, the row events with this map's id concern.
     pub fn map(&mut self, map: TableMap) {
         if !self.children.is_empty() && !self.children_of(&map.table, |_| true).is_empty() {
             self.parent_maps.insert(map.id, (map.table.clone(), map.columns.clone()));
@@ -172,6 +178,7 @@ impl Tables {
         self.maps.insert(map.id, place);
     }
 
+    /// Queues an event's rows for their table, or makes that stale if they cannot be read as its rows.
     pub fn rows(&mut self, event: RowsEvent) -> Result<()> {
         self.cascade(&event);
         let place = match self.maps.get(&event.map) {
@@ -207,6 +214,7 @@ impl Tables {
         Ok(())
     }
 
+    /// Queues what a statement does to the followed tables: it may truncate them, reshape them, or make them stale.
     pub fn statement(&mut self, statement: Statement, dialect: MysqlDialect) {
         let mut replaced = Vec::new();
         match statement {

@@ -1,5 +1,6 @@
 //! Splits the server's SQL into words, names and strings.
 
+/// A word, a quoted name, a string, or any other character of a statement.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Token {
     /// A keyword, a number, or a name without quotes.
@@ -18,18 +19,24 @@ pub struct MysqlDialect {
 }
 
 impl MysqlDialect {
+    /// REAL means FLOAT, and not DOUBLE.
     pub const REAL_AS_FLOAT: u64 = 1;
+    /// Double quotes enclose a name, and not a string.
     pub const ANSI_QUOTES: u64 = 1 << 2;
     /// ORACLE and MAXDB, which give the names of types other meanings.
     pub const FOREIGN: u64 = 1 << 9 | 1 << 12;
+    /// A backslash in a string is an ordinary character.
     pub const NO_BACKSLASH_ESCAPES: u64 = 1 << 20;
+    /// CHAR values are read with their trailing spaces.
     pub const PAD_CHAR_TO_FULL_LENGTH: u64 = 1 << 31;
 
+    /// Whether `sql_mode` has any of these bits.
     pub fn has(self, mode: u64) -> bool {
         self.mode & mode != 0
     }
 }
 
+/// Drops white space, semicolons and comments, but keeps the code in comments that the server ran.
 pub fn tokenize(sql: &str, dialect: MysqlDialect) -> Vec<Token> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || "_$".contains(c) || !c.is_ascii();
     let (mut tokens, mut rest) = (Vec::new(), sql);
@@ -115,6 +122,7 @@ impl<'a> Tokens<'a> {
         phrases.split('|').find_map(after).map(|rest| self.0 = rest).is_some()
     }
 
+    /// Whether one of the phrases, with `|` between them, comes next. It takes nothing.
     pub fn starts_with(mut self, phrases: &str) -> bool {
         self.eat(phrases)
     }
@@ -129,14 +137,17 @@ impl<'a> Tokens<'a> {
         true
     }
 
+    /// Whether one of the phrases, with `|` between them, comes anywhere. It takes nothing.
     pub fn contains(mut self, phrases: &str) -> bool {
         self.seek(phrases)
     }
 
+    /// Takes one token. `None` at the end.
     pub fn next(&mut self) -> Option<&'a Token> {
         self.0.split_off_first()
     }
 
+    /// Takes one token as a name, quoted or not. `None` for a mark, which is taken too, and at the end.
     pub fn name(&mut self) -> Option<&'a str> {
         match self.next()? {
             Token::Word(name) | Token::Name(name) | Token::Text(name) => Some(name),

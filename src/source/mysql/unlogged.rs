@@ -17,11 +17,13 @@ pub struct Filters {
 }
 
 impl Filters {
+    /// Asks for the server's `binlog_do_db` and `binlog_ignore_db`. Both are empty if the user may not see them.
     pub async fn read(connection: &mut Conn, facts: &Facts) -> Result<Self, Failure> {
         let [_, _, logged, ignored, _] = allowed(facts.status(connection).await)?.unwrap_or_default();
         Ok(Self { logged, ignored })
     }
 
+    /// Whether neither filter is set.
     pub fn is_empty(&self) -> bool {
         self.logged.is_empty() && self.ignored.is_empty()
     }

@@ -44,6 +44,7 @@ const PARAMETERS: &str =
 /// The classes and codes of SQLSTATE that trying again may mend: connections, resources, shutdowns and locks.
 const PASSING: [&str; 6] = ["08", "40", "53", "57", "55006", "55P03"];
 
+/// A server's host or socket, with the login and the TLS settings of its URL.
 #[derive(Clone)]
 pub struct PostgresAddress(pub ReplicationConfig);
 
@@ -98,10 +99,12 @@ impl PostgresAddress {
         Ok(Self(config))
     }
 
+    /// The server's host and port, for messages.
     pub fn name(&self) -> String {
         format!("Postgres at {}:{}", self.0.host, self.0.port)
     }
 
+    /// Opens a connection for queries, and logs in.
     pub async fn connect(&self) -> Result<Session> {
         let unreachable = |error: std::io::Error| self.wire_error(error.into());
         if self.0.is_unix_socket() {
@@ -148,6 +151,7 @@ impl PostgresAddress {
         }
     }
 
+    /// A failure of the protocol as the user's error, by its SQLSTATE if the server gave one.
     pub fn wire_error(&self, error: PgWireError) -> Error {
         match error {
             PgWireError::Server(said) => {

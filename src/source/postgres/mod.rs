@@ -76,6 +76,7 @@ fn shortened(name: &str, length: usize) -> String {
 }
 
 impl Postgres {
+    /// Whether Postgres allows a replication slot this name: 1 to 63 lower-case letters, digits and `_`.
     pub fn is_slot_name(name: &str) -> bool {
         (1..=MAX_NAME).contains(&name.len())
             && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))

@@ -35,8 +35,8 @@ impl Scales {
         (!fields.is_empty()).then(|| Self { choices: choices.clone(), table, fields })
     }
 
-    /// Fails with [`Error::Changed`](crate::base::error::Error::Changed) if the row needs a greater scale. A null is any
-    /// text without digits.
+    /// Fails with [`Error::Changed`](crate::base::error::Error::Changed) if the row needs a greater scale. A null is
+    /// any text without digits.
     pub fn check<'a>(&mut self, values: impl Iterator<Item = &'a [u8]>) -> Result<()> {
         let mut values = values.enumerate();
         for field in &mut self.fields {

@@ -50,6 +50,7 @@ const TABLE: &str = "
          WHERE l.relreplident <> 'f') AS not_full
     FROM pg_class c WHERE c.oid = $2";
 
+/// The server's settings, the user's rights, and the source's slot and publications, as one query found them.
 #[derive(Deserialize)]
 pub struct PostgresServer {
     version: i32,
@@ -136,11 +137,13 @@ fn those_that_hold<const N: usize>(problems: [(bool, String); N]) -> Vec<String>
 }
 
 impl Postgres {
+    /// Asks for the server's settings, and the state of the source's slot and publications.
     pub(super) async fn server(&self, session: &Session) -> Result<PostgresServer> {
         let parameters = [(&self.slot as _, Type::TEXT), (&self.publications.names as _, Type::TEXT_ARRAY)];
         session.row(SERVER, &parameters).await
     }
 
+    /// What in the server's settings, grants and publication prevents replication, each with its remedy.
     pub(super) fn server_problems(&self, server: &PostgresServer) -> Vec<String> {
         let (user, publication) = (quoted(&server.user), quoted(&self.publications.names[0]));
         let (database, slots) = (quoted(&self.address.0.database), server.other_slots + 2);
@@ -196,6 +199,7 @@ impl Postgres {
         ])
     }
 
+    /// What prevents the replication of a table. The log must have the old values of the `identifying` columns.
     pub(super) async fn access_problems(
         &self,
         session: &Session,
@@ -287,6 +291,7 @@ impl Postgres {
         ]))
     }
 
+    /// Fails unless this server's slot can still send every change after an offset.
     pub(super) async fn check_slot(&self, server: &PostgresServer, offset: &Lsn) -> Result<()> {
         let history = self.history().await?;
         let slot = &self.slot;

@@ -1,7 +1,7 @@
 //! The columns of Parquet files that have no `schema`: all that any file or its folders have had.
 //!
-//! They are kept in the source's metadata, so that a start reads only the footers of new files, and a column outlasts the
-//! files that had it.
+//! They are kept in the source's metadata, so that a start reads only the footers of new files, and a column outlasts
+//! the files that had it.
 
 use arrow::datatypes::{DataType, FieldRef, Fields};
 use serde::{Deserialize, Serialize};
@@ -176,7 +176,8 @@ fn type_of(data_type: &DataType) -> Result<Type, String> {
     })
 }
 
-/// Makes `known` wider where a table can follow. Otherwise values are converted to it, unless that changes their meaning.
+/// Makes `known` wider where a table can follow. Otherwise values are converted to it, unless that changes their
+/// meaning.
 fn widen(known: &mut Type, new: &DataType) -> Result<(), String> {
     match (&mut *known, new) {
         (_, DataType::Null) => {}

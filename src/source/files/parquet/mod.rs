@@ -35,6 +35,7 @@ fn no_footer(found: &Found) -> Error {
     Error::Input(format!("{}: the Parquet file has no footer, so it is cut short or still being written", found.label))
 }
 
+/// An open Parquet file, whose offset counts rows.
 pub struct ParquetRows {
     pub offset: FileOffset,
     /// In the whole file.
@@ -94,6 +95,7 @@ impl ParquetRows {
         }
     }
 
+    /// The next rows, all from one row group. `None` at the end of the file.
     pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let (batch, row_bytes) = match self.rest.take() {
             Some(rest) => rest,

@@ -70,10 +70,12 @@ impl ParquetInput {
         Ok(Some(Self { pages, in_micros, in_nanos }))
     }
 
+    /// The file's footer.
     pub fn metadata(&self) -> &ParquetMetaData {
         self.in_micros.metadata()
     }
 
+    /// The file's columns in Arrow's types, with INT96 as microseconds.
     pub fn schema(&self) -> &SchemaRef {
         self.in_micros.schema()
     }
@@ -147,6 +149,7 @@ pub struct DecodedRows {
 }
 
 impl DecodedRows {
+    /// `length` rows from `start` on, without a copy.
     pub fn slice(&self, start: usize, length: usize) -> Self {
         let nanos = self.nanos.as_ref().map(|nanos| nanos.slice(start, length));
         Self { columns: self.columns.slice(start, length), nanos }
@@ -154,6 +157,7 @@ impl DecodedRows {
 }
 
 impl RowGroup {
+    /// The next batch. `None` at the end of the row group.
     pub fn next(&mut self) -> Result<Option<DecodedRows>> {
         let Some(columns) = self.pages.decode(|| self.rows.next().transpose())? else { return Ok(None) };
         let nanos = self.pages.decode(|| self.nanos.as_mut().and_then(Iterator::next).transpose())?;

@@ -115,6 +115,7 @@ impl Times {
         !self.may_cut && self.is_int96.contains(&true)
     }
 
+    /// Converts the dates and times at any depth of a column. `in_nanos` is that column with INT96 as nanoseconds.
     pub fn convert(&self, column: &ArrayRef, in_nanos: Option<&ArrayRef>) -> Result<ArrayRef> {
         let mut nanos = Vec::new();
         if let Some(in_nanos) = in_nanos {

@@ -42,6 +42,7 @@ struct Topic {
     must_sort: bool,
 }
 
+/// Reads all of a source's partitions from one position on, with a client of its own.
 pub struct KafkaReader {
     options: Arc<KafkaOptions>,
     intake: Arc<Intake>,

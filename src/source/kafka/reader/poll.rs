@@ -32,6 +32,7 @@ impl KafkaReader {
         }
     }
 
+    /// Adds messages to their topics' `fetched`, until the limit is reached. It waits only for the first.
     pub(super) fn poll(&mut self, limit: Limit) -> Result<()> {
         let (mut records, mut bytes, mut wait) = (0, 0, POLL);
         let consumer = self.client.consumer.clone();
