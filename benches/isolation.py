@@ -192,7 +192,7 @@ def most_threads(job: Job, is_over: Callable[[], bool]) -> int:
 
 def alone(bench: Bench, names: list[str], stages: int) -> Figures:
     with running(bench.file) as job:
-        starting = most_threads(job, lambda: job.count("from empty") >= len(names) + stages)
+        starting = most_threads(job, lambda: job.count(": committed") >= len(names) + stages)
         with changing(bench, names):
             end = time.time() + 10
             busy = most_threads(job, lambda: time.time() > end)

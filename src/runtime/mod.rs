@@ -10,6 +10,7 @@ mod lifecycle;
 mod lineage;
 mod load_rejects;
 mod open;
+mod pacing;
 mod reload;
 #[cfg(test)]
 mod simulation;
@@ -28,6 +29,7 @@ use tokio::sync::Semaphore;
 
 use self::chain::{WriteDataflow, WritePool};
 pub use self::check::check;
+use self::pacing::LoadPacing;
 pub use self::reload::Reloader;
 use self::supervisor::Supervisor;
 use self::watcher::Watcher;
@@ -64,6 +66,7 @@ struct Resources {
     query_pool: QueryPool,
     epoch_tracker: Arc<EpochTracker>,
     watcher: Watcher,
+    load_pacing: LoadPacing,
     next_table_id: AtomicU64,
     /// A stage that computes its whole query has threads of its own that read, so only a few do at once.
     first_passes: Arc<Semaphore>,
@@ -107,6 +110,7 @@ impl Job {
             query_pool: WorkerPool::new(plan.workers),
             epoch_tracker: EpochTracker::new(self.once),
             watcher: Watcher::new(),
+            load_pacing: LoadPacing::default(),
             next_table_id: AtomicU64::new(0),
             first_passes: Arc::new(Semaphore::new(TaskPool::Stage.threads())),
         });

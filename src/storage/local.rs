@@ -176,7 +176,10 @@ impl Write for LocalUpload {
 impl Upload for LocalUpload {
     fn finish(mut self: Box<Self>) -> io::Result<()> {
         self.file.flush()?;
-        self.file.get_ref().sync_data()?;
+        // An empty file is only its entry in the folder.
+        if self.file.get_ref().metadata()?.len() > 0 {
+            self.file.get_ref().sync_data()?;
+        }
         let folder = parent(&self.target);
         create_synced_folder(folder)?;
         delete_checksum(&self.target)?;

@@ -377,6 +377,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
 
     fn note_committed(&mut self, before: Checkpoint) {
         self.committed = before;
+        if matches!(self.role, DriverRole::Source) {
+            self.resources.load_pacing.end_commits(&self.status.name);
+        }
         self.publisher.committed(before);
         for (.., done) in self.waiting_loads.extract_if(.., |(checkpoint, ..)| *checkpoint < before) {
             _ = done.send(());

@@ -37,7 +37,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             self.end(Ok(()));
             return Duration::ZERO;
         }
-        if self.open.number > 1 || self.open.since.elapsed() >= interval.min(FIRST_LOOK) {
+        // An idle source is polled often, and where it stands takes a look at each table.
+        let is_resting = matches!(self.role, DriverRole::Source) && self.is_idle && !self.lag_tracker.is_due();
+        if !is_resting && (self.open.number > 1 || self.open.since.elapsed() >= interval.min(FIRST_LOOK)) {
             self.announce();
         }
         self.measure();
@@ -53,12 +55,18 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             self.status.backpressure.time(|| self.signal.wait(POLL_INTERVAL));
         } else if let Some(wait) = self.ask_at.and_then(|at| at.checked_duration_since(Instant::now())) {
             return if can_end && !until_due.is_zero() { wait.min(until_due) } else { wait };
+        } else if self.must_give_way(interval) {
+            return POLL_INTERVAL;
         } else if self.status.backpressure.time(|| self.context.budget.wait_for_room(POLL_INTERVAL))
             && let Err(error) = self.poll(max_records)
         {
             self.end(Err(error));
         }
         Duration::ZERO
+    }
+
+    fn must_give_way(&self, interval: Duration) -> bool {
+        matches!(self.role, DriverRole::Load(_)) && self.resources.load_pacing.holds_loads(interval, Instant::now())
     }
 
     /// A history load ends a checkpoint by time only when it has caught up, so that its files are full.
@@ -246,6 +254,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         }
         self.chain.source.send(SourceEvent::Barrier);
         self.lag_tracker.barrier(number);
+        if matches!(self.role, DriverRole::Source) {
+            self.resources.load_pacing.begin_commits(&self.status.name, Instant::now());
+        }
         self.open = OpenCheckpoint::new(number + 1);
         for table in left {
             self.release(table, number, false);
