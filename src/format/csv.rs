@@ -11,7 +11,7 @@ use super::column::{RecordBuilder, Scalar, Values};
 use super::framing::Framing;
 use super::json::parser;
 use super::types::{Columns, Type};
-use super::{Conventions, NOT_UTF8, excerpt, normal_name};
+use super::{Conventions, LooseNames, NOT_UTF8, excerpt};
 
 /// The delimiters that are tried when none is given.
 pub(super) const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -148,22 +148,17 @@ pub(super) fn unnamed(field: usize) -> String {
 /// Finds the column that a header's name stands for: an exact match, or else the only loose one.
 struct ColumnNames<'a> {
     exact: HashMap<&'a str, usize>,
-    /// `None` where several are alike.
-    loose: HashMap<String, Option<usize>>,
+    loose: LooseNames,
 }
 
 impl<'a> ColumnNames<'a> {
     fn new(columns: &'a Columns) -> Self {
-        let mut names = Self { exact: HashMap::new(), loose: HashMap::new() };
-        for (column, (name, _)) in columns.iter().enumerate() {
-            names.exact.insert(name, column);
-            names.loose.entry(normal_name(name)).and_modify(|known| *known = None).or_insert(Some(column));
-        }
-        names
+        let places = || columns.iter().map(|(name, _)| name.as_str()).zip(0..);
+        Self { exact: places().collect(), loose: LooseNames::new(places()) }
     }
 
     fn find(&self, name: &str) -> Option<usize> {
-        self.exact.get(name).copied().or_else(|| *self.loose.get(&normal_name(name))?)
+        self.exact.get(name).copied().or_else(|| self.loose.find(name))
     }
 
     /// The column of each field of a header.

@@ -14,7 +14,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use super::column::{ColumnBuilder, Scalar, Values};
 use super::render::json_text;
 use super::types::{Columns, Type, arrow_schema, lake_names};
-use super::{Conventions, Decoded, Origins, Reject, normal_name};
+use super::{Conventions, Decoded, LooseNames, Origins, Reject};
 use crate::base::change::ChangeBatch;
 use crate::base::error::Result;
 use crate::hudi::schema::conform_array;
@@ -32,13 +32,9 @@ pub fn match_names<'a, 'b>(
     for name in &wanted {
         places.push(unmatched.remove(*name));
     }
-    // `None` where several are alike.
-    let mut loose: HashMap<String, Option<usize>> = HashMap::new();
-    for (name, place) in unmatched {
-        loose.entry(normal_name(name)).and_modify(|known| *known = None).or_insert(Some(place));
-    }
+    let mut loose = LooseNames::new(unmatched);
     for (name, place) in wanted.iter().zip(&mut places).filter(|(_, place)| place.is_none()) {
-        *place = loose.remove(&normal_name(name)).flatten();
+        *place = loose.take(name);
     }
     places
 }

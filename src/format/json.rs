@@ -8,7 +8,7 @@ use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 use super::column::{ColumnBuilder, RecordBuilder, Scalar, Values};
 use super::encoding::{Encoding, variable_decimal};
 use super::types::{Type, lake_name};
-use super::{Conventions, NOT_UTF8, excerpt, normal_name};
+use super::{Conventions, LooseNames, NOT_UTF8, excerpt};
 
 /// How deep jiter follows a value that it skips.
 const MAX_NESTING: usize = 200;
@@ -111,18 +111,15 @@ pub fn unescaped(string: &[u8]) -> String {
 #[derive(Default)]
 pub struct NameIndex {
     exact: HashMap<String, usize>,
-    /// By [`normal_name`]. `None` where several have it.
-    loose: HashMap<String, Option<usize>>,
+    loose: LooseNames,
 }
 
 impl NameIndex {
     fn new(names: &[String]) -> Self {
-        let mut index = Self::default();
-        for (column, name) in names.iter().enumerate() {
-            index.exact.entry(name.clone()).or_insert(column);
-            index.loose.entry(normal_name(name)).and_modify(|only| *only = None).or_insert(Some(column));
-        }
-        index
+        let places = || names.iter().map(String::as_str).zip(0..names.len());
+        // Of two columns with one name, the first counts.
+        let exact = places().rev().map(|(name, column)| (name.to_owned(), column)).collect();
+        Self { exact, loose: LooseNames::new(places()) }
     }
 }
 
@@ -153,7 +150,7 @@ impl RecordBuilder {
         if exact.is_some() || self.is_exact {
             return exact;
         }
-        let loose = index.loose.get(&normal_name(name)).copied().flatten();
+        let loose = index.loose.find(name);
         if loose.is_some() || !self.is_nested {
             return loose;
         }

@@ -19,6 +19,7 @@ mod json;
 mod made_up;
 mod message;
 pub mod mysql;
+mod names;
 mod number;
 mod pass;
 pub mod postgres;
@@ -49,6 +50,7 @@ pub use self::event::debezium::continues_key_change;
 pub use self::found::FoundTable;
 pub use self::from_arrow::ArrowDecoder;
 pub use self::message::{Batch, Format, Message, MessageBody};
+use self::names::{LooseNames, find_name, normal_name};
 pub use self::special::{SpecialValues, Specials, Tally};
 pub use self::text::Syntax;
 pub use self::widen::Widening;
@@ -187,20 +189,6 @@ impl Origins {
 /// Bytes that are not UTF-8 stay recoverable, as `\xNN`.
 pub fn escaped(bytes: &[u8]) -> String {
     bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
-}
-
-/// A name without what people vary: letter case, and the spaces, hyphens or underscores between words.
-fn normal_name(name: &str) -> String {
-    name.chars().filter(|c| !c.is_whitespace() && !"_-\u{feff}".contains(*c)).flat_map(char::to_lowercase).collect()
-}
-
-/// The place of `name` among `known`: an exact match, or else the only loose one.
-fn find_name<'a>(known: impl Iterator<Item = &'a str> + Clone, name: &str) -> Option<usize> {
-    known.clone().position(|candidate| candidate == name).or_else(|| {
-        let wanted = normal_name(name);
-        let mut loose = known.enumerate().filter(|(_, candidate)| normal_name(candidate) == wanted);
-        loose.next().filter(|_| loose.next().is_none()).map(|(index, _)| index)
-    })
 }
 
 /// A value short enough for a message, with control characters made visible.

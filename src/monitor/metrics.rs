@@ -82,7 +82,9 @@ impl Families {
 
     fn add_all<T>(&mut self, definitions: &[Definition<T>], labels: &[(&str, &str)], subject: &T) {
         for (name, help, value) in definitions {
-            value(subject).into_iter().for_each(|value| self.add(name, help, labels, value));
+            if let Some(value) = value(subject) {
+                self.add(name, help, labels, value);
+            }
         }
     }
 }

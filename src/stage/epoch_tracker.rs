@@ -191,7 +191,9 @@ impl EpochTracker {
     pub fn end_stage(&self, name: &str, has_failed: bool) {
         let state = &mut *self.state.lock();
         state.ended.insert(name.to_owned(), has_failed);
-        state.stages.entry(name.to_owned()).and_modify(|member| member.asked = None);
+        if let Some(member) = state.stages.get_mut(name) {
+            member.asked = None;
+        }
         if !has_failed {
             state.carry_on(name);
         }

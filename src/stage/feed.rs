@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::epoch_tracker::{Epoch, EpochTracker, Turn};
+use super::epoch_tracker::{Epoch, EpochTracker, TableSnapshot, Turn};
 use super::inputs::{InputReader, StagePosition};
 use super::pass::{Engine, Pass, shape, text_places};
 use super::registrations::ReaderRegistrations;
@@ -131,6 +131,14 @@ impl StageFeed {
         Polled::Barrier
     }
 
+    /// Gives each input its snapshot, and returns those that they had.
+    fn replace_snapshots(&mut self, mut snapshots: Vec<TableSnapshot>) -> Vec<TableSnapshot> {
+        for (input, snapshot) in self.inputs.iter_mut().zip(&mut snapshots) {
+            std::mem::swap(&mut input.snapshot, snapshot);
+        }
+        snapshots
+    }
+
     /// Whether the pass that it was opened with has yet to end.
     pub fn is_in_first_pass(&self) -> bool {
         self.passes_done == 0
@@ -166,19 +174,13 @@ impl StageFeed {
         match turn {
             Turn::Take(epoch, snapshots) => {
                 let since = cursors(&self.inputs);
-                let earlier: Vec<_> = self
-                    .inputs
-                    .iter_mut()
-                    .zip(snapshots)
-                    .map(|(input, snapshot)| std::mem::replace(&mut input.snapshot, snapshot))
-                    .collect();
-                match (cursors(&self.inputs) != since)
-                    .then(|| Pass::onward(&self.program, &self.inputs, &since))
-                    .transpose()
-                {
+                let earlier = self.replace_snapshots(snapshots);
+                let has_moved = cursors(&self.inputs) != since;
+                let pass = has_moved.then(|| Pass::onward(&self.program, &self.inputs, &since));
+                match pass.transpose() {
                     Ok(pass) => (self.pass, self.epoch) = (pass, epoch),
                     Err(error) => {
-                        self.inputs.iter_mut().zip(earlier).for_each(|(input, snapshot)| input.snapshot = snapshot);
+                        self.replace_snapshots(earlier);
                         return Err(error);
                     }
                 }

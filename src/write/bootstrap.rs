@@ -209,9 +209,9 @@ impl Loader<'_> {
                 && let Some(oldest) = sent.pop_front()
             {
                 // Not for ever, as the dataflow may have been torn down with the batch in it.
-                (0..1000)
-                    .take_while(|_| oldest.strong_count() > 0)
-                    .for_each(|_| std::thread::sleep(Duration::from_millis(1)));
+                for _ in (0..1000).take_while(|_| oldest.strong_count() > 0) {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
             }
             Ok(())
         })

@@ -94,7 +94,9 @@ impl GroupFiles {
             context.spec.file_size.max,
         )?;
         self.logs += stats.len() as u32;
-        stats.last_mut().into_iter().for_each(|last| changes.counts.record_in(last));
+        if let Some(last) = stats.last_mut() {
+            changes.counts.record_in(last);
+        }
         Ok(stats)
     }
 

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::WriteContext;
 use super::messages::{CoordinatorEvent, Sweep, TableId};
 use super::truncate::Written;
+use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
 use crate::hudi::data_writer::{Counts, DataWriter};
@@ -24,6 +25,7 @@ pub struct OpenTable {
     pub id: TableId,
     pub context: Arc<WriteContext>,
     pub summary: SharedSummary,
+    pub clock: Clock,
     /// The name under which its position is stored.
     source: String,
     delete: DeleteRows,
@@ -84,9 +86,18 @@ impl OpenTable {
         delete: DeleteRows,
     ) -> Self {
         summary.lock().show(writer.table(), writer.view());
+        let clock = writer.clock().clone();
         let state =
             State { command: None, writer, services: Services::default(), transaction: None, swept_at: Duration::ZERO };
-        Self { id, context: Arc::new(context), summary, source: source.to_owned(), delete, state: Mutex::new(state) }
+        Self {
+            id,
+            context: Arc::new(context),
+            summary,
+            clock,
+            source: source.to_owned(),
+            delete,
+            state: Mutex::new(state),
+        }
     }
 
     /// The table as it is now. It must not be attached.

@@ -222,8 +222,7 @@ impl TableCoordinator {
             );
         }
         log::warn!("{}: a table service failed, and will be tried again: {error}", self.table.context.spec.name);
-        let pause = if cfg!(test) { Duration::ZERO } else { retry::pause_after(self.service_failures) };
-        self.plans_at = Instant::now() + pause;
+        self.plans_at = Instant::now() + self.table.clock.real(retry::pause_after(self.service_failures));
         self.waits_for_retry = true;
     }
 

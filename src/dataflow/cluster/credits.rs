@@ -34,7 +34,9 @@ pub struct Credit {
 
 impl Drop for Credit {
     fn drop(&mut self) {
-        Cluster::get().into_iter().for_each(|cluster| _ = cluster.repayments.send((self.lender, self.number)));
+        if let Some(cluster) = Cluster::get() {
+            _ = cluster.repayments.send((self.lender, self.number));
+        }
     }
 }
 

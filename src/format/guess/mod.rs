@@ -15,7 +15,7 @@ pub use self::typing::{Guessed, GuessedColumn};
 use super::framing::Framing;
 use super::from_arrow::match_names;
 use super::types::{MAX_COLUMNS, lake_names};
-use super::{Conventions, Format, normal_name};
+use super::{Conventions, Format, LooseNames};
 use crate::hudi::schema::is_avro_name;
 
 /// What a sample seems to hold.
@@ -123,12 +123,7 @@ pub fn table_names(names: &[&str]) -> Vec<(String, bool)> {
         }
     };
     let tidied = lake_names(names.iter().map(tidy).collect::<Vec<_>>().iter().map(String::as_str));
-    // `None` where several are alike.
-    let mut by_normal_name: HashMap<String, Option<&str>> = HashMap::new();
-    for name in names {
-        by_normal_name.entry(normal_name(name)).and_modify(|known| *known = None).or_insert(Some(*name));
-    }
-    let is_found =
-        |(name, new): (&&str, &String)| name == new || by_normal_name.get(&normal_name(new)) == Some(&Some(*name));
-    names.iter().zip(&tidied).map(|pair| (pair.1.clone(), is_found(pair))).collect()
+    let loose = LooseNames::new(names.iter().copied().zip(0..));
+    let is_found = |place: usize| names[place] == tidied[place] || loose.find(&tidied[place]) == Some(place);
+    (0..names.len()).map(|place| (tidied[place].clone(), is_found(place))).collect()
 }

@@ -226,7 +226,9 @@ impl Values<'_> {
     #[inline(always)]
     fn add_each<'t>(&mut self, texts: impl Iterator<Item = &'t [u8]>) {
         let mut add = |text: &[u8], page: &mut Vec<u8>| {
-            self.bounds.iter_mut().for_each(|bounds| bounds.add_text(text));
+            if let Some(bounds) = &mut self.bounds {
+                bounds.add_text(text);
+            }
             write_text(text, page);
         };
         let Scratch { page, numbers, .. } = self.scratch;

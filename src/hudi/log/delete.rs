@@ -93,7 +93,8 @@ impl Deletes {
                 branch::ARRAY if datum.long()? == 0 => {}
                 branch::ARRAY => datum.items(|datum| {
                     let branch = datum.long()?;
-                    wrapped(datum, branch, types.get(fields.len())).map(|value| fields.push(value))
+                    fields.push(wrapped(datum, branch, types.get(fields.len()))?);
+                    Ok(())
                 })?,
                 branch => match wrapped(datum, branch, types.first())? {
                     Some(OwnedOrdering::Int(0)) if branch == branch::INT => {}

@@ -127,7 +127,9 @@ impl<'a> Draft<'a> {
         if let Some(url) = &request.schema_registry {
             draft.lines.entry(2, "schema_registry", url, has_password(url).then_some("SCHEMA_REGISTRY_URL"));
         }
-        request.properties.first().into_iter().for_each(|_| draft.lines.add(2, "properties:"));
+        if !request.properties.is_empty() {
+            draft.lines.add(2, "properties:");
+        }
         for property in request.properties {
             let (key, value) = property.split_once('=').ok_or_else(|| {
                 Error::Usage("--property takes KEY=VALUE, as in --property security.protocol=sasl_ssl".into())
@@ -178,7 +180,9 @@ impl<'a> Draft<'a> {
         if let Some(delimiter) = guess.headless_delimiter {
             self.lines.add(2, format!("csv: {{header: false, delimiter: {}}}", yaml::value(&delimiter.to_string())));
         }
-        guess.schema.iter().for_each(|schema| self.add_schema(schema));
+        if let Some(schema) = &guess.schema {
+            self.add_schema(schema);
+        }
         let typed: Vec<_> = guess.in_folders.iter().filter(|column| column.ty != Type::String).collect();
         if !typed.is_empty() {
             self.lines.add(2, "schemas: # Guessed from the names of folders.");

@@ -105,7 +105,9 @@ impl Model {
             match event {
                 ModelEvent::Write(id, row) => model.put(id, row.ts, Some(row)),
                 ModelEvent::Delete(id, None | Some(0)) => {
-                    model.keys.get_mut(&id).into_iter().for_each(|(_, row)| *row = None)
+                    if let Some((_, row)) = model.keys.get_mut(&id) {
+                        *row = None;
+                    }
                 }
                 ModelEvent::Delete(id, Some(ts)) => model.put(id, ts, None),
                 ModelEvent::ChangeKey((old, ts), id, row) => {

@@ -266,9 +266,12 @@ fn damaged(file: &str, before: u64, why: impl std::fmt::Display) -> Error {
 /// With its length. `None` if not all of it is there.
 fn read_header(head: &[u8], in_folders: &[(String, Option<String>)]) -> Option<(Result<Header, String>, usize)> {
     let (mut input, mut schema, mut codec) = (AvroInput(head.get(MAGIC.len()..)?), &b""[..], &b"null"[..]);
-    let read_entry = |input: &mut AvroInput<'_>| Ok((input.bytes()?.to_vec(), input.bytes()?.to_vec()));
     let mut entries = Vec::new();
-    input.items(|input| read_entry(input).map(|entry| entries.push(entry))).ok()?;
+    let read_entry = |input: &mut AvroInput<'_>| {
+        entries.push((input.bytes()?.to_vec(), input.bytes()?.to_vec()));
+        Ok(())
+    };
+    input.items(read_entry).ok()?;
     for (key, value) in &entries {
         match &key[..] {
             b"avro.schema" => schema = value,

@@ -41,7 +41,9 @@ impl ConsumerGroup {
             let ((sender, confirmations), (running, ended)) = (mpsc::channel(), mpsc::channel());
             let cluster = self.cluster.clone();
             std::thread::spawn(move || {
-                KafkaClient::new(&cluster).iter().for_each(|client| report(client, &confirmations));
+                if let Ok(client) = KafkaClient::new(&cluster) {
+                    report(&client, &confirmations);
+                }
                 drop(running);
             });
             (sender, ended)

@@ -212,7 +212,9 @@ async fn read_schema(
     let mut parts: Vec<IndexPart> = query_whole(connection, &sql).await?;
     parts.sort_by(|one, other| (&one.0, &one.1).cmp(&(&other.0, &other.1)));
     for parts in parts.chunk_by(|one, other| one.0 == other.0) {
-        entries.get_mut(&parts[0].0).into_iter().for_each(|entry| entry.choose_key(parts));
+        if let Some(entry) = entries.get_mut(&parts[0].0) {
+            entry.choose_key(parts);
+        }
     }
     Ok(entries.into_values().filter(|entry| !entry.shape.columns.is_empty()).collect())
 }

@@ -60,7 +60,9 @@ impl Watchdog {
         let task = NetworkTask::spawn(async move {
             let outcome = holder.run(&watch_statement(&watched)).await;
             sender.send_replace(outcome.is_ok());
-            watched.iter().for_each(|reader| reader.close());
+            for reader in watched.iter() {
+                reader.close();
+            }
         });
         Ok(Self { snapshot: export.name, readers, has_given_way, _task: task })
     }

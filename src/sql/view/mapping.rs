@@ -51,8 +51,10 @@ impl Mapping {
         let is_upsert: Vec<_> = changes.ops.iter().map(|op| *op == Op::Upsert).collect();
         let (mut parts, mut faults) = (vec![places.keep(&is_upsert.into())?], Faults::default());
         let mut pass = |each: &dyn Fn(Delta, &mut Faults) -> Result<Vec<Delta>>| {
-            let done = parts.drain(..).map(|part| each(part, &mut faults)).collect::<Result<Vec<_>>>();
-            done.map(|done| parts = done.into_iter().flatten().collect())
+            for part in std::mem::take(&mut parts) {
+                parts.extend(each(part, &mut faults)?);
+            }
+            Ok::<_, Error>(())
         };
         for node in &self.program.graph.nodes {
             match &node.operator {
@@ -66,7 +68,9 @@ impl Mapping {
             return Err(Error::Input(fault));
         }
         let mut is_gone = vec![!is_empty; changes.ops.len()];
-        parts.iter().flat_map(|part| &part.diffs).for_each(|place| is_gone[*place as usize - 1] = false);
+        for place in parts.iter().flat_map(|part| &part.diffs) {
+            is_gone[*place as usize - 1] = false;
+        }
         let deletes =
             self.deletes(&filter_record_batch(&conform(&changes.rows, &self.key)?, &BooleanArray::from(is_gone))?)?;
         let upserts = parts.into_iter().map(|part| ChangeBatch::uniform(Op::Upsert, part.rows));

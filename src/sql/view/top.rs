@@ -154,9 +154,9 @@ impl Groups {
         let after = self.first(key);
         for place in (0..before.len().max(after.len())).filter(|place| before.get(*place) != after.get(*place)) {
             for (row, diff) in [(before.get(place), -1), (after.get(place), 1)] {
-                row.into_iter().for_each(|row| {
-                    give(GroupMember { row: row.clone(), key_bytes: key.len() }, place as u64 + 1, diff)
-                });
+                if let Some(row) = row {
+                    give(GroupMember { row: row.clone(), key_bytes: key.len() }, place as u64 + 1, diff);
+                }
             }
         }
     }

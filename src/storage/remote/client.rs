@@ -155,8 +155,9 @@ impl BucketClient {
         let is_set = |part: &str, check: fn(&str) -> bool| {
             options.iter().any(|(name, value)| name.contains(part) && check(value))
         };
+        let is_true = |value: &str| ["1", "true", "on", "yes", "y"].contains(&value.to_lowercase().as_str());
         // The client would say no more than "builder error".
-        if is_set("endpoint", |value| value.starts_with("http://")) && !is_set("allow_http", |value| value != "false") {
+        if is_set("endpoint", |value| value.starts_with("http://")) && !is_set("allow_http", is_true) {
             return Err(Error::Usage(format!(
                 "the endpoint of {url} has no TLS; to allow that, set aws_allow_http or azure_allow_http to true"
             )));

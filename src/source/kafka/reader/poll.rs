@@ -140,8 +140,13 @@ impl KafkaReader {
             return Ok(());
         }
         let mut numbers = BTreeSet::new();
-        self.assigned =
-            self.unfinished().filter(|(_, at)| numbers.insert(*at)).map(|(name, at)| (name.clone(), at)).collect();
+        let mut assigned = Vec::new();
+        for (topic, partition) in self.unfinished() {
+            if numbers.insert(partition) {
+                assigned.push((topic.clone(), partition));
+            }
+        }
+        self.assigned = assigned;
         self.assign()
     }
 }
