@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Measure how lakerace behaves as tables grow.
 
-    scale.py [requests] [tenfold] [--runs 3] [--folder target/bench]
+    scale.py [requests] [tenfold] [history] [--runs 3] [--folder target/bench]
 
 requests  the S3 requests of one commit, on a new table and on one with many files and a long history
 tenfold   the `orders` workload with 4 and with 40 million events, which takes 25 GB of disk
+history   what a commit of 1,000 updates costs on 1 and on 10 million rows, with and without `history`
 
 It needs a release build. Each benchmark prints one JSON line.
 """
@@ -14,7 +15,10 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import workload
@@ -91,5 +95,42 @@ def tenfold(folder: Path, runs: int) -> dict[str, object]:
     return {**results, "ratio": round(results["40M"]["events_per_s"] / results["4M"]["events_per_s"], 2)}
 
 
+def history(folder: Path, runs: int) -> dict[str, object]:
+    home, commits, updates = folder / "history", 20, 1000
+
+    def add_rows(number: int, key: str, count: int) -> None:
+        columns = f"{key} AS id, value % 1000 AS amount, md5(CAST(value AS text)) AS note, to_timestamp({number}) AS at"
+        lakerace("sql", f"SELECT {columns} FROM range({count})", "--warehouse", home, "--output", home / "next.parquet")
+        (home / "next.parquet").rename(home / f"rows/{number:03}.parquet")
+
+    def measure(rows: int, has_history: bool, changing_rows: int) -> Figures:
+        shutil.rmtree(home, ignore_errors=True)
+        (home / "rows").mkdir(parents=True)
+        source = {"type": "files", "path": "rows", "format": "parquet", "check_interval": "10ms"}
+        table = {"from": "rows", "key": ["id"], "ordering": "at", "history": has_history}
+        pipeline = home / "pipeline.yaml"
+        pipeline.write_text(json.dumps({"warehouse": ".", "sources": {"rows": source}, "tables": {"t": table}}))
+        add_rows(0, "value", rows)
+        lakerace("run", pipeline, "--once")
+        costs = []
+        with running(pipeline, "--set=checkpoint.interval=1ms") as job:
+            for number in range(1, commits + 1):
+                add_rows(number, f"{rows - 1} - (value * 104729 + {number} * 7919) % {changing_rows}", updates)
+                start = time.time()
+                job.wait_for("t: committed", number)
+                costs.append(time.time() - start)
+        found = lakerace("sql", "SELECT count(*) FROM t", "--warehouse", home, "--format=csv")[0]
+        if int(found.splitlines()[1]) != rows + has_history * commits * updates:
+            sys.exit(f"{home / 't'} is wrong")
+        return {"ms": statistics.median(costs) * 1000}
+
+    contenders: dict[str, Callable[[], Figures]] = {}
+    for rows in (10**6, 10**7):
+        contenders[f"{rows} rows"] = partial(measure, rows, False, rows)
+        contenders[f"{rows} rows, history"] = partial(measure, rows, True, rows)
+        contenders[f"{rows} rows, history, the newest change"] = partial(measure, rows, True, 10**4)
+    return {**in_turn(runs, contenders)}
+
+
 if __name__ == "__main__":
-    main({"requests": requests, "tenfold": tenfold}, __doc__)
+    main({"requests": requests, "tenfold": tenfold, "history": history}, __doc__)

@@ -160,6 +160,9 @@ pub enum Command {
         /// A SQL condition
         #[arg(long, value_name = "EXPR")]
         r#where: String,
+        /// Keep the rows, and mark them as the table's `deletes` says
+        #[arg(long)]
+        soft: bool,
         /// Also delete every older file version, which ends time travel to before now
         #[arg(long)]
         purge: bool,

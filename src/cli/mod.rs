@@ -100,8 +100,8 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
         Command::Savepoint { table, instant: at, delete: true } => {
             ask(&table, &|table| UpkeepRequest::DeleteSavepoint { at: instant(table, at) })
         }
-        Command::Delete { table, r#where, purge, force } => {
-            ask(&table, &|_| UpkeepRequest::Delete { condition: r#where.clone(), purge, force })
+        Command::Delete { table, r#where, soft, purge, force } => {
+            ask(&table, &|_| UpkeepRequest::Delete { condition: r#where.clone(), purge, force, soft })
         }
         Command::Restore { table, to } => {
             let table = open_table(&table)?;

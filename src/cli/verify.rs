@@ -129,6 +129,9 @@ impl Subject<'_> {
                 if verifier.table.spec.operation != Operation::Upsert && !verifier.table.is_keyless {
                     return Ok((true, "not compared, because it keeps every version of a row".into()));
                 }
+                if verifier.table.transform.passes_changes_over() {
+                    return Ok((true, "not compared, because its `where` takes only some of the changes".into()));
+                }
                 verifier.compare()?.ok_or_else(|| "not loaded in its present columns".into())
             }
         };

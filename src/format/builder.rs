@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 
 use super::column::RecordBuilder;
 use super::types::{Columns, arrow_schema};
-use super::{Decoded, Origin, Origins, OtherFields, Reject, Wording};
+use super::{Decoded, Origin, Origins, Provenance, Reject, RowSpan, SourceOp, TableName, Wording};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 
@@ -18,6 +18,7 @@ pub struct ChangeBuilder<'a> {
     origins: Vec<Origin>,
     rejects: Vec<Reject>,
     unchanged: Vec<(usize, usize)>,
+    spans: Vec<RowSpan>,
     /// That of the next record.
     origin: Origin,
 }
@@ -32,6 +33,7 @@ impl<'a> ChangeBuilder<'a> {
             origins: Vec::with_capacity(rows),
             rejects: Vec::new(),
             unchanged: Vec::new(),
+            spans: Vec::new(),
             origin: Origin::numbered(1),
         }
     }
@@ -39,6 +41,15 @@ impl<'a> ChangeBuilder<'a> {
     /// The next record is the one after `before` others of this part.
     pub fn seek(&mut self, part: u64, before: u64) {
         self.origin = Origin { part, ..Origin::numbered(before + 1) };
+    }
+
+    /// Says how and when the rows since the last call were changed, as in a [`RowSpan`].
+    pub fn end_span(&mut self, op: SourceOp, time: i64, load: Option<u64>) {
+        let end = self.ops.len();
+        match self.spans.last_mut() {
+            Some(last) if (last.op, last.time) == (op, time) => last.end = end,
+            _ => self.spans.push(RowSpan { end, op, time, load }),
+        }
     }
 
     /// `write` gives the record's rows. If it fails they are taken back, and `raw` says what the record was.
@@ -83,9 +94,10 @@ impl<'a> ChangeBuilder<'a> {
     }
 
     /// The changes and the rejects. `name` and `wording` say where each record was.
-    pub fn finish(self, name: Arc<str>, wording: Wording) -> Result<Decoded> {
+    pub fn finish(self, table: TableName, name: Arc<str>, wording: Wording) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(self.columns), self.record.finish()?)?;
-        let origins = Origins { name, text: None, rows: self.origins, wording, other_fields: OtherFields::Nowhere };
+        let provenance = Provenance::Database(table, self.spans);
+        let origins = Origins { provenance, ..Origins::new(name, self.origins, wording) };
         let decoded = Decoded::new(ChangeBatch { rows, ops: self.ops }, origins, self.rejects);
         Ok(Decoded { unchanged: self.unchanged, ..decoded })
     }

@@ -30,6 +30,7 @@ mod rows;
 mod scanner;
 mod shape;
 mod slot;
+mod source_fields;
 mod special;
 mod temporal;
 mod text;
@@ -40,6 +41,7 @@ mod widen;
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::array::timezone::Tz;
 use bytes::Bytes;
 use serde::Deserialize;
@@ -51,6 +53,7 @@ pub use self::found::FoundTable;
 pub use self::from_arrow::ArrowDecoder;
 pub use self::message::{Batch, Format, Message, MessageBody};
 use self::names::{LooseNames, find_name, normal_name};
+pub use self::source_fields::{Provenance, RowSpan, SOURCE, SourceField, SourceOp, TableName};
 pub use self::special::{SpecialValues, Specials, Tally};
 pub use self::text::Syntax;
 pub use self::widen::Widening;
@@ -131,6 +134,9 @@ pub struct Origins {
     pub rows: Vec<Origin>,
     pub wording: Wording,
     pub other_fields: OtherFields,
+    pub provenance: Provenance,
+    /// The fields of `_source` that only the carrier of the messages knows, with a value for each row.
+    pub carrier_fields: Vec<(SourceField, ArrayRef)>,
 }
 
 /// Where a record as it was written can have fields that the source's `schema` leaves out.
@@ -177,7 +183,20 @@ impl Origins {
     /// For rows that follow `before` others.
     pub fn numbered(name: Arc<str>, before: u64, rows: usize) -> Self {
         let rows = (1..=rows as u64).map(|row| Origin::numbered(before + row)).collect();
-        Self { name, text: None, rows, wording: Self::ROW, other_fields: OtherFields::Nowhere }
+        Self::new(name, rows, Self::ROW)
+    }
+
+    /// For plain records that are not text.
+    pub fn new(name: Arc<str>, rows: Vec<Origin>, wording: Wording) -> Self {
+        Self {
+            name,
+            text: None,
+            rows,
+            wording,
+            other_fields: OtherFields::Nowhere,
+            provenance: Provenance::Records,
+            carrier_fields: Vec::new(),
+        }
     }
 
     /// Where a record was, in words for a message.

@@ -30,7 +30,6 @@ use super::view::{DataFile, FileSlice, FileView, GroupId, folders_down_to};
 use super::{Batches, Stream, lazily};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
-use crate::storage::join;
 
 type KeySet = foldhash::HashSet<KeyHash>;
 
@@ -214,9 +213,8 @@ impl ChangeReader {
         for (group, stats) in &commit.groups {
             let mut slice = FileSlice::empty(group.clone());
             for stat in stats {
-                let path = join(stat.partition(), stat.file_name());
-                self.table.storage.open(&path)?;
-                let file = DataFile { path: path.into(), size: stat.size(), instant, placed_at: instant };
+                let file = DataFile::written(stat, instant);
+                self.table.storage.open(&file.path)?;
                 if stat.log_version.is_some() { slice.logs.push(file) } else { slice.base = Some(file) }
             }
             // A group that this commit began had no rows to delete.

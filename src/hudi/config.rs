@@ -24,6 +24,7 @@ const URL_ENCODE: &str = "hoodie.datasource.write.partitionpath.urlencode";
 /// The version of everything that lakerace adds to a table: properties, commit keys and `.aux` files.
 const FORMAT: (&str, &str) = ("lakerace.format.version", "1");
 const BUCKETS: &str = "lakerace.buckets";
+const HISTORY_KEY: &str = "lakerace.history.key";
 const FLINK_TIMES: &str = "lakerace.key.flink.times";
 const NULL_KEYS: &str = "lakerace.key.nullable";
 /// Partition values are URL-encoded, also while [`URL_ENCODE`] is false because none has needed it.
@@ -55,9 +56,16 @@ pub struct Layout {
     pub ordering: Vec<String>,
     /// Set for the bucket index.
     pub buckets: Option<u32>,
+    /// Empty unless it has a row for each version: then the columns that the versions of one row share.
+    pub history_key: Vec<String>,
 }
 
 impl Layout {
+    /// Whether it has a row for each version. The current one has the record key of [`Self::history_key`].
+    pub fn has_history(&self) -> bool {
+        !self.history_key.is_empty()
+    }
+
     /// The partition columns that tell rows apart beside the key. With buckets, a key is unique only in its partition.
     pub fn places(&self) -> impl Iterator<Item = &String> {
         self.partition_by.iter().filter(|name| self.buckets.is_some() && !self.key.contains(name))
@@ -104,6 +112,7 @@ impl TableConfig {
             ("hoodie.record.merge.mode", mode),
             ("hoodie.record.merge.strategy.id", strategy),
             ("hoodie.compaction.payload.class", &format!("org.apache.hudi.common.model.{payload}")),
+            (HISTORY_KEY, &layout.history_key.join(",")),
             (HIVE_STYLE, "true"),
             (URL_ENCODE, "true"),
             ("hoodie.datasource.write.drop.partition.columns", "false"),
@@ -165,6 +174,7 @@ impl TableConfig {
             partition_by: properties.list("hoodie.table.partition.fields").iter().map(untyped).collect(),
             ordering,
             buckets: properties.get(BUCKETS).and_then(|count| count.parse().ok()),
+            history_key: properties.list(HISTORY_KEY),
         };
         let zone = match properties.get("hoodie.table.timeline.timezone") {
             Some("UTC") => TimelineZone::Utc,
@@ -227,7 +237,7 @@ impl TableConfig {
 
     /// Whether lakerace only appends to it, under keys that it makes up.
     pub fn keeps_every_row(&self) -> bool {
-        self.is_ours() && self.layout.key.is_empty() && !self.spelling().null_keys
+        self.is_ours() && self.layout.key.is_empty() && !self.layout.has_history() && !self.spelling().null_keys
     }
 
     fn generator_name(&self) -> String {

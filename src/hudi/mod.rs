@@ -14,6 +14,7 @@ pub mod file_name;
 pub mod fold;
 pub mod follow;
 pub mod history;
+pub mod kept_rows;
 pub mod keygen;
 pub mod leftovers;
 pub mod log;

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::AUX;
+use super::kept_rows::DeleteMode;
 use super::metadata::CommitMetadata;
 use super::table::Table;
 use super::time::InstantTime;
@@ -61,6 +62,9 @@ pub struct Progress {
     /// Its files hold values that the pipeline now masks. They are purged once the table has been loaded again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub must_purge: bool,
+    /// The pipeline's setting, which `lakerace delete --soft` follows.
+    #[serde(default, skip_serializing_if = "DeleteMode::removes")]
+    pub deletes: DeleteMode,
 }
 
 /// Where a table's rows come from, and what the pipeline keeps out of them.

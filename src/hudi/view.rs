@@ -55,6 +55,11 @@ pub struct DataFile {
 }
 
 impl DataFile {
+    /// A file that `instant` has written.
+    pub fn written(stat: &WriteStat, instant: InstantTime) -> Self {
+        Self { path: join(stat.partition(), stat.file_name()).into(), size: stat.size(), instant, placed_at: instant }
+    }
+
     /// The file's name, without its folder.
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()

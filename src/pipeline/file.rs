@@ -9,6 +9,8 @@ use super::decode::Ordered;
 use super::units::{Size, Span};
 use crate::hudi::config::TableType;
 use crate::hudi::follow::StartOffset;
+use crate::hudi::kept_rows::DeleteMode;
+use crate::source::matches_name;
 use crate::write::Operation;
 
 #[derive(Deserialize, schemars::JsonSchema)]
@@ -163,14 +165,20 @@ pub struct Table {
     pub from: Option<String>,
     /// In place of `from`: a query over other tables and hudi sources.
     pub sql: Option<String>,
+    /// The only columns of the source to keep, as names or patterns such as addr_*. All by default.
+    pub select: Option<Vec<String>>,
     /// SQL expressions that add or replace columns. null drops one.
     pub columns: Ordered<Option<String>>,
-    /// Those of `columns` whose stored rows may keep the values from before they were masked or dropped.
+    /// Columns whose stored rows may keep the values from before they were masked or dropped.
     pub keep_unmasked: Vec<String>,
     /// A SQL filter. A stored row that stops matching is deleted.
     pub r#where: Option<String>,
     /// A SQL condition that marks a record as a delete.
     pub delete_when: Option<String>,
+    /// remove; mark, which keeps the row and sets _deleted; or blank, which also nulls its values.
+    pub deletes: DeleteMode,
+    /// Keeps a row for each version, with _valid_from and _valid_to.
+    pub history: bool,
     /// Where the table lives, if not in the warehouse under its name.
     pub path: Option<String>,
     pub r#type: TableType,
@@ -246,4 +254,16 @@ pub struct Window {
 enum DropDuplicates {
     Always(bool),
     Within(Window),
+}
+
+impl Table {
+    /// Whether `select` keeps this column of the source.
+    pub fn selects(&self, column: &str) -> bool {
+        self.select.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| matches_name(pattern, column)))
+    }
+
+    /// Whether the entry says what becomes of this column: `columns` names it, or `select` leaves it out.
+    pub fn decides_on(&self, column: &str) -> bool {
+        !self.selects(column) || self.columns.0.iter().any(|(name, _)| name == column)
+    }
 }

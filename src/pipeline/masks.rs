@@ -2,20 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use super::file::Table;
 use crate::hudi::progress::{Lineage, SourceColumn};
 use crate::source::SourceTable;
 use crate::sql::Transform;
 
-/// An entry's `columns`: each name with its expression, or with none if it is dropped.
-type Written = [(String, Option<String>)];
-
-/// An entry's `columns`, as they apply to the columns that its source has now.
+/// An entry's `select` and `columns`, as they apply to the columns that its source has now.
 pub struct Masks<'a> {
-    written: &'a Written,
+    entry: &'a Table,
     input: &'a SourceTable,
     /// For each column of the source, or else empty.
     ids: Vec<String>,
-    /// By its new name, the name under which `columns` drops or masks a column that has been renamed.
+    /// By its new name, the name under which the entry drops or masks a column that has been renamed.
     renamed: BTreeMap<String, String>,
     /// Those that `columns` drops, and that the source has dropped too.
     gone: Vec<String>,
@@ -23,13 +21,8 @@ pub struct Masks<'a> {
 
 impl<'a> Masks<'a> {
     /// Fails if a column that the table would store may be a masked one under a new name.
-    pub fn new(
-        written: &'a Written,
-        input: &'a SourceTable,
-        ids: Vec<String>,
-        stored: &Lineage,
-    ) -> Result<Self, String> {
-        let mut masks = Self { written, input, ids, renamed: BTreeMap::new(), gone: Vec::new() };
+    pub fn new(entry: &'a Table, input: &'a SourceTable, ids: Vec<String>, stored: &Lineage) -> Result<Self, String> {
+        let mut masks = Self { entry, input, ids, renamed: BTreeMap::new(), gone: Vec::new() };
         let known = &stored.source_columns;
         let has_same_ids = known.iter().filter_map(|column| column.id.as_ref()).any(|id| masks.ids.contains(id));
         for (place, column) in known.iter().enumerate() {
@@ -47,7 +40,7 @@ impl<'a> Masks<'a> {
                 return Err(may_be_renamed(input, &column.name, suspect));
             }
         }
-        for (name, sql) in written {
+        for (name, sql) in &entry.columns.0 {
             if sql.is_none() && masks.place_of(name).is_none() && stored.masks.contains_key(name) {
                 masks.gone.push(name.clone());
             }
@@ -56,7 +49,7 @@ impl<'a> Masks<'a> {
     }
 
     fn is_named(&self, name: &str) -> bool {
-        self.written.iter().any(|(written, _)| written == name)
+        self.entry.decides_on(name)
     }
 
     fn place_of(&self, name: &str) -> Option<usize> {
@@ -80,8 +73,11 @@ impl<'a> Masks<'a> {
 
     /// The `columns` to apply.
     pub fn columns(&self) -> Vec<(String, Option<String>)> {
-        let written = self.written.iter().filter(|(name, _)| !self.gone.contains(name)).cloned();
-        written.chain(self.renamed.keys().map(|name| (name.clone(), None))).collect()
+        let written = &self.entry.columns.0;
+        let is_unselected = |name: &&String| !self.entry.selects(name) && written.iter().all(|(own, _)| own != *name);
+        let unselected = self.input.columns.iter().map(|(name, _)| name).filter(is_unselected);
+        let dropped = self.renamed.keys().chain(unselected).map(|name| (name.clone(), None));
+        written.iter().filter(|(name, _)| !self.gone.contains(name)).cloned().chain(dropped).collect()
     }
 
     /// The source's columns whose values the table does not hold.

@@ -158,9 +158,9 @@ impl Matching<'_> {
     /// Says so if the table would store a column that messages may have renamed from one that it withholds.
     fn renamed_mask(&self, entry: &file::Table, plan: &TablePlan) -> Option<String> {
         let SourceInput::Records(source) = self.input else { return None };
-        let is_named = |name: &String| entry.columns.0.iter().any(|(column, _)| column == name);
         plan.withheld.iter().find_map(|masked| {
-            let suspect = source.other_names(plan.source_table, masked).into_iter().find(|name| !is_named(name))?;
+            let suspect =
+                source.other_names(plan.source_table, masked).into_iter().find(|name| !entry.decides_on(name))?;
             Some(may_be_renamed(&source.tables()[plan.source_table], masked, &suspect))
         })
     }

@@ -7,6 +7,7 @@ mod edits;
 mod file;
 mod files;
 mod kafka;
+mod kept_rows;
 mod masks;
 mod matching;
 mod messages;
@@ -34,7 +35,8 @@ pub use self::units::Span;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::cluster::Membership;
-use crate::format::Tally;
+use crate::format::{SourceField, Tally};
+use crate::hudi::kept_rows::DeleteMode;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::{Lineage, Position};
 use crate::source::database::{LoadSchedule, Replica};
@@ -151,6 +153,13 @@ impl SourceInput {
         }
     }
 
+    fn source_fields(&self) -> Vec<SourceField> {
+        match self {
+            Self::Records(source) => source.source_fields(),
+            Self::Database(_) => SourceField::OF_CHANGES.into(),
+        }
+    }
+
     fn finds_tables(&self) -> bool {
         matches!(self, Self::Records(source) if source.finds_tables())
     }
@@ -181,7 +190,14 @@ pub struct TablePlan {
 impl TablePlan {
     /// The table's columns that a delete needs.
     pub fn in_deletes(&self) -> Vec<String> {
-        [self.spec.identifying(), self.spec.layout.ordering.clone()].concat()
+        let spec = &self.spec;
+        match (spec.deletes, spec.operation) {
+            (DeleteMode::Mark, Operation::Upsert) => {
+                [spec.identifying(), spec.layout.ordering.clone(), spec.change_columns.clone()].concat()
+            }
+            (DeleteMode::Mark, _) => spec.columns.iter().map(|field| field.name().clone()).collect(),
+            _ => [spec.identifying(), spec.layout.ordering.clone()].concat(),
+        }
     }
 
     /// The table as the source that feeds it from the table `source` sees it.
@@ -199,6 +215,7 @@ impl TablePlan {
             source_table: self.source_table,
             identifying: if is_upsert { transform.inputs_of(&self.spec.identifying()) } else { Vec::new() },
             is_keyless: self.is_keyless,
+            keeps_deleted_rows: spec.keeps_deleted_rows(),
             unfillable: (0..source.columns.len()).filter(|column| is_unfillable(&source.columns[*column].0)).collect(),
             stored_rows: None,
             position,
@@ -233,10 +250,14 @@ impl SourcePlan {
         let inputs = |columns: fn(&TablePlan) -> Vec<String>| {
             self.tables.iter().flat_map(|table| table.transform.inputs_of(&columns(table))).collect()
         };
+        let is_needed = |field: &SourceField| {
+            self.tables.iter().any(|table| table.transform.source_fields().any(|own| own == *field))
+        };
         Demand {
             once,
             in_deletes: inputs(TablePlan::in_deletes),
             identifying: inputs(|table| table.spec.identifying()),
+            source_fields: SourceField::all().filter(is_needed).collect(),
         }
     }
 }

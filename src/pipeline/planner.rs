@@ -63,6 +63,7 @@ pub fn origin(table: &file::Table) -> Option<(&str, Option<&str>)> {
 fn check_without_columns(name: &str, table: &file::Table, node: &YamlNode) -> Result<()> {
     let plain = PATTERNS.iter().fold(name.to_owned(), |name, pattern| name.replace(pattern, "_"));
     check_name(&plain, "table").map_err(|why| node.mistake(why.replace(&plain, name)))?;
+    TableEntry { node, table }.check_keeping()?;
     let columns = table.columns.0.iter().map(|(name, sql)| (node.at(&["columns", name]), sql));
     let conditions = [(node.at(&["where"]), &table.r#where), (node.at(&["delete_when"]), &table.delete_when)];
     let check = |(node, sql): (&YamlNode, &Option<String>)| {

@@ -75,6 +75,9 @@ pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
             let storage = context.stores.at(base, &hudi.path).map_err(|error| at.blame(error))?;
             let source = HudiSource::new(&storage, hudi.start, check_interval(hudi.check_interval, 1000))
                 .map_err(|error| at.blame(error))?;
+            if source.has_history() && !context.wanted.is_empty() {
+                return Err(at.mistake("the table has history, whose versions no key tells apart; read it with `sql`"));
+            }
             upstream = Some(Upstream {
                 storage,
                 places: source.places(),

@@ -21,8 +21,19 @@ use crate::storage::Storage;
 use crate::write::TableSpec;
 
 /// The keys of an entry that say what to do with a source's records.
-const NOT_WITH_SQL: [&str; 8] =
-    ["from", "columns", "where", "delete_when", "operation", "ordering", "drop_duplicates", "delete_retention"];
+const NOT_WITH_SQL: [&str; 11] = [
+    "from",
+    "select",
+    "columns",
+    "where",
+    "delete_when",
+    "deletes",
+    "history",
+    "operation",
+    "ordering",
+    "drop_duplicates",
+    "delete_retention",
+];
 
 /// What a name in a query stands for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

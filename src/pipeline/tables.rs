@@ -10,8 +10,10 @@ use super::masks::Masks;
 use super::sources::{PlannedSource, Upstream};
 use super::{SourceInput, TablePlan, suggestion};
 use crate::base::error::Result;
+use crate::format::SourceField;
 use crate::format::types::arrow_schema;
 use crate::hudi::config::{Layout, TableType};
+use crate::hudi::kept_rows::DeleteMode;
 use crate::hudi::keygen::KeyGenerator;
 use crate::hudi::log::Deletes;
 use crate::hudi::progress::{Lineage, Owner, Retention};
@@ -19,7 +21,7 @@ use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
 use crate::hudi::table::Table;
 use crate::service::CompactionPolicy;
 use crate::source::SourceTable;
-use crate::sql::{Program, Transform};
+use crate::sql::{Program, Transform, TransformSql};
 use crate::storage::Storage;
 use crate::write::{FileSize, Operation, TableSpec};
 
@@ -63,7 +65,8 @@ pub struct Feeding<'a> {
 }
 
 impl TableEntry<'_> {
-    fn refuse<T>(&self, key: &str, what: impl std::fmt::Display) -> Result<T> {
+    /// A mistake at one of the entry's keys.
+    pub fn refuse<T>(&self, key: &str, what: impl std::fmt::Display) -> Result<T> {
         Err(self.node.at(&[key]).mistake(what))
     }
 
@@ -80,19 +83,30 @@ impl TableEntry<'_> {
         let Feeding { definition, entry, source, table: input, index, owner, stored, connects } = feeding;
         let table = self.table;
         let database = if let Some(SourceInput::Database(database)) = &source.input { Some(database) } else { None };
-        let is_keyless = database.is_some() && input.key.is_empty() && table.key.is_none() && table.operation.is_none();
+        self.check_keeping()?;
+        self.check_select(input)?;
+        let has_no_key = input.key.is_empty() && table.key.is_none();
+        if let Some(key) = self.keeping_key().filter(|_| has_no_key && table.operation != Some(Operation::Insert)) {
+            let why = format!("`{key}` must know which row a change is about, and {} has no key", input.full_name());
+            return self.refuse(key, format!("{why}; name its columns in `key`"));
+        }
+        let is_keyless = database.is_some() && has_no_key && table.operation.is_none();
         let operation = table.operation.unwrap_or(if is_keyless { Operation::Insert } else { Operation::Upsert });
         let keeps_versions = operation != Operation::Upsert && !is_keyless;
         let ids = database.map_or_else(Vec::new, |database| database.column_ids(index));
-        let masks =
-            Masks::new(&table.columns.0, input, ids, stored).map_err(|why| self.node.at(&["columns"]).mistake(why))?;
-        let mut transform = Transform::new(
-            &arrow_schema(&input.columns),
-            &masks.columns(),
-            table.r#where.as_deref(),
-            table.delete_when.as_deref(),
-        )
-        .map_err(|(keys, error)| self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error))?;
+        let masks = Masks::new(table, input, ids, stored).map_err(|why| self.node.at(&["columns"]).mistake(why))?;
+        let fields = source.input.as_ref().map_or_else(Vec::new, SourceInput::source_fields);
+        let columns = masks.columns();
+        let sql = TransformSql {
+            columns: &columns,
+            filter: table.r#where.as_deref(),
+            delete_when: table.delete_when.as_deref(),
+        };
+        let mut transform = Transform::new(&arrow_schema(&input.columns), &fields, sql).map_err(|(keys, error)| {
+            self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error)
+        })?;
+        transform.gives_times = table.history;
+        transform.appends_deletes = keeps_versions && !table.deletes.removes();
         if connects {
             transform.keep_stored_types(&storage)?;
         }
@@ -100,12 +114,24 @@ impl TableEntry<'_> {
         if let Some(upstream) = source.upstream.as_ref().filter(|_| operation == Operation::Upsert) {
             source_key.extend(self.places_in_key(upstream, &transform, &storage, connects)?);
         }
-        let spec = TableSpec {
+        let misses_deletes = keeps_versions
+            || transform.passes_changes_over()
+            || database.is_some_and(|database| database.ignores_truncates());
+        let mut spec = TableSpec {
             is_reloadable: database.is_some(),
-            keeps_history: database.is_some_and(|database| keeps_versions || database.ignores_truncates()),
+            keeps_history: database.is_some() && (misses_deletes || self.keeping_key().is_some()),
+            follows_deletes: !misses_deletes,
+            change_columns: transform.change_columns(),
+            uncompared: transform.columns_that_differ_in_loads(),
             drops_rows: transform.drops_rows(),
             ..self.spec(name, storage, transform.fields(), &source_key, operation)?
         };
+        let is_uncompared = |name: &&String| database.is_some() && !keeps_versions && spec.uncompared.contains(name);
+        if let Some(name) = spec.key.iter().find(is_uncompared) {
+            let why = format!("`key` cannot use `{name}`, which differs from one change of a row to the next");
+            return self.refuse("key", format!("{why}; `history: true` or `operation: insert` keeps each change"));
+        }
+        self.keep_rows(&mut spec, fields.contains(&SourceField::Time))?;
         let lineage = Lineage {
             owner,
             checksum: database.map(|_| input.checksum()),
@@ -149,6 +175,21 @@ impl TableEntry<'_> {
             is_keyless,
             lineage,
         })
+    }
+
+    /// A name that `select` misspells would leave its column out.
+    fn check_select(&self, input: &SourceTable) -> Result<()> {
+        let Some(select) = &self.table.select else { return Ok(()) };
+        let names = || input.columns.iter().map(|(name, _)| name.as_str());
+        if select.is_empty() {
+            return self.refuse("select", "`select` is empty; leave it out to keep every column");
+        }
+        match select.iter().find(|wanted| !wanted.contains(['*', '?']) && names().all(|name| name != *wanted)) {
+            Some(unknown) => {
+                self.refuse("select", format!("the source has no column `{unknown}`; {}", suggestion(unknown, names())))
+            }
+            None => Ok(()),
+        }
     }
 
     /// The upstream partition columns that the default key needs, so that rows of one key stay apart.
@@ -226,6 +267,7 @@ impl TableEntry<'_> {
             partition_by: table.partition_by.clone(),
             ordering: table.ordering.iter().cloned().collect(),
             buckets: if let Index::Buckets(count) = table.index { Some(count.get()) } else { None },
+            history_key: Vec::new(),
         };
         self.check_layout(&layout, &key, source_key, &columns)?;
         let spec = TableSpec {
@@ -243,6 +285,10 @@ impl TableEntry<'_> {
             operation,
             is_reloadable: false,
             keeps_history: false,
+            follows_deletes: true,
+            deletes: DeleteMode::Remove,
+            change_columns: Vec::new(),
+            uncompared: Vec::new(),
             drops_rows: false,
             holds_rejects: false,
             is_stage: table.sql.is_some(),
@@ -254,10 +300,11 @@ impl TableEntry<'_> {
             key,
             drop_duplicates,
         };
-        let is_listed = |name: &String| table.columns.0.iter().any(|(column, _)| column == name);
-        if let Some(unknown) = table.keep_unmasked.iter().find(|name| !is_listed(name)) {
-            return self
-                .refuse("keep_unmasked", format!("`keep_unmasked` names `{unknown}`, which is not in `columns`"));
+        if let Some(unknown) = table.keep_unmasked.iter().find(|name| !table.decides_on(name)) {
+            return self.refuse(
+                "keep_unmasked",
+                format!("`keep_unmasked` names `{unknown}`, which neither `columns` nor `select` leaves out"),
+            );
         }
         let without_effect = [
             (

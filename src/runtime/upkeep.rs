@@ -8,13 +8,17 @@ use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 pub use crate::service::UpkeepRequest;
 use crate::service::mailbox::{self, RequestOutcome};
-use crate::service::{Command, Keep, Services, empty_due_files};
+use crate::service::{Command, Keep, Services, empty_due_files, soft_mode};
 use crate::storage::is_disk_full;
 use crate::table::{TableWriter, try_lock};
 
 /// Says what was done.
 pub fn request(table: &Table, request: UpkeepRequest, clock: &Clock) -> Result<String> {
     check_is_ours(table)?;
+    if let UpkeepRequest::Delete { soft: true, .. } = request {
+        // A job of an earlier version would take the request, and remove the rows.
+        soft_mode(table, &Progress::load(table)?.1)?;
+    }
     match (submit(table, request.clone(), clock), &request) {
         (Err(error), UpkeepRequest::Clean { retention }) if is_disk_full(&error) => {
             let retention = retention.unwrap_or(Progress::load(table)?.1.retention);

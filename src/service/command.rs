@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::{CompactionPolicy, Keep, Policy, ServiceKind, ServiceTask, Services, compaction, empty_due_files};
 use crate::base::error::Result;
 use crate::hudi::changes::latest_cursor;
-use crate::hudi::progress::Retention;
+use crate::hudi::kept_rows::DeleteMode;
+use crate::hudi::progress::{Progress, Retention};
 use crate::hudi::readers;
+use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Action;
 use crate::storage::is_disk_full;
@@ -38,11 +40,14 @@ pub enum UpkeepRequest {
         condition: String,
         purge: bool,
         force: bool,
+        /// The rows are marked, as the table's `deletes` says.
+        #[serde(default)]
+        soft: bool,
     },
 }
 
-/// Deletes the rows that match a condition in SQL, and returns how many went.
-pub type DeleteRows = fn(&mut TableWriter, &str) -> Result<u64>;
+/// Deletes the rows that match a condition in SQL in this way, and returns how many there were.
+pub type DeleteRows = fn(&mut TableWriter, &str, DeleteMode) -> Result<u64>;
 
 /// A request that is being carried out.
 pub struct Command {
@@ -123,8 +128,11 @@ impl Command {
             UpkeepRequest::DeleteSavepoint { at } => {
                 format!("deleted the savepoint {}", writer.attempt(|writer| writer.delete_savepoint(at))?)
             }
-            UpkeepRequest::Delete { condition, purge: purges, force } => {
-                let deleted = format!("deleted {} rows", writer.attempt(|writer| (self.delete)(writer, &condition))?);
+            UpkeepRequest::Delete { condition, purge: purges, force, soft } => {
+                let mode = if soft { soft_mode(writer.table(), writer.progress())? } else { DeleteMode::Remove };
+                let rows = writer.attempt(|writer| (self.delete)(writer, &condition, mode))?;
+                let deleted =
+                    if soft { format!("marked {rows} rows as deleted") } else { format!("deleted {rows} rows") };
                 if purges { format!("{deleted}, and {}", purge(writer, services, force)?) } else { deleted }
             }
         };
@@ -160,6 +168,16 @@ impl Command {
             }
         }
         Ok(Vec::new())
+    }
+}
+
+/// How the table marks a row. Fails if it marks none in place.
+pub fn soft_mode(table: &Table, progress: &Progress) -> Result<DeleteMode> {
+    match progress.deletes.removes() || table.config.layout.key.is_empty() {
+        true => Err(table.refusal(
+            "cannot take --soft, which is for an `upsert` table that has run with `deletes: mark` or `deletes: blank`",
+        )),
+        false => Ok(progress.deletes),
     }
 }
 

@@ -9,15 +9,17 @@ mod command;
 mod compaction;
 pub mod mailbox;
 mod operator;
+mod rewrite;
 mod scheduler;
 mod task;
 
 use std::time::Duration;
 
 pub use self::cleaner::{Keep, empty_due_files};
-pub use self::command::{Command, CommandStep, DeleteRows, UpkeepRequest};
+pub use self::command::{Command, CommandStep, DeleteRows, UpkeepRequest, soft_mode};
 pub use self::compaction::CompactionPolicy;
 pub use self::operator::service;
+pub use self::rewrite::rewrite;
 pub use self::scheduler::Services;
 pub use self::task::{ServiceTask, TaskOutput};
 use crate::base::error::Result;

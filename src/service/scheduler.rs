@@ -91,6 +91,11 @@ impl Services {
         }
     }
 
+    /// Finishes a pending compaction, if there is one.
+    pub fn finish_compaction(&mut self, writer: &mut TableWriter) -> Result<()> {
+        self.run_while_due(writer, ServiceKind::Compactor, &Policy::default()).map(drop)
+    }
+
     /// Finishes a pending compaction, and compacts every slice that still has logs.
     pub fn compact_all(&mut self, writer: &mut TableWriter) -> Result<()> {
         let policy = Policy { compaction: CompactionPolicy::EVERYTHING, ..Policy::default() };

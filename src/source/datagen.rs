@@ -118,7 +118,7 @@ impl Generator {
         self.shop.next_event = events.end;
         let decode = Box::new(move || {
             let tables = (0..2).map(|table| Ok((table, shop.generate(table == 1, events.clone())?)));
-            Ok(Parts { tables: tables.collect::<Result<_>>()?, schema_changes: Vec::new() })
+            Ok(Parts { tables: tables.collect::<Result<_>>()?, ..Parts::default() })
         });
         Some(Chunk { records, bytes: records * EVENT_BYTES, decode })
     }

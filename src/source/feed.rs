@@ -72,6 +72,8 @@ pub struct Consumer {
     pub identifying: Vec<String>,
     /// It mirrors a table without a key, so only a new load can bring it an update or a delete.
     pub is_keyless: bool,
+    /// It marks deletes or keeps versions, so only a load can tell it which rows a truncate has taken.
+    pub keeps_deleted_rows: bool,
     /// The source's columns for which only a new load can bring a value that the log leaves out.
     pub unfillable: Vec<usize>,
     /// What a load is merged with. Set when a table that keeps history is opened.

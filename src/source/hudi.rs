@@ -51,6 +51,11 @@ impl HudiSource {
         Ok(Self { table: Arc::new(table), schema, start, check_interval, tables })
     }
 
+    /// Whether the table has a row for each version.
+    pub fn has_history(&self) -> bool {
+        self.table.config.layout.has_history()
+    }
+
     /// The partition columns that tell rows of one key apart, if a key may be in several partitions.
     pub fn places(&self) -> Vec<String> {
         let config = &self.table.config;

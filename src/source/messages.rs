@@ -12,7 +12,7 @@ use super::catalog::Catalog;
 use super::{Demand, Limit, Next, Parts, Reader, SchemaChange, Source, SourceMetadata, SourceTable};
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
-use crate::format::{Batch, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing};
+use crate::format::{Batch, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing, SourceField};
 use crate::hudi::progress::Position;
 
 /// Planning reads ahead until so many bytes, or so long a time, have shown nothing new.
@@ -22,6 +22,9 @@ const SURVEY_STEP: Limit = Limit { bytes: 1 << 20, records: usize::MAX };
 
 /// Files or topics.
 pub trait Carrier: Send + Sync + 'static {
+    /// The fields of `_source` that it gives to a message of any format.
+    const SOURCE_FIELDS: &[SourceField];
+
     /// The columns that it adds to every table.
     fn extra_columns(&self) -> Columns {
         Columns::new()
@@ -116,7 +119,7 @@ impl Intake {
         catalog.save()?;
         let mut tables = outcome.parts;
         tables.retain(|(at, _)| schema_changes.iter().all(|change| change.source_table != Some(*at)));
-        Ok(Parts { tables, schema_changes })
+        Ok(Parts { tables, schema_changes, missing: None })
     }
 }
 
@@ -218,6 +221,12 @@ impl<C: Carrier> Source for Messages<C> {
 
     fn finds_tables(&self) -> bool {
         !matches!(self.declared.reading.routing, Routing::Fixed(_))
+    }
+
+    fn source_fields(&self) -> Vec<SourceField> {
+        let has_changes = self.declared.reading.format.has_changes();
+        let is_told = |field: &SourceField| has_changes && SourceField::OF_CHANGES.contains(field);
+        SourceField::all().filter(|field| C::SOURCE_FIELDS.contains(field) || is_told(field)).collect()
     }
 
     fn other_names(&self, source_table: usize, column: &str) -> Vec<String> {

@@ -31,10 +31,10 @@ pub use self::lag_tracker::{LagTracker, Measure};
 pub use self::messages::{Declared, Messages};
 pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
-pub use self::selection::Selection;
+pub use self::selection::{Selection, matches_name};
 use crate::base::error::{Error, Result};
-use crate::format::Decoded;
 use crate::format::types::Columns;
+use crate::format::{Decoded, SourceField};
 use crate::hudi::progress::Position;
 use crate::status::Backlog;
 
@@ -80,6 +80,8 @@ pub struct Demand {
     pub in_deletes: Vec<String>,
     /// The columns that tell rows apart, so that an update of one replaces another row.
     pub identifying: Vec<String>,
+    /// The fields of `_source` that some table needs.
+    pub source_fields: Vec<SourceField>,
 }
 
 /// A source that can be read from any position, by several readers at once.
@@ -92,6 +94,11 @@ pub trait Source: Send + Sync {
     /// Whether it learns its tables from its data, so that some may be yet to come.
     fn finds_tables(&self) -> bool {
         false
+    }
+
+    /// The fields of `_source` that its records have.
+    fn source_fields(&self) -> Vec<SourceField> {
+        Vec::new()
     }
 
     /// The columns of a table that may be `column` under another name.
@@ -189,12 +196,14 @@ pub struct Parts {
     /// The records of each source table that it has any of.
     pub tables: Vec<(usize, Decoded)>,
     pub schema_changes: Vec<SchemaChange>,
+    /// Deletes of stored rows that a load has not brought. They are in the columns of the chunk's one table.
+    pub missing: Option<Decoded>,
 }
 
 impl Parts {
     /// Those of one source table.
     pub fn of(source_table: usize, records: Decoded) -> Self {
-        Self { tables: vec![(source_table, records)], schema_changes: Vec::new() }
+        Self { tables: vec![(source_table, records)], ..Self::default() }
     }
 }
 

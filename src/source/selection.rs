@@ -16,12 +16,24 @@ struct Pattern {
     table: Regex,
 }
 
+fn wildcards(pattern: &str) -> Option<Regex> {
+    let wild = regex::escape(pattern).replace(r"\*", ".*").replace(r"\?", ".");
+    Regex::new(&format!("(?s)^{wild}$")).ok()
+}
+
+/// Whether a name is `pattern`, in which `*` and `?` are wild.
+pub fn matches_name(pattern: &str, name: &str) -> bool {
+    match pattern.contains(['*', '?']) {
+        true => wildcards(pattern).is_some_and(|regex| regex.is_match(name)),
+        false => pattern == name,
+    }
+}
+
 impl Pattern {
     fn new(written: &str, usual_schema: &str) -> Result<Self, String> {
         let (schema, table) = written.split_once('.').unwrap_or((usual_schema, written));
         let compile = |part: &str| {
-            let wild = regex::escape(part).replace(r"\*", ".*").replace(r"\?", ".");
-            let compiled = Regex::new(&format!("(?s)^{wild}$")).ok().filter(|_| !part.is_empty());
+            let compiled = wildcards(part).filter(|_| !part.is_empty());
             compiled.ok_or_else(|| format!("{written:?} is no pattern such as `orders` or `sales.*`"))
         };
         Ok(Self { written: written.to_owned(), schema: compile(schema)?, table: compile(table)? })

@@ -111,7 +111,7 @@ impl Expression {
     }
 
     /// The names of the columns that it uses, in the order of the schema.
-    pub fn input_names(&self) -> impl Iterator<Item = String> {
+    pub fn input_names(&self) -> impl ExactSizeIterator<Item = String> {
         self.inputs.fields().iter().map(|field| field.name().clone())
     }
 

@@ -6,6 +6,7 @@ mod plan;
 mod pruning;
 mod query;
 mod scalar;
+mod source_columns;
 mod transform;
 mod view;
 
@@ -15,7 +16,7 @@ pub use self::dialect::unsign_columns;
 pub use self::expression::{Condition, check_syntax};
 pub use self::plan::{Program, Query, QueryInput};
 pub use self::query::Warehouse;
-pub use self::transform::Transform;
+pub use self::transform::{Transform, TransformSql};
 pub use self::view::{Difference, Mapping, QueryPool, ResultLayout, View, ViewDataflow, ViewOutput};
 use crate::base::error::Error;
 

@@ -18,6 +18,7 @@ use super::placement::Placement;
 use super::{LEADER, WorkerTables, WriteContext};
 use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, Reservation, earliest};
+use crate::hudi::kept_rows::DELETED;
 use crate::hudi::ordering::{OrderingValue, OwnedOrdering};
 use crate::hudi::tombstones::Tombstone;
 
@@ -236,6 +237,8 @@ impl Assigner {
         self.placement.estimate(batch.row_bytes);
         let partitions: Vec<_> = batch.partitions.paths.iter().map(|path| self.placement.partition(path)).collect();
         let keys = batch.rows.column(0).as_string::<i32>();
+        let marks = batch.rows.column_by_name(DELETED).filter(|_| !context.spec.deletes.removes());
+        let marks = marks.map(AsArray::as_boolean);
         let mut routes = Routes::default();
         let mut hints = Vec::new();
         let has_index = context.spec.has_record_index() || context.spec.drop_duplicates;
@@ -251,6 +254,9 @@ impl Assigner {
             if let Some(key) = key.filter(|_| context.spec.has_record_index()) {
                 match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {
                     (Some(ordering), false) => self.upsert(&mut routes, row, key, ordering, partition()),
+                    (ordering, _) if marks.is_some_and(|marks| marks.value(at)) => {
+                        self.mark(&mut routes, row, key, ordering, checkpoint)
+                    }
                     (ordering, _) => self.delete(&mut routes, row, key, ordering, checkpoint),
                 }
             } else if key.is_none_or(|key| self.is_first(key, checkpoint)) {
@@ -288,6 +294,16 @@ impl Assigner {
     fn upsert(&mut self, routes: &mut Routes, row: u32, key: Spot, ordering: OrderingValue, partition: u32) {
         let stays_in = match self.index.get(key) {
             Some((_, known)) if ordering < known => return self.stale += 1,
+            Some((KeyState::Stored(old), known)) if self.context.spec.layout.has_history() => {
+                // The closed version takes the row's room, so that no group grows with its rows' changes.
+                routes.add(old, row, GroupChange::Close);
+                let group = self.placement.place(partition, "");
+                if group != old {
+                    routes.remove(old, row, known);
+                }
+                routes.add(group, row, if group == old { GroupChange::Update } else { GroupChange::Insert });
+                return self.index.put(key, KeyState::Stored(group), ordering);
+            }
             Some((KeyState::Stored(group), _)) if self.placement.partition_of(group) == partition => Some(group),
             Some((KeyState::Stored(old), known)) => {
                 routes.remove(old, row, known);
@@ -299,6 +315,26 @@ impl Assigner {
         let group = stays_in.unwrap_or_else(|| self.placement.place(partition, ""));
         routes.add(group, row, if stays_in.is_some() { GroupChange::Update } else { GroupChange::Insert });
         self.index.put(key, KeyState::Stored(group), ordering);
+    }
+
+    /// A delete that leaves its row where it is. If there is no such row, it is a delete like any other.
+    fn mark(
+        &mut self,
+        routes: &mut Routes,
+        row: u32,
+        key: Spot,
+        ordering: Option<OrderingValue>,
+        checkpoint: Checkpoint,
+    ) {
+        match self.index.get(key) {
+            Some((KeyState::Stored(group), known)) if ordering.is_none_or(|ordering| ordering >= known) => {
+                routes.add(group, row, GroupChange::Mark);
+                if let Some(ordering) = ordering {
+                    self.index.put(key, KeyState::Stored(group), ordering);
+                }
+            }
+            _ => self.delete(routes, row, key, ordering, checkpoint),
+        }
     }
 
     /// A delete without an ordering value takes the stored row's.
@@ -317,8 +353,11 @@ impl Assigner {
             (_, None) => return,
         };
         if let Some((KeyState::Stored(group), stored)) = known {
+            match self.context.spec.layout.has_history() {
+                true => routes.add(group, row, GroupChange::Close),
+                false => self.placement.remove_row(group),
+            }
             routes.remove(group, row, stored);
-            self.placement.remove_row(group);
         }
         if self.context.spec.keeps_tombstones() {
             self.index.put(key, KeyState::recent(checkpoint), ordering.value());

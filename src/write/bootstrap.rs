@@ -18,6 +18,7 @@ use crate::base::signal::Flag;
 use crate::dataflow::wire::{encode, message};
 use crate::dataflow::{Context, Flow, Operator, Scope, TaskPool, Tasks};
 use crate::hudi::base_file::ParquetFile;
+use crate::hudi::kept_rows::VALID_TO;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::merge::SliceReader;
 use crate::hudi::ordering::{OrderingColumn, OwnedOrdering};
@@ -142,7 +143,7 @@ impl Loader<'_> {
     fn load(&self) -> Result<()> {
         let (context, spec) = (&self.context, &self.context.spec);
         let own = context.slices.iter().enumerate().filter(|(_, (_, home))| *home == self.worker);
-        if spec.has_record_index() {
+        if spec.has_record_index() && !spec.layout.has_history() {
             let bases = own.clone().filter_map(|(_, (slice, _))| slice.base.as_ref());
             let rows = bases.filter(|base| base.size >= COUNTED_FILE_BYTES).map(|base| self.rows_in(base));
             let keys = rows.sum::<Result<usize>>()? / self.workers;
@@ -198,8 +199,11 @@ impl Loader<'_> {
     fn load_keys(&self, group: u32, slice: &FileSlice, sent: &mut VecDeque<Weak<KeyColumns>>) -> Result<u64> {
         let spec = &self.context.spec;
         let ordering = if spec.has_record_index() { &spec.layout.ordering[..] } else { &[] };
-        let columns: Vec<_> = ordering.iter().map(String::as_str).chain([RECORD_KEY]).collect();
+        let mut columns: Vec<_> = ordering.iter().map(String::as_str).chain([RECORD_KEY]).collect();
+        columns.extend(spec.layout.has_history().then_some(VALID_TO));
         self.scan(slice, &columns, |batch| {
+            // No change concerns a closed version.
+            let batch = if spec.layout.has_history() { spec.present_rows(batch)? } else { batch };
             let (keys, ordering) = (batch[RECORD_KEY].as_string::<i32>(), OrderingColumn::of(&batch, ordering)?.pop());
             let columns = Arc::new(KeyColumns(keys.clone(), ordering));
             let rows = (0..keys.len()).map(|row| (row as u32, KeyHash::of(keys.value(row))));

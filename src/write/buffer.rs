@@ -91,7 +91,8 @@ impl GroupBuffer {
 }
 
 fn bytes_of(run: &Run) -> usize {
-    run.rows.get_array_memory_size() + run.changes.len() + run.rows.num_columns() * ARRAY_OVERHEAD
+    let closed_keys: usize = run.closed_keys.iter().map(|key| size_of::<String>() + key.len()).sum();
+    run.rows.get_array_memory_size() + run.changes.len() + closed_keys + run.rows.num_columns() * ARRAY_OVERHEAD
 }
 
 /// The changes to one table, in one generation of a checkpoint, that a stream writer has yet to flush.
@@ -175,11 +176,16 @@ impl Buffer {
             } else {
                 UnchangedValues::new()
             };
+            let closing = places.iter().zip(&changes).filter(|(_, change)| **change == GroupChange::Close);
+            let closed_keys = closing.map(|((batch, at), _)| self.staged[*batch].closed_keys[*at].clone()).collect();
             let is_large = self.gathered_bytes >= large;
             self.gathered_bytes -= group.bytes;
-            group.push(Run { rows, changes, removed, unchanged_values });
+            group.push(Run { rows, changes, removed, unchanged_values, closed_keys });
             group.join_short_runs(context)?;
-            if is_large && group.repeats > group.timeout.max(group.rows / 2) {
+            if is_large
+                && group.repeats > group.timeout.max(group.rows / 2)
+                && !group.runs.iter().any(Run::needs_previous_rows)
+            {
                 group.deduplicate(context)?;
             }
             self.gathered_bytes += group.bytes;

@@ -20,6 +20,8 @@ pub struct Run {
     /// With the record index: for each delete, the ordering value of the row it removes.
     pub removed: Vec<OwnedOrdering>,
     pub unchanged_values: UnchangedValues,
+    /// For each [`GroupChange::Close`], the record key of the closed version.
+    pub closed_keys: Vec<String>,
 }
 
 /// For each row of a run, what it does to the group in place of all changes of its key, or else nothing.
@@ -69,6 +71,11 @@ fn still_removed(changes: &[GroupChange], removed: Vec<OwnedOrdering>, verdicts:
 }
 
 impl Run {
+    /// Whether some change takes values from the row that it follows, which must then not be dropped.
+    pub fn needs_previous_rows(&self) -> bool {
+        self.changes.iter().any(|change| matches!(change, GroupChange::Mark | GroupChange::Close))
+    }
+
     /// Only the rows that count. That holds only if all runs of the group are treated alike.
     pub fn deduplicated(self, verdicts: &Verdicts) -> Result<Self> {
         let (mut unchanged_values, mut passed, mut kept) = (UnchangedValues::new(), 0, 0);
@@ -81,13 +88,15 @@ impl Run {
             true => self.rows,
             false => filter_record_batch(&self.rows, &mask(verdicts, |_| true))?,
         };
-        Ok(Self { rows, changes, removed: still_removed(&self.changes, self.removed, verdicts), unchanged_values })
+        let removed = still_removed(&self.changes, self.removed, verdicts);
+        Ok(Self { rows, changes, removed, unchanged_values, closed_keys: Vec::new() })
     }
 
     /// One run with all rows of `runs`, in their order.
     pub fn joined(context: &WriteContext, runs: Vec<Self>) -> Result<Self> {
         let rows = concat_batches(&context.keyed_columns, runs.iter().map(|run| &run.rows))?;
-        let mut all = Self { rows, changes: Vec::new(), removed: Vec::new(), unchanged_values: UnchangedValues::new() };
+        let (changes, removed, unchanged_values, closed_keys) = Default::default();
+        let mut all = Self { rows, changes, removed, unchanged_values, closed_keys };
         for run in runs {
             all.unchanged_values.extend(
                 run.unchanged_values
@@ -96,6 +105,7 @@ impl Run {
             );
             all.changes.extend(run.changes);
             all.removed.extend(run.removed);
+            all.closed_keys.extend(run.closed_keys);
         }
         Ok(all)
     }

@@ -10,7 +10,7 @@ use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 
 use super::deduplicate::{Deduplicated, Run};
-use super::{WriteContext, bulk};
+use super::{WriteContext, bulk, previous_rows};
 use crate::base::error::Result;
 use crate::hudi::base_file::BATCH_ROWS;
 use crate::hudi::data_writer::{Counts, DataWriter};
@@ -32,8 +32,11 @@ impl Flush {
     pub fn run(self, context: &WriteContext, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
         match self {
             Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
-            Self::Group { mut files, runs, is_final } => {
+            Self::Group { mut files, mut runs, is_final } => {
                 let group = files.group.clone();
+                if runs.iter().any(Run::needs_previous_rows) {
+                    runs = vec![previous_rows::complete(context, writer, files.latest_slice(writer), runs)?];
+                }
                 let deduplicate = |runs| Deduplicated::of(context, writer, &group, runs);
                 let stats = match (context.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
                     (true, _) => files.load_in_bulk(context, writer, runs, is_final)?,
@@ -60,8 +63,8 @@ fn stamped(writer: &DataWriter, rows: Vec<(RecordBatch, BooleanArray)>) -> impl 
 /// What an instant has written for one group so far.
 pub struct GroupFiles {
     group: GroupId,
-    has_base: bool,
-    logs: u32,
+    base: Option<DataFile>,
+    logs: Vec<DataFile>,
     spills: Vec<DataFile>,
     spilled_counts: Counts,
 }
@@ -69,7 +72,7 @@ pub struct GroupFiles {
 impl GroupFiles {
     /// Of a group that the instant has written nothing for.
     pub fn new(group: GroupId) -> Self {
-        Self { group, has_base: false, logs: 0, spills: Vec::new(), spilled_counts: Counts::default() }
+        Self { group, base: None, logs: Vec::new(), spills: Vec::new(), spilled_counts: Counts::default() }
     }
 
     /// The file group that they belong to.
@@ -82,18 +85,27 @@ impl GroupFiles {
         !self.spills.is_empty()
     }
 
+    /// The group's committed files, followed by what this instant has flushed.
+    fn latest_slice(&self, writer: &DataWriter) -> FileSlice {
+        let committed = writer.view.slice(&self.group, InstantTime::MAX);
+        let mut slice = committed.unwrap_or_else(|| FileSlice::empty(self.group.clone()));
+        slice.base = self.base.clone().or(slice.base);
+        slice.logs.extend(self.logs.iter().chain(&self.spills).cloned());
+        slice
+    }
+
     fn append(&mut self, context: &WriteContext, writer: &DataWriter, changes: Deduplicated) -> Result<Vec<WriteStat>> {
-        if !self.has_base && writer.view.group(&self.group).is_none() {
+        if self.base.is_none() && writer.view.group(&self.group).is_none() {
             return self.begin_group(writer, changes);
         }
         let mut stats = writer.write_logs(
             &self.group,
-            self.logs + 1,
+            self.logs.len() as u32 + 1,
             stamped(writer, changes.rows),
             &changes.deletes,
             context.spec.file_size.max,
         )?;
-        self.logs += stats.len() as u32;
+        self.logs.extend(stats.iter().map(|stat| DataFile::written(stat, writer.instant)));
         if let Some(last) = stats.last_mut() {
             changes.counts.record_in(last);
         }
@@ -108,7 +120,7 @@ impl GroupFiles {
         let mut stat =
             writer.write_base(&FileSlice::empty(self.group.clone()), &mut stamped(writer, changes.rows), u64::MAX)?;
         Counts { inserts: changes.counts.inserts + changes.counts.updates, ..Counts::default() }.record_in(&mut stat);
-        self.has_base = true;
+        self.base = Some(DataFile::written(&stat, writer.instant));
         Ok(vec![stat])
     }
 

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringBuilder, UInt32Array};
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringBuilder, TimestampMicrosecondArray, UInt32Array};
 use arrow::compute::{filter_record_batch, nullif, take_record_batch};
 use serde::{Deserialize, Serialize};
 
 use super::unchanged_values::{UnchangedValue, UnchangedValues, unfillable};
-use super::{Filling, Operation, TableId, WriteContext};
+use super::{Filling, Operation, TableId, WriteContext, history};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::hudi::batch_bytes;
+use crate::hudi::kept_rows::{DELETED, VALID_FROM};
 use crate::hudi::keygen::{BadRow, KeyHash, Partitions};
 use crate::hudi::ordering::{OrderingColumn, filler};
 use crate::hudi::schema::conform;
@@ -20,6 +21,10 @@ pub struct Unkeyed {
     pub changes: ChangeBatch,
     /// Which rows pass the table's filter. One that does not is deleted, if it is stored.
     pub matches: Option<Vec<bool>>,
+    /// The rows of the changes that the table does not take at all.
+    pub passed_over: Vec<usize>,
+    /// `_source.time`, if the table has history.
+    pub times: Option<TimestampMicrosecondArray>,
     /// The rows that are already known to be bad.
     pub bad: Vec<BadRow>,
     /// The row and column of each value that the source left out as unchanged.
@@ -28,7 +33,7 @@ pub struct Unkeyed {
 
 impl From<ChangeBatch> for Unkeyed {
     fn from(changes: ChangeBatch) -> Self {
-        Self { changes, matches: None, bad: Vec::new(), unchanged: Vec::new() }
+        Self { changes, matches: None, passed_over: Vec::new(), times: None, bad: Vec::new(), unchanged: Vec::new() }
     }
 }
 
@@ -56,6 +61,8 @@ pub struct KeyedBatch {
     pub(super) ordering: Option<OrderingColumn>,
     pub(super) partitions: Partitions,
     pub(super) unchanged_values: UnchangedValues,
+    /// Empty unless the table has history: for each row, the record key of the version that it closes.
+    pub(super) closed_keys: Vec<String>,
     /// What a row takes in memory, on average.
     pub(super) row_bytes: usize,
     /// The table is emptied before these rows.
@@ -75,7 +82,7 @@ impl KeyedBatch {
         unkeyed: Unkeyed,
         position_key: impl Fn(usize, &mut String),
     ) -> Result<(Self, Vec<BadRow>)> {
-        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, mut bad, unchanged } = unkeyed;
+        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, passed_over, times, mut bad, unchanged } = unkeyed;
         let given = rows.schema();
         let (spec, count) = (&context.spec, ops.len());
         let rows = conform(&rows, context.schema.columns())?;
@@ -86,16 +93,22 @@ impl KeyedBatch {
             match (spec.operation, ops[row]) {
                 (Operation::Upsert, _) if is_unmatched(row) => actions[row] = RowAction::Delete,
                 (Operation::Upsert, _) => {}
+                (_, Op::Delete) if !spec.deletes.removes() => actions[row] = RowAction::Upsert,
                 (_, Op::Delete) => bad.push((
                     row,
                     format!(
-                        "the record is a delete, which the table {} can take only with `operation: upsert`",
+                        "the record is a delete, which the table {} can take only with `operation: upsert` or \
+                         `deletes: mark`",
                         spec.name
                     ),
                 )),
                 (_, op) if op == Op::Before || is_unmatched(row) => actions[row] = RowAction::Skip,
                 _ => {}
             }
+        }
+
+        for row in &passed_over {
+            actions[*row] = RowAction::Skip;
         }
 
         let (mut keyless, mut homeless) = (Vec::new(), Vec::new());
@@ -140,6 +153,20 @@ impl KeyedBatch {
             ordering = Some(OrderingColumn::new(column)?);
         }
 
+        if !spec.deletes.removes() {
+            let marks: Vec<_> = ops.iter().map(|op| *op != Op::Upsert).collect();
+            columns[rows.schema_ref().index_of(DELETED)?] = Arc::new(BooleanArray::from(marks));
+        }
+        let mut closed_keys = Vec::new();
+        if spec.layout.has_history() {
+            let ordering = spec.layout.ordering.first().map(|name| rows.schema_ref().index_of(name)).transpose()?;
+            let starts = history::start_times(&ops, ordering.map(|at| &columns[at]), times.as_ref())?;
+            let timeless = (0..count).filter(|row| actions[*row] != RowAction::Skip && starts.is_null(*row));
+            bad.extend(timeless.map(|row| (row, history::NO_TIME.to_owned())));
+            columns[rows.schema_ref().index_of(VALID_FROM)?] = Arc::new(starts);
+            closed_keys = history::closed_keys(&identities, &position_key);
+        }
+
         let mut unchanged_values = UnchangedValues::new();
         for (row, column) in unchanged.into_iter().filter(|(row, _)| actions[*row] == RowAction::Upsert) {
             let name = given.field(column).name();
@@ -153,6 +180,7 @@ impl KeyedBatch {
             unchanged_value.columns.push(context.keyed_columns.index_of(name)?);
         }
 
+        bad.retain(|(row, _)| passed_over.binary_search(row).is_err());
         bad.sort_by_key(|(row, _)| *row);
         bad.dedup_by_key(|(row, _)| *row);
         for (row, _) in &bad {
@@ -162,10 +190,11 @@ impl KeyedBatch {
         }
         unchanged_values.retain(|row, _| actions[*row] == RowAction::Upsert);
         let hashes = KeyHash::of_all(&identities);
-        let keys = if spec.layout.key == spec.key { identities } else { generated() };
+        let keys = if spec.layout.key == spec.key || spec.layout.has_history() { identities } else { generated() };
         columns.insert(0, Arc::new(keys));
         let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
-        let row_bytes = batch_bytes(&rows).div_ceil(count.max(1));
+        let row_bytes =
+            (batch_bytes(&rows) + closed_keys.iter().map(String::len).sum::<usize>()).div_ceil(count.max(1));
         let batch = Self {
             rows,
             actions,
@@ -173,6 +202,7 @@ impl KeyedBatch {
             ordering,
             partitions,
             unchanged_values,
+            closed_keys,
             row_bytes,
             truncates: false,
             set_aside: None,
@@ -198,6 +228,7 @@ impl KeyedBatch {
                 of_row: picked(&self.partitions.of_row, rows),
             },
             unchanged_values: rows.iter().enumerate().filter_map(unchanged_value).collect(),
+            closed_keys: rows.iter().filter_map(|row| self.closed_keys.get(*row as usize)).cloned().collect(),
             set_aside: None,
             filling: None,
             ..*self

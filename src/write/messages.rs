@@ -48,6 +48,10 @@ pub enum GroupChange {
     Insert,
     Update,
     Delete,
+    /// An update that marks the stored row as deleted, and takes most of its values from it.
+    Mark,
+    /// An insert of the stored row as a closed version, which ends where this change begins.
+    Close,
 }
 
 /// The rows of a batch that concern one file group.

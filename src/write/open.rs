@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::BooleanArray;
 use arrow::datatypes::Fields;
 
 use super::adoption::Adoption;
@@ -12,13 +13,14 @@ use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
+use crate::hudi::kept_rows::DELETED;
 use crate::hudi::keygen::{KeyGenerator, Spelling};
 use crate::hudi::leftovers::{self, FolderContent};
 use crate::hudi::progress::Progress;
-use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of};
+use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_columns, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::service::Services;
+use crate::service::{Services, rewrite};
 use crate::storage::{Lock, Storage};
 use crate::table::{Changes, TableWriter, create_table, try_lock};
 
@@ -59,6 +61,8 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
         has.ordering.iter().filter(|name| stored.columns().column_with_name(name).is_some()).cloned().collect();
     let settings = [
         ("type", has.table_type.to_string(), wants.table_type.to_string()),
+        ("history", has.has_history().to_string(), wants.has_history().to_string()),
+        ("key", list(&has.history_key), list(&wants.history_key)),
         ("key", list(&has.key), list(&wants.key)),
         ("partition_by", list(&has.partition_by), list(&wants.partition_by)),
         ("ordering", list(&ordered_by), list(&wants.ordering)),
@@ -66,7 +70,7 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
         ("index", index(if table.config.is_ours() { has.buckets } else { wants.buckets }), index(wants.buckets)),
     ];
     if let Some((key, has, wants)) = settings.into_iter().find(|(_, has, wants)| has != wants) {
-        let hint = if key == "key" && spec.key != spec.layout.key {
+        let hint = if key == "key" && spec.key != spec.layout.key && !spec.layout.has_history() {
             " (this `operation` stores rows under keys made from their source position)"
         } else {
             ""
@@ -77,6 +81,10 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
         has.ordering.iter().find(|name| !ordered_by.contains(name) && spec.columns.find(name).is_some())
     {
         return Err(contradiction(format!("a new column `{absent}` would begin to order its rows")));
+    }
+    let has_marks = || Ok::<_, Error>(!Progress::load(&table)?.1.deletes.removes());
+    if spec.deletes.removes() && stored.columns().column_with_name(DELETED).is_some() && has_marks()? {
+        return Err(contradiction("`deletes` is remove, but the table keeps its deleted rows".into()));
     }
     let (columns, is_retyped) = match spec.is_reloadable {
         true => evolve_or_replace(stored.columns().fields(), &spec.columns),
@@ -164,11 +172,18 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
     }
     writer.update_properties(&schema)?;
     writer.progress_mut().retention = spec.retention;
+    let had_marks = !std::mem::replace(&mut writer.progress_mut().deletes, spec.deletes).removes();
     if is_retyped {
         log::warn!("{}: it will be loaded again, because a column has a new type", spec.name);
         // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
         Services::default().compact_all(&mut writer)?;
         writer.set_schema(schema.clone());
+    } else if !spec.deletes.removes() && !had_marks && writer.view().latest_slices().next().is_some() {
+        log::info!("{}: its rows are written again, each with `{DELETED}`", spec.name);
+        rewrite(&mut writer, schema.clone(), |rows| {
+            let unmarked = Arc::new(BooleanArray::from(vec![false; rows.num_rows()]));
+            Ok(with_columns(rows.schema(), &[(DELETED, unmarked)], &rows)?)
+        })?;
     } else if adoption.is_some() || schema.avro() != writer.schema().avro() {
         let old_columns = writer.schema().columns().fields();
         if old_columns.iter().zip(schema.columns().fields()).any(|(old, new)| old.data_type() != new.data_type()) {

@@ -3,10 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Fields, SchemaRef};
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::Result;
 use crate::hudi::config::Layout;
+use crate::hudi::kept_rows::{self, DeleteMode};
 use crate::hudi::keygen::KeyGenerator;
 use crate::hudi::progress::Retention;
 use crate::hudi::schema::TableSchema;
@@ -71,6 +75,13 @@ pub struct TableSpec {
     pub is_reloadable: bool,
     /// It keeps rows that its database no longer has, so a load is merged with them and never replaces them.
     pub keeps_history: bool,
+    /// It takes every delete and truncate of its source, so a row that a load does not bring has been deleted.
+    pub follows_deletes: bool,
+    pub deletes: DeleteMode,
+    /// The columns that are made of `_source` alone, and so have a value in a delete.
+    pub change_columns: Vec<String>,
+    /// The columns in which a row that is loaded again has other values, though it has not changed.
+    pub uncompared: Vec<String>,
     /// Some rows of its source are not stored, by `where` or `delete_when`.
     pub drops_rows: bool,
     /// It holds the bad records of the other tables of its source.
@@ -88,6 +99,21 @@ impl TableSpec {
     /// Whether its operation only adds rows, and never updates or deletes one.
     pub fn is_append_only(&self) -> bool {
         self.operation != Operation::Upsert
+    }
+
+    /// Whether a delete leaves its row in the table: marked, or as a closed version.
+    pub fn keeps_deleted_rows(&self) -> bool {
+        self.operation == Operation::Upsert && (!self.deletes.removes() || self.layout.has_history())
+    }
+
+    /// Of stored rows, those that the source has, as far as the table knows.
+    pub fn present_rows(&self, rows: RecordBatch) -> Result<RecordBatch> {
+        let is_present = match (self.layout.has_history(), self.deletes.removes()) {
+            (true, _) => kept_rows::current(&rows),
+            (false, false) => kept_rows::unmarked(&rows),
+            (false, true) => return Ok(rows),
+        };
+        Ok(filter_record_batch(&rows, &is_present)?)
     }
 
     /// The columns that tell which stored row a change is about.

@@ -39,6 +39,15 @@ fn every_example_runs_and_every_config_is_valid() {
         ["1,Kettle,kitchen,27.50,2026-01-05T09:00:00", "2,Desk lamp,lighting,18.00,2026-01-06T10:30:00"]
     );
     assert_eq!((sandbox.read("payments").len(), sandbox.read("export_rejects").len()), (3, 1));
+    assert_eq!(
+        sql("SELECT id, tier, CAST(_valid_from AS date), CAST(_valid_to AS date) FROM account_versions"),
+        ["1,free,2026-01-02,2026-01-10", "1,plus,2026-01-10,", "2,free,2026-01-03,2026-01-20"]
+    );
+    assert_eq!(
+        sandbox.read("accounts"),
+        ["1,plus,emea,2026-01-10T09:00:00Z,false", "2,free,apac,2026-01-20T09:00:00Z,true"]
+    );
+    assert_eq!(sql("SELECT op FROM account_changes"), ["delete", "insert", "insert", "update"]);
     assert_eq!(sql("SELECT count(*) FROM ods_customers"), ["2500"]);
     assert_eq!(sql("SELECT id FROM large_orders"), sql("SELECT id FROM ods_orders WHERE amount >= 400"));
     let sales = "SELECT region, segment, sum(amount), count(*) FROM ods_orders o LEFT JOIN ods_customers c ON customer_id = c.id GROUP BY ALL";

@@ -22,9 +22,11 @@ TABLES = {
     "sums": {"sql": "SELECT region, segment, sum(amount) AS total, max(id) AS last FROM joined GROUP BY ALL"},
     "copied": {"from": "other.orders", "type": "copy_on_write", "index": {"buckets": 4}},
     "log": {"from": "other.customers", "operation": "insert"},
+    "versions": {"from": "other.orders", "history": True, "ordering": "updated_at"},
+    "marked": {"from": "other.orders", "deletes": "mark"},
 }
 TABLES["orders"] |= {"compaction": {"delta_commits": 3}, "cleaning": {"retain_commits": 2}}
-NAMES = ["customers", "orders", "joined", "sums", "copied", "log"]
+NAMES = ["customers", "orders", "joined", "sums", "copied", "log", "versions", "marked"]
 
 
 def pipeline(folder, **top):

@@ -65,6 +65,20 @@ def test_a_time_to_start_at_and_columns_about_the_message(broker, tmp_path):
     assert broker.reported("lakerace.pipeline.db", topic) == {0: 2, 1: 1}
 
 
+def test_source_tells_of_each_message_and_gives_versions_their_times(broker, tmp_path):
+    topic, now = broker.create(partitions=2), int(time.time())
+    broker.send(topic, {"id": 1}, key="k", partition=1, timestamp=now * 1000, headers=[("by", b"web"), ("no", None)])
+    broker.send(topic, {"id": 1}, key="k", partition=1, timestamp=(now + 5) * 1000)
+    columns = {name: f"_source.{name}" for name in ("topic", "partition", "offset", "key")}
+    table = {"from": "db", "key": ["id"], "history": True, "columns": columns | {"by": "_source.headers['by']"}}
+    job = Job(tmp_path, broker.source(topic, **IDS), {"t": table})
+    job.once()
+    first, second = (datetime.datetime.fromtimestamp(at, datetime.UTC) for at in (now, now + 5))
+    row = {"id": 1, "topic": topic, "partition": 1, "key": "k"}
+    closed = row | {"offset": 0, "by": "web", "_valid_from": first, "_valid_to": second}
+    assert job.rows("t") == ordered([closed, row | {"offset": 1, "by": None, "_valid_from": second, "_valid_to": None}])
+
+
 def test_only_committed_transactions_are_read_and_once_ends(broker, tmp_path):
     topics = [broker.create(), broker.create()]
     producer = Producer(broker.config | {"transactional.id": topics[0]})

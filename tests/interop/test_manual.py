@@ -25,6 +25,12 @@ lakerace() {
   else "$BINARY" "$@"; fi
 }
 """
+PRINTED = {
+    "quick-start.md": ["21.00", "7.50"],
+    "defining.md": ["pending"],
+    "stages.md": ["equal"],
+    "history.md": ["free"],
+}
 SOURCE = {"type": "kafka", "brokers": "localhost", "topic": "t", "format": "json"}
 SOURCE["schema"] = {"id": "int", "paid_at": "timestamp", "card_number": "string", "amount": "int"}
 
@@ -91,10 +97,7 @@ def test_the_examples_of_a_page(page, schema, folder):
             printed += run(text, folder)
         else:
             assert language in ("", "sql")
-    for words in {"quick-start.md": ["21.00", "7.50"], "defining.md": ["pending"], "stages.md": ["equal"]}.get(
-        page.name, []
-    ):
-        assert words in printed
+    assert [words for words in PRINTED.get(page.name, []) if words not in printed] == []
 
 
 def test_the_examples_of_each_command(folder):

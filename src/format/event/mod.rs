@@ -5,8 +5,10 @@
 pub mod canal;
 pub mod connect;
 pub mod debezium;
+mod envelope;
 pub mod maxwell;
 
+pub use self::envelope::Envelope;
 use super::Format;
 use super::avro::Schema;
 use super::json::{JsonError, items, members};

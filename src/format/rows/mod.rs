@@ -23,7 +23,7 @@ use crate::format::json::{JsonError, members, parser, skip, unescaped};
 use crate::format::made_up::{PartialImage, is_default, is_zero};
 use crate::format::shape::FieldSchemas;
 use crate::format::types::{Type, arrow_schema};
-use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, OtherFields, Reject};
+use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, OtherFields, Provenance, Reject};
 
 pub struct RowsBuilder<'a> {
     target: &'a PlannedTable,
@@ -371,7 +371,6 @@ impl<'a> RowsBuilder<'a> {
 
     pub fn finish(self, batch: &Batch) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(&self.target.columns), self.record.finish()?)?;
-        let (name, text) = (batch.name.clone(), Some(batch.text.clone()));
         let other_fields = match batch.csv {
             _ if self.reading.finds_columns => OtherFields::Nowhere,
             Some(layout) if layout.ignored.is_empty() => OtherFields::Nowhere,
@@ -379,7 +378,13 @@ impl<'a> RowsBuilder<'a> {
             None if self.reading.format.has_changes() => OtherFields::InImages,
             None => OtherFields::InRow,
         };
-        let origins = Origins { name, text, rows: self.origins, wording: batch.wording, other_fields };
+        let format = self.reading.format;
+        let origins = Origins {
+            text: Some(batch.text.clone()),
+            other_fields,
+            provenance: if format.has_changes() { Provenance::Messages(format) } else { Provenance::Records },
+            ..Origins::new(batch.name.clone(), self.origins, batch.wording)
+        };
         let decoded = Decoded::new(ChangeBatch { rows, ops: self.ops }, origins, self.rejects);
         Ok(Decoded {
             truncates: self.truncates,

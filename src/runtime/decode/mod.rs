@@ -76,11 +76,15 @@ pub struct ChunkDecoder {
 impl ChunkDecoder {
     /// Decodes a chunk, and keys its rows for the tables that it is delivered to and for the rejects table.
     pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted }: Delivery) -> Batches {
-        let Parts { tables, schema_changes } = match (chunk.decode)() {
+        let Parts { tables, schema_changes, missing } = match (chunk.decode)() {
             Ok(parts) => parts,
             Err(error) => return wanted.iter().map(|table| (*table, Err(error.clone()))).collect(),
         };
         let mut batches = self.route(&tables.into(), &wanted);
+        if let Some(missing) = missing {
+            let routes = self.routes.values().flatten().filter(|route| wanted.contains(&route.id));
+            batches.extend(routes.map(|route| (route.id, self.key_missing(route, &missing))));
+        }
         for SchemaChange { source_table, what } in schema_changes {
             let routes = source_table.and_then(|number| self.routes.get(&number)).into_iter().flatten();
             for route in routes.filter(|route| wanted.contains(&route.id)) {
@@ -145,6 +149,19 @@ impl ChunkDecoder {
         }
     }
 
+    /// For deletes of stored rows, which have the table's columns.
+    fn key_missing(&self, route: &Route, part: &Decoded) -> Result<KeyedBatch> {
+        let position_key =
+            |row: usize, key: &mut String| self.position_key(&part.origins, &part.origins.rows[row], key);
+        let (batch, bad) = KeyedBatch::new(&route.context, route.transform.apply_to_stored(part)?, position_key)?;
+        match bad.first() {
+            Some((_, why)) => {
+                Err(Error::Input(format!("a row that its database no longer has cannot be deleted: {why}")))
+            }
+            None => Ok(batch),
+        }
+    }
+
     /// Makes a batch of the part `at` ready for its table.
     fn accept(
         self: &Arc<Self>,
@@ -164,7 +181,16 @@ impl ChunkDecoder {
         summary.rows_in += rows as u64;
         summary.rejected += (part.rejects.len() + refused) as u64;
         drop(summary);
-        batch.truncates = part.truncates;
+        let spec = &route.context.spec;
+        // A database loads such a table instead, which finds the rows that have gone.
+        let is_spared = spec.keeps_deleted_rows() && !self.is_load;
+        if part.truncates && is_spared && !spec.is_reloadable {
+            return Err(Error::Input(format!(
+                "{} truncates it, which would remove the rows that it keeps; set `on_truncate: ignore` in the source",
+                part.origins.name
+            )));
+        }
+        batch.truncates = part.truncates && !is_spared;
         if !self.is_load {
             batch.filling = route.filling.clone();
             batch.set_aside = batch.has_unchanged_values().then(|| self.set_aside(route, parts, at)).flatten();

@@ -60,7 +60,7 @@ impl Route {
     /// For a stage or a rejects table, whose rows have its columns already.
     pub fn unchanged(table: &OpenTable, budget: &Arc<Budget>) -> Result<Self> {
         let context = &table.context;
-        let transform = Transform::new(context.schema.columns(), &[], None, None).map_err(|(_, error)| error)?;
+        let transform = Transform::identity(context.schema.columns());
         let rejected = context.spec.holds_rejects.then(|| Rejected::load(context, budget));
         Ok(Self {
             id: table.id,

@@ -23,7 +23,7 @@ use crate::pipeline::TablePlan;
 use crate::source::database::Replica;
 use crate::storage::Storage;
 use crate::table::try_lock;
-use crate::write::{self, KeyedBatch, WriteContext, row_hashes};
+use crate::write::{self, KeyedBatch, WriteContext, compared_hashes};
 
 /// How long a running job is given to catch up, beside two of its checkpoints.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -117,7 +117,7 @@ impl Verifier<'_> {
         let was_current = self.wait_for(&offset)?;
         let mut lake = Digests::default();
         self.read_lake(&context, |key, hash, _| add(&mut lake, key, hash))?;
-        if self.table.spec.keeps_history {
+        if self.table.spec.keeps_history && !self.table.spec.follows_deletes {
             self.leave_out_history(&mut lake, &first);
         }
         let rows = first.values().map(|digest| u64::from(digest.0)).sum();
@@ -208,14 +208,17 @@ impl Verifier<'_> {
     fn read_lake(&self, context: &WriteContext, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
         let snapshot = Snapshot::new(Arc::new(Table::open(&context.spec.storage)?), None)?;
         let slices = snapshot.scan(context.keyed_columns.clone(), &Pruning::default())?;
-        in_parallel(slices).try_for_each(|rows| self.digest(&conform(&rows?, &context.keyed_columns)?, &mut each))
+        for rows in in_parallel(slices) {
+            self.digest(&context.spec.present_rows(conform(&rows?, &context.keyed_columns)?)?, &mut each)?;
+        }
+        Ok(())
     }
 
     /// `rows` begin with their record key.
     fn digest(&self, rows: &RecordBatch, each: &mut impl FnMut(KeyHash, u64, &str)) -> Result<()> {
         pause(self.stop, Duration::ZERO)?;
-        let (keys, columns) = (rows[RECORD_KEY].as_string::<i32>(), &rows.columns()[1..]);
-        for (row, hash) in row_hashes(columns)?.into_iter().enumerate() {
+        let keys = rows[RECORD_KEY].as_string::<i32>();
+        for (row, hash) in compared_hashes(&self.table.spec, rows)?.into_iter().enumerate() {
             let key = if self.table.is_keyless {
                 KeyHash::from_bytes(hash.to_le_bytes())
             } else {

@@ -1,20 +1,20 @@
 //! The feed of a load: reads tables from one snapshot, one after another.
 //!
-//! Each load empties its table first, and has a checkpoint to itself. The table then leaves with the snapshot's offset
-//! as its position.
+//! Each load empties its table first, or else is merged with it, and has a checkpoint to itself. The table then leaves
+//! with the snapshot's offset as its position.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::record::{self, TablePosition};
-use super::server::{Database, DatabaseSnapshot, RawRows, Scan};
-use super::{LoadSchedule, Replication};
+use super::server::{Database, DatabaseSnapshot, Scan};
+use super::{LoadDecoder, LoadSchedule, Replication};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
-use crate::format::{ChangeBuilder, Decoded, Origins};
+use crate::hudi::Batches;
 use crate::source::{
-    Chunk, Consumer, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, SourceTable, Standing, to_position,
+    Chunk, Consumer, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, Standing, to_position,
 };
 use crate::status::{Backlog, SharedSummary, Unit};
 use crate::write::TableId;
@@ -36,9 +36,12 @@ struct TableScan<D: Database> {
     tables: Arc<[TableId]>,
     began: Instant,
     at: D::Offset,
-    /// Tells the rows of this load from those of any other.
-    name: Arc<str>,
+    decoder: Arc<LoadDecoder>,
     scan: Scan<D>,
+    /// How many it has given of the scan.
+    chunks: u64,
+    /// For each table that follows deletes, the stored rows that the scan has not brought. Set once it has ended.
+    missing: Option<Vec<(TableId, Batches)>>,
     /// `None` until the chunk that empties the tables has gone.
     rows_read: Option<u64>,
 }
@@ -104,45 +107,85 @@ impl<D: Database> LoadFeed<D> {
         let began = Instant::now();
         let scan = snapshot.scan(planned, bytes)?;
         let at = snapshot.offset();
-        let name: Arc<str> = format!("{} as of {at}", planned.table.full_name()).into();
-        log::info!("loading {name}");
+        let decoder = Arc::new(LoadDecoder::new(&*self.source.database, &planned.table, &at)?);
+        log::info!("loading {}", decoder.name);
         for table in &self.unloaded {
             table.summary.lock().wait = None;
         }
         let tables = self.tables_of(source_table).map(|table| table.id).collect();
-        self.scan = Some(TableScan { source_table, tables, began, at, name, scan, rows_read: None });
+        self.scan = Some(TableScan {
+            source_table,
+            tables,
+            began,
+            at,
+            decoder,
+            scan,
+            chunks: 0,
+            missing: None,
+            rows_read: None,
+        });
         self.snapshot = Some(snapshot);
         Ok(())
     }
 
     fn read(&mut self) -> Result<Polled> {
         let Some(scan) = &mut self.scan else { return Ok(Polled::Idle(Duration::ZERO)) };
-        let (source, source_table, name) = (self.source.clone(), scan.source_table, scan.name.clone());
-        let tables = scan.tables.clone();
+        let (source_table, decoder, tables) = (scan.source_table, scan.decoder.clone(), scan.tables.clone());
         let Some(before) = scan.rows_read else {
             scan.rows_read = Some(0);
-            let empty = ChangeBuilder::new(&source.tables[source_table].columns, 0).finish(name, Origins::ROW)?;
-            let decode = Box::new(move || Ok(Parts::of(source_table, Decoded { truncates: true, ..empty })));
+            scan.chunks += 1;
+            let decode = Box::new(move || Ok(Parts::of(source_table, decoder.truncate()?)));
             return Ok(Polled::Chunk(Delivery { chunk: Chunk { records: 0, bytes: 0, decode }, tables }));
         };
         let receive = async { Ok(tokio::time::timeout(POLL_INTERVAL, scan.scan.rows.recv()).await) };
-        let rows = match source.database.settings().network.wait(receive)? {
+        let rows = match self.source.database.settings().network.wait(receive)? {
             Ok(Some(rows)) => rows?,
-            Ok(None) => return self.end_scan(),
+            Ok(None) => return self.delete_missing(before),
             Err(_) => return Ok(Polled::Moved),
         };
         let (records, bytes) = (rows.records(), rows.bytes());
         scan.rows_read = Some(before + records as u64);
-        let decode = move || Ok(Parts::of(source_table, decode(&source.tables[source_table], name, &*rows, before)?));
-        Ok(Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode: Box::new(decode) }, tables }))
+        scan.chunks += 1;
+        let decode = Box::new(move || Ok(Parts::of(source_table, decoder.rows(&*rows, before)?)));
+        Ok(Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode }, tables }))
+    }
+
+    /// Once the scan has ended after `before` rows, gives the next of the stored rows that it has not brought.
+    fn delete_missing(&mut self, before: u64) -> Result<Polled> {
+        let Some(scan) = &mut self.scan else { return Ok(Polled::Barrier) };
+        let loaded = self.unloaded.iter().filter(|table| scan.tables.contains(&table.id));
+        let merged = loaded.filter_map(|table| Some((table.id, table.consumer.stored_rows.as_ref()?)));
+        let merged: Vec<_> = merged.filter(|(_, stored)| stored.may_be_missing()).collect();
+        if scan.missing.is_none() {
+            if merged.iter().any(|(_, stored)| stored.batches_merged() < scan.chunks) {
+                return Ok(Polled::Idle(POLL_INTERVAL));
+            }
+            let missing = merged.into_iter().map(|(table, stored)| Ok((table, stored.clone().missing()?)));
+            scan.missing = Some(missing.collect::<Result<_>>()?);
+        }
+        let missing = scan.missing.get_or_insert_default();
+        let Some((table, batches)) = missing.last_mut() else { return self.end_scan() };
+        let tables = [*table].into();
+        let Some(rows) = batches.next().transpose()? else {
+            missing.pop();
+            return Ok(Polled::Moved);
+        };
+        if rows.num_rows() == 0 {
+            return Ok(Polled::Moved);
+        }
+        let (records, bytes) = (rows.num_rows(), rows.get_array_memory_size());
+        scan.rows_read = Some(before + records as u64);
+        let missing = Some(scan.decoder.missing(rows, before));
+        let decode = Box::new(move || Ok(Parts { missing, ..Parts::default() }));
+        Ok(Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode }, tables }))
     }
 
     fn end_scan(&mut self) -> Result<Polled> {
-        let Some(TableScan { source_table, began, at, scan, .. }) = self.scan.take() else {
+        let Some(TableScan { source_table, began, at, decoder, scan, .. }) = self.scan.take() else {
             return Ok(Polled::Barrier);
         };
         let columns = self.source.tables[source_table].checksum();
-        let position = to_position(&TablePosition::<D> { at, shape: scan.shape, columns })?;
+        let position = to_position(&TablePosition::<D> { at, shape: scan.shape, columns, time: Some(decoder.time) })?;
         for table in self.unloaded.extract_if(.., |table| table.consumer.source_table == source_table) {
             self.schedule.loaded(&table.consumer.name, began.elapsed());
             self.next_barrier.positions.push((table.id, position.clone()));
@@ -240,12 +283,4 @@ impl<D: Database> Feed for LoadFeed<D> {
         }
         Ok(())
     }
-}
-
-/// Rows of a scan, which has given `before` already.
-pub fn decode(table: &SourceTable, name: Arc<str>, rows: &dyn RawRows, before: u64) -> Result<Decoded> {
-    let mut changes = ChangeBuilder::new(&table.columns, rows.records());
-    changes.seek(0, before);
-    rows.decode(&mut changes);
-    changes.finish(name, Origins::ROW)
 }

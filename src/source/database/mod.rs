@@ -6,6 +6,7 @@ mod column_names;
 mod feed;
 mod follower;
 mod load;
+mod load_decoder;
 mod readers;
 mod record;
 mod retention;
@@ -26,12 +27,13 @@ use self::column_names::PlannedNames;
 use self::feed::LogFeed;
 use self::load::LoadFeed;
 pub use self::load::LoadedTable;
+use self::load_decoder::LoadDecoder;
 use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
 use self::server::{Captured, Database, DatabaseSnapshot, Offset};
 use super::{Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, to_position};
 use crate::base::error::{Error, Result};
-use crate::format::Decoded;
+use crate::format::{Decoded, TableName};
 use crate::hudi::progress::Position;
 
 const SCAN_BYTES: usize = 1 << 20;
@@ -148,6 +150,11 @@ impl<D: Database> Replication<D> {
     }
 }
 
+fn table_name(database: &impl Database, table: &SourceTable) -> TableName {
+    let schema = table.schema.clone().unwrap_or_default();
+    TableName { database: database.database_of(&schema), schema, table: table.name.clone() }
+}
+
 fn gap_in_history(table: &str) -> Error {
     Error::Refused(format!(
         "it keeps history, and its source has gone on without it, so the changes in between are missing. \
@@ -239,8 +246,9 @@ impl<D: Database> Replica for Replication<D> {
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position> {
         let (mut snapshot, planned) = (self.database.snapshot()?, &self.planned[source_table]);
         let (mut scan, mut before) = (snapshot.scan(planned, SCAN_BYTES)?, 0);
+        let decoder = LoadDecoder::new(&*self.database, &planned.table, &snapshot.offset())?;
         while let Some(rows) = self.database.settings().network.wait(async { scan.rows.recv().await.transpose() })? {
-            each(load::decode(&planned.table, planned.table.full_name().into(), &*rows, before)?)?;
+            each(decoder.rows(&*rows, before)?)?;
             before += rows.records() as u64;
         }
         to_position(&snapshot.offset())

@@ -26,6 +26,9 @@ pub struct TablePosition<D: Database> {
     pub shape: D::Shape,
     /// A checksum of the source's columns.
     pub columns: u32,
+    /// That of its last change or load, in microseconds since 1970. No later change is given an earlier one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time: Option<i64>,
 }
 
 impl<D: Database> TablePosition<D> {

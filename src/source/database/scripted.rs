@@ -148,6 +148,11 @@ impl Database for ScriptedDatabase {
         &self.settings
     }
 
+    /// Each transaction takes a microsecond.
+    fn now(&self) -> Result<i64> {
+        Ok(self.head()? as i64)
+    }
+
     fn describe(&self) -> Result<Vec<Captured<usize>>> {
         let state = self.server.call()?;
         Ok(state.history[state.log.len()].iter().map(|(name, table)| captured(name, table.columns)).collect())
@@ -225,7 +230,10 @@ impl Log<ScriptedDatabase> for ScriptedLog {
         let state = self.server.call()?;
         let Some(unsent) = &mut self.unsent else {
             self.unsent = state.log.get(self.offset as usize).map(|transaction| transaction.clone().into());
-            return Ok(self.unsent.is_some().then_some(LogEvent::Begin(self.offset + 1)));
+            return Ok(self
+                .unsent
+                .is_some()
+                .then_some(LogEvent::Begin { mark: self.offset + 1, time: self.offset as i64 + 1 }));
         };
         while let Some((name, statement)) = unsent.pop_front() {
             let followed = self.tables.iter().find(|(_, table)| table.planned.table.name == name);

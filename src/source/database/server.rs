@@ -32,6 +32,11 @@ pub trait Offset: Clone + PartialEq + Display + Serialize + DeserializeOwned + S
 
     /// Counts the bytes of the log, and may start again with each of its files.
     fn bytes(&self) -> u64;
+
+    /// No later transaction has a lower [mark](LogEvent::Begin), and no earlier one a higher.
+    fn mark(&self) -> u64 {
+        self.bytes()
+    }
 }
 
 /// A table as the server's catalog has it.
@@ -54,6 +59,14 @@ pub trait Database: Send + Sync + Sized + 'static {
     const WORDING: Wording;
 
     fn settings(&self) -> &Settings;
+
+    /// The name of the database that holds a schema.
+    fn database_of(&self, schema: &str) -> String {
+        schema.to_owned()
+    }
+
+    /// The server's time, in microseconds since 1970.
+    fn now(&self) -> Result<i64>;
 
     /// The selected tables as they are now, in name order. It is asked every few seconds.
     fn describe(&self) -> Result<Vec<Captured<Self::Shape>>>;
@@ -153,8 +166,12 @@ pub trait RawRows: Send + 'static {
 
 /// What a reader finds in the log.
 pub enum LogEvent<D: Database> {
-    /// With a mark that is above 0, the same on every reading, and that no other transaction has.
-    Begin(u64),
+    Begin {
+        /// It is above 0, the same on every reading, and no other transaction has it.
+        mark: u64,
+        /// When it commits, in microseconds since 1970.
+        time: i64,
+    },
     Rows(usize, D::Rows),
     Truncate(usize),
     /// The table has this shape from here on, and its stored rows are still right.

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Replication;
 use super::follower::{PendingLoad, TableFollower};
 use super::server::{Captured, Database, FollowedTable, FollowedTables, Log, LogEvent, LogRole, Offset, RawRows};
+use super::{Replication, table_name};
 use crate::base::error::{Error, Result};
-use crate::format::{ChangeBuilder, Decoded, Tally};
-use crate::source::{Chunk, Consumer, Delivery, Limit, OnTruncate, Parts, Polled};
+use crate::format::{ChangeBuilder, Decoded, SourceOp, Tally};
+use crate::source::{Chunk, Consumer, Delivery, Limit, OnTruncate, Parts, Polled, SourceTable};
 use crate::write::TableId;
 
 /// The log is polled, which costs less than being woken for each of its events.
@@ -25,11 +25,41 @@ const EVENT_BYTES: usize = 64;
 /// The tables that are attached to a feed.
 pub type Followers<D> = BTreeMap<TableId, TableFollower<D>>;
 
-/// One source table's share of a chunk.
+/// One source table's share of a chunk, up to its next truncate.
 struct Part<R> {
     truncates: bool,
-    /// Each with its transaction's mark, and the number of records before it there.
-    rows: Vec<(u64, u64, R)>,
+    events: Vec<RowsEvent<R>>,
+}
+
+impl<R: RawRows> Part<R> {
+    fn decode<D: Database>(self, database: &D, table: &SourceTable) -> Result<Decoded> {
+        let records = self.events.iter().map(|event| event.rows.records()).sum();
+        let mut changes = ChangeBuilder::new(&table.columns, records);
+        for RowsEvent { mark, before, time, rows } in self.events {
+            changes.seek(mark, before);
+            rows.decode(&mut changes);
+            changes.end_span(if rows.alters() { SourceOp::Update } else { SourceOp::Insert }, time, None);
+        }
+        let decoded = changes.finish(table_name(database, table), table.full_name().into(), D::WORDING)?;
+        Ok(Decoded { truncates: self.truncates, ..decoded })
+    }
+}
+
+struct RowsEvent<R> {
+    /// That of its transaction.
+    mark: u64,
+    /// How many records of its table the transaction has had.
+    before: u64,
+    time: i64,
+    rows: R,
+}
+
+#[derive(Clone, Copy)]
+struct OpenTransaction {
+    mark: u64,
+    time: i64,
+    /// Whether any table has taken anything of it.
+    is_taken: bool,
 }
 
 /// A source table that the reader follows.
@@ -79,6 +109,7 @@ fn followed_tables<D: Database>(tables: &[TableId], followers: &Followers<D>) ->
 /// A reader, with the tables that it feeds.
 pub struct LogStream<D: Database> {
     pub log: D::Log,
+    database: Arc<D>,
     on_truncate: OnTruncate,
     tally: Tally,
     /// By the number of each source table.
@@ -87,9 +118,8 @@ pub struct LogStream<D: Database> {
     ahead: Vec<TableId>,
     /// Those of them that have the open transaction already, or had the last.
     skipping: Vec<TableId>,
-    /// The mark of the open transaction, and whether any table has taken anything of it.
-    transaction: Option<(u64, bool)>,
-    parts: BTreeMap<usize, Part<D::Rows>>,
+    transaction: Option<OpenTransaction>,
+    parts: BTreeMap<usize, Vec<Part<D::Rows>>>,
     bytes: usize,
     records: usize,
     /// The log has told of DDL since the catalog was last read.
@@ -111,6 +141,7 @@ impl<D: Database> LogStream<D> {
     ) -> Result<Self> {
         let mut stream = Self {
             log: source.database.follow(start, followed_tables(tables, followers), role)?,
+            database: source.database.clone(),
             on_truncate: source.options.on_truncate,
             tally: source.database.settings().specials.tally.clone(),
             followed: HashMap::default(),
@@ -170,7 +201,7 @@ impl<D: Database> LogStream<D> {
 
     /// Whether the log's offset is that of the chunks given so far.
     pub fn is_whole(&self) -> bool {
-        self.transaction.is_none_or(|(_, is_taken)| !is_taken)
+        self.transaction.is_none_or(|open| !open.is_taken)
     }
 
     /// Whether no transaction is open, not even one of which its tables have been given nothing.
@@ -220,8 +251,8 @@ impl<D: Database> LogStream<D> {
             };
             is_late |= events % EVENTS_A_LOOK == 0 && began.elapsed() > GATHERING;
             match event {
-                LogEvent::Begin(mark) => {
-                    self.transaction = Some((mark, false));
+                LogEvent::Begin { mark, time } => {
+                    self.transaction = Some(OpenTransaction { mark, time, is_taken: false });
                     if let Some(skipping) = self.other_skipping(followers) {
                         let earlier = self.deliver(followers);
                         self.skipping = skipping;
@@ -240,7 +271,7 @@ impl<D: Database> LogStream<D> {
                 }
                 LogEvent::Ddl => self.saw_ddl = true,
                 LogEvent::Rows(number, rows) => self.add_rows(followers, number, rows),
-                LogEvent::Truncate(number) => self.truncate(number),
+                LogEvent::Truncate(number) => self.truncate(followers, number),
                 LogEvent::Reshaped(number, shape) => self.each_taker(followers, number, |follower| {
                     if let Some(live) = &mut follower.live {
                         live.position.shape = shape.clone();
@@ -288,8 +319,8 @@ impl<D: Database> LogStream<D> {
     }
 
     fn mark_taken(&mut self) {
-        if let Some((_, is_taken)) = &mut self.transaction {
-            *is_taken = true;
+        if let Some(open) = &mut self.transaction {
+            open.is_taken = true;
         }
     }
 
@@ -314,7 +345,7 @@ impl<D: Database> LogStream<D> {
         }
     }
 
-    fn truncate(&mut self, number: usize) {
+    fn truncate(&mut self, followers: &mut Followers<D>, number: usize) {
         let Some(followed) = self.followed.get(&number) else { return };
         if self.on_truncate == OnTruncate::Ignore {
             let name = followed.planned.table.full_name();
@@ -322,19 +353,30 @@ impl<D: Database> LogStream<D> {
             self.tally.count(format!("{name}: truncates ignored"));
             return;
         }
-        self.parts.insert(number, Part { truncates: true, rows: Vec::new() });
+        self.parts.entry(number).or_default().push(Part { truncates: true, events: Vec::new() });
+        self.each_taker(followers, number, |follower| {
+            if follower.consumer.keeps_deleted_rows {
+                follower.go_stale("it was truncated, and keeps the rows that have gone");
+            }
+        });
         self.mark_taken();
     }
 
     fn add_rows(&mut self, followers: &mut Followers<D>, number: usize, rows: D::Rows) {
         let mut is_taken = false;
         let mut is_refused = false;
-        self.each_taker(followers, number, |follower| match why_not_applied(&follower.consumer, &rows) {
-            Some(why) => {
+        let (mark, mut time) = self.transaction.map_or((0, 0), |open| (open.mark, open.time));
+        self.each_taker(followers, number, |follower| {
+            if let Some(why) = why_not_applied(&follower.consumer, &rows) {
                 follower.go_stale(why);
                 is_refused = true;
+            } else if let Some(live) = follower.live.as_mut().filter(|live| live.pending_load != Some(PendingLoad::Now))
+            {
+                // A log's times need not ascend, and a load has the time at which it began to read.
+                time = time.max(live.position.time.unwrap_or(time));
+                live.position.time = Some(time);
+                is_taken = true;
             }
-            None => is_taken = true,
         });
         if is_taken && is_refused {
             // The tables of one source table get the same chunk, so one that is still live must stop taking it.
@@ -347,14 +389,17 @@ impl<D: Database> LogStream<D> {
             });
         }
         let Some(Followed { counted, .. }) = self.followed.get_mut(&number) else { return };
-        let mark = self.transaction.map_or(0, |(mark, _)| mark);
         let before = if counted.0 == mark { counted.1 } else { 0 };
         *counted = (mark, before + rows.records() as u64);
         if is_taken {
             self.bytes += rows.bytes() + EVENT_BYTES;
             self.records += rows.records();
-            let part = self.parts.entry(number).or_insert(Part { truncates: false, rows: Vec::new() });
-            part.rows.push((mark, before, rows));
+            let event = RowsEvent { mark, before, time, rows };
+            let parts = self.parts.entry(number).or_default();
+            match parts.last_mut() {
+                Some(part) => part.events.push(event),
+                None => parts.push(Part { truncates: false, events: vec![event] }),
+            }
         }
     }
 
@@ -363,7 +408,7 @@ impl<D: Database> LogStream<D> {
         let bytes = std::mem::take(&mut self.bytes);
         let mut tables = Vec::new();
         let mut parts = Vec::new();
-        for (number, part) in std::mem::take(&mut self.parts) {
+        for (number, own_parts) in std::mem::take(&mut self.parts) {
             let followed = &self.followed[&number];
             let before = tables.len();
             for table in followed.tables.iter().filter(|table| !self.skipping.contains(table)) {
@@ -375,22 +420,14 @@ impl<D: Database> LogStream<D> {
                 }
             }
             if tables.len() > before {
-                parts.push((number, followed.planned.clone(), part));
+                parts.extend(own_parts.into_iter().map(|part| (number, followed.planned.clone(), part)));
             }
         }
+        let database = self.database.clone();
         let decode = move || {
             let mut decoded = Parts::default();
-            for (number, planned, Part { truncates, rows }) in parts {
-                let table = &planned.table;
-                let mut changes =
-                    ChangeBuilder::new(&table.columns, rows.iter().map(|(.., rows)| rows.records()).sum());
-                for (mark, before, rows) in rows {
-                    changes.seek(mark, before);
-                    rows.decode(&mut changes);
-                }
-                decoded
-                    .tables
-                    .push((number, Decoded { truncates, ..changes.finish(table.full_name().into(), D::WORDING)? }));
+            for (number, planned, part) in parts {
+                decoded.tables.push((number, part.decode(&*database, &planned.table)?));
             }
             Ok(decoded)
         };

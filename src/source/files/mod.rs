@@ -30,7 +30,7 @@ use super::{Demand, Reader, SourceMetadata};
 use crate::base::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
-use crate::format::{ArrowDecoder, DecodeOptions, Format};
+use crate::format::{ArrowDecoder, DecodeOptions, Format, SourceField};
 use crate::hudi::progress::Position;
 use crate::storage::Stores;
 
@@ -85,6 +85,8 @@ impl FileSource {
 }
 
 impl Carrier for FileSource {
+    const SOURCE_FIELDS: &[SourceField] = &SourceField::OF_FILES;
+
     fn check(&self) -> Result<()> {
         if self.location.list()?.is_empty() {
             log::warn!("{} has no files", self.location);

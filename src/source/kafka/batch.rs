@@ -1,11 +1,12 @@
 //! Messages of one topic as they were fetched, and their way to the decoder.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BinaryArray, Int32Array, Int64Array, RecordBatch, StringArray, TimestampMillisecondArray,
+    ArrayRef, BinaryArray, Int32Array, Int64Array, MapBuilder, RecordBatch, StringArray, StringBuilder,
+    TimestampMillisecondArray,
 };
 use bytes::Bytes;
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
@@ -16,8 +17,8 @@ use super::registry::{Lookup, Registry};
 use crate::base::error::Result;
 use crate::format::avro::{AvroInput, Schema};
 use crate::format::types::Type;
-use crate::format::{Batch, Decoded, Format, Message, MessageBody, Origin, Wording, escaped};
-use crate::hudi::schema::UTC;
+use crate::format::{Batch, Decoded, Format, Message, MessageBody, Origin, SourceField, Wording, escaped};
+use crate::hudi::schema::{UTC, conform_array};
 use crate::source::Parts;
 use crate::source::messages::Intake;
 
@@ -62,11 +63,14 @@ pub struct FetchedMessage {
     value: Option<Range<usize>>,
     /// Whether the message before it may have been of another key.
     is_alone: bool,
+    /// Empty unless a table needs them.
+    headers: BTreeMap<String, Option<String>>,
 }
 
 /// Messages of one topic that have been fetched, and not yet given out as a chunk.
-#[derive(Default)]
 pub struct Fetched {
+    /// Those that the tables need.
+    source_fields: Arc<[SourceField]>,
     bytes: Vec<u8>,
     pub entries: Vec<FetchedMessage>,
     /// It ends with the delete by which Debezium begins a change of key. The insert may need that row's values.
@@ -89,6 +93,11 @@ fn framed(bytes: &[u8]) -> Option<(u32, &[u8])> {
 }
 
 impl Fetched {
+    /// Without messages.
+    pub fn new(source_fields: Arc<[SourceField]>) -> Self {
+        Self { source_fields, bytes: Vec::new(), entries: Vec::new(), awaits_insert: false }
+    }
+
     /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
     pub fn push(&mut self, message: &BorrowedMessage, is_alone: bool, pairs_key_changes: bool) {
         let mut add = |part: &[u8]| {
@@ -102,7 +111,12 @@ impl Fetched {
             });
         }
         let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
-        self.entries.push(FetchedMessage { partition, offset: message.offset(), time, key, value, is_alone });
+        let mut headers = BTreeMap::new();
+        if let Some(all) = message.headers().filter(|_| self.source_fields.contains(&SourceField::Headers)) {
+            let readable = (0..all.count()).filter_map(|at| all.try_get(at));
+            headers.extend(readable.map(|header| (header.key.to_owned(), header.value.map(escaped))));
+        }
+        self.entries.push(FetchedMessage { partition, offset: message.offset(), time, key, value, is_alone, headers });
     }
 
     /// Puts the messages in the order of their times, but for that within each partition.
@@ -183,7 +197,7 @@ impl Fetched {
         let (csv, records) = (options.csv.as_ref(), messages.len());
         let batch = Batch { name: topic, wording: WORDING, text: text.clone(), csv, records, is_partitioned };
         let mut parts = intake.decode(&batch, messages.into_iter())?;
-        if !options.metadata.is_empty() {
+        if !options.metadata.is_empty() || !self.source_fields.is_empty() {
             let key_text = |(entry, (key, _)): (&FetchedMessage, &(Option<Text>, _))| match key {
                 Some(Ok((json, Some(_)))) => {
                     Some(serde_json::from_slice(&text[json.clone()]).unwrap_or_else(|_| escaped(&text[json.clone()])))
@@ -194,10 +208,9 @@ impl Fetched {
             let places =
                 self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u32, one.offset as u64), at));
             let places = places.collect();
-            parts
-                .tables
-                .iter_mut()
-                .try_for_each(|(_, part)| self.add_metadata(part, options, &text, &keys, &places))?;
+            for (_, part) in &mut parts.tables {
+                self.add_metadata(part, options, &text, &keys, &places)?;
+            }
         }
         Ok(parts)
     }
@@ -227,6 +240,16 @@ impl Fetched {
                 }
             }
         };
+        let mut carrier_fields = Vec::new();
+        for field in self.source_fields.iter() {
+            let values = match field {
+                SourceField::Key => column(Metadata::Key),
+                SourceField::Time => column(Metadata::Time),
+                SourceField::Headers => headers_of(entries())?,
+                _ => continue,
+            };
+            carrier_fields.push((*field, conform_array(&values, &field.ty().arrow())?));
+        }
         let own = part
             .changes
             .rows
@@ -237,8 +260,22 @@ impl Fetched {
             .zip(part.changes.rows.columns().to_vec());
         let all = own.chain(options.metadata.iter().map(|(name, metadata)| (name, column(*metadata))));
         part.changes.rows = RecordBatch::try_from_iter_with_nullable(all.map(|(name, column)| (name, column, true)))?;
+        part.origins.carrier_fields = carrier_fields;
         Ok(())
     }
+}
+
+/// A map for each message.
+fn headers_of<'a>(messages: impl Iterator<Item = &'a FetchedMessage>) -> Result<ArrayRef> {
+    let mut maps = MapBuilder::new(None, StringBuilder::new(), StringBuilder::new());
+    for message in messages {
+        for (name, value) in &message.headers {
+            maps.keys().append_value(name);
+            maps.values().append_option(value.as_ref());
+        }
+        maps.append(true)?;
+    }
+    Ok(Arc::new(maps.finish()))
 }
 
 /// Where a key or a value is as text, and its schema if it was Avro; or else why it is bad.

@@ -30,9 +30,9 @@ pub use self::sample::sample;
 use super::messages::{Carrier, Intake};
 use super::{Demand, Reader, SourceMetadata, parse_position};
 use crate::base::error::Result;
-use crate::format::Tally;
 use crate::format::csv::CsvLayout;
 use crate::format::types::Columns;
+use crate::format::{SourceField, Tally};
 use crate::hudi::progress::Position;
 
 const START: &str = "start.json";
@@ -99,6 +99,8 @@ impl Kafka {
 }
 
 impl Carrier for Kafka {
+    const SOURCE_FIELDS: &[SourceField] = &SourceField::OF_KAFKA;
+
     fn extra_columns(&self) -> Columns {
         self.options.metadata.iter().map(|(name, metadata)| (name.clone(), metadata.ty())).collect()
     }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use mysql_async::binlog::EventType::*;
-use mysql_async::binlog::events::{Event, GtidEvent};
+use mysql_async::binlog::events::{AnonymousGtidEvent, Event, GtidEvent};
 
 use super::offset::Gtids;
 use super::statement::Name;
@@ -49,6 +49,8 @@ pub struct Logged {
     /// The low 32 bits of its end in its file, or 0 if the server made it up.
     pub end: u32,
     pub size: u32,
+    /// In microseconds since 1970. Only MySQL logs fractions of a second, where a transaction starts.
+    pub time: i64,
     pub body: EventBody,
 }
 
@@ -113,8 +115,19 @@ impl Logged {
     pub fn parse(event: &Event) -> Self {
         let header = event.header();
         let body = body(event).unwrap_or(EventBody::Unreadable(header.event_type_raw()));
-        Self { end: header.log_pos(), size: header.event_size(), body }
+        Self { end: header.log_pos(), size: header.event_size(), time: time(event), body }
     }
+}
+
+fn time(event: &Event) -> i64 {
+    let header = event.header();
+    let gtid: Option<GtidEvent> = match header.event_type() {
+        Ok(GTID_EVENT | GTID_TAGGED_LOG_EVENT) => event.read_event().ok(),
+        Ok(ANONYMOUS_GTID_EVENT) => event.read_event().ok().map(|AnonymousGtidEvent(gtid)| gtid),
+        _ => None,
+    };
+    let committed = gtid.map(|gtid| gtid.original_commit_timestamp()).filter(|micros| *micros > 0);
+    committed.unwrap_or(u64::from(header.timestamp()) * 1_000_000) as i64
 }
 
 fn body(event: &Event) -> Option<EventBody> {

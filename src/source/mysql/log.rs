@@ -24,6 +24,11 @@ const POSITION_BITS: u32 = 36;
 /// For all XA transactions that await their outcome.
 const MAX_HELD_BYTES: usize = 64 << 20;
 
+/// The mark of a transaction that starts at this position.
+pub fn mark_at(file: &str, position: u64) -> u64 {
+    file_number(file).unwrap_or(0) << POSITION_BITS | position
+}
+
 /// Names a transaction for a message, by the file's number and the position in its mark.
 pub fn transaction_of(mark: u64) -> String {
     format!("the transaction at {} in binlog number {}", mark % (1 << POSITION_BITS), mark >> POSITION_BITS)
@@ -85,7 +90,7 @@ impl Binlog {
         })
     }
 
-    fn take(&mut self, Logged { end, size, body }: Logged) -> Result<()> {
+    fn take(&mut self, Logged { end, size, time, body }: Logged) -> Result<()> {
         if end > 0 && !self.open.as_ref().is_some_and(|open| open.is_packed) {
             // One transaction can take a file past 4 GiB, where an event's end wraps around.
             let end = self.read.position & !u64::from(u32::MAX) | u64::from(end);
@@ -106,12 +111,12 @@ impl Binlog {
             (EventBody::Nothing, None) => self.pass(),
             (EventBody::Nothing, Some(_)) => {}
             (EventBody::Start { gtid, enclosed, is_xa }, None) => {
-                self.begin(gtid, size);
+                self.begin(gtid, size, time);
                 self.open =
                     Some(Transaction { is_enclosed: enclosed, is_packed: false, xa: is_xa.then(Held::default) });
             }
             (body @ EventBody::Opaque(_), None) => {
-                self.begin(None, size);
+                self.begin(None, size, time);
                 self.change(body, size)?;
                 self.end();
             }
@@ -137,10 +142,10 @@ impl Binlog {
         Ok(())
     }
 
-    fn begin(&mut self, gtids: Option<Gtids>, size: u32) {
-        let (file, start) = (file_number(&self.read.file), self.read.position.saturating_sub(size.into()));
+    fn begin(&mut self, gtids: Option<Gtids>, size: u32, time: i64) {
+        let mark = mark_at(&self.read.file, self.read.position.saturating_sub(size.into()));
         self.tables.begin(BinlogOffset { gtids, ..self.read.clone() });
-        self.tables.events.push_back(LogEvent::Begin(file.unwrap_or(0) << POSITION_BITS | start));
+        self.tables.events.push_back(LogEvent::Begin { mark, time });
     }
 
     fn end(&mut self) {

@@ -70,6 +70,12 @@ impl Database for Mysql {
         &self.server.settings
     }
 
+    fn now(&self) -> Result<i64> {
+        let sql = "SELECT TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))";
+        let mut times: Vec<i64> = self.server.ask(async |connection| connection::query(connection, sql).await)?;
+        Ok(times.pop().unwrap_or_default())
+    }
+
     fn describe(&self) -> Result<Vec<Captured<MysqlShape>>> {
         Ok(catalog::selected(&self.server)?.iter().map(|entry| entry.captured(&self.server)).collect())
     }

@@ -55,6 +55,10 @@ impl Offset for BinlogOffset {
     fn bytes(&self) -> u64 {
         self.position
     }
+
+    fn mark(&self) -> u64 {
+        super::log::mark_at(&self.file, self.position)
+    }
 }
 
 impl fmt::Display for BinlogOffset {

@@ -20,6 +20,8 @@ use crate::source::database::server::{self, FollowedTable, FollowedTables, LogEv
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 /// Status also goes out this often when nothing is said, which keeps the connection open.
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
+/// Postgres counts time from the year 2000, which is so many microseconds after 1970.
+const EPOCH: i64 = 946_684_800_000_000;
 const BUFFERED_EVENTS: usize = 2048;
 /// How long a slot may still be held by the connection that was just closed.
 const RELEASE: Duration = Duration::from_secs(5);
@@ -236,9 +238,10 @@ impl server::Log<Postgres> for SlotReader {
             }
             match self.receive()? {
                 None => return Ok(None),
-                Some(ReplicationEvent::Begin { final_lsn, xid, .. }) => {
+                Some(ReplicationEvent::Begin { final_lsn, xid, commit_time_micros }) => {
                     self.xid = xid;
-                    return Ok(Some(LogEvent::Begin(*self.commits_at.insert(final_lsn.as_u64()))));
+                    self.commits_at = Some(final_lsn.as_u64());
+                    return Ok(Some(LogEvent::Begin { mark: final_lsn.as_u64(), time: EPOCH + commit_time_micros }));
                 }
                 Some(ReplicationEvent::Commit { end_lsn, .. }) => return Ok(Some(self.advance(end_lsn))),
                 Some(ReplicationEvent::KeepAlive { wal_end, .. })

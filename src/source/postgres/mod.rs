@@ -160,6 +160,19 @@ impl Database for Postgres {
         &self.settings
     }
 
+    fn database_of(&self, _schema: &str) -> String {
+        self.address.0.database.clone()
+    }
+
+    fn now(&self) -> Result<i64> {
+        #[derive(Deserialize)]
+        struct Time {
+            micros: i64,
+        }
+        let query = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::int8 AS micros";
+        self.ask(async |session| Ok(session.row::<Time>(query, &[]).await?.micros))
+    }
+
     fn describe(&self) -> Result<Vec<Captured<PostgresShape>>> {
         self.choices.load()?;
         self.ask(async |session| {

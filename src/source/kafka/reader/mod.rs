@@ -19,6 +19,7 @@ use super::offsets::{KafkaOffsets, OffsetGap, PartitionOffset};
 use super::rendezvous::Rendezvous;
 use super::{Kafka, KafkaOptions};
 use crate::base::error::{Error, Result};
+use crate::format::SourceField;
 use crate::hudi::progress::Position;
 use crate::source::messages::Intake;
 use crate::source::{Chunk, Demand, Limit, Next, Reader, to_position};
@@ -46,6 +47,8 @@ struct Topic {
 pub struct KafkaReader {
     options: Arc<KafkaOptions>,
     intake: Arc<Intake>,
+    /// Those that the tables need.
+    source_fields: Arc<[SourceField]>,
     client: KafkaClient,
     /// After the chunks that were given out.
     offsets: KafkaOffsets,
@@ -109,6 +112,7 @@ impl KafkaReader {
         let first_ends = if demand.once { rendezvous.last_ends(ends) } else { ends.into() };
         Ok(Self {
             options: options.clone(),
+            source_fields: demand.source_fields.clone().into(),
             client: KafkaClient { is_reading: true, ..client },
             has_moved: is_new,
             topics: BTreeMap::new(),
@@ -186,7 +190,8 @@ impl KafkaReader {
             let last_used = ends[&name].iter().rposition(|end| *end > 0).filter(|_| self.is_keyed);
             let first_empty = last_used.map_or(usize::MAX, |last| last + 1);
             let last_keys = vec![None; taken.len()];
-            (name, Topic { taken, last_keys, first_empty, fetched: Fetched::default(), must_sort: false })
+            let fetched = Fetched::new(self.source_fields.clone());
+            (name, Topic { taken, last_keys, first_empty, fetched, must_sort: false })
         };
         self.topics = partitions.into_keys().map(topic).collect();
         self.record_ends(&ends)?;
@@ -288,7 +293,8 @@ impl KafkaReader {
         if std::mem::take(&mut topic.must_sort) {
             topic.fetched.sort_by_time();
         }
-        let (fetched, all) = (std::mem::take(&mut topic.fetched), self.offsets.topics.entry(name.clone()).or_default());
+        let fetched = std::mem::replace(&mut topic.fetched, Fetched::new(self.source_fields.clone()));
+        let all = self.offsets.topics.entry(name.clone()).or_default();
         for entry in fetched.entries.iter().rev() {
             if let Some(progress) = all.get_mut(entry.partition).filter(|progress| progress.next <= entry.offset) {
                 *progress =
