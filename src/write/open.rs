@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::BooleanArray;
 use arrow::datatypes::Fields;
 
 use super::adoption::Adoption;
@@ -13,11 +12,11 @@ use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
-use crate::hudi::kept_rows::DELETED;
+use crate::hudi::kept_rows::{DELETED, DeleteMode, blanked, with_mark};
 use crate::hudi::keygen::{KeyGenerator, Spelling};
 use crate::hudi::leftovers::{self, FolderContent};
 use crate::hudi::progress::Progress;
-use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_columns, with_times_of};
+use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::service::{Services, rewrite};
@@ -158,6 +157,34 @@ pub fn lock(storage: &Storage) -> Result<Lock> {
     }
 }
 
+fn commit_without_rows(writer: &mut TableWriter) -> Result<()> {
+    let transaction = writer.begin_write()?;
+    writer.commit(transaction, Changes::Write { operation: "ALTER_SCHEMA", files: Vec::new(), is_resolved: false })
+}
+
+/// One commit records the pipeline's `deletes`, and makes the stored rows follow it.
+fn change_deletes(spec: &TableSpec, schema: &TableSchema, writer: &mut TableWriter) -> Result<()> {
+    let earlier = writer.progress().deletes;
+    if earlier == spec.deletes || writer.view().latest_slices().next().is_none() {
+        writer.progress_mut().deletes = spec.deletes;
+        return Ok(());
+    }
+    Services::default().finish_compaction(writer)?;
+    writer.progress_mut().deletes = spec.deletes;
+    let layout = spec.layout.clone();
+    match (earlier, spec.deletes) {
+        (DeleteMode::Remove, _) => {
+            log::info!("{}: its rows are written again, each with `{DELETED}`", spec.name);
+            rewrite(writer, schema.clone(), |rows| with_mark(&rows, false))
+        }
+        (DeleteMode::Mark, DeleteMode::Blank) => {
+            log::info!("{}: its rows are written again, the marked ones without their values", spec.name);
+            rewrite(writer, schema.clone(), move |rows| blanked(&layout, &rows))
+        }
+        _ => commit_without_rows(writer),
+    }
+}
+
 /// `workers` are those of all processes.
 pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(WriteContext, TableWriter)> {
     // Checked again, as the table may have changed before the lock was ours.
@@ -172,18 +199,12 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
     }
     writer.update_properties(&schema)?;
     writer.progress_mut().retention = spec.retention;
-    let had_marks = !std::mem::replace(&mut writer.progress_mut().deletes, spec.deletes).removes();
+    change_deletes(&spec, &schema, &mut writer)?;
     if is_retyped {
         log::warn!("{}: it will be loaded again, because a column has a new type", spec.name);
         // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
         Services::default().compact_all(&mut writer)?;
         writer.set_schema(schema.clone());
-    } else if !spec.deletes.removes() && !had_marks && writer.view().latest_slices().next().is_some() {
-        log::info!("{}: its rows are written again, each with `{DELETED}`", spec.name);
-        rewrite(&mut writer, schema.clone(), |rows| {
-            let unmarked = Arc::new(BooleanArray::from(vec![false; rows.num_rows()]));
-            Ok(with_columns(rows.schema(), &[(DELETED, unmarked)], &rows)?)
-        })?;
     } else if adoption.is_some() || schema.avro() != writer.schema().avro() {
         let old_columns = writer.schema().columns().fields();
         if old_columns.iter().zip(schema.columns().fields()).any(|(old, new)| old.data_type() != new.data_type()) {
@@ -192,9 +213,7 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         }
         // Readers must know the new schema before any file has it, be that a compaction's.
         writer.set_schema(schema.clone());
-        let transaction = writer.begin_write()?;
-        writer
-            .commit(transaction, Changes::Write { operation: "ALTER_SCHEMA", files: Vec::new(), is_resolved: false })?;
+        commit_without_rows(&mut writer)?;
     }
     for dropped in schema
         .columns()

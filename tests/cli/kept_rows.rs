@@ -169,7 +169,7 @@ fn stages_and_readers_of_changes_see_a_mark_as_an_update_and_every_version() {
 }
 
 #[test]
-fn a_table_that_begins_to_mark_has_no_null_mark_and_cannot_go_back() {
+fn a_change_of_deletes_holds_for_stored_rows_and_for_the_command_and_cannot_go_back() {
     for table_type in TYPES {
         let table = format!("key: [id], type: {table_type}");
         let sandbox = Sandbox::with(SMALL, &table);
@@ -185,9 +185,14 @@ fn a_table_that_begins_to_mark_has_no_null_mark_and_cannot_go_back() {
         assert_eq!(sandbox.read("t"), ["1,10,true", "2,20,true"]);
 
         sandbox.define(SMALL, &format!("{table}, deletes: blank"));
-        sandbox.load(&change("u", 2, 21, 4));
+        sandbox.load(&[change("u", 2, 21, 4), change("c", 4, 40, 4)].join("\n"));
         sandbox.ok(&soft);
-        assert_eq!(sandbox.read("t"), ["1,10,true", "2,,true"]);
+        assert_eq!(sandbox.read("t"), ["1,,true", "2,,true", "4,40,false"]);
+
+        sandbox.define(SMALL, &format!("{table}, deletes: mark"));
+        sandbox.ok(RUN);
+        sandbox.ok(&["delete", "lake/t", "--where=true", "--soft"]);
+        assert_eq!(sandbox.read("t"), ["1,,true", "2,,true", "4,40,true"]);
 
         sandbox.define(SMALL, &table);
         sandbox.fails(2, RUN, &["`deletes` is remove, but the table keeps its deleted rows"]);
