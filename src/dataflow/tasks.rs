@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use thread_priority::{ThreadPriority, ThreadPriorityValue};
 use timely::scheduling::SyncActivator;
 use tokio::runtime::{Builder, Runtime};
 
@@ -13,13 +14,23 @@ use crate::base::error::{Error, Result};
 
 /// The allocator keeps freed memory for each thread, so idle threads are not kept.
 const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
+/// On a scale from 0 to 99. Linux makes it the nice value 10.
+const SERVICE_PRIORITY: u8 = 22;
+
+/// Has this thread, and those that it starts, leave the processor to others that want it.
+fn lower_priority() {
+    if let Ok(priority) = ThreadPriorityValue::try_from(SERVICE_PRIORITY) {
+        // It is refused if the whole process has a lower one.
+        _ = ThreadPriority::Crossplatform(priority).set_for_current();
+    }
+}
 
 /// The process's threads for blocking work. Each kind has a bounded number, so that slow work delays no commit.
 #[derive(Clone, Copy)]
 pub enum TaskPool {
     /// Flushes, commits and closing tables, which mostly wait for storage.
     Write,
-    /// Compaction, cleaning, archiving and purges.
+    /// Compaction, cleaning, archiving and purges, at a low priority.
     Service,
     /// Planning, and other questions to a source.
     Plan,
@@ -54,6 +65,9 @@ impl TaskPool {
         let pool = POOLS[self as usize].get_or_init(|| {
             let mut builder = Builder::new_current_thread();
             builder.thread_name("task").max_blocking_threads(self.threads()).thread_keep_alive(IDLE_THREAD_LIFE);
+            if matches!(self, Self::Service) {
+                builder.on_thread_start(lower_priority);
+            }
             builder.build().expect("a runtime without drivers takes nothing from the system")
         });
         pool.spawn_blocking(move || {

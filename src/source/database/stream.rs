@@ -15,6 +15,9 @@ use crate::write::TableId;
 /// The log is polled, which costs less than being woken for each of its events.
 const NAP: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_millis(20);
+/// A log that has had no transaction for this long is polled less often.
+const QUIET_AFTER: Duration = Duration::from_secs(2);
+const QUIET_IDLE: Duration = Duration::from_millis(100);
 /// How long a chunk that is not full waits for more.
 const GATHERING: Duration = Duration::from_millis(20);
 /// The clock is read once in this many events.
@@ -119,6 +122,8 @@ pub struct LogStream<D: Database> {
     /// Those of them that have the open transaction already, or had the last.
     skipping: Vec<TableId>,
     transaction: Option<OpenTransaction>,
+    /// When the log last began a transaction, or else was opened.
+    active_at: Instant,
     parts: BTreeMap<usize, Vec<Part<D::Rows>>>,
     bytes: usize,
     records: usize,
@@ -148,6 +153,7 @@ impl<D: Database> LogStream<D> {
             ahead: Vec::new(),
             skipping: Vec::new(),
             transaction: None,
+            active_at: Instant::now(),
             parts: BTreeMap::new(),
             bytes: 0,
             records: 0,
@@ -253,6 +259,7 @@ impl<D: Database> LogStream<D> {
             match event {
                 LogEvent::Begin { mark, time } => {
                     self.transaction = Some(OpenTransaction { mark, time, is_taken: false });
+                    self.active_at = began;
                     if let Some(skipping) = self.other_skipping(followers) {
                         let earlier = self.deliver(followers);
                         self.skipping = skipping;
@@ -298,7 +305,9 @@ impl<D: Database> LogStream<D> {
             Some(delivery) => Polled::Chunk(delivery),
             None if has_moved => Polled::Moved,
             None if is_late || self.has_news() => Polled::Idle(Duration::ZERO),
-            None => Polled::Idle(if self.transaction.is_some() { NAP } else { IDLE }),
+            None if self.transaction.is_some() => Polled::Idle(NAP),
+            None if self.active_at + QUIET_AFTER < began => Polled::Idle(QUIET_IDLE),
+            None => Polled::Idle(IDLE),
         })
     }
 
