@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Measure replication from a real Postgres beside the server's own tools, and check every result.
 
-    postgres.py [load] [catch-up] [transaction] [tables] [--runs 3] [--folder target/bench]
+    postgres.py [load] [catch-up] [transaction] [tables] [ddl] [--runs 3] [--folder target/bench]
 
 load         the first load of 5M rows, of two shapes, beside the server's COPY into a file
 catch-up     a backlog of small transactions, and one of large ones, beside pg_recvlogical
 transaction  one transaction that inserts 5M rows, and one that updates them
 tables       200 tables: their first load, and changes to all of them
+ddl          DDL on 10M rows that take 1,000 updates a second: the time until the next commit, and the rows read for it
 
 It needs a release build. Each benchmark prints one JSON line of medians.
 """
@@ -14,13 +15,15 @@ It needs a release build. Each benchmark prints one JSON line of medians.
 import argparse
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import HERE, SERVERS, Figures, in_turn, lakerace, measure
+from harness import HERE, SERVERS, Figures, in_turn, lakerace, measure, running
 
 SETTINGS = ["shared_buffers=2GB", "max_wal_size=16GB", "synchronous_commit=off", "autovacuum=off"]
 ROWS = 5_000_000
@@ -29,6 +32,14 @@ COLUMNS = """(id bigint PRIMARY KEY, customer_id int, region text, status text, 
 VALUES = """id, hashint8(id) & 1048575, 'region-' || id % 8, (ARRAY['new', 'paid', 'shipped'])[1 + id % 3],
             (hashint8(id) & 65535) / 100.0, id % 9, id % 7 = 0, md5(id::text),
             timestamp '2026-01-01' + id * interval '1s', timestamptz '2026-01-01' + id * interval '1.001s'"""
+
+DDL = [
+    "ADD extra int",
+    "ADD channel text DEFAULT 'web'",
+    "RENAME note TO remark",
+    "DROP quantity",
+    "ALTER created_at TYPE timestamptz",
+]
 
 
 def insert(table: str, rows: int) -> str:
@@ -176,6 +187,35 @@ def tables(bench: Bench, _runs: int) -> dict[str, object]:
     return {"load": after(bench, ROWS, *create), "changes": after(bench, 2_000_000, in_transactions(1000, change))}
 
 
+def ddl(bench: Bench, _runs: int) -> dict[str, object]:
+    def rows_scanned() -> int:
+        return int(bench.sql("SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = 'orders'"))
+
+    rows = 2 * ROWS
+    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", rows), "VACUUM FREEZE", "CHECKPOINT")
+    bench.run()
+    keys = f"ARRAY(SELECT (random() * {rows})::bigint FROM generate_series(1, 100))"
+    change = f"UPDATE orders SET amount = amount + 1 WHERE id = ANY({keys}); COMMIT; PERFORM pg_sleep(0.1)"
+    application = [bench.programs / "psql", "-Xq", f"--command={in_transactions(10**6, change)}", bench.url]
+    results: dict[str, object] = {}
+    with running(bench.file, "--set=checkpoint.interval=1s") as job:
+        with subprocess.Popen(application, stderr=subprocess.DEVNULL) as client:
+            for clause in DDL:
+                job.wait_for("orders: committed", job.count("orders: committed") + 3)
+                before, openings, start = rows_scanned(), job.count("opened again"), time.time()
+                bench.sql(f"ALTER TABLE orders {clause}")
+                job.wait_for("opened again", openings + 1)
+                job.wait_for("orders: committed", job.count("orders: committed") + 1)
+                results[clause] = {"seconds": round(time.time() - start, 1), "rows_read": rows_scanned() - before}
+            client.send_signal(signal.SIGINT)
+        results["peak_mib"] = round(job.mib("VmHWM"))
+        if job.count("loading"):
+            sys.exit("".join(job.lines))
+    bench.run()
+    bench.verify()
+    return results
+
+
 def main(benchmarks: dict[str, Callable[[Bench, int], dict[str, object]]], manual: str) -> None:
     parser = argparse.ArgumentParser(description=manual, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="BENCHMARK")
@@ -198,4 +238,4 @@ def main(benchmarks: dict[str, Callable[[Bench, int], dict[str, object]]], manua
 
 
 if __name__ == "__main__":
-    main({"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables}, __doc__)
+    main({"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables, "ddl": ddl}, __doc__)

@@ -10,10 +10,10 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::ParquetMetaData;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
-use parquet::schema::types::SchemaDescriptor;
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
 use super::Batches;
 use super::schema::conform;
@@ -93,16 +93,26 @@ impl ParquetFile {
         (0..groups.len()).filter(|group| is_alike && groups[*group].compressed_size() >= CARRIED_BYTES).collect()
     }
 
-    /// Its pages are decompressed once, so that damage is not passed on to another file.
-    pub fn encoded_chunk(&self, row_group: usize, leaf: usize) -> Result<EncodedChunk> {
+    /// A chunk for `column` of another file, which may differ in its name. Its pages are decompressed once, so that
+    /// damage is not passed on.
+    pub fn encoded_chunk(&self, row_group: usize, leaf: usize, column: ColumnDescPtr) -> Result<EncodedChunk> {
         let (chunk, rows) = (self.metadata().row_group(row_group).column(leaf), self.rows_in(row_group));
         decoding(self.file.path(), || {
             let (start, length) = chunk.byte_range();
             let bytes = Chunks(self.file.clone()).get_bytes(start, length as usize)?;
-            let metadata = (chunk.clone().into_builder())
+            let mut metadata = ColumnChunkMetaData::builder(column)
+                .set_compression_codec(chunk.compression_codec())
+                .set_encodings_mask(*chunk.encodings_mask())
+                .set_total_compressed_size(chunk.compressed_size())
+                .set_total_uncompressed_size(chunk.uncompressed_size())
+                .set_num_values(chunk.num_values())
+                .set_unencoded_byte_array_data_bytes(chunk.unencoded_byte_array_data_bytes())
                 .set_dictionary_page_offset(chunk.dictionary_page_offset().map(|_| 0))
-                .set_data_page_offset(chunk.data_page_offset() - start as i64)
-                .build()?;
+                .set_data_page_offset(chunk.data_page_offset() - start as i64);
+            if let Some(statistics) = chunk.statistics() {
+                metadata = metadata.set_statistics(statistics.clone());
+            }
+            let metadata = metadata.build()?;
             SerializedPageReader::new(Arc::new(bytes.clone()), &metadata, rows, None)?
                 .try_for_each(|page| page.map(drop))?;
             let (bytes_written, rows_written) = (length, rows as u64);

@@ -105,20 +105,18 @@ impl DataWriter {
         Self { view, generation, ..self.clone() }
     }
 
-    /// The columns that rows bring to the writing methods: all but the two that a file has one value for.
-    fn carried_columns(&self) -> Result<SchemaRef> {
-        let names = self.schema.stored().fields().iter().map(|field| field.name());
-        self.schema.select(names.filter(|name| ![PARTITION_PATH, FILE_NAME].contains(&name.as_str())))
-    }
-
     /// Reads rows as the writing methods take them.
     pub fn reader(&self) -> Result<SliceReader> {
-        SliceReader::new(self.table.clone(), &self.schema, self.carried_columns()?)
+        SliceReader::new(self.table.clone(), &self.schema, carried_columns(&self.schema)?)
     }
 
     /// Marks rows as written by this instant. They have the record key and the table's columns.
     pub fn stamp(&self, rows: &RecordBatch) -> Result<RecordBatch> {
-        let count = rows.num_rows();
+        Ok(with_columns(carried_columns(&self.schema)?, &self.stamps(rows.num_rows()), rows)?)
+    }
+
+    /// The commit time and the sequence number of so many more rows.
+    pub(super) fn stamps(&self, count: usize) -> [(&'static str, ArrayRef); 2] {
         let first = self.rows_stamped.fetch_add(count as u64, Ordering::Relaxed);
         let mut seqnos = StringBuilder::with_capacity(count, count * 28);
         let (mut seqno, mut digits) = (format!("{}_0_", self.instant), itoa::Buffer::new());
@@ -129,8 +127,7 @@ impl DataWriter {
             seqnos.append_value(&seqno);
         }
         let times = StringArray::new_repeated(self.instant.to_string(), count);
-        let own: [(_, ArrayRef); 2] = [(COMMIT_TIME, Arc::new(times)), (COMMIT_SEQNO, Arc::new(seqnos.finish()))];
-        Ok(with_columns(self.carried_columns()?, &own, rows)?)
+        [(COMMIT_TIME, Arc::new(times)), (COMMIT_SEQNO, Arc::new(seqnos.finish()))]
     }
 
     /// Writes the base file that follows `previous`, taking batches until it has about `max_bytes`.
@@ -140,27 +137,29 @@ impl DataWriter {
         rows: &mut impl Iterator<Item = Result<RecordBatch>>,
         max_bytes: u64,
     ) -> Result<WriteStat> {
-        self.write_parts(previous, &mut rows.map(|rows| rows.map(MergedRows::Rows)), max_bytes)
+        self.write_base_with(previous, |writer| {
+            writer.write_up_to(rows.map(|rows| rows.map(MergedRows::Rows)), max_bytes)
+        })
     }
 
     /// Writes the base file of `previous` anew, with `blocks` merged in. Row groups that they leave alone are copied.
     pub fn rewrite_base(&self, previous: &FileSlice, blocks: Vec<Block>) -> Result<WriteStat> {
-        let mut parts = self.reader()?.merge_for_rewrite(previous.base.as_ref(), blocks, self.schema.parquet()?)?;
-        self.write_parts(previous, &mut parts, u64::MAX)
+        let parts = self.reader()?.merge_for_rewrite(previous.base.as_ref(), blocks, self.schema.parquet()?)?;
+        self.write_base_with(previous, |writer| writer.write_up_to(parts, u64::MAX))
     }
 
-    fn write_parts(
+    /// Writes the base file that follows `previous`, with what `fill` gives it.
+    pub(super) fn write_base_with(
         &self,
         previous: &FileSlice,
-        parts: &mut dyn Iterator<Item = Result<MergedRows>>,
-        max_bytes: u64,
+        fill: impl FnOnce(&mut ParquetWriter<NewFile>) -> Result<()>,
     ) -> Result<WriteStat> {
         let group = &previous.group;
         let name = FileName::base(&group.file_id, self.instant, self.generation);
         let file = self.create(group, &name, if previous.base.is_some() { "MERGE" } else { "CREATE" })?;
         let constants = Constants { partition_path: &group.partition, file_name: &name };
         let mut writer = ParquetWriter::new(file, &self.schema, constants)?;
-        writer.write_up_to(parts, max_bytes)?;
+        fill(&mut writer)?;
         Ok(WriteStat {
             prev_commit: Some(previous.base_instant().map_or("null".into(), String::from)),
             prev_base_file: previous.base.as_ref().map(|base| base.name().to_owned()),
@@ -298,6 +297,12 @@ impl DataWriter {
         let is_write = self.table.timeline.get(self.instant).is_some_and(|instant| instant.action.is_write());
         storage.create(&path).map(|file| if is_write { file.own() } else { file })
     }
+}
+
+/// The columns that rows bring to the writing methods: all but the two that a file has one value for.
+pub(super) fn carried_columns(schema: &TableSchema) -> Result<SchemaRef> {
+    let names = schema.stored().fields().iter().map(|field| field.name());
+    schema.select(names.filter(|name| ![PARTITION_PATH, FILE_NAME].contains(&name.as_str())))
 }
 
 /// The columns of rows on their way to [`DataWriter::stamp`].

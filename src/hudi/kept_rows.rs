@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
-use arrow::compute::nullif;
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use super::config::Layout;
-use super::schema::{RECORD_KEY, UTC, with_columns};
-use crate::base::error::Result;
+use super::schema::{RECORD_KEY, UTC};
 
 /// Whether the source has deleted the row.
 pub const DELETED: &str = "_deleted";
@@ -55,25 +53,10 @@ pub fn unmarked(rows: &RecordBatch) -> BooleanArray {
     rows[DELETED].as_boolean().iter().map(|mark| Some(mark != Some(true))).collect()
 }
 
-/// The rows with this value in the column [`DELETED`], which they have.
-pub fn with_mark(rows: &RecordBatch, mark: bool) -> Result<RecordBatch> {
-    let marks = Arc::new(BooleanArray::from(vec![mark; rows.num_rows()]));
-    Ok(with_columns(rows.schema(), &[(DELETED, marks)], rows)?)
-}
-
 /// Whether a row that is blanked keeps its value in this column.
-fn outlasts_blanking(layout: &Layout, column: &String) -> bool {
+pub fn outlasts_blanking(layout: &Layout, column: &String) -> bool {
     let placing = [&layout.key, &layout.partition_by, &layout.ordering];
     column == RECORD_KEY || column == DELETED || placing.iter().any(|names| names.contains(column))
-}
-
-/// The rows, of which those that are marked have lost their values.
-pub fn blanked(layout: &Layout, rows: &RecordBatch) -> Result<RecordBatch> {
-    let mut columns = Vec::new();
-    for field in rows.schema_ref().fields().iter().filter(|field| !outlasts_blanking(layout, field.name())) {
-        columns.push((field.name().as_str(), nullif(&rows[field.name()], rows[DELETED].as_boolean())?));
-    }
-    Ok(with_columns(rows.schema(), &columns, rows)?)
 }
 
 /// Which versions are current. They have the column [`VALID_TO`].

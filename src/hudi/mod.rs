@@ -25,6 +25,7 @@ mod partial;
 pub mod progress;
 pub mod properties;
 pub mod readers;
+pub mod rewrite;
 pub mod rolled_back;
 pub mod scan;
 pub mod schema;

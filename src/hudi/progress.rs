@@ -65,6 +65,18 @@ pub struct Progress {
     /// The pipeline's setting, which `lakerace delete --soft` follows.
     #[serde(default, skip_serializing_if = "DeleteMode::removes")]
     pub deletes: DeleteMode,
+    /// By name, the columns that its database has dropped or renamed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub gone_columns: BTreeMap<String, GoneColumn>,
+}
+
+/// What a stage is told of a column that it can no longer read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GoneColumn {
+    /// As a pipeline file spells it.
+    pub r#type: String,
+    /// The DDL that took it away, if that is known.
+    pub statement: Option<String>,
 }
 
 /// Where a table's rows come from, and what the pipeline keeps out of them.

@@ -53,9 +53,10 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The table at `as_of`, or else its latest state. The schema is the latest either way.
+    /// The table at `as_of`, or else its latest state.
     pub fn new(table: Arc<Table>, as_of: Option<InstantTime>) -> Result<Self> {
-        Ok(Self { schema: table.schema()?, table, as_of, read_optimized: false })
+        let schema = as_of.map_or_else(|| table.schema(), |as_of| table.schema_as_of(as_of))?;
+        Ok(Self { schema, table, as_of, read_optimized: false })
     }
 
     /// One stream for each file slice.

@@ -64,11 +64,22 @@ impl Table {
         }
     }
 
-    /// The latest one. Hudi's readers show past snapshots in it too.
+    /// The latest one.
     pub fn schema(&self) -> Result<TableSchema> {
+        self.committed_schema(InstantTime::MAX)
+    }
+
+    /// The one that a past snapshot is shown in: the latest, unless that lacks a column which the table had then.
+    pub fn schema_as_of(&self, as_of: InstantTime) -> Result<TableSchema> {
+        let (latest, earlier) = (self.schema()?, self.committed_schema(as_of)?);
+        let is_kept = |name: &String| latest.columns().column_with_name(name).is_some();
+        Ok(if earlier.columns().fields().iter().all(|field| is_kept(field.name())) { latest } else { earlier })
+    }
+
+    fn committed_schema(&self, as_of: InstantTime) -> Result<TableSchema> {
         // A compaction may hold the schema from before a write that it overlapped.
         let committed = self.find_latest(|instant| {
-            if !instant.action.is_write() {
+            if !instant.action.is_write() || instant.requested > as_of {
                 return Ok(None);
             }
             let commit: CommitMetadata = self.read(instant)?;
@@ -81,7 +92,7 @@ impl Table {
         })?;
         match committed.as_deref().or(self.config.create_schema()) {
             Some(avro) => TableSchema::parse(avro).map_err(|why| self.refusal(format!("has a schema with {why}"))),
-            None if self.timeline.commits().next().is_none() => {
+            None if as_of < InstantTime::MAX || self.timeline.commits().next().is_none() => {
                 TableSchema::new(&self.config.name, &Default::default())
             }
             None => Err(self.refusal("states its schema neither in a commit nor in its properties")),

@@ -1,5 +1,6 @@
 //! Checks a `postgres` or `mysql` source. Its tables are known only once it has connected.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -10,13 +11,15 @@ use super::units::Size;
 use crate::base::error::Result;
 use crate::format::{SpecialValues, Specials};
 use crate::source::database::server::{Database, Settings};
-use crate::source::database::{ColumnNames, Options, Replica, Replication, SchemaChanges};
+use crate::source::database::{ColumnNames, DatabaseStart, Options, RateLimit, Replica, Replication, SchemaChanges};
 use crate::source::mysql::Mysql;
 use crate::source::postgres::{Postgres, PostgresOptions};
 use crate::source::{Network, OnTruncate, Selection};
 
 /// More connections than this load a table no faster, and burden the server.
 const MAX_CONNECTIONS: usize = 8;
+/// A server gives a connection up whose rows are not taken for minutes.
+const LEAST_LOAD_RATE: u32 = 1000;
 const MAX_RETAINED_LOG: Size = Size(10 << 30);
 
 /// The keys that every database has.
@@ -34,12 +37,16 @@ pub struct AnyDatabase {
     on_truncate: OnTruncate,
     #[serde(default)]
     special_values: SpecialValues,
+    /// load, which is the default, or else latest or a place in the log to skip the first load.
+    start: Option<String>,
+    /// The most rows that loads read in a second. There is no limit by default.
+    load_rate: Option<u32>,
 }
 
 /// A database's own keys, beside those of [`AnyDatabase`].
 macro_rules! database {
     ($name:ident { $($fields:tt)* }) => {
-        source!($name { $($fields)* } url tables exclude schema_changes on_truncate special_values);
+        source!($name { $($fields)* } url tables exclude schema_changes on_truncate special_values start load_rate);
     };
 }
 
@@ -122,6 +129,18 @@ impl AnyDatabase {
             .metadata
             .storage()
             .map_err(|error| context.node.mistake(format!("the source {}: {error}", context.name)))?;
+        if self.load_rate.is_some_and(|rate| rate < LEAST_LOAD_RATE) {
+            let what = format!("`load_rate` is the rows in a second, and must be {LEAST_LOAD_RATE} at least");
+            return Err(context.node.at(&["load_rate"]).mistake(what));
+        }
+        let start = match self.start.as_deref() {
+            None | Some("load") => DatabaseStart::Load,
+            Some("latest") => DatabaseStart::Latest,
+            Some(place) if place.contains(|c: char| c.is_ascii_digit()) => DatabaseStart::At(place.to_owned()),
+            Some(_) => {
+                return Err(context.node.at(&["start"]).mistake("`start` is load, latest, or a place in the log"));
+            }
+        };
         if !context.environment.connects {
             return Ok(None);
         }
@@ -129,8 +148,15 @@ impl AnyDatabase {
             schema_changes: self.schema_changes,
             on_truncate: self.on_truncate,
             max_retained_log: max_retained_log.map(|size| size.0),
+            start,
+            load_rate: RateLimit::new(
+                self.load_rate.and_then(NonZeroU32::new),
+                context.environment.schedule.clock.clone(),
+            ),
             metadata: context.metadata.clone(),
         };
-        Ok(Some(Arc::new(Replication::connect(database, options).map_err(|error| error.in_source(context.name))?)))
+        Ok(Some(Arc::new(
+            Replication::connect(database, options, &context.layout).map_err(|error| error.in_source(context.name))?,
+        )))
     }
 }

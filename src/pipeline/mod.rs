@@ -217,7 +217,9 @@ impl TablePlan {
             is_keyless: self.is_keyless,
             keeps_deleted_rows: spec.keeps_deleted_rows(),
             unfillable: (0..source.columns.len()).filter(|column| is_unfillable(&source.columns[*column].0)).collect(),
+            keeps_history: spec.keeps_history,
             stored_rows: None,
+            stale: None,
             position,
         }
     }

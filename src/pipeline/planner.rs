@@ -10,6 +10,7 @@ use super::sources::{self, PlannedSource, SourceContext};
 use super::tables::{TableEntry, check_name};
 use super::{Environment, FollowedSource, Misfit, Renewal, SourcePlan, StagePlan, TablePlan, suggestion};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::source::database::LayoutColumns;
 use crate::source::{SourceMetadata, SourceTable};
 use crate::sql::check_syntax;
 use crate::storage::{Storage, Stores};
@@ -129,6 +130,10 @@ impl Planner {
             .map(|at| at.within(&format!(".lakerace/{}/{}", plain(&self.pipeline), plain(name))));
         let readers = || self.entries_of(name).map(|(_, table)| table);
         let is_keyed = |table: &file::Table| table.operation.is_none_or(|operation| operation == Operation::Upsert);
+        let wanted = |table: &file::Table| Some(origin(table)?.1?.to_owned());
+        let placing = |table: &file::Table| {
+            table.key.iter().flatten().chain(&table.partition_by).chain(&table.ordering).cloned().collect()
+        };
         let source = sources::plan(&SourceContext {
             name,
             node: self.root.at(&["sources", name]),
@@ -137,7 +142,8 @@ impl Planner {
             workers: self.workers,
             metadata: SourceMetadata(metadata),
             stores: &self.stores,
-            wanted: &readers().map(|table| Some(origin(table)?.1?.to_owned())).collect::<Vec<_>>(),
+            wanted: &readers().map(wanted).collect::<Vec<_>>(),
+            layout: LayoutColumns(readers().map(|table| (wanted(table), placing(table))).collect()),
             needs_key: readers()
                 .any(|table| table.key.is_none() && (is_keyed(table) || table.drop_duplicates.is_some())),
             environment: &self.environment,

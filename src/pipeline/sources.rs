@@ -8,7 +8,7 @@ use super::document::YamlNode;
 use super::file::{self, AnySource, OnError, SourceType};
 use super::{Environment, SourceInput, Span, database, files, kafka};
 use crate::base::error::Result;
-use crate::source::database::Replica;
+use crate::source::database::{LayoutColumns, Replica};
 use crate::source::{Datagen, HudiSource, SourceMetadata};
 use crate::storage::{Storage, Stores};
 
@@ -28,6 +28,8 @@ pub struct SourceContext<'a> {
     pub wanted: &'a [Option<String>],
     /// Whether one of those entries leaves its key to the source.
     pub needs_key: bool,
+    /// The columns by which those entries place their rows.
+    pub layout: LayoutColumns,
     pub environment: &'a Environment,
     /// Set if it is a database that is connected already.
     pub database: Option<&'a dyn Replica>,
@@ -64,7 +66,7 @@ pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
     let mut upstream = None;
     let input = match r#type {
         _ if let Some(database) = context.database => {
-            Some(SourceInput::Database(database.renew().map_err(|error| error.in_source(name))?))
+            Some(SourceInput::Database(database.renew(&context.layout).map_err(|error| error.in_source(name))?))
         }
         SourceType::Files => Some(SourceInput::Records(files::plan(context)?)),
         SourceType::Kafka => kafka::plan(context)?.map(SourceInput::Records),

@@ -1,5 +1,6 @@
 //! Checks the entries under `tables` that have `sql`, and puts each after the tables that it reads.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::{SourcePlan, suggestion};
 use crate::base::error::{Error, Result};
 use crate::hudi::config::{Layout, TableConfig};
 use crate::hudi::follow::StartOffset;
+use crate::hudi::progress::Progress;
 use crate::hudi::schema::evolve_or_replace;
 use crate::hudi::table::Table;
 use crate::sql::{Program, Query, QueryInput};
@@ -97,7 +99,7 @@ pub struct Stage {
 fn input(columns: SchemaRef, layout: &Layout, is_append_only: bool, is_stage: bool) -> QueryInput {
     let has_key = !is_append_only && (is_stage || !layout.key.is_empty());
     let key = has_key.then(|| layout.key.iter().chain(layout.places()).cloned().collect());
-    QueryInput { columns, gone: Fields::empty(), key, is_append_only }
+    QueryInput { columns, gone: Fields::empty(), statements: BTreeMap::new(), key, is_append_only }
 }
 
 impl StagePlan {
@@ -247,15 +249,17 @@ impl Planner {
             .mistake(format!("the queries form a cycle: {first} reads {}", names.join(", which reads ")))
     }
 
-    /// A table that is there already keeps the columns that its source no longer has.
+    /// With the columns that its source no longer has, if the table is there already.
     fn as_input(&self, spec: &TableSpec) -> Result<QueryInput> {
-        let columns =
-            match self.environment.connects.then(|| Table::open_if_exists(&spec.storage)).transpose()?.flatten() {
-                Some(table) => evolve_or_replace(table.schema()?.columns().fields(), &spec.columns).0,
-                None => spec.columns.clone(),
-            };
+        let table = self.environment.connects.then(|| Table::open_if_exists(&spec.storage)).transpose()?.flatten();
+        let (columns, progress) = match table {
+            Some(table) => {
+                (evolve_or_replace(table.schema()?.columns().fields(), &spec.columns).0, Progress::load(&table)?.1)
+            }
+            None => (spec.columns.clone(), Progress::default()),
+        };
         let stored = input(Arc::new(Schema::new(columns)), &spec.layout, spec.is_append_only(), spec.is_stage);
-        Ok(stored.narrowed(QueryInput::filled_columns(spec)))
+        Ok(stored.narrowed(QueryInput::filled_columns(spec), progress.gone_columns))
     }
 
     fn follow(&self, origin: &StageInput, reader: &StagePlan) -> Result<(FollowedSource, QueryInput)> {

@@ -3,18 +3,20 @@
 //! A job's record index is not told. It keeps the key with its ordering value, which has the same effect
 //! as the tombstone that is written here: only a change that is no older brings the row back.
 
-use arrow::array::{AsArray, RecordBatch, StringArray};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray, new_null_array};
 use arrow::compute::{concat_batches, filter_record_batch};
 
 use crate::base::error::Result;
 use crate::hudi::data_writer::{Counts, DataWriter, keyed_columns};
-use crate::hudi::kept_rows::{DeleteMode, blanked, unmarked, with_mark};
+use crate::hudi::kept_rows::{DELETED, DeleteMode, outlasts_blanking, unmarked};
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::log::{Block, Deletes};
 use crate::hudi::merge::{SliceReader, in_batches};
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::ordering::OrderingColumn;
-use crate::hudi::schema::{RECORD_KEY, conform, extended};
+use crate::hudi::schema::{RECORD_KEY, conform, extended, with_columns};
 use crate::hudi::tombstones::{self, Tombstone};
 use crate::hudi::view::FileSlice;
 use crate::sql::Condition;
@@ -85,11 +87,13 @@ fn delete_from(writer: &DataWriter, slice: &FileSlice, gone: &RecordBatch) -> Re
 
 /// `rows` have the record key and all columns.
 fn mark_in(writer: &DataWriter, slice: &FileSlice, rows: &RecordBatch, mode: DeleteMode) -> Result<Vec<WriteStat>> {
-    let mut marked = with_mark(rows, true)?;
+    let (layout, count) = (&writer.table.config.layout, rows.num_rows());
+    let mut own: Vec<(&str, ArrayRef)> = vec![(DELETED, Arc::new(BooleanArray::from(vec![true; count])))];
     if mode == DeleteMode::Blank {
-        marked = blanked(&writer.table.config.layout, &marked)?;
+        let blanked = rows.schema_ref().fields().iter().filter(|field| !outlasts_blanking(layout, field.name()));
+        own.extend(blanked.map(|field| (field.name().as_str(), new_null_array(field.data_type(), count))));
     }
-    let marked = writer.stamp(&marked)?;
+    let marked = writer.stamp(&with_columns(rows.schema(), &own, rows)?)?;
     let mut stats = if writer.table.config.is_merge_on_read() {
         let none = Deletes { keys: StringArray::new_null(0), ordering: Vec::new() };
         writer.write_logs(&slice.group, 1, in_batches(marked).map(Ok), &none, u64::MAX)?
@@ -97,7 +101,7 @@ fn mark_in(writer: &DataWriter, slice: &FileSlice, rows: &RecordBatch, mode: Del
         vec![writer.rewrite_base(slice, vec![Block::Rows(marked)])?]
     };
     if let Some(last) = stats.last_mut() {
-        Counts { updates: rows.num_rows() as u64, ..Counts::default() }.record_in(last);
+        Counts { updates: count as u64, ..Counts::default() }.record_in(last);
     }
     Ok(stats)
 }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use crate::base::error::{Error, Result};
 use crate::hudi::progress::Lineage;
 use crate::hudi::scan::{Pruning, Snapshot};
-use crate::hudi::schema::RECORD_KEY;
+use crate::hudi::schema::{RECORD_KEY, evolve_or_replace};
 use crate::hudi::table::Table;
 use crate::pipeline::TablePlan;
 use crate::table::TableWriter;
-use crate::write;
+use crate::write::Migration;
 
 const OTHER_COPIES: &str = "Savepoints, the rejects table and the older files of stages may have copies";
 
@@ -32,14 +32,18 @@ fn has_values(table: &Arc<Table>, column: &str) -> Result<bool> {
 }
 
 /// Fails if a table that keeps history could take its columns' new types only by being emptied.
-pub fn check_types(plan: &TablePlan) -> Result<()> {
-    let Some(context) = write::preview(&plan.spec)?.filter(|context| context.is_retyped) else { return Ok(()) };
-    if !has_values(&context.table, RECORD_KEY)? {
+pub fn check_types(plan: &TablePlan, migration: Option<&Migration>) -> Result<()> {
+    let Some(table) = Table::open_if_exists(&plan.spec.storage)? else { return Ok(()) };
+    let mut stored = table.schema()?.columns().fields().clone();
+    if let Some(migration) = migration {
+        stored = migration.apply_to(&stored, &plan.spec);
+    }
+    let (columns, is_retyped) = evolve_or_replace(&stored, &plan.spec.columns);
+    if !is_retyped || !has_values(&Arc::new(table), RECORD_KEY)? {
         return Ok(());
     }
-    let stored = context.table.schema()?;
-    let changed = stored.columns().fields().iter().zip(context.schema.columns().fields());
-    let changed: Vec<_> = changed.filter(|(old, new)| old != new).map(|(old, _)| format!("`{}`", old.name())).collect();
+    let changed = stored.iter().zip(&columns).filter(|(old, new)| old != new);
+    let changed: Vec<_> = changed.map(|(old, _)| format!("`{}`", old.name())).collect();
     Err(Error::Refused(format!(
         "it keeps history, which a load must not replace, and its stored values do not fit the new type of {}. \
          Cast that to its old type in `columns`, or write to a new table",

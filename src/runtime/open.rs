@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::chain::WriteDataflow;
 use super::check::consumer;
-use super::decode::Route;
+use super::decode::{Route, RouteOptions};
 use super::delete::delete;
+use super::migration::{DdlPlan, plan_ddl};
 use super::{Resources, lineage};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
@@ -20,7 +21,7 @@ use crate::stage;
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
 use crate::table::TableWriter;
-use crate::write::{self, OpenTable, TableSpec, WriteContext};
+use crate::write::{self, Migration, OpenTable, TableSpec, WriteContext};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -30,6 +31,8 @@ pub struct ReadyTable {
     pub route: Arc<Route>,
     /// Where in its source it goes on.
     pub position: Option<Position>,
+    /// Why it must be loaded, if that is because of DDL.
+    pub stale: Option<String>,
     _on_workers: Installed<WriteDataflow>,
 }
 
@@ -54,42 +57,62 @@ impl Opener {
     /// Opens a table that a source feeds, and waits for its index. A database must admit the table first.
     pub fn open_fed(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
         let Feeding { source, input, has_rejects, needs_filling } = feeding;
-        if let SourceInput::Database(database) = &input {
-            database.admit(&consumer(&**database, &source, plan)?)?;
+        let database = if let SourceInput::Database(database) = &input { Some(&**database) } else { None };
+        let mut ddl = DdlPlan::default();
+        if let Some(database) = database {
+            database.admit(&consumer(database, &source, plan)?)?;
+            self.lock = Some(self.take_lock(&plan.spec)?);
+            ddl = plan_ddl(database, &source, plan)?;
             if plan.spec.keeps_history {
-                lineage::check_types(plan)?;
+                lineage::check_types(plan, ddl.migration.as_ref())?;
             }
         }
-        let (context, mut writer) = self.lock_and_open(&plan.spec)?;
+        let (context, mut writer) = match (self.lock_and_open(&plan.spec, ddl.migration.as_ref()), database) {
+            (Err(error @ Error::Stale(_)), Some(database)) => {
+                database.request_load(&plan.spec.name)?;
+                return Err(error);
+            }
+            (opened, _) => opened?,
+        };
         lineage::follow(plan, &source, &mut writer)?;
+        let must_be_replaced = context.is_retyped || writer.progress().must_purge;
+        let merges_loads = plan.spec.keeps_history || (plan.spec.can_take_differences() && !must_be_replaced);
+        let options = RouteOptions { has_rejects, needs_filling, merges_loads, dropped: ddl.dropped };
         let budget = self.context.budget.clone();
-        self.hand_to_source(context, writer, &source, |table| {
-            Route::new(table, plan, has_rejects, needs_filling, &budget)
-        })
+        let ready = self.hand_to_source(context, writer, &source, |table| Route::new(table, plan, options, &budget))?;
+        Ok(ReadyTable { stale: ddl.stale, ..ready })
     }
 
     /// Opens the rejects table of `source`, and reads which records it has.
     pub fn open_rejects(mut self, spec: &TableSpec, source: &str) -> Result<ReadyTable> {
-        let (context, writer) = self.lock_and_open(spec)?;
+        let (context, writer) = self.lock_and_open(spec, None)?;
         let budget = self.context.budget.clone();
         self.hand_to_source(context, writer, source, |table| Route::unchanged(table, &budget))
     }
 
     /// Opens a stage's table, and waits for its index.
     pub fn open_stage(mut self, spec: &TableSpec) -> Result<ReadyTable> {
-        let (context, mut writer) = self.lock_and_open(spec)?;
+        let (context, mut writer) = self.lock_and_open(spec, None)?;
         // A source that fed the table before no longer has any of its rows in it.
         writer.progress_mut().positions.retain(|source, _| source == stage::POSITION);
         let budget = self.context.budget.clone();
         self.bootstrap(context, writer, stage::POSITION, |table| Route::unchanged(table, &budget))
     }
 
-    fn lock_and_open(&mut self, spec: &TableSpec) -> Result<(WriteContext, TableWriter)> {
+    fn take_lock(&mut self, spec: &TableSpec) -> Result<Lock> {
         if self.context.stop.is_raised() {
             return Err(stopped());
         }
-        let lock = self.lock.take().map_or_else(|| write::lock(&spec.storage), Ok)?;
-        let opened = write::open(spec.clone(), lock, &self.resources.clock, all_workers(self.context.workers))?;
+        self.lock.take().map_or_else(|| write::lock(&spec.storage), Ok)
+    }
+
+    fn lock_and_open(
+        &mut self,
+        spec: &TableSpec,
+        migration: Option<&Migration>,
+    ) -> Result<(WriteContext, TableWriter)> {
+        let (lock, workers) = (self.take_lock(spec)?, all_workers(self.context.workers));
+        let opened = write::open(spec.clone(), migration, lock, &self.resources.clock, workers)?;
         self.summary.lock().root = spec.storage.root().to_owned();
         Ok(opened)
     }
@@ -135,7 +158,15 @@ impl Opener {
         let route = Arc::new(route(&table)?);
         loop {
             match indexed.recv_timeout(POLL_INTERVAL) {
-                Ok(outcome) => return outcome.map(|()| ReadyTable { table, route, position, _on_workers: on_workers }),
+                Ok(outcome) => {
+                    return outcome.map(|()| ReadyTable {
+                        table,
+                        route,
+                        position,
+                        stale: None,
+                        _on_workers: on_workers,
+                    });
+                }
                 Err(RecvTimeoutError::Timeout) if self.context.stop.is_raised() => return Err(stopped()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Err(panicked()),

@@ -19,7 +19,7 @@ pub use self::cleaner::{Keep, empty_due_files};
 pub use self::command::{Command, CommandStep, DeleteRows, UpkeepRequest, soft_mode};
 pub use self::compaction::CompactionPolicy;
 pub use self::operator::service;
-pub use self::rewrite::rewrite;
+pub use self::rewrite::{REWRITE_OPERATION, rewrite};
 pub use self::scheduler::Services;
 pub use self::task::{ServiceTask, TaskOutput};
 use crate::base::error::Result;

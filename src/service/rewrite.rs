@@ -1,40 +1,30 @@
-//! Writes every row of a table again, with other values.
-
-use arrow::array::RecordBatch;
+//! Writes every row of a table again, in other columns.
 
 use crate::base::error::Result;
 use crate::hudi::Stream;
-use crate::hudi::data_writer::{Counts, keyed_columns};
-use crate::hudi::merge::SliceReader;
 use crate::hudi::metadata::WriteStat;
+use crate::hudi::rewrite::ColumnRewrite;
 use crate::hudi::scan::in_parallel;
 use crate::hudi::schema::TableSchema;
 use crate::table::{Changes, TableWriter};
 
-/// One commit gives the table `schema`, and each file group a base file with what `change` makes of its rows. Those
-/// have the record key and the columns of `schema`. Readers of changes see an update of every row.
+/// The operation of the commit. No other commit to a table that is only appended to has it.
+pub const REWRITE_OPERATION: &str = "UPSERT";
+
+/// One commit gives the table `schema` and the writer's progress, and each file group a new base file.
 ///
 /// No compaction may be pending, since it would write the old rows.
-pub fn rewrite(
-    writer: &mut TableWriter,
-    schema: TableSchema,
-    change: impl Fn(RecordBatch) -> Result<RecordBatch> + Clone + Send + 'static,
-) -> Result<()> {
-    writer.set_schema(schema.clone());
+pub fn rewrite(writer: &mut TableWriter, schema: TableSchema, columns: &ColumnRewrite) -> Result<()> {
+    writer.set_schema(schema);
     let transaction = writer.begin_write()?;
     let files = writer.data_writer(&transaction);
-    let reader = SliceReader::new(writer.table().clone(), &schema, keyed_columns(&schema)?)?;
     let mut tasks: Vec<Stream<WriteStat>> = Vec::new();
     for slice in writer.view().latest_slices() {
-        let (files, reader, change) = (files.clone(), reader.clone(), change.clone());
-        tasks.push(Box::new(std::iter::once_with(move || {
-            let mut rows = reader.read(slice.clone()).map(|rows| files.stamp(&change(rows?)?));
-            let mut stat = files.write_base(&slice, &mut rows, u64::MAX)?;
-            let updates = stat.num_writes.unwrap_or_default() as u64;
-            Counts { updates, ..Counts::default() }.record_in(&mut stat);
-            Ok(stat)
-        })));
+        let (files, columns) = (files.clone(), columns.clone());
+        tasks.push(Box::new(std::iter::once_with(move || columns.write(&files, &slice))));
     }
-    let files = in_parallel(tasks).collect::<Result<_>>()?;
-    writer.commit(transaction, Changes::Write { operation: "UPSERT", files, is_resolved: false })
+    // All tasks end before the lock may be given up.
+    let written: Vec<_> = in_parallel(tasks).collect();
+    let files = written.into_iter().collect::<Result<_>>()?;
+    writer.commit(transaction, Changes::Write { operation: REWRITE_OPERATION, files, is_resolved: false })
 }

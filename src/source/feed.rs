@@ -76,17 +76,14 @@ pub struct Consumer {
     pub keeps_deleted_rows: bool,
     /// The source's columns for which only a new load can bring a value that the log leaves out.
     pub unfillable: Vec<usize>,
-    /// What a load is merged with. Set when a table that keeps history is opened.
+    /// It keeps rows that its source no longer has, so no load may replace them.
+    pub keeps_history: bool,
+    /// What a load is merged with. Set when a table is opened that keeps history, or that can take only differences.
     pub stored_rows: Option<Arc<StoredRows>>,
+    /// Why it must be loaded, if it was opened after DDL that it cannot follow in place.
+    pub stale: Option<String>,
     /// Its position may be newer than the plan: it has been loaded or fed since it was opened.
     pub has_run: bool,
-}
-
-impl Consumer {
-    /// Whether a load is merged with its stored rows, and does not replace them.
-    pub fn keeps_history(&self) -> bool {
-        self.stored_rows.is_some()
-    }
 }
 
 /// All the tables that a source has.

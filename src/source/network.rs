@@ -27,6 +27,10 @@ fn started(runtime: &'static Lazy, configure: fn(&mut Builder) -> &mut Builder) 
     runtime.as_ref().map(Runtime::handle).map_err(Error::internal)
 }
 
+fn stopped() -> Error {
+    Error::Unavailable("the job was stopped".into())
+}
+
 /// A source's handle on the runtime of the asynchronous clients.
 #[derive(Clone)]
 pub struct Network {
@@ -61,11 +65,20 @@ impl Network {
             loop {
                 match tokio::time::timeout(GRACE, &mut work).await {
                     Ok(result) => return result,
-                    Err(_) if self.stop.is_raised() => return Err(Error::Unavailable("the job was stopped".into())),
+                    Err(_) if self.stop.is_raised() => return Err(stopped()),
                     Err(_) => {}
                 }
             }
         })
+    }
+
+    /// Sleeps, unless the job is told to stop.
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        if self.stop.is_raised() {
+            return Err(stopped());
+        }
+        std::thread::sleep(time);
+        Ok(())
     }
 
     /// Waits for an answer that should come soon.

@@ -57,6 +57,11 @@ impl Selection {
         any(&self.tables) && !any(&self.exclude)
     }
 
+    /// Whether `tables` has the table's name, and not only a pattern for it.
+    pub fn names(&self, schema: &str, table: &str) -> bool {
+        self.tables.iter().any(|pattern| pattern.written.ends_with(table) && pattern.matches(schema, table))
+    }
+
     /// The tables that are named in full, and are not among these.
     pub fn missing<'a>(&self, found: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Vec<&str> {
         let is_missing = |pattern: &&Pattern| {

@@ -308,16 +308,20 @@ impl Transform {
         Ok(passed_over.into_iter().collect())
     }
 
-    /// Keeps every row in its place. Only the columns in `in_deletes` are computed for rows that go away.
-    pub fn apply(&self, decoded: &Decoded, in_deletes: &[String]) -> Result<Unkeyed> {
+    /// Keeps every row in its place. Only the columns in `in_deletes` are computed for rows that go away. Those in
+    /// `dropped`, which the source no longer has, pass through if the rows have them.
+    pub fn apply(&self, decoded: &Decoded, in_deletes: &[String], dropped: &[String]) -> Result<Unkeyed> {
         let rows = &with_source_columns(decoded, &self.source_fields)?;
+        let dropped = rows.schema_ref().fields().iter().filter(|field| dropped.contains(field.name()));
+        let mut columns: Vec<_> = self.columns.iter().map(|(field, expression)| (field, expression.as_ref())).collect();
+        columns.extend(dropped.map(|field| (field, None)));
         let (mut ops, mut bad) = (decoded.changes.ops.clone(), Vec::new());
         let passed_over = self.passed_over(rows, &ops, &mut bad)?;
         let mut unchanged = Vec::new();
         for &(row, column) in &decoded.unchanged {
             let name = rows.schema_ref().field(column).name();
             bad.extend(self.computes_from(name).then(|| (row, unfillable(name))));
-            let own = self.columns.iter().position(|(field, expression)| field.name() == name && expression.is_none());
+            let own = columns.iter().position(|(field, expression)| field.name() == name && expression.is_none());
             unchanged.extend(own.map(|column| (row, column)));
         }
         let mut holds = |condition: &Option<Expression>, ops: &[Op], what| -> Result<Option<Vec<bool>>> {
@@ -342,7 +346,7 @@ impl Transform {
 
         let is_unmatched = |row: usize| ops[row] == Op::Upsert && matches.as_ref().is_some_and(|matches| !matches[row]);
         let mut arrays = Vec::new();
-        for (field, expression) in &self.columns {
+        for (field, expression) in &columns {
             let Some(expression) = expression else {
                 arrays.push(rows[field.name()].clone());
                 continue;
@@ -360,7 +364,8 @@ impl Transform {
             )?);
             bad.extend(failed.into_iter().filter(|(row, _)| !is_unmatched(*row)));
         }
-        let rows = RecordBatch::try_new(Arc::new(Schema::new(self.fields())), arrays)?;
+        let fields: Fields = columns.into_iter().map(|(field, _)| field.clone()).collect();
+        let rows = RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?;
         let times = self.gives_times.then(|| decoded.source_times());
         Ok(Unkeyed { changes: ChangeBatch { rows, ops }, matches, passed_over, times, bad, unchanged })
     }

@@ -12,12 +12,14 @@ use crate::base::error::{Error, Result};
 use crate::hudi::Stream;
 use crate::hudi::changes::{ChangeReader, latest_cursor, writes_between};
 use crate::hudi::follow::StreamingReader;
-use crate::hudi::progress::Position;
+use crate::hudi::metadata::CommitMetadata;
+use crate::hudi::progress::{GoneColumn, Position, Progress};
 use crate::hudi::scan::Pruning;
 use crate::hudi::schema::{PARTITION_PATH, RECORD_KEY, TableSchema, extended};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::pipeline::{StageInput, stored_input};
+use crate::service::REWRITE_OPERATION;
 use crate::sql::QueryInput;
 
 /// The name under which a stage's table stores its position. No source can have it.
@@ -57,20 +59,26 @@ pub struct InputReader {
     pub schema: TableSchema,
     /// The columns that its database or its query gave it then.
     pub filled: Option<Fields>,
+    gone: BTreeMap<String, GoneColumn>,
     pub snapshot: TableSnapshot,
 }
 
 impl InputReader {
     /// Takes the schema that the table has in `snapshot`.
     pub fn new(origin: StageInput, snapshot: TableSnapshot, filled: Option<Fields>) -> Result<Self> {
-        Ok(Self { origin, schema: snapshot.table.schema()?, filled, snapshot })
+        // `filled` may be newer than the snapshot.
+        let gone = match filled {
+            Some(_) => Progress::load(&Table::open(&snapshot.table.storage)?)?.1.gone_columns,
+            None => BTreeMap::new(),
+        };
+        Ok(Self { origin, schema: snapshot.table.schema()?, filled, gone, snapshot })
     }
 
     /// The table as a query is planned over it.
     pub fn input(&self) -> QueryInput {
         let stored =
             stored_input(&self.snapshot.table.config, self.schema.columns().clone(), self.snapshot.is_append_only);
-        stored.narrowed(self.filled.as_ref())
+        stored.narrowed(self.filled.as_ref(), self.gone.clone())
     }
 
     /// The completion time up to which the snapshot has every write.
@@ -127,6 +135,11 @@ impl InputReader {
             let planned = reader.plan_all(&commits, &Pruning::default())?;
             if !self.snapshot.is_append_only {
                 return Ok(reader.read(planned));
+            }
+            for commit in commits.iter().filter(|_| table.config.is_ours()) {
+                if table.read::<CommitMetadata>(commit)?.operation_type.as_deref() == Some(REWRITE_OPERATION) {
+                    return Err(Error::Changed(format!("the rows of its input {name} were written again")));
+                }
             }
             // One by one, as its rows may share a key.
             let changes = planned.into_iter().flat_map(move |commit| reader.read(vec![commit]));

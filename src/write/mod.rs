@@ -24,6 +24,7 @@ mod index;
 mod key_set;
 mod keyed;
 mod messages;
+mod migration;
 mod open;
 mod open_table;
 mod placement;
@@ -44,6 +45,7 @@ pub use self::coordinator::{ChainEvent, CoordinatorCommand, CoordinatorLink, Det
 pub use self::fill_unchanged::{DecodedChunk, Filling, fill_unchanged};
 pub use self::keyed::{KeyedBatch, SetAside, Unkeyed};
 pub use self::messages::{RoutedChunk, TableId, WriterEvent};
+pub use self::migration::Migration;
 pub use self::open::{check, lock, open, preview};
 pub use self::open_table::OpenTable;
 pub use self::spec::{FileSize, Operation, TableSpec, WriteContext};

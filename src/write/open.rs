@@ -1,21 +1,24 @@
 //! Opens a table for a job: checks the pipeline against it, then creates, recovers, adopts or evolves it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::BooleanArray;
 use arrow::datatypes::Fields;
 
 use super::adoption::Adoption;
 use super::placement::deal;
-use super::{TableSpec, WriteContext};
+use super::{Migration, TableSpec, WriteContext};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
-use crate::hudi::kept_rows::{DELETED, DeleteMode, blanked, with_mark};
+use crate::hudi::kept_rows::{DELETED, DeleteMode, outlasts_blanking};
 use crate::hudi::keygen::{KeyGenerator, Spelling};
 use crate::hudi::leftovers::{self, FolderContent};
 use crate::hudi::progress::Progress;
+use crate::hudi::rewrite::{ColumnRewrite, ColumnValues};
 use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
@@ -171,24 +174,32 @@ fn change_deletes(spec: &TableSpec, schema: &TableSchema, writer: &mut TableWrit
     }
     Services::default().finish_compaction(writer)?;
     writer.progress_mut().deletes = spec.deletes;
-    let layout = spec.layout.clone();
+    let mut columns = ColumnRewrite { earlier: writer.schema().clone(), values: BTreeMap::new(), blanked: Vec::new() };
     match (earlier, spec.deletes) {
         (DeleteMode::Remove, _) => {
             log::info!("{}: its rows are written again, each with `{DELETED}`", spec.name);
-            rewrite(writer, schema.clone(), |rows| with_mark(&rows, false))
+            columns.values.insert(DELETED.into(), ColumnValues::Constant(Arc::new(BooleanArray::from(vec![false]))));
         }
         (DeleteMode::Mark, DeleteMode::Blank) => {
             log::info!("{}: its rows are written again, the marked ones without their values", spec.name);
-            rewrite(writer, schema.clone(), move |rows| blanked(&layout, &rows))
+            let names = schema.columns().fields().iter().map(|field| field.name());
+            columns.blanked = names.filter(|name| !outlasts_blanking(&spec.layout, name)).cloned().collect();
         }
-        _ => commit_without_rows(writer),
+        _ => return commit_without_rows(writer),
     }
+    rewrite(writer, schema.clone(), &columns)
 }
 
 /// `workers` are those of all processes.
-pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Result<(WriteContext, TableWriter)> {
+pub fn open(
+    spec: TableSpec,
+    migration: Option<&Migration>,
+    lock: Lock,
+    clock: &Clock,
+    workers: usize,
+) -> Result<(WriteContext, TableWriter)> {
     // Checked again, as the table may have changed before the lock was ours.
-    let Checked { schema, is_retyped, adoption } = match check(&spec)? {
+    let Checked { mut schema, mut is_retyped, adoption } = match check(&spec)? {
         Some(checked) => checked,
         None => Checked { schema: create(&spec)?, is_retyped: false, adoption: None },
     };
@@ -197,11 +208,16 @@ pub fn open(spec: TableSpec, lock: Lock, clock: &Clock, workers: usize) -> Resul
         Some(adoption) => adoption.carry_out(&spec, &mut writer)?,
         None => writer.recover()?,
     }
-    writer.update_properties(&schema)?;
     writer.progress_mut().retention = spec.retention;
+    if let Some(migration) = migration {
+        let columns;
+        (columns, is_retyped) = migration.carry_out(&spec, &mut writer)?;
+        schema = schema.with_columns(&columns)?;
+    }
+    writer.update_properties(&schema)?;
     change_deletes(&spec, &schema, &mut writer)?;
     if is_retyped {
-        log::warn!("{}: it will be loaded again, because a column has a new type", spec.name);
+        log::warn!("{}: it will be loaded again, because its stored rows do not fit its new columns", spec.name);
         // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
         Services::default().compact_all(&mut writer)?;
         writer.set_schema(schema.clone());

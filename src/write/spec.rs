@@ -101,6 +101,12 @@ impl TableSpec {
         self.operation != Operation::Upsert
     }
 
+    /// Whether a load that is merged with its rows leaves the same rows as one that replaces them. With `ordering`, a
+    /// loaded row could lose against the stored one.
+    pub fn can_take_differences(&self) -> bool {
+        self.is_reloadable && self.has_record_index() && self.layout.ordering.is_empty()
+    }
+
     /// Whether a delete leaves its row in the table: marked, or as a closed version.
     pub fn keeps_deleted_rows(&self) -> bool {
         self.operation == Operation::Upsert && (!self.deletes.removes() || self.layout.has_history())

@@ -1,4 +1,4 @@
-//! Merges a load with a table that keeps history: of the loaded rows, only those that it lacks are written.
+//! Merges a load with a table: of the loaded rows, only those that it lacks are written.
 //!
 //! If the table follows deletes, the stored rows that the load has not brought are then deleted.
 
@@ -15,11 +15,18 @@ use siphasher::sip128::SipHasher13;
 use super::keyed::{KeyedBatch, RowAction};
 use super::{TableSpec, WriteContext};
 use crate::base::error::Result;
+use crate::dataflow::{Budget, MemoryUse, Reservation};
 use crate::hudi::Batches;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::schema::{RECORD_KEY, conform};
 use crate::hudi::table::Table;
+
+/// For each stored row, and for each loaded row that is written.
+const STORED_BYTES: usize = 20;
+const WRITTEN_BYTES: usize = 17;
+/// A table that a load may replace is replaced if its hashes would take more than one part in so many of the budget.
+const BUDGET_PARTS: usize = 3;
 
 /// A hash of each row's values, in the columns that its source has and that a load would not change.
 pub fn compared_hashes(spec: &TableSpec, rows: &RecordBatch) -> Result<Vec<u128>> {
@@ -42,6 +49,8 @@ pub fn compared_hashes(spec: &TableSpec, rows: &RecordBatch) -> Result<Vec<u128>
 pub struct StoredRows {
     context: Arc<WriteContext>,
     rows: Mutex<Hashes>,
+    most_rows: usize,
+    held: Mutex<Reservation>,
 }
 
 #[derive(Default)]
@@ -76,8 +85,10 @@ impl Hashes {
 
 impl StoredRows {
     /// It knows no row until it is [read](Self::read).
-    pub fn new(context: Arc<WriteContext>) -> Self {
-        Self { context, rows: Mutex::default() }
+    pub fn new(context: Arc<WriteContext>, budget: &Arc<Budget>) -> Self {
+        let most_rows =
+            if context.spec.keeps_history { usize::MAX } else { budget.limit() / BUDGET_PARTS / STORED_BYTES };
+        Self { context, rows: Mutex::default(), most_rows, held: Mutex::new(budget.reserve(MemoryUse::Merge, 0)) }
     }
 
     /// Reads the table. All that it has taken must be committed.
@@ -87,14 +98,31 @@ impl StoredRows {
             let rows = rows?;
             has_rows |= rows.num_rows() > 0;
             all.extend(self.hashes(&self.context.spec.present_rows(rows)?)?);
+            if all.len() > self.most_rows {
+                log::info!(
+                    "{}: its load replaces its rows, as `runtime.memory` has no room to compare them",
+                    self.context.spec.name
+                );
+                self.forget();
+                return Ok(());
+            }
         }
         all.sort_unstable();
+        self.held.lock().resize(all.len() * STORED_BYTES);
         *self.rows.lock() = Hashes { matched: vec![0; all.len()], all, has_rows, ..Hashes::default() };
         Ok(())
     }
 
-    /// The record key, and the columns that the source has.
+    /// Whether the load is merged with it. Otherwise it empties the table first.
+    pub fn has_rows(&self) -> bool {
+        self.rows.lock().has_rows
+    }
+
+    /// The record key, and the columns that a load decides on.
     fn columns(&self) -> Result<SchemaRef> {
+        if !self.context.spec.keeps_history {
+            return Ok(self.context.keyed_columns.clone());
+        }
         let names = self.context.spec.columns.iter().map(|field| field.name().as_str());
         self.context.schema.select(std::iter::once(RECORD_KEY).chain(names))
     }
@@ -110,11 +138,12 @@ impl StoredRows {
     /// Frees the memory, once the load is committed.
     pub fn forget(&self) {
         *self.rows.lock() = Hashes::default();
+        self.held.lock().resize(0);
     }
 
     /// Leaves the table's rows where they are, and skips the loaded rows that equal them.
     pub fn merge(&self, batch: &mut KeyedBatch) -> Result<()> {
-        if !self.rows.lock().has_rows {
+        if !self.has_rows() {
             return Ok(());
         }
         batch.truncates = false;
@@ -128,6 +157,7 @@ impl StoredRows {
             }
         }
         stored.batches_merged += 1;
+        self.held.lock().resize(stored.all.len() * STORED_BYTES + stored.written.capacity() * WRITTEN_BYTES);
         Ok(())
     }
 

@@ -171,7 +171,7 @@ class Migration:
 
 
 def values(rows):
-    """Without nulls, since the lake keeps a column that is gone, as null."""
+    """Without nulls, since a table that has lost its position keeps a column that is gone, as null."""
     rows = [{name: value for name, value in plain(row).items() if value is not None} for row in rows]
     return sorted(rows, key=lambda row: row["id"])
 

@@ -13,14 +13,15 @@ IN_PLACE = {
     "indexed": "CREATE INDEX i ON indexed (n); /* why */ ALTER TABLE indexed DROP INDEX i, COMMENT 'DROP n'",
     "rebuilt": "OPTIMIZE TABLE rebuilt; ALTER TABLE rebuilt PARTITION BY HASH (id) PARTITIONS 2",
     "emptied": "TRUNCATE emptied",
-}
-RELOADED = {
     "defaulted": "ALTER TABLE defaulted ADD extra int DEFAULT 11",
     "dropped": "ALTER TABLE dropped DROP n, ADD n smallint AFTER id",
+    "reordered": "ALTER TABLE reordered MODIFY state enum('b', 'a')",
+}
+RELOADED = {
+    "computed": "ALTER TABLE computed ADD extra int DEFAULT (id + 1)",
     "renamed": "ALTER TABLE renamed CHANGE n id int NOT NULL, CHANGE id n int, DROP PRIMARY KEY, ADD PRIMARY KEY (id)",
     "retyped": "ALTER TABLE retyped MODIFY n varchar(10)",
     "narrowed": "SET sql_mode = ''; ALTER TABLE narrowed MODIFY note varchar(2); ALTER TABLE narrowed MODIFY note text",
-    "reordered": "ALTER TABLE reordered MODIFY state enum('b', 'a')",
     "swapped": f"CREATE TABLE _new {TABLE}; RENAME TABLE swapped TO _old, _new TO swapped",
     "recreated": f"DROP TABLE recreated; CREATE TABLE recreated {TABLE}",
     "cut": """ALTER TABLE cut PARTITION BY RANGE (id)
@@ -205,7 +206,7 @@ def test_a_second_table_of_one_source_table_misses_nothing_while_the_first_is_st
     mysql.run(f"CREATE TABLE t {TABLE}", insert("t", 1))
     job = mysql.job({"early": {"from": "db.t"}})
     job.once()
-    mysql.run("ALTER TABLE t DROP n, ADD n smallint AFTER id")
+    mysql.run("ALTER TABLE t DROP n, ADD n smallint DEFAULT (id + 1) AFTER id")
     job.tables["late"] = {"from": "db.t"}
     with job.start():
         for key in (2, 3):

@@ -106,7 +106,11 @@ def test_ddl_that_changes_values_is_not_taken_for_harmless(mysql):
             "'a'",
             "MODIFY v varchar(5) COLLATE utf8mb4_general_ci",
         ),
-        "defaulted": ("v int", "1", "ADD c int, ALTER c SET DEFAULT 5" if mysql.is_mariadb else "ADD c int DEFAULT 5"),
+        "defaulted": (
+            "v int",
+            "1",
+            "ADD c int, ALTER c SET DEFAULT 5" if mysql.is_mariadb else "ADD c int DEFAULT (5)",
+        ),
         "padded": ("v char(3)", "'a'", "MODIFY v varchar(5)"),
     }
     for table, (columns, value, _) in changes.items():
@@ -135,7 +139,7 @@ def test_a_column_keeps_its_name_in_the_lake(mysql):
     assert job.rows("t") == [first, second]
     mysql.run("ALTER TABLE t DROP net_price, CHANGE Note note text", "DELETE FROM t WHERE id = 1")
     job.once()
-    assert job.rows("t") == [second | {"net_price": None}]
+    assert job.rows("t") == [{"id": 2, "net_price_": 7, "Note": "b"}]
     job.command("verify")
 
 

@@ -7,54 +7,51 @@ ITEMS = "CREATE TABLE items (id int PRIMARY KEY, n int, v varchar(5), d numeric(
 ROWS = "INSERT INTO items VALUES (1, 1, '1', 1.5, 0.1), (2, 2, '2', 2.5, 0.2)"
 DOCS = """CREATE TABLE docs (id int PRIMARY KEY, part text, n int, body text, blob bytea);
           ALTER TABLE docs ALTER body SET STORAGE EXTERNAL, ALTER blob SET STORAGE EXTERNAL"""
-# Each with whether it loads the table again, and the columns that the lake keeps as null.
+# Each with whether it loads the table again.
 DDL = {
-    "add": ("ALTER TABLE items ADD extra text", False, []),
-    "widen": ("ALTER TABLE items ALTER v TYPE text, ALTER d TYPE numeric(9,1)", False, []),
-    "wider integer": ("ALTER TABLE items ALTER n TYPE bigint", True, []),
-    "harmless": ("CREATE INDEX ON items (n); ALTER TABLE items ALTER n SET DEFAULT 4", False, []),
-    "cluster": ("CLUSTER items USING items_pkey", False, []),
-    "default": ("ALTER TABLE items ADD extra int DEFAULT 11", True, []),
+    "add": ("ALTER TABLE items ADD extra text", False),
+    "widen": ("ALTER TABLE items ALTER v TYPE text, ALTER d TYPE numeric(9,1)", False),
+    "wider integer": ("ALTER TABLE items ALTER n TYPE bigint", True),
+    "harmless": ("CREATE INDEX ON items (n); ALTER TABLE items ALTER n SET DEFAULT 4", False),
+    "cluster": ("CLUSTER items USING items_pkey", False),
+    "default": ("ALTER TABLE items ADD extra int DEFAULT 11", False),
     "dropped default": (
         "ALTER TABLE items ADD extra int DEFAULT 11; ALTER TABLE items ALTER extra DROP DEFAULT",
-        True,
-        [],
+        False,
     ),
-    "drop": ("ALTER TABLE items DROP n", True, ["n"]),
-    "drop and add": ("ALTER TABLE items DROP n, ADD n int", True, []),
-    "rename": ("ALTER TABLE items RENAME n TO m", True, ["n"]),
-    "new type": ("ALTER TABLE items ALTER v TYPE int USING v::int, ALTER f TYPE float8", True, []),
-    "rewrite": ("ALTER TABLE items ALTER n TYPE int USING n * 2", True, []),
-    "swap": (
-        "CREATE TABLE new (LIKE items INCLUDING ALL); DROP TABLE items; ALTER TABLE new RENAME TO items",
-        True,
-        [],
-    ),
+    "volatile default": ("ALTER TABLE items ADD extra int DEFAULT random() * 1000", True),
+    "drop": ("ALTER TABLE items DROP n", False),
+    "drop and add": ("ALTER TABLE items DROP n, ADD n int", False),
+    "drop and rewrite": ("ALTER TABLE items DROP n, ALTER d TYPE numeric(9,2)", True),
+    "rename": ("ALTER TABLE items RENAME n TO m", False),
+    "new type": ("ALTER TABLE items ALTER v TYPE int USING v::int, ALTER f TYPE float8", True),
+    "rewrite": ("ALTER TABLE items ALTER n TYPE int USING n * 2", True),
+    "swap": ("CREATE TABLE new (LIKE items INCLUDING ALL); DROP TABLE items; ALTER TABLE new RENAME TO items", True),
 }
 
 
-def mirror(db, table, *gone):
-    """The rows that the lake should have: `f` to its last bit, and null in the columns that are gone."""
+def mirror(db, table):
+    """The rows that the lake should have, with `f` to its last bit."""
     rows = db.sql(f"SELECT * FROM {table}")
     floats = {row["id"]: row["f"] for row in db.sql(f"SELECT id, f::float8 AS f FROM {table}")}
-    return ordered([row | {"f": floats[row["id"]]} | dict.fromkeys(gone) for row in rows])
+    return ordered([row | {"f": floats[row["id"]]} for row in rows])
 
 
 @pytest.mark.parametrize("is_running", [False, True])
 @pytest.mark.parametrize("kind", DDL)
 def test_ddl(db, job, hudi_rs, kind, is_running):
-    ddl, loads_again, gone = DDL[kind]
+    ddl, loads_again = DDL[kind]
     db.sql(ITEMS, ROWS)
     job.once()
     if is_running:
         job.start().wait_for(lambda: db.slot("active"))
     db.sql(f"INSERT INTO items (id, v) VALUES (3, '3'); {ddl}; INSERT INTO items (id, v) VALUES (4, '4')")
     if is_running:
-        job.wait_for(lambda: job.rows("items") == mirror(db, "items", *gone))
+        job.wait_for(lambda: job.rows("items") == mirror(db, "items"))
         job.stop()
     db.sql("UPDATE items SET v = '9' WHERE id = 4")
     said = job.once() + (job.log() if is_running else "")
-    assert job.rows("items") == hudi_rs.read(job.table("items")) == mirror(db, "items", *gone)
+    assert job.rows("items") == hudi_rs.read(job.table("items")) == mirror(db, "items")
     assert ("loading" in said) == loads_again, said
 
 

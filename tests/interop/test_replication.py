@@ -7,6 +7,8 @@ from live import Job
 from support import lakerace, ordered, read, writes
 
 ITEMS = "CREATE TABLE items (id int PRIMARY KEY, v text)"
+# A default for which Postgres rewrites the table.
+VOLATILE_7 = "7 + random() * 0"
 OTHER = "CREATE TABLE other (id int PRIMARY KEY)"
 DOCS = """CREATE TABLE docs (id int PRIMARY KEY, part text, n int, body text);
           ALTER TABLE docs ALTER body SET STORAGE EXTERNAL;
@@ -131,7 +133,7 @@ def test_versions_outlast_a_repeated_load(db, job, is_running):
     if is_running:
         job.start().wait_for(lambda: db.slot("active"))
     db.sql("UPDATE items SET v = 'b' WHERE id = 1", "UPDATE items SET v = 'c' WHERE id = 1")
-    db.sql("ALTER TABLE items ADD n int DEFAULT 7")
+    db.sql(f"ALTER TABLE items ADD n int DEFAULT {VOLATILE_7}")
     expected = [(1, "a", 0), (1, "b", 0), (1, "c", 0), (1, "c", 7), (2, "a", 0), (2, "a", 7)]
     if is_running:
         job.wait_for(lambda: versions() == expected)
@@ -155,7 +157,7 @@ def test_truncated_rows_outlast_a_repeated_load(db, job, key):
     job.once()
     db.sql("TRUNCATE items", "INSERT INTO items VALUES (2, 'b', 2)")
     job.once()
-    db.sql("ALTER TABLE items DROP gone", "INSERT INTO items VALUES (3, 'c')")
+    db.sql("ALTER TABLE items DROP gone, ALTER id TYPE int USING id + 0", "INSERT INTO items VALUES (3, 'c')")
     assert "loading" in job.once()
     kept = [{"id": 1, "v": "a", "gone": 1}, {"id": 2, "v": "b", "gone": 2}, {"id": 3, "v": "c", "gone": None}]
     assert job.rows("items") == ordered(kept)
@@ -173,7 +175,7 @@ def test_verify_does_not_count_the_rows_that_a_truncate_left(db, job):
 def test_a_load_waits_for_a_lock_while_the_other_tables_go_on(db, job):
     db.sql(ITEMS, OTHER, "INSERT INTO items VALUES (1, 'a')")
     job.once()
-    db.sql("ALTER TABLE items ADD n int DEFAULT 7")
+    db.sql(f"ALTER TABLE items ADD n int DEFAULT {VOLATILE_7}")
     with db.connect() as application:
         application.execute("LOCK TABLE items")
         job.start().wait_for(lambda: job.log().count("items: its load was interrupted") >= 2)

@@ -103,6 +103,27 @@ impl MysqlType {
             _ => false,
         }
     }
+
+    /// Whether every value stays what it is in the database when the column becomes `other`, so that the table's values
+    /// can be converted.
+    pub fn converts_to(&self, other: &Self) -> bool {
+        use MysqlType::*;
+        match (self, other) {
+            _ if self.widens_to(other) => true,
+            (Unsigned(old), Unsigned(new)) => old < new,
+            (Signed(bytes) | Unsigned(bytes), Decimal(digits @ ..=38, scale)) => {
+                let greatest = u64::MAX >> (64 - 8 * u32::from(*bytes) + u32::from(matches!(self, Signed(_))));
+                greatest.ilog10() < digits.saturating_sub(*scale).into()
+            }
+            (Decimal(old, scale), Decimal(new @ ..=38, finer)) => {
+                scale <= finer && old.saturating_sub(*scale) <= new.saturating_sub(*finer)
+            }
+            (Date, Datetime(_)) => true,
+            (Datetime(old), Datetime(new)) => old < new,
+            (Enum(old), Enum(new)) => self.doubtful_labels().is_empty() && old.iter().all(|label| new.contains(label)),
+            _ => false,
+        }
+    }
 }
 
 impl Length {

@@ -27,8 +27,8 @@ use crate::base::change::Op;
 pub struct Field {
     /// As in `shop.orders.total`.
     pub full_name: String,
-    /// Its place in the changes.
-    pub column: usize,
+    /// Its place in the changes. `None` if its values are not wanted.
+    pub column: Option<usize>,
     pub kind: MysqlType,
     pub charset: Arc<Charset>,
     /// The labels of an enum or set that the catalog may have garbled.
@@ -40,7 +40,7 @@ impl Field {
     /// The field for the column at `column` of the changes.
     pub fn new(
         full_name: String,
-        column: usize,
+        column: Option<usize>,
         kind: MysqlType,
         charset: Arc<Charset>,
         specials: &Specials,
@@ -48,6 +48,20 @@ impl Field {
     ) -> Self {
         let specials = specials.of_column(full_name.clone(), is_key);
         Self { full_name, column, doubtful: kind.doubtful_labels(), kind, charset, specials }
+    }
+
+    #[inline]
+    fn push(&self, changes: &mut ChangeBuilder, value: Result<MysqlValue, String>, op: Op) -> Result<(), String> {
+        let Some(place) = self.column else { return Ok(()) };
+        let column = &mut changes.record.columns[place];
+        let outcome = match value.map_err(Refusal::Bad).and_then(|value| value.push(column)) {
+            Ok(()) => return Ok(()),
+            // An old image is not stored, and must not hold up the change that mends it.
+            Err(_) if op != Op::Upsert => return Ok(()),
+            Err(Refusal::Special(special, text)) => self.specials.push(column, special, &text),
+            Err(Refusal::Bad(reason)) => Err(reason),
+        };
+        outcome.map_err(|reason| format!("column `{}`: {reason}", changes.record.names[place]))
     }
 }
 
@@ -73,9 +87,16 @@ impl RowsEventKind {
 /// Decodes the rows of one table, from a load or from the binary log.
 pub struct MysqlDecoder {
     pub fields: Vec<Field>,
+    /// For columns that the rows lack, each with a constant as [`MysqlValue::constant`] reads it.
+    pub defaults: Vec<(Field, String)>,
 }
 
 impl MysqlDecoder {
+    /// Adds a row that has only the defaults. The decoder has no fields.
+    pub fn push_defaults(&self, changes: &mut ChangeBuilder) {
+        changes.push(|changes| self.push_row(changes, std::iter::empty(), Op::Upsert), String::new);
+    }
+
     /// A row of the binary protocol, with each column selected as [`MysqlType::selection`] says.
     pub fn push_selected(&self, changes: &mut ChangeBuilder, row: &[Selected]) {
         let values = || self.fields.iter().zip(row).map(|(field, value)| MysqlValue::selected(field, value));
@@ -108,15 +129,10 @@ impl MysqlDecoder {
         op: Op,
     ) -> Result<(), String> {
         for (field, value) in self.fields.iter().zip(values) {
-            let column = &mut changes.record.columns[field.column];
-            let outcome = match value.map_err(Refusal::Bad).and_then(|value| value.push(column)) {
-                Ok(()) => continue,
-                // An old image is not stored, and must not hold up the change that mends it.
-                Err(_) if op != Op::Upsert => continue,
-                Err(Refusal::Special(special, text)) => field.specials.push(column, special, &text),
-                Err(Refusal::Bad(reason)) => Err(reason),
-            };
-            outcome.map_err(|reason| format!("column `{}`: {reason}", changes.record.names[field.column]))?;
+            field.push(changes, value, op)?;
+        }
+        for (field, text) in &self.defaults {
+            field.push(changes, MysqlValue::constant(&field.kind, text), op)?;
         }
         changes.end_row(op);
         Ok(())
@@ -124,7 +140,8 @@ impl MysqlDecoder {
 
     fn render<'a>(&self, values: impl Iterator<Item = Result<MysqlValue<'a>, String>>) -> String {
         let text = |value: Result<MysqlValue, String>| value.map_or_else(Some, |value| value.text()).into();
-        let members = self.fields.iter().zip(values).map(|(field, value)| (field.full_name.clone(), text(value)));
+        let wanted = self.fields.iter().zip(values).filter(|(field, _)| field.column.is_some());
+        let members = wanted.map(|(field, value)| (field.full_name.clone(), text(value)));
         serde_json::Value::Object(members.collect()).to_string()
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use chrono::{DateTime, NaiveDate, NaiveDateTime};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveDateTime, Timelike};
 use mysql_async::Value as Selected;
 
 use super::{Cursor, Field, Length, MysqlType, unreadable};
@@ -73,6 +73,25 @@ impl<'a> MysqlValue<'a> {
         })
     }
 
+    /// From a number, a text, or a date with or without a time in whole seconds.
+    pub fn constant(kind: &MysqlType, text: &'a str) -> Result<Self, String> {
+        let moment = || {
+            let day = || NaiveDate::parse_from_str(text, "%Y-%m-%d").map(NaiveDateTime::from);
+            let at = NaiveDateTime::parse_from_str(text, "%Y-%m-%d %H:%M:%S").or_else(|_| day()).ok()?;
+            let (minute, second) = (at.minute() as u8, at.second() as u8);
+            let clock = MysqlTime { hour: at.hour(), minute, second, ..MysqlTime::default() };
+            Some(Moment { year: at.year().try_into().ok()?, month: at.month() as u8, day: at.day() as u8, clock })
+        };
+        let value = match kind {
+            MysqlType::Signed(_) | MysqlType::Unsigned(_) | MysqlType::Bit(1) => text.parse().ok().map(Self::Integer),
+            MysqlType::Float => text.parse().ok().map(|number: f64| Self::Float(number as f32)),
+            MysqlType::Double => text.parse().ok().map(Self::Double),
+            MysqlType::Date | MysqlType::Datetime(_) => moment().map(Self::Moment),
+            _ => Some(Self::Text(text.into())),
+        };
+        value.ok_or_else(|| unreadable(text.as_bytes(), "is no constant of its type"))
+    }
+
     /// A TIME as text, without the zeros that end its fraction.
     pub fn time(clock: MysqlTime) -> Self {
         Self::Text(clock.to_string().trim_end_matches('0').trim_end_matches('.').to_owned().into())
@@ -137,7 +156,9 @@ impl<'a> MysqlValue<'a> {
             (Self::Null, ..) => return Ok(()),
             (Self::Integer(number), _, Values::Int(values)) => values.push(*number as i32),
             (Self::Integer(number), _, Values::Long(values)) => values.push(*number as i64),
-            (Self::Integer(number), _, Values::Decimal(values)) => values.push(*number),
+            (Self::Integer(number), Type::Decimal { scale, .. }, Values::Decimal(values)) => {
+                values.push(number * 10i128.pow((*scale).into()))
+            }
             (Self::Integer(number), _, Values::Boolean(values)) => values.push(*number != 0),
             (Self::Float(number), _, Values::Float(values)) => values.push(*number),
 

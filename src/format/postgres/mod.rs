@@ -3,6 +3,7 @@
 mod digits;
 mod value;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -16,10 +17,16 @@ use crate::base::change::Op;
 
 const MALFORMED: &str = "the server sent a row that does not match its table";
 
-/// The columns in which one table's rows come. They are the table's first.
+/// The columns in which one table's rows come.
 pub struct TupleLayout {
-    fields: Vec<Field>,
+    /// `None` for a value that is not wanted.
+    fields: Vec<Option<Field>>,
+    /// For columns that the rows lack.
+    defaults: Vec<(Field, String)>,
 }
+
+/// A column of a table, by its place in the lake, with its name in the database and its type.
+pub type PlacedColumn<'a> = (usize, &'a str, &'a PostgresType);
 
 struct Field {
     /// Among the table's columns.
@@ -98,15 +105,16 @@ pub fn new_values(message: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 impl TupleLayout {
-    /// `table` is a full name. `columns` and `key` are as in the lake, and `fields` have the database's names.
+    /// `table` is a full name, and `columns` and `key` are as in the lake. Rows come in `fields`. In each of the
+    /// `absent` columns they get the text that `defaults` has under its name in the lake, if any.
     pub fn new<'a>(
         table: &str,
-        columns: &Columns,
-        key: &[String],
-        fields: impl Iterator<Item = (&'a str, &'a PostgresType)>,
+        (columns, key): (&Columns, &[String]),
+        fields: impl Iterator<Item = Option<PlacedColumn<'a>>>,
+        (absent, defaults): (&[PlacedColumn], &BTreeMap<String, String>),
         specials: &Specials,
     ) -> Self {
-        let field = |(column, (name, kind)): (usize, (&str, &PostgresType))| {
+        let field = |(column, name, kind): PlacedColumn| {
             let full_name = format!("{table}.{name}");
             let counter = || specials.tally.counter(format!("{full_name}: numbers stored as strings"));
             Field {
@@ -117,7 +125,17 @@ impl TupleLayout {
                 specials: specials.of_column(full_name, key.contains(&columns[column].0)),
             }
         };
-        Self { fields: fields.enumerate().map(field).collect() }
+        let default =
+            |column: &PlacedColumn| defaults.get(&columns[column.0].0).map(|text| (field(*column), text.clone()));
+        Self {
+            fields: fields.map(|column| column.map(field)).collect(),
+            defaults: absent.iter().filter_map(default).collect(),
+        }
+    }
+
+    /// Adds a row that has only the defaults. The layout has no fields.
+    pub fn push_defaults(&self, changes: &mut ChangeBuilder) {
+        changes.push(|changes| self.push_tuple(changes, std::iter::empty(), Op::Upsert), String::new);
     }
 
     #[inline]
@@ -127,7 +145,7 @@ impl TupleLayout {
         }
         let special = |column: &mut ColumnBuilder, special, text: &str| field.specials.push(column, special, text);
         let pushed = field.kind.push(&mut changes.record.columns[field.column], text, &special);
-        pushed.map_err(|why| format!("column `{}`: {why}", field.name))
+        pushed.map_err(|why| format!("column `{}`: {why}", changes.record.names[field.column]))
     }
 
     /// What an old image holds was counted or refused when it was new. It must not hold up the change that mends it,
@@ -151,11 +169,19 @@ impl TupleLayout {
         op: Op,
     ) -> Result<(), String> {
         for field in &self.fields {
-            match values.next().ok_or(MALFORMED)? {
+            let value = values.next().ok_or(MALFORMED)?;
+            let Some(field) = field else { continue };
+            match value {
                 Value::Text(text) if op == Op::Upsert => self.push_value(changes, field, text)?,
                 Value::Text(text) => self.push_old_value(changes, field, text),
                 Value::Unchanged if op == Op::Upsert => changes.keep(field.column),
                 _ => {}
+            }
+        }
+        for (field, text) in &self.defaults {
+            match op {
+                Op::Upsert => self.push_value(changes, field, text.as_bytes())?,
+                _ => self.push_old_value(changes, field, text.as_bytes()),
             }
         }
         changes.end_row(op);
@@ -180,7 +206,10 @@ impl TupleLayout {
     pub fn unchanged(&self, message: &[u8]) -> Vec<usize> {
         let (old, Some(new)) = tuples(message) else { return Vec::new() };
         let values = merged(old, new).zip(&self.fields);
-        values.filter(|(value, _)| *value == Value::Unchanged).map(|(_, field)| field.column).collect()
+        values
+            .filter(|(value, _)| *value == Value::Unchanged)
+            .filter_map(|(_, field)| Some(field.as_ref()?.column))
+            .collect()
     }
 
     /// `lines` are whole lines of `COPY` in its text format.
@@ -191,7 +220,7 @@ impl TupleLayout {
             let line = &lines[std::mem::replace(&mut start, end + 1)..end];
             let write = |changes: &mut ChangeBuilder| {
                 let mut rest = Some(line);
-                for field in &self.fields {
+                for field in self.fields.iter().flatten() {
                     let tail = rest.ok_or(MALFORMED)?;
                     let tab = memchr::memchr(b'\t', tail);
                     rest = tab.map(|tab| &tail[tab + 1..]);
@@ -216,9 +245,9 @@ impl TupleLayout {
     }
 
     fn as_json<'a>(&self, values: impl Iterator<Item = Value<'a>>) -> String {
-        let entry = |(field, value): (&Field, Value)| match value {
-            Value::Text(text) => Some((field.name.clone(), escaped(text).into())),
-            Value::Null => Some((field.name.clone(), serde_json::Value::Null)),
+        let entry = |(field, value): (&Option<Field>, Value)| match value {
+            Value::Text(text) => Some((field.as_ref()?.name.clone(), escaped(text).into())),
+            Value::Null => Some((field.as_ref()?.name.clone(), serde_json::Value::Null)),
             Value::Unchanged => None,
         };
         serde_json::Value::Object(self.fields.iter().zip(values).filter_map(entry).collect()).to_string()

@@ -11,6 +11,7 @@ mod page;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::ops::Range;
 
@@ -22,11 +23,12 @@ use parquet::basic::{Compression, ZstdLevel};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::SchemaDescriptor;
 
 use self::chunk::ColumnChunk;
 use self::floats::{TypeOrderSink, drop_bounds_if_nan};
 use self::page::Scratch;
-use super::base_file::ParquetFile;
+use super::base_file::{EncodedChunk, ParquetFile};
 use super::merge::MergedRows;
 use super::schema::{COMMIT_SEQNO, FILE_NAME, PARTITION_PATH, TableSchema};
 use crate::base::error::{Error, Result};
@@ -81,6 +83,8 @@ enum Column<'a> {
     Flat(Box<ColumnChunk>),
     /// One for each leaf.
     Other(Vec<ArrowColumnWriter>),
+    /// From another file, with a chunk for each leaf.
+    Copied(Vec<EncodedChunk>),
 }
 
 pub struct ParquetWriter<'a, W: Write + Send> {
@@ -94,6 +98,8 @@ pub struct ParquetWriter<'a, W: Write + Send> {
     pending_bytes: usize,
     /// Empty between row groups.
     columns: Vec<Column<'a>>,
+    /// By name, the columns of the next row group that rows come without.
+    copied: BTreeMap<String, Vec<EncodedChunk>>,
     group_rows: usize,
     group_decoded_bytes: usize,
     /// All that it has been given.
@@ -124,6 +130,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             pending_rows: 0,
             pending_bytes: 0,
             columns: Vec::new(),
+            copied: BTreeMap::new(),
             group_rows: 0,
             group_decoded_bytes: 0,
             rows: 0,
@@ -146,18 +153,23 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
 
     /// `rows` have the stored columns in order, but for the constants.
     pub fn write(&mut self, rows: RecordBatch) -> Result<()> {
+        self.add_to_row_group(rows)?;
+        if self.group_rows >= ROW_GROUP_ROWS
+            || self.group_bytes() >= ROW_GROUP_BYTES
+            || self.group_decoded_bytes >= ROW_GROUP_DECODED_BYTES
+        {
+            self.end_row_group()?;
+        }
+        Ok(())
+    }
+
+    fn add_to_row_group(&mut self, rows: RecordBatch) -> Result<()> {
         self.rows += rows.num_rows();
         self.pending_rows += rows.num_rows();
         self.pending_bytes += super::batch_bytes(&rows);
         self.pending.push(rows);
         if self.pending_rows >= PAGE_ROWS || self.pending_bytes >= PENDING_BYTES {
             self.encode_pending()?;
-        }
-        if self.group_rows >= ROW_GROUP_ROWS
-            || self.group_bytes() >= ROW_GROUP_BYTES
-            || self.group_decoded_bytes >= ROW_GROUP_DECODED_BYTES
-        {
-            self.end_row_group()?;
         }
         Ok(())
     }
@@ -187,7 +199,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         for (leaf, column) in columns.into_iter().enumerate() {
             let (bytes, mut chunk) = match self.constants.get(&column.path().string()) {
                 Some(value) => ColumnChunk::constant(column, value, rows, &mut self.scratch)?,
-                None => from.encoded_chunk(row_group, leaf)?,
+                None => from.encoded_chunk(row_group, leaf, column)?,
             };
             drop_bounds_if_nan(&mut chunk)?;
             group.append_column(&bytes, chunk)?;
@@ -195,6 +207,30 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         group.close()?;
         self.rows += rows;
         Ok(())
+    }
+
+    /// Copies some columns of a row group as they are encoded. `copied` has the name in `from` of each, and `batches`
+    /// have the other columns of all its rows.
+    pub fn carry_columns(
+        &mut self,
+        from: &ParquetFile,
+        row_group: usize,
+        copied: &BTreeMap<String, String>,
+        batches: impl Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<()> {
+        self.end_row_group()?;
+        let earlier_leaves = leaves_of(from.metadata().file_metadata().schema_descr());
+        let schema = self.file.schema_descr();
+        for (field, leaves) in self.stored.fields().iter().zip(leaves_of(schema)) {
+            let Some(earlier_name) = copied.get(field.name()) else { continue };
+            let pairs = earlier_leaves[from.schema().index_of(earlier_name)?].clone().zip(leaves);
+            let chunks = pairs.map(|(earlier, leaf)| from.encoded_chunk(row_group, earlier, schema.column(leaf)));
+            self.copied.insert(field.name().clone(), chunks.collect::<Result<_>>()?);
+        }
+        for rows in batches {
+            self.add_to_row_group(rows?)?;
+        }
+        self.end_row_group()
     }
 
     pub fn finish(mut self) -> Result<W> {
@@ -206,24 +242,11 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
 
     fn group_bytes(&self) -> usize {
         let bytes = |column: &Column| match column {
-            Column::Constant(_) => 0,
+            Column::Constant(_) | Column::Copied(_) => 0,
             Column::Flat(chunk) => chunk.bytes(),
             Column::Other(leaves) => leaves.iter().map(ArrowColumnWriter::get_estimated_total_bytes).sum(),
         };
         self.columns.iter().map(bytes).sum()
-    }
-
-    /// Each column of the table with its leaves in the file.
-    fn leaves(&self) -> Vec<Range<usize>> {
-        let schema = self.file.schema_descr();
-        let mut leaves: Vec<Range<usize>> = Vec::new();
-        for leaf in 0..schema.num_columns() {
-            match leaves.get_mut(schema.get_column_root_idx(leaf)) {
-                Some(range) => range.end += 1,
-                None => leaves.push(leaf..leaf + 1),
-            }
-        }
-        leaves
     }
 
     fn begin_row_group(&mut self, sample: &RecordBatch) -> Result<()> {
@@ -234,7 +257,11 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             );
         }
         let mut given = sample.schema_ref().fields().iter().zip(sample.columns());
-        for (field, leaves) in self.stored.fields().iter().zip(self.leaves()) {
+        for (field, leaves) in self.stored.fields().iter().zip(leaves_of(self.file.schema_descr())) {
+            if let Some(chunks) = self.copied.remove(field.name()) {
+                self.columns.push(Column::Copied(chunks));
+                continue;
+            }
             let column = match self.constants.get(field.name()) {
                 Some(value) => Column::Constant(value),
                 None => match given.next().filter(|(own, _)| own.name() == field.name()) {
@@ -262,8 +289,8 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             self.begin_row_group(largest)?;
         }
         let columns = self.columns.iter_mut().zip(self.stored.fields());
-        for (place, (column, field)) in columns.filter(|(column, _)| !matches!(column, Column::Constant(_))).enumerate()
-        {
+        let given = columns.filter(|(column, _)| matches!(column, Column::Flat(_) | Column::Other(_)));
+        for (place, (column, field)) in given.enumerate() {
             let arrays: Vec<_> = batches.iter().map(|batch| batch.column(place)).collect();
             match column {
                 Column::Flat(chunk) => chunk.add_page(field.data_type(), &arrays, &mut self.scratch)?,
@@ -273,7 +300,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
                         writers.iter_mut().zip(&leaves).try_for_each(|(writer, leaf)| writer.write(leaf))?;
                     }
                 }
-                Column::Constant(_) => {}
+                Column::Constant(_) | Column::Copied(_) => {}
             }
         }
         self.group_rows += rows;
@@ -287,7 +314,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         if rows == 0 {
             return Ok(());
         }
-        let (descriptors, leaves) = (self.file.schema_descr().columns().to_vec(), self.leaves());
+        let (descriptors, leaves) = (self.file.schema_descr().columns().to_vec(), leaves_of(self.file.schema_descr()));
         let mut group = self.file.next_row_group()?;
         for (column, leaves) in self.columns.drain(..).zip(leaves) {
             let (bytes, chunk) = match column {
@@ -303,12 +330,31 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
                     }
                     continue;
                 }
+                Column::Copied(chunks) => {
+                    for (bytes, mut chunk) in chunks {
+                        drop_bounds_if_nan(&mut chunk)?;
+                        group.append_column(&bytes, chunk)?;
+                    }
+                    continue;
+                }
             };
             group.append_column(&bytes, chunk)?;
         }
         group.close()?;
         Ok(())
     }
+}
+
+/// The leaves of each column of a file.
+fn leaves_of(schema: &SchemaDescriptor) -> Vec<Range<usize>> {
+    let mut leaves: Vec<Range<usize>> = Vec::new();
+    for leaf in 0..schema.num_columns() {
+        match leaves.get_mut(schema.get_column_root_idx(leaf)) {
+            Some(range) => range.end += 1,
+            None => leaves.push(leaf..leaf + 1),
+        }
+    }
+    leaves
 }
 
 /// A dictionary costs a hash for each value, and pays only where values repeat.

@@ -41,7 +41,7 @@ pub fn evolve_or_replace(stored: &Fields, wanted: &Fields) -> (Fields, bool) {
 }
 
 /// A new column as the table stores it: with timestamps in microseconds, as Spark writes no others.
-fn as_stored(field: &Field) -> Field {
+pub fn as_stored(field: &Field) -> Field {
     let data_type = match field.data_type() {
         DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.clone()),
         DataType::List(element) => list_of(as_stored(element)),

@@ -220,6 +220,7 @@ impl<'a> Draft<'a> {
     fn at_context<T>(&self, needs_key: bool, work: impl FnOnce(&SourceContext) -> Result<T>) -> Result<T> {
         let (root, stores) = (self.document()?, Stores::default());
         work(&SourceContext {
+            layout: Default::default(),
             database: None,
             name: &self.name,
             node: root.at(&["sources", &self.name]),

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 pub use self::redaction::Redaction;
 use self::rejected::Rejected;
-pub use self::route::Route;
+pub use self::route::{Route, RouteOptions};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::base::signal::EventSender;
@@ -131,7 +131,7 @@ impl ChunkDecoder {
     /// Also returns the rows that the table refuses. Without a rejects table, the first bad record is an error.
     fn key(&self, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {
         let is_stage = route.context.spec.is_stage;
-        let mut unkeyed = route.transform.apply(part, &route.in_deletes)?;
+        let mut unkeyed = route.transform.apply(part, &route.in_deletes, &route.dropped)?;
         unkeyed.bad.extend(part.made_up_keys(&route.identifying));
         let (batch, bad) = KeyedBatch::new(&route.context, unkeyed, |row, key| match is_stage {
             true => key.push_str(ONLY_KEY),

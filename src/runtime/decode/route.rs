@@ -22,6 +22,8 @@ pub struct Route {
     pub(super) in_deletes: Vec<String>,
     /// The source's columns that tell which stored row a change is about.
     pub(super) identifying: Vec<String>,
+    /// The columns that its source has dropped, and whose values it still takes from the log.
+    pub(super) dropped: Vec<String>,
     /// Set if a load is merged with the table's rows.
     pub stored_rows: Option<Arc<StoredRows>>,
     /// Filling values that the source leaves out costs. So a table runs without it until it meets the first, raises
@@ -32,15 +34,20 @@ pub struct Route {
     pub(super) rejected: Option<Mutex<Rejected>>,
 }
 
+/// How a source feeds a table, beside the table's plan.
+pub struct RouteOptions {
+    pub has_rejects: bool,
+    /// As [`Route::needs_filling`].
+    pub needs_filling: Flag,
+    pub merges_loads: bool,
+    /// As [`Route::dropped`].
+    pub dropped: Vec<String>,
+}
+
 impl Route {
     /// Before the table attaches.
-    pub fn new(
-        table: &OpenTable,
-        plan: &TablePlan,
-        has_rejects: bool,
-        needs_filling: Flag,
-        budget: &Arc<Budget>,
-    ) -> Result<Self> {
+    pub fn new(table: &OpenTable, plan: &TablePlan, options: RouteOptions, budget: &Arc<Budget>) -> Result<Self> {
+        let RouteOptions { has_rejects, needs_filling, merges_loads, dropped } = options;
         let context = &table.context;
         let filling = needs_filling.is_raised().then(|| Filling::new(context.clone(), has_rejects, budget));
         Ok(Self {
@@ -50,7 +57,8 @@ impl Route {
             transform: plan.transform.clone(),
             in_deletes: plan.in_deletes(),
             identifying: plan.transform.inputs_of(&plan.spec.identifying()),
-            stored_rows: plan.spec.keeps_history.then(|| Arc::new(StoredRows::new(context.clone()))),
+            dropped,
+            stored_rows: merges_loads.then(|| Arc::new(StoredRows::new(context.clone(), budget))),
             needs_filling,
             filling: filling.transpose()?.map(Arc::new),
             rejected: None,
@@ -69,6 +77,7 @@ impl Route {
             transform: transform.into(),
             in_deletes: Vec::new(),
             identifying: Vec::new(),
+            dropped: Vec::new(),
             stored_rows: None,
             needs_filling: Flag::default(),
             filling: None,

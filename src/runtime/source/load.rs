@@ -52,7 +52,8 @@ impl SourceRun {
         }
         let loaded = |(_, table): (&String, &SourcedTable)| {
             let open = &table.open.as_ref()?.ready.table;
-            Some(LoadedTable { id: open.id, consumer: self.consumer(table, None)?, summary: open.summary.clone() })
+            let (summary, is_retyped) = (open.summary.clone(), open.context.is_retyped);
+            Some(LoadedTable { id: open.id, consumer: self.consumer(table, None)?, summary, is_retyped })
         };
         let mut tables: Vec<_> = due.into_iter().filter_map(loaded).collect();
         tables.sort_by_key(|table| table.consumer.source_table);

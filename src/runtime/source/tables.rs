@@ -47,6 +47,8 @@ pub struct SourcedTable {
     pub open: Option<Opened>,
     /// It is, or is being, opened by an earlier plan.
     is_outdated: bool,
+    /// It takes nothing before it has been loaded.
+    needs_load: bool,
     /// The number of the first plan that its next try can go by. `None` until that try is due.
     needs_plan: Option<u64>,
 }
@@ -54,8 +56,6 @@ pub struct SourcedTable {
 /// A table while it is open.
 pub struct Opened {
     pub ready: ReadyTable,
-    /// It takes nothing before it has been loaded.
-    pub needs_load: bool,
     has_run: bool,
     has_request: bool,
     /// Since when it has been in its state.
@@ -139,6 +139,7 @@ impl SourceRun {
                 planned: Planned::Gone,
                 open: None,
                 is_outdated: false,
+                needs_load: false,
                 needs_plan: None,
             };
             self.tables.entry(name.clone()).or_insert_with(new);
@@ -307,15 +308,9 @@ impl SourceRun {
             self.resources.watcher.watch(&ready.table.context.spec.storage, &ready.table.summary, false, notify);
         self.names.insert(ready.table.id, name.to_owned());
         let since = self.resources.clock.tick();
-        table.open = Some(Opened {
-            ready,
-            needs_load: false,
-            has_run: false,
-            has_request: false,
-            since,
-            load: 0,
-            _watch: watch,
-        });
+        // One that keeps history follows the log for as long as it can, and has a stored request.
+        table.needs_load &= !ready.table.context.spec.keeps_history;
+        table.open = Some(Opened { ready, has_run: false, has_request: false, since, load: 0, _watch: watch });
         table.lifecycle.enter(TableState::Detached);
     }
 
@@ -323,7 +318,8 @@ impl SourceRun {
     pub(super) fn consumer(&self, table: &SourcedTable, position: Option<Position>) -> Option<Consumer> {
         let (Planned::Table(plan), Some(open)) = (&table.planned, &table.open) else { return None };
         let consumer = plan.consumer(&self.plan.input.as_ref()?.tables()[plan.source_table], position);
-        Some(Consumer { stored_rows: open.ready.route.stored_rows.clone(), has_run: open.has_run, ..consumer })
+        let (stored_rows, stale) = (open.ready.route.stored_rows.clone(), open.ready.stale.clone());
+        Some(Consumer { stored_rows, stale, has_run: open.has_run, ..consumer })
     }
 
     /// Has the feed take a table up. `None` if no feed is being read.
@@ -348,11 +344,13 @@ impl SourceRun {
             return;
         }
         let position = open.ready.position.clone();
-        let offered = match open.needs_load {
+        let offered = match table.needs_load {
             true => Some(Ok(None)),
             false => self.offer(name, self.consumer(table, position.clone()), position.clone()),
         };
-        let Some(SourcedTable { lifecycle, open: Some(open), .. }) = self.tables.get_mut(name) else { return };
+        let Some(SourcedTable { lifecycle, open: Some(open), needs_load, .. }) = self.tables.get_mut(name) else {
+            return;
+        };
         match offered {
             None => {}
             Some(Ok(Some(number))) => {
@@ -361,7 +359,7 @@ impl SourceRun {
                 lifecycle.enter(TableState::Live);
             }
             Some(Ok(None)) => {
-                open.needs_load = true;
+                *needs_load = true;
                 open.since = now;
                 lifecycle.enter(TableState::AwaitingLoad);
             }
@@ -402,15 +400,19 @@ impl SourceRun {
     /// Takes a table back from its source's chain or a load's, with the position that it has reached there.
     pub(super) fn take_detached(&mut self, id: TableId, position: Option<Position>, was_sent_away: bool) {
         let table = self.names.get(&id).and_then(|name| self.tables.get_mut(name));
-        let Some(SourcedTable { lifecycle, open: Some(open), .. }) = table else { return };
+        let Some(SourcedTable { lifecycle, open: Some(open), needs_load, is_outdated, .. }) = table else { return };
         if lifecycle.state == TableState::Live {
-            open.needs_load = was_sent_away;
+            *needs_load = was_sent_away;
+            // Its key index has the rows that it has given up, and a load that is merged does not empty that.
+            let has_lost_rows = was_sent_away && !open.ready.table.context.spec.keeps_history;
+            *is_outdated |= has_lost_rows && open.ready.route.stored_rows.is_some();
             open.ready.position = position;
             if self.is_finishing && !self.context.stop.is_raised() {
                 lifecycle.succeed();
             }
         } else if position.is_some() {
-            open.needs_load = false;
+            *needs_load = false;
+            open.ready.stale = None;
             open.has_run = true;
             open.ready.position = position;
         }
@@ -477,7 +479,7 @@ impl SourceRun {
                 (Planned::Misfit(_), _) => Absence::Stopped,
                 _ if table.lifecycle.has_stopped() => Absence::Stopped,
                 (_, TableState::Loading) => Absence::Loading,
-                _ if table.open.as_ref().is_some_and(|open| open.needs_load) => Absence::AwaitingLoad,
+                _ if table.needs_load => Absence::AwaitingLoad,
                 _ => Absence::Pending,
             };
             roster.tables.insert(name.clone(), absence);

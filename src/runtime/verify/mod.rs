@@ -200,7 +200,7 @@ impl Verifier<'_> {
     /// The rows that a load would write. Bad records are left out, as it would leave them.
     fn read_database(&self, context: &WriteContext, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
         self.database.read(self.table.source_table, &mut |decoded| {
-            let unkeyed = self.table.transform.apply(&decoded, &[])?;
+            let unkeyed = self.table.transform.apply(&decoded, &[], &[])?;
             self.digest(&KeyedBatch::new(context, unkeyed, |_, _| {})?.0.upserts()?, &mut each)
         })
     }

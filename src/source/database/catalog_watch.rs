@@ -9,6 +9,17 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::source::SourceTable;
 use crate::write::TableId;
 
+/// The selected tables as they are now, without the shadow tables that only a pattern takes.
+pub fn describe<D: Database>(database: &D) -> Result<Vec<Captured<D::Shape>>> {
+    let all = database.describe()?;
+    let is_taken = |Captured { table, .. }: &Captured<_>| {
+        !D::is_shadow(table, &all)
+            || database.settings().selection.names(table.schema.as_deref().unwrap_or_default(), &table.name)
+    };
+    let are_taken: Vec<_> = all.iter().map(is_taken).collect();
+    Ok(all.into_iter().zip(are_taken).filter_map(|(captured, is_taken)| is_taken.then_some(captured)).collect())
+}
+
 /// Says how the catalog's tables differ from those that are `known`, if they do.
 pub fn difference<Shape>(known: &[SourceTable], now: &[Captured<Shape>]) -> Option<String> {
     let tables = || now.iter().map(|captured| &captured.table);
@@ -68,6 +79,7 @@ pub fn judge<D: Database>(database: &D, follower: &mut TableFollower<D>, now: &C
             live.position.shape = now.shape.clone();
             live.is_dirty = true;
         }
+        Drift::Altered => return Err(Error::Changed(format!("{} has changed", now.table.full_name()))),
         Drift::Reload(why) => follower.go_stale(&why),
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! The name in the lake of each column of a database.
 //!
-//! Invariant: a column keeps its name while it exists, whatever columns come and go beside it.
+//! Invariant: a column keeps its name while it exists, whatever columns come and go beside it. One that places rows
+//! keeps it when it is renamed, too.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::base::error::Result;
 use crate::format::types::lake_names;
-use crate::source::SourceMetadata;
+use crate::source::{SourceMetadata, SourceTable};
 
 const FILE: &str = "columns.json";
 
@@ -23,9 +24,24 @@ pub struct ColumnNames(Arc<Mutex<State>>);
 /// By the full name of the source table.
 pub(super) type PlannedNames = BTreeMap<String, Names>;
 
+/// The columns that a pipeline names in `key`, `partition_by` and `ordering`, for one table or else for all.
+#[derive(Default)]
+pub struct LayoutColumns(pub Vec<(Option<String>, Vec<String>)>);
+
+impl LayoutColumns {
+    /// Those of one source table.
+    pub(super) fn of(&self, table: &SourceTable) -> Vec<&String> {
+        let is_meant = |name: &String| *name == table.name || *name == table.full_name();
+        let entries = self.0.iter().filter(|(wanted, _)| wanted.as_ref().is_none_or(is_meant));
+        entries.flat_map(|(_, names)| names).collect()
+    }
+}
+
 #[derive(Default)]
 struct State {
     stored: PlannedNames,
+    /// `stored` has a rename that the metadata lacks.
+    is_unsaved: bool,
     /// As of each table's first description since planning last began.
     planned: PlannedNames,
 }
@@ -49,11 +65,50 @@ impl ColumnNames {
         let mut state = self.0.lock();
         let mut all = state.stored.clone();
         all.extend(planned.clone());
-        if all != state.stored {
+        if all != state.stored || state.is_unsaved {
             metadata.save(FILE, &all)?;
+            state.is_unsaved = false;
             state.stored = all;
         }
         Ok(())
+    }
+
+    /// Lets the renamed columns that place the table's rows keep their names, and says whether there are any.
+    /// `columns` are its names in the database. `renames` is called only if one of those may have been renamed.
+    pub(super) fn keep_layout_names(
+        &self,
+        table: &SourceTable,
+        columns: &[&str],
+        layout: &[&String],
+        renames: impl FnOnce() -> Result<Vec<(String, String)>>,
+    ) -> Result<bool> {
+        let Some(mut names) = self.0.lock().stored.get(&table.full_name()).cloned() else { return Ok(false) };
+        let in_key = table.columns.iter().zip(columns).filter(|((name, _), _)| table.key.contains(name));
+        let key: Vec<&str> = in_key.map(|(_, column)| *column).collect();
+        let is_gone = |column: &str| !columns.contains(&column);
+        let has_new_key = key.iter().any(|column| !names.contains_key(*column));
+        if !has_new_key && !names.iter().any(|(column, name)| is_gone(column) && layout.contains(&name)) {
+            return Ok(false);
+        }
+        let mut has_any = false;
+        for (old, new) in renames()?.into_iter().filter(|(old, new)| is_gone(old) && !is_gone(new)) {
+            if let Some(name) = names.get(&old).filter(|name| layout.contains(name) || key.contains(&&*new)).cloned() {
+                names.remove(&old);
+                names.insert(new, name);
+                has_any = true;
+            }
+        }
+        let mut state = self.0.lock();
+        state.stored.insert(table.full_name(), names);
+        state.is_unsaved |= has_any;
+        Ok(has_any)
+    }
+
+    /// What [`Self::of`] would give, for columns that no plan has.
+    pub(super) fn preview(&self, table: &str, columns: &[&str]) -> Vec<String> {
+        let mut names = self.0.lock().stored.get(table).cloned().unwrap_or_default();
+        assign(&mut names, columns);
+        columns.iter().map(|column| names[*column].clone()).collect()
     }
 
     /// The lake's names for all the columns of a table, in their order.

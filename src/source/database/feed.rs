@@ -105,7 +105,7 @@ impl<D: Database> LogFeed<D> {
         }
         let name = &consumer.name;
         if consumer.position.is_some() && position.is_none() {
-            if consumer.keeps_history() && !self.requested.contains(name) {
+            if consumer.keeps_history && !self.requested.contains(name) {
                 return Err(gap_in_history(name));
             }
             log::warn!("{name}: it will be loaded again, because its source has gone on without it");
@@ -124,7 +124,7 @@ impl<D: Database> LogFeed<D> {
         let live = |position: TablePosition<D>| Live {
             is_dirty: position.columns != columns,
             pending_load: None,
-            position: TablePosition { columns, ..position },
+            position: TablePosition { columns, replaces: Vec::new(), ..position },
         };
         Ok(TableFollower {
             stored: consumer.position.as_ref().map(record::digest).unwrap_or_default(),
@@ -152,7 +152,7 @@ impl<D: Database> LogFeed<D> {
 
     fn watch(&mut self) -> Result<()> {
         let began = self.clock.tick();
-        let now = self.source.database.describe()?;
+        let now = catalog_watch::describe(&*self.source.database)?;
         self.watch_at = self.next_look(began);
         self.hear_requests()?;
         let changed = catalog_watch::judge_all(&*self.source.database, &mut self.followers, &now)?;
@@ -282,8 +282,17 @@ impl<D: Database> SourceFeed for LogFeed<D> {
             // Its load has met the request, or else the next look finds it.
             self.requested.retain(|name| *name != consumer.name);
         }
+        if consumer.position.is_some() {
+            self.source.note_started(consumer.source_table)?;
+        }
         let mut follower = self.follower(consumer)?;
         let database = &*self.source.database;
+        if let Some(why) = follower.consumer.stale.take() {
+            if let Some(live) = &mut follower.live {
+                live.position.forget_pending_ddl();
+            }
+            follower.go_stale(&why);
+        }
         if self.requested.contains(&follower.consumer.name) {
             follower.hear_request();
         }
@@ -309,7 +318,7 @@ impl<D: Database> SourceFeed for LogFeed<D> {
             *end = live.position.at.clone();
         }
         let entry = TableOffset { stored: follower.stored.clone(), reached: live.position.at.clone() };
-        self.retention.attach(&follower.consumer.name, entry);
+        self.retention.attach(&follower.consumer.name, entry)?;
         self.readers.attach(table);
         let number = follower.number;
         self.followers.insert(table, follower);

@@ -56,7 +56,7 @@ impl<D: Database> TableFollower<D> {
 
     /// Unless it keeps history, what it has taken since the last barrier is given up.
     pub fn go_stale(&mut self, why: &str) {
-        let keeps_history = self.consumer.keeps_history();
+        let keeps_history = self.consumer.keeps_history;
         let Some(live) = self.live.as_mut().filter(|live| live.pending_load.is_none()) else { return };
         if keeps_history {
             live.pending_load = Some(PendingLoad::Wanted);
@@ -83,7 +83,7 @@ impl<D: Database> TableFollower<D> {
 
     /// Says that the log gives a table that keeps history nothing more until its load.
     pub fn report_gap(&self, offset: &D::Offset, why: &str) {
-        if self.consumer.keeps_history() {
+        if self.consumer.keeps_history {
             log::warn!(
                 "{}: from {offset} to its load it gets only the last version of each row, and no deletes, because {why}",
                 self.consumer.name

@@ -13,6 +13,7 @@ use super::{LoadDecoder, LoadSchedule, Replication};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
 use crate::hudi::Batches;
+use crate::hudi::progress::Position;
 use crate::source::{
     Chunk, Consumer, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, Standing, to_position,
 };
@@ -28,6 +29,8 @@ pub struct LoadedTable {
     pub id: TableId,
     pub consumer: Consumer,
     pub summary: SharedSummary,
+    /// Its stored rows do not fit its columns, so it cannot skip its load.
+    pub is_retyped: bool,
 }
 
 /// One source table being read.
@@ -98,6 +101,18 @@ impl<D: Database> LoadFeed<D> {
         self.source.database.snapshot()
     }
 
+    /// Begins a scan, unless the source's `start` spares the table its load.
+    fn begin(&mut self, source_table: usize, bytes: usize) -> Result<()> {
+        let must_load = |table: &LoadedTable| table.is_retyped || self.requested.contains(&table.consumer.name);
+        if !self.tables_of(source_table).any(must_load)
+            && let Some(position) = self.source.start_position(source_table)?
+        {
+            self.send_on(source_table, &position, Duration::ZERO);
+            return Ok(());
+        }
+        self.begin_scan(source_table, bytes)
+    }
+
     fn begin_scan(&mut self, source_table: usize, bytes: usize) -> Result<()> {
         for stored_rows in self.tables_of(source_table).filter_map(|table| table.consumer.stored_rows.as_ref()) {
             stored_rows.read()?;
@@ -105,7 +120,7 @@ impl<D: Database> LoadFeed<D> {
         let mut snapshot = self.snapshot.take().map_or_else(|| self.take_snapshot(), Ok)?;
         let planned = &self.source.planned[source_table];
         let began = Instant::now();
-        let scan = snapshot.scan(planned, bytes)?;
+        let scan = snapshot.scan(planned, self.source.options.load_rate.chunk_bytes(bytes))?;
         let at = snapshot.offset();
         let decoder = Arc::new(LoadDecoder::new(&*self.source.database, &planned.table, &at)?);
         log::info!("loading {}", decoder.name);
@@ -137,6 +152,11 @@ impl<D: Database> LoadFeed<D> {
             let decode = Box::new(move || Ok(Parts::of(source_table, decoder.truncate()?)));
             return Ok(Polled::Chunk(Delivery { chunk: Chunk { records: 0, bytes: 0, decode }, tables }));
         };
+        let load_rate = &self.source.options.load_rate;
+        let pause = load_rate.pause();
+        if !pause.is_zero() {
+            return Ok(Polled::Idle(pause));
+        }
         let receive = async { Ok(tokio::time::timeout(POLL_INTERVAL, scan.scan.rows.recv()).await) };
         let rows = match self.source.database.settings().network.wait(receive)? {
             Ok(Some(rows)) => rows?,
@@ -144,6 +164,7 @@ impl<D: Database> LoadFeed<D> {
             Err(_) => return Ok(Polled::Moved),
         };
         let (records, bytes) = (rows.records(), rows.bytes());
+        load_rate.spend(records);
         scan.rows_read = Some(before + records as u64);
         scan.chunks += 1;
         let decode = Box::new(move || Ok(Parts::of(source_table, decoder.rows(&*rows, before)?)));
@@ -185,9 +206,15 @@ impl<D: Database> LoadFeed<D> {
             return Ok(Polled::Barrier);
         };
         let columns = self.source.tables[source_table].checksum();
-        let position = to_position(&TablePosition::<D> { at, shape: scan.shape, columns, time: Some(decoder.time) })?;
+        let position = to_position(&TablePosition::<D>::new(at, scan.shape, columns, Some(decoder.time)))?;
+        self.send_on(source_table, &position, began.elapsed());
+        Ok(Polled::Barrier)
+    }
+
+    /// The tables of a source table leave with this position.
+    fn send_on(&mut self, source_table: usize, position: &Position, took: Duration) {
         for table in self.unloaded.extract_if(.., |table| table.consumer.source_table == source_table) {
-            self.schedule.loaded(&table.consumer.name, began.elapsed());
+            self.schedule.loaded(&table.consumer.name, took);
             self.next_barrier.positions.push((table.id, position.clone()));
             self.next_barrier.leaving.push(table.id);
             self.uncommitted.push_back((None, table));
@@ -195,7 +222,6 @@ impl<D: Database> LoadFeed<D> {
         if self.unloaded.is_empty() {
             self.snapshot = None;
         }
-        Ok(Polled::Barrier)
     }
 
     /// A table whose load has given way leaves without a position, and is loaded again after a pause.
@@ -215,7 +241,9 @@ impl<D: Database> LoadFeed<D> {
             if self.once && tries >= TRIES_ONCE {
                 let why = format!("its load was interrupted {tries} times, the last time because {error}");
                 failures.push((table.id, Error::Refused(why)));
-            } else if table.consumer.keeps_history() {
+            } else if table.consumer.keeps_history
+                || table.consumer.stored_rows.as_ref().is_some_and(|rows| rows.has_rows())
+            {
                 // The key index has rows that are given up, and no truncate will empty it.
                 failures
                     .push((table.id, Error::Changed(format!("try {tries} of a load that is merged was interrupted"))));
@@ -234,7 +262,7 @@ impl<D: Database> Feed for LoadFeed<D> {
         }
         let Some(first) = self.unloaded.first() else { return Ok(Polled::End) };
         let source_table = self.scan.as_ref().map_or(first.consumer.source_table, |scan| scan.source_table);
-        let begun = if self.scan.is_none() { self.begin_scan(source_table, limit.bytes) } else { Ok(()) };
+        let begun = if self.scan.is_none() { self.begin(source_table, limit.bytes) } else { Ok(()) };
         Ok(begun.and_then(|()| self.read()).unwrap_or_else(|error| self.fail(source_table, error)))
     }
 
@@ -277,6 +305,7 @@ impl<D: Database> Feed for LoadFeed<D> {
             if let Some(stored_rows) = &table.consumer.stored_rows {
                 stored_rows.forget();
             }
+            self.source.note_started(table.consumer.source_table)?;
             if self.requested.contains(&table.consumer.name) {
                 record::withdraw(&self.source.options.metadata, &table.consumer.name)?;
             }

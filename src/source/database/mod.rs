@@ -1,5 +1,6 @@
 //! Databases as sources: the server's log, read once for all tables, and beside it the loads of those that need one.
 
+mod alteration;
 mod backlog;
 mod catalog_watch;
 mod column_names;
@@ -7,6 +8,7 @@ mod feed;
 mod follower;
 mod load;
 mod load_decoder;
+mod rate_limit;
 mod readers;
 mod record;
 mod retention;
@@ -14,6 +16,7 @@ mod schedule;
 #[cfg(test)]
 pub mod scripted;
 pub mod server;
+mod start;
 mod stream;
 
 use std::any::Any;
@@ -22,15 +25,18 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-pub use self::column_names::ColumnNames;
+pub use self::alteration::{Alteration, AlterationOutcome, ColumnChanges, HeldColumns, PendingDdl};
 use self::column_names::PlannedNames;
+pub use self::column_names::{ColumnNames, LayoutColumns};
 use self::feed::LogFeed;
 use self::load::LoadFeed;
 pub use self::load::LoadedTable;
 use self::load_decoder::LoadDecoder;
+pub use self::rate_limit::RateLimit;
 use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
 use self::server::{Captured, Database, DatabaseSnapshot, Offset};
+pub use self::start::DatabaseStart;
 use super::{Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, to_position};
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, TableName};
@@ -71,8 +77,11 @@ pub trait Replica: Any + Send + Sync {
     /// Fails if the source has gone on without the table, unless a load was asked for. For one that keeps history.
     fn check_gap(&self, consumer: &Consumer) -> Result<()>;
 
+    /// What DDL has done to the columns of a table that is locked and not yet open.
+    fn alteration(&self, consumer: &Consumer, held: &HeldColumns) -> Result<Alteration>;
+
     /// The same database on the same connections, with the tables that it has now.
-    fn renew(&self) -> Result<Arc<dyn Replica>>;
+    fn renew(&self, layout: &LayoutColumns) -> Result<Arc<dyn Replica>>;
 
     /// A job is about to feed tables by this plan. Only from now on may it write its metadata.
     fn begin(&self) -> Result<()>;
@@ -102,6 +111,8 @@ pub struct Options {
     pub on_truncate: OnTruncate,
     /// How many bytes of its log the server keeps for a table that has stopped. `None` if it keeps none for us.
     pub max_retained_log: Option<u64>,
+    pub start: DatabaseStart,
+    pub load_rate: RateLimit,
     pub metadata: SourceMetadata,
 }
 
@@ -114,19 +125,35 @@ pub struct Replication<D: Database> {
     names: PlannedNames,
     /// Held by a load while it sets the server up.
     preparing: Arc<Mutex<()>>,
+    /// Held while the note of the tables that skip their load is changed.
+    starting: Arc<Mutex<()>>,
 }
 
 impl<D: Database> Replication<D> {
     /// Reads the stored column names, and then the selected tables from the server's catalog.
-    pub fn connect(database: D, options: Options) -> Result<Self> {
+    pub fn connect(database: D, options: Options, layout: &LayoutColumns) -> Result<Self> {
         database.settings().column_names.load(&options.metadata)?;
-        Self::plan(Arc::new(database), options, Arc::default())
+        Self::plan(Arc::new(database), options, layout)
     }
 
-    fn plan(database: Arc<D>, options: Options, preparing: Arc<Mutex<()>>) -> Result<Self> {
-        let (planned, names) = database.settings().column_names.planning(|| database.describe())?;
+    fn plan(database: Arc<D>, options: Options, layout: &LayoutColumns) -> Result<Self> {
+        let column_names = &database.settings().column_names;
+        let (mut planned, mut names) = column_names.planning(|| catalog_watch::describe(&*database))?;
+        let mut has_renames = false;
+        for captured in &planned {
+            let columns: Vec<_> = D::columns(&captured.shape).into_iter().map(|(name, _)| name).collect();
+            let renames = || match SourceOffsets::<D>::load(&options.metadata)?.oldest() {
+                Some(since) => database.renames(captured, since),
+                None => Ok(Vec::new()),
+            };
+            let table = &captured.table;
+            has_renames |= column_names.keep_layout_names(table, &columns, &layout.of(table), renames)?;
+        }
+        if has_renames {
+            (planned, names) = column_names.planning(|| catalog_watch::describe(&*database))?;
+        }
         let tables = planned.iter().map(|captured| captured.table.clone()).collect();
-        Ok(Self { database, options, planned, tables, names, preparing })
+        Ok(Self { database, options, planned, tables, names, preparing: Arc::default(), starting: Arc::default() })
     }
 
     /// An offset that a running job has left behind since `record` was read is no loss.
@@ -227,11 +254,17 @@ impl<D: Database> Replica for Replication<D> {
         if has_gap && !self.is_load_requested(&consumer.name)? { Err(gap_in_history(&consumer.name)) } else { Ok(()) }
     }
 
-    fn renew(&self) -> Result<Arc<dyn Replica>> {
-        Ok(Arc::new(Self::plan(self.database.clone(), self.options.clone(), self.preparing.clone())?))
+    fn alteration(&self, consumer: &Consumer, held: &HeldColumns) -> Result<Alteration> {
+        self.find_alteration(consumer, held)
+    }
+
+    fn renew(&self, layout: &LayoutColumns) -> Result<Arc<dyn Replica>> {
+        let renewed = Self::plan(self.database.clone(), self.options.clone(), layout)?;
+        Ok(Arc::new(Self { preparing: self.preparing.clone(), starting: self.starting.clone(), ..renewed }))
     }
 
     fn begin(&self) -> Result<()> {
+        self.note_first_tables()?;
         self.database.settings().column_names.save(&self.names, &self.options.metadata)
     }
 
@@ -245,9 +278,12 @@ impl<D: Database> Replica for Replication<D> {
 
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position> {
         let (mut snapshot, planned) = (self.database.snapshot()?, &self.planned[source_table]);
-        let (mut scan, mut before) = (snapshot.scan(planned, SCAN_BYTES)?, 0);
+        let (network, load_rate) = (&self.database.settings().network, &self.options.load_rate);
+        let (mut scan, mut before) = (snapshot.scan(planned, load_rate.chunk_bytes(SCAN_BYTES))?, 0);
         let decoder = LoadDecoder::new(&*self.database, &planned.table, &snapshot.offset())?;
-        while let Some(rows) = self.database.settings().network.wait(async { scan.rows.recv().await.transpose() })? {
+        while let Some(rows) = network.wait(async { scan.rows.recv().await.transpose() })? {
+            network.pause(load_rate.pause())?;
+            load_rate.spend(rows.records());
             each(decoder.rows(&*rows, before)?)?;
             before += rows.records() as u64;
         }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::PendingDdl;
 use super::server::{Database, Offset};
 use crate::base::error::Result;
 use crate::hudi::keygen::KeyHash;
@@ -29,9 +30,27 @@ pub struct TablePosition<D: Database> {
     /// That of its last change or load, in microseconds since 1970. No later change is given an earlier one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time: Option<i64>,
+    #[serde(default, skip_serializing_if = "PendingDdl::is_empty")]
+    pub pending: PendingDdl<D::Offset, D::Shape>,
+    /// The [`digest`] of each position that it is in other columns. The record's entry for any of them holds for it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaces: Vec<String>,
 }
 
 impl<D: Database> TablePosition<D> {
+    /// That of a table which begins at this offset.
+    pub fn new(at: D::Offset, shape: D::Shape, columns: u32, time: Option<i64>) -> Self {
+        Self { at, shape, columns, time, pending: PendingDdl::default(), replaces: Vec::new() }
+    }
+
+    /// For a table that cannot follow later DDL in place: it goes back to the shape that the log has.
+    pub fn forget_pending_ddl(&mut self) {
+        let shapes = std::mem::take(&mut self.pending).shapes;
+        if let Some(earlier) = shapes.into_iter().find(|earlier| !self.at.includes(&earlier.until)) {
+            self.shape = earlier.shape;
+        }
+    }
+
     /// The position that the table itself stores, if any. Fails if it is that of another kind of source.
     pub fn stored(consumer: &Consumer) -> Result<Option<Self>> {
         parse_position(consumer.position.as_ref(), "database")
@@ -67,6 +86,11 @@ impl<D: Database> SourceOffsets<D> {
         Ok(metadata.load(RECORD)?.unwrap_or(Self { confirmed: None, tables: BTreeMap::new() }))
     }
 
+    /// No table needs the log before this. `None` until one has had a position.
+    pub fn oldest(&self) -> Option<&D::Offset> {
+        self.confirmed.as_ref().or_else(|| least(self.tables.values().map(|entry| &entry.reached)))
+    }
+
     /// Replaces the stored record.
     pub fn save(&self, metadata: &SourceMetadata) -> Result<()> {
         metadata.save(RECORD, self)
@@ -76,7 +100,9 @@ impl<D: Database> SourceOffsets<D> {
     pub fn position_of(&self, consumer: &Consumer) -> Result<Option<TablePosition<D>>> {
         let Some(own) = TablePosition::<D>::stored(consumer)? else { return Ok(None) };
         let stored = consumer.position.as_ref().map(digest);
-        Ok(match self.tables.get(&consumer.name).filter(|entry| Some(&entry.stored) == stored.as_ref()) {
+        let holds =
+            |entry: &&TableOffset<_>| Some(&entry.stored) == stored.as_ref() || own.replaces.contains(&entry.stored);
+        Ok(match self.tables.get(&consumer.name).filter(holds) {
             Some(entry) => Some(TablePosition { at: entry.reached.clone(), ..own }),
             None => self.confirmed.as_ref().is_none_or(|confirmed| own.at.includes(confirmed)).then_some(own),
         })

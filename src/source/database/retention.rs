@@ -66,13 +66,15 @@ impl<D: Database> LogRetention<D> {
         }
     }
 
-    /// The table reads on from this entry, whatever earlier barriers say.
-    pub fn attach(&mut self, name: &str, entry: TableOffset<D::Offset>) {
+    /// The table reads on from this entry, whatever earlier barriers say. The first is stored at once.
+    pub fn attach(&mut self, name: &str, entry: TableOffset<D::Offset>) -> Result<()> {
+        let is_first = self.record.oldest().is_none();
         for barrier in &mut self.uncommitted {
             barrier.updates.retain(|update| update.name != name);
         }
         self.holds.remove(name);
         self.set(name, Some(entry));
+        if is_first { self.record.save(&self.metadata) } else { Ok(()) }
     }
 
     /// The table will be loaded, and needs nothing from before that.

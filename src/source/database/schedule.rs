@@ -17,7 +17,7 @@ const REST_FACTOR: u32 = 10;
 #[derive(Clone, Default)]
 pub struct LoadSchedule {
     times: Arc<Mutex<HashMap<String, Times>>>,
-    pub(super) clock: Clock,
+    pub clock: Clock,
 }
 
 #[derive(Clone, Copy, Default)]

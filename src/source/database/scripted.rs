@@ -1,13 +1,13 @@
 //! A database in memory for simulations: tables of numbers, a log of transactions, and connections that break.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::server::{
-    Captured, Database, DatabaseSnapshot, Drift, FollowedTable, FollowedTables, Log, LogEvent, LogRole, LogSize,
-    Offset, RawRows, Scan, Settings,
+    Captured, ColumnHistory, Database, DatabaseSnapshot, Drift, FollowedTable, FollowedTables, Log, LogEvent, LogRole,
+    LogSize, Offset, PastShape, Proof, RawRows, Scan, Settings,
 };
 use crate::base::change::Op;
 use crate::base::error::{Error, Result};
@@ -128,9 +128,12 @@ pub struct ScriptedDatabase {
     settings: Settings,
 }
 
+/// Of the columns of any table.
+static NAMES: LazyLock<Vec<String>> =
+    LazyLock::new(|| std::iter::once("id".to_owned()).chain((1..1000).map(|at| format!("c{at}"))).collect());
+
 fn captured(name: &str, width: usize) -> Captured<usize> {
-    let column = |at| (if at == 0 { "id".to_owned() } else { format!("c{at}") }, Type::Bigint);
-    let columns = (0..width).map(column).collect();
+    let columns = NAMES[..width].iter().map(|name| (name.clone(), Type::Bigint)).collect();
     let table = SourceTable { schema: Some("public".into()), name: name.into(), columns, key: vec!["id".into()] };
     Captured { table, shape: width }
 }
@@ -158,6 +161,10 @@ impl Database for ScriptedDatabase {
         Ok(state.history[state.log.len()].iter().map(|(name, table)| captured(name, table.columns)).collect())
     }
 
+    fn columns(width: &usize) -> Vec<(&str, Type)> {
+        NAMES[..*width].iter().map(|name| (name.as_str(), Type::Bigint)).collect()
+    }
+
     fn problems(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
@@ -173,7 +180,29 @@ impl Database for ScriptedDatabase {
     }
 
     fn drift(&self, _: &usize, _: &usize) -> Result<Drift> {
-        Ok(Drift::InPlace)
+        Ok(Drift::Altered)
+    }
+
+    fn prove_ddl(&self, known: &usize, _: &u64, planned: &Captured<usize>) -> Result<Proof<Self>> {
+        if *known == planned.shape {
+            return Ok(Proof::SameColumns);
+        }
+        let shapes = vec![PastShape { until: self.head()?, shape: *known, ids: (0..*known).collect() }];
+        Ok(Proof::Altered(ColumnHistory { shapes, ids: (0..planned.shape).collect(), defaults: BTreeMap::new() }))
+    }
+
+    fn renames(&self, _: &Captured<usize>, _: &u64) -> Result<Vec<(String, String)>> {
+        Ok(Vec::new())
+    }
+
+    fn push_defaults(
+        &self,
+        _: &Captured<usize>,
+        _: &BTreeMap<String, String>,
+        changes: &mut ChangeBuilder,
+    ) -> Result<()> {
+        changes.push_numbers(Op::Upsert, &[]);
+        Ok(())
     }
 
     fn head(&self) -> Result<u64> {
@@ -183,6 +212,10 @@ impl Database for ScriptedDatabase {
     fn log_size(&self, read_to: Option<&u64>) -> Result<LogSize> {
         let head = self.head()?;
         Ok(LogSize { unread: read_to.map(|offset| head - offset), retained: None })
+    }
+
+    fn start(&self, planned: &Captured<usize>, _: Option<&str>) -> Result<(u64, usize)> {
+        Ok((self.head()?, planned.shape))
     }
 
     fn snapshot(&self) -> Result<ScriptedSnapshot> {

@@ -9,8 +9,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::Receiver;
 
-use super::ColumnNames;
+use super::{ColumnNames, PendingDdl};
 use crate::base::error::{Error, Result};
+use crate::format::types::{Columns, Type};
 use crate::format::{ChangeBuilder, Specials, Wording};
 use crate::source::{Network, Selection, SourceTable};
 
@@ -71,6 +72,14 @@ pub trait Database: Send + Sync + Sized + 'static {
     /// The selected tables as they are now, in name order. It is asked every few seconds.
     fn describe(&self) -> Result<Vec<Captured<Self::Shape>>>;
 
+    /// Whether a tool for online schema changes has made this one of `all` the selected tables for its own use.
+    fn is_shadow(_table: &SourceTable, _all: &[Captured<Self::Shape>]) -> bool {
+        false
+    }
+
+    /// The database's name and the lake's type of each column of a shape.
+    fn columns(shape: &Self::Shape) -> Vec<(&str, Type)>;
+
     /// For each of a table's columns, an id that it keeps when it is renamed. Empty if the server has none.
     fn column_ids(_shape: &Self::Shape) -> Vec<String> {
         Vec::new()
@@ -93,10 +102,33 @@ pub trait Database: Send + Sync + Sized + 'static {
     /// What it means for a table that was read in the shape `known` that the catalog now shows `now`.
     fn drift(&self, known: &Self::Shape, now: &Self::Shape) -> Result<Drift>;
 
+    /// What DDL has done to the columns of a table that had the shape `known` at `since`. It reads no row.
+    fn prove_ddl(
+        &self,
+        known: &Self::Shape,
+        since: &Self::Offset,
+        planned: &Captured<Self::Shape>,
+    ) -> Result<Proof<Self>>;
+
+    /// The old and the new name of each column that DDL has renamed lately, or at least since an offset.
+    fn renames(&self, table: &Captured<Self::Shape>, since: &Self::Offset) -> Result<Vec<(String, String)>>;
+
+    /// Adds a row that has only these defaults, as in [`PendingDdl::defaults`].
+    fn push_defaults(
+        &self,
+        planned: &Captured<Self::Shape>,
+        defaults: &BTreeMap<String, String>,
+        changes: &mut ChangeBuilder,
+    ) -> Result<()>;
+
     /// An offset after every transaction that has committed, which the log reaches without further writes.
     fn head(&self) -> Result<Self::Offset>;
 
     fn log_size(&self, read_to: Option<&Self::Offset>) -> Result<LogSize>;
+
+    /// The offset and the shape with which a table begins that is not loaded: at the place in the log that the user has
+    /// `written`, or else now.
+    fn start(&self, planned: &Captured<Self::Shape>, written: Option<&str>) -> Result<(Self::Offset, Self::Shape)>;
 
     fn snapshot(&self) -> Result<Self::Snapshot>;
 
@@ -130,8 +162,36 @@ pub enum Drift {
     Logged,
     /// The stored rows are right in the new shape too.
     InPlace,
+    /// It has other columns, which it takes when it is opened.
+    Altered,
     /// Rows have changed without being logged, for this reason.
     Reload(String),
+}
+
+/// What the catalog and the log prove of a table's DDL.
+pub enum Proof<D: Database> {
+    SameColumns,
+    Altered(ColumnHistory<D>),
+    /// Its rows may have any values, for this reason.
+    Unproven(String),
+}
+
+/// How a table came to its planned columns. A column keeps its id when it is renamed, moved or converted.
+pub struct ColumnHistory<D: Database> {
+    /// From the known one on. There is one at least.
+    pub shapes: Vec<PastShape<D>>,
+    /// Of the planned columns.
+    pub ids: Vec<usize>,
+    /// By the place of a planned column that was added, what the rows that were there got in it, unless that is null.
+    pub defaults: BTreeMap<usize, String>,
+}
+
+/// One step of a [`ColumnHistory`].
+pub struct PastShape<D: Database> {
+    /// No row after this offset has it.
+    pub until: D::Offset,
+    pub shape: D::Shape,
+    pub ids: Vec<usize>,
 }
 
 /// A table whose events a reader gives.
@@ -140,10 +200,29 @@ pub struct FollowedTable<D: Database> {
     pub planned: Captured<D::Shape>,
     /// The table's events up to here are left out, its DDL too.
     pub since: D::Offset,
-    /// The shape at `since`.
+    /// The shape at `since`, or after the DDL that is pending.
     pub shape: D::Shape,
+    pub pending: PendingDdl<D::Offset, D::Shape>,
     /// The columns whose old values an update or a delete must bring.
     pub identifying: Vec<String>,
+}
+
+impl<D: Database> FollowedTable<D> {
+    /// What rows are decoded into: the planned columns, and then the dropped ones that some table keeps.
+    pub fn columns(&self) -> Columns {
+        let mut columns = self.planned.table.columns.clone();
+        for earlier in self.pending.shapes.iter().rev() {
+            for (name, (_, ty)) in earlier.names.iter().zip(D::columns(&earlier.shape)) {
+                let is_due = |name: &&String| {
+                    self.pending.kept.contains(*name) && columns.iter().all(|(other, _)| other != *name)
+                };
+                if let Some(name) = name.as_ref().filter(is_due) {
+                    columns.push((name.clone(), ty));
+                }
+            }
+        }
+        columns
+    }
 }
 
 /// Rows of one table as the server sent them. Decoding is left to the workers.
@@ -176,6 +255,8 @@ pub enum LogEvent<D: Database> {
     Truncate(usize),
     /// The table has this shape from here on, and its stored rows are still right.
     Reshaped(usize, D::Shape),
+    /// DDL has changed the table's columns in a way that it can follow only by being opened again.
+    Altered(usize),
     /// The table must be loaded again, for this reason.
     Stale(usize, String),
     /// The table cannot be read as it was planned.

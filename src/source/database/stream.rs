@@ -8,6 +8,7 @@ use super::follower::{PendingLoad, TableFollower};
 use super::server::{Captured, Database, FollowedTable, FollowedTables, Log, LogEvent, LogRole, Offset, RawRows};
 use super::{Replication, table_name};
 use crate::base::error::{Error, Result};
+use crate::format::types::Columns;
 use crate::format::{ChangeBuilder, Decoded, SourceOp, Tally};
 use crate::source::{Chunk, Consumer, Delivery, Limit, OnTruncate, Parts, Polled, SourceTable};
 use crate::write::TableId;
@@ -35,9 +36,9 @@ struct Part<R> {
 }
 
 impl<R: RawRows> Part<R> {
-    fn decode<D: Database>(self, database: &D, table: &SourceTable) -> Result<Decoded> {
+    fn decode<D: Database>(self, database: &D, table: &SourceTable, columns: &Columns) -> Result<Decoded> {
         let records = self.events.iter().map(|event| event.rows.records()).sum();
-        let mut changes = ChangeBuilder::new(&table.columns, records);
+        let mut changes = ChangeBuilder::new(columns, records);
         for RowsEvent { mark, before, time, rows } in self.events {
             changes.seek(mark, before);
             rows.decode(&mut changes);
@@ -68,6 +69,8 @@ struct OpenTransaction {
 /// A source table that the reader follows.
 struct Followed<D: Database> {
     planned: Arc<Captured<D::Shape>>,
+    /// As [`FollowedTable::columns`].
+    columns: Arc<Columns>,
     tables: Vec<TableId>,
     /// The last transaction that changed it, and its records so far.
     counted: (u64, u64),
@@ -96,12 +99,16 @@ fn followed_tables<D: Database>(tables: &[TableId], followers: &Followers<D>) ->
             planned: (*follower.planned).clone(),
             since: position.at.clone(),
             shape: position.shape.clone(),
+            pending: position.pending.clone(),
             identifying: Vec::new(),
         });
         if !position.at.includes(&followed.since) {
             followed.since = position.at.clone();
             followed.shape = position.shape.clone();
+            followed.pending.shapes = position.pending.shapes.clone();
         }
+        followed.pending.defaults.extend(position.pending.defaults.clone());
+        followed.pending.kept.extend(position.pending.kept.clone());
         followed.identifying.extend(follower.consumer.identifying.iter().cloned());
         followed.identifying.sort();
         followed.identifying.dedup();
@@ -166,9 +173,16 @@ impl<D: Database> LogStream<D> {
     }
 
     fn enrol(&mut self, tables: &[TableId], followers: &Followers<D>) {
+        let all = followed_tables(tables, followers);
         for table in tables {
             let TableFollower { number, planned, .. } = &followers[table];
-            let new = || Followed { planned: planned.clone(), tables: Vec::new(), counted: (0, 0) };
+            let columns = || all.get(number).map_or_else(|| planned.table.columns.clone(), FollowedTable::columns);
+            let new = || Followed {
+                planned: planned.clone(),
+                columns: columns().into(),
+                tables: Vec::new(),
+                counted: (0, 0),
+            };
             self.followed.entry(*number).or_insert_with(new).tables.push(*table);
             self.ahead.push(*table);
         }
@@ -222,6 +236,7 @@ impl<D: Database> LogStream<D> {
         for table in self.tables().filter(|table| !self.ahead.contains(table)) {
             if let Some(live) = followers.get_mut(&table).and_then(|follower| follower.live.as_mut()) {
                 live.position.at = offset.clone();
+                live.position.pending.pass(&offset);
             }
         }
     }
@@ -285,6 +300,7 @@ impl<D: Database> LogStream<D> {
                         live.is_dirty = true;
                     }
                 }),
+                LogEvent::Altered(number) => self.alter(followers, number),
                 LogEvent::Stale(number, why) => {
                     let offset = self.log.offset();
                     self.each_taker(followers, number, |follower| {
@@ -351,6 +367,15 @@ impl<D: Database> LogStream<D> {
         }
         if is_taken {
             self.mark_taken();
+        }
+    }
+
+    /// A table that waits for a load would not follow the DDL if it were opened again.
+    fn alter(&mut self, followers: &Followers<D>, number: usize) {
+        let Some(followed) = self.followed.get(&number) else { return };
+        for table in followed.tables.iter().filter(|table| !followers[table].needs_load()) {
+            let error = Error::Changed(format!("{} has changed", followed.planned.table.full_name()));
+            self.failures.push((*table, error));
         }
     }
 
@@ -429,14 +454,15 @@ impl<D: Database> LogStream<D> {
                 }
             }
             if tables.len() > before {
-                parts.extend(own_parts.into_iter().map(|part| (number, followed.planned.clone(), part)));
+                let Followed { planned, columns, .. } = followed;
+                parts.extend(own_parts.into_iter().map(|part| (number, planned.clone(), columns.clone(), part)));
             }
         }
         let database = self.database.clone();
         let decode = move || {
             let mut decoded = Parts::default();
-            for (number, planned, part) in parts {
-                decoded.tables.push((number, part.decode(&*database, &planned.table)?));
+            for (number, planned, columns, part) in parts {
+                decoded.tables.push((number, part.decode(&*database, &planned.table, &columns)?));
             }
             Ok(decoded)
         };

@@ -1,8 +1,9 @@
 //! Follows a table's shape through ALTER TABLE.
 //!
-//! Invariant: only a clause that is known to leave every stored value as it is yields a shape.
+//! Invariant: only a clause whose effect on every stored value is known yields a shape.
 
-use super::shape::{MysqlColumn, MysqlShape, Rule, charset_of, parse_kind, same_name};
+use super::definition::{CHARSET, Definition, Placement, known_charset};
+use super::shape::{MysqlColumn, MysqlShape, Rule, same_name};
 use super::tokens::{MysqlDialect, Tokens};
 use crate::format::mysql::{Length, MysqlType};
 
@@ -13,24 +14,88 @@ const HARMLESS: &str = "ADD INDEX|ADD KEY|ADD UNIQUE|ADD FULLTEXT|ADD SPATIAL|AD
 const OPTIONS: &str = "AUTO_INCREMENT|AVG_ROW_LENGTH|CHECKSUM|COMMENT|COMPRESSION|ENCRYPTED|ENCRYPTION|KEY_BLOCK_SIZE|\
     MAX_ROWS|MIN_ROWS|PACK_KEYS|PAGE_COMPRESSED|ROW_FORMAT|STATS_AUTO_RECALC|STATS_PERSISTENT|STATS_SAMPLE_PAGES|\
     TABLESPACE";
-const CHARSET: &str = "CHARACTER SET|CHARSET|COLLATE";
 
-/// The shape after these clauses, or `None` if rows may have changed.
-pub fn altered(shape: &MysqlShape, clauses: Tokens, dialect: MysqlDialect) -> Option<MysqlShape> {
-    if clauses.list().any(|clause| fills_new_column(shape, clause)) {
+/// Where the rows that were there have a column's values from.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ColumnOrigin {
+    /// The column that had this place.
+    Earlier(usize),
+    /// It is new, and they have this constant, or else null.
+    Added(Option<String>),
+}
+
+/// A table after ALTER TABLE.
+#[derive(Debug, PartialEq)]
+pub struct AlteredShape {
+    pub shape: MysqlShape,
+    /// One for each column.
+    pub origins: Vec<ColumnOrigin>,
+}
+
+/// A statement being applied. Its clauses know a column by the name that it had before, but for AFTER.
+struct Statement<'a> {
+    before: &'a MysqlShape,
+    dialect: MysqlDialect,
+    after: AlteredShape,
+    /// The columns to add or to move once all are renamed, in the order of their clauses.
+    placed: Vec<(ColumnOrigin, MysqlColumn, Option<Placement<'a>>)>,
+    /// The names that ADD IF NOT EXISTS has found.
+    found: Vec<usize>,
+}
+
+/// What these clauses make of a table, or `None` if its rows may have changed in any way.
+pub fn altered(before: &MysqlShape, clauses: Tokens, dialect: MysqlDialect) -> Option<AlteredShape> {
+    if clauses.list().any(|clause| fills_new_column(before, clause)) {
         return None;
     }
-    let mut shape = shape.clone();
+    let origins = (0..before.columns.len()).map(ColumnOrigin::Earlier).collect();
+    let mut after = AlteredShape { shape: before.clone(), origins };
     // A new default character set also holds for the columns that come before it in the statement.
     let mut others = Vec::new();
     for clause in clauses.list() {
-        match options(clause, &shape.charset) {
-            Some(charset) => shape.charset = charset,
+        match options(clause, &after.shape.charset) {
+            Some(charset) => after.shape.charset = charset,
             None => others.push(clause),
         }
     }
-    others.into_iter().try_for_each(|clause| apply(&mut shape, clause, dialect))?;
-    Some(shape)
+    let mut statement = Statement { before, dialect, after, placed: Vec::new(), found: Vec::new() };
+    for clause in others {
+        statement.apply(clause)?;
+    }
+    statement.finish()
+}
+
+impl AlteredShape {
+    /// Whether the lake's rows are right as they are: columns were only moved, widened, or added as null.
+    pub fn leaves_rows_alone(&self, before: &MysqlShape) -> bool {
+        let is_unchanged = |(place, old): (usize, &MysqlColumn)| {
+            let new = self.place_of(place).map(|place| &self.shape.columns[place]);
+            new.is_some_and(|new| new.0 == old.0 && old.1.widens_to(&new.1))
+        };
+        before.columns.iter().enumerate().all(is_unchanged)
+            && !self.origins.iter().any(|origin| matches!(origin, ColumnOrigin::Added(Some(_))))
+    }
+
+    /// The place of the column that had this one.
+    fn place_of(&self, earlier: usize) -> Option<usize> {
+        self.origins.iter().position(|origin| *origin == ColumnOrigin::Earlier(earlier))
+    }
+
+    fn remove(&mut self, place: usize) {
+        self.origins.remove(place);
+        self.shape.columns.remove(place);
+    }
+}
+
+/// The old and the new name of each column that these clauses rename, whatever else they do.
+pub fn renames(clauses: Tokens) -> Vec<(String, String)> {
+    let rename = |mut clause: Tokens| {
+        let is_rename = clause.eat("RENAME COLUMN");
+        (is_rename || clause.eat("CHANGE COLUMN|CHANGE")).then(|| clause.eat("IF EXISTS"))?;
+        let old = clause.name()?.to_owned();
+        (!is_rename || clause.eat("TO")).then_some((old, clause.name()?.to_owned()))
+    };
+    clauses.list().filter_map(rename).collect()
 }
 
 /// Whether a clause defines a column again that its own statement adds, so that the old rows may get another default.
@@ -60,145 +125,118 @@ fn options(mut clause: Tokens, charset: &str) -> Option<String> {
     Some(charset)
 }
 
-/// MariaDB has collations that belong to no one character set.
-fn known_charset(name: &str, otherwise: &str) -> Option<String> {
-    match charset_of(name) {
-        charset if charset == "default" => None,
-        charset if charset == "uca1400" => Some(otherwise.to_owned()),
-        charset => Some(charset),
-    }
-}
-
-fn apply(shape: &mut MysqlShape, mut clause: Tokens, dialect: MysqlDialect) -> Option<()> {
-    let is_key = |shape: &MysqlShape, name: &str| shape.index.as_ref().is_some_and(|index| same_name(index, name));
-    if clause.starts_with("ADD") && clause.contains("PRIMARY KEY") {
-        None
-    } else if clause.eat(HARMLESS) {
-        Some(())
-    } else if clause.eat("REORGANIZE PARTITION") {
-        // The rows of values that a new list leaves out are dropped.
-        (!clause.contains("VALUES IN")).then_some(())
-    } else if clause.eat("DROP INDEX|DROP KEY|DROP CONSTRAINT") {
-        clause.eat("IF EXISTS");
-        (!is_key(shape, clause.name()?)).then_some(())
-    } else if clause.eat("RENAME INDEX|RENAME KEY") {
-        if is_key(shape, clause.name()?) && clause.eat("TO") {
-            shape.index = Some(clause.name()?.to_owned());
-        }
-        Some(())
-    } else if clause.eat("ADD COLUMN|ADD") {
-        let may_exist = clause.eat("IF NOT EXISTS");
-        let mut definitions = clause.brackets().unwrap_or(clause).list();
-        definitions.try_for_each(|definition| add(shape, definition, may_exist, dialect))
-    } else if clause.eat("MODIFY COLUMN|MODIFY") {
-        clause.eat("IF EXISTS");
-        modify(shape, clause.clone().name()?, clause, dialect)
-    } else if clause.eat("CHANGE COLUMN|CHANGE") {
-        clause.eat("IF EXISTS");
-        modify(shape, clause.name()?, clause, dialect)
-    } else {
-        None
-    }
-}
-
-fn add(shape: &mut MysqlShape, definition: Tokens, may_exist: bool, dialect: MysqlDialect) -> Option<()> {
-    if shape.place_of(definition.clone().name()?).is_some() {
-        return may_exist.then_some(());
-    }
-    let new = Definition::parse(definition, shape, dialect)?;
-    let place = new.place.unwrap_or(shape.columns.len());
-    (new.column.2 == Rule::Null && !new.has_default).then(|| shape.columns.insert(place, new.column))
-}
-
-fn modify(shape: &mut MysqlShape, name: &str, definition: Tokens, dialect: MysqlDialect) -> Option<()> {
-    // A generated column is computed again, and its value may depend on any trait of its inputs, even the collation.
-    if shape.columns.iter().any(|column| column.2 == Rule::Generated) {
-        return None;
-    }
-    let place = shape.place_of(name)?;
-    let old = shape.columns.remove(place);
-    let mut new = Definition::parse(definition, shape, dialect)?;
-    if new.column.2 == Rule::Null && shape.key.contains(&old.0) {
-        // A primary key stays NOT NULL unasked, but a unique index stops being a key.
-        new.column.2 = (shape.index.as_deref() == Some("PRIMARY")).then_some(Rule::NotNull)?;
-    }
-    let fills_nothing = match (old.2, new.column.2) {
-        (Rule::AutoIncrement, _) | (_, Rule::Null) => true,
-        (old, new) => old == Rule::NotNull && new == Rule::NotNull,
-    };
-    let pads =
-        dialect.has(MysqlDialect::PAD_CHAR_TO_FULL_LENGTH) && matches!(old.1, MysqlType::Text(Length::Fixed(_), _));
-    let keeps_values = fills_nothing && !new.rounds && !pads && old.0 == new.column.0 && old.1.widens_to(&new.column.1);
-    keeps_values.then(|| shape.columns.insert(new.place.unwrap_or(place), new.column))
-}
-
-struct Definition {
-    column: MysqlColumn,
-    /// Other than null.
-    has_default: bool,
-    /// As `float(7,2)` does, and as an unsigned decimal or float does with a negative value.
-    rounds: bool,
-    /// From FIRST or AFTER.
-    place: Option<usize>,
-}
-
-impl Definition {
-    fn parse(mut tokens: Tokens, shape: &MysqlShape, dialect: MysqlDialect) -> Option<Self> {
-        let name = tokens.name().filter(|_| !dialect.has(MysqlDialect::FOREIGN))?.to_owned();
-        let (mut rest, mut charset) = (tokens, shape.charset.clone());
-        while rest.seek(CHARSET) {
-            charset = known_charset(rest.name()?, &charset)?;
-        }
-        let has_arguments = Tokens(tokens.0.get(1..)?).starts_with("(|PRECISION (");
-        let is_unsigned = tokens.contains("UNSIGNED|ZEROFILL");
-        let kind = parse_kind(&mut tokens, &charset, dialect)?;
-        let rounds = match kind {
-            MysqlType::Float | MysqlType::Double => has_arguments || is_unsigned,
-            MysqlType::Decimal(..) => is_unsigned,
-            _ => false,
-        };
-        let (mut rule, mut counts, mut has_default, mut place) = (None, false, false, None);
-        while !tokens.0.is_empty() {
-            if tokens.eat("NULL") {
-                rule = Some(Rule::Null);
-            } else if tokens.eat("NOT NULL") {
-                rule = Some(Rule::NotNull);
-            } else if tokens.eat("AUTO_INCREMENT") {
-                counts = true;
-            } else if tokens.eat("FIRST") {
-                place = Some(0);
-            } else if tokens.eat("AFTER") {
-                place = Some(shape.place_of(tokens.name()?)? + 1);
-            } else if tokens.eat("DEFAULT NULL|VISIBLE|INVISIBLE|UNIQUE KEY|UNIQUE|BINARY|COMPRESSED") {
-            } else if tokens.eat("DEFAULT") {
-                has_default = true;
-                skip_value(&mut tokens)?;
-            } else {
-                (tokens.eat(CHARSET) || tokens.eat("COMMENT|ON UPDATE|SRID|CHECK")).then_some(())?;
-                skip_value(&mut tokens)?;
+impl<'a> Statement<'a> {
+    fn apply(&mut self, mut clause: Tokens<'a>) -> Option<()> {
+        let index = &mut self.after.shape.index;
+        let is_key = |index: &Option<String>, name: &str| index.as_ref().is_some_and(|index| same_name(index, name));
+        if clause.starts_with("ADD") && clause.contains("PRIMARY KEY") {
+            None
+        } else if clause.eat(HARMLESS) {
+            Some(())
+        } else if clause.eat("REORGANIZE PARTITION") {
+            // The rows of values that a new list leaves out are dropped.
+            (!clause.contains("VALUES IN")).then_some(())
+        } else if clause.eat("DROP INDEX|DROP KEY|DROP CONSTRAINT") {
+            clause.eat("IF EXISTS");
+            (!is_key(index, clause.name()?)).then_some(())
+        } else if clause.eat("RENAME INDEX|RENAME KEY") {
+            if is_key(index, clause.name()?) && clause.eat("TO") {
+                *index = Some(clause.name()?.to_owned());
             }
+            Some(())
+        } else if clause.eat("ADD COLUMN|ADD") {
+            let may_exist = clause.eat("IF NOT EXISTS");
+            let mut definitions = clause.brackets().unwrap_or(clause).list();
+            definitions.try_for_each(|definition| self.add(definition, may_exist))
+        } else if clause.eat("MODIFY COLUMN|MODIFY") {
+            clause.eat("IF EXISTS");
+            self.modify(clause.clone().name()?, clause)
+        } else if clause.eat("CHANGE COLUMN|CHANGE") {
+            clause.eat("IF EXISTS");
+            self.modify(clause.name()?, clause)
+        } else if clause.eat("RENAME COLUMN") {
+            clause.eat("IF EXISTS");
+            let place = self.untouched(clause.name()?)?;
+            self.after.shape.columns[place].0 = clause.eat("TO").then(|| clause.name())??.to_owned();
+            Some(())
+        } else if clause.eat("DROP COLUMN|DROP") {
+            let may_be_absent = clause.eat("IF EXISTS");
+            let name = clause.name().filter(|_| clause.0.is_empty())?;
+            if !may_be_absent || self.before.place_of(name).is_some() {
+                self.after.remove(self.untouched(name)?);
+            }
+            Some(())
+        } else {
+            None
         }
-        let rule = match rule {
-            _ if counts => Rule::AutoIncrement,
-            // That depends on `explicit_defaults_for_timestamp`.
-            None if matches!(kind, MysqlType::Timestamp(_)) => return None,
-            rule => rule.unwrap_or(Rule::Null),
-        };
-        Some(Self { column: MysqlColumn(name, kind, rule), has_default, rounds, place })
     }
-}
 
-/// A literal, a call or an expression in brackets.
-fn skip_value(tokens: &mut Tokens) -> Option<()> {
-    if tokens.brackets().is_none() {
-        tokens.eat("-|+|b|x|_utf8mb4");
-        tokens.name()?;
-        if tokens.eat(".") {
-            tokens.name()?;
-        }
-        tokens.brackets();
+    /// The place of the column that had this name, unless another clause has changed it.
+    fn untouched(&self, name: &str) -> Option<usize> {
+        let earlier = self.before.place_of(name)?;
+        self.after.place_of(earlier).filter(|place| self.after.shape.columns[*place] == self.before.columns[earlier])
     }
-    Some(())
+
+    fn add(&mut self, definition: Tokens<'a>, may_exist: bool) -> Option<()> {
+        if let Some(earlier) = self.before.place_of(definition.clone().name()?).filter(|_| may_exist) {
+            self.found.push(earlier);
+            return Some(());
+        }
+        let new = Definition::parse(definition, &self.after.shape.charset, self.dialect)?;
+        self.placed.push((ColumnOrigin::Added(new.value_of_old_rows(self.dialect)?), new.column, new.placement));
+        Some(())
+    }
+
+    fn modify(&mut self, name: &str, definition: Tokens<'a>) -> Option<()> {
+        let (before, dialect) = (self.before, self.dialect);
+        // A generated column is computed again, and its value may depend on any trait of its inputs, even the collation.
+        if before.columns.iter().any(|column| column.2 == Rule::Generated) {
+            return None;
+        }
+        let place = self.untouched(name)?;
+        let old = &self.after.shape.columns[place];
+        let mut new = Definition::parse(definition, &self.after.shape.charset, dialect)?;
+        if new.column.2 == Rule::Null && before.key.contains(&old.0) {
+            // A primary key stays NOT NULL unasked, but a unique index stops being a key.
+            new.column.2 = (before.index.as_deref() == Some("PRIMARY")).then_some(Rule::NotNull)?;
+        }
+        let fills_nothing = match (old.2, new.column.2) {
+            (Rule::AutoIncrement, _) | (_, Rule::Null) => true,
+            (old, new) => old == Rule::NotNull && new == Rule::NotNull,
+        };
+        let pads =
+            dialect.has(MysqlDialect::PAD_CHAR_TO_FULL_LENGTH) && matches!(old.1, MysqlType::Text(Length::Fixed(_), _));
+        if !fills_nothing || new.rounds || pads || !old.1.converts_to(&new.column.1) {
+            return None;
+        }
+        if new.placement.is_some() {
+            self.placed.push((self.after.origins[place].clone(), new.column.clone(), new.placement));
+        }
+        self.after.shape.columns[place] = new.column;
+        Some(())
+    }
+
+    fn finish(self) -> Option<AlteredShape> {
+        let Self { before, mut after, placed, found, .. } = self;
+        for (origin, column, placement) in placed {
+            if let ColumnOrigin::Earlier(earlier) = origin {
+                after.remove(after.place_of(earlier)?);
+            }
+            let place = match placement {
+                Some(Placement::First) => 0,
+                Some(Placement::After(name)) => after.shape.place_of(name)? + 1,
+                None => after.origins.len(),
+            };
+            after.shape.place_of(&column.0).is_none().then_some(())?;
+            after.shape.columns.insert(place, column);
+            after.origins.insert(place, origin);
+        }
+        let new_name = |earlier: usize| Some(after.shape.columns[after.place_of(earlier)?].0.clone());
+        let are_still_there =
+            found.iter().all(|earlier| new_name(*earlier).as_ref() == Some(&before.columns[*earlier].0));
+        after.shape.key = before.key.iter().map(|name| new_name(before.place_of(name)?)).collect::<Option<_>>()?;
+        are_still_there.then_some(after)
+    }
 }
 
 #[cfg(test)]
@@ -207,6 +245,10 @@ mod tests {
     use super::*;
 
     fn alter(shape: &MysqlShape, clauses: &str) -> Option<MysqlShape> {
+        follow(shape, clauses).map(|after| after.shape)
+    }
+
+    fn follow(shape: &MysqlShape, clauses: &str) -> Option<AlteredShape> {
         altered(shape, Tokens(&tokenize(clauses, MysqlDialect::default())), MysqlDialect::default())
     }
 
@@ -244,25 +286,53 @@ mod tests {
         assert_eq!(names, ["a`b", "note", "state", "total", "id", "ratio"]);
         assert!(matches!(&shape.columns[0].1, MysqlType::Text(_, charset) if charset == "utf8mb3"));
         assert_eq!(shape.columns[2].1, MysqlType::Enum(vec!["a".into(), "b,".into(), "c".into()]));
-        assert_eq!(orders().places_in(&shape), Ok(vec![4, 1, 2, 3, 5]));
+        assert_eq!(orders().places_in(&shape, MysqlType::widens_to), Some(vec![4, 1, 2, 3, 5]));
+    }
+
+    #[test]
+    fn each_column_says_where_the_old_rows_have_its_values_from() {
+        for (clauses, expected) in [
+            ("DROP note, DROP COLUMN IF EXISTS absent", "id:0 state:2 total:3 ratio:4"),
+            ("ADD note int FIRST, DROP note", "note=null id:0 state:2 total:3 ratio:4"),
+            ("RENAME COLUMN note TO state, RENAME COLUMN state TO note", "id:0 state:1 note:2 total:3 ratio:4"),
+            ("ADD n int NOT NULL AFTER memo, CHANGE note memo text", "id:0 memo:1 n=0 state:2 total:3 ratio:4"),
+            ("ADD n decimal(4,2) DEFAULT -1.5, DROP ratio", "id:0 note:1 state:2 total:3 n=-1.5"),
+            ("ADD (a char(3) DEFAULT 'it', b bool DEFAULT TRUE), DROP ratio", "id:0 note:1 state:2 total:3 a=it b=1"),
+            ("MODIFY total decimal(9,3), MODIFY state enum('b,', 'a')", "id:0 note:1 state:2 total:3 ratio:4"),
+        ] {
+            let after = follow(&orders(), clauses).expect(clauses);
+            let spelled = after.shape.columns.iter().zip(&after.origins).map(|(column, origin)| match origin {
+                ColumnOrigin::Earlier(place) => format!("{}:{place}", column.0),
+                ColumnOrigin::Added(value) => format!("{}={}", column.0, value.as_deref().unwrap_or("null")),
+            });
+            assert_eq!(spelled.collect::<Vec<_>>().join(" "), expected);
+            assert!(!after.leaves_rows_alone(&orders()), "{clauses}");
+        }
+        assert_eq!(alter(&orders(), "RENAME COLUMN ID TO number").unwrap().key, ["number"]);
     }
 
     #[test]
     fn whatever_may_change_a_row_gives_no_shape() {
         for clauses in [
-            "ADD n int DEFAULT 11",
+            "ADD n int DEFAULT 1.5",
+            "ADD n int DEFAULT (id + 1)",
+            "ADD n decimal(4,1) DEFAULT 1.25",
+            "ADD n datetime DEFAULT CURRENT_TIMESTAMP",
+            "ADD n timestamp NULL DEFAULT '2024-01-01 00:00:00'",
+            "ADD n text DEFAULT 'ignored'",
+            "ADD n enum('a', 'b') DEFAULT 'B'",
             "ADD n int, ALTER n SET DEFAULT 5",
             "ADD n int, MODIFY n int DEFAULT 5",
             "MODIFY total decimal(8,2) UNSIGNED",
             "MODIFY ratio double ZEROFILL",
-            "ADD n int NOT NULL",
+            "ADD n date NOT NULL",
             "ADD n int AS (id + 1)",
             "ADD n timestamp",
             "ADD n serial",
             "ADD CONSTRAINT p PRIMARY KEY (note)",
-            "DROP note",
+            "DROP id",
             "DROP INDEX BY_ID",
-            "CHANGE note memo varchar(10)",
+            "DROP note, ADD IF NOT EXISTS note int",
             "MODIFY note varchar(9)",
             "MODIFY note char(10)",
             "MODIFY note varchar(10) NOT NULL",
@@ -270,8 +340,9 @@ mod tests {
             "MODIFY id int unsigned NOT NULL",
             "MODIFY id int NOT NULL AUTO_INCREMENT",
             "MODIFY id int",
-            "MODIFY state enum('b,', 'a')",
-            "MODIFY total decimal(9,3)",
+            "MODIFY state enum('b,', 'c')",
+            "MODIFY total decimal(8,3)",
+            "MODIFY id decimal(9,0) NOT NULL",
             "MODIFY ratio double(5,1)",
             "CONVERT TO CHARACTER SET ascii",
             "ENGINE = BLACKHOLE",

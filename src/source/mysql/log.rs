@@ -7,6 +7,7 @@ use mysql_async::Error as Failure;
 
 use super::Mysql;
 use super::connection::query;
+use super::ddl_history::LoggedDdl;
 use super::dump::{self, BinlogDump, CANNOT_SEND, DumpStart};
 use super::event::{EventBody, Logged, QueryEvent};
 use super::offset::{BinlogOffset, Gtids, file_number};
@@ -47,6 +48,7 @@ pub struct Binlog {
     /// The GTID that the next [`LogEvent::Commit`] adds.
     ended: Option<Gtids>,
     prepared: HashMap<String, Held>,
+    ddl: Option<LoggedDdl>,
 }
 
 #[derive(Default)]
@@ -85,9 +87,15 @@ impl Binlog {
             open: None,
             ended: None,
             prepared: HashMap::new(),
+            ddl: None,
             offset,
             server,
         })
+    }
+
+    /// The last DDL that it has read since this was last asked.
+    pub fn take_ddl(&mut self) -> Option<LoggedDdl> {
+        self.ddl.take()
     }
 
     fn take(&mut self, Logged { end, size, time, body }: Logged) -> Result<()> {
@@ -202,6 +210,9 @@ impl Binlog {
             (Statement::Rollback { ends: false } | Statement::Unknown, Some(held)) => held.give_up(),
             (statement, _) => {
                 open.is_enclosed &= !matches!(statement, Statement::Rollback { ends: true });
+                if matches!(statement, Statement::Alter { .. } | Statement::Replace(_) | Statement::DropSchema(_)) {
+                    self.ddl = Some(LoggedDdl { tokens: tokens.clone(), schema: query.schema.clone(), dialect });
+                }
                 self.tables.statement(statement, dialect);
             }
         }

@@ -4,6 +4,8 @@ mod alter;
 mod catalog;
 mod checks;
 mod connection;
+mod ddl_history;
+mod definition;
 mod dump;
 mod event;
 mod foreign_keys;
@@ -22,19 +24,23 @@ mod tables;
 mod tokens;
 mod unlogged;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
 use self::connection::MysqlAddress;
 use self::log::{Binlog, transaction_of};
 use self::offset::BinlogOffset;
-use self::rows::LoggedRows;
+use self::rows::{DecodedColumns, LoggedRows};
 use self::server::MysqlServer;
 use self::shape::MysqlShape;
 use self::snapshot::TableSnapshots;
-use super::database::server::{Captured, Database, Drift, FollowedTables, LogRole, LogSize, Settings};
-use crate::base::error::Result;
-use crate::format::Wording;
+use super::SourceTable;
+use super::database::server::{Captured, Database, Drift, FollowedTables, LogRole, LogSize, Proof, Settings};
+use crate::base::error::{Error, Result};
+use crate::format::mysql::MysqlType;
+use crate::format::types::Type;
+use crate::format::{ChangeBuilder, Wording};
 
 /// A MySQL or MariaDB server as a database source.
 pub struct Mysql {
@@ -80,6 +86,24 @@ impl Database for Mysql {
         Ok(catalog::selected(&self.server)?.iter().map(|entry| entry.captured(&self.server)).collect())
     }
 
+    /// gh-ost and pt-online-schema-change name theirs after the table that they alter, as in `_orders_gho`.
+    fn is_shadow(table: &SourceTable, all: &[Captured<MysqlShape>]) -> bool {
+        let Some((altered, suffix)) = table.name.strip_prefix('_').and_then(|name| name.rsplit_once('_')) else {
+            return false;
+        };
+        let is_time = |part: &str| part.len() == 14 && part.bytes().all(|byte| byte.is_ascii_digit());
+        let altered = altered.rsplit_once('_').filter(|(_, last)| is_time(last)).map_or(altered, |(name, _)| name);
+        let is_altered = |other: &SourceTable| {
+            other.schema == table.schema && other.name.trim_start_matches('_') == altered.trim_start_matches('_')
+        };
+        ["gho", "ghc", "ghk"].contains(&suffix)
+            || (["del", "new", "old"].contains(&suffix) && all.iter().any(|other| is_altered(&other.table)))
+    }
+
+    fn columns(shape: &MysqlShape) -> Vec<(&str, Type)> {
+        shape.columns.iter().map(|column| (&*column.0, column.1.lake_type())).collect()
+    }
+
     fn problems(&self) -> Result<Vec<String>> {
         checks::server_problems(&self.server, self.server_id)
     }
@@ -94,7 +118,34 @@ impl Database for Mysql {
     }
 
     fn drift(&self, known: &MysqlShape, now: &MysqlShape) -> Result<Drift> {
+        if known.places_in(now, MysqlType::widens_to).is_none() {
+            return Ok(Drift::Altered);
+        }
         Ok(known.unlogged_change(now).map_or(Drift::Logged, Drift::Reload))
+    }
+
+    fn prove_ddl(
+        &self,
+        known: &MysqlShape,
+        since: &BinlogOffset,
+        planned: &Captured<MysqlShape>,
+    ) -> Result<Proof<Self>> {
+        ddl_history::prove(&self.server, known, since, planned)
+    }
+
+    fn renames(&self, table: &Captured<MysqlShape>, since: &BinlogOffset) -> Result<Vec<(String, String)>> {
+        ddl_history::renames(&self.server, &catalog::name_of(&table.table), since)
+    }
+
+    fn push_defaults(
+        &self,
+        planned: &Captured<MysqlShape>,
+        defaults: &BTreeMap<String, String>,
+        changes: &mut ChangeBuilder,
+    ) -> Result<()> {
+        let decoded = DecodedColumns { server: &self.server, planned, columns: &planned.table.columns };
+        decoded.decoder(&[], &[], defaults)?.push_defaults(changes);
+        Ok(())
     }
 
     fn head(&self) -> Result<BinlogOffset> {
@@ -105,6 +156,17 @@ impl Database for Mysql {
     fn log_size(&self, read_to: Option<&BinlogOffset>) -> Result<LogSize> {
         let unread = read_to.map(|offset| retention::bytes_after(&self.server, offset)).transpose()?;
         Ok(LogSize { unread, retained: None })
+    }
+
+    fn start(&self, planned: &Captured<MysqlShape>, written: Option<&str>) -> Result<(BinlogOffset, MysqlShape)> {
+        let offset = match written {
+            Some(written) => self.server.ask(server::Facts::read)?.parse_offset(written)?,
+            None => self.head()?,
+        };
+        retention::check(&self.server, &offset)?;
+        let now = catalog::one(&self.server, &catalog::name_of(&planned.table))?;
+        let now = now.filter(|now| now.shape.has_columns_of(&planned.shape));
+        Ok((offset, now.ok_or_else(|| Error::Changed(format!("{} has changed", planned.table.full_name())))?.shape))
     }
 
     fn snapshot(&self) -> Result<TableSnapshots> {

@@ -63,6 +63,9 @@ impl Offset for BinlogOffset {
 
 impl fmt::Display for BinlogOffset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(gtids) = self.gtids.as_ref().filter(|_| self.file.is_empty()) {
+            return write!(f, "GTID {gtids}");
+        }
         write!(f, "{}:{}", self.file, self.position)?;
         self.gtids.iter().filter(|gtids| !gtids.is_empty()).try_for_each(|gtids| write!(f, " (GTID {gtids})"))
     }

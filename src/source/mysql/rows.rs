@@ -1,5 +1,6 @@
 //! Rows on their way to the workers, with what decodes them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mysql_async::Value;
@@ -9,24 +10,42 @@ use super::shape::{MysqlColumn, MysqlShape};
 use crate::base::error::Result;
 use crate::format::ChangeBuilder;
 use crate::format::mysql::{Cursor, Field, MysqlDecoder, MysqlType, Packing, RowsEventKind};
-use crate::source::SourceTable;
-use crate::source::database::server::RawRows;
+use crate::format::types::Columns;
+use crate::source::database::server::{Captured, RawRows};
 
-/// `places` are those of the shape's columns among the table's.
-pub fn decoder(
-    server: &MysqlServer,
-    table: &SourceTable,
-    shape: &MysqlShape,
-    places: Vec<usize>,
-) -> Result<MysqlDecoder> {
-    let field = |(MysqlColumn(name, kind, _), column): (&MysqlColumn, usize)| {
+/// The columns that rows are decoded into.
+pub struct DecodedColumns<'a> {
+    pub server: &'a MysqlServer,
+    pub planned: &'a Captured<MysqlShape>,
+    /// The planned ones first.
+    pub columns: &'a Columns,
+}
+
+impl DecodedColumns<'_> {
+    /// For rows in `shape`, whose columns have these `places`. In any other they get what `defaults` has for its name.
+    pub fn decoder(
+        &self,
+        shape: &[MysqlColumn],
+        places: &[Option<usize>],
+        defaults: &BTreeMap<String, String>,
+    ) -> Result<MysqlDecoder> {
+        let fields = shape.iter().zip(places).map(|(column, place)| self.field(column, *place));
+        let mut decoder = MysqlDecoder { fields: fields.collect::<Result<_>>()?, defaults: Vec::new() };
+        for (place, column) in self.planned.shape.columns.iter().enumerate() {
+            if let Some(text) = defaults.get(&self.columns[place].0).filter(|_| !places.contains(&Some(place))) {
+                decoder.defaults.push((self.field(column, Some(place))?, text.clone()));
+            }
+        }
+        Ok(decoder)
+    }
+
+    fn field(&self, MysqlColumn(name, kind, _): &MysqlColumn, place: Option<usize>) -> Result<Field> {
+        let (server, table) = (self.server, &self.planned.table);
         let charset = server.charset(if let MysqlType::Text(_, charset) = kind { charset } else { "utf8mb4" })?;
         let full_name = format!("{}.{name}", table.full_name());
-        let is_key = table.key.contains(&table.columns[column].0);
-        Ok(Field::new(full_name, column, kind.clone(), charset, &server.settings.specials, is_key))
-    };
-    let fields = shape.columns.iter().zip(places).map(field).collect::<Result<_>>()?;
-    Ok(MysqlDecoder { fields })
+        let is_key = place.is_some_and(|place| table.key.contains(&self.columns[place].0));
+        Ok(Field::new(full_name, place, kind.clone(), charset, &server.settings.specials, is_key))
+    }
 }
 
 /// A decoder for the rows that follow one table map.

@@ -2,6 +2,7 @@
 //!
 //! Invariant: the server finds each range's end and compares with it, so no collation is imitated here.
 
+use std::collections::BTreeMap;
 use std::mem::replace;
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use tokio::task::JoinSet;
 use super::catalog::CatalogEntry;
 use super::connection::{MysqlConnection, literal, query, quoted, quoted_table};
 use super::locks::LockWatcher;
-use super::rows::{SelectedRows, decoder};
+use super::rows::{DecodedColumns, SelectedRows};
 use super::server::MysqlServer;
 use super::shape::MysqlColumn;
 use crate::base::error::{Error, Result};
@@ -55,7 +56,10 @@ impl Ranges {
     /// The rows will come in parts of about `bytes`.
     pub fn new(server: &MysqlServer, entry: &CatalogEntry, bytes: usize) -> Result<Self> {
         let shape = &entry.shape;
-        let described = entry.captured(server).table;
+        let planned = entry.captured(server);
+        let places: Vec<_> = (0..shape.columns.len()).map(Some).collect();
+        let decoded = DecodedColumns { server, planned: &planned, columns: &planned.table.columns };
+        let decoder = decoded.decoder(&shape.columns, &places, &BTreeMap::new())?;
         let table = quoted_table(&entry.name.0, &entry.name.1);
         let columns: Vec<_> =
             shape.columns.iter().map(|MysqlColumn(name, kind, _)| kind.selection(&quoted(name))).collect();
@@ -65,8 +69,8 @@ impl Ranges {
             table,
             column: first.map(|place| shape.columns[place].clone()).filter(|column| bound(&column.1, b"").is_some()),
             rest: Mutex::new(Some("TRUE".to_owned())),
-            decoder: Arc::new(decoder(server, &described, shape, (0..columns.len()).collect())?),
-            described,
+            decoder: Arc::new(decoder),
+            described: planned.table,
             bytes,
         })
     }

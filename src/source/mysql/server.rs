@@ -9,8 +9,9 @@ use tokio::sync::OnceCell;
 
 use super::catalog::CatalogEntry;
 use super::connection::{MysqlAddress, MysqlConnection, literal, query, quoted};
-use super::offset::{BinlogOffset, Gtids};
-use crate::base::error::Result;
+use super::ddl_history::DdlHistory;
+use super::offset::{BinlogOffset, Gtids, file_number};
+use crate::base::error::{Error, Result};
 use crate::format::mysql::Charset;
 use crate::source::database::server::Settings;
 
@@ -20,6 +21,7 @@ pub struct MysqlServer {
     pub settings: Settings,
     /// The selected tables as they were last read.
     pub catalog: Mutex<Vec<CatalogEntry>>,
+    pub ddl: DdlHistory,
     first_facts: OnceCell<Facts>,
     idle: Mutex<Option<MysqlConnection>>,
     charsets: Mutex<HashMap<String, Arc<Charset>>>,
@@ -28,8 +30,8 @@ pub struct MysqlServer {
 impl MysqlServer {
     /// It does not connect yet.
     pub fn new(address: MysqlAddress, settings: Settings) -> Self {
-        let (catalog, first_facts, idle, charsets) = Default::default();
-        Self { address, settings, catalog, first_facts, idle, charsets }
+        let (catalog, ddl, first_facts, idle, charsets) = Default::default();
+        Self { address, settings, catalog, ddl, first_facts, idle, charsets }
     }
 
     /// For work that makes its own connections, and should not take long.
@@ -125,6 +127,11 @@ impl Facts {
         self.get("innodb_native_foreign_keys") == "OFF"
     }
 
+    /// Whether the names of tables and databases are the same in any letter case.
+    pub fn ignores_case(&self) -> bool {
+        self.get("lower_case_table_names") != "0"
+    }
+
     /// What tells this server from others: MySQL's `server_uuid`, or MariaDB's `server_id`.
     pub fn identity(&self) -> String {
         self.get(if self.is_mariadb() { "server_id" } else { "server_uuid" }).to_owned()
@@ -145,6 +152,29 @@ impl Facts {
             gtids = query(connection, "SELECT @@global.gtid_binlog_pos").await?.pop().unwrap_or_default();
         }
         self.place(file, &position, &gtids)
+    }
+
+    /// A source's `start`: GTIDs if the server has them, and else a file and a position.
+    pub fn parse_offset(&self, written: &str) -> Result<BinlogOffset> {
+        let nowhere = BinlogOffset { server: String::new(), file: String::new(), begun: 0, position: 0, gtids: None };
+        let by_gtids = |gtids| BinlogOffset { gtids: Some(gtids), ..nowhere.clone() };
+        let by_file = |(file, position): (&str, &str)| {
+            let position = file_number(file).and(position.parse().ok())?;
+            Some(BinlogOffset { server: self.identity(), file: file.to_owned(), position, ..nowhere.clone() })
+        };
+        let has_uuid = written.split_once(':').is_some_and(|(uuid, _)| uuid::Uuid::try_parse(uuid).is_ok());
+        let (offset, form) = match (self.is_mariadb(), self.has_gtids()) {
+            (true, _) => (Gtids::mariadb(written).map(by_gtids), "its GTIDs, as in @@gtid_binlog_pos"),
+            (false, true) => {
+                let gtids = Gtids::mysql(&written.to_ascii_lowercase()).filter(|_| has_uuid);
+                (gtids.map(by_gtids), "its GTIDs, as in @@gtid_executed")
+            }
+            (false, false) => {
+                (written.split_once(':').and_then(by_file), "a file and a position, as in binlog.000007:157")
+            }
+        };
+        offset
+            .ok_or_else(|| Error::Refused(format!("`start` is {written}, but a place in this server's log is {form}")))
     }
 
     /// An offset from a file, a position and GTIDs as the server spells them. Fails if they are no place in a log.

@@ -48,11 +48,14 @@ impl MysqlShape {
         self.columns.iter().position(|column| same_name(&column.0, name))
     }
 
+    /// Whether its columns have the names and the types of `other`'s, in their order.
+    pub fn has_columns_of(&self, other: &Self) -> bool {
+        let is_same = |(one, other): (&MysqlColumn, &MysqlColumn)| one.0 == other.0 && one.1 == other.1;
+        self.columns.len() == other.columns.len() && self.columns.iter().zip(&other.columns).all(is_same)
+    }
+
     /// Why the log may not bring a table that was read in this shape to the other one that the catalog shows `now`.
     pub fn unlogged_change(&self, now: &Self) -> Option<String> {
-        if let Err(reason) = self.places_in(now) {
-            return Some(reason);
-        }
         let reason = if self.key != now.key {
             "its key has changed"
         } else if self.cascades != now.cascades {
@@ -67,13 +70,10 @@ impl MysqlShape {
         Some(reason.to_owned())
     }
 
-    /// The place in `later` of each column, or else why rows of this shape are not rows of that one.
-    pub fn places_in(&self, later: &Self) -> Result<Vec<usize>, String> {
-        let place = |column: &MysqlColumn| match later.columns.iter().position(|new| new.0 == column.0) {
-            Some(place) if column.1.widens_to(&later.columns[place].1) => Ok(place),
-            Some(_) => Err(format!("the column `{}` has another type", column.0)),
-            None => Err(format!("the column `{}` was dropped or renamed", column.0)),
-        };
+    /// The place in `later` of each column, if that has it under its name and in a type for which `holds` is true.
+    pub fn places_in(&self, later: &Self, holds: fn(&MysqlType, &MysqlType) -> bool) -> Option<Vec<usize>> {
+        let place =
+            |column: &MysqlColumn| later.columns.iter().position(|new| new.0 == column.0 && holds(&column.1, &new.1));
         self.columns.iter().map(place).collect()
     }
 }

@@ -14,12 +14,13 @@ use super::catalog::name_of;
 use super::event::{RowsEvent, TableMap};
 use super::foreign_keys::{Cascade, adds_cascade};
 use super::offset::BinlogOffset;
-use super::rows::{Mapped, decoder};
+use super::rows::{DecodedColumns, Mapped};
 use super::server::{Facts, MysqlServer};
 use super::shape::same_name;
 use super::statement::{Name, Statement};
 use super::tokens::{MysqlDialect, Tokens};
 use crate::base::error::Result;
+use crate::format::mysql::{MysqlDecoder, MysqlType};
 use crate::source::database::server::{FollowedTable, FollowedTables, LogEvent, Offset};
 
 const MISFIT: &str = "its rows in the log do not have the columns that were expected";
@@ -30,6 +31,33 @@ struct Table {
     map: Vec<u8>,
     mapped: Option<Arc<Mapped>>,
     is_stale: bool,
+}
+
+impl Table {
+    /// For the rows of a transaction, with the number of hashes that follow their columns. `None` if they do not fit
+    /// the plan.
+    fn decoder(&self, server: &MysqlServer, transaction: &BinlogOffset) -> Result<Option<(MysqlDecoder, usize)>> {
+        let FollowedTable { planned, shape, pending, .. } = &self.followed;
+        let columns = self.followed.columns();
+        let (shape, places): (_, Vec<_>) =
+            match pending.shapes.iter().find(|earlier| earlier.until.includes(transaction)) {
+                Some(earlier) => {
+                    let place =
+                        |name: &Option<String>| columns.iter().position(|(other, _)| Some(other) == name.as_ref());
+                    (&earlier.shape, earlier.names.iter().map(place).collect())
+                }
+                None => {
+                    // A plan outlasts the widening of a column whose type in the lake stays.
+                    let holds = |own: &MysqlType, planned: &MysqlType| {
+                        own.widens_to(planned) || own.lake_type() == planned.lake_type()
+                    };
+                    let Some(places) = shape.places_in(&planned.shape, holds) else { return Ok(None) };
+                    (shape, places.into_iter().map(Some).collect())
+                }
+            };
+        let decoded = DecodedColumns { server, planned, columns: &columns };
+        Ok(Some((decoded.decoder(&shape.columns, &places, &pending.defaults)?, shape.hashes)))
+    }
 }
 
 /// The tables that one reader of the log follows, and the events that it has yet to give for them.
@@ -60,7 +88,7 @@ impl Tables {
             places: HashMap::new(),
             children: HashMap::new(),
             logs_cascades: facts.logs_cascades(),
-            ignores_case: facts.get("lower_case_table_names") != "0",
+            ignores_case: facts.ignores_case(),
             transaction: start,
             maps: HashMap::new(),
             parent_maps: HashMap::new(),
@@ -189,21 +217,15 @@ impl Tables {
             }
             _ => return Ok(()),
         };
-        let Some(Table { followed: FollowedTable { planned, shape, .. }, map, mapped, is_stale }) =
-            self.tables.get_mut(&place)
-        else {
-            return Ok(());
-        };
-        if mapped.is_none() && !*is_stale {
-            match shape.places_in(&planned.shape) {
-                Ok(places) => {
-                    let decoder = decoder(&self.server, &planned.table, shape, places)?;
-                    *mapped = Mapped::new(decoder, shape.hashes, map).map(Arc::new);
-                }
+        let Some(table) = self.tables.get_mut(&place) else { return Ok(()) };
+        if table.mapped.is_none() && !table.is_stale {
+            match table.decoder(&self.server, &self.transaction)? {
+                Some((decoder, hashes)) => table.mapped = Mapped::new(decoder, hashes, &table.map).map(Arc::new),
                 // DDL is logged just before the catalog shows it, so the plan may have missed it.
-                Err(_) => self.events.push_back(LogEvent::Ddl),
+                None => self.events.push_back(LogEvent::Ddl),
             }
         }
+        let mapped = &table.mapped;
         match event.rows.and_then(|rows| mapped.as_ref().and_then(|map| map.rows(event.action, rows)).ok_or(MISFIT)) {
             Ok(rows) => {
                 self.written.insert(place);
@@ -212,6 +234,29 @@ impl Tables {
             Err(reason) => self.spoil([place], reason),
         }
         Ok(())
+    }
+
+    fn alter(&mut self, name: Name, clauses: Tokens, dialect: MysqlDialect) {
+        let (server, transaction) = (self.server.clone(), self.transaction.clone());
+        let Some((place, table)) = self.find(name) else { return };
+        table.mapped = None;
+        let FollowedTable { planned, shape, pending, .. } = &mut table.followed;
+        if pending.end().is_some_and(|end| end.includes(&transaction)) {
+            return;
+        }
+        match altered(shape, clauses, dialect).filter(|_| !table.is_stale) {
+            Some(after) if !after.leaves_rows_alone(shape) => {
+                server.ddl.note(name_of(&planned.table), transaction);
+                table.is_stale = true;
+                self.events.push_back(LogEvent::Altered(place));
+            }
+            Some(after) if after.shape == *shape => {}
+            Some(after) => {
+                *shape = after.shape.clone();
+                self.events.push_back(LogEvent::Reshaped(place, after.shape));
+            }
+            None => self.spoil([place], "ALTER TABLE may have changed its rows"),
+        }
     }
 
     /// Queues what a statement does to the followed tables: it may truncate them, reshape them, or make them stale.
@@ -233,16 +278,7 @@ impl Tables {
                 self.events.push_back(LogEvent::Ddl);
                 replaced = others;
                 self.alter_foreign_keys(&name, clauses);
-                if let Some((place, table)) = self.find(name) {
-                    match altered(&table.followed.shape, clauses, dialect).filter(|_| !table.is_stale) {
-                        Some(shape) if shape == table.followed.shape => {}
-                        Some(shape) => {
-                            (table.followed.shape, table.mapped) = (shape.clone(), None);
-                            self.events.push_back(LogEvent::Reshaped(place, shape));
-                        }
-                        None => self.spoil([place], "ALTER TABLE may have changed its rows"),
-                    }
-                }
+                self.alter(name, clauses, dialect);
             }
             Statement::DropIndex { table: name, index } => {
                 self.events.push_back(LogEvent::Ddl);
@@ -270,6 +306,7 @@ impl Tables {
     }
 }
 
-fn folded(name: Name, ignores_case: bool) -> Name {
+/// A table's name, so that all spellings of it are equal.
+pub fn folded(name: Name, ignores_case: bool) -> Name {
     if ignores_case { (name.0.to_lowercase(), name.1.to_lowercase()) } else { name }
 }

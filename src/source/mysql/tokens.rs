@@ -30,6 +30,11 @@ impl MysqlDialect {
     /// CHAR values are read with their trailing spaces.
     pub const PAD_CHAR_TO_FULL_LENGTH: u64 = 1 << 31;
 
+    /// Whether MariaDB's EMPTY_STRING_IS_NULL is set. MySQL gives its bit another meaning.
+    pub fn is_empty_string_null(self) -> bool {
+        self.is_mariadb && self.has(1 << 32)
+    }
+
     /// Whether `sql_mode` has any of these bits.
     pub fn has(self, mode: u64) -> bool {
         self.mode & mode != 0

@@ -100,13 +100,14 @@ const DETAILS: &str = "
             (SELECT pg_stat_get_db_stat_reset_time(oid) FROM pg_database WHERE datname = current_database()))
         END AS statistics_reset,
         (SELECT count(*) FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_columns,
+        relnatts AS last_number,
         (SELECT coalesce(json_agg(json_build_object('columns', (indkey::int2[])[0:indnkeyatts - 1], 'is_primary',
             indisprimary, 'is_identity', indisreplident OR (indisprimary AND relreplident = 'd')) ORDER BY indexrelid), '[]')
          FROM pg_index WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL
             AND indexprs IS NULL) AS indexes,
         (SELECT coalesce(json_agg(json_build_object('number', attnum, 'name', attname, 'type_oid', atttypid::int8,
             'modifier', atttypmod, 'version', a.xmin::text::int8, 'is_required', attnotnull,
-            'is_filled', attnotnull OR atthasdef OR atthasmissing OR (c.relkind = 'p' AND EXISTS (SELECT FROM pg_attribute l
+            'is_filled', atthasmissing OR (c.relkind = 'p' AND EXISTS (SELECT FROM pg_attribute l
                 WHERE l.attrelid = ANY(oids) AND l.attname = a.attname AND l.atthasmissing))) ORDER BY attnum), '[]')
          FROM pg_attribute a, options WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
             AND (attgenerated = '' OR attgenerated = 's' AND has_stored)
@@ -157,6 +158,7 @@ struct Details {
     unlogged_partition: Option<String>,
     toast: Option<u32>,
     dropped_columns: u32,
+    last_number: i16,
     indexes: Vec<Index>,
     columns: Vec<Attribute>,
 }
@@ -236,11 +238,13 @@ impl Postgres {
         let mut table =
             SourceTable { schema: Some(listed.nspname), name: listed.relname, columns: Vec::new(), key: Vec::new() };
         let identity = details.identity();
-        let key = details.key(&identity, self.choices.key(&table).as_deref());
+        let named = details.columns.iter().map(|column| (column.number, &*column.name));
+        let renames = self.choices.renames(&table, details.oid, named);
+        let key = details.key(&identity, self.choices.key(&table, &renames).as_deref());
         let mut columns = Vec::new();
         for Attribute { number, name, type_oid, modifier, version, is_filled, .. } in details.columns {
             let (kind, parts) = types.resolve(type_oid, modifier);
-            let kind = self.choices.kind(&table, &name, kind);
+            let kind = self.choices.kind(&table, renames.former(&name), kind);
             let type_version = types.version(type_oid);
             columns.push(PostgresColumn {
                 number,
@@ -271,6 +275,7 @@ impl Postgres {
             unlogged_partition: details.unlogged_partition,
             toast: details.toast,
             dropped_columns: Some(details.dropped_columns),
+            last_number: Some(details.last_number),
         };
         Captured { table, shape }
     }

@@ -10,7 +10,8 @@ use tokio_postgres::SimpleQueryMessage;
 
 use super::catalog::own_rows;
 use super::connection::{Session, quoted};
-use super::shape::PostgresShape;
+use super::defaults::missing_values;
+use super::shape::{PostgresColumn, PostgresShape, column_id};
 use crate::base::error::{Error, Result};
 use crate::format::postgres::{Digits, PostgresType};
 use crate::source::database::server::Captured;
@@ -29,6 +30,23 @@ struct Note {
     keys: BTreeMap<String, Vec<String>>,
     /// The digits that the values of each `numeric` without a precision are known to need.
     numerics: BTreeMap<String, BTreeMap<String, Digits>>,
+    /// By its id, the name under which each column is noted here.
+    #[serde(default)]
+    columns: BTreeMap<String, BTreeMap<String, String>>,
+}
+
+/// The old and the new name of each column of one table that was renamed since the table was last fed.
+pub struct Renames(pub Vec<(String, String)>);
+
+impl Renames {
+    /// The name under which a column is noted.
+    pub fn former<'a>(&'a self, name: &'a str) -> &'a str {
+        self.0.iter().find(|(_, new)| new == name).map_or(name, |(old, _)| old)
+    }
+
+    fn present(&self, name: &String) -> String {
+        self.0.iter().find(|(old, _)| old == name).map_or(name, |(_, new)| new).clone()
+    }
 }
 
 #[derive(Default)]
@@ -69,8 +87,13 @@ impl Choices {
     }
 
     /// The key that a table has been fed with, which may be none.
-    pub fn key(&self, table: &SourceTable) -> Option<Vec<String>> {
-        self.state.lock().note.keys.get(&table.full_name()).cloned()
+    pub fn key(&self, table: &SourceTable, renames: &Renames) -> Option<Vec<String>> {
+        Some(self.state.lock().note.keys.get(&table.full_name())?.iter().map(|name| renames.present(name)).collect())
+    }
+
+    /// For a table whose columns now have these numbers and names.
+    pub fn renames<'a>(&self, table: &SourceTable, oid: u32, columns: impl Iterator<Item = (i16, &'a str)>) -> Renames {
+        self.state.lock().note.renames(&table.full_name(), oid, columns)
     }
 
     /// How a column is read whose type alone gives `kind`.
@@ -94,8 +117,12 @@ impl Choices {
             if open.is_empty() {
                 continue;
             }
-            let sampled = sample(session, captured, &open).await;
-            self.state.lock().note.numerics.entry(name).or_default().extend(open.into_iter().zip(sampled));
+            let (noted_as, columns): (Vec<_>, Vec<_>) = open.into_iter().unzip();
+            let needed = match self.are_added(&name, &captured.shape, &columns) {
+                true => digits_of_defaults(session, &captured.shape, &columns).await,
+                false => sample(session, captured, &columns).await,
+            };
+            self.state.lock().note.numerics.entry(name).or_default().extend(noted_as.into_iter().zip(needed));
             has_chosen = true;
         }
         has_chosen
@@ -111,13 +138,25 @@ impl Choices {
         is_upgrade
     }
 
-    fn unsampled(&self, table: &str, shape: &PostgresShape) -> Vec<String> {
+    /// Each with the name under which it is noted.
+    fn unsampled<'a>(&self, table: &str, shape: &'a PostgresShape) -> Vec<(String, &'a PostgresColumn)> {
         let note = &self.state.lock().note;
         if note.first_release.contains(table) {
             return Vec::new();
         }
+        let renames = note.renames(table, shape.oid, numbered(shape));
         let numerics = shape.columns.iter().filter(|column| matches!(column.kind, PostgresType::Numeric(_)));
-        numerics.filter(|column| note.digits(table, &column.name).is_none()).map(|column| column.name.clone()).collect()
+        let noted = numerics.map(|column| (renames.former(&column.name).to_owned(), column));
+        noted.filter(|(name, _)| note.digits(table, name).is_none()).collect()
+    }
+
+    /// Whether the table was fed before it got these columns, so that the log will bring their values.
+    fn are_added(&self, table: &str, shape: &PostgresShape, columns: &[&PostgresColumn]) -> bool {
+        let note = &self.state.lock().note;
+        let is_noted = |column: &PostgresColumn| {
+            note.columns.get(table).is_some_and(|names| names.contains_key(&column_id(shape.oid, column.number)))
+        };
+        shape.columns.iter().any(is_noted) && !columns.iter().copied().any(is_noted)
     }
 
     /// These tables are about to get rows, so what was chosen for them must last.
@@ -128,6 +167,7 @@ impl Choices {
             let place = |name: &String| table.columns.iter().position(|(own, _)| own == name);
             let key = table.key.iter().filter_map(place).map(|at| shape.columns[at].name.clone()).collect();
             state.note.keys.insert(table.full_name(), key);
+            state.note.follow_renames(table.full_name(), shape);
         }
         self.save(&mut state)
     }
@@ -156,16 +196,47 @@ impl Choices {
     }
 }
 
+/// The number and the name of each column.
+pub fn numbered(shape: &PostgresShape) -> impl Iterator<Item = (i16, &str)> {
+    shape.columns.iter().map(|column| (column.number, &*column.name))
+}
+
 impl Note {
+    fn renames<'a>(&self, table: &str, oid: u32, columns: impl Iterator<Item = (i16, &'a str)>) -> Renames {
+        let rename = |(number, name): (i16, &str)| {
+            let noted = self.columns.get(table)?.get(&column_id(oid, number))?;
+            (noted != name).then(|| (noted.clone(), name.to_owned()))
+        };
+        Renames(columns.filter_map(rename).collect())
+    }
+
+    fn follow_renames(&mut self, table: String, shape: &PostgresShape) {
+        let Renames(renames) = self.renames(&table, shape.oid, numbered(shape));
+        let moved: Vec<_> =
+            renames.into_iter().filter_map(|(old, new)| Some((new, self.digits(&table, &old)?))).collect();
+        if let Some(numerics) = self.numerics.get_mut(&table) {
+            numerics.extend(moved);
+        }
+        let names = numbered(shape).map(|(number, name)| (column_id(shape.oid, number), name.to_owned()));
+        self.columns.insert(table, names.collect());
+    }
+
     fn digits(&self, table: &str, column: &str) -> Option<Digits> {
         self.numerics.get(table)?.get(column).copied()
     }
 }
 
+/// The digits of what the rows that were there got in each column when it was added.
+async fn digits_of_defaults(session: &Session, shape: &PostgresShape, columns: &[&PostgresColumn]) -> Vec<Digits> {
+    let values = missing_values(session, shape).await.unwrap_or_default();
+    let digits = |column: &&PostgresColumn| Digits::default().with(Digits::of(values.get(&column.name)?.as_bytes()));
+    columns.iter().map(|column| digits(column).unwrap_or_default()).collect()
+}
+
 /// The digits that each column needs in a table's first rows. This only spares a load that would find them out, so
 /// a table that is locked, slow or forbidden counts as empty.
-async fn sample(session: &Session, captured: &Captured<PostgresShape>, columns: &[String]) -> Vec<Digits> {
-    let list = columns.iter().map(|name| quoted(name)).collect::<Vec<_>>().join(", ");
+async fn sample(session: &Session, captured: &Captured<PostgresShape>, columns: &[&PostgresColumn]) -> Vec<Digits> {
+    let list = columns.iter().map(|column| quoted(&column.name)).collect::<Vec<_>>().join(", ");
     let table = own_rows(captured);
     let query = format!("SET LOCAL statement_timeout = '500ms'; SELECT {list} FROM {table} LIMIT {SAMPLE_ROWS}");
     let mut needed = vec![Digits::default(); columns.len()];

@@ -4,11 +4,13 @@ use serde::de::IgnoredAny;
 use tokio_postgres::types::Type;
 
 use super::connection::Session;
+use super::description::{LoggedColumn, identify};
 use super::shape::{PostgresColumn, PostgresShape};
 use crate::format::postgres::PostgresType;
 
 const TEXT_OR_VARCHAR: [u32; 2] = [25, 1043];
 const NUMERIC: u32 = 1700;
+const TIMESTAMPS: [u32; 2] = [1114, 1184];
 
 /// Gives a row if a partition was attached by the transaction that created it, has its first file, and cannot have
 /// had rows before. `ATTACH PARTITION` writes the row of every column again, so a column that is inherited and was
@@ -26,19 +28,32 @@ pub fn unlogged_change(known: &PostgresShape, now: &PostgresShape) -> Option<Str
     if let Some(why) = table_change(known, now) {
         return Some(why.into());
     }
+    let mut dropped = 0;
     for old in &known.columns {
-        let new = now.columns.iter().find(|new| new.number == old.number);
-        let what = new.map_or(Some("was dropped"), |new| column_change(old, new, may_be_rewritten(known, now)));
-        if let Some(what) = what {
+        let Some(new) = now.column(old.number) else {
+            dropped += 1;
+            continue;
+        };
+        if let Some(what) = column_change(old, new, may_be_rewritten(known, now)) {
             return Some(format!("its column `{}` {what}", old.name));
         }
     }
-    // A new file holds the default in every row, and the catalog no longer tells of it once it is dropped.
-    let mut added = now.columns.iter().filter(|new| known.columns.iter().all(|old| old.number != new.number));
-    if let Some(filled) = added.find(|new| new.is_filled || has_new_file(known, now)) {
+    // A new file holds the default in every row, and the catalog no longer tells of it. A column that was there, but
+    // not in the log, is a generated one.
+    let may_have_values = |new: &&PostgresColumn| {
+        has_new_file(known, now) || known.last_number.is_some_and(|last_number| new.number <= last_number)
+    };
+    if let Some(filled) = now.columns.iter().filter(|new| known.column(new.number).is_none()).find(may_have_values) {
         return Some(format!("its column `{}` was added with values", filled.name));
     }
-    differs(&known.dropped_columns, &now.dropped_columns).then(|| "a column was added and dropped again".into())
+    let expected = known.dropped_columns.map(|count| count + dropped);
+    if differs(&expected, &now.dropped_columns) || (expected.is_none() && dropped > 0) {
+        return Some("a column may have been added and dropped again".into());
+    }
+    // Otherwise rows from after the DDL may have been stored in the old columns.
+    let described: Vec<_> = known.columns.iter().map(LoggedColumn::of).collect();
+    let is_told_apart = dropped == 0 || identify(&described, &[&known.columns, &now.columns], |_| true).is_some();
+    (!is_told_apart).then(|| "the log cannot tell a column that was dropped from one that was added".into())
 }
 
 /// Whether the log has all the rows of a partition that is new. One that is locked just now is in doubt.
@@ -87,9 +102,11 @@ fn column_change(old: &PostgresColumn, new: &PostgresColumn, may_be_rewritten: b
     // A label that is new may have been logged under another name.
     let is_type_altered =
         differs(&old.type_version, &new.type_version) || old.parts.iter().any(|part| !new.parts.contains(part));
+    // Postgres leaves the rows alone only if that shifts no timestamp.
+    let are_timestamps = TIMESTAMPS.contains(&old.type_oid) && TIMESTAMPS.contains(&new.type_oid);
+    let keeps_values = are_timestamps || reads(new, old.type_oid, old.modifier);
     let changes = [
-        (old.name != new.name, "was renamed"),
-        (!reads(new, old.type_oid, old.modifier) || !holds(&new.kind, &old.kind), "has a new type"),
+        (!keeps_values || !holds(&new.kind, &old.kind), "has a new type"),
         (is_type_altered, "has a type that was altered"),
         (may_be_rewritten && old.version != new.version, "was altered, and the table rewritten"),
     ];
@@ -110,12 +127,16 @@ fn may_be_rewritten(known: &PostgresShape, now: &PostgresShape) -> bool {
     has_new_file(known, now) && (known.toast.is_none() || known.toast != now.toast)
 }
 
-/// Whether the lake's values of the kind `old` are right for the kind `new`.
+/// Whether the lake's values of the kind `old` are right for the kind `new`, if they fit it.
 fn holds(new: &PostgresType, old: &PostgresType) -> bool {
     match (old, new) {
         (PostgresType::Decimal(precision, scale), PostgresType::Decimal(wider, same)) => {
             precision <= wider && scale == same
         }
+        (PostgresType::Decimal(_, scale) | PostgresType::Numeric(scale), PostgresType::Numeric(finer)) => {
+            scale <= finer
+        }
+        (PostgresType::Timestamp { digits, .. }, PostgresType::Timestamp { digits: finer, .. }) => digits <= finer,
         _ => old == new,
     }
 }

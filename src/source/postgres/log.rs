@@ -10,7 +10,8 @@ use futures::FutureExt;
 use pgwire_replication::{ReplicationClient, ReplicationEvent};
 
 use super::connection::PostgresAddress;
-use super::relation::{Description, Relation};
+use super::description::Description;
+use super::relation::Relation;
 use super::{Lsn, Postgres};
 use crate::base::error::{Error, Result};
 use crate::format::ChangeBuilder;
@@ -169,6 +170,7 @@ impl SlotReader {
         }
         let Some(relation) = taker(&mut self.relations, oid, self.commits_at) else { return };
         let table = relation.table;
+        relation.reach(self.commits_at.unwrap_or_default());
         let Some(reading) = relation.reading(&self.postgres, &mut self.queue) else { return };
         if let Some(Err(error)) = reading.scales.as_mut().map(|scales| scales.check(new_values(&message))) {
             return self.queue.push_back(LogEvent::Failed(table, error));

@@ -3,6 +3,8 @@
 mod catalog;
 mod choices;
 mod connection;
+mod defaults;
+mod description;
 mod drift;
 mod log;
 mod lsn;
@@ -14,7 +16,7 @@ mod shape;
 mod snapshot;
 mod watchdog;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -27,13 +29,17 @@ use self::connection::{NetworkTask, PostgresAddress, Session};
 use self::log::{SlotReader, TupleChange};
 use self::lsn::{Lsn, TimelineHistory};
 use self::publication::Publications;
-use self::shape::{PostgresColumn, PostgresShape};
+use self::relation::placed;
+use self::shape::{PostgresColumn, PostgresShape, column_id};
 use self::snapshot::ExportedSnapshot;
-use super::database::server::{Captured, Database, Drift, FollowedTable, FollowedTables, LogRole, LogSize, Settings};
+use super::database::server::{
+    Captured, ColumnHistory, Database, Drift, FollowedTable, FollowedTables, LogRole, LogSize, PastShape, Proof,
+    Settings,
+};
 use super::{Selection, SourceMetadata, SourceTable};
-use crate::base::error::Result;
-use crate::format::Wording;
+use crate::base::error::{Error, Result};
 use crate::format::postgres::TupleLayout;
+use crate::format::{ChangeBuilder, Wording, types};
 
 const MAX_NAME: usize = 63;
 const SECOND_PUBLICATION: &str = "_inserts";
@@ -116,10 +122,32 @@ impl Postgres {
         self.settings.network.ask(&self.address.name(), async { question(self.control().await?).await })
     }
 
-    /// For rows that have the first `columns` of a table.
+    /// For rows that have all the `columns` of a table.
     fn layout(&self, table: &SourceTable, columns: &[PostgresColumn]) -> Arc<TupleLayout> {
-        let fields = columns.iter().map(|column| (&*column.name, &column.kind));
-        Arc::new(TupleLayout::new(&table.full_name(), &table.columns, &table.key, fields, &self.settings.specials))
+        let fields = columns.iter().enumerate().map(|column| Some(placed(column)));
+        let (name, specials) = (table.full_name(), &self.settings.specials);
+        Arc::new(TupleLayout::new(&name, (&table.columns, &table.key), fields, (&[], &BTreeMap::new()), specials))
+    }
+
+    /// As [`ColumnHistory::defaults`]. `None` if the catalog no longer has one of them.
+    fn defaults(
+        &self,
+        known: &PostgresShape,
+        now: &Captured<PostgresShape>,
+    ) -> Result<Option<BTreeMap<usize, String>>> {
+        let columns = now.shape.columns.iter().enumerate();
+        let filled: Vec<_> = columns.filter(|(_, new)| new.is_filled && known.column(new.number).is_none()).collect();
+        if filled.is_empty() {
+            return Ok(Some(BTreeMap::new()));
+        }
+        let values = self.ask(async |session| {
+            let values = defaults::missing_values(session, &now.shape).await?;
+            match self.catalog(session, Some(now.shape.oid)).await?.pop() {
+                Some(later) if !later.shape.has_other_columns(&now.shape) => Ok(values),
+                _ => Err(Error::Changed(format!("{} has changed", now.table.full_name()))),
+            }
+        })?;
+        Ok(filled.into_iter().map(|(place, new)| Some((place, values.get(&new.name)?.clone()))).collect())
     }
 
     /// The plan outlasts a column's new type if the lake's type is the same, as from `varchar` to `uuid`. The table
@@ -129,7 +157,10 @@ impl Postgres {
         let now = self.catalog(session, only).await?;
         let mut now: HashMap<_, _> = now.into_iter().map(|captured| (captured.shape.oid, captured)).collect();
         for followed in tables {
-            if let Some(now) = now.remove(&followed.shape.oid).filter(|now| now.table == followed.planned.table) {
+            if let Some(now) = now.remove(&followed.shape.oid).filter(|now| {
+                now.table == followed.planned.table
+                    && Self::column_ids(&now.shape) == Self::column_ids(&followed.planned.shape)
+            }) {
                 followed.planned = now;
             }
         }
@@ -188,8 +219,18 @@ impl Database for Postgres {
         })
     }
 
+    /// pg_repack has a schema of its own.
+    fn is_shadow(table: &SourceTable, _: &[Captured<PostgresShape>]) -> bool {
+        let oid = table.name.strip_prefix("table_").or(table.name.strip_prefix("log_"));
+        table.schema.as_deref() == Some("repack") && oid.is_some_and(|oid| oid.parse::<u32>().is_ok())
+    }
+
+    fn columns(shape: &PostgresShape) -> Vec<(&str, types::Type)> {
+        shape.columns.iter().map(|column| (&*column.name, column.kind.lake_type())).collect()
+    }
+
     fn column_ids(shape: &PostgresShape) -> Vec<String> {
-        shape.columns.iter().map(|column| format!("{}.{}", shape.oid, column.number)).collect()
+        shape.columns.iter().map(|column| column_id(shape.oid, column.number)).collect()
     }
 
     fn problems(&self) -> Result<Vec<String>> {
@@ -227,7 +268,41 @@ impl Database for Postgres {
                 return Ok(Drift::Reload("a partition that may have had rows was attached to it".into()));
             }
         }
-        Ok(Drift::InPlace)
+        Ok(if known.has_other_columns(now) { Drift::Altered } else { Drift::InPlace })
+    }
+
+    /// The log does not say where the DDL was, only that it was before now.
+    fn prove_ddl(&self, known: &PostgresShape, _: &Lsn, planned: &Captured<PostgresShape>) -> Result<Proof<Self>> {
+        if !known.has_other_columns(&planned.shape) {
+            return Ok(Proof::SameColumns);
+        }
+        if let Drift::Reload(why) = self.drift(known, &planned.shape)? {
+            return Ok(Proof::Unproven(why));
+        }
+        let Some(defaults) = self.defaults(known, planned)? else {
+            return Ok(Proof::Unproven("a column was added with values".into()));
+        };
+        let ids = |shape: &PostgresShape| shape.columns.iter().map(|column| column.number as usize).collect();
+        let shapes = vec![PastShape { until: self.head()?, shape: known.clone(), ids: ids(known) }];
+        Ok(Proof::Altered(ColumnHistory { shapes, ids: ids(&planned.shape), defaults }))
+    }
+
+    fn renames(&self, Captured { table, shape }: &Captured<PostgresShape>, _: &Lsn) -> Result<Vec<(String, String)>> {
+        Ok(self.choices.renames(table, shape.oid, choices::numbered(shape)).0)
+    }
+
+    fn push_defaults(
+        &self,
+        Captured { table, shape }: &Captured<PostgresShape>,
+        defaults: &BTreeMap<String, String>,
+        changes: &mut ChangeBuilder,
+    ) -> Result<()> {
+        let absent: Vec<_> = shape.columns.iter().enumerate().map(placed).collect();
+        let (name, specials) = (table.full_name(), &self.settings.specials);
+        let layout =
+            TupleLayout::new(&name, (&table.columns, &table.key), std::iter::empty(), (&absent, defaults), specials);
+        layout.push_defaults(changes);
+        Ok(())
     }
 
     /// A transaction of our own is flushed after every earlier one, and the slot is sure to send it.
@@ -258,6 +333,30 @@ impl Database for Postgres {
             unread: read_to.map(|offset| flushed.saturating_sub(offset.lsn)),
             retained: kept_from.map(|from| flushed.saturating_sub(from)),
         }))
+    }
+
+    fn start(&self, planned: &Captured<PostgresShape>, written: Option<&str>) -> Result<(Lsn, PostgresShape)> {
+        let name = planned.table.full_name();
+        let now = self.ask(async |session| self.catalog(session, Some(planned.shape.oid)).await)?.pop();
+        let now = now.filter(|now| now.table == planned.table);
+        let shape = now.ok_or_else(|| Error::Changed(format!("{name} has changed")))?.shape;
+        let is_published =
+            shape.publication.as_ref().is_some_and(|own| !own.is_inserts_only || shape.alterations.is_some());
+        let Some(written) = written else {
+            let unpublished =
+                || Error::Unavailable(format!("{name} is not published yet, because it was locked or altered"));
+            return if is_published { Ok((self.head()?, shape)) } else { Err(unpublished()) };
+        };
+        let refusal = |why: &str| Error::Refused(format!("`start` is {written}, but {why}"));
+        let lsn =
+            pgwire_replication::Lsn::parse(written).map_err(|_| refusal("a place in the log is like 16/B374D848"))?;
+        if !is_published {
+            return Err(refusal(&format!(
+                "{name} is not published; name the `slot` and the `publication` that had it then"
+            )));
+        }
+        let offset = Lsn { lsn: lsn.as_u64(), ..self.head()? };
+        self.check_retained(&offset).map(|()| (offset, shape))
     }
 
     fn snapshot(&self) -> Result<ExportedSnapshot> {

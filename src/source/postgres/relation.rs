@@ -1,58 +1,18 @@
-//! A table as the log describes it, and whether its rows fit the plan.
+//! A table that is followed, and whether its rows fit the plan.
 //!
 //! The server describes a table before its first change, and again after DDL. So the log shows DDL that was undone
 //! before the next look at the catalog, as far as rows were written under it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
-
 use super::Postgres;
-use super::drift::reads;
+use super::description::{Description, LoggedColumn, identify};
 use super::scales::Scales;
 use super::shape::PostgresColumn;
-use crate::format::postgres::TupleLayout;
+use crate::format::postgres::{PlacedColumn, TupleLayout};
+use crate::source::database::PendingDdl;
 use crate::source::database::server::{FollowedTable, LogEvent};
-
-/// A relation message.
-#[derive(Clone)]
-pub struct Description {
-    pub oid: u32,
-    columns: Vec<LoggedColumn>,
-}
-
-#[derive(Clone)]
-struct LoggedColumn {
-    name: String,
-    type_oid: u32,
-    modifier: i32,
-    is_identity: bool,
-}
-
-impl Description {
-    /// From after the message's tag. `None` if it is cut short.
-    pub fn parse(mut message: Bytes) -> Option<Self> {
-        let oid = message.try_get_u32().ok()?;
-        let _schema = text(&mut message)?;
-        let _name = text(&mut message)?;
-        let _identity = message.try_get_u8().ok()?;
-        let mut columns = Vec::new();
-        for _ in 0..message.try_get_u16().ok()? {
-            let is_identity = message.try_get_u8().ok()? & 1 != 0;
-            let name = text(&mut message)?;
-            let type_oid = message.try_get_u32().ok()?;
-            let modifier = message.try_get_i32().ok()?;
-            columns.push(LoggedColumn { name, type_oid, modifier, is_identity });
-        }
-        Some(Self { oid, columns })
-    }
-}
-
-fn text(message: &mut Bytes) -> Option<String> {
-    let with_end = message.split_to(memchr::memchr(0, message)? + 1);
-    Some(String::from_utf8_lossy(&with_end[..with_end.len() - 1]).into_owned())
-}
 
 /// A table that is followed.
 pub struct Relation {
@@ -82,6 +42,14 @@ impl Relation {
         self.reading = None;
     }
 
+    /// A transaction that commits at `lsn` has changed it.
+    pub fn reach(&mut self, lsn: u64) {
+        if self.followed.pending.end().is_some_and(|end| end.lsn <= lsn) {
+            self.followed.pending = PendingDdl::default();
+            self.reading = None;
+        }
+    }
+
     /// The event that has it loaded again.
     pub fn stale(&self, why: &str) -> LogEvent<Postgres> {
         LogEvent::Stale(self.table, why.to_owned())
@@ -109,28 +77,51 @@ impl Relation {
         self.reading.as_mut()?.as_mut()
     }
 
-    /// Columns other than the plan's are either older or newer than it, which the catalog will tell. Older ones must be
-    /// the plan's first, since only an added column leaves the stored rows right.
+    /// Columns other than the plan's are either older or newer than it, which the catalog will tell.
     fn fit(&self, postgres: &Postgres, events: &mut VecDeque<LogEvent<Postgres>>) -> Option<RelationLayout> {
-        let planned = &self.followed.planned;
-        let columns = &planned.shape.columns;
-        let is_same = |(logged, own): (&LoggedColumn, &PostgresColumn)| {
-            logged.name == own.name && logged.type_oid == own.type_oid && logged.modifier == own.modifier
-        };
-        if self.columns.len() != columns.len() || !self.columns.iter().zip(columns).all(is_same) {
+        let FollowedTable { planned, pending, .. } = &self.followed;
+        let own = &planned.shape.columns;
+        if self.columns.len() != own.len() || !self.columns.iter().zip(own).all(|(logged, own)| logged.describes(own)) {
             events.push_back(LogEvent::Ddl);
         }
-        let fits = |(logged, own): (&LoggedColumn, &PostgresColumn)| {
-            logged.name == own.name && reads(own, logged.type_oid, logged.modifier)
-        };
-        let Some(first) = columns.get(..self.columns.len()).filter(|first| self.columns.iter().zip(*first).all(fits))
-        else {
+        let columns = self.followed.columns();
+        // By its number, the place and the newest version of each column that is decoded.
+        let mut wanted: BTreeMap<i16, (usize, &PostgresColumn)> = BTreeMap::new();
+        for earlier in &pending.shapes {
+            for (column, name) in earlier.shape.columns.iter().zip(&earlier.names) {
+                let place = columns.iter().position(|(other, _)| Some(other) == name.as_ref());
+                wanted.extend(place.filter(|place| *place >= own.len()).map(|place| (column.number, (place, column))));
+            }
+        }
+        wanted.extend(own.iter().enumerate().map(|(place, column)| (column.number, (place, column))));
+
+        let shapes = pending.shapes.iter().map(|earlier| &earlier.shape).chain([&planned.shape]);
+        let shapes: Vec<_> = shapes.map(|shape| &shape.columns[..]).collect();
+        let Some(numbers) = identify(&self.columns, &shapes, |number| wanted.contains_key(&number)) else {
             events.push_back(self.stale("the log has rows in columns that it no longer has"));
             return None;
         };
-        Some(RelationLayout {
-            layout: postgres.layout(&planned.table, first),
-            scales: Scales::new(&postgres.choices, planned.table.full_name(), first),
-        })
+        let fields: Vec<_> = numbers.iter().map(|number| number.map(|number| wanted[&number])).collect();
+        let absent = wanted.iter().filter(|(number, _)| !numbers.contains(&Some(**number)));
+        let absent: Vec<_> = absent.map(|(_, column)| placed(*column)).collect();
+        if pending.is_empty() && absent.iter().any(|(place, ..)| own[*place].is_filled) {
+            events.push_back(self.stale("the log has rows from before a column was added with values"));
+            return None;
+        }
+        let name = planned.table.full_name();
+        let layout = TupleLayout::new(
+            &name,
+            (&columns, &planned.table.key),
+            fields.iter().map(|field| field.map(placed)),
+            (&absent, &pending.defaults),
+            &postgres.settings.specials,
+        );
+        let present = fields.iter().map(|field| own.get(field.as_ref()?.0));
+        Some(RelationLayout { layout: Arc::new(layout), scales: Scales::new(&postgres.choices, name, present) })
     }
+}
+
+/// A column with its place in the lake, as a layout takes it.
+pub fn placed((place, column): (usize, &PostgresColumn)) -> PlacedColumn<'_> {
+    (place, &column.name, &column.kind)
 }

@@ -24,11 +24,17 @@ struct Field {
 }
 
 impl Scales {
-    /// `None` if rows in these columns have no such value.
-    pub fn new(choices: &Arc<Choices>, table: String, columns: &[PostgresColumn]) -> Option<Self> {
+    /// `None` if rows in these columns have no such value. A column that the table no longer has is `None`.
+    pub fn new<'a>(
+        choices: &Arc<Choices>,
+        table: String,
+        columns: impl Iterator<Item = Option<&'a PostgresColumn>>,
+    ) -> Option<Self> {
         let mut fields = Vec::new();
-        for (at, column) in columns.iter().enumerate() {
-            if let PostgresType::Numeric(scale) = column.kind {
+        for (at, column) in columns.enumerate() {
+            if let Some(column) = column
+                && let PostgresType::Numeric(scale) = column.kind
+            {
                 fields.push(Field { at, name: column.name.clone(), scale, known: Digits::default() });
             }
         }

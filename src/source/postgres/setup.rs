@@ -11,6 +11,8 @@ use crate::base::error::{Error, Result};
 use crate::source::database::server::Captured;
 
 const LEAST_VERSION: i32 = 140_000;
+const STANDBY_VERSION: i32 = 160_000;
+const FAILOVER_VERSION: i32 = 170_000;
 const GENERATED_COLUMNS_VERSION: i32 = 180_000;
 const RECOVERY: &str = "`lakerace verify PIPELINE --repair` loads the tables again";
 
@@ -24,7 +26,7 @@ const SERVER: &str = "
         has_function_privilege('pg_terminate_backend(int, bigint)', 'EXECUTE') AS may_terminate,
         NOT pg_is_in_recovery() AND regexp_split_to_array(lower(current_setting('synchronous_standby_names')), '[ ,()\"]+')
             && ARRAY['*', nullif(lower(current_setting('application_name')), '')] AS is_synchronous,
-        current_setting('track_counts')::bool AS counts_rows,
+        current_setting('track_counts')::bool AS counts_rows, current_setting('hot_standby_feedback')::bool AS gives_feedback,
         current_setting('max_replication_slots')::int AS max_slots, current_setting('max_wal_senders')::int AS max_senders,
         (SELECT count(*) FROM pg_replication_slots WHERE NOT temporary AND slot_name <> $1) AS other_slots,
         (SELECT json_build_object('is_ours', plugin IS NOT DISTINCT FROM 'pgoutput' AND database = current_database(),
@@ -65,6 +67,7 @@ pub struct PostgresServer {
     /// The server would take our connection for a synchronous standby.
     is_synchronous: bool,
     counts_rows: bool,
+    gives_feedback: bool,
     max_slots: i32,
     max_senders: i32,
     other_slots: i32,
@@ -159,6 +162,16 @@ impl Postgres {
             (
                 server.max_slots < slots,
                 format!("it needs a slot, and another during loads: {}", set("max_replication_slots", &slots.max(10))),
+            ),
+            (
+                server.is_standby && server.version < STANDBY_VERSION,
+                "a standby can be read from PostgreSQL 16 on; read the primary".into(),
+            ),
+            (
+                server.is_standby && !server.gives_feedback,
+                "a vacuum on the primary could take the standby's slot away: \
+                 ALTER SYSTEM SET hot_standby_feedback = on; SELECT pg_reload_conf();"
+                    .into(),
             ),
             (server.max_senders == 0, format!("max_wal_senders is 0: {}", set("max_wal_senders", &10))),
             (!server.may_replicate, format!("the user may not replicate: ALTER ROLE {user} REPLICATION;")),
@@ -278,6 +291,13 @@ impl Postgres {
                 ),
             ),
             (
+                server.is_standby && shape.publication.as_ref().is_some_and(|own| own.is_inserts_only),
+                format!(
+                    "only the primary's statistics tell of updates and deletes of {name}; \
+                     give it a replica identity there, and then {publish}"
+                ),
+            ),
+            (
                 shape.alterations.is_some() && !server.counts_rows,
                 format!(
                     "{name} has no replica identity, so only statistics tell of its updates and deletes: \
@@ -331,23 +351,29 @@ impl Postgres {
         match server.slot {
             Some(Slot { is_lost: true, .. }) => {
                 session.run(&format!("SELECT pg_drop_replication_slot('{}')", self.slot)).await?;
-                self.create_slot().await
+                self.create_slot(&server).await
             }
             Some(Slot { confirmed: 0, .. }) => Err(Error::Unavailable(format!(
                 "an earlier job began to create the replication slot {}, which waits for open transactions to end",
                 self.slot
             ))),
             Some(_) => Ok(()),
-            None => self.create_slot().await,
+            None => self.create_slot(&server).await,
         }
     }
 
     /// A query would hold a snapshot while it waits, for which `CREATE INDEX CONCURRENTLY` would wait in turn.
-    async fn create_slot(&self) -> Result<()> {
+    async fn create_slot(&self, server: &PostgresServer) -> Result<()> {
         log::info!("creating the replication slot {}, which waits for open transactions to end", self.slot);
+        if server.is_standby {
+            log::info!("if the primary is idle, SELECT pg_log_standby_snapshot() there ends a standby's waits");
+        }
+        // Standbys that synchronize slots then have it when they are promoted.
+        let can_fail_over = server.version >= FAILOVER_VERSION && !server.is_standby;
+        let options = if can_fail_over { "(SNAPSHOT 'nothing', FAILOVER)" } else { "NOEXPORT_SNAPSHOT" };
         let failed = |error| self.address.wire_error(error);
         let mut client = self.address.replicate().await.map_err(failed)?;
-        let create = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput NOEXPORT_SNAPSHOT", quoted(&self.slot));
+        let create = format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", quoted(&self.slot));
         client.simple_query(&create).await.map_err(failed)?;
         Ok(())
     }

@@ -39,6 +39,9 @@ pub struct PostgresShape {
     pub toast: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dropped_columns: Option<u32>,
+    /// The highest number that it has given to a column.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_number: Option<i16>,
 }
 
 /// How a table is published.
@@ -52,6 +55,11 @@ pub struct Publication {
     pub version: String,
 }
 
+/// What a column is known by for as long as its table exists. It is stored.
+pub fn column_id(table: u32, number: i16) -> String {
+    format!("{table}.{number}")
+}
+
 /// A column that the log has.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct PostgresColumn {
@@ -61,7 +69,7 @@ pub struct PostgresColumn {
     pub modifier: i32,
     pub kind: PostgresType,
     pub version: u32,
-    /// Rows from before it was added may have a value in it.
+    /// The catalog has a value for the rows from before it was added.
     pub is_filled: bool,
     /// An enum's labels, or a composite's fields.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -72,6 +80,19 @@ pub struct PostgresColumn {
 }
 
 impl PostgresShape {
+    /// The column of this number, unless it has none.
+    pub fn column(&self, number: i16) -> Option<&PostgresColumn> {
+        self.columns.iter().find(|column| column.number == number)
+    }
+
+    /// Whether its columns differ from `other`'s in which they are, what they are named, or how they are read.
+    pub fn has_other_columns(&self, other: &Self) -> bool {
+        let is_same = |(one, other): (&PostgresColumn, &PostgresColumn)| {
+            one.number == other.number && one.name == other.name && one.kind == other.kind
+        };
+        self.columns.len() != other.columns.len() || !self.columns.iter().zip(&other.columns).all(is_same)
+    }
+
     /// Its partitions at any depth, as far as they were stored.
     pub fn partition_oids(&self) -> Vec<u32> {
         match &self.partitions {

@@ -113,7 +113,7 @@ impl ExportedSnapshot {
                 reader: reader.clone(),
                 query: format!("COPY (SELECT {columns} FROM {name} WHERE true{from}{to}) TO STDOUT"),
                 layout: layout.clone(),
-                scales: Scales::new(&self.postgres.choices, planned.table.full_name(), &shape.columns),
+                scales: Scales::new(&self.postgres.choices, planned.table.full_name(), shape.columns.iter().map(Some)),
                 bytes,
                 sender: sender.clone(),
             };

@@ -1,8 +1,8 @@
-//! Columns that a table still stores, but that its database or its query no longer has.
+//! Columns that a table had, and that its database or its query no longer has.
 //!
 //! A query does not see them, so `*` leaves them out. One that names such a column is refused, as it would read nulls.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -12,6 +12,8 @@ use datafusion::sql::sqlparser::ast::{Expr, Ident, Visit, Visitor};
 
 use super::{Program, Query, QueryInput};
 use crate::base::error::{Error, Result};
+use crate::format::types::Type;
+use crate::hudi::progress::GoneColumn;
 use crate::hudi::schema::extended;
 use crate::sql::dialect::syntax;
 use crate::write::TableSpec;
@@ -23,7 +25,7 @@ impl QueryInput {
     }
 
     /// With only the columns that are `filled`, if those are known, and with what their fields say of them.
-    pub fn narrowed(self, filled: Option<&Fields>) -> Self {
+    pub fn narrowed(self, filled: Option<&Fields>, by_ddl: BTreeMap<String, GoneColumn>) -> Self {
         let Some(filled) = filled else { return self };
         let mut columns = Vec::new();
         let mut gone = Vec::new();
@@ -33,7 +35,12 @@ impl QueryInput {
                 None => gone.push(stored.clone()),
             }
         }
-        Self { columns: Arc::new(Schema::new(columns)), gone: gone.into(), ..self }
+        let is_removed = |name: &str| self.columns.column_with_name(name).is_none() && filled.find(name).is_none();
+        for (name, column) in by_ddl.iter().filter(|(name, _)| is_removed(name)) {
+            gone.push(column.r#type.parse().unwrap_or(Type::String).field(name).into());
+        }
+        let statements = by_ddl.into_iter().filter_map(|(name, column)| Some((name, column.statement?))).collect();
+        Self { columns: Arc::new(Schema::new(columns)), gone: gone.into(), statements, ..self }
     }
 }
 
@@ -82,11 +89,13 @@ impl Query {
             return planned;
         }
         let Ok(with_gone) = self.plan_over(&restored) else { return planned };
-        for (table, used) in self.tables.iter().zip(&with_gone.inputs) {
+        for ((table, input), used) in self.tables.iter().zip(inputs).zip(&with_gone.inputs) {
             if let Some(column) = used.gone.iter().find(|field| used.columns.column_with_name(field.name()).is_some()) {
+                let statement = input.statements.get(column.name());
+                let cause = statement.map(|statement| format!(" ({statement})")).unwrap_or_default();
                 return Err(Error::Refused(format!(
-                    "its query names the column `{}`, which {table} no longer gets, as it was dropped or renamed; \
-                     edit the query, and start the job again",
+                    "its query names the column `{}`, which {table} no longer gets, as it was dropped or \
+                     renamed{cause}; edit the query",
                     column.name()
                 )));
             }

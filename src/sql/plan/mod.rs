@@ -11,6 +11,7 @@ mod lower;
 mod refusals;
 mod window;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
@@ -34,9 +35,11 @@ use crate::hudi::schema::is_avro_name;
 pub struct QueryInput {
     #[serde(with = "crate::base::encoding::schema")]
     pub columns: SchemaRef,
-    /// Those that the table stores beside them, and that its source no longer fills.
+    /// Those that the table had, and that its source no longer fills.
     #[serde(with = "crate::base::encoding::fields")]
     pub gone: Fields,
+    /// By the name of a column that is gone, the DDL that took it away.
+    pub statements: BTreeMap<String, String>,
     /// Columns whose values no two rows share, if any are known. A table of at most one row needs none.
     pub key: Option<Vec<String>>,
     /// No row of it is updated or deleted.
