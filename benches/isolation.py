@@ -57,7 +57,7 @@ def changing(bench: Bench, names: list[str]) -> Iterator[None]:
     """Updates a row of each table about five times a second."""
     updates = "".join(f"UPDATE {name} SET amount = n WHERE id = n % {ROWS} + 1; COMMIT; " for name in names)
     loop = f"DO $$ BEGIN FOR n IN 1..1000000 LOOP {updates} PERFORM pg_sleep(0.2); END LOOP; END $$"
-    command = [bench.programs / "psql", "-Xq", f"--command={loop}", bench.url]
+    command = [str(bench.programs / "psql"), "-Xq", f"--command={loop}", bench.url]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as client:
         try:
             yield

@@ -196,7 +196,7 @@ def ddl(bench: Bench, _runs: int) -> dict[str, object]:
     bench.run()
     keys = f"ARRAY(SELECT (random() * {rows})::bigint FROM generate_series(1, 100))"
     change = f"UPDATE orders SET amount = amount + 1 WHERE id = ANY({keys}); COMMIT; PERFORM pg_sleep(0.1)"
-    application = [bench.programs / "psql", "-Xq", f"--command={in_transactions(10**6, change)}", bench.url]
+    application = [str(bench.programs / "psql"), "-Xq", f"--command={in_transactions(10**6, change)}", bench.url]
     results: dict[str, object] = {}
     with running(bench.file, "--set=checkpoint.interval=1s") as job:
         with subprocess.Popen(application, stderr=subprocess.DEVNULL) as client:
