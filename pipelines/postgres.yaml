@@ -9,6 +9,8 @@ sources:
     url: ${POSTGRES_URL}
     tables: [public.*]
     exclude: [public.tmp_*]
+    # start: latest       # skip the first load
+    # load_rate: 50000    # spare the server: the most rows that loads read in a second
 
 tables:
   ods_{table}:
