@@ -1,6 +1,7 @@
 """Real servers on loopback, and jobs that run beside a test."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -11,10 +12,13 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import BINARY, ENVIRONMENT, lakerace, ordered, read, wait_for, writes
 
 SERVERS = [sys.executable, str(Path(__file__).with_name("servers.py"))]
+ARE_OLDEST = bool(os.environ.get("LAKERACE_OLDEST_SERVERS"))
+needs_newest = pytest.mark.skipif(ARE_OLDEST, reason="it uses what the oldest servers do not have")
 
 
 class Server:

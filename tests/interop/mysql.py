@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 
 import pymysql
 import pytest
-from live import Job, Server
+from live import ARE_OLDEST, Job, Server
 from support import ordered, wait_for
 
 ZONE = ["--set", "default-time-zone=-03:30"]
 # No GTIDs, and foreign keys that cascade inside InnoDB, as all do before version 9.6.
-OLDER = [f"--set={name}" for name in ("gtid-mode=OFF", "enforce-gtid-consistency=OFF", "innodb-native-foreign-keys=ON")]
+OLDER = ["--set=gtid-mode=OFF", "--set=enforce-gtid-consistency=OFF", "--set=loose-innodb-native-foreign-keys=ON"]
 FLAVORS = {
     "mysql": ["mysql", "--tls", *ZONE],
     "mysql-files": ["mysql", *ZONE, *OLDER],
@@ -80,7 +80,7 @@ class Database:
         wait_for(lambda: len(self.run(f"PURGE BINARY LOGS TO '{newest}'", "SHOW BINARY LOGS")) == 1)
 
     def reset(self):
-        self.run("RESET MASTER" if self.is_mariadb else "RESET BINARY LOGS AND GTIDS")
+        self.run("RESET MASTER" if self.is_mariadb or ARE_OLDEST else "RESET BINARY LOGS AND GTIDS")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """`start`, by which a database's tables skip their first load."""
 
-from live import Job
+from live import ARE_OLDEST, Job
 from mysql import on_all
 from test_migrations import OnMysql, OnPostgres
 
@@ -48,7 +48,7 @@ def test_mysql_starts_at_a_place(mysql):
     if mysql.is_mariadb:
         place = mysql.run("SELECT @@gtid_binlog_pos AS gtids")[0]["gtids"]
     else:
-        status = mysql.run("SHOW BINARY LOG STATUS")[0]
+        status = mysql.run("SHOW MASTER STATUS" if ARE_OLDEST else "SHOW BINARY LOG STATUS")[0]
         place = status["Executed_Gtid_Set"] or f"{status['File']}:{status['Position']}"
     mysql.run("INSERT INTO t VALUES (2)")
     assert "a place in this server's log is" in mysql.job(start="12").once(status=1)

@@ -13,7 +13,7 @@ import time
 import pytest
 from application import MysqlApplication, PostgresApplication
 from cable import StartGate, Throttle
-from live import Job
+from live import ARE_OLDEST, Job
 from mysql import on
 from support import plain
 
@@ -41,7 +41,8 @@ class OnPostgres:
 
     def flush_statistics(self, session):
         """They alone tell of updates to a table without a key, and a session may hold them back for 10 seconds."""
-        session.execute("SELECT pg_stat_force_next_flush()")
+        for statement in ["SELECT pg_sleep(0.6)"] * 2 if ARE_OLDEST else ["SELECT pg_stat_force_next_flush()"]:
+            session.execute(statement)
 
     def open_transactions(self):
         ours = "datname = current_database() AND application_name != 'application'"

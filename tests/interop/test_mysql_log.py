@@ -1,6 +1,7 @@
 """DDL, and the other things that a binary log can hold beside plain rows."""
 
 import pytest
+from live import needs_newest
 from mysql import on, on_all, on_both
 
 TABLE = "(id int PRIMARY KEY, n smallint, note varchar(5), state enum('a', 'b'))"
@@ -120,6 +121,7 @@ def test_a_log_without_checksums_is_read(mysql):
     catch_up(job, mysql, [])
 
 
+@needs_newest
 def test_tagged_gtids_and_functional_indexes_change_nothing(mysql):
     job = started(mysql)
     mysql.run("CREATE INDEX i ON t ((id + 1))", "SET gtid_next = 'AUTOMATIC:night'")

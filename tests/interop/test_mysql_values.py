@@ -6,6 +6,7 @@ import random
 import struct
 
 import pytest
+from live import needs_newest
 from mysql import on, on_both
 from support import ordered
 
@@ -139,6 +140,7 @@ def assert_same(found, expected):
 
 
 @on_both
+@needs_newest
 def test_every_type_arrives_as_the_database_has_it(mysql):
     job, expected = every_type(mysql)
     assert_same(job.rows("loaded"), expected)
@@ -228,6 +230,7 @@ def test_dates_that_do_not_exist_become_null_on_request_and_are_counted(mysql):
 
 
 @on_both
+@needs_newest
 def test_labels_that_the_catalog_garbles_come_from_the_log_or_not_at_all(mysql):
     job = mysql.job()
     mysql.run("CREATE TABLE t (id int PRIMARY KEY, mood enum('?', '🌊'), tags set('a', '🔥'))")

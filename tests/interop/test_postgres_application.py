@@ -5,6 +5,7 @@ import subprocess
 import psycopg
 import pytest
 from cable import Gate
+from live import needs_newest
 from support import BINARY, ENVIRONMENT, wait_for
 
 # It is 30 MB as text, and so few pages that one reader copies it while the others have nothing to do.
@@ -96,6 +97,7 @@ def test_migrations_in_the_first_moments_of_loads_all_finish(db, job):
 
 
 @pytest.mark.parametrize("generated", ["VIRTUAL", "STORED"])
+@needs_newest
 def test_a_generated_column_in_the_identity_does_not_block_updates(db, job, generated):
     db.sql(PARCELS.format(generated), "ALTER TABLE parcels REPLICA IDENTITY FULL")
     db.sql("INSERT INTO parcels VALUES (1, 500), (2, 700)")
@@ -106,6 +108,7 @@ def test_a_generated_column_in_the_identity_does_not_block_updates(db, job, gene
     assert [(row["id"], row["grams"]) for row in job.rows("parcels")] == [(1, 800)]
 
 
+@needs_newest
 def test_a_table_that_loses_its_identity_is_repaired_also_while_a_load_waits(db, job):
     losses = {
         "keyed": "ALTER TABLE keyed DROP CONSTRAINT keyed_pkey",
@@ -138,6 +141,7 @@ def test_a_job_repairs_its_publication_before_it_refuses_the_pipeline(db, job):
     assert works(db, "DELETE FROM t")
 
 
+@needs_newest
 def test_the_users_publication_is_reported_and_left_alone(db, job):
     db.sql(PARCELS.format("STORED"), "ALTER TABLE parcels REPLICA IDENTITY FULL", "CREATE TABLE t (id int PRIMARY KEY)")
     db.sql("CREATE PUBLICATION lake WITH (publish_via_partition_root)", "ALTER PUBLICATION lake ADD TABLE t")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from live import Job, Server
+from live import Job, Server, needs_newest
 from postgres import Database
 from support import wait_for
 
@@ -47,6 +47,7 @@ def replay(primary, standby):
     wait_for(lambda: standby.value(f"SELECT pg_last_wal_replay_lsn() >= '{end}'"))
 
 
+@needs_newest
 def test_a_standby_is_read_through_ddl_and_its_promotion(pair, tmp_path):
     primary, standby = pair
     with Job(tmp_path, {"type": "postgres", "url": standby.url, "publication": "lake"}) as job:
@@ -66,6 +67,7 @@ def test_a_standby_is_read_through_ddl_and_its_promotion(pair, tmp_path):
         assert job.log().count("loading") == 1
 
 
+@needs_newest
 def test_a_promoted_standby_goes_on_with_the_slot_that_it_has_synchronized(pair, tmp_path):
     def is_synchronized():
         """The standby keeps its copy once the slot has passed the place at which that was made."""

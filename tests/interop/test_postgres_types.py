@@ -4,6 +4,7 @@ import struct
 from datetime import date, datetime, time
 from decimal import Decimal
 
+from live import needs_newest
 from support import ENVIRONMENT, ordered
 
 SAME = object()
@@ -99,6 +100,7 @@ VALUES = {
 }
 
 
+@needs_newest
 def test_every_type_arrives_alike_by_load_and_by_stream(db, job, spark, hudi_rs):
     job.environment = ENVIRONMENT | {"TZ": "Asia/Shanghai"}
     dates, numbers = (list(VALUES).index(name) for name in ("date", "numeric"))

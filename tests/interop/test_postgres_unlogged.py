@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from live import Job, Server
+from live import Job, Server, needs_newest
 from postgres import Database
 from support import ordered, wait_for
 
@@ -108,6 +108,7 @@ def test_an_unlogged_partition_stops_its_table(db, job):
 
 
 @pytest.mark.parametrize("tables", ["ALL TABLES", "TABLES IN SCHEMA public"])
+@needs_newest
 def test_a_table_leaves_the_users_publication_for_a_while(db, job, tables):
     names = ["unlogged", "truncated", "moved"]
     db.sql(*(f"CREATE TABLE {name} (id int PRIMARY KEY, v text)" for name in names), "CREATE SCHEMA elsewhere")
@@ -141,6 +142,7 @@ def delete_unlogged(db, value):
     wait_for(lambda: db.value("SELECT pg_stat_get_tuples_deleted('log'::regclass)") == 1)
 
 
+@needs_newest
 def test_deletes_without_an_identity_outlast_the_statistics(db, job):
     db.sql("CREATE TABLE log AS SELECT generate_series(1, 3) AS v")
     job.once()
