@@ -23,6 +23,8 @@ use crate::status::{Phase, SourceStatus};
 const TIME_SLICE: Duration = Duration::from_millis(50);
 /// A pause is cut to this, which a timer can take.
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// And to this once the job is told to stop, which may have been after the pause was chosen.
+const STOPPING_PAUSE: Duration = Duration::from_millis(20);
 
 /// What lasts from one try of a stage to the next.
 struct StageRun {
@@ -90,11 +92,12 @@ impl StageRun {
     fn wait(&self, pause: Duration) -> impl Future<Output = ()> + use<> {
         let (signal, stop) = (self.signal.clone(), self.context.stop.clone());
         let is_stopping = stop.is_raised();
+        let longest = if is_stopping { STOPPING_PAUSE } else { LONGEST_PAUSE };
         async move {
             tokio::select! {
                 () = signal.received() => {}
                 () = stop.raised(), if !is_stopping => {}
-                () = tokio::time::sleep(pause.min(LONGEST_PAUSE)) => {}
+                () = tokio::time::sleep(pause.min(longest)) => {}
             }
         }
     }
