@@ -80,6 +80,16 @@ impl Snapshot {
     }
 }
 
+/// For a job that reads a table of its own while that is compacted and cleaned. A file that has gone meanwhile has the
+/// table opened again, which also tells whether the file is lost.
+pub fn beside_services(batches: Batches) -> Batches {
+    let cleaned = |error: Error| match error.is_not_found() {
+        true => Error::Changed(format!("it was cleaned while its rows were read ({error})")),
+        false => error,
+    };
+    Box::new(batches.map(move |rows| rows.map_err(cleaned)))
+}
+
 /// Lists files, and makes sure that the snapshot at `as_of` has all of its own: a listing alone would just miss
 /// them. `table` moves on to a newer timeline if the listing has to be repeated.
 pub fn retained_view(

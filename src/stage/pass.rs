@@ -10,7 +10,7 @@ use super::inputs::InputReader;
 use crate::base::change::ChangeBatch;
 use crate::base::error::Result;
 use crate::hudi::config::Layout;
-use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
+use crate::hudi::scan::{Pruning, Snapshot, beside_services, in_parallel};
 use crate::hudi::time::InstantTime;
 use crate::hudi::{Batches, Stream};
 use crate::sql::{Difference, Mapping, Program, ResultLayout, View, ViewOutput, unsign_columns};
@@ -67,7 +67,7 @@ impl Pass {
         };
         let stored = |context: &WriteContext| -> Result<Batches> {
             let snapshot = Snapshot::new(Arc::clone(&context.table), None)?;
-            Ok(in_parallel(snapshot.scan(context.schema.columns().clone(), &Pruning::default())?))
+            Ok(beside_services(in_parallel(snapshot.scan(context.schema.columns().clone(), &Pruning::default())?)))
         };
         let pass = Self::of(inputs.iter().enumerate().map(read).collect::<Result<_>>()?);
         Ok(Self { stored: table.map(stored).transpose()?, is_into_empty: table.is_none(), ..pass })

@@ -18,7 +18,7 @@ use crate::base::error::Result;
 use crate::dataflow::{Budget, MemoryUse, Reservation};
 use crate::hudi::Batches;
 use crate::hudi::keygen::KeyHash;
-use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
+use crate::hudi::scan::{Pruning, Snapshot, beside_services, in_parallel};
 use crate::hudi::schema::{RECORD_KEY, conform};
 use crate::hudi::table::Table;
 
@@ -131,7 +131,7 @@ impl StoredRows {
         let (spec, columns) = (&self.context.spec, self.columns()?);
         let mut snapshot = Snapshot::new(Arc::new(Table::open(&spec.storage)?), None)?;
         snapshot.schema = self.context.schema.clone();
-        let batches = in_parallel(snapshot.scan(columns.clone(), &Pruning::default())?);
+        let batches = beside_services(in_parallel(snapshot.scan(columns.clone(), &Pruning::default())?));
         Ok(Box::new(batches.map(move |rows| Ok(conform(&rows?, &columns)?))))
     }
 
