@@ -7,7 +7,7 @@ load         the first load of 5M rows, of two shapes, beside the server's COPY 
 catch-up     a backlog of small transactions, and one of large ones, beside pg_recvlogical
 transaction  one transaction that inserts 5M rows, and one that updates them
 tables       200 tables: their first load, and changes to all of them
-ddl          DDL on 10M rows that take 1,000 updates a second: the time until a commit is past it, and the rows read
+ddl          DDL on 10M rows that take 1,000 updates a second: the time until the table is current, and the rows read
 
 It needs a release build. Each benchmark prints one JSON line of medians.
 """
@@ -191,8 +191,9 @@ def ddl(bench: Bench, _runs: int) -> dict[str, object]:
     def rows_scanned() -> int:
         return int(bench.sql("SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = 'orders'"))
 
-    def committed_lsn() -> int:
-        return max(positions["db"]["at"]["lsn"] for positions in commits(bench.lake / "orders").values())
+    def checksums() -> list[int]:
+        """Of the source's columns, in each commit."""
+        return [positions["db"]["columns"] for positions in commits(bench.lake / "orders").values()]
 
     rows = 2 * ROWS
     bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", rows), "VACUUM FREEZE", "CHECKPOINT")
@@ -205,9 +206,10 @@ def ddl(bench: Bench, _runs: int) -> dict[str, object]:
         with subprocess.Popen(application, stderr=subprocess.DEVNULL) as client:
             for clause in DDL:
                 job.wait_for("orders: committed", job.count("orders: committed") + 3)
-                before, start = rows_scanned(), time.time()
-                end = int(bench.sql(f"ALTER TABLE orders {clause}", "SELECT pg_current_wal_insert_lsn() - '0/0'"))
-                while committed_lsn() < end:
+                before, known, start = rows_scanned(), set(checksums()), time.time()
+                bench.sql(f"ALTER TABLE orders {clause}")
+                # One commit gives the table its new columns, and the next the changes that have waited.
+                while sum(checksum not in known for checksum in checksums()) < 2:
                     job.wait_for("orders: committed", job.count("orders: committed") + 1)
                 results[clause] = {"seconds": round(time.time() - start, 1), "rows_read": rows_scanned() - before}
             client.send_signal(signal.SIGINT)
