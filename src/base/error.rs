@@ -129,6 +129,11 @@ impl<'de> serde::Deserialize<'de> for Error {
 }
 
 impl Error {
+    /// Ends a wait, because the job is told to stop.
+    pub fn stopped() -> Self {
+        Self::Unavailable("the job was stopped".into())
+    }
+
     /// A failed storage call. `action` is the verb in "cannot read".
     pub fn storage(action: &'static str, path: impl Display, source: io::Error) -> Self {
         Self::Storage { action, path: path.to_string(), source }

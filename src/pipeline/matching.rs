@@ -27,7 +27,7 @@ pub enum Match {
 
 /// Whether an entry's `from` takes this table of its source.
 fn is_wanted(entry: &file::Table, table: &SourceTable) -> bool {
-    origin(entry).and_then(|(_, wanted)| wanted).is_none_or(|name| table.name == name || table.full_name() == name)
+    origin(entry).and_then(|(_, wanted)| wanted).is_none_or(|name| table.is_named(name))
 }
 
 fn owner_table(owner: &Owner) -> SourceTable {

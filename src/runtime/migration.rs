@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use arrow::array::Array;
 use arrow::datatypes::Fields;
 
-use super::check::consumer;
 use crate::base::error::Result;
 use crate::format::types::{Columns, Type};
 use crate::hudi::progress::{GoneColumn, Progress};
@@ -44,7 +43,8 @@ pub fn plan_ddl(database: &dyn Replica, source: &str, plan: &TablePlan) -> Resul
     let Some(table) = Table::open_if_exists(&plan.spec.storage)? else { return Ok(DdlPlan::default()) };
     let input = &database.tables()[plan.source_table];
     let stored = table.schema()?.columns().fields().clone();
-    let masks = Progress::load(&table)?.1.lineage.unwrap_or_default().masks;
+    let (_, mut progress) = Progress::load(&table)?;
+    let masks = progress.lineage.unwrap_or_default().masks;
     let is_computed = |name: &str| plan.spec.columns.find(name).is_some() && !plan.transform.passes_through(name);
     let stored_names = stored.iter().map(|field| field.name());
     let planned_names = input.columns.iter().map(|(name, _)| name);
@@ -52,7 +52,7 @@ pub fn plan_ddl(database: &dyn Replica, source: &str, plan: &TablePlan) -> Resul
         stored: stored_names.filter(|name| !masks.contains_key(*name) && !is_computed(name)).cloned().collect(),
         planned: planned_names.filter(|name| plan.transform.passes_through(name)).cloned().collect(),
     };
-    let consumer = consumer(database, source, plan)?;
+    let consumer = plan.consumer(input, progress.positions.remove(source));
     let Alteration { earlier, outcome } = database.alteration(&consumer, &held)?;
     let table = AlteredTable { plan, input, earlier, stored, held };
     let changes = match outcome {

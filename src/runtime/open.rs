@@ -101,7 +101,7 @@ impl Opener {
 
     fn take_lock(&mut self, spec: &TableSpec) -> Result<Lock> {
         if self.context.stop.is_raised() {
-            return Err(stopped());
+            return Err(Error::stopped());
         }
         self.lock.take().map_or_else(|| write::lock(&spec.storage), Ok)
     }
@@ -167,14 +167,10 @@ impl Opener {
                         _on_workers: on_workers,
                     });
                 }
-                Err(RecvTimeoutError::Timeout) if self.context.stop.is_raised() => return Err(stopped()),
+                Err(RecvTimeoutError::Timeout) if self.context.stop.is_raised() => return Err(Error::stopped()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Err(panicked()),
             }
         }
     }
-}
-
-fn stopped() -> Error {
-    Error::Unavailable("the job was stopped".into())
 }

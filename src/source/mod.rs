@@ -55,6 +55,16 @@ impl SourceTable {
         self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
     }
 
+    /// Whether a pipeline means it by this name, with or without its schema.
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.full_name() == name
+    }
+
+    /// The error that has it planned again, because it is no longer as it was planned.
+    pub fn changed(&self) -> Error {
+        Error::Changed(format!("{} has changed", self.full_name()))
+    }
+
     /// Of its columns' names and types. It is stored.
     pub fn checksum(&self) -> u32 {
         let columns: String = self.columns.iter().map(|(name, ty)| format!("{name} {ty},")).collect();

@@ -27,10 +27,6 @@ fn started(runtime: &'static Lazy, configure: fn(&mut Builder) -> &mut Builder) 
     runtime.as_ref().map(Runtime::handle).map_err(Error::internal)
 }
 
-fn stopped() -> Error {
-    Error::Unavailable("the job was stopped".into())
-}
-
 /// A source's handle on the runtime of the asynchronous clients.
 #[derive(Clone)]
 pub struct Network {
@@ -65,7 +61,7 @@ impl Network {
             loop {
                 match tokio::time::timeout(GRACE, &mut work).await {
                     Ok(result) => return result,
-                    Err(_) if self.stop.is_raised() => return Err(stopped()),
+                    Err(_) if self.stop.is_raised() => return Err(Error::stopped()),
                     Err(_) => {}
                 }
             }
@@ -75,7 +71,7 @@ impl Network {
     /// Sleeps, unless the job is told to stop.
     pub fn pause(&self, time: Duration) -> Result<()> {
         if self.stop.is_raised() {
-            return Err(stopped());
+            return Err(Error::stopped());
         }
         std::thread::sleep(time);
         Ok(())

@@ -49,9 +49,7 @@ pub fn judge_all<D: Database>(
         let planned = follower.planned.clone();
         let judged = match by_name.get(&(&planned.table.schema, &planned.table.name)) {
             None => Err(Error::Changed(format!("{} is gone", planned.table.full_name()))),
-            Some(now) if now.table != planned.table => {
-                Err(Error::Changed(format!("{} has changed", now.table.full_name())))
-            }
+            Some(now) if now.table != planned.table => Err(now.table.changed()),
             Some(now) => judge(database, follower, now),
         };
         match judged {
@@ -79,7 +77,7 @@ pub fn judge<D: Database>(database: &D, follower: &mut TableFollower<D>, now: &C
             live.position.shape = now.shape.clone();
             live.is_dirty = true;
         }
-        Drift::Altered => return Err(Error::Changed(format!("{} has changed", now.table.full_name()))),
+        Drift::Altered => return Err(now.table.changed()),
         Drift::Reload(why) => follower.go_stale(&why),
     }
     Ok(())

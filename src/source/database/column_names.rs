@@ -31,8 +31,7 @@ pub struct LayoutColumns(pub Vec<(Option<String>, Vec<String>)>);
 impl LayoutColumns {
     /// Those of one source table.
     pub(super) fn of(&self, table: &SourceTable) -> Vec<&String> {
-        let is_meant = |name: &String| *name == table.name || *name == table.full_name();
-        let entries = self.0.iter().filter(|(wanted, _)| wanted.as_ref().is_none_or(is_meant));
+        let entries = self.0.iter().filter(|(wanted, _)| wanted.as_ref().is_none_or(|name| table.is_named(name)));
         entries.flat_map(|(_, names)| names).collect()
     }
 }

@@ -374,7 +374,7 @@ impl<D: Database> LogStream<D> {
     fn alter(&mut self, followers: &Followers<D>, number: usize) {
         let Some(followed) = self.followed.get(&number) else { return };
         for table in followed.tables.iter().filter(|table| !followers[table].needs_load()) {
-            let error = Error::Changed(format!("{} has changed", followed.planned.table.full_name()));
+            let error = followed.planned.table.changed();
             self.failures.push((*table, error));
         }
     }

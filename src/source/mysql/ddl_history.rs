@@ -16,7 +16,7 @@ use super::statement::{Name, Statement};
 use super::tables::folded;
 use super::tokens::{MysqlDialect, Token, Tokens};
 use super::{Mysql, retention};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::source::database::server::{
     Captured, ColumnHistory, FollowedTables, Log, LogEvent, Offset, PastShape, Proof,
 };
@@ -149,7 +149,7 @@ pub fn prove(
     if shapes.is_empty() || !shape.has_columns_of(&planned.shape) {
         return match catalog::one(server, &name)?.filter(|now| now.shape.has_columns_of(&planned.shape)) {
             Some(_) => unproven("the log does not explain its columns"),
-            None => Err(Error::Changed(format!("{} has changed", planned.table.full_name()))),
+            None => Err(planned.table.changed()),
         };
     }
     if let Some(why) = shape.unlogged_change(&planned.shape) {

@@ -37,7 +37,7 @@ use self::shape::MysqlShape;
 use self::snapshot::TableSnapshots;
 use super::SourceTable;
 use super::database::server::{Captured, Database, Drift, FollowedTables, LogRole, LogSize, Proof, Settings};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::format::mysql::MysqlType;
 use crate::format::types::Type;
 use crate::format::{ChangeBuilder, Wording};
@@ -166,7 +166,7 @@ impl Database for Mysql {
         retention::check(&self.server, &offset)?;
         let now = catalog::one(&self.server, &catalog::name_of(&planned.table))?;
         let now = now.filter(|now| now.shape.has_columns_of(&planned.shape));
-        Ok((offset, now.ok_or_else(|| Error::Changed(format!("{} has changed", planned.table.full_name())))?.shape))
+        Ok((offset, now.ok_or_else(|| planned.table.changed())?.shape))
     }
 
     fn snapshot(&self) -> Result<TableSnapshots> {

@@ -144,7 +144,7 @@ impl Postgres {
             let values = defaults::missing_values(session, &now.shape).await?;
             match self.catalog(session, Some(now.shape.oid)).await?.pop() {
                 Some(later) if !later.shape.has_other_columns(&now.shape) => Ok(values),
-                _ => Err(Error::Changed(format!("{} has changed", now.table.full_name()))),
+                _ => Err(now.table.changed()),
             }
         })?;
         Ok(filled.into_iter().map(|(place, new)| Some((place, values.get(&new.name)?.clone()))).collect())
@@ -339,18 +339,15 @@ impl Database for Postgres {
         let name = planned.table.full_name();
         let now = self.ask(async |session| self.catalog(session, Some(planned.shape.oid)).await)?.pop();
         let now = now.filter(|now| now.table == planned.table);
-        let shape = now.ok_or_else(|| Error::Changed(format!("{name} has changed")))?.shape;
-        let is_published =
-            shape.publication.as_ref().is_some_and(|own| !own.is_inserts_only || shape.alterations.is_some());
+        let shape = now.ok_or_else(|| planned.table.changed())?.shape;
         let Some(written) = written else {
-            let unpublished =
-                || Error::Unavailable(format!("{name} is not published yet, because it was locked or altered"));
-            return if is_published { Ok((self.head()?, shape)) } else { Err(unpublished()) };
+            shape.check_published(&name)?;
+            return Ok((self.head()?, shape));
         };
         let refusal = |why: &str| Error::Refused(format!("`start` is {written}, but {why}"));
         let lsn =
             pgwire_replication::Lsn::parse(written).map_err(|_| refusal("a place in the log is like 16/B374D848"))?;
-        if !is_published {
+        if !shape.is_published() {
             return Err(refusal(&format!(
                 "{name} is not published; name the `slot` and the `publication` that had it then"
             )));

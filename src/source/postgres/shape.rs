@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::base::error::{Error, Result};
 use crate::format::postgres::PostgresType;
 
 /// A table, or a partitioned table with all its partitions. A leaf is one of those that holds rows.
@@ -80,6 +81,19 @@ pub struct PostgresColumn {
 }
 
 impl PostgresShape {
+    /// Whether the log has every change of it that Postgres can log.
+    pub fn is_published(&self) -> bool {
+        self.publication.as_ref().is_some_and(|own| !own.is_inserts_only || self.alterations.is_some())
+    }
+
+    /// Fails for now unless the table of this name, which was to be published, is.
+    pub fn check_published(&self, name: &str) -> Result<()> {
+        if self.is_published() {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!("{name} is not published yet, because it was locked or altered")))
+    }
+
     /// The column of this number, unless it has none.
     pub fn column(&self, number: i16) -> Option<&PostgresColumn> {
         self.columns.iter().find(|column| column.number == number)

@@ -139,9 +139,7 @@ impl ExportedSnapshot {
                 && then.shape.partitions == now.partitions
         };
         let mut shape = then.filter(is_steady).ok_or_else(|| Error::Unavailable(changed()))?.shape;
-        if shape.publication.as_ref().is_none_or(|own| own.is_inserts_only && shape.alterations.is_none()) {
-            return Err(Error::Unavailable(format!("{name} is not published yet, because it was locked or altered")));
-        }
+        shape.check_published(&name)?;
         if shape.alterations.is_some() {
             let earlier = self.earlier.get(&shape.oid).filter(|earlier| earlier.alterations.is_some());
             shape.alterations = earlier.map_or(Some(0), |earlier| earlier.alterations);

@@ -325,7 +325,7 @@ impl KafkaReader {
 impl Reader for KafkaReader {
     fn next(&mut self, limit: Limit) -> Result<Next> {
         if self.intake.survey.is_some() && self.options.cluster.stop.is_raised() {
-            return Err(Error::Unavailable("the job was stopped".into()));
+            return Err(Error::stopped());
         }
         if !self.must_settle
             && let Some(chunk) = self.give()?
