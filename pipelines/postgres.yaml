@@ -15,3 +15,4 @@ sources:
 tables:
   ods_{table}:
     from: db
+    # schema_evolution: by_id    # a rename or a drop writes no file, and Spark needs a read option

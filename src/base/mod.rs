@@ -4,5 +4,6 @@ pub mod change;
 pub mod clock;
 pub mod encoding;
 pub mod error;
+pub mod partition_bound;
 pub mod retry;
 pub mod signal;

@@ -68,6 +68,15 @@ pub enum Command {
         #[arg(long)]
         repair: bool,
     },
+    /// Build a table anew under the pipeline's key, partitioning, type or index; readers see the old one meanwhile
+    #[command(after_help = examples(&["rebuild shop.yaml --table ods_orders"]))]
+    Rebuild {
+        #[command(flatten)]
+        pipeline: PipelineArguments,
+        /// A table whose entry has changed; give it once for each
+        #[arg(long, value_name = "NAME", required = true)]
+        table: Vec<String>,
+    },
     /// Print a table's rows, or its changes
     #[command(after_help = examples(&[r#"read lake/ods_orders --where "amount > 400" --limit 10"#, "read lake/ods_orders --since earliest --format jsonl"]))]
     Read(ReadArguments),

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::pipeline::{Plan, StageInput};
+use crate::pipeline::{Plan, PlannedSource, StageInput};
 
 #[derive(Default)]
 struct Flowchart {
@@ -27,11 +27,13 @@ impl Flowchart {
         self.node(format!("[[\"{name}\"]]"))
     }
 
-    fn table(&mut self, name: &str, plan: &Plan, source: &str) -> usize {
-        let kind = plan.sources.iter().find(|plan| plan.name == source).map_or("", |plan| plan.kind);
-        let edge = (self.source(source, kind), self.node(format!("[(\"{name}\")]")));
+    fn table(&mut self, name: &str) -> usize {
+        self.node(format!("[(\"{name}\")]"))
+    }
+
+    fn feed(&mut self, source: &PlannedSource, table: &str) {
+        let edge = (self.source(&source.name, source.kind), self.table(table));
         self.edges.extend((!self.edges.contains(&edge)).then_some(edge));
-        edge.1
     }
 }
 
@@ -39,12 +41,21 @@ impl Flowchart {
 pub fn mermaid(plan: &Plan) -> String {
     let mut chart = Flowchart::default();
     for source in &plan.sources {
-        source.table_names().iter().for_each(|name| _ = chart.table(name, plan, &source.name));
+        for (place, one) in source.sources.iter().enumerate() {
+            source.table_names(place).into_iter().for_each(|name| chart.feed(one, name));
+        }
     }
     for stage in &plan.stages {
         for input in &stage.inputs {
             let from = match input {
-                StageInput::Fed { table, source } => chart.table(table, plan, source),
+                StageInput::Fed { table, source } => {
+                    // A table that a pattern will bring.
+                    if let Some(plan) = plan.sources.iter().find(|plan| plan.name == *source && plan.sources.len() == 1)
+                    {
+                        chart.feed(&plan.sources[0], table);
+                    }
+                    chart.table(table)
+                }
                 StageInput::Stage(name) => chart.stage(name),
                 StageInput::Hudi { source, .. } => chart.source(source, "hudi"),
             };

@@ -8,6 +8,7 @@ mod logging;
 mod output;
 mod progress;
 mod read;
+mod rebuild;
 mod run;
 mod signals;
 mod table;
@@ -80,6 +81,7 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
             print(&script)
         }
         Command::Validate { pipeline, connect } => run::validate(&pipeline, connect),
+        Command::Rebuild { pipeline, table } => rebuild::rebuild(&pipeline, &table),
         Command::Verify { pipeline, table, repair } => verify::verify(&pipeline, table.as_deref(), repair),
         Command::Read(arguments) => read::read(arguments),
         Command::Sql { query, warehouse, as_of, meta, output } => {

@@ -97,8 +97,8 @@ pub fn validate(pipeline: &PipelineArguments, connect: bool) -> Result<()> {
         return Err(Error::Refused(format!("the table {table} would stop: {why}")));
     }
     for source in &plan.sources {
-        if source.input.is_none() {
-            log::info!("{}: only its server knows its tables, so these are checked with --connect", source.name);
+        for unconnected in source.sources.iter().filter(|one| one.input.is_none()) {
+            log::info!("{}: only its server knows its tables, so these are checked with --connect", unconnected.name);
         }
         source.specs().for_each(|spec| describe(&source.name, spec));
     }

@@ -2,13 +2,14 @@
 
 use super::arguments::PipelineArguments;
 use super::print;
+use super::rebuild::is_running;
 use super::run::{execute, load};
 use super::signals::stop_flag;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
-use crate::pipeline::{Environment, Plan, SourceInput, StagePlan};
+use crate::pipeline::{Environment, Plan, StagePlan};
 use crate::runtime::Job;
-use crate::runtime::verify::{self, Comparison, Verifier, is_held, wait_for_job};
+use crate::runtime::verify::{self, Comparison, Verifier, wait_for_job};
 use crate::stage::repair;
 use crate::storage::Storage;
 use crate::write::Operation;
@@ -29,7 +30,7 @@ pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) ->
         if !plan.stages.iter().any(|stage| is_wanted(&stage.name)) {
             (plan.stages, plan.followed) = (Vec::new(), Vec::new());
             plan.sources.retain(|source| {
-                matches!(source.input, Some(SourceInput::Database(_)))
+                source.sources.iter().any(|one| one.database().is_some())
                     && source.tables.iter().any(|table| is_wanted(&table.spec.name))
             });
         }
@@ -43,10 +44,7 @@ pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) ->
     };
     let run_once = |plan| execute(&Job::new(true, stop.clone()), plan, &environment, Job::run);
     let plan = load_plan()?;
-    let mut is_running = false;
-    for spec in plan.specs() {
-        is_running |= is_held(&spec.storage)?;
-    }
+    let is_running = is_running(&plan)?;
     // Otherwise every table that has changed since the last run would be loaded again.
     if repair
         && !is_running
@@ -58,10 +56,10 @@ pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) ->
     let mut faulty = Vec::new();
     for subject in subjects(&plan, stop).into_iter().filter(|subject| is_wanted(subject.table().0)) {
         let (is_sound, finding) = subject.examine(stop)?;
-        print(format!("{}: {finding}\n", subject.table().0).as_bytes())?;
+        print(format!("{}: {finding}\n", subject.name()).as_bytes())?;
         faulty.extend((!is_sound).then_some(subject));
     }
-    let names = faulty.iter().map(|subject| subject.table().0).collect::<Vec<_>>().join(", ");
+    let names = faulty.iter().map(Subject::name).collect::<Vec<_>>().join(", ");
     let (standard, remedy, done) = match faulty.iter().any(|subject| matches!(subject, Subject::Stage(..))) {
         true => ("their query or database", "mends them", "mended"),
         false => ("the database", "loads them again", "loaded again"),
@@ -75,7 +73,7 @@ pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) ->
         run_once(load_plan()?)?;
     }
     for subject in &faulty {
-        let (name, storage) = subject.table();
+        let (name, (_, storage)) = (subject.name(), subject.table());
         if !wait_for_job(storage, stop, || subject.is_repair_requested())? {
             return Err(Error::Refused(format!("the running job has not repaired {name}; its log says why")));
         }
@@ -87,10 +85,12 @@ pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) ->
 fn subjects<'a>(plan: &'a Plan, stop: &'a Flag) -> Vec<Subject<'a>> {
     let mut subjects = Vec::new();
     for source in &plan.sources {
-        let Some(SourceInput::Database(database)) = &source.input else { continue };
         let interval = plan.checkpointing(false).interval;
-        let verifier = |table| Verifier { database: &**database, source: &source.name, interval, stop, table };
-        subjects.extend(source.tables.iter().map(verifier).map(Subject::Replica));
+        for (place, one) in source.sources.iter().enumerate() {
+            let Some(database) = one.database() else { continue };
+            let verifier = |(table, input)| Verifier { database: &**database, table, input, interval, stop };
+            subjects.extend(source.inputs_from(place).map(verifier).map(Subject::Replica));
+        }
     }
     subjects.into_iter().chain(plan.stages.iter().map(|stage| Subject::Stage(plan, stage))).collect()
 }
@@ -103,16 +103,24 @@ impl Subject<'_> {
         }
     }
 
+    /// The table's, with the input's if it has several.
+    fn name(&self) -> String {
+        match self {
+            Self::Replica(verifier) => verifier.table.consumer_name(verifier.input),
+            Self::Stage(_, stage) => stage.name.clone(),
+        }
+    }
+
     fn request_repair(&self) -> Result<()> {
         match self {
-            Self::Replica(verifier) => verifier.database.request_load(self.table().0),
+            Self::Replica(verifier) => verifier.database.request_load(&self.name()),
             Self::Stage(_, stage) => repair::request(&stage.storage),
         }
     }
 
     fn is_repair_requested(&self) -> Result<bool> {
         match self {
-            Self::Replica(verifier) => verifier.database.is_load_requested(self.table().0),
+            Self::Replica(verifier) => verifier.database.is_load_requested(&self.name()),
             Self::Stage(_, stage) => repair::is_requested(&stage.storage),
         }
     }
@@ -126,10 +134,10 @@ impl Subject<'_> {
                     Err(Error::Refused(why) | Error::Input(why)) => return Ok((false, why)),
                     other => other?,
                 }
-                if verifier.table.spec.operation != Operation::Upsert && !verifier.table.is_keyless {
+                if verifier.table.spec.operation != Operation::Upsert && !verifier.input.is_keyless {
                     return Ok((true, "not compared, because it keeps every version of a row".into()));
                 }
-                if verifier.table.transform.passes_changes_over() {
+                if verifier.input.transform.passes_changes_over() {
                     return Ok((true, "not compared, because its `where` takes only some of the changes".into()));
                 }
                 verifier.compare()?.ok_or_else(|| "not loaded in its present columns".into())

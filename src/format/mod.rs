@@ -92,6 +92,10 @@ pub struct Decoded {
     pub rejects: Vec<Reject>,
     /// The table is emptied before these changes.
     pub truncates: bool,
+    /// Its rows bring the earlier parts of a load up to the snapshot of the next.
+    pub catches_up: bool,
+    /// The rows that have since gone with their partitions.
+    pub emptied: Vec<usize>,
     /// The row and column of each value that an update left out because it is unchanged, in the order of rows.
     /// It is null in `changes`. If the row follows its old image, the value is that of the old key.
     pub unchanged: Vec<(usize, usize)>,
@@ -111,7 +115,16 @@ pub struct Reject {
 impl Decoded {
     /// Changes without a truncate, unchanged values or partial images.
     pub fn new(changes: ChangeBatch, origins: Origins, rejects: Vec<Reject>) -> Self {
-        Self { changes, origins, rejects, truncates: false, unchanged: Vec::new(), partial_images: Vec::new() }
+        Self {
+            changes,
+            origins,
+            rejects,
+            truncates: false,
+            catches_up: false,
+            emptied: Vec::new(),
+            unchanged: Vec::new(),
+            partial_images: Vec::new(),
+        }
     }
 
     /// A row that was decoded, but that a table cannot take.

@@ -95,7 +95,7 @@ impl SourceOp {
 }
 
 /// The full name of a database's table.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct TableName {
     pub database: String,
     pub schema: String,

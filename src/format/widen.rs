@@ -15,7 +15,7 @@ pub enum Widening {
 
 impl Widening {
     /// Widens `known` to take values of `new` too, as far as this allows.
-    pub(super) fn apply(self, known: &mut Type, new: &Type) {
+    pub fn apply(self, known: &mut Type, new: &Type) {
         match (&mut *known, new) {
             (known, new) if known == new => {}
             (Type::Bigint, Type::Int) | (Type::Double, Type::Float) => {}

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
@@ -16,7 +17,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
 use super::Batches;
-use super::schema::conform;
+use super::schema::{ColumnMapping, conform};
 use crate::base::error::{Error, Result};
 use crate::storage::OpenFile;
 
@@ -36,6 +37,8 @@ pub struct ParquetFile {
     file: OpenFile,
     metadata: ArrowReaderMetadata,
     batch_rows: usize,
+    /// Set if its columns have other names now.
+    mapping: Option<ColumnMapping>,
 }
 
 impl ParquetFile {
@@ -49,7 +52,17 @@ impl ParquetFile {
             plain.sum::<i64>() / group.num_rows().max(1)
         });
         let batch_rows = (BATCH_BYTES / row_bytes.max().unwrap_or(1).max(1)).clamp(1, BATCH_ROWS as i64) as usize;
-        Ok(Self { file, metadata, batch_rows })
+        Ok(Self { file, metadata, batch_rows, mapping: None })
+    }
+
+    /// Reads its columns under the names that this gives them.
+    pub fn with_mapping(self, mapping: Option<ColumnMapping>) -> Self {
+        Self { mapping: mapping.filter(|mapping| !mapping.keeps(self.schema())), ..self }
+    }
+
+    /// Whether its footer has other names for some columns than they are read under.
+    pub fn is_mapped(&self) -> bool {
+        self.mapping.is_some()
     }
 
     /// Reads batches of up to this many rows, however wide they are.
@@ -89,7 +102,8 @@ impl ParquetFile {
         let (about, groups) = (self.metadata().file_metadata(), self.metadata().row_groups());
         // Readers go by a file's writer in what they make of its statistics and encodings.
         let is_alike = about.created_by().is_some_and(|writer| writer.starts_with("parquet-rs"))
-            && about.schema_descr().columns() == columns.columns();
+            && about.schema_descr().columns() == columns.columns()
+            && !self.is_mapped();
         (0..groups.len()).filter(|group| is_alike && groups[*group].compressed_size() >= CARRIED_BYTES).collect()
     }
 
@@ -130,16 +144,28 @@ impl ParquetFile {
 
     /// Like [`Self::read`], for these row groups only.
     pub fn read_row_groups(&self, schema: &SchemaRef, row_groups: Vec<usize>) -> Result<Batches> {
-        let roots = schema.fields().iter().filter_map(|field| self.schema().index_of(field.name()).ok());
+        let names = self
+            .mapping
+            .as_ref()
+            .map(|mapping| -> Vec<_> { self.schema().fields().iter().map(|field| mapping.field(field)).collect() });
+        let root = |name: &String| match &names {
+            Some(names) => names.iter().position(|own| own.as_ref().is_some_and(|own| own.name() == name)),
+            None => self.schema().index_of(name).ok(),
+        };
+        let roots = schema.fields().iter().filter_map(|field| root(field.name()));
         let mask = ProjectionMask::roots(self.metadata.parquet_schema(), roots);
         let builder =
             ParquetRecordBatchReaderBuilder::new_with_metadata(Chunks(self.file.clone()), self.metadata.clone());
         let builder = builder.with_projection(mask).with_row_groups(row_groups).with_batch_size(self.batch_rows);
         let mut reader = Some(decoding(self.file.path(), || builder.build())?);
-        let (file, schema) = (self.file.clone(), schema.clone());
+        let (file, schema, mapping) = (self.file.clone(), schema.clone(), self.mapping.clone());
+        let conformed = move |rows: RecordBatch| match &mapping {
+            Some(mapping) => conform(&mapping.apply(&rows)?, &schema),
+            None => conform(&rows, &schema),
+        };
         Ok(Box::new(std::iter::from_fn(move || {
             let mut open = reader.take()?;
-            let next = decoding(file.path(), || open.next().map(|batch| conform(&batch?, &schema)).transpose());
+            let next = decoding(file.path(), || open.next().map(|batch| conformed(batch?)).transpose());
             reader = next.is_ok().then_some(open);
             next.transpose()
         })))

@@ -21,7 +21,7 @@ use super::keygen::KeyHash;
 use super::merge::SliceReader;
 use super::metadata::{CommitMetadata, RestoreMetadata, WriteStat};
 use super::progress::RESOLVED_KEY;
-use super::scan::{Pruning, in_parallel, uncleaned_view};
+use super::scan::{Pruning, Snapshot, in_parallel, uncleaned_view};
 use super::schema::{COMMIT_TIME, PARTITION_PATH, RECORD_KEY, TableSchema, conform, extended};
 use super::table::Table;
 use super::time::InstantTime;
@@ -56,6 +56,11 @@ pub fn cursor_at(table: &Table, time: InstantTime) -> Result<InstantTime> {
 
 /// The writes that completed after `since` and up to `until`, in that order.
 pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> Result<Vec<Instant>> {
+    if table.config.rebuilt_after().is_some_and(|last| InstantTime::MIN < since && since <= last) {
+        return Err(table.refusal(format!(
+            "was built anew after {since}, so changes since then no longer apply; start again from `earliest`"
+        )));
+    }
     let mut instants: BTreeMap<_, _> =
         table.timeline.instants().map(|i| ((i.requested, i.action.name()), i.clone())).collect();
     if table.timeline.commits().next().and_then(Instant::completed).is_some_and(|first| since < first) {
@@ -124,6 +129,8 @@ struct WrittenFiles {
     groups: BTreeMap<GroupId, Vec<WriteStat>>,
     /// Whether its files alone tell its changes.
     is_resolved: bool,
+    /// It has renamed columns by their ids, which is an update of every row.
+    renames: bool,
 }
 
 impl ChangeReader {
@@ -162,6 +169,7 @@ impl ChangeReader {
         let (table, view) = self.list_for(&compared)?;
         let plan = |commit: &WrittenFiles| {
             let planned = match commit.is_resolved {
+                _ if commit.renames => self.plan_every_row(commit.instant, &pruning),
                 true => self.plan_resolved(commit),
                 false => self.plan_comparison(commit, &table, &view),
             };
@@ -174,7 +182,7 @@ impl ChangeReader {
         let (instant, metadata) = (commit.requested, self.table.read::<CommitMetadata>(commit)?);
         let mut groups: BTreeMap<GroupId, Vec<WriteStat>> = BTreeMap::new();
         if metadata.is_service() {
-            return Ok(WrittenFiles { instant, groups, is_resolved: true });
+            return Ok(WrittenFiles { instant, groups, is_resolved: true, renames: false });
         }
         for stat in metadata.stats().filter(|stat| FileName::parse(stat.file_name()).is_some()) {
             groups.entry(GroupId::of(stat)).or_default().push(stat.clone());
@@ -182,7 +190,23 @@ impl ChangeReader {
         groups.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), Vec::new())));
         groups.retain(|group, _| pruning.wants_partition(&group.partition));
         let logs_tell = commit.action == Action::DeltaCommit && metadata.extra(RESOLVED_KEY).is_some();
-        Ok(WrittenFiles { instant, groups, is_resolved: logs_tell && !self.needs_old_rows })
+        let renames = groups.is_empty() && self.renames_columns(instant);
+        Ok(WrittenFiles { instant, groups, is_resolved: logs_tell && !self.needs_old_rows, renames })
+    }
+
+    /// Whether the commit of this time has given columns other names than the write before it had.
+    pub fn renames_columns(&self, instant: InstantTime) -> bool {
+        let before = self.table.timeline.writes().rfind(|write| write.requested < instant);
+        let before = before.map_or(instant.just_before(), |write| write.requested);
+        let versions = self.schema.versions().and_then(|versions| versions.at(instant).zip(versions.at(before)));
+        versions.is_some_and(|(new, old)| new.has_renames_since(old))
+    }
+
+    fn plan_every_row(&self, instant: InstantTime, pruning: &Pruning) -> Result<CommitChanges> {
+        let mut snapshot = Snapshot::new(self.table.clone(), Some(instant))?;
+        snapshot.schema = self.schema.clone();
+        let upserts = snapshot.scan(self.reader(self.table.clone())?.output().clone(), pruning)?;
+        Ok(CommitChanges { deletes: Vec::new(), upserts })
     }
 
     /// The files of the partitions that these commits wrote to, and the timeline that they were listed under.

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use super::keygen::{KeyGenerator, Spelling};
 use super::properties::Properties;
 use super::schema::TableSchema;
-use super::time::TimelineZone;
+use super::time::{InstantTime, TimelineZone};
 use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
-const PATH: &str = ".hoodie/hoodie.properties";
+/// Relative to the table.
+pub const PATH: &str = ".hoodie/hoodie.properties";
 /// Where the tables that lakerace creates have their timeline.
 pub const TIMELINE: &str = ".hoodie/timeline";
 const BACKUP: &str = ".hoodie/hoodie.properties.backup";
@@ -25,6 +26,7 @@ const URL_ENCODE: &str = "hoodie.datasource.write.partitionpath.urlencode";
 const FORMAT: (&str, &str) = ("lakerace.format.version", "1");
 const BUCKETS: &str = "lakerace.buckets";
 const HISTORY_KEY: &str = "lakerace.history.key";
+const REBUILT_AFTER: &str = "lakerace.rebuilt.after";
 const FLINK_TIMES: &str = "lakerace.key.flink.times";
 const NULL_KEYS: &str = "lakerace.key.nullable";
 /// Partition values are URL-encoded, also while [`URL_ENCODE`] is false because none has needed it.
@@ -228,6 +230,18 @@ impl TableConfig {
     /// Whether lakerace created or adopted the table.
     pub fn is_ours(&self) -> bool {
         self.properties.get(FORMAT.0).is_some()
+    }
+
+    /// The last time on the timeline of the table that this one has taken the place of, if any.
+    pub fn rebuilt_after(&self) -> Option<InstantTime> {
+        self.properties.get(REBUILT_AFTER).and_then(InstantTime::parse)
+    }
+
+    /// Sets [`Self::rebuilt_after`], for a new table.
+    pub fn set_rebuilt_after(&mut self, time: Option<InstantTime>) {
+        if let Some(time) = time {
+            self.properties.set(REBUILT_AFTER, time);
+        }
     }
 
     /// Whether a key is known to be in one partition only. Other engines' indexes are mostly not global.

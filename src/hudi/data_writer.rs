@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use super::encode::{Constants, ParquetWriter};
-use super::file_name::FileName;
+use super::file_name::{FileName, WriteToken};
 use super::log::{Block, Deletes, avro_block, delete_blocks, parquet_block};
 use super::merge::{MergedRows, SliceReader};
 use super::metadata::WriteStat;
@@ -33,13 +33,12 @@ pub struct DataWriter {
     pub table: Arc<Table>,
     pub view: Arc<FileView>,
     pub schema: TableSchema,
-    /// How often the instant has truncated the table before what this writes.
-    pub generation: u32,
+    pub token: WriteToken,
     #[serde(skip, default = "own_numbers")]
     rows_stamped: Arc<AtomicU64>,
 }
 
-/// For the rows of a writer that came from another process: a range that no other is likely to count into.
+/// For the rows of a writer that came from another process, or goes on with a write: a range that no other is likely to count into.
 fn own_numbers() -> Arc<AtomicU64> {
     Arc::new(AtomicU64::new(uuid::Uuid::new_v4().as_u64_pair().1 << 2 >> 3))
 }
@@ -96,13 +95,24 @@ impl Counts {
 impl DataWriter {
     /// A writer for an instant that has not truncated the table.
     pub fn new(instant: InstantTime, table: Arc<Table>, view: Arc<FileView>, schema: TableSchema) -> Self {
-        Self { instant, table, view, schema, generation: 0, rows_stamped: Arc::default() }
+        Self { instant, table, view, schema, token: WriteToken::default(), rows_stamped: Arc::default() }
     }
 
     /// After a truncate the table looks empty, so every group that is written begins with a new base file.
     pub fn in_generation(&self, generation: u32) -> Self {
         let view = if generation == 0 { self.view.clone() } else { Arc::default() };
-        Self { view, generation, ..self.clone() }
+        Self { view, token: WriteToken { generation, ..self.token }, ..self.clone() }
+    }
+
+    /// For a later part of a write. `view` has the files of the earlier ones.
+    pub fn in_part(self, part: u32, view: Arc<FileView>) -> Self {
+        Self { view, token: WriteToken { part, generation: 0 }, rows_stamped: own_numbers(), ..self }
+    }
+
+    /// The version of the next log of a group, after those that earlier parts have written.
+    pub fn next_log_version(&self, group: &GroupId) -> u32 {
+        let logs = self.view.group(group).into_iter().flat_map(|group| &group.logs);
+        1 + logs.filter(|log| log.instant == self.instant).count() as u32
     }
 
     /// Reads rows as the writing methods take them.
@@ -155,7 +165,7 @@ impl DataWriter {
         fill: impl FnOnce(&mut ParquetWriter<NewFile>) -> Result<()>,
     ) -> Result<WriteStat> {
         let group = &previous.group;
-        let name = FileName::base(&group.file_id, self.instant, self.generation);
+        let name = FileName::base(&group.file_id, self.instant, self.token);
         let file = self.create(group, &name, if previous.base.is_some() { "MERGE" } else { "CREATE" })?;
         let constants = Constants { partition_path: &group.partition, file_name: &name };
         let mut writer = ParquetWriter::new(file, &self.schema, constants)?;
@@ -180,7 +190,7 @@ impl DataWriter {
         let mut stats = Vec::new();
         while blocks.peek().is_some() {
             let version = first_version + stats.len() as u32;
-            let name = FileName::log(&group.file_id, self.instant, version, self.generation);
+            let name = FileName::log(&group.file_id, self.instant, version, self.token);
             let mut file = self.create(group, &name, "CREATE")?;
             let mut count = 0;
             while let Some(block) = blocks.next_if(|next| {

@@ -1,5 +1,7 @@
 //! The names of base files and log files.
 
+use serde::{Deserialize, Serialize};
+
 use super::time::InstantTime;
 
 /// The parts of the name of a base file or a log file.
@@ -13,17 +15,35 @@ pub struct FileName<'a> {
     pub log_version: Option<u32>,
 }
 
-/// One attempt writes each file, and a retry replaces it, so the write token holds only the `generation`: how
-/// often the instant had truncated the table by then.
+/// What tells apart the files that one instant writes for a group. One attempt writes each, and a retry replaces it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WriteToken {
+    /// Counts the checkpoints of a write that is precommitted in parts.
+    pub part: u32,
+    /// How often the checkpoint had truncated the table by then.
+    pub generation: u32,
+}
+
+impl std::fmt::Display for WriteToken {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "0-{}-{}", self.part, self.generation)
+    }
+}
+
 impl<'a> FileName<'a> {
     /// The name of the base file that `instant` writes for a file group.
-    pub fn base(file_id: &'a str, instant: InstantTime, generation: u32) -> String {
-        format!("{file_id}_0-0-{generation}_{instant}.parquet")
+    pub fn base(file_id: &'a str, instant: InstantTime, token: WriteToken) -> String {
+        format!("{file_id}_{token}_{instant}.parquet")
     }
 
     /// The name of a log file that `instant` writes for a file group.
-    pub fn log(file_id: &'a str, instant: InstantTime, version: u32, generation: u32) -> String {
-        format!(".{file_id}_{instant}.log.{version}_0-0-{generation}")
+    pub fn log(file_id: &'a str, instant: InstantTime, version: u32, token: WriteToken) -> String {
+        format!(".{file_id}_{instant}.log.{version}_{token}")
+    }
+
+    /// As [`WriteToken::part`], if lakerace has written the file.
+    pub fn part(&self) -> u32 {
+        self.write_token.split('-').nth(1).and_then(|part| part.parse().ok()).unwrap_or(0)
     }
 
     /// `None` for anything but a data file: checksums and change-data logs, for example.
@@ -59,7 +79,8 @@ mod tests {
     #[test]
     fn only_data_files_are_recognised() {
         let instant = InstantTime::parse("20260101000000000").unwrap();
-        let (base, log) = (FileName::base("a-0", instant, 0), FileName::log("a-0", instant, 12, 0));
+        let token = WriteToken::default();
+        let (base, log) = (FileName::base("a-0", instant, token), FileName::log("a-0", instant, 12, token));
         let expected = FileName { file_id: "a-0", instant, write_token: "0-0-0", log_version: None };
         assert_eq!(FileName::parse(&base), Some(expected.clone()));
         assert_eq!(FileName::parse(&log), Some(FileName { log_version: Some(12), ..expected }));

@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use super::config::Layout;
+use super::input_column::INPUT;
 use super::schema::{RECORD_KEY, UTC};
 
 /// Whether the source has deleted the row.
@@ -56,7 +57,7 @@ pub fn unmarked(rows: &RecordBatch) -> BooleanArray {
 /// Whether a row that is blanked keeps its value in this column.
 pub fn outlasts_blanking(layout: &Layout, column: &String) -> bool {
     let placing = [&layout.key, &layout.partition_by, &layout.ordering];
-    column == RECORD_KEY || column == DELETED || placing.iter().any(|names| names.contains(column))
+    [RECORD_KEY, DELETED, INPUT].contains(&column.as_str()) || placing.iter().any(|names| names.contains(column))
 }
 
 /// Which versions are current. They have the column [`VALID_TO`].

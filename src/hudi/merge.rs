@@ -28,6 +28,7 @@ pub type RowGroupFilter = Arc<dyn Fn(&ParquetFile) -> Vec<bool> + Send + Sync>;
 #[derive(Clone)]
 pub struct SliceReader {
     table: Arc<Table>,
+    schema: TableSchema,
     /// The key column, then the ordering columns.
     identity: SchemaRef,
     output: SchemaRef,
@@ -73,7 +74,7 @@ impl SliceReader {
             );
         }
         let identity = Arc::new(Schema::new(std::iter::once(text_field(key)).chain(ordering).collect::<Vec<_>>()));
-        Ok(Self { table, identity, output, as_of: InstantTime::MAX, row_groups: None })
+        Ok(Self { table, schema: schema.clone(), identity, output, as_of: InstantTime::MAX, row_groups: None })
     }
 
     /// Hides log blocks of later instants.
@@ -105,7 +106,7 @@ impl SliceReader {
     /// Reads the blocks of these logs that count, in the order that they apply.
     pub fn blocks(&self, logs: &[DataFile]) -> Result<Vec<Block>> {
         let types: Vec<_> = self.identity.fields()[1..].iter().map(|field| field.data_type().clone()).collect();
-        read_logs(&self.table, logs, self.as_of, &types)
+        read_logs(&self.table, &self.schema, logs, self.as_of, &types)
     }
 
     /// The rows that remain when `blocks` are applied to `base`.
@@ -162,7 +163,9 @@ impl SliceReader {
     }
 
     fn open(&self, base: Option<&DataFile>) -> Result<Option<ParquetFile>> {
-        base.map(|file| ParquetFile::open(self.table.storage.open(&file.path)?)).transpose()
+        let Some(base) = base else { return Ok(None) };
+        let file = ParquetFile::open(self.table.storage.open(&base.path)?)?;
+        Ok(Some(file.with_mapping(self.schema.mapping(base.instant))))
     }
 
     fn begin_merge(&self, blocks: Vec<Block>) -> Result<Merge> {
@@ -222,7 +225,7 @@ impl SliceReader {
 
     /// The row groups to read, and the others.
     fn row_groups(&self, file: &ParquetFile) -> (Vec<usize>, Vec<usize>) {
-        let wanted = self.row_groups.as_ref().map(|filter| filter(file));
+        let wanted = self.row_groups.as_ref().filter(|_| !file.is_mapped()).map(|filter| filter(file));
         (0..file.metadata().num_row_groups()).partition(|group| wanted.as_ref().is_none_or(|wanted| wanted[*group]))
     }
 

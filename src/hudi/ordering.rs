@@ -51,6 +51,13 @@ pub enum OrderingColumn {
 }
 
 impl OrderingColumn {
+    /// The same order in the form of bytes, so that values of columns of any types can be kept together.
+    pub fn into_bytes(self) -> Self {
+        let Self::Int(numbers) = self else { return self };
+        let bytes = |number: Option<i64>| Some((number? ^ i64::MIN).to_be_bytes());
+        Self::Bytes(numbers.iter().map(bytes).collect())
+    }
+
     /// Brings a column to its comparable form. A nested type is refused.
     pub fn new(array: &ArrayRef) -> Result<Self> {
         Ok(match array.data_type() {

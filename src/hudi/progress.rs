@@ -3,7 +3,7 @@
 //! A checkpoint that changes no row makes no commit. Its progress goes to a file beside the table, which
 //! counts only while the commit it names is our last.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +24,9 @@ pub const RESOLVED_KEY: &str = "lakerace.resolved";
 
 /// Only its source knows what it means.
 pub type Position = Arc<serde_json::Value>;
+
+/// By the name of each input of a table. That of a table's only input is its source's.
+pub type Positions = BTreeMap<String, Position>;
 
 /// How much history the cleaner keeps: the longer of the two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,8 +52,8 @@ impl Default for Retention {
 /// How far each source has been read into a table, and what else a job must know of it at its next start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
-    /// By source name.
-    pub positions: BTreeMap<String, Position>,
+    /// Null for one of several inputs that has rows here, and must be loaded again.
+    pub positions: Positions,
     /// The pipeline's setting, so that `lakerace clean` keeps what the job would.
     pub retention: Retention,
     /// The last commit that emptied the table. Deletes before it are forgotten.
@@ -68,6 +71,9 @@ pub struct Progress {
     /// By name, the columns that its database has dropped or renamed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub gone_columns: BTreeMap<String, GoneColumn>,
+    /// By input, the columns that one of several has dropped, and in which its rows keep their values.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub kept_columns: BTreeMap<String, BTreeSet<String>>,
 }
 
 /// What a stage is told of a column that it can no longer read.
@@ -95,6 +101,19 @@ pub struct Lineage {
     /// The columns of a database's table, if any of them is dropped or masked.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub source_columns: Vec<SourceColumn>,
+    /// Set if the table mirrors a database's under that one's own key, so that it may be built anew for another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirrored_key: Option<Vec<String>>,
+    /// That of each of several inputs, by its name. The table then has nothing else here.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub inputs: BTreeMap<String, Lineage>,
+}
+
+impl Lineage {
+    /// That of one of several inputs, or with `None` of the only one.
+    pub fn of_input(&self, input: Option<&str>) -> Option<&Self> {
+        input.map_or(Some(self), |name| self.inputs.get(name))
+    }
 }
 
 /// A table of a source.
@@ -131,6 +150,11 @@ struct IdleProgress {
 }
 
 impl Progress {
+    /// Where an input goes on. `None` if it begins anew.
+    pub fn position(&self, input: &str) -> Option<Position> {
+        self.positions.get(input).filter(|position| !position.is_null()).cloned()
+    }
+
     /// The progress, and the last commit that lakerace made.
     pub fn load(table: &Table) -> Result<(Option<InstantTime>, Self)> {
         let (after, committed) = Self::last_commit(table)?.unzip();

@@ -1,13 +1,15 @@
 //! Writes a file slice again in other columns. Those that keep their values are copied as they are encoded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, RecordBatchOptions, UInt32Array, new_null_array};
-use arrow::compute::{nullif, take};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::{not, nullif, take};
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 
 use super::data_writer::{Counts, DataWriter, carried_columns};
+use super::input_column::{INPUT, has_input};
 use super::kept_rows::DELETED;
 use super::merge::{MergedRows, SliceReader};
 use super::metadata::WriteStat;
@@ -24,17 +26,37 @@ pub enum ColumnValues {
     Constant(ArrayRef),
 }
 
+/// By the name of their column.
+pub type NewValues = BTreeMap<String, ColumnValues>;
+
 /// How rows in the `earlier` schema become rows in the schema of a [`DataWriter`].
 #[derive(Clone)]
 pub struct ColumnRewrite {
     pub earlier: TableSchema,
     /// Any other column keeps its values, or is null if it is new.
-    pub values: BTreeMap<String, ColumnValues>,
+    pub values: NewValues,
+    /// By input, what the rows of that one alone get. It counts before `values`.
+    pub of_inputs: BTreeMap<String, NewValues>,
     /// The columns that are null in the rows that are marked as deleted.
     pub blanked: Vec<String>,
 }
 
+/// The values in their new type.
+fn converted(values: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    let does_not_fit = |_| Error::Stale(format!("a stored value does not fit the new type of `{}`", field.name()));
+    conform_array(values, field.data_type()).map_err(does_not_fit)
+}
+
+fn repeated(value: &ArrayRef, field: &Field, count: usize) -> Result<ArrayRef> {
+    Ok(take(&conform_array(value, field.data_type())?, &UInt32Array::from(vec![0; count]), None)?)
+}
+
 impl ColumnRewrite {
+    /// One that changes no value.
+    pub fn new(earlier: TableSchema) -> Self {
+        Self { earlier, values: NewValues::new(), of_inputs: BTreeMap::new(), blanked: Vec::new() }
+    }
+
     /// Writes the slice's next base file. If any value changes, every row counts as updated by the instant.
     pub fn write(&self, files: &DataWriter, slice: &FileSlice) -> Result<WriteStat> {
         let reader = SliceReader::new(files.table.clone(), &self.earlier, carried_columns(&self.earlier)?)?;
@@ -66,7 +88,7 @@ impl ColumnRewrite {
     }
 
     fn updates_rows(&self) -> bool {
-        !self.values.is_empty() || !self.blanked.is_empty()
+        !self.values.is_empty() || !self.of_inputs.is_empty() || !self.blanked.is_empty()
     }
 
     /// The earlier column that has this one's values.
@@ -80,14 +102,24 @@ impl ColumnRewrite {
     }
 
     fn copied_from(&self, field: &Field) -> Option<String> {
-        let origin = self.origin(field.name()).filter(|_| !self.blanked.contains(field.name()))?;
+        let name = field.name();
+        let is_changed = self.blanked.contains(name) || self.of_inputs.values().any(|own| own.contains_key(name));
+        let origin = self.origin(name).filter(|_| !is_changed)?;
         (origin.data_type() == field.data_type()).then(|| origin.name().clone())
     }
 
     /// The earlier columns that these are computed from.
     fn inputs_of(&self, fields: &[FieldRef]) -> Result<SchemaRef> {
         let origins = fields.iter().filter_map(|field| Some(self.origin(field.name())?.name().as_str()));
-        self.earlier.select(origins.chain((!self.blanked.is_empty()).then_some(DELETED)))
+        let mut names: BTreeSet<_> = origins.collect();
+        for values in self.of_inputs.values().flat_map(NewValues::values) {
+            names.insert(INPUT);
+            if let ColumnValues::Of(earlier) = values {
+                names.insert(earlier);
+            }
+        }
+        names.extend((!self.blanked.is_empty()).then_some(DELETED));
+        self.earlier.select(names)
     }
 
     fn compute(&self, files: &DataWriter, fields: &[FieldRef], rows: &RecordBatch) -> Result<RecordBatch> {
@@ -96,16 +128,24 @@ impl ColumnRewrite {
         let mut columns = Vec::new();
         for field in fields {
             let name = field.name();
-            let column = if let Some(origin) = self.origin(name) {
-                let does_not_fit = |_| Error::Stale(format!("a stored value does not fit the new type of `{name}`"));
-                conform_array(&rows[origin.name()], field.data_type()).map_err(does_not_fit)?
+            let mut column = if let Some(origin) = self.origin(name) {
+                converted(&rows[origin.name()], field)?
             } else if let Some(ColumnValues::Constant(value)) = self.values.get(name) {
-                take(&conform_array(value, field.data_type())?, &UInt32Array::from(vec![0; count]), None)?
+                repeated(value, field, count)?
             } else if let Some((_, stamp)) = stamps.iter().flatten().find(|(stamped, _)| stamped == name) {
                 stamp.clone()
             } else {
                 new_null_array(field.data_type(), count)
             };
+            for (input, values) in &self.of_inputs {
+                let Some(values) = values.get(name) else { continue };
+                let is_own = has_input(rows, input);
+                let own = match values {
+                    ColumnValues::Of(earlier) => converted(&nullif(&rows[earlier], &not(&is_own)?)?, field)?,
+                    ColumnValues::Constant(value) => repeated(value, field, count)?,
+                };
+                column = zip(&is_own, &own, &column)?;
+            }
             columns.push(if self.blanked.contains(name) {
                 nullif(&column, rows[DELETED].as_boolean())?
             } else {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::config::TableConfig;
 use super::history::{ArchiveReader, ArchivedTimeline};
 use super::metadata::{self, CleanerPlan, CommitMetadata};
-use super::schema::TableSchema;
+use super::schema::{SchemaVersions, TableSchema};
+use super::schema_history::{self, LATEST_SCHEMA};
 use super::time::InstantTime;
 use super::timeline::{Action, Instant, InstantState, Timeline};
 use crate::base::error::{Error, Result};
@@ -73,7 +74,9 @@ impl Table {
     pub fn schema_as_of(&self, as_of: InstantTime) -> Result<TableSchema> {
         let (latest, earlier) = (self.schema()?, self.committed_schema(as_of)?);
         let is_kept = |name: &String| latest.columns().column_with_name(name).is_some();
-        Ok(if earlier.columns().fields().iter().all(|field| is_kept(field.name())) { latest } else { earlier })
+        let keeps_ids = |ids: &SchemaVersions| ids.at(as_of).is_none_or(|then| ids.current().keeps_names_of(then));
+        let keeps_all = earlier.columns().fields().iter().all(|field| is_kept(field.name()));
+        Ok(if keeps_all && latest.versions().is_none_or(keeps_ids) { latest } else { earlier })
     }
 
     fn committed_schema(&self, as_of: InstantTime) -> Result<TableSchema> {
@@ -83,15 +86,18 @@ impl Table {
                 return Ok(None);
             }
             let commit: CommitMetadata = self.read(instant)?;
-            if commit.extra("latest_schema").is_some() {
-                return Err(
-                    self.refusal("uses schema-on-read (hoodie.schema.on.read.enable), which lakerace cannot read")
-                );
-            }
-            Ok(commit.extra("schema").filter(|avro| avro.starts_with('{')).map(str::to_owned))
+            let avro = commit.extra("schema").filter(|avro| avro.starts_with('{'));
+            let ids = commit.extra(LATEST_SCHEMA).filter(|ids| !ids.is_empty());
+            Ok(avro.map(|avro| (avro.to_owned(), ids.map(str::to_owned))))
         })?;
+        let (committed, ids) = committed.unzip();
         match committed.as_deref().or(self.config.create_schema()) {
-            Some(avro) => TableSchema::parse(avro).map_err(|why| self.refusal(format!("has a schema with {why}"))),
+            Some(avro) => {
+                let schema =
+                    TableSchema::parse(avro).map_err(|why| self.refusal(format!("has a schema with {why}")))?;
+                let Some(ids) = ids.flatten() else { return Ok(schema) };
+                Ok(schema.with_versions(schema_history::load(self, &ids)?))
+            }
             None if as_of < InstantTime::MAX || self.timeline.commits().next().is_none() => {
                 TableSchema::new(&self.config.name, &Default::default())
             }

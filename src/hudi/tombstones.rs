@@ -62,12 +62,12 @@ pub fn list(storage: &Storage) -> Result<Vec<TombstoneFile>> {
 /// Writes the tombstones as one file of the writer's instant, unless there are none.
 pub fn write(writer: &DataWriter, tombstones: Vec<Tombstone>) -> Result<()> {
     let dated: Vec<_> = tombstones.into_iter().map(|tombstone| (writer.instant, tombstone)).collect();
-    write_dated(&writer.table.storage, &dated, writer.generation, NewFile::own)
+    write_dated(&writer.table.storage, &dated, writer.token.generation, NewFile::own)
 }
 
 /// Deletes what the writer's instant wrote before its last truncate.
 pub fn delete_earlier_generations(writer: &DataWriter) -> Result<()> {
-    let (storage, ending) = (&writer.table.storage, format!("-{}", writer.generation));
+    let (storage, ending) = (&writer.table.storage, format!("-{}", writer.token.generation));
     let is_earlier = |file: &&TombstoneFile| file.newest == writer.instant && !file.path.ends_with(&ending);
     list(storage)?.iter().filter(is_earlier).try_for_each(|file| storage.delete(&file.path))
 }

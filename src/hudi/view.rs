@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::file_name::FileName;
 use super::history::ArchivedTimeline;
 use super::metadata::{CommitMetadata, WriteStat};
-use super::rolled_back::recorded_rollbacks;
+use super::rolled_back::{AbandonedParts, recorded_rollbacks};
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
@@ -115,6 +115,8 @@ pub struct FileView {
     groups: BTreeMap<GroupId, Arc<FileGroup>>,
     /// Files of instants that had not completed when the table was listed.
     pub uncommitted: Vec<(GroupId, DataFile)>,
+    /// The paths of the files that have landed after their part of a write was given up.
+    pub abandoned: Vec<String>,
 }
 
 impl FileView {
@@ -127,10 +129,20 @@ impl FileView {
     pub fn load_where(table: &Table, wanted: &dyn Fn(&str) -> bool) -> Result<Self> {
         let mut view = Self::default();
         let mut folders = vec![String::new()];
+        let mut abandoned = None;
         while let Some(folder) = folders.pop() {
             let entries = table.storage.list(&folder)?;
             if entries.iter().any(|entry| entry.name.starts_with(PARTITION_METADATA)) {
-                view.add_listing(table, &folder, &entries);
+                let is_of_later_part =
+                    |entry: &ListedFile| FileName::parse(&entry.name).is_some_and(|name| name.part() > 0);
+                if abandoned.is_none() && table.config.is_ours() && entries.iter().any(is_of_later_part) {
+                    abandoned = Some(AbandonedParts::load(&table.storage)?);
+                }
+                let is_abandoned =
+                    |entry: &&ListedFile| abandoned.as_ref().is_some_and(|parts| parts.has_file(&entry.name));
+                let (late, files): (Vec<_>, Vec<_>) = entries.iter().partition(is_abandoned);
+                view.abandoned.extend(late.iter().map(|entry| join(&folder, &entry.name)));
+                view.add_listing(table, &folder, &files);
             }
             let inner = entries.iter().filter(|entry| entry.is_folder && entry.name != ".hoodie");
             folders.extend(inner.map(|entry| join(&folder, &entry.name)).filter(|path| wanted(path)));
@@ -145,7 +157,7 @@ impl FileView {
         Ok(view)
     }
 
-    fn add_listing(&mut self, table: &Table, partition: &str, entries: &[ListedFile]) {
+    fn add_listing(&mut self, table: &Table, partition: &str, entries: &[&ListedFile]) {
         let mut files: Vec<_> =
             entries.iter().filter_map(|entry| Some((FileName::parse(&entry.name)?, entry))).collect();
         files.sort_by_key(|(name, _)| (name.instant, name.log_version, name.write_token));
@@ -227,7 +239,12 @@ impl FileView {
 
     /// Adds the files of a commit of ours. Each group's logs come in the order they were written.
     pub fn add_commit(&mut self, completed: InstantTime, commit: &CommitMetadata) {
-        for stat in commit.stats() {
+        self.add_files(completed, commit.stats());
+    }
+
+    /// The same for the files of a write that completes at this time, or has yet to.
+    pub fn add_files<'a>(&mut self, completed: InstantTime, stats: impl IntoIterator<Item = &'a WriteStat>) {
+        for stat in stats {
             if let Some(name) = FileName::parse(stat.file_name()) {
                 let is_log = name.log_version.is_some();
                 let placed_at = if is_log { completed } else { name.instant };

@@ -187,7 +187,7 @@ impl<'de> Deserializer<'de> for &YamlNode {
 }
 
 /// A map in the order it was written.
-#[derive(schemars::JsonSchema)]
+#[derive(Clone, schemars::JsonSchema)]
 #[schemars(with = "std::collections::BTreeMap<String, T>", description = "")]
 pub struct Ordered<T>(pub Vec<(String, T)>);
 

@@ -1,6 +1,7 @@
 //! What an edit of the pipeline file has changed.
 
 use super::document::YamlNode;
+use super::from::sources_of;
 use crate::base::error::{Error, Result};
 
 /// What a job keeps for as long as it runs.
@@ -39,8 +40,7 @@ impl PipelineText {
     /// Whether the entries that read a source differ, or any whose name may take the place of one of its tables.
     pub fn has_other_readers(&self, earlier: &Self, source: &str) -> bool {
         let readers = |text: &Self| -> Vec<(String, Option<String>)> {
-            let reads =
-                |node: &YamlNode| node.get("from").is_some_and(|from| from.text().split('.').next() == Some(source));
+            let reads = |node: &YamlNode| sources_of(node).any(|name| name == source);
             let entries = text.0.get("tables").into_iter().flat_map(YamlNode::entries);
             let has_patterns = text.0.at(&["tables"]).entries().any(|(name, node)| name.contains('{') && reads(node));
             let entries = entries.filter(|(_, node)| has_patterns || reads(node));

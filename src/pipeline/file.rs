@@ -11,7 +11,7 @@ use crate::hudi::config::TableType;
 use crate::hudi::follow::StartOffset;
 use crate::hudi::kept_rows::DeleteMode;
 use crate::source::matches_name;
-use crate::write::Operation;
+use crate::write::{MergeMode, Operation, SchemaEvolution};
 
 #[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -158,11 +158,14 @@ source!(DatagenSource {
     pub events: Option<u64>,
 });
 
-#[derive(Default, Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Table {
-    /// A source, or source.table.
-    pub from: Option<String>,
+    /// A source, or source.table, in which * and ? are wild, or a list of those.
+    #[schemars(with = "Option<Inputs>")]
+    pub from: Option<IgnoredAny>,
+    /// replace, or partial: each input fills its own columns of one wide row.
+    pub merge: MergeMode,
     /// In place of `from`: a query over other tables and hudi sources.
     pub sql: Option<String>,
     /// The only columns of the source to keep, as names or patterns such as addr_*. All by default.
@@ -179,6 +182,8 @@ pub struct Table {
     pub deletes: DeleteMode,
     /// Keeps a row for each version, with _valid_from and _valid_to.
     pub history: bool,
+    /// rewrite, or by_id: a rename or a drop changes no file, and Spark needs hoodie.schema.on.read.enable.
+    pub schema_evolution: SchemaEvolution,
     /// Where the table lives, if not in the warehouse under its name.
     pub path: Option<String>,
     pub r#type: TableType,
@@ -207,7 +212,40 @@ pub struct Table {
     pub adopt: bool,
 }
 
-#[derive(Default, Deserialize, schemars::JsonSchema)]
+/// An item of `from` with keys of its own. They take the place of the table's, and `columns` adds to those.
+#[derive(Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[expect(dead_code, reason = "they are read once they are laid over the table's")]
+pub struct InputItem {
+    /// A source, or source.table.
+    pub from: String,
+    pub select: Option<Vec<String>>,
+    #[serde(default)]
+    pub columns: Ordered<Option<String>>,
+    pub r#where: Option<String>,
+    pub delete_when: Option<String>,
+    /// With merge: partial, the column whose greater value wins among this input's changes.
+    pub ordering: Option<String>,
+}
+
+// The node's shape tells which it is.
+#[derive(schemars::JsonSchema)]
+#[schemars(untagged)]
+#[expect(dead_code)]
+enum Inputs {
+    One(String),
+    Several(Vec<AnyInput>),
+}
+
+#[derive(schemars::JsonSchema)]
+#[schemars(untagged)]
+#[expect(dead_code)]
+enum AnyInput {
+    Name(String),
+    Item(InputItem),
+}
+
+#[derive(Clone, Default, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Index {
     #[default]
@@ -215,14 +253,14 @@ pub enum Index {
     Buckets(NonZeroU32),
 }
 
-#[derive(Default, Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSize {
     pub max: Option<Size>,
     pub small: Option<Size>,
 }
 
-#[derive(Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Compaction {
     pub enabled: Option<bool>,
@@ -234,7 +272,7 @@ pub struct Compaction {
     pub log_ratio: Option<f64>,
 }
 
-#[derive(Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Cleaning {
     pub retain_commits: Option<NonZeroUsize>,

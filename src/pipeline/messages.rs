@@ -14,7 +14,7 @@ use crate::format::types::Columns;
 use crate::format::{
     Conventions, DateOrder, DecimalMark, DecodeOptions, Format, FoundTable, Routing, SpecialValues, Specials,
 };
-use crate::source::{Declared, OnTruncate, Selection};
+use crate::source::{Declared, OnTruncate, Selection, is_wild, matches_table};
 
 /// A source's own keys, beside those of [`MessageKeys`].
 macro_rules! message_source {
@@ -106,11 +106,13 @@ impl MessageKeys {
             let included = included.map_err(|why| mistake("tables", &why))?;
             let excluded = matcher(self.exclude.as_deref().unwrap_or_default());
             let excluded = excluded.map_err(|why| mistake("exclude", &why))?;
-            expected.extend(context.wanted.iter().flatten().cloned());
+            expected.extend(context.wanted.iter().flatten().filter(|name| !is_wild(name)).cloned());
             // A table that no entry reads needs no decoding, and is no reason to plan again.
             let wanted = context.wanted.iter().cloned().collect::<Option<Vec<_>>>();
             Routing::Many(Arc::new(move |table| {
-                let is_wanted = wanted.as_ref().is_none_or(|names| names.iter().any(|name| table.is_named(name)));
+                let is_named =
+                    |name: &String| table.is_named(name) || matches_table(name, &table.name, &table.full_name());
+                let is_wanted = wanted.as_ref().is_none_or(|names| names.iter().any(is_named));
                 included(table) && !excluded(table) && is_wanted
             }))
         } else if format != Format::Parquet && (schema.is_none() || (context.needs_key && tells_keys)) {

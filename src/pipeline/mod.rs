@@ -6,6 +6,7 @@ mod document;
 mod edits;
 mod file;
 mod files;
+mod from;
 mod kafka;
 mod kept_rows;
 mod masks;
@@ -17,7 +18,9 @@ pub mod secrets;
 mod sources;
 mod stages;
 pub mod starter;
+mod table_plan;
 mod tables;
+mod union;
 mod units;
 
 use std::collections::{BTreeMap, HashMap};
@@ -30,20 +33,18 @@ pub use self::edits::PipelineText;
 use self::file::{PipelineFile, SettingsFile};
 use self::planner::Planner;
 pub use self::schema::json_schema;
+pub use self::sources::PlannedSource;
 pub use self::stages::{FollowedSource, Stage, StageInput, StagePlan, stored_input};
+pub use self::table_plan::{Definition, InputPlan, TablePlan};
 pub use self::units::Span;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::cluster::Membership;
 use crate::format::{SourceField, Tally};
-use crate::hudi::kept_rows::DeleteMode;
-use crate::hudi::keygen::KeyHash;
-use crate::hudi::progress::{Lineage, Position};
 use crate::source::database::{LoadSchedule, Replica};
-use crate::source::{Checkpointing, Consumer, Demand, Source, SourceTable};
-use crate::sql::Transform;
+use crate::source::{Checkpointing, Demand, Source, SourceTable};
 use crate::storage::Stores;
-use crate::write::{Operation, TableSpec};
+use crate::write::TableSpec;
 
 const INTERVAL: Duration = Duration::from_secs(5);
 /// Nobody waits for each commit of such a run, and every one costs logs and their compaction.
@@ -123,13 +124,11 @@ impl Plan {
 /// The name of a table that does not fit its source, and the reason.
 pub type Misfit = (String, Error);
 
-/// A source, with the tables that it had when it was planned.
+/// A source, or several that share a table and so run as one, with the tables that they had when they were planned.
 pub struct SourcePlan {
+    /// Theirs, joined by `+`.
     pub name: String,
-    /// Its `type`.
-    pub kind: &'static str,
-    /// `None` if only its server knows its tables, and planning did not connect.
-    pub input: Option<SourceInput>,
+    pub sources: Vec<PlannedSource>,
     pub tables: Vec<TablePlan>,
     /// Set with `on_error: dead_letter`.
     pub rejects: Option<TableSpec>,
@@ -160,68 +159,23 @@ impl SourceInput {
         }
     }
 
+    /// `None` unless it is a database.
+    pub fn database(&self) -> Option<&Arc<dyn Replica>> {
+        if let Self::Database(database) = self { Some(database) } else { None }
+    }
+
+    /// The message for a name in `from` that none of its tables has.
+    fn lacks_table(&self, wanted: &str) -> String {
+        let nearest = suggestion(wanted, self.tables().iter().map(|table| table.name.as_str()));
+        format!("the source has no table `{wanted}`; {nearest}")
+    }
+
+    fn has_plain_records(&self) -> bool {
+        matches!(self, Self::Records(source) if source.has_plain_records())
+    }
+
     fn finds_tables(&self) -> bool {
         matches!(self, Self::Records(source) if source.finds_tables())
-    }
-}
-
-/// Stands for all that a table's plan was made of: its entry, its source's, and its source table.
-pub type Definition = KeyHash;
-
-/// A table that a source feeds.
-#[derive(Clone)]
-pub struct TablePlan {
-    pub definition: Definition,
-    /// Its key under `tables`, which may be a pattern.
-    pub entry: String,
-    pub spec: TableSpec,
-    /// Which of the source's tables feeds it.
-    pub source_table: usize,
-    pub transform: Arc<Transform>,
-    /// It mirrors a database table that has no key.
-    pub is_keyless: bool,
-    /// The source's columns whose values it does not hold.
-    pub withheld: Vec<String>,
-    /// The columns whose stored rows may keep the values from before they were masked.
-    pub keep_unmasked: Vec<String>,
-    pub lineage: Lineage,
-}
-
-impl TablePlan {
-    /// The table's columns that a delete needs.
-    pub fn in_deletes(&self) -> Vec<String> {
-        let spec = &self.spec;
-        match (spec.deletes, spec.operation) {
-            (DeleteMode::Mark, Operation::Upsert) => {
-                [spec.identifying(), spec.layout.ordering.clone(), spec.change_columns.clone()].concat()
-            }
-            (DeleteMode::Mark, _) => spec.columns.iter().map(|field| field.name().clone()).collect(),
-            _ => [spec.identifying(), spec.layout.ordering.clone()].concat(),
-        }
-    }
-
-    /// The table as the source that feeds it from the table `source` sees it.
-    pub fn consumer(&self, source: &SourceTable, position: Option<Position>) -> Consumer {
-        let (spec, transform) = (&self.spec, &self.transform);
-        let is_upsert = spec.operation == Operation::Upsert;
-        let is_unfillable = |name: &str| {
-            let places_rows = transform.passes_through(name) && !spec.can_fill(name);
-            is_upsert && (transform.computes_from(name) || places_rows)
-        };
-        Consumer {
-            name: spec.name.clone(),
-            root: spec.storage.root().to_owned(),
-            has_run: false,
-            source_table: self.source_table,
-            identifying: if is_upsert { transform.inputs_of(&self.spec.identifying()) } else { Vec::new() },
-            is_keyless: self.is_keyless,
-            keeps_deleted_rows: spec.keeps_deleted_rows(),
-            unfillable: (0..source.columns.len()).filter(|column| is_unfillable(&source.columns[*column].0)).collect(),
-            keeps_history: spec.keeps_history,
-            stored_rows: None,
-            stale: None,
-            position,
-        }
     }
 }
 
@@ -231,10 +185,25 @@ impl SourcePlan {
         self.tables.iter().map(|table| &table.spec).chain(&self.rejects)
     }
 
-    /// Its entries as they are written, if it has shown no table.
-    pub fn table_names(&self) -> Vec<&str> {
-        let entries = self.planner.entries_of(&self.name).filter(|_| self.tables.is_empty());
-        entries.map(|(name, _)| name.as_str()).chain(self.specs().map(|spec| spec.name.as_str())).collect()
+    /// The `type` of its first source.
+    pub fn kind(&self) -> &'static str {
+        self.sources[0].kind
+    }
+
+    /// The inputs that the source at this place gives, each with its table.
+    pub fn inputs_from(&self, source: usize) -> impl Iterator<Item = (&TablePlan, &InputPlan)> {
+        let inputs = self.tables.iter().flat_map(|table| table.inputs.iter().map(move |input| (table, input)));
+        inputs.filter(move |(_, input)| input.source == source)
+    }
+
+    /// The tables that the source at this place feeds, or its entries as they are written if it has shown none.
+    pub fn table_names(&self, source: usize) -> Vec<&str> {
+        let mut names: Vec<_> = self.inputs_from(source).map(|(table, _)| table.spec.name.as_str()).collect();
+        if names.is_empty() {
+            names.extend(self.planner.items_of(&self.sources[source].name).map(|item| item.entry.as_str()));
+        }
+        names.extend(self.rejects.as_ref().map(|spec| spec.name.as_str()));
+        names
     }
 
     /// When its tables may be loaded.
@@ -244,16 +213,17 @@ impl SourcePlan {
 
     /// What plans it again, on new connections and for the tables that the source has then.
     pub fn renewal(&self) -> Renewal {
-        Renewal { planner: self.planner.clone(), source: self.name.clone(), database: None, running: HashMap::new() }
+        let sources = self.sources.iter().map(|source| source.name.clone()).collect();
+        Renewal { planner: self.planner.clone(), sources, databases: Vec::new(), running: HashMap::new() }
     }
 
-    /// What all its tables together need of the source, in the source's own columns.
-    pub fn demand(&self, once: bool) -> Demand {
+    /// What all its tables together need of the source at this place, in the source's own columns.
+    pub fn demand(&self, source: usize, once: bool) -> Demand {
         let inputs = |columns: fn(&TablePlan) -> Vec<String>| {
-            self.tables.iter().flat_map(|table| table.transform.inputs_of(&columns(table))).collect()
+            self.inputs_from(source).flat_map(|(table, input)| input.transform.inputs_of(&columns(table))).collect()
         };
         let is_needed = |field: &SourceField| {
-            self.tables.iter().any(|table| table.transform.source_fields().any(|own| own == *field))
+            self.inputs_from(source).any(|(_, input)| input.transform.source_fields().any(|own| own == *field))
         };
         Demand {
             once,
@@ -268,9 +238,9 @@ impl SourcePlan {
 #[derive(Clone)]
 pub struct Renewal {
     planner: Arc<Planner>,
-    source: String,
-    /// Its connections are kept.
-    pub database: Option<Arc<dyn Replica>>,
+    sources: Vec<String>,
+    /// Empty, or one for each source. Their connections are kept.
+    pub databases: Vec<Arc<dyn Replica>>,
     /// By name. A table whose definition is the same keeps its plan, and nothing of it is read.
     pub running: HashMap<String, TablePlan>,
 }
@@ -278,7 +248,7 @@ pub struct Renewal {
 impl Renewal {
     /// Plans the source with the tables and columns that it has now.
     pub fn plan(&self) -> Result<SourcePlan> {
-        self.planner.source(&self.source, Some(self))
+        self.planner.source(&self.sources, Some(self))
     }
 }
 
@@ -360,7 +330,12 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
     let warehouse = environment.warehouse.clone().or(warehouse);
     let name = file.name.unwrap_or_else(|| file_stem.to_owned());
     let content = shared_content(&name, &root);
+    let mut items = Vec::new();
+    for (entry, table) in file.tables.0.iter().filter(|(_, table)| table.sql.is_none()) {
+        items.extend(from::items(entry, table, root.at(&["tables", entry]))?);
+    }
     let planner = Arc::new(Planner {
+        items,
         pipeline: name.clone(),
         base: base.to_owned(),
         entries: file.tables.0,

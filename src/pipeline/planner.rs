@@ -5,12 +5,16 @@ use std::sync::Arc;
 
 use super::document::YamlNode;
 use super::file::{self, OnError};
+use super::from::{FromItem, tied_sources};
 use super::matching::{Match, Matching};
 use super::sources::{self, PlannedSource, SourceContext};
 use super::tables::{TableEntry, check_name};
+use super::union::Union;
 use super::{Environment, FollowedSource, Misfit, Renewal, SourcePlan, StagePlan, TablePlan, suggestion};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::source::database::LayoutColumns;
+use crate::hudi::progress::{Lineage, Progress};
+use crate::hudi::table::Table;
+use crate::source::database::{LayoutColumns, Replica};
 use crate::source::{SourceMetadata, SourceTable};
 use crate::sql::check_syntax;
 use crate::storage::{Storage, Stores};
@@ -28,6 +32,8 @@ pub struct Planner {
     pub stores: Stores,
     pub workers: usize,
     pub entries: Vec<(String, file::Table)>,
+    /// The names in their `from`, in order.
+    pub items: Vec<FromItem>,
     pub environment: Environment,
 }
 
@@ -54,14 +60,8 @@ pub fn is_pattern(name: &str) -> bool {
     PATTERNS.iter().any(|pattern| name.contains(pattern))
 }
 
-/// The source that an entry reads, and which of its tables.
-pub fn origin(table: &file::Table) -> Option<(&str, Option<&str>)> {
-    let from = table.from.as_deref()?;
-    Some(from.split_once('.').map_or((from, None), |(source, table)| (source, Some(table))))
-}
-
 /// For an entry whose source has shown no table yet.
-fn check_without_columns(name: &str, table: &file::Table, node: &YamlNode) -> Result<()> {
+fn check_without_columns(FromItem { entry: name, table, node, .. }: &FromItem) -> Result<()> {
     let plain = PATTERNS.iter().fold(name.to_owned(), |name, pattern| name.replace(pattern, "_"));
     check_name(&plain, "table").map_err(|why| node.mistake(why.replace(&plain, name)))?;
     TableEntry { node, table }.check_keeping()?;
@@ -82,30 +82,28 @@ impl Planner {
     /// Plans the whole pipeline: the sources that feed tables, the stages, and the Hudi sources that stages read.
     pub fn plan(self: &Arc<Self>) -> Result<(Vec<SourcePlan>, Vec<StagePlan>, Vec<FollowedSource>)> {
         let names: Vec<_> = self.root.at(&["sources"]).entries().map(|(name, _)| name).collect();
-        let mut plans = names.iter().map(|name| self.source(name, None)).collect::<Result<Vec<_>>>()?;
-        plans.retain(|plan| self.entries_of(&plan.name).next().is_some());
-        for (name, table) in self.entries.iter().filter(|(_, table)| table.sql.is_none()) {
-            let node = self.root.at(&["tables", name]);
-            let (source, _) = origin(table)
-                .ok_or_else(|| node.mistake(format!("the table {name} needs `from`, naming a source, or `sql`")))?;
-            if !names.contains(&source) {
-                let is_table = self.entries.iter().any(|(other, _)| other == source);
-                let advice =
-                    if is_table { "read a table with `sql`".into() } else { suggestion(source, names.iter().copied()) };
-                return Err(node.at(&["from"]).mistake(format!("there is no source `{source}`; {advice}")));
-            }
-            if !plans.iter().any(|plan| plan.name == source && plan.input.is_some() && !plan.tables.is_empty()) {
-                check_without_columns(name, table, node)?;
+        if let Some(item) = self.items.iter().find(|item| !names.contains(&item.source.as_str())) {
+            let source = &item.source;
+            let is_table = self.entries.iter().any(|(other, _)| other == source);
+            let advice =
+                if is_table { "read a table with `sql`".into() } else { suggestion(source, names.iter().copied()) };
+            return Err(item.at.mistake(format!("there is no source `{source}`; {advice}")));
+        }
+        let mut plans =
+            self.tied_sources().iter().map(|sources| self.source(sources, None)).collect::<Result<Vec<_>>>()?;
+        plans.retain(|plan| self.items_of(&plan.sources[0].name).next().is_some());
+        for item in &self.items {
+            if !plans.iter().any(|plan| plan.name == self.run_name(&item.source) && !plan.tables.is_empty()) {
+                check_without_columns(item)?;
             }
         }
         let (stages, followed) = self.stages(&plans)?;
-        let is_read = |name: &str| {
-            plans.iter().any(|plan| plan.name == name) || followed.iter().any(|one| one.origin.name() == name)
-        };
+        let is_read =
+            |name: &str| self.items_of(name).next().is_some() || followed.iter().any(|one| one.origin.name() == name);
         for name in names.iter().filter(|name| !is_read(name)) {
             log::warn!("{}", self.root.at(&["sources", name]).mistake(format!("no table reads the source {name}")));
         }
-        for name in followed.iter().map(|one| one.origin.name()).filter(|name| self.entries_of(name).next().is_none()) {
+        for name in followed.iter().map(|one| one.origin.name()).filter(|name| self.items_of(name).next().is_none()) {
             if let Some(node) = self.root.at(&["sources", name]).get("on_error") {
                 log::warn!(
                     "{}",
@@ -122,19 +120,47 @@ impl Planner {
         Ok((plans, stages, followed))
     }
 
+    fn tied_sources(&self) -> Vec<Vec<String>> {
+        let names: Vec<_> = self.root.at(&["sources"]).entries().map(|(name, _)| name).collect();
+        tied_sources(&names, &self.items)
+    }
+
+    /// The [name](SourcePlan::name) under which a source runs.
+    pub fn run_name(&self, source: &str) -> String {
+        let tied = self.tied_sources().into_iter().find(|names| names.iter().any(|name| name == source));
+        tied.map_or_else(|| source.to_owned(), |names| names.join("+"))
+    }
+
     /// At the start, a table that does not fit is a mistake in the file. Later it is only that table's problem.
-    pub fn source(self: &Arc<Self>, name: &str, renewal: Option<&Renewal>) -> Result<SourcePlan> {
+    pub fn source(self: &Arc<Self>, names: &[String], renewal: Option<&Renewal>) -> Result<SourcePlan> {
+        let mut sources = Vec::<PlannedSource>::new();
+        for (place, name) in names.iter().enumerate() {
+            let database = renewal.and_then(|renewal| renewal.databases.get(place));
+            let source = self.check_source(name, database.map(|database| &**database))?;
+            if sources.first().is_some_and(|first| first.on_error != source.on_error) {
+                let why = format!("{name} shares a table with {}, so give both the same `on_error`", names[0]);
+                return Err(self.root.at(&["sources", name, "on_error"]).mistake(why));
+            }
+            sources.push(source);
+        }
+        let (tables, misfits) = self.tables(&sources, renewal)?;
+        let has_rejects = sources[0].on_error == OnError::DeadLetter;
+        let rejects = has_rejects.then(|| self.rejects_table(&names[0])).transpose()?;
+        Ok(SourcePlan { name: names.join("+"), sources, tables, rejects, misfits, planner: self.clone() })
+    }
+
+    fn check_source(&self, name: &str, database: Option<&dyn Replica>) -> Result<PlannedSource> {
         let metadata = self
             .warehouse
             .as_ref()
             .map(|at| at.within(&format!(".lakerace/{}/{}", plain(&self.pipeline), plain(name))));
-        let readers = || self.entries_of(name).map(|(_, table)| table);
         let is_keyed = |table: &file::Table| table.operation.is_none_or(|operation| operation == Operation::Upsert);
-        let wanted = |table: &file::Table| Some(origin(table)?.1?.to_owned());
+        let needs_key =
+            |table: &file::Table| table.key.is_none() && (is_keyed(table) || table.drop_duplicates.is_some());
         let placing = |table: &file::Table| {
             table.key.iter().flatten().chain(&table.partition_by).chain(&table.ordering).cloned().collect()
         };
-        let source = sources::plan(&SourceContext {
+        sources::plan(&SourceContext {
             name,
             node: self.root.at(&["sources", name]),
             base: &self.base,
@@ -142,23 +168,13 @@ impl Planner {
             workers: self.workers,
             metadata: SourceMetadata(metadata),
             stores: &self.stores,
-            wanted: &readers().map(wanted).collect::<Vec<_>>(),
-            layout: LayoutColumns(readers().map(|table| (wanted(table), placing(table))).collect()),
-            needs_key: readers()
-                .any(|table| table.key.is_none() && (is_keyed(table) || table.drop_duplicates.is_some())),
+            wanted: &self.items_of(name).map(|item| item.wanted.clone()).collect::<Vec<_>>(),
+            layout: LayoutColumns(
+                self.items_of(name).map(|item| (item.wanted.clone(), placing(&item.table))).collect(),
+            ),
+            needs_key: self.items_of(name).any(|item| needs_key(&item.table)),
             environment: &self.environment,
-            database: renewal.and_then(|renewal| renewal.database.as_deref()),
-        })?;
-        let (tables, misfits) = self.tables(name, &source, renewal)?;
-        let rejects = (source.on_error == OnError::DeadLetter).then(|| self.rejects_table(name)).transpose()?;
-        Ok(SourcePlan {
-            name: name.to_owned(),
-            kind: source.r#type.name(),
-            input: source.input,
-            tables,
-            rejects,
-            misfits,
-            planner: self.clone(),
+            database,
         })
     }
 
@@ -167,25 +183,29 @@ impl Planner {
         self.environment.is_job && matches!(error.kind(), ErrorKind::Data | ErrorKind::Storage)
     }
 
-    /// The entries under `tables` whose `from` names this source, each with its key.
-    pub fn entries_of(&self, source: &str) -> impl Iterator<Item = &(String, file::Table)> {
-        self.entries
-            .iter()
-            .filter(move |(_, table)| table.sql.is_none() && origin(table).is_some_and(|(from, _)| from == source))
+    /// The names in any `from` that are of this source.
+    pub fn items_of(&self, source: &str) -> impl Iterator<Item = &FromItem> {
+        self.items.iter().filter(move |item| item.source == source)
     }
 
-    /// The tables that a source feeds, and those that it cannot.
-    fn tables(
-        &self,
-        name: &str,
-        source: &PlannedSource,
-        renewal: Option<&Renewal>,
-    ) -> Result<(Vec<TablePlan>, Vec<Misfit>)> {
+    /// The tables that these sources feed, and those that they cannot.
+    fn tables(&self, sources: &[PlannedSource], renewal: Option<&Renewal>) -> Result<(Vec<TablePlan>, Vec<Misfit>)> {
         let (mut tables, mut misfits) = (Vec::<TablePlan>::new(), Vec::new());
-        let Some(input) = &source.input else { return Ok((tables, misfits)) };
         let is_start = renewal.is_none();
-        let matching = Matching { planner: self, source_name: name, source, input, renewal };
-        for matched in self.entries_of(name).flat_map(|(written, entry)| matching.tables(written, entry)) {
+        let place_of =
+            |item: &FromItem| sources.iter().position(|source| source.name == item.source && source.input.is_some());
+        let mut matches = Vec::new();
+        for items in self.items.chunk_by(|one, other| one.entry == other.entry) {
+            let Some(places) = items.iter().map(place_of).collect::<Option<Vec<_>>>() else { continue };
+            let (place, source) = (places[0], &sources[places[0]]);
+            matches.extend(match items[0].is_one_of_several {
+                true => Union { planner: self, sources, items, renewal }.tables(),
+                false => {
+                    Matching { planner: self, source, place, input: source.connected()?, renewal }.tables(&items[0])
+                }
+            });
+        }
+        for matched in matches {
             match matched {
                 Match::Fits(plan) => {
                     let others = tables.iter().map(|table| (&*table.spec.name, &table.spec.storage));
@@ -193,7 +213,7 @@ impl Planner {
                         Ok(()) => tables.push(*plan),
                         Err(error) if is_start => return Err(error),
                         // Its name in the lake may be the other table's.
-                        Err(error) => misfits.push((input.tables()[plan.source_table].full_name(), error)),
+                        Err(error) => misfits.push((plan.inputs[0].table.full_name(), error)),
                     }
                 }
                 Match::Mistake(_, error) if is_start => return Err(error),
@@ -224,6 +244,38 @@ impl Planner {
                 Err(node.mistake(format!("the table {name} has no place; set `warehouse` at the top of the file")))
             }
         }
+    }
+
+    /// Where an entry puts this source table.
+    pub fn storage_for(&self, item: &FromItem, table: &SourceTable) -> Result<Storage> {
+        let path = item.table.path.as_ref().map(|path| fill(path, table));
+        self.storage(&fill(&item.entry, table), path, &item.node)
+    }
+
+    /// Whether another entry has the name that a pattern gives this table, and so takes its place.
+    pub fn is_replaced(&self, written: &str, table: &SourceTable) -> bool {
+        let name = fill(written, table);
+        name != written && self.entries.iter().any(|(other, _)| *other == name)
+    }
+
+    /// Empty if there is no table, or planning does not connect.
+    pub fn stored_lineage(&self, storage: &Storage) -> Result<Lineage> {
+        let table = self.environment.connects.then(|| Table::open_if_exists(storage)).transpose()?.flatten();
+        let Some(table) = table else { return Ok(Lineage::default()) };
+        Ok(Progress::load(&table)?.1.lineage.unwrap_or_default())
+    }
+
+    /// All that the plan of one input is made of.
+    pub fn definition_text(&self, item: &FromItem, source: &PlannedSource, index: usize) -> String {
+        let mut text = item.node.content();
+        // These say only which other tables there are, and how much is asked of the server.
+        let keys = self.root.at(&["sources", &source.name]).entries();
+        for (key, node) in keys.filter(|(key, _)| !["tables", "exclude", "load_rate", "max_retained_log"].contains(key))
+        {
+            text += &format!("{key}{}", node.content());
+        }
+        text += &format!("{:?}", source.input.as_ref().map(|input| &input.tables()[index]));
+        text + &format!("{:?}", source.database().map(|database| database.column_ids(index)))
     }
 
     fn rejects_table(&self, source: &str) -> Result<TableSpec> {

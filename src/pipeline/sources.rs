@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::document::YamlNode;
 use super::file::{self, AnySource, OnError, SourceType};
-use super::{Environment, SourceInput, Span, database, files, kafka};
-use crate::base::error::Result;
+use super::masks::may_be_renamed;
+use super::{Environment, InputPlan, SourceInput, Span, database, files, kafka};
+use crate::base::error::{Error, Result};
 use crate::source::database::{LayoutColumns, Replica};
 use crate::source::{Datagen, HudiSource, SourceMetadata};
 use crate::storage::{Storage, Stores};
@@ -24,7 +25,7 @@ pub struct SourceContext<'a> {
     pub workers: usize,
     pub metadata: SourceMetadata,
     pub stores: &'a Stores,
-    /// For each entry under `tables` that reads it, the one table of it that the entry names.
+    /// For each entry under `tables` that reads it, the name or the pattern of the tables that it takes.
     pub wanted: &'a [Option<String>],
     /// Whether one of those entries leaves its key to the source.
     pub needs_key: bool,
@@ -37,11 +38,36 @@ pub struct SourceContext<'a> {
 
 /// An entry under `sources` that has been checked.
 pub struct PlannedSource {
-    pub r#type: SourceType,
+    pub name: String,
+    /// Its `type`.
+    pub kind: &'static str,
+    /// `None` if only its server knows its tables, and planning did not connect.
     pub input: Option<SourceInput>,
-    pub on_error: OnError,
+    pub(super) on_error: OnError,
     /// Set if the source is a Hudi table.
-    pub upstream: Option<Upstream>,
+    pub(super) upstream: Option<Upstream>,
+}
+
+impl PlannedSource {
+    /// What it reads. Fails if it was planned without its server.
+    pub fn connected(&self) -> Result<&SourceInput> {
+        self.input.as_ref().ok_or_else(|| Error::internal("a source was planned without its server"))
+    }
+
+    /// `None` unless it is a database that has been connected to.
+    pub fn database(&self) -> Option<&Arc<dyn Replica>> {
+        self.input.as_ref()?.database()
+    }
+
+    /// Says so if a table would store a column that messages may have renamed from one that it withholds.
+    pub(super) fn renamed_mask(&self, entry: &file::Table, input: &InputPlan) -> Option<String> {
+        let Some(SourceInput::Records(source)) = &self.input else { return None };
+        input.withheld.iter().find_map(|masked| {
+            let suspect =
+                source.other_names(input.source_table, masked).into_iter().find(|name| !entry.decides_on(name))?;
+            Some(may_be_renamed(&input.table, masked, &suspect))
+        })
+    }
 }
 
 /// The Hudi table that a `hudi` source reads.
@@ -95,5 +121,5 @@ pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
             Some(SourceInput::Records(Arc::new(Datagen::new(datagen.seed, datagen.rate, datagen.events))))
         }
     };
-    Ok(PlannedSource { r#type, input, on_error, upstream })
+    Ok(PlannedSource { name: name.to_owned(), kind: r#type.name(), input, on_error, upstream })
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 
 use super::document::YamlNode;
-use super::file::{self, AnySource, OnError, SourceType};
-use super::planner::{Planner, is_pattern, matches, origin};
+use super::file::{self, AnySource, SourceType};
+use super::planner::{Planner, is_pattern, matches};
 use super::sources::check_interval;
 use super::tables::TableEntry;
 use super::{SourcePlan, suggestion};
@@ -16,15 +16,16 @@ use crate::base::error::{Error, Result};
 use crate::hudi::config::{Layout, TableConfig};
 use crate::hudi::follow::StartOffset;
 use crate::hudi::progress::Progress;
-use crate::hudi::schema::evolve_or_replace;
 use crate::hudi::table::Table;
 use crate::sql::{Program, Query, QueryInput};
 use crate::storage::Storage;
 use crate::write::TableSpec;
 
 /// The keys of an entry that say what to do with a source's records.
-const NOT_WITH_SQL: [&str; 11] = [
+const NOT_WITH_SQL: [&str; 13] = [
+    "schema_evolution",
     "from",
+    "merge",
     "select",
     "columns",
     "where",
@@ -200,17 +201,15 @@ impl Planner {
             known.extend(if table.sql.is_some() {
                 Some(StageInput::Stage(name.clone()))
             } else {
-                origin(table).map(|(source, _)| fed(name, source))
+                self.items.iter().find(|item| item.entry == *name).map(|item| fed(name, &self.run_name(&item.source)))
             });
         }
         for (source, node) in self.root.at(&["sources"]).entries() {
-            let AnySource { r#type, on_error } = node.parse()?;
+            let AnySource { r#type, .. } = node.parse()?;
             known.extend(
                 matches!(r#type, SourceType::Hudi)
                     .then(|| StageInput::Hudi { source: source.to_owned(), follower: format!("{source} (sql)") }),
             );
-            let has_rejects = on_error == OnError::DeadLetter && sources.iter().any(|plan| plan.name == source);
-            known.extend(has_rejects.then(|| fed(&format!("{source}_rejects"), source)));
         }
         Ok(known.into_iter().chain([StageInput::Stage(reader.to_owned())]).collect())
     }
@@ -220,14 +219,13 @@ impl Planner {
         if let Some(origin) = exact.or_else(|| known.iter().find(|origin| origin.name().eq_ignore_ascii_case(wanted))) {
             return Ok(origin.clone());
         }
-        let may_bring = |source: &str| {
-            sources
-                .iter()
-                .any(|plan| plan.name == source && plan.input.as_ref().is_none_or(super::SourceInput::finds_tables))
+        let may_bring = |name: &str| {
+            let mut all = sources.iter().flat_map(|plan| &plan.sources);
+            all.any(|source| source.name == name && source.input.as_ref().is_none_or(super::SourceInput::finds_tables))
         };
-        let patterns = self.entries.iter().filter(|(name, _)| is_pattern(name) && matches(name, wanted));
-        match patterns.filter_map(|(_, table)| origin(table)).find(|(source, _)| may_bring(source)) {
-            Some((source, _)) => Ok(StageInput::Fed { table: wanted.to_owned(), source: source.to_owned() }),
+        let mut patterns = self.items.iter().filter(|item| is_pattern(&item.entry) && matches(&item.entry, wanted));
+        match patterns.find(|item| may_bring(&item.source)) {
+            Some(item) => Ok(StageInput::Fed { table: wanted.to_owned(), source: self.run_name(&item.source) }),
             None => {
                 let names: std::collections::BTreeSet<_> = known.iter().map(StageInput::name).collect();
                 Err(format!("the pipeline has no table or hudi source `{wanted}`; {}", suggestion(wanted, names)))
@@ -253,9 +251,7 @@ impl Planner {
     fn as_input(&self, spec: &TableSpec) -> Result<QueryInput> {
         let table = self.environment.connects.then(|| Table::open_if_exists(&spec.storage)).transpose()?.flatten();
         let (columns, progress) = match table {
-            Some(table) => {
-                (evolve_or_replace(table.schema()?.columns().fields(), &spec.columns).0, Progress::load(&table)?.1)
-            }
+            Some(table) => (spec.evolved(table.schema()?.columns().fields()).0, Progress::load(&table)?.1),
             None => (spec.columns.clone(), Progress::default()),
         };
         let stored = input(Arc::new(Schema::new(columns)), &spec.layout, spec.is_append_only(), spec.is_stage);

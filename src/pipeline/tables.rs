@@ -8,7 +8,7 @@ use super::document::{YamlNode, YamlValue};
 use super::file::{self, Index, Window};
 use super::masks::Masks;
 use super::sources::{PlannedSource, Upstream};
-use super::{SourceInput, TablePlan, suggestion};
+use super::{InputPlan, SourceInput, TablePlan, suggestion};
 use crate::base::error::Result;
 use crate::format::SourceField;
 use crate::format::types::arrow_schema;
@@ -20,10 +20,10 @@ use crate::hudi::progress::{Lineage, Owner, Retention};
 use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
 use crate::hudi::table::Table;
 use crate::service::CompactionPolicy;
-use crate::source::SourceTable;
+use crate::source::{SourceTable, is_wild};
 use crate::sql::{Program, Transform, TransformSql};
 use crate::storage::Storage;
-use crate::write::{FileSize, Operation, TableSpec};
+use crate::write::{FileSize, MergeMode, Operation, TableSpec};
 
 const MAX_FILE_BYTES: u64 = 120 << 20;
 const SMALL_FILE_BYTES: u64 = 100 << 20;
@@ -53,9 +53,13 @@ pub struct Feeding<'a> {
     /// As [`TablePlan::entry`].
     pub entry: &'a str,
     pub source: &'a PlannedSource,
+    /// That source's place among those that run together.
+    pub place: usize,
     pub table: &'a SourceTable,
     /// Its place among the source's tables.
     pub index: usize,
+    /// Its name, if the table has several inputs.
+    pub one_of_several: Option<&'a str>,
     /// As [`Lineage::owner`].
     pub owner: Option<Owner>,
     /// What the table in the lake knows of it.
@@ -80,9 +84,10 @@ impl TableEntry<'_> {
 
     /// Checks an entry that has `from` against the source table that feeds it, and plans its table.
     pub fn plan(&self, name: String, storage: Storage, feeding: Feeding) -> Result<TablePlan> {
-        let Feeding { definition, entry, source, table: input, index, owner, stored, connects } = feeding;
+        let Feeding { definition, entry, source, place, table: input, index, one_of_several, owner, stored, connects } =
+            feeding;
         let table = self.table;
-        let database = if let Some(SourceInput::Database(database)) = &source.input { Some(database) } else { None };
+        let database = source.database();
         self.check_keeping()?;
         self.check_select(input)?;
         let has_no_key = input.key.is_empty() && table.key.is_none();
@@ -106,6 +111,7 @@ impl TableEntry<'_> {
             self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error)
         })?;
         transform.gives_times = table.history;
+        transform.input = one_of_several.map(str::to_owned);
         transform.appends_deletes = keeps_versions && !table.deletes.removes();
         if connects {
             transform.keep_stored_types(&storage)?;
@@ -120,7 +126,6 @@ impl TableEntry<'_> {
         let mut spec = TableSpec {
             is_reloadable: database.is_some(),
             keeps_history: database.is_some() && (misses_deletes || self.keeping_key().is_some()),
-            follows_deletes: !misses_deletes,
             change_columns: transform.change_columns(),
             uncompared: transform.columns_that_differ_in_loads(),
             drops_rows: transform.drops_rows(),
@@ -132,11 +137,15 @@ impl TableEntry<'_> {
             return self.refuse("key", format!("{why}; `history: true` or `operation: insert` keeps each change"));
         }
         self.keep_rows(&mut spec, fields.contains(&SourceField::Time))?;
+        let is_mirror = database.is_some() && table.key.is_none() && !spec.keeps_history && one_of_several.is_none();
+        spec.mirrored_key = is_mirror.then(|| input.key.clone());
         let lineage = Lineage {
+            mirrored_key: spec.mirrored_key.clone(),
             owner,
             checksum: database.map(|_| input.checksum()),
             masks: masks.checksums(&transform),
             source_columns: database.map_or_else(Vec::new, |_| masks.source_columns(&transform)),
+            inputs: Default::default(),
         };
         if let Some(upstream) = &source.upstream {
             let is_upstreams = |name: &String| {
@@ -164,16 +173,24 @@ impl TableEntry<'_> {
                 );
             }
         }
+        let input = InputPlan {
+            name: one_of_several.unwrap_or(&source.name).to_owned(),
+            source: place,
+            source_table: index,
+            table: input.clone(),
+            withheld: masks.withheld(&transform),
+            transform: transform.into(),
+            follows_deletes: !misses_deletes,
+            is_keyless,
+            lineage,
+        };
         Ok(TablePlan {
             definition,
             entry: entry.to_owned(),
             spec,
-            source_table: index,
-            withheld: masks.withheld(&transform),
+            inputs: vec![input],
+            may_share_keys: false,
             keep_unmasked: table.keep_unmasked.clone(),
-            transform: transform.into(),
-            is_keyless,
-            lineage,
         })
     }
 
@@ -184,7 +201,7 @@ impl TableEntry<'_> {
         if select.is_empty() {
             return self.refuse("select", "`select` is empty; leave it out to keep every column");
         }
-        match select.iter().find(|wanted| !wanted.contains(['*', '?']) && names().all(|name| name != *wanted)) {
+        match select.iter().find(|wanted| !is_wild(wanted) && names().all(|name| name != *wanted)) {
             Some(unknown) => {
                 self.refuse("select", format!("the source has no column `{unknown}`; {}", suggestion(unknown, names())))
             }
@@ -285,7 +302,10 @@ impl TableEntry<'_> {
             operation,
             is_reloadable: false,
             keeps_history: false,
-            follows_deletes: true,
+            inputs: Vec::new(),
+            merge: MergeMode::Replace,
+            schema_evolution: table.schema_evolution,
+            mirrored_key: None,
             deletes: DeleteMode::Remove,
             change_columns: Vec::new(),
             uncompared: Vec::new(),

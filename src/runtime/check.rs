@@ -1,11 +1,11 @@
 //! Checks a plan against its servers and its tables before anything is written.
 
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{ErrorKind, Result};
 use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
-use crate::pipeline::{Plan, SourceInput, SourcePlan, TablePlan};
+use crate::pipeline::{InputPlan, Plan, PlannedSource, SourceInput, SourcePlan, TablePlan};
 use crate::source::Consumer;
-use crate::source::database::Replica;
+use crate::storage::Storage;
 use crate::write;
 
 /// How often a source is planned again because DDL comes between its plan and its check.
@@ -17,7 +17,7 @@ pub fn check(plan: &mut Plan, once: bool) -> Result<()> {
         let mut renewals = 0;
         while let Err(error) = check_source(source, once) {
             if error.kind() != ErrorKind::Changed || renewals == MAX_RENEWALS {
-                return Err(error.in_source(&source.name));
+                return Err(error);
             }
             *source = source.renewal().plan()?;
             renewals += 1;
@@ -30,8 +30,8 @@ pub fn check(plan: &mut Plan, once: bool) -> Result<()> {
 pub(super) fn check_start(plan: &mut Plan, once: bool) -> Result<()> {
     let mut can_any_start = !plan.followed.is_empty();
     for source in &plan.sources {
-        if let Err(error) = check_server(source, once) {
-            return Err(check_source(source, once).err().unwrap_or(error).in_source(&source.name));
+        if let Err(error) = source.sources.iter().try_for_each(|one| check_server(one, once)) {
+            return Err(check_source(source, once).err().unwrap_or(error));
         }
         can_any_start = can_any_start || source.tables.iter().any(|table| check_table(source, table).is_ok());
     }
@@ -41,23 +41,37 @@ pub(super) fn check_start(plan: &mut Plan, once: bool) -> Result<()> {
 }
 
 /// Fails unless a source can be read at all.
-pub(super) fn check_server(source: &SourcePlan, once: bool) -> Result<()> {
-    match &source.input {
+pub(super) fn check_server(source: &PlannedSource, once: bool) -> Result<()> {
+    let checked = match &source.input {
         Some(SourceInput::Records(records)) => records.check(once),
         Some(SourceInput::Database(database)) => database.check(&[]),
         None => Ok(()),
+    };
+    checked.map_err(|error| error.in_source(&source.name))
+}
+
+fn check_source(plan: &SourcePlan, once: bool) -> Result<()> {
+    for (place, source) in plan.sources.iter().enumerate() {
+        let Some(database) = source.database() else {
+            check_server(source, once)?;
+            continue;
+        };
+        let mut consumers = Vec::new();
+        for table in &plan.tables {
+            let stored = StoredTable::open(&table.spec.storage).map_err(|error| error.in_source(&source.name))?;
+            let inputs = table.inputs.iter().filter(|input| input.source == place);
+            consumers.extend(inputs.map(|input| StoredTable::consumer(stored.as_ref(), table, input)));
+        }
+        database.check(&consumers).map_err(|error| error.in_source(&source.name))?;
     }
+    Ok(())
 }
 
-fn check_source(source: &SourcePlan, once: bool) -> Result<()> {
-    let Some(SourceInput::Database(database)) = &source.input else { return check_server(source, once) };
-    let consumers = source.tables.iter().map(|table| consumer(&**database, &source.name, table));
-    database.check(&consumers.collect::<Result<Vec<_>, Error>>()?)
-}
-
-fn check_table(source: &SourcePlan, table: &TablePlan) -> Result<()> {
-    if let Some(SourceInput::Database(database)) = &source.input {
-        let consumer = consumer(&**database, &source.name, table)?;
+fn check_table(plan: &SourcePlan, table: &TablePlan) -> Result<()> {
+    let stored = StoredTable::open(&table.spec.storage)?;
+    for input in &table.inputs {
+        let Some(database) = plan.sources[input.source].database() else { continue };
+        let consumer = StoredTable::consumer(stored.as_ref(), table, input);
         database.admit(&consumer)?;
         if !database.is_load_requested(&consumer.name)? {
             database.check_retained(&consumer)?;
@@ -67,10 +81,20 @@ fn check_table(source: &SourcePlan, table: &TablePlan) -> Result<()> {
 }
 
 /// A table as it is stored now.
-pub(super) fn consumer(database: &dyn Replica, source: &str, table: &TablePlan) -> Result<Consumer> {
-    let position = match Table::open_if_exists(&table.spec.storage)? {
-        Some(stored) => Progress::load(&stored)?.1.positions.remove(source),
-        None => None,
-    };
-    Ok(table.consumer(&database.tables()[table.source_table], position))
+pub(super) struct StoredTable {
+    pub table: Table,
+    pub progress: Progress,
+}
+
+impl StoredTable {
+    /// `None` if there is no table yet.
+    pub fn open(storage: &Storage) -> Result<Option<Self>> {
+        let Some(table) = Table::open_if_exists(storage)? else { return Ok(None) };
+        Ok(Some(Self { progress: Progress::load(&table)?.1, table }))
+    }
+
+    /// One input, at the position that is stored.
+    pub fn consumer(stored: Option<&Self>, plan: &TablePlan, input: &InputPlan) -> Consumer {
+        plan.consumer(input, stored.and_then(|stored| stored.progress.position(&input.name)))
+    }
 }

@@ -36,7 +36,7 @@ impl LoadRejects {
 
     /// Takes the rejects table's rows out of a chunk.
     pub fn forward(&self, batches: &mut Batches) {
-        for (table, batch) in batches.extract_if(.., |(table, _)| *table == self.route.id) {
+        for (table, batch) in batches.extract_if(.., |(table, _)| *table == self.route.id.table) {
             let bytes = batch.as_ref().map_or(0, |batch| batch.rows.get_array_memory_size());
             self.has_sent.store(true, Ordering::Release);
             self.events.send(RejectsEvent::Rows(
@@ -59,7 +59,7 @@ impl LoadRejects {
             return Ok(());
         }
         let (done, committed) = channel();
-        self.events.send(RejectsEvent::Commit(self.route.id, done));
+        self.events.send(RejectsEvent::Commit(self.route.id.table, done));
         committed.recv().map_err(|_| interrupted())
     }
 }

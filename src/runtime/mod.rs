@@ -12,6 +12,7 @@ mod load_rejects;
 mod migration;
 mod open;
 mod pacing;
+mod rebuild;
 mod reload;
 #[cfg(test)]
 mod simulation;

@@ -6,21 +6,22 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use super::chain::WriteDataflow;
-use super::check::consumer;
-use super::decode::{Route, RouteOptions};
+use super::check::StoredTable;
+use super::decode::{InputOptions, Route, RouteOptions};
 use super::delete::delete;
-use super::migration::{DdlPlan, plan_ddl};
+use super::driver::AttachedInput;
+use super::migration::{DdlPlan, InputDdl, plan_ddl};
 use super::{Resources, lineage};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::cluster::Cluster;
 use crate::dataflow::{Context, Installed, all_workers, panicked};
-use crate::hudi::progress::Position;
-use crate::pipeline::{SourceInput, TablePlan};
+use crate::hudi::progress::{Position, Progress};
+use crate::pipeline::{Definition, InputPlan, SourceInput, TablePlan};
 use crate::stage;
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
-use crate::table::TableWriter;
+use crate::table::{Precommit, TableWriter};
 use crate::write::{self, Migration, OpenTable, TableSpec, WriteContext};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -28,12 +29,34 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A table that is ready to attach. Dropping it closes the table, which may wait for storage.
 pub struct ReadyTable {
     pub table: Arc<OpenTable>,
+    /// In the order of its plan. A rejects table has one for each source.
+    pub inputs: Vec<ReadyInput>,
+    /// Set until the load that it was opened in the middle of has ended.
+    pub precommit: Option<Arc<Precommit>>,
+    _on_workers: Installed<WriteDataflow>,
+    /// Set if it is being built anew: the lock of the table whose place it will take.
+    pub replaces: Option<Lock>,
+}
+
+/// One input of a table that is open.
+pub struct ReadyInput {
     pub route: Arc<Route>,
+    /// Its position is stored under it.
+    pub name: String,
     /// Where in its source it goes on.
     pub position: Option<Position>,
     /// Why it must be loaded, if that is because of DDL.
     pub stale: Option<String>,
-    _on_workers: Installed<WriteDataflow>,
+    /// It has been loaded or fed since the table was opened.
+    pub has_run: bool,
+}
+
+impl ReadyInput {
+    /// As [`AttachedInput::source`] and [`AttachedInput::number`].
+    pub fn attached(&self, source: usize, number: usize) -> AttachedInput {
+        let (route, name, position) = (self.route.clone(), self.name.clone(), self.position.clone());
+        AttachedInput { route, name, source, number, position, was_sent_away: false }
+    }
 }
 
 /// What any table is opened with.
@@ -47,56 +70,103 @@ pub struct Opener {
 
 /// What a table that a source feeds is opened with.
 pub struct Feeding {
-    pub source: String,
-    pub input: SourceInput,
+    /// What each of the sources reads that run together.
+    pub sources: Vec<SourceInput>,
     pub has_rejects: bool,
     pub needs_filling: Flag,
 }
 
 impl Opener {
-    /// Opens a table that a source feeds, and waits for its index. A database must admit the table first.
+    /// Opens a table that sources feed, and waits for its index. A database must admit the table first.
     pub fn open_fed(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
-        let Feeding { source, input, has_rejects, needs_filling } = feeding;
-        let database = if let SourceInput::Database(database) = &input { Some(&**database) } else { None };
-        let mut ddl = DdlPlan::default();
-        if let Some(database) = database {
-            database.admit(&consumer(database, &source, plan)?)?;
-            self.lock = Some(self.take_lock(&plan.spec)?);
-            ddl = plan_ddl(database, &source, plan)?;
-            if plan.spec.keeps_history {
-                lineage::check_types(plan, ddl.migration.as_ref())?;
-            }
-        }
-        let (context, mut writer) = match (self.lock_and_open(&plan.spec, ddl.migration.as_ref()), database) {
-            (Err(error @ Error::Stale(_)), Some(database)) => {
-                database.request_load(&plan.spec.name)?;
-                return Err(error);
-            }
-            (opened, _) => opened?,
+        let lock = self.take_lock(&plan.spec)?;
+        let Some(spec) = self.rebuild_if_due(&plan.spec, Some(plan))? else {
+            return Self { lock: Some(lock), ..self }.open_planned(plan, feeding);
         };
-        lineage::follow(plan, &source, &mut writer)?;
-        let must_be_replaced = context.is_retyped || writer.progress().must_purge;
-        let merges_loads = plan.spec.keeps_history || (plan.spec.can_take_differences() && !must_be_replaced);
-        let options = RouteOptions { has_rejects, needs_filling, merges_loads, dropped: ddl.dropped };
-        let budget = self.context.budget.clone();
-        let ready = self.hand_to_source(context, writer, &source, |table| Route::new(table, plan, options, &budget))?;
-        Ok(ReadyTable { stale: ddl.stale, ..ready })
+        Ok(ReadyTable { replaces: Some(lock), ..self.open_planned(&TablePlan { spec, ..plan.clone() }, feeding)? })
     }
 
-    /// Opens the rejects table of `source`, and reads which records it has.
-    pub fn open_rejects(mut self, spec: &TableSpec, source: &str) -> Result<ReadyTable> {
-        let (context, writer) = self.lock_and_open(spec, None)?;
-        let budget = self.context.budget.clone();
-        self.hand_to_source(context, writer, source, |table| Route::unchanged(table, &budget))
+    fn open_planned(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
+        let Feeding { sources, has_rejects, needs_filling } = feeding;
+        let database = |input: &InputPlan| sources[input.source].database();
+        let replicated = || plan.inputs.iter().filter_map(|input| Some((input, database(input)?)));
+        self.lock = Some(self.take_lock(&plan.spec)?);
+        let stored = StoredTable::open(&plan.spec.storage)?;
+        for (input, database) in replicated() {
+            database.admit(&StoredTable::consumer(stored.as_ref(), plan, input))?;
+        }
+        let DdlPlan { migration, inputs } = plan_ddl(&sources, plan, stored.as_ref())?;
+        if let Some(stored) = stored.filter(|_| plan.spec.outlasts_loads()) {
+            lineage::check_types(plan, stored, migration.as_ref())?;
+        }
+        let (context, mut writer) = match self.lock_and_open(&plan.spec, Some(plan.definition), migration.as_ref()) {
+            Err(Error::Stale(why)) if plan.spec.has_several_inputs() => {
+                return Err(Error::Refused(format!("{why}; cast it to its old type in `columns`")));
+            }
+            Err(error @ Error::Stale(_)) => {
+                for (input, database) in replicated() {
+                    database.request_load(&plan.consumer_name(input))?;
+                }
+                return Err(error);
+            }
+            opened => opened?,
+        };
+        lineage::follow(plan, &mut writer)?;
+        let must_be_replaced = context.is_retyped || writer.progress().must_purge;
+        let merges_loads = plan.spec.outlasts_loads() || (plan.spec.can_take_differences() && !must_be_replaced);
+        let own_options = |(input, ddl): (&InputPlan, &InputDdl)| InputOptions {
+            is_database: database(input).is_some(),
+            is_new: plan.spec.has_several_inputs() && !writer.progress().positions.contains_key(&input.name),
+            dropped: ddl.dropped.clone(),
+        };
+        let own_options = plan.inputs.iter().zip(&inputs).map(own_options).collect();
+        let options = RouteOptions { has_rejects, needs_filling, merges_loads, inputs: own_options };
+        let (budget, names) = (self.context.budget.clone(), plan.inputs.iter().map(|input| input.name.clone()));
+        let routes = |table: &OpenTable| Route::all(table, plan, options, &budget);
+        let mut ready = self.hand_to_sources(context, writer, names.collect(), routes)?;
+        for (input, ddl) in ready.inputs.iter_mut().zip(inputs) {
+            input.stale = ddl.stale;
+        }
+        Ok(ready)
+    }
+
+    /// Opens the rejects table of these sources, and reads which records it has.
+    pub fn open_rejects(mut self, spec: &TableSpec, sources: Vec<String>) -> Result<ReadyTable> {
+        let (context, writer) = self.lock_and_open(spec, None, None)?;
+        let (budget, count) = (self.context.budget.clone(), sources.len());
+        self.hand_to_sources(context, writer, sources, |table| Route::unchanged(table, count, &budget))
     }
 
     /// Opens a stage's table, and waits for its index.
     pub fn open_stage(mut self, spec: &TableSpec) -> Result<ReadyTable> {
-        let (context, mut writer) = self.lock_and_open(spec, None)?;
+        let lock = self.take_lock(spec)?;
+        let Some(new) = self.rebuild_if_due(spec, None)? else {
+            return Self { lock: Some(lock), ..self }.open_queried(spec);
+        };
+        Ok(ReadyTable { replaces: Some(lock), ..self.open_queried(&new)? })
+    }
+
+    /// For another table, whose commits do not count as this one's.
+    pub(super) fn beside(&self) -> Self {
+        let (resources, context) = (self.resources.clone(), self.context.clone());
+        Self { resources, context, summary: SharedSummary::default(), lock: None }
+    }
+
+    /// Opens a new table for the rows of one that has this progress, and an input of this name.
+    pub(super) fn open_copy(mut self, spec: &TableSpec, input: &str, progress: Progress) -> Result<ReadyTable> {
+        let (context, mut writer) = self.lock_and_open(spec, None, None)?;
+        *writer.progress_mut() = progress;
+        writer.save_progress()?;
+        let budget = self.context.budget.clone();
+        self.bootstrap(context, writer, vec![input.to_owned()], |table| Route::unchanged(table, 1, &budget))
+    }
+
+    fn open_queried(mut self, spec: &TableSpec) -> Result<ReadyTable> {
+        let (context, mut writer) = self.lock_and_open(spec, None, None)?;
         // A source that fed the table before no longer has any of its rows in it.
         writer.progress_mut().positions.retain(|source, _| source == stage::POSITION);
         let budget = self.context.budget.clone();
-        self.bootstrap(context, writer, stage::POSITION, |table| Route::unchanged(table, &budget))
+        self.bootstrap(context, writer, vec![stage::POSITION.into()], |table| Route::unchanged(table, 1, &budget))
     }
 
     fn take_lock(&mut self, spec: &TableSpec) -> Result<Lock> {
@@ -109,28 +179,31 @@ impl Opener {
     fn lock_and_open(
         &mut self,
         spec: &TableSpec,
+        definition: Option<Definition>,
         migration: Option<&Migration>,
     ) -> Result<(WriteContext, TableWriter)> {
         let (lock, workers) = (self.take_lock(spec)?, all_workers(self.context.workers));
-        let opened = write::open(spec.clone(), migration, lock, &self.resources.clock, workers)?;
+        let opened = write::open(spec.clone(), definition, migration, lock, &self.resources.clock, workers)?;
         self.summary.lock().root = spec.storage.root().to_owned();
         Ok(opened)
     }
 
-    fn hand_to_source(
+    fn hand_to_sources(
         self,
         context: WriteContext,
         mut writer: TableWriter,
-        source: &str,
-        route: impl FnOnce(&OpenTable) -> Result<Route>,
+        inputs: Vec<String>,
+        routes: impl FnOnce(&OpenTable) -> Result<Vec<Route>>,
     ) -> Result<ReadyTable> {
         let positions = &mut writer.progress_mut().positions;
         // If a query defined the table before, it no longer equals that.
         positions.remove(stage::POSITION);
-        if let Some(earlier) = positions.keys().next().filter(|_| !positions.contains_key(source)) {
-            log::warn!("{}: it was fed by the source {earlier}, and reads {source} from its start", context.spec.name);
+        let is_new = inputs.iter().all(|input| !positions.contains_key(input));
+        if let Some(earlier) = positions.keys().next().filter(|_| is_new) {
+            let (name, source) = (&context.spec.name, &inputs[0]);
+            log::warn!("{name}: it was fed by the source {earlier}, and reads {source} from its start");
         }
-        self.bootstrap(context, writer, source, route)
+        self.bootstrap(context, writer, inputs, routes)
     }
 
     /// Gives the table to the workers, and waits for its index.
@@ -138,16 +211,18 @@ impl Opener {
         self,
         context: WriteContext,
         writer: TableWriter,
-        source: &str,
-        route: impl FnOnce(&OpenTable) -> Result<Route>,
+        names: Vec<String>,
+        routes: impl FnOnce(&OpenTable) -> Result<Vec<Route>>,
     ) -> Result<ReadyTable> {
-        let position = writer.progress().positions.get(source).filter(|_| !context.is_retyped).cloned();
+        let position = |name: &String| writer.progress().position(name).filter(|_| !context.is_retyped);
+        let positions: Vec<_> = names.iter().map(position).collect();
+        let precommit = writer.precommit().cloned().map(Arc::new);
         let probe = match Cluster::get() {
             Some(_) => StorageProbe::leave(vec![context.spec.storage.clone()])?,
             None => StorageProbe::default(),
         };
         let id = self.resources.next_table_id.fetch_add(1, Ordering::Relaxed);
-        let table = Arc::new(OpenTable::new(id, (context, writer), source, self.summary, delete));
+        let table = Arc::new(OpenTable::new(id, (context, writer), names.clone(), self.summary, delete));
         let (done, indexed) = channel();
         let on_workers = WriteDataflow::install_table(
             &self.resources.write_pool,
@@ -155,16 +230,23 @@ impl Opener {
             (id, table.context.clone(), probe),
             done,
         )?;
-        let route = Arc::new(route(&table)?);
+        let input = |((route, name), position)| ReadyInput {
+            route: Arc::new(route),
+            name,
+            position,
+            stale: None,
+            has_run: false,
+        };
+        let inputs = routes(&table)?.into_iter().zip(names).zip(positions).map(input).collect();
         loop {
             match indexed.recv_timeout(POLL_INTERVAL) {
                 Ok(outcome) => {
                     return outcome.map(|()| ReadyTable {
                         table,
-                        route,
-                        position,
-                        stale: None,
+                        inputs,
+                        precommit,
                         _on_workers: on_workers,
+                        replaces: None,
                     });
                 }
                 Err(RecvTimeoutError::Timeout) if self.context.stop.is_raised() => return Err(Error::stopped()),

@@ -4,11 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
+
 use super::check::check_server;
 use crate::base::error::Result;
+use crate::dataflow::TaskPool;
 use crate::pipeline::{PipelineText, Plan};
-use crate::storage::Stores;
-use crate::write;
+use crate::storage::{Storage, Stores};
+use crate::table::RebuildFolder;
+use crate::write::{self, TableSpec};
 
 /// Plans the pipeline as it is now, on the job's stores.
 type Load = Arc<dyn Fn(Stores) -> Result<Plan> + Send + Sync>;
@@ -24,6 +28,8 @@ pub struct Reloader {
     load: Load,
     applied: Contents,
     seen: Contents,
+    /// The table whose entry the last edit was refused for. A request to rebuild it has the edit read again.
+    contradicted: Arc<Mutex<Option<Storage>>>,
 }
 
 fn contents(files: &[PathBuf]) -> Contents {
@@ -34,7 +40,29 @@ impl Reloader {
     /// Before the pipeline is first read. It is read again when `is_requested` is set, or a `watched` file changes.
     pub fn new(is_requested: Arc<AtomicBool>, watched: Vec<PathBuf>, load: Load) -> Self {
         let applied = contents(&watched);
-        Self { is_requested, watched, load, seen: applied.clone(), applied }
+        Self { is_requested, watched, load, seen: applied.clone(), applied, contradicted: Arc::default() }
+    }
+
+    /// Looks for a `rebuild` that would let the last edit be applied. It does not wait for the answer.
+    pub(super) fn look_for_rebuild(&self) {
+        let Some(storage) = self.contradicted.lock().take() else { return };
+        let (looked_at, Self { is_requested, contradicted, .. }) = (storage.clone(), self.clone());
+        TaskPool::Plan.spawn(
+            move || RebuildFolder::of(&looked_at)?.request(),
+            move |request| match request {
+                Ok(Some(_)) => is_requested.store(true, Ordering::Release),
+                _ => drop(contradicted.lock().get_or_insert(storage)),
+            },
+        );
+    }
+
+    fn check_table(&self, spec: &TableSpec) -> Result<()> {
+        write::check(spec).map(drop).inspect_err(|_| {
+            // One that is asked for in another layout would have the edit read without end.
+            if RebuildFolder::of(&spec.storage).is_ok_and(|folder| matches!(folder.request(), Ok(None))) {
+                *self.contradicted.lock() = Some(spec.storage.clone());
+            }
+        })
     }
 
     /// A file counts as edited once two looks have found the same, so that half of it is not read.
@@ -52,19 +80,20 @@ impl Reloader {
 
 /// Fails if what has been edited since `earlier` could not run. Writes nothing.
 pub(super) fn load_edited(reloader: &Reloader, stores: Stores, earlier: &PipelineText) -> Result<Plan> {
+    *reloader.contradicted.lock() = None;
     let plan = (reloader.load)(stores)?;
     let text = &plan.text;
     text.check_follows(earlier)?;
     for source in &plan.sources {
-        if text.has_other_source(earlier, &source.name) {
-            check_server(source, false).map_err(|error| error.in_source(&source.name))?;
+        for edited in source.sources.iter().filter(|one| text.has_other_source(earlier, &one.name)) {
+            check_server(edited, false)?;
         }
         for table in source.tables.iter().filter(|table| text.has_other_table(earlier, &table.entry)) {
-            write::check(&table.spec)?;
+            reloader.check_table(&table.spec)?;
         }
     }
     for stage in plan.stages.iter().filter(|stage| text.has_other_table(earlier, &stage.name)) {
-        stage.planned.iter().try_for_each(|planned| write::check(&planned.spec).map(drop))?;
+        stage.planned.iter().try_for_each(|planned| reloader.check_table(&planned.spec))?;
     }
     Ok(plan)
 }

@@ -18,6 +18,7 @@ use crate::dataflow::{Context, TaskPool};
 use crate::pipeline::{FollowedSource, Stage, StageInput, StagePlan};
 use crate::stage::{self, Epoch, InputReader, ReaderRegistrations, StageFeed, StageStart, TableSnapshot, Turn};
 use crate::status::{Phase, SourceStatus};
+use crate::write::InputId;
 
 /// How long a stage keeps a thread before the others get their turn.
 const TIME_SLICE: Duration = Duration::from_millis(50);
@@ -184,6 +185,10 @@ impl StageRun {
                 self.hear(event, &mut open.driver);
             }
             let is_current = !pause.is_zero() && open.driver.is_committed() && open.driver.has_feed();
+            if is_current && open.ready.replaces.is_some() {
+                open.driver.end(Ok(()));
+                continue;
+            }
             if is_current {
                 self.has_hastened = false;
                 self.lifecycle.succeed();
@@ -192,6 +197,9 @@ impl StageRun {
             if !pause.is_zero() {
                 self.wait(pause).await;
             }
+        }
+        if open.ready.replaces.is_some() && self.lifecycle.failure.is_none() {
+            self.fail(Error::Changed("it has been built anew".into()));
         }
         close(open).await
     }
@@ -240,9 +248,9 @@ impl StageRun {
             let Stage { spec, program } = plan.plan(&inputs.iter().map(InputReader::input).collect::<Vec<_>>())?;
             let ready = opener.open_stage(&spec)?;
             let start = StageStart {
-                id: ready.table.id,
+                id: InputId::only(ready.table.id),
                 context: ready.table.context.clone(),
-                position: ready.position.clone(),
+                position: ready.inputs[0].position.clone(),
                 epoch_tracker,
                 program,
                 epoch,
@@ -250,8 +258,11 @@ impl StageRun {
                 registrations,
             };
             let feed = StageFeed::new(start, &resources.query_pool, &context.budget)?;
-            let mut driver = SourceDriver::new(&resources, &context, &status, &signal, DriverRole::Stage)?;
-            driver.attach(&ready.table, &ready.route, 0, ready.position.clone());
+            let sources = vec![status.name.clone()];
+            // No other stage may read a table that has yet to take the old one's place.
+            let role = if ready.replaces.is_some() { DriverRole::Load(None) } else { DriverRole::Stage };
+            let mut driver = SourceDriver::new(&resources, &context, &status, &signal, role, sources)?;
+            driver.attach(&ready.table, vec![ready.inputs[0].attached(0, 0)]);
             driver.connect(Box::new(feed));
             Ok(OpenStage { driver, ready })
         }

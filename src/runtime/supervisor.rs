@@ -151,6 +151,7 @@ impl Supervisor {
             if reported_at.elapsed() >= REPORT_PERIOD {
                 reported_at = Instant::now();
                 self.report();
+                self.reloader.iter().for_each(Reloader::look_for_rebuild);
             }
         }
         self.report();
@@ -195,8 +196,9 @@ impl Supervisor {
         for source in sources {
             let name = PartName::Source(source.name.clone());
             if let Some(messages) = self.parts.get(&name).and_then(|part| part.messages.as_ref()) {
-                let must_reconnect = self.text.has_other_source(&earlier, &source.name);
-                let has_changed = must_reconnect || self.text.has_other_readers(&earlier, &source.name);
+                let names = || source.sources.iter().map(|one| &one.name);
+                let must_reconnect = names().any(|name| self.text.has_other_source(&earlier, name));
+                let has_changed = must_reconnect || names().any(|name| self.text.has_other_readers(&earlier, name));
                 messages.send(SourceMessage::Edited { renewal: has_changed.then(|| source.renewal()), must_reconnect });
             } else {
                 let own_locks = source.specs().filter_map(|spec| locks.remove_entry(&spec.name)).collect();
@@ -241,7 +243,7 @@ impl Supervisor {
     }
 
     fn start_source(&mut self, name: PartName, plan: SourcePlan, locks: HashMap<String, Lock>) -> Result<()> {
-        let status = SourceStatus::new(&plan.name, plan.kind, Vec::new());
+        let status = SourceStatus::new(&plan.name, plan.kind(), Vec::new());
         let context = self.context(&status);
         let stop = context.stop.clone();
         let run = SourceRun::new(&self.resources, context, status.clone(), plan, locks)?;
@@ -303,7 +305,7 @@ impl Supervisor {
         for (name, part) in &self.parts {
             let stays = match name {
                 PartName::Source(name) => {
-                    plan.sources.iter().any(|source| source.name == *name && source.kind == part.status.kind)
+                    plan.sources.iter().any(|source| source.name == *name && source.kind() == part.status.kind)
                 }
                 PartName::Stage(name) => {
                     plan.stages.iter().any(|stage| stage.name == *name && is_same_stage(stage, part))

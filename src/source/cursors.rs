@@ -15,7 +15,7 @@ use crate::base::error::Result;
 use crate::dataflow::Checkpoint;
 use crate::hudi::progress::Position;
 use crate::status::Unit;
-use crate::write::TableId;
+use crate::write::InputId;
 
 /// How long the first tables wait for the others to be opened, so that they share a cursor.
 const GRACE: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ const NEAR_BYTES: u64 = 64 << 20;
 
 struct Cursor {
     reader: Box<dyn Reader>,
-    tables: Arc<[TableId]>,
+    tables: Arc<[InputId]>,
     /// Where it was opened, until it has moved.
     start: Option<Option<Position>>,
     /// `None` once it has ended or failed.
@@ -45,12 +45,12 @@ pub struct Cursors {
     source: Arc<dyn Source>,
     demand: Demand,
     all: Vec<Cursor>,
-    tables: HashMap<TableId, AttachedTable>,
+    tables: HashMap<InputId, AttachedTable>,
     roster: Roster,
     opened_at: Instant,
     /// Whether the cursors that should meet have the same records. `None` until that is found out.
     have_met: Option<bool>,
-    uncommitted: VecDeque<(Checkpoint, Vec<(TableId, Position)>)>,
+    uncommitted: VecDeque<(Checkpoint, Vec<(InputId, Position)>)>,
 }
 
 impl Cursors {
@@ -68,7 +68,7 @@ impl Cursors {
         }
     }
 
-    fn add(&mut self, id: TableId, table: AttachedTable) -> Result<()> {
+    fn add(&mut self, id: InputId, table: AttachedTable) -> Result<()> {
         let position = &table.confirmed;
         if let Err(error) = self.source.register(&table.root, table.source_table, position.as_ref()) {
             log::warn!("{}: its source may not keep what it has yet to read: {error}", table.name);
@@ -127,7 +127,7 @@ impl Cursors {
                 Ok(Approach::There) => continue,
                 Ok(Approach::Step(chunk)) => {
                     *start = None;
-                    Some(chunk.map_or(Polled::Moved, |chunk| Polled::Chunk(Delivery { chunk, tables: tables.clone() })))
+                    Some(chunk.map_or(Polled::Moved, |chunk| Polled::Chunk(Delivery::new(chunk, tables.clone()))))
                 }
                 Ok(Approach::Unknown) => {
                     self.have_met = Some(false);
@@ -153,14 +153,14 @@ impl Cursors {
 }
 
 impl SourceFeed for Cursors {
-    fn attach(&mut self, table: TableId, consumer: Consumer) -> Result<Option<usize>> {
+    fn attach(&mut self, table: InputId, consumer: Consumer) -> Result<Option<usize>> {
         let Consumer { name, root, source_table, position, .. } = consumer;
         let confirmed = position.or_else(|| self.source.start_of(source_table));
         self.add(table, AttachedTable { name, root, source_table: Some(source_table), confirmed })?;
         Ok(Some(source_table))
     }
 
-    fn attach_rejects(&mut self, table: TableId, root: &str, confirmed: Option<Position>) -> Result<()> {
+    fn attach_rejects(&mut self, table: InputId, root: &str, confirmed: Option<Position>) -> Result<()> {
         self.add(table, AttachedTable { name: root.to_owned(), root: root.to_owned(), source_table: None, confirmed })
     }
 
@@ -203,7 +203,7 @@ impl Feed for Cursors {
             Ok(Next::End) | Err(_) => None,
         };
         match next {
-            Ok(Next::Chunk(chunk)) => Ok(Polled::Chunk(Delivery { chunk, tables: cursor.tables.clone() })),
+            Ok(Next::Chunk(chunk)) => Ok(Polled::Chunk(Delivery::new(chunk, cursor.tables.clone()))),
             Ok(Next::Moved) => Ok(Polled::Moved),
             Ok(Next::Idle(_) | Next::End) => Ok(self.rest()),
             Err(error) if error.is_interruption() => Err(error),
@@ -234,7 +234,7 @@ impl Feed for Cursors {
             self.all.push(cursor);
         }
         self.uncommitted.push_back((checkpoint, positions.clone()));
-        Ok(FeedBarrier { positions, leaving: Vec::new() })
+        Ok(FeedBarrier { positions, ..FeedBarrier::default() })
     }
 
     fn measure(&self) -> Measure {
@@ -250,7 +250,7 @@ impl Feed for Cursors {
         Standing { aligned, epoch: None }
     }
 
-    fn detach(&mut self, table: TableId, _: Checkpoint) {
+    fn detach(&mut self, table: InputId, _: Checkpoint) {
         for cursor in &mut self.all {
             cursor.tables = cursor.tables.iter().copied().filter(|other| *other != table).collect();
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::dataflow::Checkpoint;
 use crate::status::{Backlog, LoadProgress, SharedSummary, SourceStatus, Unit};
-use crate::write::TableId;
+use crate::write::{InputId, TableId};
 
 const PERIOD: Duration = Duration::from_millis(250);
 /// An hour's worth. A reader that is further behind keeps every other one.
@@ -20,9 +20,9 @@ const MAX_ENDS: usize = 14_400;
 pub struct Measure {
     pub backlog: Option<Backlog>,
     /// Set if the backlog is that of a load of these tables.
-    pub loading: Option<Arc<[TableId]>>,
+    pub loading: Option<Arc<[InputId]>>,
     /// The tables that are further behind than the backlog says.
-    pub behind: Vec<TableId>,
+    pub behind: Vec<InputId>,
     pub retained_bytes: Option<u64>,
 }
 
@@ -99,11 +99,12 @@ impl LagTracker {
         let load = self.bar.advance(backlog, &loading, self.chase.has_rested, now);
         let mut current = Vec::new();
         for (id, table) in &mut self.tables {
-            if behind.contains(id) {
+            if behind.iter().any(|input| input.table == *id) {
                 table.joined_at = now;
             }
             let mut summary = table.summary.lock();
-            summary.load = load.filter(|_| loading.as_ref().is_none_or(|tables| tables.contains(id)));
+            summary.load =
+                load.filter(|_| loading.as_ref().is_none_or(|inputs| inputs.iter().any(|input| input.table == *id)));
             if self.committed_to >= Some(table.joined_at) && summary.store_wait.is_none() {
                 summary.current_at = summary.current_at.max(self.committed_to);
                 current.push(*id);
@@ -171,14 +172,14 @@ impl Chase {
 struct Bar {
     /// The backlog when the bar appeared, and that time.
     first: Option<(Backlog, Instant)>,
-    loading: Option<Arc<[TableId]>>,
+    loading: Option<Arc<[InputId]>>,
 }
 
 impl Bar {
     fn advance(
         &mut self,
         backlog: Option<Backlog>,
-        loading: &Option<Arc<[TableId]>>,
+        loading: &Option<Arc<[InputId]>>,
         has_rested: bool,
         now: Instant,
     ) -> Option<LoadProgress> {

@@ -223,6 +223,10 @@ impl<C: Carrier> Source for Messages<C> {
         !matches!(self.declared.reading.routing, Routing::Fixed(_))
     }
 
+    fn has_plain_records(&self) -> bool {
+        !self.declared.reading.format.has_changes()
+    }
+
     fn source_fields(&self) -> Vec<SourceField> {
         let has_changes = self.declared.reading.format.has_changes();
         let is_told = |field: &SourceField| has_changes && SourceField::OF_CHANGES.contains(field);

@@ -15,6 +15,7 @@ pub mod mysql;
 mod network;
 pub mod postgres;
 mod selection;
+mod source_feeds;
 
 use std::time::Duration;
 
@@ -24,14 +25,16 @@ use serde::de::DeserializeOwned;
 pub use self::cursors::Cursors;
 pub use self::datagen::Datagen;
 pub use self::feed::{
-    Absence, Checkpointing, Consumer, Delivery, Feed, FeedBarrier, Polled, Roster, SourceFeed, Standing,
+    Absence, Checkpointing, Consumer, Delivery, Feed, FeedBarrier, Polled, Roster, SourceFeed, Standing, consumer_name,
+    table_of_consumer,
 };
 pub use self::hudi::HudiSource;
 pub use self::lag_tracker::{LagTracker, Measure};
 pub use self::messages::{Declared, Messages};
 pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
-pub use self::selection::{Selection, matches_name};
+pub use self::selection::{Selection, is_wild, matches_name, matches_table};
+pub use self::source_feeds::SourceFeeds;
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
 use crate::format::{Decoded, SourceField};
@@ -55,9 +58,9 @@ impl SourceTable {
         self.schema.as_ref().map_or_else(|| self.name.clone(), |schema| format!("{schema}.{}", self.name))
     }
 
-    /// Whether a pipeline means it by this name, with or without its schema.
+    /// Whether a pipeline means it by this name or pattern, with or without its schema.
     pub fn is_named(&self, name: &str) -> bool {
-        self.name == name || self.full_name() == name
+        matches_table(name, &self.name, &self.full_name())
     }
 
     /// The error that has it planned again, because it is no longer as it was planned.
@@ -103,6 +106,11 @@ pub trait Source: Send + Sync {
 
     /// Whether it learns its tables from its data, so that some may be yet to come.
     fn finds_tables(&self) -> bool {
+        false
+    }
+
+    /// Whether its records are rows that a producer has written, and not the changes of a table.
+    fn has_plain_records(&self) -> bool {
         false
     }
 

@@ -21,9 +21,19 @@ fn wildcards(pattern: &str) -> Option<Regex> {
     Regex::new(&format!("(?s)^{wild}$")).ok()
 }
 
+/// Whether it has `*` or `?`.
+pub fn is_wild(pattern: &str) -> bool {
+    pattern.contains(['*', '?'])
+}
+
+/// Whether `pattern` names a table. Only one with a dot can name it with its schema.
+pub fn matches_table(pattern: &str, name: &str, full_name: &str) -> bool {
+    matches_name(pattern, name) || (pattern.contains('.') && matches_name(pattern, full_name))
+}
+
 /// Whether a name is `pattern`, in which `*` and `?` are wild.
 pub fn matches_name(pattern: &str, name: &str) -> bool {
-    match pattern.contains(['*', '?']) {
+    match is_wild(pattern) {
         true => wildcards(pattern).is_some_and(|regex| regex.is_match(name)),
         false => pattern == name,
     }
@@ -65,8 +75,7 @@ impl Selection {
     /// The tables that are named in full, and are not among these.
     pub fn missing<'a>(&self, found: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Vec<&str> {
         let is_missing = |pattern: &&Pattern| {
-            !pattern.written.contains(['*', '?'])
-                && !found.clone().any(|(schema, table)| pattern.matches(schema, table))
+            !is_wild(&pattern.written) && !found.clone().any(|(schema, table)| pattern.matches(schema, table))
         };
         self.tables.iter().filter(is_missing).map(|pattern| pattern.written.as_str()).collect()
     }

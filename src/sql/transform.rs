@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef};
+use arrow::util::display::array_value_to_string;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::utils::{split_conjunction, split_conjunction_owned};
 
@@ -19,8 +20,9 @@ use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::format::types::Type;
 use crate::format::{Decoded, SourceField};
+use crate::hudi::input_column::{INPUT, of_one_input};
 use crate::hudi::keygen::BadRow;
-use crate::hudi::schema::{conform, extended, with_columns};
+use crate::hudi::schema::{conform, conform_array, extended, text_field, with_columns};
 use crate::hudi::table::Table;
 use crate::storage::Storage;
 use crate::write::{Unkeyed, unfillable};
@@ -43,6 +45,10 @@ pub struct Transform {
     pub gives_times: bool,
     /// Whether a delete is stored as a row, which `where` must then be asked about.
     pub appends_deletes: bool,
+    /// Set if its table has several inputs: the name that its rows get in the column [`INPUT`].
+    pub input: Option<String>,
+    /// As [`Unkeyed::are_stored`].
+    takes_stored_rows: bool,
 }
 
 /// An entry's SQL.
@@ -115,6 +121,8 @@ impl Transform {
             source_fields: Vec::new(),
             gives_times: false,
             appends_deletes: false,
+            input: None,
+            takes_stored_rows: true,
         }
     }
 
@@ -182,6 +190,7 @@ impl Transform {
             delete_when,
             copied,
             former_types,
+            takes_stored_rows: false,
             ..Self::identity(source)
         };
         transform.source_fields =
@@ -207,7 +216,20 @@ impl Transform {
 
     /// The table's columns, in their order.
     pub fn fields(&self) -> Fields {
-        self.columns.iter().map(|(field, _)| field.clone()).collect()
+        let own = self.columns.iter().map(|(field, _)| field.clone());
+        own.chain(self.input.as_ref().map(|_| text_field(INPUT))).collect()
+    }
+
+    /// The value of a column as text, if all rows have the same. `names` has the fields of `_source` that are constant.
+    pub fn constant(&self, column: &str, names: &RecordBatch) -> Result<Option<String>> {
+        let Some((field, Some(expression))) = self.columns.iter().find(|(field, _)| field.name() == column) else {
+            return Ok(self.input.clone().filter(|_| column == INPUT));
+        };
+        if expression.input_names().any(|name| names.column_by_name(&name).is_none()) {
+            return Ok(None);
+        }
+        let value = expression.evaluate(names, &vec![true].into(), field.data_type(), "", &mut Vec::new())?;
+        Ok(Some(array_value_to_string(&value, 0)?))
     }
 
     /// The source's columns that these of the table's columns are made of.
@@ -269,6 +291,32 @@ impl Transform {
         self.computed(differs_in_loads)
     }
 
+    /// The columns that `stored` lacks, and that can be computed from the source's own columns there.
+    pub fn computable_from(&self, stored: &Fields) -> Vec<FieldRef> {
+        let has = |name: String| self.passes_through(&name) && stored.find(&name).is_some();
+        let is_computable = |(field, expression): &&(FieldRef, Option<Expression>)| {
+            stored.find(field.name()).is_none() && expression.as_ref().is_some_and(|own| own.input_names().all(has))
+        };
+        self.columns.iter().filter(is_computable).map(|(field, _)| field.clone()).collect()
+    }
+
+    /// Stored rows in `columns`, of which those that they lack are [computed](Self::computable_from).
+    pub fn complete_stored(&self, rows: &RecordBatch, columns: &SchemaRef) -> Result<RecordBatch> {
+        let all = BooleanArray::from(vec![true; rows.num_rows()]);
+        let (mut computed, mut bad) = (Vec::new(), Vec::new());
+        for (field, expression) in &self.columns {
+            let name = field.name();
+            let is_due = rows.column_by_name(name).is_none() && columns.column_with_name(name).is_some();
+            let Some(expression) = expression.as_ref().filter(|_| is_due) else { continue };
+            let values = expression.evaluate(rows, &all, field.data_type(), &format!("column `{name}`"), &mut bad)?;
+            computed.push((name.as_str(), conform_array(&values, columns.field_with_name(name)?.data_type())?));
+        }
+        match bad.pop() {
+            Some((_, why)) => Err(Error::Input(format!("a stored row cannot be completed: {why}"))),
+            None => Ok(with_columns(columns.clone(), &computed, rows)?),
+        }
+    }
+
     /// For deletes of stored rows, which have the table's columns. Those that are made of `_source` are computed anew.
     pub fn apply_to_stored(&self, decoded: &Decoded) -> Result<Unkeyed> {
         let (rows, change_columns) = (with_source_columns(decoded, &self.source_fields)?, self.change_columns());
@@ -280,6 +328,7 @@ impl Transform {
             computed
                 .push((field.name().as_str(), expression.evaluate(&rows, &all, field.data_type(), &what, &mut bad)?));
         }
+        computed.extend(self.input.as_ref().map(|name| (INPUT, of_one_input(name, rows.num_rows()))));
         let schema = Arc::new(Schema::new(self.fields()));
         let rows = with_columns(schema.clone(), &computed, &conform(&rows, &schema)?)?;
         let changes = ChangeBatch { rows, ops: decoded.changes.ops.clone() };
@@ -364,9 +413,21 @@ impl Transform {
             )?);
             bad.extend(failed.into_iter().filter(|(row, _)| !is_unmatched(*row)));
         }
-        let fields: Fields = columns.into_iter().map(|(field, _)| field.clone()).collect();
+        let mut fields: Vec<_> = columns.into_iter().map(|(field, _)| field.clone()).collect();
+        if let Some(name) = &self.input {
+            fields.push(text_field(INPUT));
+            arrays.push(of_one_input(name, ops.len()));
+        }
         let rows = RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?;
         let times = self.gives_times.then(|| decoded.source_times());
-        Ok(Unkeyed { changes: ChangeBatch { rows, ops }, matches, passed_over, times, bad, unchanged })
+        Ok(Unkeyed {
+            changes: ChangeBatch { rows, ops },
+            matches,
+            passed_over,
+            times,
+            bad,
+            unchanged,
+            are_stored: self.takes_stored_rows,
+        })
     }
 }

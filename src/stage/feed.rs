@@ -21,14 +21,14 @@ use crate::hudi::time::InstantTime;
 use crate::source::{Chunk, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, Standing, to_position};
 use crate::sql::{Mapping, Program, QueryPool, View, ViewOutput};
 use crate::status::{Backlog, Unit};
-use crate::write::{TableId, WriteContext};
+use crate::write::{InputId, WriteContext};
 
 /// How often its registrations as a reader are saved.
 const REGISTERING: Duration = Duration::from_secs(1);
 
 /// What a stage is opened with.
 pub struct StageStart {
-    pub id: TableId,
+    pub id: InputId,
     pub epoch_tracker: Arc<EpochTracker>,
     pub program: Arc<Program>,
     pub context: Arc<WriteContext>,
@@ -40,7 +40,7 @@ pub struct StageStart {
 
 /// While it is idle, it waits for the epoch tracker's signal.
 pub struct StageFeed {
-    id: TableId,
+    id: InputId,
     epoch_tracker: Arc<EpochTracker>,
     program: Arc<Program>,
     context: Arc<WriteContext>,
@@ -115,7 +115,7 @@ impl StageFeed {
         let origins = Origins::numbered(self.context.spec.name.as_str().into(), 0, records);
         let decode =
             Box::new(move || Ok(Parts::of(0, Decoded { truncates, ..Decoded::new(changes, origins, Vec::new()) })));
-        Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode }, tables: [self.id].into() })
+        Polled::Chunk(Delivery::new(Chunk { records, bytes, decode }, [self.id].into()))
     }
 
     fn end_pass(&mut self) -> Polled {
@@ -227,7 +227,7 @@ impl Feed for StageFeed {
     fn barrier(&mut self, _: Checkpoint) -> Result<FeedBarrier> {
         let inputs = self.inputs.iter().map(|input| (input.origin.name().to_owned(), input.cursor())).collect();
         let position = StagePosition { query: self.program.checksum, dialect: StagePosition::DIALECT, inputs };
-        Ok(FeedBarrier { positions: vec![(self.id, to_position(&position)?)], leaving: Vec::new() })
+        Ok(FeedBarrier { positions: vec![(self.id, to_position(&position)?)], ..FeedBarrier::default() })
     }
 
     fn measure(&self) -> Measure {
@@ -238,7 +238,7 @@ impl Feed for StageFeed {
         Standing { aligned: vec![self.id], epoch: Some(self.epoch) }
     }
 
-    fn detach(&mut self, _: TableId, _: Checkpoint) {
+    fn detach(&mut self, _: InputId, _: Checkpoint) {
         self.repairs_with = None;
     }
 

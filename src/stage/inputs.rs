@@ -123,7 +123,7 @@ impl InputReader {
     /// Those after `since`, up to the snapshot.
     pub fn changes(&self, used: &SchemaRef, since: InstantTime) -> Result<Stream<ChangeBatch>> {
         let (table, name) = (&self.snapshot.table, self.origin.name().to_owned());
-        if table.schema()?.columns() != self.schema.columns() {
+        if !table.schema()?.has_columns_of(&self.schema) {
             return Err(Error::Changed(format!("its input {name} has other columns")));
         }
         let read = || -> Result<Stream<ChangeBatch>> {
@@ -137,7 +137,8 @@ impl InputReader {
                 return Ok(reader.read(planned));
             }
             for commit in commits.iter().filter(|_| table.config.is_ours()) {
-                if table.read::<CommitMetadata>(commit)?.operation_type.as_deref() == Some(REWRITE_OPERATION) {
+                let operation = table.read::<CommitMetadata>(commit)?.operation_type;
+                if operation.as_deref() == Some(REWRITE_OPERATION) || reader.renames_columns(commit.requested) {
                     return Err(Error::Changed(format!("the rows of its input {name} were written again")));
                 }
             }

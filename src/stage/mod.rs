@@ -19,7 +19,7 @@ pub use self::epoch_tracker::{Epoch, EpochTracker, TableSnapshot, Turn};
 pub use self::feed::{StageFeed, StageStart};
 pub use self::inputs::{InputReader, POSITION, StagePosition};
 pub use self::pass::{Engine, Pass, shape};
-pub use self::publisher::EpochPublisher;
+pub use self::publisher::{Alignment, EpochPublisher};
 pub use self::registrations::ReaderRegistrations;
 use crate::base::error::{Error, Result};
 use crate::hudi::table::Table;

@@ -6,11 +6,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::{EpochTracker, TableSnapshot};
+use super::{Epoch, EpochTracker, TableSnapshot};
 use crate::dataflow::Checkpoint;
 use crate::hudi::table::Table;
 use crate::pipeline::StageInput;
-use crate::source::Standing;
 use crate::write::{TableId, TableSpec};
 
 struct AttachedTable {
@@ -21,14 +20,23 @@ struct AttachedTable {
     stopped_at: Checkpoint,
 }
 
+/// Where a chain's tables are once a checkpoint is committed.
+#[derive(PartialEq)]
+pub struct Alignment {
+    /// Those whose inputs are all at their source's position.
+    pub aligned: Vec<TableId>,
+    /// For a stage, the epoch that it has taken.
+    pub epoch: Option<Epoch>,
+}
+
 /// Of one source, or one stage.
 pub struct EpochPublisher {
     tracker: Arc<EpochTracker>,
     /// `None` for a stage.
     source: Option<String>,
     tables: BTreeMap<TableId, AttachedTable>,
-    uncommitted: VecDeque<(Checkpoint, Standing)>,
-    last: Option<(Checkpoint, Standing)>,
+    uncommitted: VecDeque<(Checkpoint, Alignment)>,
+    last: Option<(Checkpoint, Alignment)>,
     /// The checkpoints before this one are committed.
     committed: Checkpoint,
 }
@@ -59,8 +67,8 @@ impl EpochPublisher {
     /// What was said of it holds no longer if it attaches again.
     pub fn detach(&mut self, id: TableId) {
         self.tables.remove(&id);
-        for (_, standing) in self.uncommitted.iter_mut().chain(&mut self.last) {
-            standing.aligned.retain(|other| *other != id);
+        for (_, alignment) in self.uncommitted.iter_mut().chain(&mut self.last) {
+            alignment.aligned.retain(|other| *other != id);
         }
     }
 
@@ -88,8 +96,8 @@ impl EpochPublisher {
     }
 
     /// Where the tables are once the checkpoint is committed.
-    pub fn stand(&mut self, checkpoint: Checkpoint, standing: Standing) {
-        let entry = (checkpoint, standing);
+    pub fn stand(&mut self, checkpoint: Checkpoint, alignment: Alignment) {
+        let entry = (checkpoint, alignment);
         if self.uncommitted.back().or(self.last.as_ref()) != Some(&entry) {
             self.uncommitted.push_back(entry);
             self.committed(self.committed);
@@ -113,7 +121,7 @@ impl EpochPublisher {
     }
 
     fn announce(&mut self) {
-        let Some((checkpoint, Standing { aligned, epoch })) = &self.last else { return };
+        let Some((checkpoint, Alignment { aligned, epoch })) = &self.last else { return };
         let mut snapshots = Vec::new();
         for (id, table) in &mut self.tables {
             while table.timelines.range(..=checkpoint).nth(1).is_some() {

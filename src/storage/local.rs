@@ -46,6 +46,15 @@ impl Store for LocalStore {
         Ok(Box::new(LocalUpload { file, staged, target: self.root.join(path) }))
     }
 
+    /// A second name for the same file.
+    fn copy(&self, from: &str, to: &str) -> io::Result<()> {
+        let target = self.root.join(to);
+        create_synced_folder(parent(&target))?;
+        unless_missing(fs::remove_file(&target))?;
+        fs::hard_link(self.root.join(from), &target)?;
+        File::open(parent(&target))?.sync_all()
+    }
+
     fn touch(&self, path: &str) -> io::Result<()> {
         let path = self.root.join(path);
         fs::create_dir_all(parent(&path))?;

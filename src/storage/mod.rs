@@ -53,6 +53,16 @@ pub trait Store: Send + Sync {
         self.open(path).and_then(|file| file.read(0..file.size()))
     }
 
+    /// Gives `to` the content of `from`, durably.
+    fn copy(&self, from: &str, to: &str) -> io::Result<()> {
+        const STEP: u64 = 8 << 20;
+        let (file, mut upload) = (self.open(from)?, self.create(to, SCRATCH)?);
+        for start in (0..file.size()).step_by(STEP as usize) {
+            upload.write_all(&file.read(start..file.size().min(start + STEP))?)?;
+        }
+        upload.finish()
+    }
+
     /// Whether a folder whose name ends in a dot loses it.
     fn drops_final_dots(&self) -> bool {
         false
@@ -245,6 +255,12 @@ impl Storage {
     /// Writes or replaces a whole file at once, as the holder of the table's lock.
     pub fn put(&self, path: &str, content: &[u8]) -> Result<()> {
         self.create(path)?.put(content)
+    }
+
+    /// Copies a file that never changes, as the holder of the table's lock.
+    pub fn copy(&self, from: &str, to: &str) -> Result<()> {
+        self.check_lock()?;
+        self.named("write", to, self.store.copy(from, to))
     }
 
     /// Like [`Self::put`], but on an object store it never takes the place of a file that another process wrote.

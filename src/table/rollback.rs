@@ -20,7 +20,7 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Instant};
 use crate::hudi::tombstones;
 use crate::hudi::view::{DataFile, FileView};
-use crate::storage::{SCRATCH, is_disk_full};
+use crate::storage::{ListedFile, SCRATCH, is_disk_full};
 
 /// No crash leaves these states, and a rollback would turn the loss of a timeline file into a loss of rows.
 fn check_timeline_is_whole(table: &Table, view: &FileView) -> Result<()> {
@@ -69,20 +69,26 @@ impl TableWriter {
         }
         // Only the output of a pending compaction is left, which will be written over. On an object store it stays,
         // as a delete could land after a later writer has committed a file of that name.
-        for (_, file) in self.view.uncommitted.iter().filter(|_| !self.storage().is_remote()) {
+        let open = self.precommit.as_ref().map(|precommit| precommit.instant);
+        let leftovers = self.view.uncommitted.iter().filter(|(_, file)| Some(file.instant) != open);
+        for (_, file) in leftovers.filter(|_| !self.storage().is_remote()) {
             self.storage().delete(&file.path)?;
         }
         std::sync::Arc::make_mut(&mut self.view).uncommitted.clear();
-        let mut leftovers = self.storage().list(MARKERS)?.into_iter().filter(|entry| entry.is_folder);
-        leftovers.try_for_each(|folder| self.storage().delete_folder(&format!("{MARKERS}/{}", folder.name)))
+        let is_over = |entry: &ListedFile| entry.is_folder && open.is_none_or(|open| entry.name != open.to_string());
+        let mut markers = self.storage().list(MARKERS)?.into_iter().filter(is_over);
+        markers.try_for_each(|folder| self.storage().delete_folder(&format!("{MARKERS}/{}", folder.name)))
     }
 
     fn pending(&self, wanted: impl Fn(Action) -> bool) -> Vec<Instant> {
         self.table.timeline.pending().filter(|instant| wanted(instant.action)).cloned().collect()
     }
 
-    /// No write may be running.
+    /// No write may be running. One that is open in parts is the only one that is pending, and stays.
     pub fn roll_back_failed_writes(&mut self) -> Result<()> {
+        if self.precommit.is_some() {
+            return Ok(());
+        }
         let is_failed_write = |action: Action| action.is_commit() && action != Action::Compaction;
         if self.pending(|action| is_failed_write(action) || action == Action::Rollback).is_empty() {
             return Ok(());

@@ -83,7 +83,7 @@ impl TableWriter {
 
     /// Before instants are archived. No write may be open.
     pub fn sweep_anew(&mut self) -> Result<()> {
-        if self.table.timeline.instants().any(|instant| instant.action == Action::Rollback) {
+        if self.has_resumed || self.table.timeline.instants().any(|instant| instant.action == Action::Rollback) {
             self.reload()?;
             self.sweep()?;
         }
@@ -106,7 +106,8 @@ impl TableWriter {
             .uncommitted
             .iter()
             .filter(|(_, file)| is_late(file.instant))
-            .map(|(_, file)| file.path.clone())
+            .map(|(_, file)| file.path.to_string())
+            .chain(self.view.abandoned.clone())
             .collect();
         let is_stray = |instant: &&Instant| is_late(instant.requested) || passed.contains(&instant.requested);
         let instants: Vec<_> = self.table.timeline.instants().filter(is_stray).cloned().collect();

@@ -3,19 +3,22 @@
 //! Invariant: what it knows of the timeline and the files is what storage holds. A failed call may have
 //! taken effect, so a caller that goes on after errors works through [`TableWriter::attempt`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::Precommit;
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::{DataWriter, MARKERS};
 use crate::hudi::file_list::check_files_exist;
+use crate::hudi::keygen::KeyHash;
 use crate::hudi::metadata::{
     CleanMetadata, CommitMetadata, RestoreMetadata, RollbackMetadata, SavepointMetadata, WriteStat, encode,
 };
 use crate::hudi::progress::Progress;
 use crate::hudi::schema::TableSchema;
+use crate::hudi::schema_history::{self, LATEST_SCHEMA, SavedHistory};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::{Action, Instant, InstantState};
@@ -29,12 +32,18 @@ pub struct TableWriter {
     pub(super) clock: Clock,
     /// What new files are written in.
     schema: TableSchema,
+    saved_history: Option<SavedHistory>,
     /// What the next write stores.
     progress: Progress,
     /// The last write that lakerace made.
     last_write: Option<InstantTime>,
     /// A call failed, and may have taken effect.
     is_stale: bool,
+    /// What a write in parts is recorded under, and that write while it is open.
+    pub(super) definition: Option<KeyHash>,
+    pub(super) precommit: Option<Precommit>,
+    /// It has gone on with a write of an earlier writer, whose files may still land.
+    pub(super) has_resumed: bool,
     _lock: Lock,
 }
 
@@ -72,11 +81,17 @@ pub fn try_lock(storage: &Storage) -> Result<Option<Lock>> {
 
 /// Makes an empty table. The caller holds its lock.
 pub fn create_table(storage: &Storage, config: &TableConfig) -> Result<()> {
+    create_folders(storage, config)?;
+    config.save(storage)
+}
+
+/// Those that Hudi expects in any table.
+pub(super) fn create_folders(storage: &Storage, config: &TableConfig) -> Result<()> {
     let bootstrap = [".partitions", ".fileids"].map(|name| format!(".hoodie/.aux/.bootstrap/{name}"));
-    for folder in [MARKERS, ".hoodie/.schema", &bootstrap[0], &bootstrap[1], &config.history_folder()] {
+    for folder in [MARKERS, schema_history::FOLDER, &bootstrap[0], &bootstrap[1], &config.history_folder()] {
         storage.create_folder(folder)?;
     }
-    config.save(storage)
+    Ok(())
 }
 
 impl TableWriter {
@@ -88,9 +103,13 @@ impl TableWriter {
             schema: TableSchema::new(&table.config.name, &Default::default())?,
             table: Arc::new(table),
             clock,
+            saved_history: None,
             progress: Progress::default(),
             last_write: None,
             is_stale: false,
+            definition: None,
+            precommit: None,
+            has_resumed: false,
             _lock: lock,
         })
     }
@@ -152,6 +171,16 @@ impl TableWriter {
         &self.schema
     }
 
+    /// Columns that are to follow the writer's own, with the ids that those have, if any. `renamed` has earlier names
+    /// by the new ones.
+    pub fn next_schema(&self, columns: TableSchema, renamed: &BTreeMap<String, String>) -> Result<TableSchema> {
+        if self.schema.versions().is_none() {
+            return Ok(columns);
+        }
+        let time = self.precommit.as_ref().map_or_else(|| self.next_time(), |precommit| precommit.instant);
+        columns.with_ids(&self.schema, renamed, time).map_err(|why| self.table.refusal(format!("cannot have {why}")))
+    }
+
     /// No transaction may be open. The next write commits it.
     pub fn set_schema(&mut self, schema: TableSchema) {
         self.schema = schema;
@@ -179,7 +208,8 @@ impl TableWriter {
 
     /// Later than every time on the timeline, even if the clock has stepped back.
     fn next_time(&self) -> InstantTime {
-        self.now().max(self.table.timeline.newest_time().next())
+        let newest = self.table.timeline.newest_time();
+        self.now().max(self.table.config.rebuilt_after().map_or(newest, |time| time.max(newest)).next())
     }
 
     /// Writes the instant's file for its state, and adds it to the timeline in memory.
@@ -200,6 +230,7 @@ impl TableWriter {
 
     /// Puts a plan on the timeline, where it is pending until it is started and committed.
     pub fn request(&mut self, action: Action, plan: &[u8]) -> Result<Instant> {
+        self.give_up_parts()?;
         self.put(Instant::new(self.next_time(), action, InstantState::Requested), plan)
     }
 
@@ -214,6 +245,7 @@ impl TableWriter {
 
     /// One write is open at a time, so any that is still pending has failed.
     pub fn begin_write(&mut self) -> Result<Transaction> {
+        self.give_up_parts()?;
         self.roll_back_failed_writes()?;
         let action = if self.table.config.is_merge_on_read() { Action::DeltaCommit } else { Action::Commit };
         let requested = self.request(action, &[])?;
@@ -222,7 +254,11 @@ impl TableWriter {
 
     /// Writes the transaction's data files. While it lives, a commit must copy the file view to change it.
     pub fn data_writer(&self, transaction: &Transaction) -> DataWriter {
-        DataWriter::new(transaction.time(), self.table.clone(), self.view.clone(), self.schema.clone())
+        let writer = DataWriter::new(transaction.time(), self.table.clone(), self.view.clone(), self.schema.clone());
+        match &self.precommit {
+            Some(precommit) => writer.in_part(precommit.next_part, precommit.view.clone()),
+            None => writer,
+        }
     }
 
     /// Completes the instant, which makes its changes part of the table.
@@ -266,6 +302,11 @@ impl TableWriter {
             return Err(self.table.refusal("was changed by another writer meanwhile; stop that writer and run again"));
         }
         extra.insert("schema".into(), self.schema.avro().into());
+        if let Some(versions) = self.schema.versions() {
+            extra.insert(LATEST_SCHEMA.into(), schema_history::latest_schema(versions)?);
+            let times = (transaction.time(), self.next_time());
+            self.saved_history = Some(schema_history::renew(&self.table, versions, self.saved_history, times)?);
+        }
         self.admit_partitions(files.iter().map(WriteStat::partition))?;
         let commit = CommitMetadata::new(operation, files, extra);
         let completed = self.complete(&transaction, &encode(&commit)?)?;

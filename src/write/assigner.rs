@@ -14,6 +14,7 @@ use super::keyed::RowAction;
 use super::messages::{
     Assigned, CoordinatorEvent, Generation, GroupChange, GroupRows, RoutedChunk, Share, TableId, WriterEvent,
 };
+use super::partial_index::{InputKeys, Verdict, bit_of, order_change};
 use super::placement::Placement;
 use super::{LEADER, WorkerTables, WriteContext};
 use crate::base::error::{Error, Result};
@@ -92,6 +93,8 @@ pub(super) struct Assigner {
     context: Arc<WriteContext>,
     worker: usize,
     index: KeyIndex,
+    /// With `merge: partial`, each input's ordering values.
+    input_orderings: KeyIndex,
     placement: Placement,
     budget: Arc<Budget>,
     held: Reservation,
@@ -128,6 +131,7 @@ impl Assigner {
             context,
             worker,
             index: KeyIndex::default(),
+            input_orderings: KeyIndex::default(),
             placement,
             budget: budget.clone(),
             held,
@@ -142,12 +146,18 @@ impl Assigner {
         self.placement.empty();
     }
 
+    /// The index that has ordering values, and remembers deletes.
+    fn ordering_index(&mut self) -> &mut KeyIndex {
+        if self.context.spec.is_partial() { &mut self.input_orderings } else { &mut self.index }
+    }
+
     fn hear(&mut self, event: CoordinatorEvent) -> Result<()> {
         match event {
             CoordinatorEvent::BytesPerRow(_, bytes) => self.placement.measure(bytes),
             CoordinatorEvent::Sweep(_, sweep) => {
                 self.placement.close(&sweep.closed);
-                self.index.sweep(sweep.committed, sweep.elapsed, self.context.spec.remember_for.unwrap_or_default());
+                let retention = self.context.spec.remember_for.unwrap_or_default();
+                self.ordering_index().sweep(sweep.committed, sweep.elapsed, retention);
             }
             _ => {}
         }
@@ -156,7 +166,7 @@ impl Assigner {
 
     /// Only an index that has just grown is blamed for the budget.
     pub fn account(&mut self) -> Result<()> {
-        let before = std::mem::replace(&mut self.index_bytes, self.index.bytes());
+        let before = std::mem::replace(&mut self.index_bytes, self.index.bytes() + self.input_orderings.bytes());
         self.held.resize(self.index_bytes);
         if self.index.keys() > MAX_KEYS {
             return Err(Error::Refused(format!(
@@ -193,13 +203,14 @@ impl Assigner {
                 }
             }
             Stored::Remembered(keys) => {
+                let index = self.ordering_index();
                 for (key, state, ordering) in keys {
                     let is_newest = |(known, value)| {
                         !matches!(known, KeyState::Stored(_)) && (value, known) < (ordering.value(), *state)
                     };
-                    let spot = self.index.spot(*key);
-                    if self.index.get(spot).is_none_or(is_newest) {
-                        self.index.put(spot, *state, ordering.value());
+                    let spot = index.spot(*key);
+                    if matches!(state, KeyState::Stored(_)) || index.get(spot).is_none_or(is_newest) {
+                        index.put(spot, *state, ordering.value());
                     }
                 }
             }
@@ -239,6 +250,8 @@ impl Assigner {
         let keys = batch.rows.column(0).as_string::<i32>();
         let marks = batch.rows.column_by_name(DELETED).filter(|_| !context.spec.deletes.removes());
         let marks = marks.map(AsArray::as_boolean);
+        let partial = context.spec.input_of(&batch.rows).filter(|_| context.spec.is_partial());
+        let partial = partial.map(|input| (bit_of(input), InputKeys::new(&context.spec.inputs[input])));
         let mut routes = Routes::default();
         let mut hints = Vec::new();
         let has_index = context.spec.has_record_index() || context.spec.drop_duplicates;
@@ -251,7 +264,18 @@ impl Assigner {
             let is_delete = batch.actions[at] == RowAction::Delete;
             let key = has_index.then(|| self.index.spot_by(batch.hashes[at], hints[done % HINTED_ROWS]));
             let partition = || partitions[batch.partitions.of_row[at] as usize];
-            if let Some(key) = key.filter(|_| context.spec.has_record_index()) {
+            if let Some((key, (bit, input_keys))) = key.zip(partial) {
+                let ordering = batch.ordering.as_ref().and_then(|column| column.get(at));
+                let deleted_in = is_delete.then_some(checkpoint);
+                match order_change(&mut self.input_orderings, input_keys.of(key.0), ordering, deleted_in) {
+                    Verdict::Stale => self.stale += 1,
+                    Verdict::Counts(tombstone) if is_delete => {
+                        routes.tombstones.extend(tombstone);
+                        self.clear(&mut routes, row, key, bit);
+                    }
+                    Verdict::Counts(_) => self.fill(&mut routes, row, key, bit, partition()),
+                }
+            } else if let Some(key) = key.filter(|_| context.spec.has_record_index()) {
                 match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {
                     (Some(ordering), false) => self.upsert(&mut routes, row, key, ordering, partition()),
                     (ordering, _) if marks.is_some_and(|marks| marks.value(at)) => {
@@ -315,6 +339,29 @@ impl Assigner {
         let group = stays_in.unwrap_or_else(|| self.placement.place(partition, ""));
         routes.add(group, row, if stays_in.is_some() { GroupChange::Update } else { GroupChange::Insert });
         self.index.put(key, KeyState::Stored(group), ordering);
+    }
+
+    /// A change of the columns of the input with this bit.
+    fn fill(&mut self, routes: &mut Routes, row: u32, key: Spot, bit: i64, partition: u32) {
+        let (group, change, bits) = match self.index.get(key) {
+            Some((KeyState::Stored(group), OrderingValue::Int(bits))) => (group, GroupChange::Update, bits),
+            _ => (self.placement.place(partition, ""), GroupChange::Insert, 0),
+        };
+        routes.add(group, row, change);
+        self.index.put(key, KeyState::Stored(group), OrderingValue::Int(bits | bit));
+    }
+
+    /// A delete by the input with this bit. The row goes with its last input.
+    fn clear(&mut self, routes: &mut Routes, row: u32, key: Spot, bit: i64) {
+        let Some((KeyState::Stored(group), OrderingValue::Int(bits))) = self.index.get(key) else { return };
+        if bits == bit {
+            routes.add(group, row, GroupChange::Delete);
+            self.placement.remove_row(group);
+            self.index.remove(key);
+        } else if bits & bit != 0 {
+            routes.add(group, row, GroupChange::Mark);
+            self.index.put(key, KeyState::Stored(group), OrderingValue::Int(bits & !bit));
+        }
     }
 
     /// A delete that leaves its row where it is. If there is no such row, it is a delete like any other.

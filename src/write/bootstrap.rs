@@ -12,12 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::assigner::Assigner;
 use super::index::KeyState;
+use super::partial_index::{InputKeys, input_bits};
 use super::{LEADER, Registered, TableId, WorkerTables, WriteContext};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::wire::{encode, message};
 use crate::dataflow::{Context, Flow, Operator, Scope, TaskPool, Tasks};
 use crate::hudi::base_file::ParquetFile;
+use crate::hudi::input_column::INPUT;
 use crate::hudi::kept_rows::VALID_TO;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::merge::SliceReader;
@@ -45,7 +47,7 @@ pub enum Stored {
         columns: Arc<KeyColumns>,
         rows: Vec<(u32, KeyHash)>,
     },
-    /// Keys that are deleted, or were seen lately.
+    /// Keys that are deleted, or were seen lately, or else the ordering values of one input of partial rows.
     Remembered(Vec<(KeyHash, KeyState, OwnedOrdering)>),
     Counted {
         group: u32,
@@ -201,10 +203,17 @@ impl Loader<'_> {
         let ordering = if spec.has_record_index() { &spec.layout.ordering[..] } else { &[] };
         let mut columns: Vec<_> = ordering.iter().map(String::as_str).chain([RECORD_KEY]).collect();
         columns.extend(spec.layout.has_history().then_some(VALID_TO));
+        columns.extend(spec.is_partial().then_some(INPUT));
+        columns.extend(spec.inputs.iter().filter_map(|input| input.ordering.as_deref()));
         self.scan(slice, &columns, |batch| {
             // No change concerns a closed version.
             let batch = if spec.layout.has_history() { spec.present_rows(batch)? } else { batch };
-            let (keys, ordering) = (batch[RECORD_KEY].as_string::<i32>(), OrderingColumn::of(&batch, ordering)?.pop());
+            let keys = batch[RECORD_KEY].as_string::<i32>();
+            let ordering = match spec.is_partial() {
+                true => Some(OrderingColumn::Int(input_bits(spec, &batch))),
+                false => OrderingColumn::of(&batch, ordering)?.pop(),
+            };
+            self.load_input_orderings(&batch)?;
             let columns = Arc::new(KeyColumns(keys.clone(), ordering));
             let rows = (0..keys.len()).map(|row| (row as u32, KeyHash::of(keys.value(row))));
             self.scatter(rows, |(_, key)| *key, |rows| Stored::Keys { group, columns: columns.clone(), rows });
@@ -219,6 +228,17 @@ impl Loader<'_> {
             }
             Ok(())
         })
+    }
+
+    fn load_input_orderings(&self, rows: &RecordBatch) -> Result<()> {
+        for input in &self.context.spec.inputs {
+            let Some(name) = &input.ordering else { continue };
+            let (values, input_keys) = (OrderingColumn::new(&rows[name])?.into_bytes(), InputKeys::new(input));
+            let keys = KeyHash::of_all(rows[RECORD_KEY].as_string()).into_iter().enumerate();
+            let entry = |(row, key)| Some((input_keys.of(key), KeyState::Stored(0), values.get(row)?.into()));
+            self.scatter(keys.filter_map(entry), |(key, ..)| *key, Stored::Remembered);
+        }
+        Ok(())
     }
 
     fn load_recent_keys(&self, slice: &FileSlice) -> Result<u64> {

@@ -184,7 +184,7 @@ impl Buffer {
             group.join_short_runs(context)?;
             if is_large
                 && group.repeats > group.timeout.max(group.rows / 2)
-                && !group.runs.iter().any(Run::needs_previous_rows)
+                && !group.runs.iter().any(|run| run.needs_previous_rows(context))
             {
                 group.deduplicate(context)?;
             }

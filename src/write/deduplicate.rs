@@ -72,8 +72,9 @@ fn still_removed(changes: &[GroupChange], removed: Vec<OwnedOrdering>, verdicts:
 
 impl Run {
     /// Whether some change takes values from the row that it follows, which must then not be dropped.
-    pub fn needs_previous_rows(&self) -> bool {
-        self.changes.iter().any(|change| matches!(change, GroupChange::Mark | GroupChange::Close))
+    pub fn needs_previous_rows(&self, context: &WriteContext) -> bool {
+        context.spec.is_partial()
+            || self.changes.iter().any(|change| matches!(change, GroupChange::Mark | GroupChange::Close))
     }
 
     /// Only the rows that count. That holds only if all runs of the group are treated alike.
@@ -138,7 +139,7 @@ impl Deduplicated {
         }
         let rows = unchanged_values::fill_from_table(context, writer, group, rows)?;
         let deleted = concat_batches(&context.keyed_columns, &deleted)?;
-        let ordering = match context.spec.keeps_tombstones() {
+        let ordering = match context.spec.orders_by_index() {
             // Each ties with the row it removes. Hudi 1.0 fails on a row that follows a delete without a value.
             true => vec![OrderingColumn::from_values(
                 removed.iter().map(|value| Some(value.value()).filter(|value| *value != NULL_INT)),

@@ -1,7 +1,9 @@
 //! The FillUnchanged operator: fills the values that an update left out from earlier changes of the same checkpoint.
 //!
 //! It sees every change in source order, before the shuffle, so it follows a row through changes of its key and
-//! partition. Invariant: an unchanged value that it passes on names the key under which the last commit has the values.
+//! partition. For the same reason it is here that a key from a second input is found.
+//!
+//! Invariant: an unchanged value that it passes on names the key under which the last commit has the values.
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
@@ -53,14 +55,14 @@ impl Filling {
         let (keys, held) = &mut *self.key_set.as_ref()?.lock();
         let bad = keys.reject_unfillable(&self.context, batch);
         held.resize(keys.bytes());
-        let set_aside = batch.set_aside.take().filter(|_| !bad.is_empty())?;
+        let set_aside = batch.set_aside.as_ref().filter(|_| !bad.is_empty())?;
         Some(set_aside(bad))
     }
 }
 
 /// A chunk on its way to the operator, in the process that read it.
 pub struct DecodedChunk {
-    /// Counts the chunks that have a table with a [`Filling`]. They all go to one worker, and the others pass.
+    /// Counts the chunks that have a table with a [`Filling`] or key owners. They all go to one worker, and the others pass.
     pub fill_sequence: Option<u64>,
     pub chunk: RoutedChunk<KeyedBatch>,
 }
@@ -108,8 +110,12 @@ fn fill_chunk(histories: &mut Histories, checkpoint: Checkpoint, chunk: &mut Rou
     let mut rejects = Vec::new();
     for (table, result) in &mut chunk.tables {
         let Ok(batch) = result else { continue };
-        let Some(filling) = batch.filling.take() else { continue };
-        rejects.extend(filling.set_aside_unfillable(batch));
+        rejects.extend(set_aside_foreign_keys(batch));
+        let filling = batch.filling.take();
+        rejects.extend(filling.as_ref().and_then(|filling| filling.set_aside_unfillable(batch)));
+        // It holds all that the chunk was decoded from.
+        batch.set_aside = None;
+        let Some(filling) = filling else { continue };
         if batch.truncates {
             histories.remove(&(checkpoint, *table));
         }
@@ -129,11 +135,20 @@ fn fill_chunk(histories: &mut Histories, checkpoint: Checkpoint, chunk: &mut Rou
     chunk.tables.extend(rejects);
 }
 
-/// A database leaves out only values of variable length, and a change log any.
+/// As [`Filling::set_aside_unfillable`], for the keys that another input has.
+fn set_aside_foreign_keys(batch: &mut KeyedBatch) -> Option<(TableId, Result<KeyedBatch>)> {
+    let bad = batch.key_owners.take()?.reject_foreign_keys(batch);
+    let set_aside = batch.set_aside.as_ref().filter(|_| !bad.is_empty())?;
+    Some(set_aside(bad))
+}
+
+/// A database leaves out only values of variable length, and a change log any. A partial row is filled at its flush.
 fn may_have_unchanged_values(context: &WriteContext) -> bool {
     let is_variable = |field: &arrow::datatypes::Field| field.data_type().primitive_width().is_none();
     let may_be_left_out = |field: &arrow::datatypes::Field| is_variable(field) || !context.spec.is_reloadable;
-    context.spec.columns.iter().any(|field| may_be_left_out(field) && context.spec.can_fill(field.name()))
+    let may_be_filled =
+        |field: &arrow::datatypes::FieldRef| may_be_left_out(field) && context.spec.can_fill(field.name());
+    !context.spec.is_partial() && context.spec.columns.iter().any(may_be_filled)
 }
 
 enum Kept {

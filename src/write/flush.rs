@@ -10,7 +10,7 @@ use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 
 use super::deduplicate::{Deduplicated, Run};
-use super::{WriteContext, bulk, previous_rows};
+use super::{WriteContext, bulk, partial_rows, previous_rows};
 use crate::base::error::Result;
 use crate::hudi::base_file::BATCH_ROWS;
 use crate::hudi::data_writer::{Counts, DataWriter};
@@ -34,8 +34,10 @@ impl Flush {
             Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
             Self::Group { mut files, mut runs, is_final } => {
                 let group = files.group.clone();
-                if runs.iter().any(Run::needs_previous_rows) {
-                    runs = vec![previous_rows::complete(context, writer, files.latest_slice(writer), runs)?];
+                if runs.iter().any(|run| run.needs_previous_rows(context)) {
+                    let complete =
+                        if context.spec.is_partial() { partial_rows::complete } else { previous_rows::complete };
+                    runs = vec![complete(context, writer, files.latest_slice(writer), runs)?];
                 }
                 let deduplicate = |runs| Deduplicated::of(context, writer, &group, runs);
                 let stats = match (context.spec.is_bulk(), writer.table.config.is_merge_on_read()) {
@@ -100,7 +102,7 @@ impl GroupFiles {
         }
         let mut stats = writer.write_logs(
             &self.group,
-            self.logs.len() as u32 + 1,
+            writer.next_log_version(&self.group) + self.logs.len() as u32,
             stamped(writer, changes.rows),
             &changes.deletes,
             context.spec.file_size.max,

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringBuilder, TimestampMicrosecondArray, UInt32Array};
+use arrow::array::{
+    Array, ArrayRef, BooleanArray, RecordBatch, StringArray, StringBuilder, TimestampMicrosecondArray, UInt32Array,
+};
 use arrow::compute::{filter_record_batch, nullif, take_record_batch};
 use serde::{Deserialize, Serialize};
 
 use super::unchanged_values::{UnchangedValue, UnchangedValues, unfillable};
-use super::{Filling, Operation, TableId, WriteContext, history};
+use super::{Filling, KeyOwners, Operation, TableId, WriteContext, history};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::hudi::batch_bytes;
-use crate::hudi::kept_rows::{DELETED, VALID_FROM};
+use crate::hudi::kept_rows::{DELETED, VALID_FROM, VALID_TO};
 use crate::hudi::keygen::{BadRow, KeyHash, Partitions};
 use crate::hudi::ordering::{OrderingColumn, filler};
 use crate::hudi::schema::conform;
@@ -29,11 +31,21 @@ pub struct Unkeyed {
     pub bad: Vec<BadRow>,
     /// The row and column of each value that the source left out as unchanged.
     pub unchanged: Vec<(usize, usize)>,
+    /// They are rows of a table, whose marks and versions stay as they are.
+    pub are_stored: bool,
 }
 
 impl From<ChangeBatch> for Unkeyed {
     fn from(changes: ChangeBatch) -> Self {
-        Self { changes, matches: None, passed_over: Vec::new(), times: None, bad: Vec::new(), unchanged: Vec::new() }
+        Self {
+            changes,
+            matches: None,
+            passed_over: Vec::new(),
+            times: None,
+            bad: Vec::new(),
+            unchanged: Vec::new(),
+            are_stored: false,
+        }
     }
 }
 
@@ -45,8 +57,8 @@ pub enum RowAction {
     Skip,
 }
 
-/// Turns rows of a batch into rows of the rejects table, whose id it gives too.
-pub type SetAside = Box<dyn FnOnce(Vec<BadRow>) -> (TableId, Result<KeyedBatch>) + Send + Sync>;
+/// Turns rows of a batch into rows of the rejects table, or without one into their table's error. It gives that table.
+pub type SetAside = Box<dyn Fn(Vec<BadRow>) -> (TableId, Result<KeyedBatch>) + Send + Sync>;
 
 /// Changes to one table, each with its record key, partition and ordering value.
 #[derive(Serialize, Deserialize)]
@@ -67,12 +79,15 @@ pub struct KeyedBatch {
     pub(super) row_bytes: usize,
     /// The table is emptied before these rows.
     pub truncates: bool,
-    /// Set if it has unchanged values, and its source a rejects table.
+    /// Set if its rows may turn out to be bad when they are seen in source order.
     #[serde(skip)]
     pub set_aside: Option<SetAside>,
     /// Set if its table takes unchanged values.
     #[serde(skip)]
     pub filling: Option<Arc<Filling>>,
+    /// Set if two inputs of its table may give one key.
+    #[serde(skip)]
+    pub key_owners: Option<Arc<KeyOwners>>,
 }
 
 impl KeyedBatch {
@@ -82,7 +97,8 @@ impl KeyedBatch {
         unkeyed: Unkeyed,
         position_key: impl Fn(usize, &mut String),
     ) -> Result<(Self, Vec<BadRow>)> {
-        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, passed_over, times, mut bad, unchanged } = unkeyed;
+        let Unkeyed { changes: ChangeBatch { rows, ops }, matches, passed_over, times, mut bad, unchanged, are_stored } =
+            unkeyed;
         let given = rows.schema();
         let (spec, count) = (&context.spec, ops.len());
         let rows = conform(&rows, context.schema.columns())?;
@@ -121,7 +137,8 @@ impl KeyedBatch {
             }
             keys.finish()
         };
-        let identities = if spec.key.is_empty() { generated() } else { context.generator.keys(&rows, &mut keyless)? };
+        let mut identities =
+            if spec.key.is_empty() { generated() } else { context.generator.keys(&rows, &mut keyless)? };
         let partitions = context.generator.partitions(&rows, &mut homeless)?;
         // The record index finds a delete's partition by its key.
         homeless.retain(|(row, _)| actions[*row] == RowAction::Upsert || spec.layout.buckets.is_some());
@@ -142,7 +159,8 @@ impl KeyedBatch {
 
         let mut columns = rows.columns().to_vec();
         let mut ordering = None;
-        if let Some(name) = spec.layout.ordering.first() {
+        let input_ordering = spec.input_of(&rows).and_then(|input| spec.inputs[input].ordering.as_ref());
+        if let Some(name) = spec.layout.ordering.first().or(input_ordering) {
             let column = &mut columns[rows.schema_ref().index_of(name)?];
             *column = without_fillers(column, &ops)?;
             let unordered = (0..count).filter(|row| actions[*row] == RowAction::Upsert && column.is_null(*row));
@@ -150,15 +168,20 @@ impl KeyedBatch {
                 unordered
                     .map(|row| (row, format!("the ordering column `{name}` is null; every row needs a value there"))),
             );
-            ordering = Some(OrderingColumn::new(column)?);
+            let values = OrderingColumn::new(column)?;
+            ordering = Some(if spec.is_partial() { values.into_bytes() } else { values });
         }
 
-        if !spec.deletes.removes() {
+        if !spec.deletes.removes() && !are_stored {
             let marks: Vec<_> = ops.iter().map(|op| *op != Op::Upsert).collect();
             columns[rows.schema_ref().index_of(DELETED)?] = Arc::new(BooleanArray::from(marks));
         }
         let mut closed_keys = Vec::new();
-        if spec.layout.has_history() {
+        if spec.layout.has_history() && are_stored {
+            closed_keys = history::closed_keys(&identities, &position_key);
+            let key = |row| if rows[VALID_TO].is_null(row) { identities.value(row) } else { &closed_keys[row] };
+            identities = StringArray::from_iter_values((0..count).map(key));
+        } else if spec.layout.has_history() {
             let ordering = spec.layout.ordering.first().map(|name| rows.schema_ref().index_of(name)).transpose()?;
             let starts = history::start_times(&ops, ordering.map(|at| &columns[at]), times.as_ref())?;
             let timeless = (0..count).filter(|row| actions[*row] != RowAction::Skip && starts.is_null(*row));
@@ -207,6 +230,7 @@ impl KeyedBatch {
             truncates: false,
             set_aside: None,
             filling: None,
+            key_owners: None,
         };
         Ok((batch, bad))
     }
@@ -231,6 +255,7 @@ impl KeyedBatch {
             closed_keys: rows.iter().filter_map(|row| self.closed_keys.get(*row as usize)).cloned().collect(),
             set_aside: None,
             filling: None,
+            key_owners: None,
             ..*self
         })
     }

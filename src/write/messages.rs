@@ -14,12 +14,27 @@ use crate::dataflow::{Checkpoint, Reservation};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::ordering::OwnedOrdering;
-use crate::hudi::progress::Position;
+use crate::hudi::progress::Positions;
 use crate::hudi::tombstones::Tombstone;
 use crate::hudi::view::GroupId;
 
 /// Stands for a table from its opening to its closing, and is never used again.
 pub type TableId = u64;
+
+/// Stands for one input of an open table. A feed knows each as a table of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct InputId {
+    pub table: TableId,
+    /// Among the table's inputs.
+    pub place: usize,
+}
+
+impl InputId {
+    /// That of a table which has one input.
+    pub fn only(table: TableId) -> Self {
+        Self { table, place: 0 }
+    }
+}
 
 /// How often a checkpoint has truncated a table before some rows. Only the last generation is kept.
 pub type Generation = u32;
@@ -48,7 +63,8 @@ pub enum GroupChange {
     Insert,
     Update,
     Delete,
-    /// An update that marks the stored row as deleted, and takes most of its values from it.
+    /// An update that takes most of its values from the stored row: it marks that as deleted, or with `merge: partial`
+    /// clears one input's columns.
     Mark,
     /// An insert of the stored row as a closed version, which ends where this change begins.
     Close,
@@ -77,9 +93,11 @@ pub struct Assigned {
 /// To the coordinator.
 #[derive(Serialize, Deserialize)]
 pub enum WriterEvent {
-    /// The checkpoint ends here in the source. A table that gets no barrier commits nothing of it, and one whose
-    /// first barrier has no position keeps the one that it has.
-    Barrier(TableId, #[serde(with = "crate::base::encoding::json")] Option<Position>),
+    /// The checkpoint ends here in the source. A table that gets no barrier commits nothing of it, and an input that
+    /// has no position in the first barrier keeps the one that it has.
+    Barrier(TableId, #[serde(with = "crate::base::encoding::json")] Positions),
+    /// In place of that: the checkpoint is one part of a load, which goes on from these positions.
+    Precommit(TableId, #[serde(with = "crate::base::encoding::json")] Positions),
     /// A stream writer needs the checkpoint's instant.
     Wants(TableId),
     /// The files of one generation.
@@ -95,6 +113,7 @@ impl WriterEvent {
     /// The table that it is about.
     pub fn table(&self) -> TableId {
         let (Self::Barrier(table, _)
+        | Self::Precommit(table, _)
         | Self::Wants(table)
         | Self::Written(table, ..)
         | Self::Truncated(table, _)

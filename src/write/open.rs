@@ -9,21 +9,23 @@ use arrow::datatypes::Fields;
 
 use super::adoption::Adoption;
 use super::placement::deal;
-use super::{Migration, TableSpec, WriteContext};
+use super::rebuild::{self, layout_difference};
+use super::{Migration, SchemaEvolution, TableSpec, WriteContext};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::keyed_columns;
 use crate::hudi::kept_rows::{DELETED, DeleteMode, outlasts_blanking};
-use crate::hudi::keygen::{KeyGenerator, Spelling};
+use crate::hudi::keygen::{KeyGenerator, KeyHash, Spelling};
 use crate::hudi::leftovers::{self, FolderContent};
 use crate::hudi::progress::Progress;
 use crate::hudi::rewrite::{ColumnRewrite, ColumnValues};
-use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace, with_times_of};
+use crate::hudi::schema::{TableSchema, evolve, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::service::{Services, rewrite};
 use crate::storage::{Lock, Storage};
+use crate::table::RebuildFolder;
 use crate::table::{Changes, TableWriter, create_table, try_lock};
 
 /// A command that holds the lock is usually done within this time.
@@ -36,18 +38,20 @@ pub struct Checked {
     adoption: Option<Adoption>,
 }
 
-/// Writes nothing. `None` if there is no table yet.
+fn contradiction_with(spec: &TableSpec, what: &str, advice: &str) -> Error {
+    let (name, root) = (&spec.name, spec.storage.root());
+    Error::Usage(format!("the pipeline contradicts the table {name} at {root}: {what}. {advice}"))
+}
+
+/// Writes nothing. `None` if there is no table yet, or if it is to be built anew.
 pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     let Some(table) = Table::open_if_exists(&spec.storage)? else {
+        if RebuildFolder::of(&spec.storage)?.is_swapping {
+            return Ok(None);
+        }
         return leftovers_in(spec).map(|_| None);
     };
-    let contradiction = |what: String| {
-        let root = spec.storage.root();
-        Error::Usage(format!(
-            "the pipeline contradicts the table {} at {root}: {what}. Change the pipeline, or write to a new table",
-            spec.name
-        ))
-    };
+    let contradiction = |what: String| contradiction_with(spec, &what, "Change the pipeline, or write to a new table");
     if let Some(feature) = table.config.unwritable_feature() {
         return Err(table.refusal(format!("cannot be written by lakerace, because it uses {feature}")));
     }
@@ -55,41 +59,22 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     if !Progress::is_last_writer(&table)? {
         stored = stored.with_columns(&with_times_of(stored.columns().fields(), &spec.columns))?;
     }
-    let (has, wants) = (&table.config.layout, &spec.layout);
-    let list = |names: &[String]| if names.is_empty() { "none".to_owned() } else { format!("[{}]", names.join(", ")) };
-    let index = |buckets: Option<u32>| buckets.map_or("record".to_owned(), |count| format!("{{buckets: {count}}}"));
-    // Flink names an ordering field by default, even if the table has no such column.
-    let ordered_by: Vec<_> =
-        has.ordering.iter().filter(|name| stored.columns().column_with_name(name).is_some()).cloned().collect();
-    let settings = [
-        ("type", has.table_type.to_string(), wants.table_type.to_string()),
-        ("history", has.has_history().to_string(), wants.has_history().to_string()),
-        ("key", list(&has.history_key), list(&wants.history_key)),
-        ("key", list(&has.key), list(&wants.key)),
-        ("partition_by", list(&has.partition_by), list(&wants.partition_by)),
-        ("ordering", list(&ordered_by), list(&wants.ordering)),
-        // Another engine's table does not record its index, which adoption finds out from its files.
-        ("index", index(if table.config.is_ours() { has.buckets } else { wants.buckets }), index(wants.buckets)),
-    ];
-    if let Some((key, has, wants)) = settings.into_iter().find(|(_, has, wants)| has != wants) {
-        let hint = if key == "key" && spec.key != spec.layout.key && !spec.layout.has_history() {
-            " (this `operation` stores rows under keys made from their source position)"
-        } else {
-            ""
-        };
-        return Err(contradiction(format!("`{key}` is {wants}{hint}, but the table has {has}")));
+    if let Some(difference) = layout_difference(spec, &table, &stored) {
+        let advice = format!("Change the pipeline, or run `lakerace rebuild PIPELINE --table {}`", spec.name);
+        let error = contradiction_with(spec, &difference, &advice);
+        return if rebuild::is_due(spec, &table)? { Ok(None) } else { Err(error) };
     }
-    if let Some(absent) =
-        has.ordering.iter().find(|name| !ordered_by.contains(name) && spec.columns.find(name).is_some())
-    {
+    let is_new_ordering =
+        |name: &&String| stored.columns().column_with_name(name).is_none() && spec.columns.find(name).is_some();
+    if let Some(absent) = table.config.layout.ordering.iter().find(is_new_ordering) {
         return Err(contradiction(format!("a new column `{absent}` would begin to order its rows")));
     }
     let has_marks = || Ok::<_, Error>(!Progress::load(&table)?.1.deletes.removes());
     if spec.deletes.removes() && stored.columns().column_with_name(DELETED).is_some() && has_marks()? {
         return Err(contradiction("`deletes` is remove, but the table keeps its deleted rows".into()));
     }
-    let (columns, is_retyped) = match spec.is_reloadable {
-        true => evolve_or_replace(stored.columns().fields(), &spec.columns),
+    let (columns, is_retyped) = match spec.is_reloadable || spec.has_several_inputs() {
+        true => spec.evolved(stored.columns().fields()),
         false => (evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?, false),
     };
     let schema = stored.with_columns(&columns)?;
@@ -109,13 +94,14 @@ fn leftovers_in(spec: &TableSpec) -> Result<Vec<String>> {
     }
 }
 
-/// Makes an empty table in a folder that has none, and returns its schema.
-fn create(spec: &TableSpec) -> Result<TableSchema> {
+/// Makes an empty table in a folder that has none, and returns its schema. It may be `rebuilt_after` another's end.
+pub fn create(spec: &TableSpec, rebuilt_after: Option<InstantTime>) -> Result<TableSchema> {
     leftovers::delete(&spec.storage, &leftovers_in(spec)?)?;
     let columns = evolve(&Fields::empty(), &spec.columns).map_err(Error::Usage)?;
     let schema = TableSchema::new(&spec.name, &columns)?;
     let mut config = TableConfig::new(&spec.name, &spec.layout, &schema);
     config.take_over(spec.layout.buckets, Spelling { null_keys: spec.is_stage, ..config.spelling() });
+    config.set_rebuilt_after(rebuilt_after);
     create_table(&spec.storage, &config)?;
     Ok(schema)
 }
@@ -160,7 +146,8 @@ pub fn lock(storage: &Storage) -> Result<Lock> {
     }
 }
 
-fn commit_without_rows(writer: &mut TableWriter) -> Result<()> {
+/// Commits the writer's schema and progress.
+pub(super) fn commit_without_rows(writer: &mut TableWriter) -> Result<()> {
     let transaction = writer.begin_write()?;
     writer.commit(transaction, Changes::Write { operation: "ALTER_SCHEMA", files: Vec::new(), is_resolved: false })
 }
@@ -174,7 +161,7 @@ fn change_deletes(spec: &TableSpec, schema: &TableSchema, writer: &mut TableWrit
     }
     Services::default().finish_compaction(writer)?;
     writer.progress_mut().deletes = spec.deletes;
-    let mut columns = ColumnRewrite { earlier: writer.schema().clone(), values: BTreeMap::new(), blanked: Vec::new() };
+    let mut columns = ColumnRewrite::new(writer.schema().clone());
     match (earlier, spec.deletes) {
         (DeleteMode::Remove, _) => {
             log::info!("{}: its rows are written again, each with `{DELETED}`", spec.name);
@@ -187,12 +174,31 @@ fn change_deletes(spec: &TableSpec, schema: &TableSchema, writer: &mut TableWrit
         }
         _ => return commit_without_rows(writer),
     }
-    rewrite(writer, schema.clone(), &columns)
+    rewrite(writer, writer.next_schema(schema.clone(), &BTreeMap::new())?, &columns)
 }
 
-/// `workers` are those of all processes.
+/// Gives the table's columns their first ids, if the pipeline asks for that.
+fn give_ids(spec: &TableSpec, writer: &mut TableWriter) -> Result<()> {
+    let earlier = writer.schema().clone();
+    if spec.schema_evolution != SchemaEvolution::ById || earlier.versions().is_some() {
+        return Ok(());
+    }
+    let refusal = |why| Error::Refused(format!("`schema_evolution: by_id` cannot be used with {why}; leave it out"));
+    let schema = earlier.with_ids(&earlier, &BTreeMap::new(), InstantTime::MIN).map_err(refusal)?;
+    if writer.view().latest_slices().next().is_none() {
+        writer.set_schema(schema);
+        return Ok(());
+    }
+    // With ids, Spark takes a file to have the types of its version, and an old one may have narrower ones.
+    log::info!("{}: its files are written again, to give its columns ids", spec.name);
+    Services::default().finish_compaction(writer)?;
+    rewrite(writer, schema, &ColumnRewrite::new(earlier))
+}
+
+/// A load of this `definition` that was interrupted stays open. `workers` are those of all processes.
 pub fn open(
     spec: TableSpec,
+    definition: Option<KeyHash>,
     migration: Option<&Migration>,
     lock: Lock,
     clock: &Clock,
@@ -201,14 +207,18 @@ pub fn open(
     // Checked again, as the table may have changed before the lock was ours.
     let Checked { mut schema, mut is_retyped, adoption } = match check(&spec)? {
         Some(checked) => checked,
-        None => Checked { schema: create(&spec)?, is_retyped: false, adoption: None },
+        None => Checked { schema: create(&spec, None)?, is_retyped: false, adoption: None },
     };
     let mut writer = TableWriter::open(&spec.storage, lock, clock.clone())?;
+    if let Some(definition) = definition {
+        writer.resume_write(definition)?;
+    }
     match &adoption {
         Some(adoption) => adoption.carry_out(&spec, &mut writer)?,
         None => writer.recover()?,
     }
     writer.progress_mut().retention = spec.retention;
+    give_ids(&spec, &mut writer)?;
     if let Some(migration) = migration {
         let columns;
         (columns, is_retyped) = migration.carry_out(&spec, &mut writer)?;
@@ -220,17 +230,22 @@ pub fn open(
         log::warn!("{}: it will be loaded again, because its stored rows do not fit its new columns", spec.name);
         // No compaction may meet the old rows under the new schema, which is committed with the rows that fit it.
         Services::default().compact_all(&mut writer)?;
-        writer.set_schema(schema.clone());
+        writer.set_schema(writer.next_schema(schema, &BTreeMap::new())?);
     } else if adoption.is_some() || schema.avro() != writer.schema().avro() {
         let old_columns = writer.schema().columns().fields();
         if old_columns.iter().zip(schema.columns().fields()).any(|(old, new)| old.data_type() != new.data_type()) {
             // hudi-rs widens the columns of base files, but not those of logs.
             Services::default().compact_all(&mut writer)?;
         }
+        if writer.schema().versions().is_some() {
+            // A file is read in the version of its instant.
+            Services::default().finish_compaction(&mut writer)?;
+        }
         // Readers must know the new schema before any file has it, be that a compaction's.
-        writer.set_schema(schema.clone());
+        writer.set_schema(writer.next_schema(schema, &BTreeMap::new())?);
         commit_without_rows(&mut writer)?;
     }
+    let schema = writer.schema().clone();
     for dropped in schema
         .columns()
         .fields()
@@ -243,11 +258,14 @@ pub fn open(
             dropped.name()
         );
     }
+    // The table is then as that load has left it.
+    let precommit = writer.precommit();
+    let truncated_at = precommit.filter(|precommit| precommit.truncates).map(|precommit| precommit.instant);
     let context = WriteContext {
         opened_at: writer.now(),
-        truncated_at: writer.progress().truncated_at,
-        slices: deal(writer.view().latest_slices(), workers),
-        ..write_context(spec, writer.table().clone(), schema, is_retyped)?
+        truncated_at: truncated_at.or(writer.progress().truncated_at),
+        slices: deal(precommit.map_or(writer.view(), |precommit| &precommit.view).latest_slices(), workers),
+        ..write_context(spec, writer.table().clone(), schema, is_retyped && truncated_at.is_none())?
     };
     Ok((context, writer))
 }

@@ -12,13 +12,14 @@ use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
 use crate::hudi::data_writer::{Counts, DataWriter};
+use crate::hudi::keygen::KeyHash;
 use crate::hudi::metadata::WriteStat;
-use crate::hudi::progress::Position;
+use crate::hudi::progress::{Position, Positions};
 use crate::hudi::table::Table;
 use crate::service::mailbox::{self, Asker};
 use crate::service::{Command, CommandStep, DeleteRows, ServiceKind, ServiceTask, Services, TaskOutput};
 use crate::status::SharedSummary;
-use crate::table::{Changes, TableWriter, Transaction};
+use crate::table::{Changes, TableWriter, Transaction, WritePart};
 
 /// Dropping it gives the lock up, which may wait for storage.
 pub struct OpenTable {
@@ -26,8 +27,10 @@ pub struct OpenTable {
     pub context: Arc<WriteContext>,
     pub summary: SharedSummary,
     pub clock: Clock,
-    /// The name under which its position is stored.
-    source: String,
+    /// The names under which its inputs' positions are stored.
+    inputs: Vec<String>,
+    /// As [`WritePart::found_keys`].
+    pub(super) found_keys: Arc<Mutex<Vec<KeyHash>>>,
     delete: DeleteRows,
     state: Mutex<State>,
 }
@@ -60,8 +63,10 @@ pub struct StepOutcome {
 
 /// The end of a checkpoint, for one table.
 pub struct Barrier {
-    /// `None` keeps the one that the table has.
-    pub position: Option<Position>,
+    /// Any other input keeps the one that it has.
+    pub positions: Positions,
+    /// It ends one part of a load.
+    pub is_part: bool,
     pub at: Instant,
 }
 
@@ -77,11 +82,11 @@ pub struct Upkeep {
 }
 
 impl OpenTable {
-    /// Its position is stored under the name `source`. The summary shows the table from now on.
+    /// Its positions are stored under the names `inputs`. The summary shows the table from now on.
     pub fn new(
         id: TableId,
         (context, writer): (WriteContext, TableWriter),
-        source: &str,
+        inputs: Vec<String>,
         summary: SharedSummary,
         delete: DeleteRows,
     ) -> Self {
@@ -94,7 +99,8 @@ impl OpenTable {
             context: Arc::new(context),
             summary,
             clock,
-            source: source.to_owned(),
+            inputs,
+            found_keys: Arc::default(),
             delete,
             state: Mutex::new(state),
         }
@@ -115,10 +121,25 @@ impl OpenTable {
     /// Begins the checkpoint's instant, and gives the writer of its files.
     pub(super) fn begin_write(&self) -> Result<StepOutcome> {
         self.step(|state| {
-            let transaction = state.writer.attempt(TableWriter::begin_write)?;
+            let transaction = state.writer.attempt(TableWriter::begin_or_resume_write)?;
             let opened = Some(state.writer.data_writer(&transaction));
             state.transaction = Some(transaction);
             Ok(StepOutcome { opened, ..StepOutcome::default() })
+        })
+    }
+
+    /// Makes a part of a load durable, which no reader sees yet.
+    pub(super) fn precommit(&self, written: Written, barrier: Barrier) -> Result<StepOutcome> {
+        self.step(|State { writer, transaction, .. }| {
+            let transaction =
+                transaction.take().map_or_else(|| writer.attempt(TableWriter::begin_or_resume_write), Ok)?;
+            let truncates = written.truncates();
+            let files = written.into_files(&writer.data_writer(&transaction))?;
+            let events = self.row_size(files.iter()).into_iter().collect();
+            let found_keys = std::mem::take(&mut *self.found_keys.lock());
+            let part = WritePart { files, truncates, positions: barrier.positions, found_keys };
+            writer.attempt(|writer| writer.precommit_part(transaction, part))?;
+            Ok(StepOutcome { events, ..StepOutcome::default() })
         })
     }
 
@@ -126,15 +147,17 @@ impl OpenTable {
     pub(super) fn commit(&self, written: Written, barrier: Barrier) -> Result<StepOutcome> {
         self.step(|State { writer, transaction, .. }| {
             let spec = &self.context.spec;
-            let truncates = written.truncates();
+            let truncates = written.truncates() || writer.precommit().is_some_and(|precommit| precommit.truncates);
             let transaction = match transaction.take() {
-                None if truncates => Some(writer.attempt(TableWriter::begin_write)?),
+                None if truncates || writer.precommit().is_some() => {
+                    Some(writer.attempt(TableWriter::begin_or_resume_write)?)
+                }
                 open => open,
             };
             let mut has_moved = false;
-            if let Some(position) = barrier.position {
-                let before = writer.progress_mut().positions.insert(self.source.clone(), position.clone());
-                has_moved = before != Some(position);
+            for (input, position) in barrier.positions {
+                let before = writer.progress_mut().positions.insert(input, position.clone());
+                has_moved |= before != Some(position);
             }
             let Some(transaction) = transaction else {
                 if has_moved {
@@ -143,6 +166,7 @@ impl OpenTable {
                 return Ok(StepOutcome::default());
             };
             let files = written.into_files(&writer.data_writer(&transaction))?;
+            let files = writer.attempt(|writer| writer.end_parts(files))?;
             let events = self.row_size(files.iter()).into_iter().collect();
             let (instant, counts) = (transaction.time(), Counts::of(&files));
             if truncates {
@@ -164,13 +188,22 @@ impl OpenTable {
         })
     }
 
-    /// A database loads a table that has no position.
-    pub(super) fn roll_back(&self, gives_up_position: bool) -> Result<StepOutcome> {
+    /// A table that `is_stale` gives up the parts of its load, or else its position, so that a database loads it.
+    pub(super) fn roll_back(&self, is_stale: bool) -> Result<StepOutcome> {
         self.step(|State { writer, transaction, .. }| {
             *transaction = None;
+            let gives_up_position = is_stale && writer.precommit().is_none();
+            if is_stale {
+                writer.attempt(TableWriter::give_up_parts)?;
+            }
             writer.attempt(TableWriter::roll_back_failed_writes)?;
             if gives_up_position {
-                writer.progress_mut().positions.remove(&self.source);
+                let positions = &mut writer.progress_mut().positions;
+                for input in &self.inputs {
+                    if positions.remove(input).is_some() && self.context.spec.has_several_inputs() {
+                        positions.insert(input.clone(), Position::default());
+                    }
+                }
                 writer.attempt(TableWriter::save_progress)?;
             }
             Ok(StepOutcome::default())
@@ -206,7 +239,8 @@ impl OpenTable {
         self.step(|state| {
             let mut outcome = StepOutcome::default();
             outcome.events.extend(self.sweep(state, upkeep.committed));
-            if upkeep.takes_requests {
+            // A command waits for the end of a load.
+            if upkeep.takes_requests && state.writer.precommit().is_none() {
                 outcome.service_error = self.step_commands(state, upkeep.is_alone, &mut outcome).err();
                 outcome.has_command = Some(state.command.is_some());
             }
@@ -258,17 +292,20 @@ impl OpenTable {
     /// Whether [`Self::do_upkeep`] has more to do than to look for requests. It must not be attached.
     pub fn needs_upkeep(&self) -> bool {
         let state = self.state.lock();
-        state.command.is_some() || self.is_purge_due(&state.writer)
+        state.writer.precommit().is_none() && (state.command.is_some() || self.is_purge_due(&state.writer))
     }
 
     /// Whether the load that took the place of unmasked rows is committed, and their files are still there.
     fn is_purge_due(&self, writer: &TableWriter) -> bool {
-        writer.progress().must_purge && writer.progress().positions.contains_key(&self.source)
+        writer.progress().must_purge && self.inputs.iter().all(|input| writer.progress().position(input).is_some())
     }
 
     /// Purges the table if that is due, and carries out every command to its end. It must not be attached.
     pub fn do_upkeep(&self) -> Result<()> {
         self.step(|state| {
+            if state.writer.precommit().is_some() {
+                return Ok(());
+            }
             if self.is_purge_due(&state.writer) {
                 let files = state.services.purge(&mut state.writer)?;
                 state.writer.progress_mut().must_purge = false;

@@ -17,6 +17,7 @@ use super::unchanged_values::{RowAddress, UnchangedValues, fill_from_table};
 use crate::base::error::Result;
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::data_writer::DataWriter;
+use crate::hudi::input_column::INPUT;
 use crate::hudi::kept_rows::{DELETED, DeleteMode, VALID_FROM, VALID_TO, validity_type};
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::merge::SliceReader;
@@ -24,9 +25,9 @@ use crate::hudi::schema::RECORD_KEY;
 use crate::hudi::view::FileSlice;
 
 /// The batches that addresses count: the flush's own rows, one row of nulls, and then the stored rows.
-const OWN: usize = 0;
-const NULL: RowAddress = (1, 0);
-const FIRST_STORED: usize = 2;
+pub(super) const OWN: usize = 0;
+pub(super) const NULL: RowAddress = (1, 0);
+pub(super) const FIRST_STORED: usize = 2;
 
 /// Where the values of a key's last row are.
 #[derive(Clone, Copy)]
@@ -142,8 +143,8 @@ fn among(rows: &RecordBatch, keys: &HashSet<KeyHash>) -> BooleanArray {
     KeyHash::of_all(rows[RECORD_KEY].as_string()).iter().map(|key| Some(keys.contains(key))).collect()
 }
 
-/// Of a row group that has none of the keys, only the keys are read.
-fn read_stored(
+/// The rows of a slice that have these keys. Of a row group that has none of them, only the keys are read.
+pub(super) fn read_stored(
     context: &WriteContext,
     writer: &DataWriter,
     slice: FileSlice,
@@ -187,7 +188,7 @@ impl InMark {
         match column {
             DELETED => Self::Delete,
             _ if is_in(&spec.layout.ordering) => Self::Ordering,
-            _ if is_in(&spec.key) || is_in(&spec.layout.partition_by) => Self::PreviousRow,
+            _ if column == INPUT || spec.places_rows_by(column) => Self::PreviousRow,
             _ if spec.deletes == DeleteMode::Blank => Self::Nothing,
             _ if is_in(&spec.change_columns) => Self::Delete,
             _ => Self::PreviousRow,
@@ -209,10 +210,19 @@ fn column(
         (GroupChange::Mark, InMark::Nothing) => NULL,
         _ => previous.values,
     };
+    values_at(name, own, stored, &completed.iter().map(address).collect::<Vec<_>>())
+}
+
+/// The values of one column at these addresses.
+pub(super) fn values_at(
+    name: &str,
+    own: &RecordBatch,
+    stored: &[RecordBatch],
+    addresses: &[RowAddress],
+) -> Result<ArrayRef> {
     let null = new_null_array(own[name].data_type(), 1);
     let arrays = [&own[name], &null].into_iter().chain(stored.iter().map(|rows| &rows[name]));
-    let addresses: Vec<_> = completed.iter().map(address).collect();
-    Ok(interleave(&arrays.map(Arc::as_ref).collect::<Vec<_>>(), &addresses)?)
+    Ok(interleave(&arrays.map(Arc::as_ref).collect::<Vec<_>>(), addresses)?)
 }
 
 /// A version ends where the change that closes it begins, and never before its own start.

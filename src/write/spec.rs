@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::RecordBatch;
+use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{Fields, SchemaRef};
+use arrow::datatypes::{FieldRef, Fields, SchemaRef};
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::Result;
 use crate::hudi::config::Layout;
+use crate::hudi::input_column::INPUT;
 use crate::hudi::kept_rows::{self, DeleteMode};
 use crate::hudi::keygen::KeyGenerator;
 use crate::hudi::progress::Retention;
-use crate::hudi::schema::TableSchema;
+use crate::hudi::schema::{TableSchema, evolve, evolve_or_replace};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::view::FileSlice;
@@ -37,6 +38,37 @@ impl Operation {
             Self::BulkInsert => "BULK_INSERT",
         }
     }
+}
+
+/// What a table does with one key from several inputs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MergeMode {
+    #[default]
+    Replace,
+    Partial,
+}
+
+/// How stored rows follow a column that is renamed, dropped or converted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SchemaEvolution {
+    #[default]
+    Rewrite,
+    ById,
+}
+
+/// One of a table's several inputs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct InputSpec {
+    /// As the column [`INPUT`] has it.
+    pub name: String,
+    /// The table's columns that it fills, the key's among them.
+    pub columns: Vec<String>,
+    /// With [`MergeMode::Partial`], the column that orders its changes.
+    pub ordering: Option<String>,
+    /// With [`MergeMode::Partial`], whether its null keeps the stored value.
+    pub skips_nulls: bool,
 }
 
 /// Files under `small` are filled first, up to `max`.
@@ -64,6 +96,12 @@ pub struct TableSpec {
     /// The columns that identify a row. They are the layout's key unless equal values may be stored twice.
     pub key: Vec<String>,
     pub operation: Operation,
+    /// Empty unless its `from` is a list or a pattern.
+    pub inputs: Vec<InputSpec>,
+    pub merge: MergeMode,
+    pub schema_evolution: SchemaEvolution,
+    /// Set if it mirrors a database's table under that one's own key, which may be empty.
+    pub mirrored_key: Option<Vec<String>>,
     pub file_size: FileSize,
     pub compaction: CompactionPolicy,
     pub retention: Retention,
@@ -75,8 +113,6 @@ pub struct TableSpec {
     pub is_reloadable: bool,
     /// It keeps rows that its database no longer has, so a load is merged with them and never replaces them.
     pub keeps_history: bool,
-    /// It takes every delete and truncate of its source, so a row that a load does not bring has been deleted.
-    pub follows_deletes: bool,
     pub deletes: DeleteMode,
     /// The columns that are made of `_source` alone, and so have a value in a delete.
     pub change_columns: Vec<String>,
@@ -91,6 +127,49 @@ pub struct TableSpec {
 }
 
 impl TableSpec {
+    /// Whether its rows have the column [`INPUT`]. It may have found only one input so far.
+    pub fn has_several_inputs(&self) -> bool {
+        !self.inputs.is_empty()
+    }
+
+    /// Whether each input fills its own columns of a row.
+    pub fn is_partial(&self) -> bool {
+        self.merge == MergeMode::Partial
+    }
+
+    /// The place of the input of this name.
+    pub fn place_of_input(&self, name: &str) -> Option<usize> {
+        self.inputs.iter().position(|input| input.name == name)
+    }
+
+    /// Which of several inputs has given these changes. `None` if there are no changes.
+    pub fn input_of(&self, changes: &RecordBatch) -> Option<usize> {
+        let names = changes.column_by_name(INPUT).filter(|_| self.has_several_inputs())?;
+        self.place_of_input(names.as_string::<i32>().iter().next()??)
+    }
+
+    /// Whether no load may replace its rows, since it has some that the load does not bring.
+    pub fn outlasts_loads(&self) -> bool {
+        self.keeps_history || self.has_several_inputs()
+    }
+
+    /// The columns that a table with these `stored` ones goes on with, and whether its rows do not fit them.
+    pub fn evolved(&self, stored: &Fields) -> (Fields, bool) {
+        // A column stays as wide as any input has ever had it.
+        let widened = |field: &FieldRef| {
+            let (_, old) = stored.find(field.name()).filter(|_| self.has_several_inputs())?;
+            Some(evolve(&[old.clone()].into(), &[field.clone()].into()).ok()?[0].clone())
+        };
+        let wanted = self.columns.iter().map(|field| widened(field).unwrap_or_else(|| field.clone()));
+        evolve_or_replace(stored, &wanted.collect())
+    }
+
+    /// Whether this is a key, partition or ordering column.
+    pub fn places_rows_by(&self, column: &str) -> bool {
+        let own = self.key.iter().chain(&self.layout.partition_by).chain(&self.layout.ordering);
+        own.chain(self.inputs.iter().flat_map(|input| &input.ordering)).any(|name| name == column)
+    }
+
     /// Whether the bucket assigner knows where each key is stored.
     pub fn has_record_index(&self) -> bool {
         self.operation == Operation::Upsert && self.layout.buckets.is_none()
@@ -129,12 +208,16 @@ impl TableSpec {
 
     /// Whether a value of this column can be taken from the row's previous version, once the row has its place.
     pub fn can_fill(&self, column: &str) -> bool {
-        let places = [&self.key, &self.layout.partition_by, &self.layout.ordering];
-        self.operation == Operation::Upsert && !places.into_iter().flatten().any(|name| name == column)
+        self.operation == Operation::Upsert && !self.places_rows_by(column)
     }
 
     /// Whether deleted keys are remembered with their ordering values, so that an older change stays dropped.
     pub fn keeps_tombstones(&self) -> bool {
+        self.orders_by_index() || self.inputs.iter().any(|input| input.ordering.is_some())
+    }
+
+    /// Whether the record index has an ordering value for each row, which Hudi's readers compare too.
+    pub fn orders_by_index(&self) -> bool {
         self.has_record_index() && !self.layout.ordering.is_empty()
     }
 
@@ -173,7 +256,7 @@ impl WriteContext {
     /// Whether a slice must get no new keys. A delete in its logs may have been forgotten by the index,
     /// and by Hudi's rules an older row for that key would then bring back the row in the base file.
     pub fn is_closed(&self, slice: &FileSlice, now: InstantTime) -> bool {
-        let retention = self.spec.remember_for.filter(|_| self.spec.keeps_tombstones());
+        let retention = self.spec.remember_for.filter(|_| self.spec.orders_by_index());
         slice.logs.first().zip(retention).is_some_and(|(oldest, retention)| now.since(oldest.instant) >= retention)
     }
 }

@@ -102,8 +102,11 @@ impl TableCoordinator {
         }
         let open = self.checkpoints.entry(checkpoint).or_default();
         match report {
-            WriterEvent::Barrier(_, position) => {
-                open.barrier.get_or_insert_with(|| Barrier { position, at: Instant::now() });
+            WriterEvent::Barrier(_, positions) => {
+                open.barrier.get_or_insert_with(|| Barrier { positions, is_part: false, at: Instant::now() });
+            }
+            WriterEvent::Precommit(_, positions) => {
+                open.barrier = Some(Barrier { positions, is_part: true, at: Instant::now() });
             }
             WriterEvent::Stale(_, changes) => self.table.summary.lock().stale += changes,
             WriterEvent::Written(_, generation, stats) => open.written.add(generation, stats),
@@ -284,7 +287,8 @@ impl TableCoordinator {
                 return Some((Step::RollBack, Box::new(move |table| table.roll_back(is_stale))));
             };
             self.should_plan = true;
-            return Some((Step::Commit(checkpoint), Box::new(move |table| table.commit(written, barrier))));
+            let commit = if barrier.is_part { OpenTable::precommit } else { OpenTable::commit };
+            return Some((Step::Commit(checkpoint), Box::new(move |table| commit(table, written, barrier))));
         }
         if self.results.is_empty() {
             return None;

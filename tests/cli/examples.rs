@@ -48,6 +48,11 @@ fn every_example_runs_and_every_config_is_valid() {
         ["1,plus,emea,2026-01-10T09:00:00Z,false", "2,free,apac,2026-01-20T09:00:00Z,true"]
     );
     assert_eq!(sql("SELECT op FROM account_changes"), ["delete", "insert", "insert", "update"]);
+    assert_eq!(
+        sql("SELECT shard, id, status, channel FROM all_orders"),
+        ["orders_1,1,paid,", "orders_2,1,new,", "orders_2,2,new,web"]
+    );
+    assert_eq!(sql("SELECT id, tier, score FROM account_profiles"), ["1,plus,80", "2,,40"]);
     assert_eq!(sql("SELECT count(*) FROM ods_customers"), ["2500"]);
     assert_eq!(sql("SELECT id FROM large_orders"), sql("SELECT id FROM ods_orders WHERE amount >= 400"));
     let sales = "SELECT region, segment, sum(amount), count(*) FROM ods_orders o LEFT JOIN ods_customers c ON customer_id = c.id GROUP BY ALL";

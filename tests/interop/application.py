@@ -50,7 +50,6 @@ class Application:
         self.rng, self.numbers, self.ids = rng, itertools.count(1), itertools.count(1)
         self.tables = []
         # The names whose table has got another key, which the lake cannot follow.
-        self.rekeyed = set()
 
     def name(self, prefix):
         return f"{prefix}{next(self.numbers)}"
@@ -184,7 +183,6 @@ class Application:
     def rekey(self, table):
         if table.role == "plain" and self.rng.random() < 0.5:
             table.has_wide_key = not table.has_wide_key
-            self.rekeyed.add(table.name)
             key = f"CONSTRAINT {table.key_name} PRIMARY KEY ({'id, part' if table.has_wide_key else 'id'})"
             yield f"ALTER TABLE {table.name} DROP {self.key_of(table)}, ADD {key}"
 

@@ -30,6 +30,7 @@ PRINTED = {
     "defining.md": ["pending"],
     "stages.md": ["equal"],
     "history.md": ["free"],
+    "inputs.md": ["orders_2", "accounts,scores"],
 }
 SOURCE = {"type": "kafka", "brokers": "localhost", "topic": "t", "format": "json"}
 SOURCE["schema"] = {"id": "int", "paid_at": "timestamp", "card_number": "string", "amount": "int"}

@@ -7,7 +7,6 @@ import contextlib
 import itertools
 import os
 import random
-import shutil
 import time
 
 import pytest
@@ -101,13 +100,7 @@ class Migration:
             self.run([f"INSERT INTO {large} (id, part, ballast) {rows}"])
 
     def start(self):
-        self.delete_rekeyed_tables()
         self.job.start(f"--workers={self.rng.randint(1, 3)}")
-
-    def delete_rekeyed_tables(self):
-        """As the message of such a table asks."""
-        while self.application.rekeyed:
-            shutil.rmtree(self.job.table(self.application.rekeyed.pop()), ignore_errors=True)
 
     def end_other_session(self):
         self.run(self.release, self.other_session)
@@ -151,9 +144,6 @@ class Migration:
             self.server.flush_statistics(session)
 
     def assert_job_goes_on(self):
-        if self.application.rekeyed:
-            self.job.kill()
-            self.start()
         tick = {"tick": next(self.ticks)}
         self.run([f"INSERT INTO clock VALUES ({tick['tick']})"])
         self.job.wait_for(lambda: tick in (self.job.rows("clock") or []))
@@ -161,7 +151,6 @@ class Migration:
         self.job.kill()
 
     def assert_lake_equals_database(self):
-        self.delete_rekeyed_tables()
         said = self.job.once(status=None)
         with (self.job.folder / "log").open("a") as log:
             log.write(said)

@@ -146,7 +146,8 @@ def test_the_server_divides_a_key_whose_collation_ignores_case(mysql):
     mysql.fill("t", 105_000, "CONCAT(ELT(n % 4 + 1, 'aaaa', 'BBBB', 'ZZZZ', 'éé'), n % 1000), n")
     job, ranges = mysql.job(), mysql.status("Com_stmt_execute")
     job.once("--workers", "2")
-    assert mysql.status("Com_stmt_execute") == ranges + 3
+    # Each has a thousand rows, and the rest of its last name.
+    assert mysql.status("Com_stmt_execute") == ranges + 101
     mysql.run("UPDATE t SET name = UPPER(name) WHERE n < 8")
     job.once()
     assert_mirrored(job, mysql, "t")

@@ -41,7 +41,8 @@ def test_a_stalled_load_gives_way_and_starts_again(db, job, ddl):
         job.wait_for_rows("big", db.rows("big"))
         wait_for(lambda: not ours(db, "backend_xmin IS NOT NULL AND now() - xact_start > '1s'"))
         job.stop()
-    assert "gave way" in job.log()
+    assert ("public.big has changed" if "big" in ddl else "gave way") in job.log()
+    assert job.log().count("loading public.big") == 2
 
 
 def test_a_stalled_verify_gives_way(db, job):

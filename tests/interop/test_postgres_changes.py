@@ -178,8 +178,10 @@ def test_a_partitioned_table_is_one_table(db, job):
         ([partition("s2", 200), "UPDATE sales SET id = id + 110 WHERE id > 105"], False),
         ([attach + "ALTER TABLE sales ATTACH PARTITION s3 FOR VALUES FROM (300) TO (400)"], True),
         (["INSERT INTO sales VALUES (301, 'late')", "DELETE FROM sales WHERE id = 90"], False),
-        (["TRUNCATE s1"], True),
-        (["ALTER TABLE sales DETACH PARTITION s0; DROP TABLE s0"], True),
+        (["TRUNCATE s1"], False),
+        (["TRUNCATE s3", "INSERT INTO sales VALUES (302, 'again')"], True),
+        (["VACUUM FULL s3"], True),
+        (["ALTER TABLE sales DETACH PARTITION s0; DROP TABLE s0"], False),
     ]:
         db.sql(*statements)
         assert ("loading" in job.once()) == loads_again, statements

@@ -32,6 +32,7 @@ struct Field {
     /// Among the table's columns.
     column: usize,
     kind: PostgresType,
+    is_key: bool,
     name: String,
     specials: ColumnSpecials,
     /// Counts the numbers that are stored as text.
@@ -116,13 +117,15 @@ impl TupleLayout {
     ) -> Self {
         let field = |(column, name, kind): PlacedColumn| {
             let full_name = format!("{table}.{name}");
+            let is_key = key.contains(&columns[column].0);
             let counter = || specials.tally.counter(format!("{full_name}: numbers stored as strings"));
             Field {
                 column,
                 name: name.into(),
                 as_text: (*kind == PostgresType::Digits).then(counter),
                 kind: kind.clone(),
-                specials: specials.of_column(full_name, key.contains(&columns[column].0)),
+                specials: specials.of_column(full_name, is_key),
+                is_key,
             }
         };
         let default =
@@ -210,6 +213,15 @@ impl TupleLayout {
             .filter(|(value, _)| *value == Value::Unchanged)
             .filter_map(|(_, field)| Some(field.as_ref()?.column))
             .collect()
+    }
+
+    /// The texts of the new row's key. `None` if there is no new row, or it lacks one of them.
+    pub fn new_key(&self, message: &[u8]) -> Option<Vec<String>> {
+        let (old, new) = tuples(message);
+        let values = merged(old, new?).zip(&self.fields);
+        let in_key = values.filter(|(_, field)| field.as_ref().is_some_and(|field| field.is_key));
+        let text = |value| if let Value::Text(text) = value { str::from_utf8(text).ok() } else { None };
+        in_key.map(|(value, _)| text(value).map(str::to_owned)).collect()
     }
 
     /// `lines` are whole lines of `COPY` in its text format.

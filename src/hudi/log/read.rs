@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes};
 use super::{Block, CONTENT_VERSION, Deletes, MAGIC, block_type, header};
 use crate::base::error::{Error, Result};
 use crate::hudi::base_file::{ParquetFile, decoding};
+use crate::hudi::schema::TableSchema;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::view::DataFile;
@@ -32,6 +33,7 @@ impl RawBlock {
 /// `ordering_types` are those of the table's ordering columns.
 pub fn read_logs(
     table: &Table,
+    schema: &TableSchema,
     logs: &[DataFile],
     as_of: InstantTime,
     ordering_types: &[DataType],
@@ -63,7 +65,7 @@ pub fn read_logs(
             }
         }
     }
-    blocks.into_iter().map(|block| decode(block, ordering_types)).collect()
+    blocks.into_iter().map(|block| decode(block, schema, ordering_types)).collect()
 }
 
 /// A block from a log compaction takes the place of the blocks it stands for.
@@ -109,7 +111,8 @@ fn take(bytes: &mut Bytes, length: u64) -> Option<Bytes> {
     (length <= bytes.len() as u64).then(|| bytes.split_to(length as usize))
 }
 
-fn decode(block: RawBlock, ordering_types: &[DataType]) -> Result<Block> {
+fn decode(block: RawBlock, schema: &TableSchema, ordering_types: &[DataType]) -> Result<Block> {
+    let mapping = block.time(header::INSTANT).and_then(|instant| schema.mapping(instant));
     let RawBlock { path, block_type, header, mut content } = block;
     let is_partial = header.get(&header::IS_PARTIAL).is_some_and(|flag| flag == "true");
     let refuse = |what| Err(Error::Refused(format!("{path} holds {what}, which lakerace cannot read")));
@@ -124,13 +127,14 @@ fn decode(block: RawBlock, ordering_types: &[DataType]) -> Result<Block> {
         block_type::PARQUET => {
             let file = ParquetFile::open(OpenFile::from_bytes(&path, content))?;
             if !is_partial {
-                return Ok(Block::Parquet(file));
+                return Ok(Block::Parquet(file.with_mapping(mapping)));
             }
             arrow::compute::concat_batches(file.schema(), &file.read(file.schema())?.collect::<Result<Vec<_>>>()?)?
         }
         block_type::AVRO => decoding(&path, || decode_avro(header.get(&header::SCHEMA).ok_or("no schema")?, content))?,
         other => return refuse(format!("a log block of type {other}")),
     };
+    let rows = mapping.map_or(Ok(rows.clone()), |mapping| mapping.apply(&rows))?;
     Ok(if is_partial { Block::Partial(rows) } else { Block::Rows(rows) })
 }
 

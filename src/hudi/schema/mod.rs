@@ -3,8 +3,10 @@
 mod avro;
 mod conform;
 mod evolve;
+mod internal;
 mod physical;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
@@ -15,6 +17,8 @@ use self::avro::TimeType;
 pub use self::avro::{NUMERIC_TEXT, is_avro_name};
 pub use self::conform::{conform, conform_array, with_columns};
 pub use self::evolve::{as_stored, evolve, evolve_or_replace, type_name, with_times_of};
+pub use self::internal::{ColumnMapping, InternalSchema, SchemaVersions, version_at};
+use super::time::InstantTime;
 use crate::base::error::{Error, Result};
 
 /// The meta column with the instant that last wrote the row.
@@ -39,7 +43,7 @@ pub const UTC: &str = "UTC";
 
 /// Every column is nullable, and nested fields have the names that [`list_of`] and [`map_of`] give them.
 #[derive(Clone, Debug)]
-pub struct TableSchema(Arc<Forms>);
+pub struct TableSchema(Arc<Forms>, Option<Arc<SchemaVersions>>);
 
 #[derive(Debug)]
 struct Forms {
@@ -52,18 +56,22 @@ struct Forms {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Parts(String, #[serde(with = "crate::base::encoding::fields")] Fields, TimeType);
+struct Parts(String, #[serde(with = "crate::base::encoding::fields")] Fields, TimeType, Versions);
+
+#[derive(Serialize, Deserialize)]
+struct Versions(#[serde(with = "crate::base::encoding::json")] Option<Arc<SchemaVersions>>);
 
 impl Serialize for TableSchema {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Parts(self.0.record_name.clone(), self.columns().fields().clone(), self.0.times).serialize(serializer)
+        Parts(self.0.record_name.clone(), self.columns().fields().clone(), self.0.times, Versions(self.1.clone()))
+            .serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for TableSchema {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Parts(record_name, columns, times) = Parts::deserialize(deserializer)?;
-        Self::named(record_name, &columns, times).map_err(serde::de::Error::custom)
+        let Parts(record_name, columns, times, Versions(versions)) = Parts::deserialize(deserializer)?;
+        Ok(Self(Self::named(record_name, &columns, times).map_err(serde::de::Error::custom)?.0, versions))
     }
 }
 
@@ -82,21 +90,61 @@ impl TableSchema {
         Self::named(record_name, &columns, TimeType::of(avro))
     }
 
-    /// The same record with other columns.
+    /// The same columns with these ids.
+    pub fn with_versions(&self, versions: SchemaVersions) -> Self {
+        Self(self.0.clone(), Some(Arc::new(versions)))
+    }
+
+    /// `None` unless its columns have ids.
+    pub fn versions(&self) -> Option<&SchemaVersions> {
+        self.1.as_deref()
+    }
+
+    /// The same columns with the ids of an `earlier` schema, also under the new names of `renamed`, or else with their
+    /// first ids. If that is a change, it holds for the files from `time` on. The error completes "a schema with …".
+    pub fn with_ids(
+        &self,
+        earlier: &Self,
+        renamed: &BTreeMap<String, String>,
+        time: InstantTime,
+    ) -> Result<Self, String> {
+        let history = earlier.versions();
+        let known = history.map(SchemaVersions::current);
+        let mut current = InternalSchema::new(self.stored().fields(), known, renamed, self.0.times)?;
+        if known.is_some_and(|known| !known.has_columns_of(&current)) {
+            current.version_id = version_at(time);
+        }
+        Ok(self.with_versions(SchemaVersions::new(current, history)))
+    }
+
+    /// How a file of this instant is read. `None` if by the names of its columns.
+    pub fn mapping(&self, instant: InstantTime) -> Option<ColumnMapping> {
+        self.versions()?.mapping(instant)
+    }
+
+    /// Whether both have the same columns, under the same ids if any.
+    pub fn has_columns_of(&self, other: &Self) -> bool {
+        let ids = self.versions().zip(other.versions());
+        self.columns() == other.columns()
+            && ids.is_none_or(|(own, other)| own.current().has_columns_of(other.current()))
+    }
+
+    /// The same record with other columns, which have no ids.
     pub fn with_columns(&self, columns: &Fields) -> Result<Self> {
         Self::named(self.0.record_name.clone(), columns, self.0.times).map_err(Error::Internal)
     }
 
     fn named(record_name: String, columns: &Fields, times: TimeType) -> Result<Self, String> {
         let stored: Fields = META_COLUMNS.map(text_field).into_iter().chain(columns.iter().cloned()).collect();
-        Ok(Self(Arc::new(Forms {
+        let forms = Forms {
             avro: avro::render(&record_name, columns, times)?,
             stored_avro: avro::render(&record_name, &stored, times)?,
             columns: Arc::new(Schema::new(columns.clone())),
             stored: Arc::new(Schema::new(stored)),
             record_name,
             times,
-        })))
+        };
+        Ok(Self(Arc::new(forms), None))
     }
 
     /// Without the meta columns.

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 pub use self::redaction::Redaction;
 use self::rejected::Rejected;
-pub use self::route::{Route, RouteOptions};
+pub use self::route::{InputOptions, Route, RouteOptions};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::base::signal::EventSender;
@@ -21,7 +21,7 @@ use crate::dataflow::{Context, Flow, Operator, Reservation, earliest};
 use crate::format::render::json_text;
 use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::source::{Delivery, Parts, SchemaChange};
-use crate::write::{ChainEvent, DecodedChunk, KeyedBatch, LEADER, RoutedChunk, SetAside, TableId};
+use crate::write::{ChainEvent, DecodedChunk, InputId, KeyedBatch, LEADER, RoutedChunk, SetAside, TableId};
 
 /// The record key of the one row of a stage that has no key.
 const ONLY_KEY: &str = "__all__";
@@ -62,7 +62,7 @@ pub fn decode<'scope>(chunks: Flow<'scope, SourceChunk>, context: &Context) -> F
     decoded
 }
 
-/// The tables that were attached when a chunk was read.
+/// The inputs of one source that were attached when a chunk was read.
 pub struct ChunkDecoder {
     pub source: String,
     /// By the number of their source table in the chunk's parts.
@@ -75,27 +75,27 @@ pub struct ChunkDecoder {
 
 impl ChunkDecoder {
     /// Decodes a chunk, and keys its rows for the tables that it is delivered to and for the rejects table.
-    pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted }: Delivery) -> Batches {
+    pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted, .. }: Delivery) -> Batches {
         let Parts { tables, schema_changes, missing } = match (chunk.decode)() {
             Ok(parts) => parts,
-            Err(error) => return wanted.iter().map(|table| (*table, Err(error.clone()))).collect(),
+            Err(error) => return wanted.iter().map(|input| (input.table, Err(error.clone()))).collect(),
         };
         let mut batches = self.route(&tables.into(), &wanted);
         if let Some(missing) = missing {
             let routes = self.routes.values().flatten().filter(|route| wanted.contains(&route.id));
-            batches.extend(routes.map(|route| (route.id, self.key_missing(route, &missing))));
+            batches.extend(routes.map(|route| (route.id.table, self.key_missing(route, &missing))));
         }
         for SchemaChange { source_table, what } in schema_changes {
             let routes = source_table.and_then(|number| self.routes.get(&number)).into_iter().flatten();
             for route in routes.filter(|route| wanted.contains(&route.id)) {
-                batches.push((route.id, Err(Error::Changed(what.clone()))));
+                batches.push((route.id.table, Err(Error::Changed(what.clone()))));
             }
             self.events.send(ChainEvent::SchemaChanged(what));
         }
         batches
     }
 
-    fn route(self: &Arc<Self>, parts: &Arc<[(usize, Decoded)]>, wanted: &[TableId]) -> Batches {
+    fn route(self: &Arc<Self>, parts: &Arc<[(usize, Decoded)]>, wanted: &[InputId]) -> Batches {
         let wants_rejects = self.rejects.as_ref().is_some_and(|rejects| wanted.contains(&rejects.id));
         let mut batches = Vec::new();
         let mut bad = Vec::new();
@@ -117,13 +117,13 @@ impl ChunkDecoder {
                 }
                 if is_wanted {
                     let batch = keyed.and_then(|(batch, refused)| self.accept(route, batch, refused.len(), parts, at));
-                    batches.push((route.id, batch));
+                    batches.push((route.id.table, batch));
                 }
             }
         }
         // Also if the rejects table is past this chunk: a table that catches up may refuse more.
         if let Some(rejects) = self.rejects.as_ref().filter(|_| !bad.is_empty()) {
-            batches.push((rejects.id, self.reject_rows(rejects, bad)));
+            batches.push((rejects.id.table, self.reject_rows(rejects, bad)));
         }
         batches
     }
@@ -132,11 +132,24 @@ impl ChunkDecoder {
     fn key(&self, route: &Route, part: &Decoded) -> Result<(KeyedBatch, Vec<Reject>)> {
         let is_stage = route.context.spec.is_stage;
         let mut unkeyed = route.transform.apply(part, &route.in_deletes, &route.dropped)?;
+        if self.is_load {
+            // Such a row is of the log between two snapshots, and the load reads it again.
+            unkeyed.passed_over.extend(part.unchanged.iter().map(|(row, _)| *row));
+            unkeyed.passed_over.sort_unstable();
+        }
+        // Any other table is loaded after such DDL.
+        for row in part.emptied.iter().filter(|_| !route.context.spec.outlasts_loads()) {
+            unkeyed.matches.get_or_insert_with(|| vec![true; part.changes.ops.len()])[*row] = false;
+        }
         unkeyed.bad.extend(part.made_up_keys(&route.identifying));
-        let (batch, bad) = KeyedBatch::new(&route.context, unkeyed, |row, key| match is_stage {
+        let (mut batch, mut bad) = KeyedBatch::new(&route.context, unkeyed, |row, key| match is_stage {
             true => key.push_str(ONLY_KEY),
             false => self.position_key(&part.origins, &part.origins.rows[row], key),
         })?;
+        // A load has one input at a time, so the order of its chunks does not matter.
+        if let Some(key_owners) = route.key_owners.as_ref().filter(|_| self.is_load) {
+            bad.extend(key_owners.reject_foreign_keys(&mut batch));
+        }
         let refused =
             bad.into_iter().map(|(row, reason)| self.reject(part, row, reason)).collect::<Result<Vec<_>>>()?;
         let first = part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
@@ -153,7 +166,10 @@ impl ChunkDecoder {
     fn key_missing(&self, route: &Route, part: &Decoded) -> Result<KeyedBatch> {
         let position_key =
             |row: usize, key: &mut String| self.position_key(&part.origins, &part.origins.rows[row], key);
-        let (batch, bad) = KeyedBatch::new(&route.context, route.transform.apply_to_stored(part)?, position_key)?;
+        let (mut batch, bad) = KeyedBatch::new(&route.context, route.transform.apply_to_stored(part)?, position_key)?;
+        if let Some(key_owners) = &route.key_owners {
+            key_owners.reject_foreign_keys(&mut batch);
+        }
         match bad.first() {
             Some((_, why)) => {
                 Err(Error::Input(format!("a row that its database no longer has cannot be deleted: {why}")))
@@ -172,7 +188,7 @@ impl ChunkDecoder {
         at: usize,
     ) -> Result<KeyedBatch> {
         let part = &parts[at].1;
-        if batch.has_unchanged_values() && !route.fills_unchanged() {
+        if batch.has_unchanged_values() && route.filling.is_none() {
             route.needs_filling.raise();
             return Err(Error::Changed("it leaves unchanged values out of updates".into()));
         }
@@ -183,19 +199,22 @@ impl ChunkDecoder {
         drop(summary);
         let spec = &route.context.spec;
         // A database loads such a table instead, which finds the rows that have gone.
-        let is_spared = spec.keeps_deleted_rows() && !self.is_load;
-        if part.truncates && is_spared && !spec.is_reloadable {
+        let is_spared = (spec.keeps_deleted_rows() || spec.has_several_inputs()) && !self.is_load;
+        if part.truncates && is_spared && !route.can_be_loaded {
+            let kept = if spec.has_several_inputs() { "of its other inputs" } else { "that it keeps" };
             return Err(Error::Input(format!(
-                "{} truncates it, which would remove the rows that it keeps; set `on_truncate: ignore` in the source",
+                "{} truncates it, which would remove the rows {kept}; set `on_truncate: ignore` in the source",
                 part.origins.name
             )));
         }
         batch.truncates = part.truncates && !is_spared;
         if !self.is_load {
             batch.filling = route.filling.clone();
-            batch.set_aside = batch.has_unchanged_values().then(|| self.set_aside(route, parts, at)).flatten();
+            batch.key_owners = route.key_owners.clone();
+            let may_be_bad = batch.has_unchanged_values() || batch.key_owners.is_some();
+            batch.set_aside = may_be_bad.then(|| self.set_aside(route, parts, at));
         } else if let Some(stored_rows) = &route.stored_rows {
-            stored_rows.merge(&mut batch)?;
+            stored_rows.merge(&mut batch, part.catches_up)?;
         }
         Ok(batch)
     }
@@ -224,18 +243,22 @@ impl ChunkDecoder {
         Ok(Reject { raw: json_text(&part.changes.rows, row)?, ..reject })
     }
 
-    /// For the rows of one part that turn out to be bad later. `None` without a rejects table.
-    fn set_aside(self: &Arc<Self>, route: &Arc<Route>, parts: &Arc<[(usize, Decoded)]>, at: usize) -> Option<SetAside> {
-        let rejects = self.rejects.clone()?;
+    /// For the rows of one part that turn out to be bad later.
+    fn set_aside(self: &Arc<Self>, route: &Arc<Route>, parts: &Arc<[(usize, Decoded)]>, at: usize) -> SetAside {
         let (decoder, route, parts) = (self.clone(), route.clone(), parts.clone());
-        Some(Box::new(move |bad| {
-            route.summary.lock().rejected += bad.len() as u64;
+        Box::new(move |bad| {
             let part = &parts[at].1;
-            let reject =
-                |(row, reason)| Ok(decoder.refused_by(&route, &part.origins, decoder.reject(part, row, reason)?));
-            let records: Result<_> = bad.into_iter().map(reject).collect();
-            (rejects.id, records.and_then(|records| decoder.reject_rows(&rejects, records)))
-        }))
+            let rejects = bad.into_iter().map(|(row, reason)| decoder.reject(part, row, reason));
+            let Some(rejects_table) = &decoder.rejects else {
+                let first = rejects.map(|reject| Ok(decoder.bad_record(&part.origins, reject?).into_error())).next();
+                let error = first.unwrap_or_else(|| Err(Error::internal("no record was set aside")));
+                return (route.id.table, error.and_then(Err));
+            };
+            route.summary.lock().rejected += rejects.len() as u64;
+            let records: Result<_> =
+                rejects.map(|reject| Ok(decoder.refused_by(&route, &part.origins, reject?))).collect();
+            (rejects_table.id.table, records.and_then(|records| decoder.reject_rows(rejects_table, records)))
+        })
     }
 
     /// `source/name#id`, or `source/name#part.id`.

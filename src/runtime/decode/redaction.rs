@@ -12,7 +12,6 @@ use serde_json::Value;
 use crate::format::OtherFields;
 use crate::format::types::{Type, lake_names};
 use crate::pipeline::SourcePlan;
-use crate::source::SourceTable;
 use crate::write::unfillable;
 
 /// The members of a change message that hold rows, or say where they are from.
@@ -65,16 +64,16 @@ pub struct Redaction {
 
 impl Redaction {
     /// Gathers what any table of the plan leaves out or masks.
-    pub fn new(plan: &SourcePlan, source_tables: &[SourceTable]) -> Self {
+    pub fn new(plan: &SourcePlan) -> Self {
         let mut redaction = Self { has_unplanned_table: !plan.misfits.is_empty(), ..Self::default() };
-        for table in &plan.tables {
-            let columns = &source_tables[table.source_table].columns;
+        for input in plan.tables.iter().flat_map(|table| &table.inputs) {
+            let columns = &input.table.columns;
             let nested = columns.iter().filter(|(_, ty)| matches!(ty, Type::Array(_) | Type::Map(_) | Type::Struct(_)));
             redaction.nested.extend(nested.map(|(name, ty)| (folded(name), ty.clone())));
             redaction.known.extend(columns.iter().map(|(name, _)| folded(name)));
-            redaction.withheld.extend(table.withheld.iter().map(|name| folded(name)));
-            redaction.derived.extend(table.lineage.masks.keys().map(|name| folded(name)));
-            if table.withheld.iter().any(|name| table.transform.computes_from(name)) {
+            redaction.withheld.extend(input.withheld.iter().map(|name| folded(name)));
+            redaction.derived.extend(input.lineage.masks.keys().map(|name| folded(name)));
+            if input.withheld.iter().any(|name| input.transform.computes_from(name)) {
                 redaction.derived.extend(["where", "delete_when"].map(folded));
             }
         }

@@ -1,4 +1,4 @@
-//! How one open table gets its rows.
+//! How one open table gets the rows of each input.
 
 use std::sync::Arc;
 
@@ -11,11 +11,11 @@ use crate::dataflow::Budget;
 use crate::pipeline::TablePlan;
 use crate::sql::Transform;
 use crate::status::SharedSummary;
-use crate::write::{Filling, OpenTable, StoredRows, TableId, WriteContext};
+use crate::write::{Filling, InputId, KeyOwners, OpenTable, Operation, StoredRows, WriteContext};
 
-/// What the decode operator knows of a table. It does not hold the table's lock.
+/// What the decode operator knows of one input of a table. It does not hold the table's lock.
 pub struct Route {
-    pub id: TableId,
+    pub id: InputId,
     pub context: Arc<WriteContext>,
     pub summary: SharedSummary,
     pub(super) transform: Arc<Transform>,
@@ -30,59 +30,87 @@ pub struct Route {
     /// this flag of its source, and is opened again.
     pub(super) needs_filling: Flag,
     pub(super) filling: Option<Arc<Filling>>,
+    pub(super) key_owners: Option<Arc<KeyOwners>>,
+    /// Its source loads it after a truncate that the table cannot apply.
+    pub(super) can_be_loaded: bool,
     /// Set for a rejects table.
-    pub(super) rejected: Option<Mutex<Rejected>>,
+    pub(super) rejected: Option<Arc<Mutex<Rejected>>>,
 }
 
-/// How a source feeds a table, beside the table's plan.
+/// How sources feed a table, beside the table's plan.
 pub struct RouteOptions {
     pub has_rejects: bool,
     /// As [`Route::needs_filling`].
     pub needs_filling: Flag,
     pub merges_loads: bool,
+    /// For each input.
+    pub inputs: Vec<InputOptions>,
+}
+
+/// How one input does.
+pub struct InputOptions {
+    pub is_database: bool,
+    /// It is one of several, and has never had a position.
+    pub is_new: bool,
     /// As [`Route::dropped`].
     pub dropped: Vec<String>,
 }
 
 impl Route {
-    /// Before the table attaches.
-    pub fn new(table: &OpenTable, plan: &TablePlan, options: RouteOptions, budget: &Arc<Budget>) -> Result<Self> {
-        let RouteOptions { has_rejects, needs_filling, merges_loads, dropped } = options;
-        let context = &table.context;
+    /// One for each input, before the table attaches.
+    pub fn all(table: &OpenTable, plan: &TablePlan, options: RouteOptions, budget: &Arc<Budget>) -> Result<Vec<Self>> {
+        let RouteOptions { has_rejects, needs_filling, merges_loads, inputs } = options;
+        let (context, spec) = (&table.context, &plan.spec);
         let filling = needs_filling.is_raised().then(|| Filling::new(context.clone(), has_rejects, budget));
-        Ok(Self {
-            id: table.id,
-            context: context.clone(),
-            summary: table.summary.clone(),
-            transform: plan.transform.clone(),
-            in_deletes: plan.in_deletes(),
-            identifying: plan.transform.inputs_of(&plan.spec.identifying()),
-            dropped,
-            stored_rows: merges_loads.then(|| Arc::new(StoredRows::new(context.clone(), budget))),
-            needs_filling,
-            filling: filling.transpose()?.map(Arc::new),
-            rejected: None,
-        })
+        let filling = filling.transpose()?.map(Arc::new);
+        let key_owners = plan.may_share_keys.then(|| KeyOwners::load(context.clone(), budget));
+        let key_owners = key_owners.transpose()?.map(Arc::new);
+        let mut routes = Vec::new();
+        for (place, (input, own)) in plan.inputs.iter().zip(inputs).enumerate() {
+            let among_several = spec.has_several_inputs().then_some(place);
+            let stored_rows =
+                || Arc::new(StoredRows::new(table, among_several, input.follows_deletes, own.is_new, budget));
+            routes.push(Self {
+                id: InputId { table: table.id, place },
+                context: context.clone(),
+                summary: table.summary.clone(),
+                transform: input.transform.clone(),
+                in_deletes: plan.in_deletes(),
+                identifying: input.transform.inputs_of(&spec.identifying()),
+                stored_rows: (merges_loads && own.is_database).then(stored_rows),
+                needs_filling: needs_filling.clone(),
+                filling: filling.clone(),
+                key_owners: key_owners.clone(),
+                can_be_loaded: own.is_database && spec.operation == Operation::Upsert,
+                dropped: own.dropped,
+                rejected: None,
+            });
+        }
+        Ok(routes)
     }
 
-    /// For a stage or a rejects table, whose rows have its columns already.
-    pub fn unchanged(table: &OpenTable, budget: &Arc<Budget>) -> Result<Self> {
+    /// For a stage or a rejects table, whose rows have its columns already. It has so many `inputs`.
+    pub fn unchanged(table: &OpenTable, inputs: usize, budget: &Arc<Budget>) -> Result<Vec<Self>> {
         let context = &table.context;
-        let transform = Transform::identity(context.schema.columns());
+        let transform = Arc::new(Transform::identity(context.schema.columns()));
         let rejected = context.spec.holds_rejects.then(|| Rejected::load(context, budget));
-        Ok(Self {
-            id: table.id,
+        let rejected = rejected.transpose()?.map(|rejected| Arc::new(Mutex::new(rejected)));
+        let route = |place| Self {
+            id: InputId { table: table.id, place },
             context: context.clone(),
             summary: table.summary.clone(),
-            transform: transform.into(),
+            transform: transform.clone(),
             in_deletes: Vec::new(),
             identifying: Vec::new(),
             dropped: Vec::new(),
             stored_rows: None,
             needs_filling: Flag::default(),
             filling: None,
-            rejected: rejected.transpose()?.map(Mutex::new),
-        })
+            key_owners: None,
+            can_be_loaded: false,
+            rejected: rejected.clone(),
+        };
+        Ok((0..inputs).map(route).collect())
     }
 
     /// Whether it leads to a rejects table.
@@ -90,8 +118,8 @@ impl Route {
         self.rejected.is_some()
     }
 
-    /// Whether the FillUnchanged operator fills the values that its source leaves out.
-    pub fn fills_unchanged(&self) -> bool {
-        self.filling.is_some()
+    /// Whether the FillUnchanged operator must see its changes.
+    pub fn needs_source_order(&self) -> bool {
+        self.filling.is_some() || self.key_owners.is_some()
     }
 }

@@ -20,7 +20,9 @@ use crate::hudi::progress::Position;
 use crate::source::{Feed, LagTracker};
 use crate::stage::EpochPublisher;
 use crate::status::SourceStatus;
-use crate::write::{ChainEvent, CoordinatorCommand, Detachment, OpenTable, TableId, WriterEvent};
+use crate::write::{
+    ChainEvent, CoordinatorCommand, Detachment, InputId, OpenTable, TableId, WriteContext, WriterEvent,
+};
 
 /// What a driver reads.
 pub enum DriverRole {
@@ -36,12 +38,8 @@ pub enum DriverEvent {
     Failed(TableId, Error),
     /// The table has committed rows or caught up, for the first time with this feed.
     Succeeded(TableId),
-    /// With the position that it was last given. If it `was_sent_away`, its feed has nothing more for it.
-    Detached {
-        table: TableId,
-        position: Option<Position>,
-        was_sent_away: bool,
-    },
+    /// With the inputs that it had in the chain.
+    Detached(TableId, Vec<AttachedInput>),
     SchemaChanged(String),
     LoadRequested(String),
     /// The feed is dropped, and what it gave is committed or given up.
@@ -56,17 +54,38 @@ enum Membership {
     Left,
 }
 
+/// One input of a table in a chain.
+pub struct AttachedInput {
+    pub route: Arc<Route>,
+    /// Its position is stored under it.
+    pub name: String,
+    /// The place of its source, and the number of its source table in that one's chunks.
+    pub source: usize,
+    pub number: usize,
+    /// The last that it was given.
+    pub position: Option<Position>,
+    /// Its feed has nothing more for it.
+    pub was_sent_away: bool,
+}
+
 struct AttachedTable {
-    route: Arc<Route>,
-    /// That of its source table in the feed's chunks.
-    number: usize,
-    position: Option<Position>,
+    context: Arc<WriteContext>,
+    inputs: Vec<AttachedInput>,
     membership: Membership,
     /// In the open checkpoint.
     has_rows: bool,
     has_succeeded: bool,
     has_failed: bool,
-    was_sent_away: bool,
+}
+
+impl AttachedTable {
+    fn input(&mut self, id: InputId) -> Option<&mut AttachedInput> {
+        self.inputs.iter_mut().find(|input| input.route.id == id)
+    }
+
+    fn holds_rejects(&self) -> bool {
+        self.context.spec.holds_rejects
+    }
 }
 
 /// The checkpoint being read.
@@ -106,8 +125,10 @@ pub struct SourceDriver<F: Feed + ?Sized> {
     is_idle: bool,
     tables: BTreeMap<TableId, AttachedTable>,
     redaction: Arc<Redaction>,
-    /// `None` after the tables have changed.
-    decoder: Option<Arc<ChunkDecoder>>,
+    /// The names of those that it reads.
+    sources: Vec<String>,
+    /// For each source. Empty after the tables have changed.
+    decoders: Vec<Arc<ChunkDecoder>>,
     /// Of all chunks, and of those that pass the FillUnchanged operator.
     sequences: (u64, u64),
     open: OpenCheckpoint,
@@ -128,6 +149,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         status: &Arc<SourceStatus>,
         signal: &Signal,
         role: DriverRole,
+        sources: Vec<String>,
     ) -> Result<Self> {
         let is_load = matches!(role, DriverRole::Load(_));
         let source = (!matches!(role, DriverRole::Stage)).then(|| status.name.clone());
@@ -147,7 +169,8 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             is_idle: false,
             tables: BTreeMap::new(),
             redaction: Arc::default(),
-            decoder: None,
+            sources,
+            decoders: Vec::new(),
             sequences: (0, 0),
             open: OpenCheckpoint::new(1),
             committed: 0,
@@ -185,23 +208,21 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
     /// It applies from the next chunk on.
     pub fn set_redaction(&mut self, redaction: Arc<Redaction>) {
         self.redaction = redaction;
-        self.decoder = None;
+        self.decoders.clear();
     }
 
-    /// The feed knows its source table by `number`.
-    pub fn attach(&mut self, table: &Arc<OpenTable>, route: &Arc<Route>, number: usize, position: Option<Position>) {
+    /// Its feed must know each of these inputs.
+    pub fn attach(&mut self, table: &Arc<OpenTable>, inputs: Vec<AttachedInput>) {
         let attached = AttachedTable {
-            route: route.clone(),
-            number,
-            position,
+            context: table.context.clone(),
+            inputs,
             membership: Membership::Attached,
             has_rows: false,
             has_succeeded: false,
             has_failed: false,
-            was_sent_away: false,
         };
         self.tables.insert(table.id, attached);
-        self.decoder = None;
+        self.decoders.clear();
         if !matches!(self.role, DriverRole::Load(_)) {
             self.publisher.attach(table.id, &table.context.spec, table.snapshot());
         }
@@ -209,22 +230,22 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         self.chain.coordinator.send(CoordinatorCommand::Attach(table.clone()));
     }
 
-    /// The position of a table that a new feed must take up. `None` if the table is leaving.
-    pub fn position(&self, table: TableId) -> Option<Option<Position>> {
+    /// The inputs of a table that a new feed must take up. `None` if the table is leaving.
+    pub fn inputs(&self, table: TableId) -> Option<&[AttachedInput]> {
         let table = self.tables.get(&table).filter(|table| table.membership == Membership::Attached)?;
-        Some(table.position.clone())
+        Some(&table.inputs)
     }
 
-    /// A new feed has taken the table up, or else sends it away.
-    pub fn renumber(&mut self, id: TableId, number: Option<usize>) {
+    /// A new feed has taken each input up under these numbers. Where it gives none, it sends the table away.
+    pub fn renumber(&mut self, id: TableId, numbers: &[Option<usize>]) {
         let Some(table) = self.tables.get_mut(&id) else { return };
-        self.decoder = None;
-        match number {
-            Some(number) => table.number = number,
-            None => {
-                table.was_sent_away = true;
-                self.release(id, self.open.number - 1, false);
-            }
+        self.decoders.clear();
+        for (input, number) in table.inputs.iter_mut().zip(numbers) {
+            input.number = number.unwrap_or(input.number);
+            input.was_sent_away = number.is_none();
+        }
+        if numbers.contains(&None) {
+            self.release(id, self.open.number - 1, false);
         }
     }
 
@@ -255,13 +276,18 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
     fn release(&mut self, id: TableId, after: Checkpoint, finishes_services: bool) {
         let Some(table) = self.tables.get_mut(&id).filter(|table| table.membership != Membership::Left) else { return };
         table.membership = Membership::Left;
-        self.decoder = None;
-        if let Some(feed) = &mut self.feed {
-            feed.detach(id, after + 1);
-        }
+        self.decoders.clear();
+        self.detach_from_feed(id, after + 1);
         self.publisher.stop(id, after + 1);
         self.lag_tracker.detach(id);
         self.chain.coordinator.send(CoordinatorCommand::Detach(id, Detachment { after, finishes_services }));
+    }
+
+    fn detach_from_feed(&mut self, id: TableId, from: Checkpoint) {
+        let Some((feed, table)) = self.feed.as_mut().zip(self.tables.get(&id)) else { return };
+        for input in &table.inputs {
+            feed.detach(input.route.id, from);
+        }
     }
 
     /// Stops tables. They commit what they have been given, unless that would split a transaction.
@@ -293,9 +319,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             self.open.hasten();
             self.release(id, self.open.number, false);
         }
-        if let Some(feed) = &mut self.feed {
-            feed.detach(id, from);
-        }
+        self.detach_from_feed(id, from);
         self.publisher.stop(id, from);
         self.waiting_loads.retain(|(_, rejects, _)| *rejects != id);
     }
@@ -310,7 +334,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
     /// Takes in the bad records of a load.
     pub fn hear_load(&mut self, event: RejectsEvent) {
         let (RejectsEvent::Rows(id, ..) | RejectsEvent::Commit(id, _)) = event;
-        if self.position(id).is_none() {
+        if self.inputs(id).is_none() {
             return;
         }
         match event {
@@ -364,8 +388,8 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
                 }
                 ChainEvent::Detached(table) => {
                     self.publisher.detach(table);
-                    if let Some(AttachedTable { position, was_sent_away, .. }) = self.tables.remove(&table) {
-                        self.events.push(DriverEvent::Detached { table, position, was_sent_away });
+                    if let Some(AttachedTable { inputs, .. }) = self.tables.remove(&table) {
+                        self.events.push(DriverEvent::Detached(table, inputs));
                     }
                 }
                 ChainEvent::SchemaChanged(what) => self.events.push(DriverEvent::SchemaChanged(what)),

@@ -1,14 +1,20 @@
 //! Reads a feed as fast as the memory budget allows, and decides where checkpoints end.
 
+use std::collections::BTreeMap;
+use std::convert::identity;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{DriverEvent, DriverRole, Membership, OpenCheckpoint, SourceDriver};
+use foldhash::HashSet;
+
+use super::{AttachedTable, DriverEvent, DriverRole, Membership, OpenCheckpoint, SourceDriver};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::{MemoryUse, Reservation};
+use crate::hudi::progress::Positions;
 use crate::runtime::chain::SourceEvent;
 use crate::runtime::decode::{Batches, ChunkDecoder, SourceChunk};
-use crate::source::{Checkpointing, Delivery, Feed, FeedBarrier, Limit, Polled};
+use crate::source::{Checkpointing, Delivery, Feed, FeedBarrier, Limit, Polled, Standing};
+use crate::stage::Alignment;
 use crate::write::{TableId, WriterEvent};
 
 /// The longest wait for memory or for a commit before it looks again at whether to stop.
@@ -71,28 +77,32 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
 
     /// A history load ends a checkpoint by time only when it has caught up, so that its files are full.
     fn is_bulk_load(&self) -> bool {
-        self.tables.values().all(|table| table.route.context.spec.is_bulk() || table.route.holds_rejects())
+        self.tables.values().all(|table| table.context.spec.is_bulk() || table.holds_rejects())
     }
 
     fn poll(&mut self, max_records: usize) -> Result<()> {
-        let decoder = self.decoder();
+        if self.decoders.is_empty() {
+            self.decoders = (0..self.sources.len()).map(|source| Arc::new(self.decoder(source))).collect();
+        }
         let bytes = self.context.budget.chunk_bytes();
         let mut records = max_records.saturating_sub(self.open.records);
-        if decoder.rejects.is_some() {
+        if self.decoders[0].rejects.is_some() {
             records = records.min(REJECTS_GROWTH * bytes / REJECT_BYTES);
         }
         let Some(feed) = &mut self.feed else { return Ok(()) };
         let polled = feed.next(Limit { bytes, records: records.max(1) })?;
         self.is_idle = matches!(polled, Polled::Idle(pause) if !pause.is_zero());
         match polled {
-            Polled::Chunk(delivery) => self.deliver(delivery, decoder),
+            Polled::Chunk(delivery) => self.deliver(delivery),
             Polled::Moved => self.open.has_moved = true,
             Polled::Barrier => self.open.hasten(),
             Polled::Idle(pause) => {
                 self.ask_at = Some(Instant::now() + pause.min(LONGEST_PAUSE));
                 self.lag_tracker.rest();
             }
-            Polled::Failed(failures) => self.fail(failures),
+            Polled::Failed(failures) => {
+                self.fail(failures.into_iter().map(|(input, error)| (input.table, error)).collect())
+            }
             Polled::SchemaChanged(what) => self.events.push(DriverEvent::SchemaChanged(what)),
             Polled::LoadRequested(table) => self.events.push(DriverEvent::LoadRequested(table)),
             Polled::End => self.end(Ok(())),
@@ -100,44 +110,42 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         Ok(())
     }
 
-    fn decoder(&mut self) -> Arc<ChunkDecoder> {
-        let build = || {
-            let mut decoder = ChunkDecoder {
-                source: self.status.name.clone(),
-                routes: Default::default(),
-                rejects: None,
-                redaction: self.redaction.clone(),
-                is_load: false,
-                events: self.chain.event_sender.clone(),
-            };
-            if let DriverRole::Load(rejects) = &self.role {
-                decoder.is_load = true;
-                decoder.rejects = rejects.as_ref().map(|rejects| rejects.route.clone());
-            }
-            for table in self.tables.values().filter(|table| table.membership != Membership::Left) {
-                match table.route.holds_rejects() {
-                    true => decoder.rejects = Some(table.route.clone()),
-                    false => decoder.routes.entry(table.number).or_default().push(table.route.clone()),
-                }
-            }
-            // Tables attach in any order, and a bad record names those that refuse it.
-            for routes in decoder.routes.values_mut() {
-                routes.sort_by(|one, other| one.context.spec.name.cmp(&other.context.spec.name));
-            }
-            Arc::new(decoder)
+    fn decoder(&self, source: usize) -> ChunkDecoder {
+        let mut decoder = ChunkDecoder {
+            source: self.sources[source].clone(),
+            routes: Default::default(),
+            rejects: None,
+            redaction: self.redaction.clone(),
+            is_load: false,
+            events: self.chain.event_sender.clone(),
         };
-        self.decoder.get_or_insert_with(build).clone()
+        if let DriverRole::Load(rejects) = &self.role {
+            decoder.is_load = true;
+            decoder.rejects = rejects.as_ref().map(|rejects| rejects.route.clone());
+        }
+        let tables = self.tables.values().filter(|table| table.membership != Membership::Left);
+        for input in tables.flat_map(|table| &table.inputs).filter(|input| input.source == source) {
+            match input.route.holds_rejects() {
+                true => decoder.rejects = Some(input.route.clone()),
+                false => decoder.routes.entry(input.number).or_default().push(input.route.clone()),
+            }
+        }
+        // Tables attach in any order, and a bad record names those that refuse it.
+        for routes in decoder.routes.values_mut() {
+            routes.sort_by(|one, other| one.context.spec.name.cmp(&other.context.spec.name));
+        }
+        decoder
     }
 
-    fn deliver(&mut self, delivery: Delivery, decoder: Arc<ChunkDecoder>) {
-        let records = delivery.chunk.records;
+    fn deliver(&mut self, delivery: Delivery) {
+        let (records, decoder) = (delivery.chunk.records, self.decoders[delivery.source].clone());
         self.open.records += records;
         self.status.reading.lock().records += records as u64;
         let mut fills_unchanged = false;
         for id in delivery.tables.iter() {
-            if let Some(table) = self.tables.get_mut(id) {
+            if let Some(table) = self.tables.get_mut(&id.table) {
                 table.has_rows = true;
-                fills_unchanged |= table.route.fills_unchanged() && !decoder.is_load;
+                fills_unchanged |= table.inputs[0].route.needs_source_order() && !decoder.is_load;
             }
         }
         let as_rejects = if decoder.rejects.is_some() { records * REJECT_BYTES } else { 0 };
@@ -208,7 +216,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
 
     /// Bad records may be committed early, so the rejects table stays.
     fn abort_where(&mut self, is_aborted: impl Fn(bool) -> bool, error: &Error) {
-        let tables = self.tables.iter().filter(|(_, table)| is_aborted(table.has_rows) && !table.route.holds_rejects());
+        let tables = self.tables.iter().filter(|(_, table)| is_aborted(table.has_rows) && !table.holds_rejects());
         for table in tables.map(|(id, _)| *id).collect::<Vec<TableId>>() {
             self.abort(table, error.clone());
         }
@@ -226,7 +234,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         }
         let number = self.open.number;
         let feed = self.feed.as_mut().filter(|_| self.ending.is_none());
-        let FeedBarrier { positions, leaving } = match feed.map(|feed| feed.barrier(number)) {
+        let FeedBarrier { positions, parts, leaving } = match feed.map(|feed| feed.barrier(number)) {
             None => FeedBarrier::default(),
             Some(Ok(barrier)) => barrier,
             Some(Err(error)) => {
@@ -235,20 +243,35 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
                 FeedBarrier::default()
             }
         };
-        for (id, position) in positions {
-            if let Some(table) = self.tables.get_mut(&id).filter(|table| table.membership != Membership::Left) {
-                table.position = Some(position.clone());
-                self.chain.source.send(SourceEvent::Report(WriterEvent::Barrier(id, Some(position))));
+        for (id, position) in parts {
+            let table = self.tables.get_mut(&id.table).filter(|table| table.membership != Membership::Left);
+            if let Some(input) = table.and_then(|table| table.input(id)) {
+                let positions = [(input.name.clone(), position)].into();
+                self.chain.source.send(SourceEvent::Report(WriterEvent::Precommit(id.table, positions)));
             }
         }
+        let mut by_table = BTreeMap::<TableId, Positions>::new();
+        for (id, position) in positions {
+            let table = self.tables.get_mut(&id.table).filter(|table| table.membership != Membership::Left);
+            if let Some(input) = table.and_then(|table| table.input(id)) {
+                input.position = Some(position.clone());
+                by_table.entry(id.table).or_default().insert(input.name.clone(), position);
+            }
+        }
+        let is_load = matches!(self.role, DriverRole::Load(_));
         let mut left = Vec::new();
         for (id, table) in self.tables.iter_mut().filter(|(_, table)| table.membership != Membership::Left) {
             table.has_rows = false;
-            table.was_sent_away = leaving.contains(id);
-            if table.route.holds_rejects() {
-                self.chain.source.send(SourceEvent::Report(WriterEvent::Barrier(*id, None)));
+            if let Some(positions) = by_table.remove(id).or_else(|| table.holds_rejects().then(Positions::new)) {
+                self.chain.source.send(SourceEvent::Report(WriterEvent::Barrier(*id, positions)));
             }
-            if table.was_sent_away || table.membership == Membership::Leaving {
+            for input in &mut table.inputs {
+                input.was_sent_away |= leaving.contains(&input.route.id);
+            }
+            // A load takes a table's inputs one after another.
+            let mut sent_away = table.inputs.iter().map(|input| input.was_sent_away);
+            let is_done = if is_load { sent_away.all(identity) } else { sent_away.any(identity) };
+            if is_done || table.membership == Membership::Leaving {
                 left.push(*id);
             }
         }
@@ -268,7 +291,11 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
     fn announce(&mut self) {
         let is_still = !self.open.has_moved && self.ending.is_none();
         if let Some(feed) = self.feed.as_ref().filter(|feed| is_still && feed.can_checkpoint()) {
-            self.publisher.stand(self.open.number - 1, feed.standing());
+            let Standing { aligned, epoch } = feed.standing();
+            let inputs: HashSet<_> = aligned.into_iter().collect();
+            let is_aligned = |table: &AttachedTable| table.inputs.iter().all(|input| inputs.contains(&input.route.id));
+            let aligned = self.tables.iter().filter(|(_, table)| is_aligned(table)).map(|(id, _)| *id).collect();
+            self.publisher.stand(self.open.number - 1, Alignment { aligned, epoch });
         }
     }
 }

@@ -118,7 +118,9 @@ impl Simulation {
             server: Some(self.server.clone()),
             ..Environment::default()
         };
-        let overrides = Overrides { workers: Some(self.random.usize(1..4)), ..Overrides::default() };
+        // Loads then have several parts.
+        let settings = self.random.bool().then(|| "checkpoint.max_records=2".to_owned()).into_iter().collect();
+        let overrides = Overrides { workers: Some(self.random.usize(1..4)), settings, ..Overrides::default() };
         let file = self.folder.path().join("pipeline.yaml");
         let (stop, status) = (job.stop.clone(), job.status.clone());
         let thread = std::thread::spawn(move || job.run(pipeline::load(&file, &overrides, &environment)?));

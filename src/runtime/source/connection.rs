@@ -10,9 +10,9 @@ use super::{SourceMessage, SourceRun};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::retry::{Recovery, Tries};
 use crate::dataflow::TaskPool;
-use crate::pipeline::{Renewal, SourceInput, SourcePlan};
+use crate::pipeline::{PlannedSource, Renewal, SourceInput, SourcePlan};
 use crate::runtime::decode::Redaction;
-use crate::source::{Cursors, SourceFeed};
+use crate::source::{Cursors, SourceFeed, SourceFeeds};
 use crate::status::Phase;
 
 /// How often a source that finds its tables in its messages, and has none yet, is looked at.
@@ -87,9 +87,15 @@ impl Connection {
 }
 
 impl SourceRun {
-    /// Whether the source is a database, which is planned again while its log is being read.
+    /// Whether every source is a database, which is planned again while its log is being read.
     pub(super) fn is_database(&self) -> bool {
-        matches!(self.plan.input, Some(SourceInput::Database(_)))
+        self.plan.sources.iter().all(|source| source.database().is_some())
+    }
+
+    /// Whether a source that finds its tables in its messages has none yet.
+    fn waits_for_tables(&self) -> bool {
+        let mut sources = self.plan.sources.iter().enumerate();
+        sources.any(|(place, source)| source.database().is_none() && self.plan.inputs_from(place).next().is_none())
     }
 
     /// Whether the source has given all that it will, to every table that can still take it.
@@ -114,7 +120,7 @@ impl SourceRun {
                 self.begin_plan(false)
             }
             FeedState::Connected { since } => {
-                let is_empty = self.plan.tables.is_empty() && !self.is_database() && !self.resources.once;
+                let is_empty = self.waits_for_tables() && !self.resources.once;
                 if wants_plan || (is_empty && now >= since + EMPTY_PERIOD) {
                     self.driver.disconnect();
                     self.connection.state = FeedState::Disconnecting;
@@ -129,8 +135,8 @@ impl SourceRun {
     fn begin_plan(&mut self, reconnects: bool) {
         let mut renewal = self.connection.renewal.clone();
         renewal.running = self.running_plans();
-        if let Some(SourceInput::Database(database)) = self.plan.input.as_ref().filter(|_| !reconnects) {
-            renewal.database = Some(database.clone());
+        if !reconnects {
+            renewal.databases = self.plan.sources.iter().filter_map(PlannedSource::database).cloned().collect();
         }
         let connection = &mut self.connection;
         if reconnects {
@@ -163,7 +169,9 @@ impl SourceRun {
                 return;
             }
         };
-        let tables = |plan: &SourcePlan| plan.input.as_ref().map(|input| input.tables().to_vec());
+        let tables = |plan: &SourcePlan| -> Vec<_> {
+            plan.sources.iter().flat_map(|source| &source.input).flat_map(SourceInput::tables).cloned().collect()
+        };
         if tables(&plan) != tables(&self.plan) {
             self.connection.tries.succeed();
         }
@@ -177,35 +185,32 @@ impl SourceRun {
 
     /// Puts the plan in force.
     fn begin(&mut self) -> Result<()> {
-        let input = self.input()?;
         self.connection.plan_number = self.connection.plans_begun;
-        self.redaction = Arc::new(Redaction::new(&self.plan, input.tables()));
+        self.redaction = Arc::new(Redaction::new(&self.plan));
         self.driver.set_redaction(self.redaction.clone());
         self.follow_plan();
-        match input {
+        self.plan.sources.iter().try_for_each(|source| match source.connected()? {
             SourceInput::Records(source) => source.begin(),
             SourceInput::Database(database) => database.begin(),
-        }
-    }
-
-    /// What the plan reads. Fails if it was made without the source's server.
-    pub(super) fn input(&self) -> Result<SourceInput> {
-        self.plan.input.clone().ok_or_else(|| Error::internal("a source was planned without its server"))
+        })
     }
 
     fn renew_feed(&mut self) -> Result<()> {
-        match (self.input()?, self.driver.feed()) {
-            (SourceInput::Database(database), Some(feed)) => feed.renew(database),
-            _ => Ok(()),
-        }
+        let Some(feeds) = self.driver.feed() else { return Ok(()) };
+        let databases = self.plan.sources.iter().filter_map(PlannedSource::database);
+        feeds.all.iter_mut().zip(databases).try_for_each(|(feed, database)| feed.renew(database.clone()))
     }
 
-    fn new_feed(&self) -> Result<Box<dyn SourceFeed>> {
+    fn new_feed(&self) -> Result<Box<SourceFeeds>> {
         let once = self.resources.once;
-        match self.input()? {
-            SourceInput::Records(source) => Ok(Box::new(Cursors::new(source, self.plan.demand(once)))),
-            SourceInput::Database(database) => database.follow(self.plan.schedule(), once),
+        let mut feeds = Vec::<Box<dyn SourceFeed>>::new();
+        for (place, source) in self.plan.sources.iter().enumerate() {
+            feeds.push(match source.connected()?.clone() {
+                SourceInput::Records(source) => Box::new(Cursors::new(source, self.plan.demand(place, once))),
+                SourceInput::Database(database) => database.follow(self.plan.schedule(), once)?,
+            });
         }
+        Ok(Box::new(SourceFeeds::new(feeds)))
     }
 
     /// Opens a feed by the plan, which takes up the tables that are attached.

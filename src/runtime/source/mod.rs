@@ -3,6 +3,7 @@
 //! One thread reads the source and decides. Whatever could hold the reading up runs beside it: planning, opening and
 //! closing as tasks, and each load on a thread of its own. So only a table itself waits for any of them.
 
+mod attachment;
 mod connection;
 mod load;
 mod tables;
@@ -25,7 +26,7 @@ use crate::base::retry::Tries;
 use crate::base::signal::{EventSender, Flag, Signal};
 use crate::dataflow::Context;
 use crate::pipeline::{Renewal, SourcePlan};
-use crate::source::SourceFeed;
+use crate::source::{SourceFeeds, table_of_consumer};
 use crate::status::{Phase, SourceStatus};
 use crate::storage::Lock;
 use crate::write::TableId;
@@ -51,7 +52,7 @@ pub enum SourceMessage {
     LoadEnded(u64, Result<()>),
 }
 
-/// A source in a running job.
+/// A source in a running job, or several that share a table.
 pub struct SourceRun {
     resources: Arc<Resources>,
     context: Context,
@@ -61,7 +62,7 @@ pub struct SourceRun {
     messages: Receiver<SourceMessage>,
     rejects_sender: EventSender<RejectsEvent>,
     rejects_events: Receiver<RejectsEvent>,
-    driver: SourceDriver<dyn SourceFeed>,
+    driver: SourceDriver<SourceFeeds>,
     connection: Connection,
     plan: SourcePlan,
     redaction: Arc<Redaction>,
@@ -97,8 +98,9 @@ impl SourceRun {
         let (sender, messages) = signal.channel();
         let (rejects_sender, rejects_events) = signal.channel();
         resources.epoch_tracker.begin_source(&plan.name);
+        let sources = plan.sources.iter().map(|source| source.name.clone()).collect();
         let mut run = Self {
-            driver: SourceDriver::new(resources, &context, &status, &signal, DriverRole::Source)?,
+            driver: SourceDriver::new(resources, &context, &status, &signal, DriverRole::Source, sources)?,
             connection: Connection::new(plan.renewal(), Tries::new(resources.once)),
             resources: resources.clone(),
             context,
@@ -217,16 +219,14 @@ impl SourceRun {
                 }
                 self.note_success();
             }
-            DriverEvent::Detached { table, position, was_sent_away } => {
-                self.take_detached(table, position, was_sent_away)
-            }
+            DriverEvent::Detached(table, inputs) => self.take_detached(table, inputs),
             DriverEvent::SchemaChanged(what) => {
                 if self.connection.want_plan() {
                     log::info!("the source {}: {what}", self.plan.name);
                 }
             }
             DriverEvent::LoadRequested(name) => {
-                if let Some(table) = self.tables.get_mut(&name) {
+                if let Some(table) = self.tables.get_mut(table_of_consumer(&name)) {
                     table.lifecycle.retry_now(self.resources.clock.tick());
                 }
             }

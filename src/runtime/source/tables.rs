@@ -1,6 +1,6 @@
 //! Takes the tables of a source through their lives, each by itself.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,13 +9,11 @@ use super::{SourceMessage, SourceRun};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::retry::Recovery;
 use crate::dataflow::TaskPool;
-use crate::hudi::progress::Position;
 use crate::pipeline::TablePlan;
 use crate::runtime::lifecycle::{Lifecycle, TableState};
 use crate::runtime::open::{Feeding, Opener, ReadyTable};
 use crate::runtime::watcher::Watch;
-use crate::source::{Absence, Consumer, Roster};
-use crate::write::{TableId, TableSpec};
+use crate::write::TableSpec;
 
 /// What the source's plan says of a table.
 #[derive(Clone)]
@@ -46,9 +44,11 @@ pub struct SourcedTable {
     /// Set from the end of its opening to the start of its closing.
     pub open: Option<Opened>,
     /// It is, or is being, opened by an earlier plan.
-    is_outdated: bool,
-    /// It takes nothing before it has been loaded.
-    needs_load: bool,
+    pub is_outdated: bool,
+    /// The names of its inputs that must be loaded before it takes anything.
+    pub unloaded: HashSet<String>,
+    /// A load of it has begun, and may go on from where it was. So the log is kept for it.
+    pub may_resume: bool,
     /// The number of the first plan that its next try can go by. `None` until that try is due.
     needs_plan: Option<u64>,
 }
@@ -56,7 +56,6 @@ pub struct SourcedTable {
 /// A table while it is open.
 pub struct Opened {
     pub ready: ReadyTable,
-    has_run: bool,
     has_request: bool,
     /// Since when it has been in its state.
     pub since: Instant,
@@ -71,7 +70,8 @@ impl SourcedTable {
         self.is_outdated || self.lifecycle.failure.is_some()
     }
 
-    fn is_rejects(&self) -> bool {
+    /// Whether it takes the bad records.
+    pub fn is_rejects(&self) -> bool {
         matches!(self.planned, Planned::Rejects(_))
     }
 }
@@ -139,7 +139,8 @@ impl SourceRun {
                 planned: Planned::Gone,
                 open: None,
                 is_outdated: false,
-                needs_load: false,
+                unloaded: HashSet::new(),
+                may_resume: false,
                 needs_plan: None,
             };
             self.tables.entry(name.clone()).or_insert_with(new);
@@ -165,7 +166,7 @@ impl SourceRun {
     }
 
     /// Takes a table out of the chain that has it, if one does.
-    fn interrupt(&mut self, name: &str, error: Error) {
+    pub(super) fn interrupt(&mut self, name: &str, error: Error) {
         let Some(SourcedTable { lifecycle, open: Some(open), .. }) = self.tables.get(name) else { return };
         let id = open.ready.table.id;
         match (lifecycle.state, self.loads.get(&open.load)) {
@@ -203,7 +204,7 @@ impl SourceRun {
             self.tell_roster();
         }
         if !self.is_finishing {
-            self.begin_load(now);
+            self.begin_loads(now);
         }
     }
 
@@ -263,7 +264,8 @@ impl SourceRun {
     }
 
     fn open(&mut self, name: &str, now: Instant) {
-        let input = self.input();
+        let inputs: Result<_> = self.plan.sources.iter().map(|source| source.connected().cloned()).collect();
+        let sources = self.plan.sources.iter().map(|source| source.name.clone()).collect();
         let Some(table) = self.tables.get_mut(name) else { return };
         table.is_outdated = false;
         table.needs_plan = None;
@@ -275,13 +277,10 @@ impl SourceRun {
             summary: table.lifecycle.summary.clone(),
             lock: self.locks.remove(name),
         };
-        let (source, has_rejects, needs_filling) =
-            (self.plan.name.clone(), self.plan.rejects.is_some(), self.needs_filling.clone());
+        let (has_rejects, needs_filling) = (self.plan.rejects.is_some(), self.needs_filling.clone());
         let open = move || match planned {
-            Planned::Table(plan) => {
-                opener.open_fed(&plan, Feeding { source, input: input?, has_rejects, needs_filling })
-            }
-            Planned::Rejects(spec) => opener.open_rejects(&spec, &source),
+            Planned::Table(plan) => opener.open_fed(&plan, Feeding { sources: inputs?, has_rejects, needs_filling }),
+            Planned::Rejects(spec) => opener.open_rejects(&spec, sources),
             Planned::Misfit(error) => Err(error),
             Planned::Gone => Err(Error::internal("a table was opened that is gone")),
         };
@@ -308,115 +307,13 @@ impl SourceRun {
             self.resources.watcher.watch(&ready.table.context.spec.storage, &ready.table.summary, false, notify);
         self.names.insert(ready.table.id, name.to_owned());
         let since = self.resources.clock.tick();
-        // One that keeps history follows the log for as long as it can, and has a stored request.
-        table.needs_load &= !ready.table.context.spec.keeps_history;
-        table.open = Some(Opened { ready, has_run: false, has_request: false, since, load: 0, _watch: watch });
+        // One whose rows outlast a load follows the log for as long as it can, and has a stored request.
+        let outlasts_loads = ready.table.context.spec.outlasts_loads();
+        table.unloaded.retain(|name| !outlasts_loads && ready.inputs.iter().any(|input| input.name == *name));
+        table.may_resume = ready.precommit.is_some();
+        table.unloaded.extend(ready.precommit.iter().flat_map(|precommit| precommit.positions.keys()).cloned());
+        table.open = Some(Opened { ready, has_request: false, since, load: 0, _watch: watch });
         table.lifecycle.enter(TableState::Detached);
-    }
-
-    /// The table as its feed or its load sees it.
-    pub(super) fn consumer(&self, table: &SourcedTable, position: Option<Position>) -> Option<Consumer> {
-        let (Planned::Table(plan), Some(open)) = (&table.planned, &table.open) else { return None };
-        let consumer = plan.consumer(&self.plan.input.as_ref()?.tables()[plan.source_table], position);
-        let (stored_rows, stale) = (open.ready.route.stored_rows.clone(), open.ready.stale.clone());
-        Some(Consumer { stored_rows, stale, has_run: open.has_run, ..consumer })
-    }
-
-    /// Has the feed take a table up. `None` if no feed is being read.
-    fn offer(
-        &mut self,
-        name: &str,
-        consumer: Option<Consumer>,
-        position: Option<Position>,
-    ) -> Option<Result<Option<usize>>> {
-        let table = &self.tables[name].open.as_ref()?.ready.table;
-        let feed = self.driver.feed()?;
-        Some(match consumer {
-            Some(consumer) => feed.attach(table.id, consumer),
-            None => feed.attach_rejects(table.id, table.context.spec.storage.root(), position).map(|()| Some(0)),
-        })
-    }
-
-    fn attach(&mut self, name: &str, now: Instant) {
-        let table = &self.tables[name];
-        let Some(open) = table.open.as_ref().filter(|_| self.connection.is_connected()) else { return };
-        if !table.is_rejects() && !self.can_reject() {
-            return;
-        }
-        let position = open.ready.position.clone();
-        let offered = match table.needs_load {
-            true => Some(Ok(None)),
-            false => self.offer(name, self.consumer(table, position.clone()), position.clone()),
-        };
-        let Some(SourcedTable { lifecycle, open: Some(open), needs_load, .. }) = self.tables.get_mut(name) else {
-            return;
-        };
-        match offered {
-            None => {}
-            Some(Ok(Some(number))) => {
-                self.driver.attach(&open.ready.table, &open.ready.route, number, position);
-                open.has_run = true;
-                lifecycle.enter(TableState::Live);
-            }
-            Some(Ok(None)) => {
-                *needs_load = true;
-                open.since = now;
-                lifecycle.enter(TableState::AwaitingLoad);
-            }
-            Some(Err(error)) => self.refuse(name, error),
-        }
-    }
-
-    /// A server that is away is the source's concern, and the table waits for it.
-    fn refuse(&mut self, name: &str, error: Error) {
-        match (error.kind(), self.tables[name].lifecycle.state) {
-            (ErrorKind::Transient, _) => self.driver.end(Err(error)),
-            (_, TableState::Live) => self.interrupt(name, error),
-            _ => self.fail_table(name, error),
-        }
-    }
-
-    /// Gives a new feed the tables that the last one had, and says whether there are any.
-    pub(super) fn reattach_tables(&mut self) -> bool {
-        let live = self.tables.iter().filter(|(_, table)| table.lifecycle.state == TableState::Live);
-        let ids = live.filter_map(|(name, table)| Some((name.clone(), table.open.as_ref()?.ready.table.id)));
-        let mut has_any = false;
-        for (name, id) in ids.collect::<Vec<_>>() {
-            let Some(position) = self.driver.position(id) else { continue };
-            // The plan is newer than its position.
-            let consumer = self
-                .consumer(&self.tables[&name], position.clone())
-                .map(|consumer| Consumer { has_run: false, ..consumer });
-            has_any |= consumer.is_some();
-            match self.offer(&name, consumer, position) {
-                Some(Ok(number)) => self.driver.renumber(id, number),
-                Some(Err(error)) => self.refuse(&name, error),
-                None => break,
-            }
-        }
-        has_any
-    }
-
-    /// Takes a table back from its source's chain or a load's, with the position that it has reached there.
-    pub(super) fn take_detached(&mut self, id: TableId, position: Option<Position>, was_sent_away: bool) {
-        let table = self.names.get(&id).and_then(|name| self.tables.get_mut(name));
-        let Some(SourcedTable { lifecycle, open: Some(open), needs_load, is_outdated, .. }) = table else { return };
-        if lifecycle.state == TableState::Live {
-            *needs_load = was_sent_away;
-            // Its key index has the rows that it has given up, and a load that is merged does not empty that.
-            let has_lost_rows = was_sent_away && !open.ready.table.context.spec.keeps_history;
-            *is_outdated |= has_lost_rows && open.ready.route.stored_rows.is_some();
-            open.ready.position = position;
-            if self.is_finishing && !self.context.stop.is_raised() {
-                lifecycle.succeed();
-            }
-        } else if position.is_some() {
-            *needs_load = false;
-            open.ready.stale = None;
-            open.has_run = true;
-            open.ready.position = position;
-        }
-        lifecycle.enter(TableState::Detached);
     }
 
     /// Tells the chain that has the table of a request in its mailbox, or else notes that it needs upkeep.
@@ -467,25 +364,6 @@ impl SourceRun {
     fn enter(&mut self, name: &str, state: TableState) {
         if let Some(table) = self.tables.get_mut(name) {
             table.lifecycle.enter(state);
-        }
-    }
-
-    /// Tells the feed what each table is doing.
-    pub(super) fn tell_roster(&mut self) {
-        let mut roster = Roster { tables: HashMap::new(), read: self.driver.publisher.read_tables() };
-        for (name, table) in self.tables.iter().filter(|(_, table)| !table.is_rejects()) {
-            let absence = match (&table.planned, table.lifecycle.state) {
-                (Planned::Gone, _) => continue,
-                (Planned::Misfit(_), _) => Absence::Stopped,
-                _ if table.lifecycle.has_stopped() => Absence::Stopped,
-                (_, TableState::Loading) => Absence::Loading,
-                _ if table.needs_load => Absence::AwaitingLoad,
-                _ => Absence::Pending,
-            };
-            roster.tables.insert(name.clone(), absence);
-        }
-        if let Some(feed) = self.driver.feed() {
-            feed.expect(roster);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use arrow::array::{AsArray, RecordBatch};
 use foldhash::HashMap;
 
-use super::check::consumer;
+use super::check::StoredTable;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::hudi::keygen::KeyHash;
@@ -19,11 +19,12 @@ use crate::hudi::progress::Position;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::schema::{RECORD_KEY, conform};
 use crate::hudi::table::Table;
-use crate::pipeline::TablePlan;
+use crate::pipeline::{InputPlan, TablePlan};
+use crate::source::Consumer;
 use crate::source::database::Replica;
 use crate::storage::Storage;
 use crate::table::try_lock;
-use crate::write::{self, KeyedBatch, WriteContext, compared_hashes};
+use crate::write::{self, Comparer, KeyedBatch};
 
 /// How long a running job is given to catch up, beside two of its checkpoints.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -85,19 +86,23 @@ pub fn pause(stop: &Flag, span: Duration) -> Result<()> {
 /// For each key, its number of rows and the sum of their hashes. Without a key, a row is its own.
 type Digests = HashMap<KeyHash, (u32, u32, u32)>;
 
-/// Compares one table with its database.
+/// Compares the rows that a table has of one input with its database.
 pub struct Verifier<'a> {
     pub database: &'a dyn Replica,
-    pub source: &'a str,
     pub table: &'a TablePlan,
+    pub input: &'a InputPlan,
     pub interval: Duration,
     pub stop: &'a Flag,
 }
 
 impl Verifier<'_> {
+    fn consumer(&self) -> Result<Consumer> {
+        Ok(StoredTable::consumer(StoredTable::open(&self.table.spec.storage)?.as_ref(), self.table, self.input))
+    }
+
     /// Fails if the table cannot go on from where it is.
     pub fn check_retained(&self) -> Result<()> {
-        let consumer = consumer(self.database, self.source, self.table)?;
+        let consumer = self.consumer()?;
         if self.table.spec.keeps_history {
             self.database.check_gap(&consumer)?;
         }
@@ -109,15 +114,17 @@ impl Verifier<'_> {
         let Some(context) = write::preview(&self.table.spec)?.filter(|context| !context.is_retyped) else {
             return Ok(None);
         };
+        let input = context.spec.place_of_input(&self.input.name);
+        let comparer = Comparer { context: Arc::new(context), input };
         let (mut first, offset) = self.retry(|| {
             let mut digests = Digests::default();
-            let offset = self.read_database(&context, |key, hash, _| add(&mut digests, key, hash))?;
+            let offset = self.read_database(&comparer, |key, hash, _| add(&mut digests, key, hash))?;
             Ok((digests, offset))
         })?;
         let was_current = self.wait_for(&offset)?;
         let mut lake = Digests::default();
-        self.read_lake(&context, |key, hash, _| add(&mut lake, key, hash))?;
-        if self.table.spec.keeps_history && !self.table.spec.follows_deletes {
+        self.read_lake(&comparer, |key, hash, _| add(&mut lake, key, hash))?;
+        if self.table.spec.keeps_history && !self.input.follows_deletes {
             self.leave_out_history(&mut lake, &first);
         }
         let rows = first.values().map(|digest| u64::from(digest.0)).sum();
@@ -129,7 +136,7 @@ impl Verifier<'_> {
 
         let (second, mut names) = self.retry(|| {
             let (mut digests, mut names) = (Digests::default(), Vec::new());
-            self.read_database(&context, |key, hash, text| {
+            self.read_database(&comparer, |key, hash, text| {
                 if first.contains_key(&key) || lake.contains_key(&key) {
                     add(&mut digests, key, hash);
                     add_name(&mut names, key, text);
@@ -139,7 +146,7 @@ impl Verifier<'_> {
         })?;
         let is_extra = |key: &KeyHash| lake.contains_key(key) && !first.contains_key(key);
         if lake.keys().any(is_extra) {
-            self.read_lake(&context, |key, _, text| {
+            self.read_lake(&comparer, |key, _, text| {
                 if is_extra(&key) {
                     add_name(&mut names, key, text);
                 }
@@ -155,7 +162,7 @@ impl Verifier<'_> {
                 true => comparison.extra += found - wanted,
             }
         }
-        let steady = names.into_iter().filter(|(key, _)| first.get(key) == second.get(key) && !self.table.is_keyless);
+        let steady = names.into_iter().filter(|(key, _)| first.get(key) == second.get(key) && !self.input.is_keyless);
         comparison.examples = steady.map(|(_, text)| text).take(Comparison::EXAMPLES).collect();
         Ok(Some(comparison))
     }
@@ -163,7 +170,7 @@ impl Verifier<'_> {
     /// Rows that the database no longer has are what such a table is for.
     fn leave_out_history(&self, lake: &mut Digests, database: &Digests) {
         lake.retain(|key, _| database.contains_key(key));
-        for (key, digest) in lake.iter_mut().filter(|_| self.table.is_keyless) {
+        for (key, digest) in lake.iter_mut().filter(|_| self.input.is_keyless) {
             if digest.0 > database[key].0 {
                 *digest = database[key];
             }
@@ -186,7 +193,7 @@ impl Verifier<'_> {
     fn wait_for(&self, offset: &Position) -> Result<bool> {
         let began = Instant::now();
         loop {
-            let has_reached = self.database.has_reached(&consumer(self.database, self.source, self.table)?, offset)?;
+            let has_reached = self.database.has_reached(&self.consumer()?, offset)?;
             if has_reached
                 || began.elapsed() > CATCH_UP_TIMEOUT + 2 * self.interval
                 || !is_held(&self.table.spec.storage)?
@@ -198,28 +205,28 @@ impl Verifier<'_> {
     }
 
     /// The rows that a load would write. Bad records are left out, as it would leave them.
-    fn read_database(&self, context: &WriteContext, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
-        self.database.read(self.table.source_table, &mut |decoded| {
-            let unkeyed = self.table.transform.apply(&decoded, &[], &[])?;
-            self.digest(&KeyedBatch::new(context, unkeyed, |_, _| {})?.0.upserts()?, &mut each)
+    fn read_database(&self, comparer: &Comparer, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
+        self.database.read(self.input.source_table, &mut |decoded| {
+            let unkeyed = self.input.transform.apply(&decoded, &[], &[])?;
+            self.digest(comparer, &KeyedBatch::new(&comparer.context, unkeyed, |_, _| {})?.0.upserts()?, &mut each)
         })
     }
 
-    fn read_lake(&self, context: &WriteContext, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
-        let snapshot = Snapshot::new(Arc::new(Table::open(&context.spec.storage)?), None)?;
-        let slices = snapshot.scan(context.keyed_columns.clone(), &Pruning::default())?;
-        for rows in in_parallel(slices) {
-            self.digest(&context.spec.present_rows(conform(&rows?, &context.keyed_columns)?)?, &mut each)?;
+    fn read_lake(&self, comparer: &Comparer, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+        let (storage, columns) = (&comparer.context.spec.storage, comparer.columns()?);
+        let snapshot = Snapshot::new(Arc::new(Table::open(storage)?), None)?;
+        for rows in in_parallel(snapshot.scan(columns.clone(), &Pruning::default())?) {
+            self.digest(comparer, &comparer.present_rows(conform(&rows?, &columns)?)?, &mut each)?;
         }
         Ok(())
     }
 
     /// `rows` begin with their record key.
-    fn digest(&self, rows: &RecordBatch, each: &mut impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+    fn digest(&self, comparer: &Comparer, rows: &RecordBatch, each: &mut impl FnMut(KeyHash, u64, &str)) -> Result<()> {
         pause(self.stop, Duration::ZERO)?;
         let keys = rows[RECORD_KEY].as_string::<i32>();
-        for (row, hash) in compared_hashes(&self.table.spec, rows)?.into_iter().enumerate() {
-            let key = if self.table.is_keyless {
+        for (row, hash) in comparer.hashes(rows)?.into_iter().enumerate() {
+            let key = if self.input.is_keyless {
                 KeyHash::from_bytes(hash.to_le_bytes())
             } else {
                 KeyHash::of(keys.value(row))

@@ -1,4 +1,4 @@
-//! What DDL has done to a table's columns since its position.
+//! What DDL has done to a table's columns and partitions since its position.
 //!
 //! A table takes the newest columns when it is opened, while the log may still have rows in earlier ones. Its position
 //! then says how to read those.
@@ -12,10 +12,11 @@ use super::record::{self, SourceOffsets, TablePosition};
 use super::server::{Captured, ColumnHistory, Database, Offset, Proof};
 use super::{Replica, Replication, table_name};
 use crate::base::error::Result;
-use crate::format::types::Columns;
-use crate::format::{ChangeBuilder, Origins};
+use crate::base::partition_bound::{EmptiedPartitions, PartitionBound};
+use crate::format::types::{Columns, Type};
+use crate::format::{ChangeBuilder, Origins, SpecialValues, TableName};
 use crate::hudi::progress::Position;
-use crate::source::{Consumer, SourceTable, to_position};
+use crate::source::{Consumer, OnTruncate, SourceTable, to_position};
 
 /// DDL that the lake has followed, and that the log has yet to reach. All names are those of the lake.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,6 +37,9 @@ pub struct EarlierShape<O, S> {
     pub shape: S,
     /// The name that each of its columns has now. `None` for a dropped one whose name is taken, or that never had one.
     pub names: Vec<Option<String>>,
+    /// As in [`PastShape`](super::server::PastShape), if the table has deleted those rows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub emptied: Option<(usize, Vec<PartitionBound>)>,
 }
 
 impl<O, S> Default for PendingDdl<O, S> {
@@ -53,6 +57,14 @@ impl<O: Offset, S> PendingDdl<O, S> {
     /// From where on all rows have the table's own shape.
     pub fn end(&self) -> Option<&O> {
         self.shapes.last().map(|earlier| &earlier.until)
+    }
+
+    /// The partitions whose rows do not count if they are from before an offset.
+    pub fn emptied(&self) -> impl Iterator<Item = (O, EmptiedPartitions)> {
+        self.shapes.iter().filter_map(|earlier| {
+            let (place, bounds) = earlier.emptied.clone()?;
+            Some((earlier.until.clone(), EmptiedPartitions { column: earlier.names[place].clone()?, bounds }))
+        })
     }
 
     /// Forgets it all if `offset` is past it.
@@ -91,6 +103,8 @@ pub struct ColumnChanges {
     pub position: Position,
     /// As [`PendingDdl::kept`].
     pub kept: Vec<String>,
+    /// By the earlier name of their column.
+    pub emptied: Option<EmptiedPartitions>,
 }
 
 /// Which of its source's values a table holds as they are, by their names in the lake.
@@ -130,7 +144,7 @@ impl<D: Database> Replication<D> {
             }
             proof => proof?,
         };
-        let history = match proof {
+        let mut history = match proof {
             Proof::SameColumns => return nothing(earlier, position.pending.kept.into_iter().collect()),
             Proof::Unproven(why) => return Ok(Alteration { earlier, outcome: AlterationOutcome::Reload(why) }),
             Proof::Altered(history) => history,
@@ -139,8 +153,56 @@ impl<D: Database> Replication<D> {
             let why = "its stored rows have columns of two different times".to_owned();
             return Ok(Alteration { earlier, outcome: AlterationOutcome::Reload(why) });
         }
-        let outcome = self.follow_in_place(consumer, held, position, &guessed, history)?;
+        if self.options.on_truncate == OnTruncate::Ignore {
+            self.ignore_emptied(planned, &mut history);
+        }
+        let outcome = match self.emptied(consumer, held, &guessed, &history)? {
+            Ok(emptied) => self.follow_in_place(consumer, held, position, &guessed, (history, emptied))?,
+            Err(why) => AlterationOutcome::Reload(format!("a partition was dropped or truncated, and {why}")),
+        };
         Ok(Alteration { earlier: guessed, outcome })
+    }
+
+    fn ignore_emptied(&self, planned: &Captured<D::Shape>, history: &mut ColumnHistory<D>) {
+        let name = planned.table.full_name();
+        for _ in history.shapes.iter_mut().filter_map(|shape| shape.emptied.take()) {
+            log::warn!("a partition of {name} was dropped or truncated, which `on_truncate` says to ignore");
+            self.database.settings().specials.tally.count(format!("{name}: truncates ignored"));
+        }
+    }
+
+    /// The stored rows that have gone with their partitions, or else why only a load can tell which those are.
+    fn emptied(
+        &self,
+        consumer: &Consumer,
+        held: &HeldColumns,
+        earlier: &Columns,
+        history: &ColumnHistory<D>,
+    ) -> Result<Result<Option<EmptiedPartitions>, &'static str>> {
+        let by_id = history.shapes.iter().filter_map(|shape| {
+            let (place, bounds) = shape.emptied.as_ref()?;
+            Some((shape.ids[*place], bounds))
+        });
+        let (ids, bounds): (Vec<_>, Vec<_>) = by_id.unzip();
+        let Some(id) = ids.first() else { return Ok(Ok(None)) };
+        let place = history.shapes[0].ids.iter().position(|other| other == id);
+        let column = place.map(|place| &earlier[place]).filter(|(name, _)| held.stored.contains(name));
+        let Some((name, ty)) = column.filter(|_| ids.iter().all(|other| other == id)) else {
+            return Ok(Err("the table does not have the values that its source is partitioned by"));
+        };
+        let emptied =
+            EmptiedPartitions { column: name.clone(), bounds: bounds.into_iter().flatten().cloned().collect() };
+        let no_rows = ChangeBuilder::new(earlier, 0).finish(TableName::default(), "".into(), Origins::ROW)?;
+        let is_time = matches!(ty, Type::Date | Type::Timestamp { .. });
+        Ok(if consumer.outlasts_loads {
+            Err("the table keeps rows that its source does not have")
+        } else if is_time && self.database.settings().specials.policy == SpecialValues::SetNull {
+            Err("`special_values` may have left some of its rows without their time")
+        } else if emptied.matches(&no_rows.changes.rows).is_err() {
+            Err("its bounds are no values that a table can hold")
+        } else {
+            Ok(Some(emptied))
+        })
     }
 
     /// The columns of a shape, by the names that they would have in the lake if the table had that shape now.
@@ -156,7 +218,7 @@ impl<D: Database> Replication<D> {
         held: &HeldColumns,
         mut position: TablePosition<D>,
         earlier: &Columns,
-        history: ColumnHistory<D>,
+        (history, emptied): (ColumnHistory<D>, Option<EmptiedPartitions>),
     ) -> Result<AlterationOutcome> {
         let planned = &self.planned[consumer.source_table];
         let columns = &planned.table.columns;
@@ -187,7 +249,7 @@ impl<D: Database> Replication<D> {
         }
         for shape in history.shapes {
             let names = shape.ids.iter().map(name_of).collect();
-            pending.shapes.push(EarlierShape { until: shape.until, shape: shape.shape, names });
+            pending.shapes.push(EarlierShape { until: shape.until, shape: shape.shape, names, emptied: shape.emptied });
         }
         let renamed = pending.defaults.iter().filter_map(|(name, value)| Some((new_name(name)?, value.clone())));
         pending.defaults = renamed.chain(added).collect();
@@ -205,6 +267,7 @@ impl<D: Database> Replication<D> {
             defaults: defaults.changes.rows,
             position: to_position(&position)?,
             kept,
+            emptied,
         }))
     }
 }

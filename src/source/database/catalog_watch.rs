@@ -7,7 +7,7 @@ use super::server::{Captured, Database, Drift};
 use super::stream::Followers;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::source::SourceTable;
-use crate::write::TableId;
+use crate::write::InputId;
 
 /// The selected tables as they are now, without the shadow tables that only a pattern takes.
 pub fn describe<D: Database>(database: &D) -> Result<Vec<Captured<D::Shape>>> {
@@ -41,7 +41,7 @@ pub fn judge_all<D: Database>(
     database: &D,
     followers: &mut Followers<D>,
     now: &[Captured<D::Shape>],
-) -> Result<Vec<(TableId, Error)>> {
+) -> Result<Vec<(InputId, Error)>> {
     let by_name: HashMap<_, _> =
         now.iter().map(|captured| ((&captured.table.schema, &captured.table.name), captured)).collect();
     let mut changed = Vec::new();

@@ -21,7 +21,7 @@ use crate::source::{
     Absence, Consumer, Feed, FeedBarrier, Limit, Measure, Polled, Roster, SourceFeed, SourceTable, Standing,
     to_position,
 };
-use crate::write::TableId;
+use crate::write::InputId;
 
 /// The catalog and the size of the log are read this often, but for no more than a share of the time.
 const WATCH_PERIOD: Duration = Duration::from_secs(2);
@@ -48,7 +48,7 @@ pub struct LogFeed<D: Database> {
     schedule: LoadSchedule,
     clock: Clock,
     followers: Followers<D>,
-    rejects: Option<TableId>,
+    rejects: Option<InputId>,
     readers: LogReaders<D>,
     retention: LogRetention<D>,
     roster: Roster,
@@ -219,7 +219,7 @@ impl<D: Database> LogFeed<D> {
     fn limit_retained_log(&mut self, is_look_due: bool) -> Result<()> {
         let Some(limit) = self.source.options.max_retained_log else { return Ok(()) };
         if let Some(main) = self.readers.main() {
-            self.retention.limit(&self.roster.tables, &main.log.offset(), limit);
+            self.retention.limit(&self.roster, &main.log.offset(), limit);
         } else if let Some(start) =
             self.retention.record.confirmed.as_ref().filter(|_| is_look_due && !self.is_expecting)
             && self.followers.is_empty()
@@ -277,7 +277,7 @@ impl<D: Database> LogFeed<D> {
 }
 
 impl<D: Database> SourceFeed for LogFeed<D> {
-    fn attach(&mut self, table: TableId, consumer: Consumer) -> Result<Option<usize>> {
+    fn attach(&mut self, table: InputId, consumer: Consumer) -> Result<Option<usize>> {
         if consumer.has_run {
             // Its load has met the request, or else the next look finds it.
             self.requested.retain(|name| *name != consumer.name);
@@ -327,13 +327,13 @@ impl<D: Database> SourceFeed for LogFeed<D> {
     }
 
     /// It is committed before the others, so it needs no position of its own.
-    fn attach_rejects(&mut self, table: TableId, _: &str, _: Option<Position>) -> Result<()> {
+    fn attach_rejects(&mut self, table: InputId, _: &str, _: Option<Position>) -> Result<()> {
         self.rejects = Some(table);
         Ok(())
     }
 
     fn expect(&mut self, roster: Roster) {
-        self.retention.expect(&roster.tables, self.readers.main().map(|main| main.log.offset()));
+        self.retention.expect(&roster, self.readers.main().map(|main| main.log.offset()));
         self.roster = roster;
         self.note_who_is_expected();
     }
@@ -380,7 +380,7 @@ impl<D: Database> Feed for LogFeed<D> {
     fn barrier(&mut self, checkpoint: Checkpoint) -> Result<FeedBarrier> {
         self.readers.take_offsets(&mut self.followers);
         let leaving = self.followers.iter().filter(|(_, follower)| self.is_leaving(follower)).map(|(table, _)| *table);
-        let mut barrier = FeedBarrier { positions: Vec::new(), leaving: leaving.collect() };
+        let mut barrier = FeedBarrier { leaving: leaving.collect(), ..FeedBarrier::default() };
         let mut updates = Vec::new();
         for (table, follower) in &mut self.followers {
             let name = follower.consumer.name.clone();
@@ -420,7 +420,7 @@ impl<D: Database> Feed for LogFeed<D> {
     fn standing(&self) -> Standing {
         let Some(main) = self.readers.main() else { return Standing::default() };
         let offset = main.log.offset();
-        let is_aligned = |table: &TableId| {
+        let is_aligned = |table: &InputId| {
             let live = self.followers[table].live.as_ref();
             live.is_some_and(|live| live.pending_load.is_none() && offset.includes(&live.position.at))
         };
@@ -429,7 +429,7 @@ impl<D: Database> Feed for LogFeed<D> {
         Standing { aligned, epoch: None }
     }
 
-    fn detach(&mut self, table: TableId, from: Checkpoint) {
+    fn detach(&mut self, table: InputId, from: Checkpoint) {
         if let Some(follower) = self.followers.remove(&table) {
             self.readers.detach(table, follower.number);
         }

@@ -13,7 +13,7 @@ pub struct Live<D: Database> {
     pub position: TablePosition<D>,
     /// It has rows or a shape that it has not been given a position for.
     pub is_dirty: bool,
-    /// Set if it is stale and keeps history.
+    /// Set if it is stale, and has rows that outlast a load.
     pub pending_load: Option<PendingLoad<D::Offset>>,
 }
 
@@ -54,11 +54,11 @@ impl<D: Database> TableFollower<D> {
         self.live.as_ref().is_none_or(|live| live.pending_load == Some(PendingLoad::Now))
     }
 
-    /// Unless it keeps history, what it has taken since the last barrier is given up.
+    /// Unless its rows outlast a load, what it has taken since the last barrier is given up.
     pub fn go_stale(&mut self, why: &str) {
-        let keeps_history = self.consumer.keeps_history;
+        let outlasts_loads = self.consumer.outlasts_loads;
         let Some(live) = self.live.as_mut().filter(|live| live.pending_load.is_none()) else { return };
-        if keeps_history {
+        if outlasts_loads {
             live.pending_load = Some(PendingLoad::Wanted);
         } else {
             self.live = None;
@@ -68,7 +68,7 @@ impl<D: Database> TableFollower<D> {
         self.tally.count(format!("{name}: loaded again"));
         let rest = self.schedule.rest(name).as_secs();
         let when = if rest > 0 { format!(" within {rest} s") } else { String::new() };
-        let how = if keeps_history { " and merged with the rows that it keeps" } else { "" };
+        let how = if outlasts_loads { " and merged with the rows that it keeps" } else { "" };
         log::warn!("{name}: it will be loaded again{when}{how}, because {why}");
     }
 

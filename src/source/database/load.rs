@@ -1,52 +1,36 @@
 //! The feed of a load: reads tables from one snapshot, one after another.
 //!
-//! Each load empties its table first, or else is merged with it, and has a checkpoint to itself. The table then leaves
-//! with the snapshot's offset as its position.
+//! Each load empties its table first, or else is merged with it, and is one commit. The table then leaves with the
+//! snapshot's offset as its position. A long load is precommitted in parts, and goes on from the last at a new snapshot.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::record::{self, TablePosition};
-use super::server::{Database, DatabaseSnapshot, Scan};
-use super::{LoadDecoder, LoadSchedule, Replication};
+use super::record;
+use super::server::Database;
+use super::table_scan::{LoadPosition, TableScan};
+use super::{LoadSchedule, Replication};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::Batches;
 use crate::hudi::progress::Position;
-use crate::source::{
-    Chunk, Consumer, Delivery, Feed, FeedBarrier, Limit, Measure, Parts, Polled, Standing, to_position,
-};
-use crate::status::{Backlog, SharedSummary, Unit};
-use crate::write::TableId;
+use crate::source::{Consumer, Feed, FeedBarrier, Limit, Measure, Polled, Standing};
+use crate::status::SharedSummary;
+use crate::table::Precommit;
+use crate::write::InputId;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A run with `--once` gives up on a table after this many interrupted loads, whose pauses take about 30 minutes.
 const TRIES_ONCE: u32 = 125;
 
 /// A table that is to be loaded.
 pub struct LoadedTable {
-    pub id: TableId,
+    pub id: InputId,
     pub consumer: Consumer,
     pub summary: SharedSummary,
     /// Its stored rows do not fit its columns, so it cannot skip its load.
     pub is_retyped: bool,
-}
-
-/// One source table being read.
-struct TableScan<D: Database> {
-    source_table: usize,
-    tables: Arc<[TableId]>,
-    began: Instant,
-    at: D::Offset,
-    decoder: Arc<LoadDecoder>,
-    scan: Scan<D>,
-    /// How many it has given of the scan.
-    chunks: u64,
-    /// For each table that follows deletes, the stored rows that the scan has not brought. Set once it has ended.
-    missing: Option<Vec<(TableId, Batches)>>,
-    /// `None` until the chunk that empties the tables has gone.
-    rows_read: Option<u64>,
+    /// The parts of its load so far.
+    pub precommit: Option<Arc<Precommit>>,
 }
 
 /// It ends when all its tables have left.
@@ -57,7 +41,8 @@ pub struct LoadFeed<D: Database> {
     unloaded: Vec<LoadedTable>,
     /// The requests that it meets, which were made before its first snapshot.
     requested: Vec<String>,
-    snapshot: Option<D::Snapshot>,
+    /// With when it was taken.
+    snapshot: Option<(D::Snapshot, Instant)>,
     scan: Option<TableScan<D>>,
     next_barrier: FeedBarrier,
     /// The tables whose loads have ended, each with its checkpoint once that has too.
@@ -85,10 +70,6 @@ impl<D: Database> LoadFeed<D> {
         })
     }
 
-    fn tables_of(&self, source_table: usize) -> impl Iterator<Item = &LoadedTable> {
-        self.unloaded.iter().filter(move |table| table.consumer.source_table == source_table)
-    }
-
     fn take_snapshot(&self) -> Result<D::Snapshot> {
         for table in &self.unloaded {
             table.summary.lock().wait_for("its load waits for a snapshot, which open transactions can hold up");
@@ -101,119 +82,84 @@ impl<D: Database> LoadFeed<D> {
         self.source.database.snapshot()
     }
 
-    /// Begins a scan, unless the source's `start` spares the table its load.
-    fn begin(&mut self, source_table: usize, bytes: usize) -> Result<()> {
-        let must_load = |table: &LoadedTable| table.is_retyped || self.requested.contains(&table.consumer.name);
-        if !self.tables_of(source_table).any(must_load)
-            && let Some(position) = self.source.start_position(source_table)?
-        {
-            self.send_on(source_table, &position, Duration::ZERO);
-            return Ok(());
+    /// The first table, and those that can share its scan, with the position that they go on from.
+    fn next_tables(&self) -> Result<(Vec<&LoadedTable>, Option<LoadPosition<D>>)> {
+        let mut tables = vec![&self.unloaded[0]];
+        let mut least = LoadPosition::<D>::of(tables[0])?;
+        for table in &self.unloaded[1..] {
+            if table.consumer.source_table != tables[0].consumer.source_table {
+                continue;
+            }
+            let Ok(own) = LoadPosition::<D>::of(table) else { continue };
+            if own.as_ref().map(|own| &own.at) == least.as_ref().map(|least| &least.at) {
+                tables.push(table);
+                least = least.into_iter().chain(own).min_by_key(|position| position.rows);
+            }
         }
-        self.begin_scan(source_table, bytes)
+        Ok((tables, least))
     }
 
-    fn begin_scan(&mut self, source_table: usize, bytes: usize) -> Result<()> {
-        for stored_rows in self.tables_of(source_table).filter_map(|table| table.consumer.stored_rows.as_ref()) {
-            stored_rows.read()?;
+    /// Begins a scan, unless the source's `start` spares the tables their load. `chosen` gets the tables.
+    fn begin(&mut self, chosen: &mut Vec<InputId>) -> Result<()> {
+        let (tables, position) = self.next_tables()?;
+        *chosen = tables.iter().map(|table| table.id).collect();
+        let must_load = |table: &&LoadedTable| {
+            table.is_retyped || table.precommit.is_some() || self.requested.contains(&table.consumer.name)
+        };
+        if !tables.iter().any(must_load)
+            && let Some(position) = self.source.start_position(tables[0].consumer.source_table)?
+        {
+            self.send_on(chosen, &position, Duration::ZERO);
+            return Ok(());
         }
-        let mut snapshot = self.snapshot.take().map_or_else(|| self.take_snapshot(), Ok)?;
-        let planned = &self.source.planned[source_table];
-        let began = Instant::now();
-        let scan = snapshot.scan(planned, self.source.options.load_rate.chunk_bytes(bytes))?;
-        let at = snapshot.offset();
-        let decoder = Arc::new(LoadDecoder::new(&*self.source.database, &planned.table, &at)?);
-        log::info!("loading {}", decoder.name);
+        let scan = TableScan::new(self.source.clone(), &tables, position)?;
+        if self.snapshot.is_none() || self.is_snapshot_old() {
+            self.snapshot = None;
+            self.snapshot = Some((self.take_snapshot()?, self.schedule.clock.tick()));
+        }
+        if scan.is_resumed() {
+            // A quiet log would not reach the snapshot.
+            self.source.database.head()?;
+        }
         for table in &self.unloaded {
             table.summary.lock().wait = None;
         }
-        let tables = self.tables_of(source_table).map(|table| table.id).collect();
-        self.scan = Some(TableScan {
-            source_table,
-            tables,
-            began,
-            at,
-            decoder,
-            scan,
-            chunks: 0,
-            missing: None,
-            rows_read: None,
-        });
-        self.snapshot = Some(snapshot);
+        self.scan = Some(scan);
         Ok(())
     }
 
-    fn read(&mut self) -> Result<Polled> {
-        let Some(scan) = &mut self.scan else { return Ok(Polled::Idle(Duration::ZERO)) };
-        let (source_table, decoder, tables) = (scan.source_table, scan.decoder.clone(), scan.tables.clone());
-        let Some(before) = scan.rows_read else {
-            scan.rows_read = Some(0);
-            scan.chunks += 1;
-            let decode = Box::new(move || Ok(Parts::of(source_table, decoder.truncate()?)));
-            return Ok(Polled::Chunk(Delivery { chunk: Chunk { records: 0, bytes: 0, decode }, tables }));
-        };
-        let load_rate = &self.source.options.load_rate;
-        let pause = load_rate.pause();
-        if !pause.is_zero() {
-            return Ok(Polled::Idle(pause));
-        }
-        let receive = async { Ok(tokio::time::timeout(POLL_INTERVAL, scan.scan.rows.recv()).await) };
-        let rows = match self.source.database.settings().network.wait(receive)? {
-            Ok(Some(rows)) => rows?,
-            Ok(None) => return self.delete_missing(before),
-            Err(_) => return Ok(Polled::Moved),
-        };
-        let (records, bytes) = (rows.records(), rows.bytes());
-        load_rate.spend(records);
-        scan.rows_read = Some(before + records as u64);
-        scan.chunks += 1;
-        let decode = Box::new(move || Ok(Parts::of(source_table, decoder.rows(&*rows, before)?)));
-        Ok(Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode }, tables }))
+    /// An old snapshot keeps the server from removing dead rows.
+    fn is_snapshot_old(&self) -> bool {
+        let Some((table, (_, taken_at))) = self.unloaded.first().zip(self.snapshot.as_ref()) else { return false };
+        self.schedule.clock.tick() >= *taken_at + self.schedule.snapshot_life(&table.consumer.name)
     }
 
-    /// Once the scan has ended after `before` rows, gives the next of the stored rows that it has not brought.
-    fn delete_missing(&mut self, before: u64) -> Result<Polled> {
-        let Some(scan) = &mut self.scan else { return Ok(Polled::Barrier) };
-        let loaded = self.unloaded.iter().filter(|table| scan.tables.contains(&table.id));
-        let merged = loaded.filter_map(|table| Some((table.id, table.consumer.stored_rows.as_ref()?)));
-        let merged: Vec<_> = merged.filter(|(_, stored)| stored.may_be_missing()).collect();
-        if scan.missing.is_none() {
-            if merged.iter().any(|(_, stored)| stored.batches_merged() < scan.chunks) {
-                return Ok(Polled::Idle(POLL_INTERVAL));
-            }
-            let missing = merged.into_iter().map(|(table, stored)| Ok((table, stored.clone().missing()?)));
-            scan.missing = Some(missing.collect::<Result<_>>()?);
-        }
-        let missing = scan.missing.get_or_insert_default();
-        let Some((table, batches)) = missing.last_mut() else { return self.end_scan() };
-        let tables = [*table].into();
-        let Some(rows) = batches.next().transpose()? else {
-            missing.pop();
-            return Ok(Polled::Moved);
-        };
-        if rows.num_rows() == 0 {
-            return Ok(Polled::Moved);
-        }
-        let (records, bytes) = (rows.num_rows(), rows.get_array_memory_size());
-        scan.rows_read = Some(before + records as u64);
-        let missing = Some(scan.decoder.missing(rows, before));
-        let decode = Box::new(move || Ok(Parts { missing, ..Parts::default() }));
-        Ok(Polled::Chunk(Delivery { chunk: Chunk { records, bytes, decode }, tables }))
-    }
-
-    fn end_scan(&mut self) -> Result<Polled> {
-        let Some(TableScan { source_table, began, at, decoder, scan, .. }) = self.scan.take() else {
+    fn read(&mut self, limit: Limit) -> Result<Polled> {
+        let is_old = self.is_snapshot_old();
+        let Some((scan, (snapshot, _))) = self.scan.as_mut().zip(self.snapshot.as_mut()) else {
             return Ok(Polled::Barrier);
         };
-        let columns = self.source.tables[source_table].checksum();
-        let position = to_position(&TablePosition::<D>::new(at, scan.shape, columns, Some(decoder.time)))?;
-        self.send_on(source_table, &position, began.elapsed());
+        if scan.can_end_part() {
+            for table in self.unloaded.iter().filter(|table| scan.tables.contains(&table.id)) {
+                self.schedule.advance(&table.consumer.name, is_old);
+            }
+            if is_old {
+                return Ok(Polled::failed(&scan.tables, &Error::Changed("its load needs a newer snapshot".into())));
+            }
+        }
+        if let Some(polled) = scan.next(snapshot, limit)? {
+            return Ok(polled);
+        }
+        if let Some(scan) = self.scan.take() {
+            let (tables, took) = (scan.tables.clone(), scan.began.elapsed());
+            self.send_on(&tables, &scan.into_position()?, took);
+        }
         Ok(Polled::Barrier)
     }
 
-    /// The tables of a source table leave with this position.
-    fn send_on(&mut self, source_table: usize, position: &Position, took: Duration) {
-        for table in self.unloaded.extract_if(.., |table| table.consumer.source_table == source_table) {
+    /// These tables leave with this position.
+    fn send_on(&mut self, tables: &[InputId], position: &Position, took: Duration) {
+        for table in self.unloaded.extract_if(.., |table| tables.contains(&table.id)) {
             self.schedule.loaded(&table.consumer.name, took);
             self.next_barrier.positions.push((table.id, position.clone()));
             self.next_barrier.leaving.push(table.id);
@@ -224,29 +170,27 @@ impl<D: Database> LoadFeed<D> {
         }
     }
 
-    /// A table whose load has given way leaves without a position, and is loaded again after a pause.
-    fn fail(&mut self, source_table: usize, error: Error) -> Polled {
+    /// A table whose load has given way leaves without a position, and goes on after a pause.
+    fn fail(&mut self, tables: &[InputId], error: Error) -> Polled {
         self.snapshot = None;
-        self.scan = None;
+        let has_parts = self.scan.take().is_some_and(|scan| scan.has_parts());
         let mut failures = Vec::new();
-        for table in self.unloaded.extract_if(.., |table| table.consumer.source_table == source_table) {
+        for table in self.unloaded.extract_if(.., |table| tables.contains(&table.id)) {
             if error.kind() != ErrorKind::Transient {
                 failures.push((table.id, error.clone()));
                 continue;
             }
-            let name = &table.consumer.name;
+            let Consumer { name, outlasts_loads, stored_rows, .. } = &table.consumer;
             let (tries, pause) = self.schedule.interrupted(name);
             log::warn!("{name}: its load was interrupted: {error}; trying again in {:.1} s", pause.as_secs_f64());
             table.summary.lock().wait_for(format!("its load was interrupted: {error}"));
+            let is_merged = *outlasts_loads || stored_rows.as_ref().is_some_and(|rows| rows.has_rows());
             if self.once && tries >= TRIES_ONCE {
                 let why = format!("its load was interrupted {tries} times, the last time because {error}");
                 failures.push((table.id, Error::Refused(why)));
-            } else if table.consumer.keeps_history
-                || table.consumer.stored_rows.as_ref().is_some_and(|rows| rows.has_rows())
-            {
+            } else if is_merged || has_parts || table.precommit.is_some() {
                 // The key index has rows that are given up, and no truncate will empty it.
-                failures
-                    .push((table.id, Error::Changed(format!("try {tries} of a load that is merged was interrupted"))));
+                failures.push((table.id, Error::Changed(format!("try {tries} of its load was interrupted"))));
             } else {
                 self.next_barrier.leaving.push(table.id);
             }
@@ -261,37 +205,36 @@ impl<D: Database> Feed for LoadFeed<D> {
             return Ok(Polled::Barrier);
         }
         let Some(first) = self.unloaded.first() else { return Ok(Polled::End) };
-        let source_table = self.scan.as_ref().map_or(first.consumer.source_table, |scan| scan.source_table);
-        let begun = if self.scan.is_none() { self.begin(source_table, limit.bytes) } else { Ok(()) };
-        Ok(begun.and_then(|()| self.read()).unwrap_or_else(|error| self.fail(source_table, error)))
+        let mut tables = self.scan.as_ref().map_or_else(|| vec![first.id], |scan| scan.tables.to_vec());
+        let begun = if self.scan.is_none() { self.begin(&mut tables) } else { Ok(()) };
+        Ok(begun.and_then(|()| self.read(limit)).unwrap_or_else(|error| self.fail(&tables, error)))
     }
 
     fn can_checkpoint(&self) -> bool {
-        self.scan.is_none()
+        self.scan.as_ref().is_none_or(TableScan::can_end_part)
     }
 
     fn barrier(&mut self, checkpoint: Checkpoint) -> Result<FeedBarrier> {
         for (ends_with, _) in &mut self.uncommitted {
             ends_with.get_or_insert(checkpoint);
         }
-        Ok(std::mem::take(&mut self.next_barrier))
+        let parts = self.scan.as_mut().map(TableScan::end_part).transpose()?.unwrap_or_default();
+        Ok(FeedBarrier { parts, ..std::mem::take(&mut self.next_barrier) })
     }
 
     fn measure(&self) -> Measure {
         let Some(scan) = &self.scan else { return Measure::default() };
-        let done = scan.rows_read.unwrap_or(0);
-        let backlog = Backlog { unit: Unit::Records, done, left: scan.scan.expected_rows.saturating_sub(done) };
-        Measure { loading: Some(scan.tables.clone()), ..Some(backlog).into() }
+        Measure { loading: Some(scan.tables.clone()), ..Some(scan.backlog()).into() }
     }
 
     fn standing(&self) -> Standing {
         Standing::default()
     }
 
-    fn detach(&mut self, table: TableId, from: Checkpoint) {
+    fn detach(&mut self, table: InputId, from: Checkpoint) {
         self.unloaded.retain(|other| other.id != table);
         self.uncommitted.retain(|(ends_with, other)| other.id != table || ends_with.is_some_and(|own| own < from));
-        if self.scan.as_ref().is_some_and(|scan| self.tables_of(scan.source_table).next().is_none()) {
+        if self.scan.as_mut().is_some_and(|scan| !scan.detach(table)) {
             // Its connections are in the middle of a scan.
             self.scan = None;
             self.snapshot = None;

@@ -6,8 +6,10 @@ mod catalog_watch;
 mod column_names;
 mod feed;
 mod follower;
+mod gathered;
 mod load;
 mod load_decoder;
+mod load_log;
 mod rate_limit;
 mod readers;
 mod record;
@@ -18,6 +20,7 @@ pub mod scripted;
 pub mod server;
 mod start;
 mod stream;
+mod table_scan;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -35,9 +38,11 @@ use self::load_decoder::LoadDecoder;
 pub use self::rate_limit::RateLimit;
 use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
-use self::server::{Captured, Database, DatabaseSnapshot, Offset};
+use self::server::{Captured, Database, DatabaseSnapshot, Offset, ScanPart, ScanRequest};
 pub use self::start::DatabaseStart;
-use super::{Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, to_position};
+use super::{
+    Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, table_of_consumer, to_position,
+};
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, TableName};
 use crate::hudi::progress::Position;
@@ -59,6 +64,9 @@ pub trait Replica: Any + Send + Sync {
 
     /// Whether `tables` and `exclude` take this table, be it there or not.
     fn selects(&self, table: &SourceTable) -> bool;
+
+    /// What `_source` says of a table.
+    fn table_name(&self, source_table: usize) -> TableName;
 
     /// As [`Database::column_ids`].
     fn column_ids(&self, source_table: usize) -> Vec<String>;
@@ -183,6 +191,7 @@ fn table_name(database: &impl Database, table: &SourceTable) -> TableName {
 }
 
 fn gap_in_history(table: &str) -> Error {
+    let table = table_of_consumer(table);
     Error::Refused(format!(
         "it keeps history, and its source has gone on without it, so the changes in between are missing. \
          To accept that gap and merge a new load with its rows, run `lakerace verify --repair --table {table}`"
@@ -204,6 +213,10 @@ impl<D: Database> Replica for Replication<D> {
 
     fn selects(&self, table: &SourceTable) -> bool {
         self.database.settings().selection.includes(table.schema.as_deref().unwrap_or_default(), &table.name)
+    }
+
+    fn table_name(&self, source_table: usize) -> TableName {
+        table_name(&*self.database, &self.tables[source_table])
     }
 
     fn column_ids(&self, source_table: usize) -> Vec<String> {
@@ -279,9 +292,11 @@ impl<D: Database> Replica for Replication<D> {
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position> {
         let (mut snapshot, planned) = (self.database.snapshot()?, &self.planned[source_table]);
         let (network, load_rate) = (&self.database.settings().network, &self.options.load_rate);
-        let (mut scan, mut before) = (snapshot.scan(planned, load_rate.chunk_bytes(SCAN_BYTES))?, 0);
+        let request = ScanRequest { bytes: load_rate.chunk_bytes(SCAN_BYTES), ..ScanRequest::default() };
+        let (mut scan, mut before) = (snapshot.scan(planned, request)?, 0);
         let decoder = LoadDecoder::new(&*self.database, &planned.table, &snapshot.offset())?;
-        while let Some(rows) = network.wait(async { scan.rows.recv().await.transpose() })? {
+        while let Some(part) = network.wait(async { scan.parts.recv().await.transpose() })? {
+            let ScanPart::Rows(rows) = part else { continue };
             network.pause(load_rate.pause())?;
             load_rate.spend(rows.records());
             each(decoder.rows(&*rows, before)?)?;

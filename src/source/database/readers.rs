@@ -13,7 +13,7 @@ use super::stream::{Followers, LogStream};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::source::{Limit, Polled};
-use crate::write::TableId;
+use crate::write::InputId;
 
 /// With the main one. Each costs the server as much as that does.
 const MAX_READERS: usize = 3;
@@ -25,15 +25,15 @@ pub struct LogReaders<D: Database> {
     /// The main one comes first.
     all: Vec<LogStream<D>>,
     /// The tables that no reader feeds.
-    waiting: Vec<TableId>,
+    waiting: Vec<InputId>,
     turn: usize,
     clock: Clock,
     opened_at: Option<Instant>,
     /// The tables that can read no further.
-    failures: Vec<(TableId, Error)>,
+    failures: Vec<(InputId, Error)>,
 }
 
-fn position<'a, D: Database>(followers: &'a Followers<D>, table: &TableId) -> Option<&'a D::Offset> {
+fn position<'a, D: Database>(followers: &'a Followers<D>, table: &InputId) -> Option<&'a D::Offset> {
     followers[table].live.as_ref().map(|live| &live.position.at)
 }
 
@@ -49,12 +49,12 @@ impl<D: Database> LogReaders<D> {
     }
 
     /// The table waits until [`Self::arrange`] finds it a reader.
-    pub fn attach(&mut self, table: TableId) {
+    pub fn attach(&mut self, table: InputId) {
         self.waiting.push(table);
     }
 
     /// Takes a table from its reader, or from those that wait. `number` is the one by which the log follows it.
-    pub fn detach(&mut self, table: TableId, number: usize) {
+    pub fn detach(&mut self, table: InputId, number: usize) {
         self.waiting.retain(|other| *other != table);
         for stream in &mut self.all {
             stream.remove(table, number);
@@ -67,12 +67,12 @@ impl<D: Database> LogReaders<D> {
     }
 
     /// The tables that the main reader does not feed.
-    pub fn behind(&self) -> Vec<TableId> {
+    pub fn behind(&self) -> Vec<InputId> {
         self.all.iter().skip(1).flat_map(LogStream::tables).chain(self.waiting.iter().copied()).collect()
     }
 
     /// The offset of the reader that feeds a table.
-    pub fn offset_of(&self, table: TableId) -> Option<D::Offset> {
+    pub fn offset_of(&self, table: InputId) -> Option<D::Offset> {
         self.all.iter().find(|stream| stream.tables().any(|other| other == table)).map(|stream| stream.log.offset())
     }
 
@@ -108,7 +108,7 @@ impl<D: Database> LogReaders<D> {
     }
 
     /// The tables that can read no further, each with its error. Each failure is told once.
-    pub fn take_failures(&mut self) -> Vec<(TableId, Error)> {
+    pub fn take_failures(&mut self) -> Vec<(InputId, Error)> {
         for stream in &mut self.all {
             self.failures.append(&mut stream.failures);
         }
@@ -135,7 +135,7 @@ impl<D: Database> LogReaders<D> {
         }
         for stream in &mut self.all {
             let offset = stream.log.offset();
-            let can_join = |table: &mut TableId| {
+            let can_join = |table: &mut InputId| {
                 !stream.follows(followers[table].number)
                     && position(followers, table).is_some_and(|at| at.includes(&offset))
             };
@@ -162,7 +162,7 @@ impl<D: Database> LogReaders<D> {
     /// that can join the first only in a new reader.
     fn must_restart(&self, main: &LogStream<D>, followers: &Followers<D>) -> bool {
         let offset = main.log.offset();
-        let is_second = |table: &TableId| {
+        let is_second = |table: &InputId| {
             main.follows(followers[table].number) && position(followers, table).is_some_and(|at| at.includes(&offset))
         };
         main.tables().next().is_none() || self.waiting.iter().any(is_second)

@@ -8,12 +8,12 @@ use super::record::{self, SourceOffsets, TableOffset};
 use super::server::{Database, Offset};
 use crate::base::error::Result;
 use crate::dataflow::Checkpoint;
-use crate::source::{Absence, SourceMetadata};
-use crate::write::TableId;
+use crate::source::{Absence, Roster, SourceMetadata};
+use crate::write::InputId;
 
 /// A table's entry as of a barrier. `None` if it needs nothing from before its next load.
 pub struct EntryUpdate<O> {
-    pub table: TableId,
+    pub table: InputId,
     pub name: String,
     pub entry: Option<TableOffset<O>>,
 }
@@ -51,9 +51,10 @@ impl<D: Database> LogRetention<D> {
     }
 
     /// Keeps the log for these tables, and for no others. `read_to` is the main reader's offset.
-    pub fn expect(&mut self, tables: &HashMap<String, Absence>, read_to: Option<D::Offset>) {
+    pub fn expect(&mut self, roster: &Roster, read_to: Option<D::Offset>) {
+        let tables = &roster.tables;
         let before = self.record.tables.len();
-        self.record.tables.retain(|name, _| tables.contains_key(name));
+        self.record.tables.retain(|name, _| roster.absence(name).is_some());
         self.is_unsaved |= self.record.tables.len() < before;
         self.holds.retain(|name, _| matches!(tables.get(name), Some(Absence::Pending | Absence::Loading)));
         for (name, absence) in tables {
@@ -99,16 +100,17 @@ impl<D: Database> LogRetention<D> {
     }
 
     /// The table commits nothing from this checkpoint on.
-    pub fn detach(&mut self, table: TableId, from: Checkpoint) {
+    pub fn detach(&mut self, table: InputId, from: Checkpoint) {
         for barrier in self.uncommitted.iter_mut().filter(|barrier| barrier.checkpoint >= from) {
             barrier.updates.retain(|update| update.table != table);
         }
     }
 
     /// Takes the stopped tables out of the record that lie more than `limit` bytes before `offset`.
-    pub fn limit(&mut self, tables: &HashMap<String, Absence>, offset: &D::Offset, limit: u64) {
+    pub fn limit(&mut self, roster: &Roster, offset: &D::Offset, limit: u64) {
         let is_over = |name: &String, entry: &mut TableOffset<D::Offset>| {
-            offset.bytes().saturating_sub(entry.reached.bytes()) > limit && tables.get(name) == Some(&Absence::Stopped)
+            offset.bytes().saturating_sub(entry.reached.bytes()) > limit
+                && roster.absence(name) == Some(Absence::Stopped)
         };
         let given_up: BTreeMap<_, _> = self.record.tables.extract_if(.., is_over).collect();
         for name in given_up.keys() {

@@ -12,6 +12,9 @@ use crate::base::retry;
 /// A table that keeps going stale rests this long between two loads, or this many times as long as one takes.
 const LEAST_REST: Duration = Duration::from_secs(10);
 const REST_FACTOR: u32 = 10;
+/// A load takes a new snapshot after this long, or after so many times as long as that has cost it.
+const SNAPSHOT_LIFE: Duration = Duration::from_secs(300);
+const SNAPSHOT_LIFE_FACTOR: u32 = 10;
 
 /// The times of a job's loads, by the name of the table in the lake.
 #[derive(Clone, Default)]
@@ -28,6 +31,9 @@ struct Times {
     /// How often its load has been interrupted since it last succeeded.
     interruptions: u32,
     retry_at: Option<Instant>,
+    /// When its load left a snapshot for a newer one, until it has come further, and how long that took the last time.
+    renewing_since: Option<Instant>,
+    renewal: Duration,
 }
 
 impl LoadSchedule {
@@ -68,7 +74,22 @@ impl LoadSchedule {
         self.with(table, |times| {
             let rest = LEAST_REST.max(took * REST_FACTOR);
             let rests_until = times.is_repeated.then(|| self.clock.tick() + rest);
-            *times = Times { is_repeated: true, rests_until, interruptions: 0, retry_at: None };
+            *times = Times { is_repeated: true, rests_until, ..Times::default() };
+        });
+    }
+
+    /// How long the table's load keeps one snapshot.
+    pub(super) fn snapshot_life(&self, table: &str) -> Duration {
+        SNAPSHOT_LIFE.max(self.with(table, |times| times.renewal) * SNAPSHOT_LIFE_FACTOR)
+    }
+
+    /// The table's load has come further, and perhaps now `renews` its snapshot.
+    pub(super) fn advance(&self, table: &str, renews: bool) {
+        let now = self.clock.tick();
+        self.with(table, |times| {
+            times.interruptions = 0;
+            let since = std::mem::replace(&mut times.renewing_since, renews.then_some(now));
+            times.renewal = since.map_or(times.renewal, |since| now - since);
         });
     }
 

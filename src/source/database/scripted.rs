@@ -7,7 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::server::{
     Captured, ColumnHistory, Database, DatabaseSnapshot, Drift, FollowedTable, FollowedTables, Log, LogEvent, LogRole,
-    LogSize, Offset, PastShape, Proof, RawRows, Scan, Settings,
+    LogSize, Offset, PastShape, Proof, RawRows, Scan, ScanPart, ScanRequest, Settings,
 };
 use crate::base::change::Op;
 use crate::base::error::{Error, Result};
@@ -187,7 +187,7 @@ impl Database for ScriptedDatabase {
         if *known == planned.shape {
             return Ok(Proof::SameColumns);
         }
-        let shapes = vec![PastShape { until: self.head()?, shape: *known, ids: (0..*known).collect() }];
+        let shapes = vec![PastShape { until: self.head()?, shape: *known, ids: (0..*known).collect(), emptied: None }];
         Ok(Proof::Altered(ColumnHistory { shapes, ids: (0..planned.shape).collect(), defaults: BTreeMap::new() }))
     }
 
@@ -320,16 +320,18 @@ impl DatabaseSnapshot<ScriptedDatabase> for ScriptedSnapshot {
         self.offset
     }
 
-    fn scan(&mut self, planned: &Captured<usize>, _: usize) -> Result<Scan<ScriptedDatabase>> {
+    fn scan(&mut self, planned: &Captured<usize>, request: ScanRequest) -> Result<Scan<ScriptedDatabase>> {
         let table = self.server.call()?.history[self.offset as usize].get(&*planned.table.name).cloned();
         let table = table.filter(|table| table.columns == planned.shape);
         let table = table.ok_or_else(|| Error::Changed(format!("{} has changed", planned.table.name)))?;
         let expected_rows = table.rows.len();
-        let (sender, rows) = tokio::sync::mpsc::channel(expected_rows + 1);
-        for row in table.rows.into_values() {
-            let row: Box<dyn RawRows> = Box::new(ScriptedRow(Op::Upsert, row));
-            _ = sender.try_send(self.server.call().map(|_| row));
+        let from = request.from.map_or(i64::MIN, |bound| bound.parse().expect("it is a key"));
+        let (sender, parts) = tokio::sync::mpsc::channel(2 * expected_rows + 1);
+        for (id, row) in table.rows.range(from..) {
+            let rows = ScanPart::Rows(Box::new(ScriptedRow(Op::Upsert, row.clone())));
+            _ = sender.try_send(self.server.call().map(|_| rows));
+            _ = sender.try_send(Ok(ScanPart::Reached((id + 1).to_string())));
         }
-        Ok(Scan { shape: table.columns, expected_rows: expected_rows as u64, rows })
+        Ok(Scan { shape: table.columns, expected_rows: expected_rows as u64, parts })
     }
 }

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::Receiver;
 
 use super::{ColumnNames, PendingDdl};
 use crate::base::error::{Error, Result};
+use crate::base::partition_bound::PartitionBound;
 use crate::format::types::{Columns, Type};
 use crate::format::{ChangeBuilder, Specials, Wording};
 use crate::source::{Network, Selection, SourceTable};
@@ -102,7 +103,7 @@ pub trait Database: Send + Sync + Sized + 'static {
     /// What it means for a table that was read in the shape `known` that the catalog now shows `now`.
     fn drift(&self, known: &Self::Shape, now: &Self::Shape) -> Result<Drift>;
 
-    /// What DDL has done to the columns of a table that had the shape `known` at `since`. It reads no row.
+    /// What DDL has done to a table that had the shape `known` at `since`. It reads no row.
     fn prove_ddl(
         &self,
         known: &Self::Shape,
@@ -162,7 +163,7 @@ pub enum Drift {
     Logged,
     /// The stored rows are right in the new shape too.
     InPlace,
-    /// It has other columns, which it takes when it is opened.
+    /// It has other columns or has lost partitions, which it follows when it is opened.
     Altered,
     /// Rows have changed without being logged, for this reason.
     Reload(String),
@@ -192,6 +193,8 @@ pub struct PastShape<D: Database> {
     pub until: D::Offset,
     pub shape: D::Shape,
     pub ids: Vec<usize>,
+    /// The place of its partition column, and the values of which no row from before `until` is left.
+    pub emptied: Option<(usize, Vec<PartitionBound>)>,
 }
 
 /// A table whose events a reader gives.
@@ -225,6 +228,9 @@ impl<D: Database> FollowedTable<D> {
     }
 }
 
+/// The values of a key, in the order of its columns in the table.
+pub type RawKey = Vec<String>;
+
 /// Rows of one table as the server sent them. Decoding is left to the workers.
 pub trait RawRows: Send + 'static {
     /// How many times [`Self::decode`] pushes a record.
@@ -238,6 +244,11 @@ pub trait RawRows: Send + 'static {
     /// The columns whose values are left out as unchanged.
     fn unchanged(&self) -> Vec<usize> {
         Vec::new()
+    }
+
+    /// The new key of its one record, as the server spells it. Only a log that leaves values out must tell it.
+    fn key(&self) -> Option<RawKey> {
+        None
     }
 
     fn decode(&self, changes: &mut ChangeBuilder);
@@ -292,11 +303,31 @@ pub trait DatabaseSnapshot<D: Database>: Send {
     /// That of the last scan. A scan may begin at a later offset than the one before it.
     fn offset(&self) -> D::Offset;
 
-    /// Starts reading a table into the planned columns, in parts of about `bytes`. One table is read at a time.
+    /// Starts reading a table into the planned columns. One table is read at a time.
     ///
     /// Fails with [`Error::Changed`] if DDL has come between the plan, the
     /// snapshot and the scan.
-    fn scan(&mut self, planned: &Captured<D::Shape>, bytes: usize) -> Result<Scan<D>>;
+    fn scan(&mut self, planned: &Captured<D::Shape>, request: ScanRequest) -> Result<Scan<D>>;
+}
+
+/// Which rows a scan gives.
+#[derive(Default)]
+pub struct ScanRequest {
+    /// About so many in each part.
+    pub bytes: usize,
+    /// Leaves out the ranges before this [`ScanPart::Reached`] of an earlier scan of the same shape.
+    pub from: Option<String>,
+    /// The rows of these keys come first, wherever they are.
+    pub keys: Vec<RawKey>,
+}
+
+/// What a scan sends.
+pub enum ScanPart {
+    /// Of the keys that were asked for.
+    KeyedRows(Box<dyn RawRows>),
+    Rows(Box<dyn RawRows>),
+    /// All ranges before this bound have been sent. A row that no transaction changes stays on its side of it.
+    Reached(String),
 }
 
 /// A table being read at a snapshot.
@@ -305,6 +336,6 @@ pub struct Scan<D: Database> {
     pub shape: D::Shape,
     /// By the server's statistics.
     pub expected_rows: u64,
-    /// In any order. Every row has been sent if it closes with no error, and dropping it ends the scan.
-    pub rows: Receiver<Result<Box<dyn RawRows>>>,
+    /// Every row has been sent if it closes with no error, and dropping it ends the scan.
+    pub parts: Receiver<Result<ScanPart>>,
 }

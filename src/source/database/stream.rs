@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::Replication;
 use super::follower::{PendingLoad, TableFollower};
+use super::gathered::{Part, RowsEvent};
 use super::server::{Captured, Database, FollowedTable, FollowedTables, Log, LogEvent, LogRole, Offset, RawRows};
-use super::{Replication, table_name};
 use crate::base::error::{Error, Result};
+use crate::base::partition_bound::EmptiedPartitions;
+use crate::format::Tally;
 use crate::format::types::Columns;
-use crate::format::{ChangeBuilder, Decoded, SourceOp, Tally};
-use crate::source::{Chunk, Consumer, Delivery, Limit, OnTruncate, Parts, Polled, SourceTable};
-use crate::write::TableId;
+use crate::source::{Chunk, Consumer, Delivery, Limit, OnTruncate, Parts, Polled};
+use crate::write::InputId;
 
 /// The log is polled, which costs less than being woken for each of its events.
 const NAP: Duration = Duration::from_millis(1);
@@ -27,36 +29,7 @@ const EVENTS_A_LOOK: usize = 256;
 const EVENT_BYTES: usize = 64;
 
 /// The tables that are attached to a feed.
-pub type Followers<D> = BTreeMap<TableId, TableFollower<D>>;
-
-/// One source table's share of a chunk, up to its next truncate.
-struct Part<R> {
-    truncates: bool,
-    events: Vec<RowsEvent<R>>,
-}
-
-impl<R: RawRows> Part<R> {
-    fn decode<D: Database>(self, database: &D, table: &SourceTable, columns: &Columns) -> Result<Decoded> {
-        let records = self.events.iter().map(|event| event.rows.records()).sum();
-        let mut changes = ChangeBuilder::new(columns, records);
-        for RowsEvent { mark, before, time, rows } in self.events {
-            changes.seek(mark, before);
-            rows.decode(&mut changes);
-            changes.end_span(if rows.alters() { SourceOp::Update } else { SourceOp::Insert }, time, None);
-        }
-        let decoded = changes.finish(table_name(database, table), table.full_name().into(), D::WORDING)?;
-        Ok(Decoded { truncates: self.truncates, ..decoded })
-    }
-}
-
-struct RowsEvent<R> {
-    /// That of its transaction.
-    mark: u64,
-    /// How many records of its table the transaction has had.
-    before: u64,
-    time: i64,
-    rows: R,
-}
+pub type Followers<D> = BTreeMap<InputId, TableFollower<D>>;
 
 #[derive(Clone, Copy)]
 struct OpenTransaction {
@@ -71,7 +44,7 @@ struct Followed<D: Database> {
     planned: Arc<Captured<D::Shape>>,
     /// As [`FollowedTable::columns`].
     columns: Arc<Columns>,
-    tables: Vec<TableId>,
+    tables: Vec<InputId>,
     /// The last transaction that changed it, and its records so far.
     counted: (u64, u64),
 }
@@ -91,7 +64,7 @@ fn why_not_applied(consumer: &Consumer, rows: &impl RawRows) -> Option<&'static 
 }
 
 /// Each source table of these tables, from the oldest position that any of them has.
-fn followed_tables<D: Database>(tables: &[TableId], followers: &Followers<D>) -> FollowedTables<D> {
+fn followed_tables<D: Database>(tables: &[InputId], followers: &Followers<D>) -> FollowedTables<D> {
     let mut all = FollowedTables::<D>::new();
     for follower in tables.iter().map(|table| &followers[table]) {
         let Some(position) = follower.live.as_ref().map(|live| &live.position) else { continue };
@@ -125,9 +98,11 @@ pub struct LogStream<D: Database> {
     /// By the number of each source table.
     followed: foldhash::HashMap<usize, Followed<D>>,
     /// The tables whose positions the log has yet to reach. The others are wherever the log is.
-    ahead: Vec<TableId>,
+    ahead: Vec<InputId>,
     /// Those of them that have the open transaction already, or had the last.
-    skipping: Vec<TableId>,
+    skipping: Vec<InputId>,
+    /// The partitions that were emptied at an offset that the log has yet to reach, with their source table.
+    emptied: Vec<(usize, D::Offset, EmptiedPartitions)>,
     transaction: Option<OpenTransaction>,
     /// When the log last began a transaction, or else was opened.
     active_at: Instant,
@@ -137,7 +112,7 @@ pub struct LogStream<D: Database> {
     /// The log has told of DDL since the catalog was last read.
     pub saw_ddl: bool,
     /// The tables that can read no further.
-    pub failures: Vec<(TableId, Error)>,
+    pub failures: Vec<(InputId, Error)>,
     /// Why the log can be read no further. What was gathered before is delivered first, as the offset is past it.
     broken: Option<Error>,
 }
@@ -148,7 +123,7 @@ impl<D: Database> LogStream<D> {
         source: &Replication<D>,
         start: &D::Offset,
         role: LogRole,
-        tables: &[TableId],
+        tables: &[InputId],
         followers: &Followers<D>,
     ) -> Result<Self> {
         let mut stream = Self {
@@ -159,6 +134,7 @@ impl<D: Database> LogStream<D> {
             followed: HashMap::default(),
             ahead: Vec::new(),
             skipping: Vec::new(),
+            emptied: Vec::new(),
             transaction: None,
             active_at: Instant::now(),
             parts: BTreeMap::new(),
@@ -172,10 +148,12 @@ impl<D: Database> LogStream<D> {
         Ok(stream)
     }
 
-    fn enrol(&mut self, tables: &[TableId], followers: &Followers<D>) {
+    fn enrol(&mut self, tables: &[InputId], followers: &Followers<D>) {
         let all = followed_tables(tables, followers);
         for table in tables {
-            let TableFollower { number, planned, .. } = &followers[table];
+            let TableFollower { number, planned, live, .. } = &followers[table];
+            let emptied = live.iter().flat_map(|live| live.position.pending.emptied());
+            self.emptied.extend(emptied.map(|(until, partitions)| (*number, until, partitions)));
             let columns = || all.get(number).map_or_else(|| planned.table.columns.clone(), FollowedTable::columns);
             let new = || Followed {
                 planned: planned.clone(),
@@ -189,7 +167,7 @@ impl<D: Database> LogStream<D> {
     }
 
     /// Between two transactions, takes up tables that are not behind it, and whose source tables it does not follow.
-    pub fn add(&mut self, tables: &[TableId], followers: &Followers<D>) -> Result<()> {
+    pub fn add(&mut self, tables: &[InputId], followers: &Followers<D>) -> Result<()> {
         for (number, followed) in followed_tables(tables, followers) {
             self.log.follow(number, followed)?;
         }
@@ -198,13 +176,14 @@ impl<D: Database> LogStream<D> {
     }
 
     /// Stops feeding a table. The log stops following `number` once no table is left that reads it.
-    pub fn remove(&mut self, table: TableId, number: usize) {
+    pub fn remove(&mut self, table: InputId, number: usize) {
         self.ahead.retain(|other| *other != table);
         self.skipping.retain(|other| *other != table);
         let Some(followed) = self.followed.get_mut(&number) else { return };
         followed.tables.retain(|other| *other != table);
         if followed.tables.is_empty() {
             self.followed.remove(&number);
+            self.emptied.retain(|(other, ..)| *other != number);
             self.log.unfollow(number);
         }
     }
@@ -215,7 +194,7 @@ impl<D: Database> LogStream<D> {
     }
 
     /// The tables that it feeds.
-    pub fn tables(&self) -> impl Iterator<Item = TableId> {
+    pub fn tables(&self) -> impl Iterator<Item = InputId> {
         self.followed.values().flat_map(|followed| followed.tables.iter().copied())
     }
 
@@ -275,6 +254,7 @@ impl<D: Database> LogStream<D> {
                 LogEvent::Begin { mark, time } => {
                     self.transaction = Some(OpenTransaction { mark, time, is_taken: false });
                     self.active_at = began;
+                    self.emptied.retain(|(_, until, _)| self.log.is_before(until));
                     if let Some(skipping) = self.other_skipping(followers) {
                         let earlier = self.deliver(followers);
                         self.skipping = skipping;
@@ -332,13 +312,13 @@ impl<D: Database> LogStream<D> {
     }
 
     /// Which tables skip the transaction that begins, if not those that skipped the last.
-    fn other_skipping(&mut self, followers: &Followers<D>) -> Option<Vec<TableId>> {
+    fn other_skipping(&mut self, followers: &Followers<D>) -> Option<Vec<InputId>> {
         if self.ahead.is_empty() && self.skipping.is_empty() {
             return None;
         }
         self.catch_up(followers);
         let has_it =
-            |table: &TableId| followers[table].live.as_ref().is_some_and(|live| self.log.is_before(&live.position.at));
+            |table: &InputId| followers[table].live.as_ref().is_some_and(|live| self.log.is_before(&live.position.at));
         let skipping: Vec<_> = self.ahead.iter().copied().filter(has_it).collect();
         (skipping != self.skipping).then_some(skipping)
     }
@@ -387,10 +367,10 @@ impl<D: Database> LogStream<D> {
             self.tally.count(format!("{name}: truncates ignored"));
             return;
         }
-        self.parts.entry(number).or_default().push(Part { truncates: true, events: Vec::new() });
+        self.parts.entry(number).or_default().push(Part::new(true, Vec::new()));
         self.each_taker(followers, number, |follower| {
-            if follower.consumer.keeps_deleted_rows {
-                follower.go_stale("it was truncated, and keeps the rows that have gone");
+            if follower.consumer.loads_after_truncate {
+                follower.go_stale("it was truncated, and keeps rows that the truncate must not take");
             }
         });
         self.mark_taken();
@@ -430,9 +410,13 @@ impl<D: Database> LogStream<D> {
             self.records += rows.records();
             let event = RowsEvent { mark, before, time, rows };
             let parts = self.parts.entry(number).or_default();
-            match parts.last_mut() {
+            let emptied = self.emptied.iter().filter(|(other, ..)| *other == number);
+            match parts.last_mut().filter(|part| part.emptied.len() == emptied.clone().count()) {
                 Some(part) => part.events.push(event),
-                None => parts.push(Part { truncates: false, events: vec![event] }),
+                None => {
+                    let emptied = emptied.map(|(.., partitions)| partitions.clone()).collect();
+                    parts.push(Part { truncates: false, emptied, events: vec![event] });
+                }
             }
         }
     }
@@ -467,6 +451,6 @@ impl<D: Database> LogStream<D> {
             Ok(decoded)
         };
         let chunk = Chunk { records, bytes, decode: Box::new(decode) };
-        (!tables.is_empty()).then(|| Delivery { chunk, tables: tables.into() })
+        (!tables.is_empty()).then(|| Delivery::new(chunk, tables.into()))
     }
 }

@@ -5,6 +5,7 @@
 use super::definition::{CHARSET, Definition, Placement, known_charset};
 use super::shape::{MysqlColumn, MysqlShape, Rule, same_name};
 use super::tokens::{MysqlDialect, Tokens};
+use crate::base::partition_bound::PartitionBound;
 use crate::format::mysql::{Length, MysqlType};
 
 const HARMLESS: &str = "ADD INDEX|ADD KEY|ADD UNIQUE|ADD FULLTEXT|ADD SPATIAL|ADD VECTOR INDEX|ADD FOREIGN|ADD CHECK|\
@@ -30,6 +31,8 @@ pub struct AlteredShape {
     pub shape: MysqlShape,
     /// One for each column.
     pub origins: Vec<ColumnOrigin>,
+    /// The place of the partition column, and the values of the rows that it has lost.
+    pub emptied: Option<(usize, Vec<PartitionBound>)>,
 }
 
 /// A statement being applied. Its clauses know a column by the name that it had before, but for AFTER.
@@ -49,7 +52,20 @@ pub fn altered(before: &MysqlShape, clauses: Tokens, dialect: MysqlDialect) -> O
         return None;
     }
     let origins = (0..before.columns.len()).map(ColumnOrigin::Earlier).collect();
-    let mut after = AlteredShape { shape: before.clone(), origins };
+    let mut after = AlteredShape { shape: before.clone(), origins, emptied: None };
+    let (mut names, are_dropped) = (clauses, clauses.starts_with("DROP"));
+    if names.eat("DROP PARTITION IF EXISTS|DROP PARTITION|TRUNCATE PARTITION") {
+        let ranges = after.shape.ranges.as_mut()?;
+        after.emptied = Some((before.place_of(&ranges.column)?, ranges.empty(names, are_dropped)?));
+        return Some(after);
+    }
+    if let Some(ranges) = after.shape.ranges.as_mut().filter(|_| names.eat("REORGANIZE PARTITION")) {
+        ranges.reorganize(names);
+        return Some(after);
+    }
+    if clauses.contains("PARTITION BY|REMOVE PARTITIONING|REORGANIZE PARTITION") {
+        after.shape.ranges = None;
+    }
     // A new default character set also holds for the columns that come before it in the statement.
     let mut others = Vec::new();
     for clause in clauses.list() {
@@ -72,7 +88,8 @@ impl AlteredShape {
             let new = self.place_of(place).map(|place| &self.shape.columns[place]);
             new.is_some_and(|new| new.0 == old.0 && old.1.widens_to(&new.1))
         };
-        before.columns.iter().enumerate().all(is_unchanged)
+        self.emptied.is_none()
+            && before.columns.iter().enumerate().all(is_unchanged)
             && !self.origins.iter().any(|origin| matches!(origin, ColumnOrigin::Added(Some(_))))
     }
 
@@ -234,7 +251,10 @@ impl<'a> Statement<'a> {
         let new_name = |earlier: usize| Some(after.shape.columns[after.place_of(earlier)?].0.clone());
         let are_still_there =
             found.iter().all(|earlier| new_name(*earlier).as_ref() == Some(&before.columns[*earlier].0));
+        let is_renamed = |name: &String| before.place_of(name).and_then(new_name).as_ref() != Some(name);
+        let ranges = after.shape.ranges.clone().filter(|ranges| !is_renamed(&ranges.column));
         after.shape.key = before.key.iter().map(|name| new_name(before.place_of(name)?)).collect::<Option<_>>()?;
+        after.shape.ranges = ranges;
         are_still_there.then_some(after)
     }
 }

@@ -7,6 +7,7 @@ use mysql_async::{Conn, Error as Failure, ServerError};
 
 use super::connection::{LOCK_TIMEOUT, literal, query};
 use super::foreign_keys::Definitions;
+use super::partitions::RangePartitions;
 use super::server::MysqlServer;
 use super::shape::{MysqlColumn, MysqlShape, Rule, charset_of, parse_kind};
 use super::statement::Name;
@@ -168,16 +169,18 @@ async fn read_schema(
 ) -> Result<Vec<CatalogEntry>, Failure> {
     let named = naming("table_schema", schema, only);
     let sql = format!(
-        "SELECT table_name, IFNULL(engine, ''), IFNULL(table_collation, ''), table_type = 'SYSTEM VERSIONED' \
+        "SELECT table_name, IFNULL(engine, ''), IFNULL(table_collation, ''), table_type = 'SYSTEM VERSIONED', \
+         IFNULL(create_options, '') LIKE '%partitioned%' \
          FROM information_schema.tables WHERE {named} AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')"
     );
-    let mut entries = BTreeMap::new();
-    for (table, engine, collation, is_versioned) in
-        query_whole::<(String, String, String, bool)>(connection, &sql).await?
+    let (mut entries, mut partitioned) = (BTreeMap::new(), Vec::new());
+    for (table, engine, collation, is_versioned, is_partitioned) in
+        query_whole::<(String, String, String, bool, bool)>(connection, &sql).await?
     {
         if server.settings.selection.includes(schema, &table) {
             let shape = MysqlShape { charset: charset_of(&collation), ..MysqlShape::default() };
             let name = (schema.to_owned(), table.clone());
+            partitioned.extend(is_partitioned.then(|| table.clone()));
             entries.insert(
                 table,
                 CatalogEntry { name, shape, engine, is_versioned, is_ordered: false, problems: Vec::new() },
@@ -215,6 +218,16 @@ async fn read_schema(
         if let Some(entry) = entries.get_mut(&parts[0].0) {
             entry.choose_key(parts);
         }
+    }
+
+    for (table, entry) in entries.iter_mut().filter(|(table, _)| partitioned.contains(table)) {
+        let sql = format!(
+            "SELECT partition_name, partition_expression, partition_description FROM information_schema.partitions \
+             WHERE {} AND partition_method LIKE 'RANGE%' AND IFNULL(subpartition_ordinal_position, 1) = 1 \
+             ORDER BY partition_ordinal_position",
+            naming("table_schema", schema, Some(table))
+        );
+        entry.shape.ranges = RangePartitions::new(&entry.shape, &query_whole(connection, &sql).await?);
     }
     Ok(entries.into_values().filter(|entry| !entry.shape.columns.is_empty()).collect())
 }

@@ -117,7 +117,8 @@ pub fn prove(
     planned: &Captured<MysqlShape>,
 ) -> Result<Proof<Mysql>> {
     let name = name_of(&planned.table);
-    if known.has_columns_of(&planned.shape) && !server.ddl.was_met(&name, since) {
+    if known.has_columns_of(&planned.shape) && known.ranges == planned.shape.ranges && !server.ddl.was_met(&name, since)
+    {
         return Ok(Proof::SameColumns);
     }
     let unproven = |why: &str| Ok(Proof::Unproven(why.to_owned()));
@@ -143,14 +144,25 @@ pub fn prove(
                 }
             }
         }
-        shapes.push(PastShape { until, shape, ids });
+        shapes.push(PastShape { until, shape, ids, emptied: after.emptied });
         (shape, ids) = (after.shape, new_ids);
     }
-    if shapes.is_empty() || !shape.has_columns_of(&planned.shape) {
-        return match catalog::one(server, &name)?.filter(|now| now.shape.has_columns_of(&planned.shape)) {
-            Some(_) => unproven("the log does not explain its columns"),
-            None => Err(planned.table.changed()),
-        };
+    let ranges = &planned.shape.ranges;
+    // The table takes the catalog's partitions, since those that the log adds are not known.
+    if shapes.is_empty() && known.ranges != *ranges {
+        shapes.push(PastShape { until: since.clone(), shape: shape.clone(), ids: ids.clone(), emptied: None });
+    }
+    let is_explained = !shapes.is_empty()
+        && shape.has_columns_of(&planned.shape)
+        && shape.ranges.as_ref().is_none_or(|own| own.agree_with(ranges.as_ref()));
+    if !is_explained || ranges.is_some() {
+        let is_planned = |now: &MysqlShape| now.has_columns_of(&planned.shape) && now.ranges == *ranges;
+        if !catalog::one(server, &name)?.is_some_and(|now| is_planned(&now.shape)) {
+            return Err(planned.table.changed());
+        }
+    }
+    if !is_explained {
+        return unproven("the log does not explain its columns and partitions");
     }
     if let Some(why) = shape.unlogged_change(&planned.shape) {
         return unproven(&why);

@@ -13,6 +13,7 @@ mod grants;
 mod locks;
 mod log;
 mod offset;
+mod partitions;
 mod retention;
 mod rows;
 mod scan;
@@ -118,7 +119,7 @@ impl Database for Mysql {
     }
 
     fn drift(&self, known: &MysqlShape, now: &MysqlShape) -> Result<Drift> {
-        if known.places_in(now, MysqlType::widens_to).is_none() {
+        if known.places_in(now, MysqlType::widens_to).is_none() || known.ranges != now.ranges {
             return Ok(Drift::Altered);
         }
         Ok(known.unlogged_change(now).map_or(Drift::Logged, Drift::Reload))

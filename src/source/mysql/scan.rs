@@ -22,11 +22,22 @@ use super::shape::MysqlColumn;
 use crate::base::error::{Error, Result};
 use crate::format::mysql::{MysqlDecoder, MysqlType};
 use crate::source::SourceTable;
-use crate::source::database::server::RawRows;
+use crate::source::database::server::{RawRows, ScanPart, ScanRequest};
 
-const RANGE_ROWS: usize = 50_000;
+/// A table has so many ranges, unless they would then be smaller or larger than these.
+const RANGES: u64 = 200;
+const RANGE_ROWS: std::ops::RangeInclusive<u64> = 1_000..=50_000;
 
-type Part = Result<Box<dyn RawRows>>;
+type Part = Result<ScanPart>;
+
+/// Which ranges have been taken and sent. They are numbered in the order of their keys.
+struct Progress {
+    /// The condition for the rows that no connection has taken yet.
+    rest: Option<String>,
+    taken: u64,
+    /// From the first that is yet to be sent on: each one's last value unless it has no end, and whether it is sent.
+    unsent: BTreeMap<u64, (Option<Vec<u8>>, bool)>,
+}
 
 /// A table's rows, of which each connection takes one range after another.
 pub struct Ranges {
@@ -35,8 +46,8 @@ pub struct Ranges {
     select: String,
     /// Without one, the table is one range.
     column: Option<MysqlColumn>,
-    /// The condition for the rows that no connection has taken yet.
-    rest: Mutex<Option<String>>,
+    range_rows: u64,
+    progress: Mutex<Progress>,
     decoder: Arc<MysqlDecoder>,
     bytes: usize,
 }
@@ -53,8 +64,8 @@ pub fn explain(server: &MysqlServer, table: &SourceTable, failure: Failure) -> E
 }
 
 impl Ranges {
-    /// The rows will come in parts of about `bytes`.
-    pub fn new(server: &MysqlServer, entry: &CatalogEntry, bytes: usize) -> Result<Self> {
+    /// The log has whole rows, so the request has no keys.
+    pub fn new(server: &MysqlServer, entry: &CatalogEntry, expected_rows: u64, request: ScanRequest) -> Result<Self> {
         let shape = &entry.shape;
         let planned = entry.captured(server);
         let places: Vec<_> = (0..shape.columns.len()).map(Some).collect();
@@ -64,14 +75,20 @@ impl Ranges {
         let columns: Vec<_> =
             shape.columns.iter().map(|MysqlColumn(name, kind, _)| kind.selection(&quoted(name))).collect();
         let first = shape.key.first().filter(|_| entry.is_ordered).and_then(|name| shape.place_of(name));
+        let column = first.map(|place| shape.columns[place].clone()).filter(|column| bound(&column.1, b"").is_some());
+        let after = |(MysqlColumn(name, kind, _), value): (&MysqlColumn, String)| {
+            Some(format!("{} > {}", quoted(name), bound(kind, &hex::decode(value).ok()?)?))
+        };
+        let rest = column.as_ref().zip(request.from).and_then(after).unwrap_or_else(|| "TRUE".to_owned());
         Ok(Self {
             select: format!("SELECT {} FROM {table}", columns.join(", ")),
             table,
-            column: first.map(|place| shape.columns[place].clone()).filter(|column| bound(&column.1, b"").is_some()),
-            rest: Mutex::new(Some("TRUE".to_owned())),
+            column,
+            range_rows: (expected_rows / RANGES).clamp(*RANGE_ROWS.start(), *RANGE_ROWS.end()),
+            progress: Mutex::new(Progress { rest: Some(rest), taken: 0, unsent: BTreeMap::new() }),
             decoder: Arc::new(decoder),
             described: planned.table,
-            bytes,
+            bytes: request.bytes,
         })
     }
 
@@ -116,21 +133,28 @@ impl Ranges {
             }
             watcher.finish();
             for part in last_parts.into_iter().filter(|part| part.records() > 0) {
-                let _ = sender.send(Ok(Box::new(part))).await;
+                let _ = sender.send(Ok(ScanPart::Rows(Box::new(part)))).await;
             }
         });
         receiver
     }
 
-    /// Sends the full parts and returns the last, so that the view closes without waiting for that to be taken.
+    /// Returns its last part unsent, so that the view closes without waiting for that to be taken.
     async fn read(self: Arc<Self>, mut view: MysqlConnection, parts: Sender<Part>) -> Result<SelectedRows, Failure> {
         let fresh = || SelectedRows::new(self.decoder.clone());
-        let mut part = fresh();
-        while let Some(range) = self.take(&mut view).await? {
+        let send = async |part: SelectedRows| parts.send(Ok(ScanPart::Rows(Box::new(part)))).await.is_ok();
+        let (mut part, mut last) = (fresh(), None);
+        while let Some((number, range)) = self.take(&mut view).await? {
+            if let Some(last) = last.replace(number) {
+                if part.records() > 0 && !send(replace(&mut part, fresh())).await {
+                    return Ok(part);
+                }
+                self.finish(last, &parts).await;
+            }
             let mut rows = view.exec_iter(format!("{} WHERE {range}", self.select), ()).await?;
             while let Some(row) = rows.next().await? {
                 part.push(row.unwrap());
-                if part.bytes() >= self.bytes && parts.send(Ok(Box::new(replace(&mut part, fresh())))).await.is_err() {
+                if part.bytes() >= self.bytes && !send(replace(&mut part, fresh())).await {
                     return Ok(part);
                 }
             }
@@ -138,17 +162,37 @@ impl Ranges {
         Ok(part)
     }
 
-    /// The condition for the next range.
-    async fn take(&self, view: &mut Conn) -> Result<Option<String>, Failure> {
-        let mut rest = self.rest.lock().await;
-        let (Some(MysqlColumn(name, kind, _)), Some(start)) = (&self.column, rest.clone()) else {
-            return Ok(rest.take());
-        };
-        let (name, table) = (quoted(name), &self.table);
-        let sql = format!("SELECT {name} FROM {table} WHERE {start} ORDER BY {name} LIMIT 1 OFFSET {RANGE_ROWS}");
-        let end = query::<Vec<u8>>(view, &sql).await?.pop().and_then(|value| bound(kind, &value));
-        *rest = end.as_ref().map(|end| format!("{name} > {end}"));
-        Ok(Some(end.map(|end| format!("{start} AND {name} <= {end}")).unwrap_or(start)))
+    /// The number of the next range, and its condition.
+    async fn take(&self, view: &mut Conn) -> Result<Option<(u64, String)>, Failure> {
+        let progress = &mut *self.progress.lock().await;
+        let Some(mut condition) = progress.rest.take() else { return Ok(None) };
+        let mut last = None;
+        if let Some(MysqlColumn(name, kind, _)) = &self.column {
+            let (name, table, rows) = (quoted(name), &self.table, self.range_rows);
+            let sql = format!("SELECT {name} FROM {table} WHERE {condition} ORDER BY {name} LIMIT 1 OFFSET {rows}");
+            let value = query::<Vec<u8>>(view, &sql).await?.pop();
+            if let Some(end) = value.as_ref().and_then(|value| bound(kind, value)) {
+                progress.rest = Some(format!("{name} > {end}"));
+                condition = format!("{condition} AND {name} <= {end}");
+                last = value;
+            }
+        }
+        progress.taken += 1;
+        progress.unsent.insert(progress.taken, (last, false));
+        Ok(Some((progress.taken, condition)))
+    }
+
+    /// Notes that a range is sent, and tells how far all are.
+    async fn finish(&self, number: u64, parts: &Sender<Part>) {
+        let mut progress = self.progress.lock().await;
+        progress.unsent.entry(number).and_modify(|(_, is_sent)| *is_sent = true);
+        let mut reached = None;
+        while let Some(first) = progress.unsent.first_entry().filter(|first| first.get().1) {
+            reached = first.remove().0;
+        }
+        if let Some(value) = reached {
+            _ = parts.send(Ok(ScanPart::Reached(hex::encode(value)))).await;
+        }
     }
 }
 

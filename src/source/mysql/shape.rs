@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::foreign_keys::Cascade;
+use super::partitions::RangePartitions;
 use super::tokens::{MysqlDialect, Token, Tokens};
 use crate::format::mysql::{Length, MysqlType};
 
@@ -26,6 +27,8 @@ pub struct MysqlShape {
     /// How far the server has come as a replica, if it does not log what it applies.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica_position: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ranges: Option<RangePartitions>,
 }
 
 /// A column's name, its type, and what it does about a missing value.
@@ -62,7 +65,9 @@ impl MysqlShape {
             "the foreign keys that cascade to it are not those that it was read with"
         } else if self.replica_position != now.replica_position {
             "the server has applied changes as a replica, and has not logged them"
-        } else if self != now && self.table_ids.or(now.table_ids).is_some() {
+        } else if self.table_ids.or(now.table_ids).is_some()
+            && (Self { ranges: now.ranges.clone(), ..self.clone() }) != *now
+        {
             "`binlog_do_db` or `binlog_ignore_db` may have kept DDL on it out of the log"
         } else {
             return None;

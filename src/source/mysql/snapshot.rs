@@ -20,7 +20,7 @@ use super::shape::MysqlShape;
 use super::statement::Name;
 use super::{Mysql, dump, scan};
 use crate::base::error::{Error, Result};
-use crate::source::database::server::{Captured, DatabaseSnapshot, Scan};
+use crate::source::database::server::{Captured, DatabaseSnapshot, Scan, ScanRequest};
 
 /// How often the connections try to start between the same two commits.
 const TRIES: usize = 20;
@@ -100,7 +100,7 @@ impl DatabaseSnapshot<Mysql> for TableSnapshots {
         self.offset.clone()
     }
 
-    fn scan(&mut self, planned: &Captured<MysqlShape>, bytes: usize) -> Result<Scan<Mysql>> {
+    fn scan(&mut self, planned: &Captured<MysqlShape>, request: ScanRequest) -> Result<Scan<Mysql>> {
         let (server, name) = (&self.server, name_of(&planned.table));
         let changed = || Error::Changed(format!("{} was altered as its load began", planned.table.full_name()));
         let entry = catalog::one(server, &name)?.ok_or_else(changed)?;
@@ -108,7 +108,7 @@ impl DatabaseSnapshot<Mysql> for TableSnapshots {
             return Err(changed());
         }
         let expected_rows = estimate_rows(server, &name)?;
-        let ranges = scan::Ranges::new(server, &entry, bytes)?;
+        let ranges = scan::Ranges::new(server, &entry, expected_rows, request)?;
         let is_divided = ranges.is_divided() && expected_rows >= FEW_ROWS;
         let count = if is_divided { server.settings.connections.max(1) } else { 1 };
 
@@ -124,9 +124,9 @@ impl DatabaseSnapshot<Mysql> for TableSnapshots {
         if catalog::one(server, &name)?.as_ref() != Some(&entry) {
             return Err(changed());
         }
-        let rows = ranges.start(runtime, server.clone(), views, watcher);
+        let parts = ranges.start(runtime, server.clone(), views, watcher);
         self.offset = offset;
-        Ok(Scan { shape: entry.shape, expected_rows, rows })
+        Ok(Scan { shape: entry.shape, expected_rows, parts })
     }
 }
 

@@ -10,7 +10,7 @@ use tokio_postgres::types::Type;
 
 use super::Postgres;
 use super::connection::{Session, quoted};
-use super::shape::{PostgresColumn, PostgresShape, Publication};
+use super::shape::{LeafBounds, PostgresColumn, PostgresShape, Publication};
 use crate::base::error::Result;
 use crate::format::postgres::PostgresType;
 use crate::source::SourceTable;
@@ -27,8 +27,9 @@ const TABLES: &str = "
 ///
 /// - `options`: whether stored generated columns are published, or will be when the publications are created.
 /// - `published`: a row for each table and each of the publications that has it.
-/// - `tree`: each root and its partitions. One `has_identity` if Postgres allows its updates while they are
-///   published. From version 18 on, that needs every generated column of the identity to be published.
+/// - `tree`: each root and its partitions, with the root's own partition at their `top`. One `has_identity` if Postgres
+///   allows its updates while they are published. From version 18 on, that needs every generated column of the
+///   identity to be published.
 pub fn with_tree(roots: &str) -> String {
     format!(
         "WITH RECURSIVE options AS MATERIALIZED (
@@ -50,12 +51,13 @@ pub fn with_tree(roots: &str) -> String {
                 JOIN pg_class c ON puballtables OR namespace = relnamespace
             WHERE pubname = ANY($1) AND (puballtables OR s.objid IS NOT NULL) AND relkind IN ('r', 'p')
                 AND relpersistence = 'p' AND NOT relispartition AND c.oid >= 16384
-        ), descendants(root, oid, attached_by) AS (
-            SELECT DISTINCT root, root, NULL::int8 FROM ({roots}) roots(root)
-            UNION ALL SELECT root, inhrelid, i.xmin::text::int8 FROM descendants d JOIN pg_inherits i ON inhparent = d.oid
+        ), descendants(root, oid, attached_by, top) AS (
+            SELECT DISTINCT root, root, NULL::int8, NULL::oid FROM ({roots}) roots(root)
+            UNION ALL SELECT root, inhrelid, i.xmin::text::int8, coalesce(top, inhrelid)
+            FROM descendants d JOIN pg_inherits i ON inhparent = d.oid
                 JOIN pg_class c ON c.oid = inhrelid AND c.relispartition
         ), tree AS (
-            SELECT root, c.oid, attached_by, relname, relkind, relpersistence, relfilenode, relreplident, EXISTS (
+            SELECT root, c.oid, attached_by, top, relname, relkind, relpersistence, relfilenode, relreplident, EXISTS (
                 SELECT FROM (
                     SELECT NULL::int2[] WHERE relreplident = 'f'
                     UNION ALL SELECT (indkey::int2[])[0:indnkeyatts - 1] FROM pg_index
@@ -86,13 +88,24 @@ const DETAILS: &str = "
         SELECT root, json_object_agg(oid, attached_by) AS partitions,
             min(relname) FILTER (WHERE relkind = 'f' OR relkind = 'r' AND relpersistence <> 'p') AS unlogged_partition
         FROM tree WHERE oid <> root GROUP BY root
+    ), bounds AS (
+        SELECT root, json_build_object('column', attnum, 'leaves',
+            json_object_agg(tree.oid, regexp_replace(pg_get_expr(t.relpartbound, 0), '^FOR VALUES ', ''))) AS bounds
+        FROM tree JOIN pg_class t ON t.oid = top JOIN pg_partitioned_table p ON partrelid = root AND partnatts = 1
+            JOIN pg_attribute a ON attrelid = root AND attnum = partattrs[0]
+            JOIN pg_opclass o ON o.oid = partclass[0] AND opcdefault
+            LEFT JOIN pg_collation l ON l.oid = partcollation[0]
+        WHERE tree.relkind = 'r' AND t.relpartbound IS NOT NULL AND partstrat <> 'h'
+            AND (atttypid = ANY('{int2,int4,int8,date,timestamp,timestamptz}'::regtype[]) OR partstrat = 'l'
+                AND atttypid = ANY('{bool,text,varchar}'::regtype[]) AND collisdeterministic IS NOT false)
+        GROUP BY root, attnum
     ), publications AS (
         SELECT DISTINCT ON (root) root, membership::int8,
             json_build_object('is_named', is_named, 'is_inserts_only', pubname = ($1)[2], 'version', version) AS publication
         FROM published ORDER BY root, pubname = ($1)[2], is_named DESC
     )
     SELECT c.oid::int8, c.relkind = 'p' AS is_partitioned, coalesce(files, '{}') AS files,
-        coalesce(is_full, relreplident = 'f') AS is_full, membership, publication, unlogged_partition,
+        coalesce(is_full, relreplident = 'f') AS is_full, membership, publication, unlogged_partition, bounds,
         CASE WHEN c.relkind = 'p' THEN coalesce(partitions, '{}') END AS partitions,
         nullif(reltoastrelid, 0)::int8 AS toast,
         CASE WHEN NOT has_identity THEN coalesce(alterations, 0) END AS alterations,
@@ -113,7 +126,7 @@ const DETAILS: &str = "
             AND (attgenerated = '' OR attgenerated = 's' AND has_stored)
         ) AS columns
     FROM identities JOIN pg_class c ON c.oid = root LEFT JOIN leaves USING (root) LEFT JOIN partitions USING (root)
-        LEFT JOIN publications USING (root)";
+        LEFT JOIN bounds USING (root) LEFT JOIN publications USING (root)";
 
 /// The types of some columns, and their `members`: those that they are made of, at any depth.
 const TYPES: &str = "
@@ -155,6 +168,7 @@ struct Details {
     membership: Option<u32>,
     publication: Option<Publication>,
     partitions: Option<BTreeMap<u32, u32>>,
+    bounds: Option<LeafBounds>,
     unlogged_partition: Option<String>,
     toast: Option<u32>,
     dropped_columns: u32,
@@ -272,6 +286,7 @@ impl Postgres {
             publication: details.publication,
             statistics_reset: details.statistics_reset,
             partitions: details.partitions,
+            bounds: details.bounds,
             unlogged_partition: details.unlogged_partition,
             toast: details.toast,
             dropped_columns: Some(details.dropped_columns),

@@ -16,7 +16,7 @@ use super::{Lsn, Postgres};
 use crate::base::error::{Error, Result};
 use crate::format::ChangeBuilder;
 use crate::format::postgres::{TupleLayout, new_values};
-use crate::source::database::server::{self, FollowedTable, FollowedTables, LogEvent, LogRole, RawRows};
+use crate::source::database::server::{self, FollowedTable, FollowedTables, LogEvent, LogRole, RawKey, RawRows};
 
 const STATUS_PERIOD: Duration = Duration::from_millis(100);
 /// Status also goes out this often when nothing is said, which keeps the connection open.
@@ -191,7 +191,7 @@ impl SlotReader {
         if !is_partition {
             return;
         }
-        if relation.followed.shape.partitions.as_ref().is_some_and(|known| known.contains_key(&leaf.oid)) {
+        if relation.attached_by(leaf.oid).is_some() {
             self.check_partition(root, leaf.oid);
         } else {
             self.queue.push_back(LogEvent::Ddl);
@@ -212,9 +212,9 @@ impl SlotReader {
     /// The truncate of a partition is not logged, and in the transaction that created it, it leaves no new file.
     fn check_partition(&mut self, root: u32, partition: u32) {
         let Some(relation) = self.relations.get(&root) else { return };
-        let why = match relation.followed.shape.partitions.as_ref().and_then(|known| known.get(&partition)) {
+        let why = match relation.attached_by(partition) {
             None => "the log has rows of a partition that it no longer has",
-            Some(attached_by) if *attached_by == self.xid => "a partition was filled by the transaction that made it",
+            Some(attached_by) if attached_by == self.xid => "a partition was filled by the transaction that made it",
             Some(_) => return,
         };
         self.queue.push_back(relation.stale(why));
@@ -328,6 +328,10 @@ impl RawRows for TupleChange {
 
     fn unchanged(&self) -> Vec<usize> {
         self.layout.unchanged(&self.message)
+    }
+
+    fn key(&self) -> Option<RawKey> {
+        self.layout.new_key(&self.message)
     }
 
     fn decode(&self, changes: &mut ChangeBuilder) {

@@ -8,7 +8,9 @@ mod description;
 mod drift;
 mod log;
 mod lsn;
+mod partitions;
 mod publication;
+mod ranges;
 mod relation;
 mod scales;
 mod setup;
@@ -28,6 +30,7 @@ use self::choices::Choices;
 use self::connection::{NetworkTask, PostgresAddress, Session};
 use self::log::{SlotReader, TupleChange};
 use self::lsn::{Lsn, TimelineHistory};
+use self::partitions::LostPartitions;
 use self::publication::Publications;
 use self::relation::placed;
 use self::shape::{PostgresColumn, PostgresShape, column_id};
@@ -257,7 +260,8 @@ impl Database for Postgres {
     }
 
     fn drift(&self, known: &PostgresShape, now: &PostgresShape) -> Result<Drift> {
-        if let Some(why) = drift::unlogged_change(known, now) {
+        let lost = LostPartitions::between(known, now);
+        if let Some(why) = drift::unlogged_change(lost.as_ref().map_or(known, |lost| &lost.rest), now) {
             return Ok(Drift::Reload(why));
         }
         let earlier: HashSet<_> = known.partition_oids().into_iter().collect();
@@ -268,12 +272,13 @@ impl Database for Postgres {
                 return Ok(Drift::Reload("a partition that may have had rows was attached to it".into()));
             }
         }
-        Ok(if known.has_other_columns(now) { Drift::Altered } else { Drift::InPlace })
+        Ok(if known.has_other_columns(now) || lost.is_some() { Drift::Altered } else { Drift::InPlace })
     }
 
     /// The log does not say where the DDL was, only that it was before now.
     fn prove_ddl(&self, known: &PostgresShape, _: &Lsn, planned: &Captured<PostgresShape>) -> Result<Proof<Self>> {
-        if !known.has_other_columns(&planned.shape) {
+        let lost = LostPartitions::between(known, &planned.shape);
+        if !known.has_other_columns(&planned.shape) && lost.is_none() {
             return Ok(Proof::SameColumns);
         }
         if let Drift::Reload(why) = self.drift(known, &planned.shape)? {
@@ -283,7 +288,19 @@ impl Database for Postgres {
             return Ok(Proof::Unproven("a column was added with values".into()));
         };
         let ids = |shape: &PostgresShape| shape.columns.iter().map(|column| column.number as usize).collect();
-        let shapes = vec![PastShape { until: self.head()?, shape: known.clone(), ids: ids(known) }];
+        let (until, mut emptied) = (self.head()?, None);
+        if let Some(lost) = lost {
+            // It may have to read a default partition, which takes any time.
+            let are_empty = async { lost.are_empty(&self.address.connect().await?, planned).await };
+            let place = known.columns.iter().position(|column| column.number == lost.column);
+            if place.is_none() || !self.settings.network.wait(are_empty)? {
+                return Ok(Proof::Unproven(
+                    "it has rows within the bounds of a partition that has lost its own".into(),
+                ));
+            }
+            emptied = place.map(|place| (place, lost.bounds));
+        }
+        let shapes = vec![PastShape { until, shape: known.clone(), ids: ids(known), emptied }];
         Ok(Proof::Altered(ColumnHistory { shapes, ids: ids(&planned.shape), defaults }))
     }
 

@@ -50,6 +50,13 @@ impl Relation {
         }
     }
 
+    /// The transaction that attached a partition which it has, or whose loss the lake has followed.
+    pub fn attached_by(&self, partition: u32) -> Option<u32> {
+        let earlier = self.followed.pending.shapes.iter().map(|earlier| &earlier.shape);
+        let mut shapes = std::iter::once(&self.followed.shape).chain(earlier);
+        shapes.find_map(|shape| shape.partitions.as_ref()?.get(&partition).copied())
+    }
+
     /// The event that has it loaded again.
     pub fn stale(&self, why: &str) -> LogEvent<Postgres> {
         LogEvent::Stale(self.table, why.to_owned())

@@ -32,6 +32,9 @@ pub struct PostgresShape {
     /// The transaction that attached each partition, at any depth.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partitions: Option<BTreeMap<u32, u32>>,
+    /// Set if it is partitioned by the values of one column, which compare as those of the lake do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bounds: Option<LeafBounds>,
     /// The name of a partition whose changes Postgres does not log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unlogged_partition: Option<String>,
@@ -43,6 +46,15 @@ pub struct PostgresShape {
     /// The highest number that it has given to a column.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_number: Option<i16>,
+}
+
+/// Which rows the leaves of a partitioned table can hold.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct LeafBounds {
+    /// The number of the partition column.
+    pub column: i16,
+    /// For each leaf, the bound of the table's own partition that it is or is in, as SQL spells it after `FOR VALUES`.
+    pub leaves: BTreeMap<u32, String>,
 }
 
 /// How a table is published.
@@ -105,6 +117,11 @@ impl PostgresShape {
             one.number == other.number && one.name == other.name && one.kind == other.kind
         };
         self.columns.len() != other.columns.len() || !self.columns.iter().zip(&other.columns).all(is_same)
+    }
+
+    /// Whether it has the same columns in the same files, so that an earlier snapshot reads the same rows in both.
+    pub fn has_rows_like(&self, other: &Self) -> bool {
+        self.columns == other.columns && self.files == other.files && self.partitions == other.partitions
     }
 
     /// Its partitions at any depth, as far as they were stored.

@@ -1,32 +1,24 @@
-//! Reads tables at the snapshot that a temporary slot exports, as ranges of pages on several connections.
-//!
-//! A reader is in a transaction only while it copies a range. In between, the watchdog holds the snapshot.
+//! The snapshot that a temporary slot exports, at which tables are read on several connections.
 
 use std::collections::HashMap;
-use std::pin::pin;
 use std::sync::Arc;
 
-use futures::TryStreamExt;
 use futures::future::try_join_all;
 use serde::Deserialize;
-use tokio::sync::mpsc::{Sender, channel};
-use tokio_postgres::CopyOutStream;
 use tokio_postgres::types::Type;
 
 use super::catalog::own_rows;
-use super::connection::{Session, quoted};
-use super::scales::Scales;
+use super::connection::Session;
+use super::ranges::{PageRanges, RangeReader};
 use super::shape::PostgresShape;
-use super::watchdog::{News, Watchdog, import};
+use super::watchdog::{Watchdog, import};
 use super::{Lsn, Postgres};
 use crate::base::error::{Error, Result};
-use crate::format::ChangeBuilder;
-use crate::format::postgres::TupleLayout;
-use crate::source::database::server::{self, Captured, RawRows, Scan};
+use crate::source::database::server::{self, Captured, Scan, ScanRequest};
 
-/// A connection gets no fewer pages than this.
-const LEAST_PAGES: u64 = 512;
+/// `pages` are those of the largest leaf.
 const SIZE: &str = "SELECT coalesce(max(pg_relation_size(oid)), 0) / current_setting('block_size')::int AS pages,
+                    coalesce(sum(pg_relation_size(oid)), 0)::int8 / current_setting('block_size')::int AS all_pages,
                     coalesce(sum(greatest(reltuples::int8, pg_stat_get_live_tuples(oid), 0)), 0) AS expected_rows
                     FROM pg_class WHERE oid = ANY($1)";
 
@@ -86,10 +78,11 @@ impl ExportedSnapshot {
         Ok(Self { postgres: postgres.clone(), offset, readers, watchdog, earlier })
     }
 
-    async fn begin_scan(&self, planned: &Captured<PostgresShape>, bytes: usize) -> Result<Scan<Postgres>> {
+    async fn begin_scan(&self, planned: &Captured<PostgresShape>, request: ScanRequest) -> Result<Scan<Postgres>> {
         #[derive(Deserialize)]
         struct Size {
             pages: u64,
+            all_pages: u64,
             expected_rows: u64,
         }
         let name = own_rows(planned);
@@ -97,29 +90,12 @@ impl ExportedSnapshot {
         self.readers[0].run(&begin).await?;
         let shape = self.steady_shape(planned).await?;
         let leaves: Vec<_> = shape.files.keys().copied().collect();
-        let Size { pages, expected_rows } = self.readers[0].row(SIZE, &[(&leaves, Type::OID_ARRAY)]).await?;
-        let readers = &self.readers[..self.readers.len().min(1 + (pages / LEAST_PAGES) as usize)];
-        try_join_all(readers[1..].iter().map(|reader| reader.run(&begin))).await?;
-
-        let layout = self.postgres.layout(&planned.table, &shape.columns);
-        let columns = shape.columns.iter().map(|column| quoted(&column.name)).collect::<Vec<_>>().join(", ");
-        let (sender, rows) = channel(readers.len());
-        let share = pages.div_ceil(readers.len() as u64);
-        for (part, reader) in readers.iter().enumerate() {
-            let bound = |sign, part: usize| format!(" AND ctid {sign} '({},0)'", share * part as u64);
-            let from = if part > 0 { bound(">=", part) } else { String::new() };
-            let to = if part + 1 < readers.len() { bound("<", part + 1) } else { String::new() };
-            let range = Range {
-                reader: reader.clone(),
-                query: format!("COPY (SELECT {columns} FROM {name} WHERE true{from}{to}) TO STDOUT"),
-                layout: layout.clone(),
-                scales: Scales::new(&self.postgres.choices, planned.table.full_name(), shape.columns.iter().map(Some)),
-                bytes,
-                sender: sender.clone(),
-            };
-            tokio::spawn(range.read(planned.table.full_name(), self.watchdog.news()));
-        }
-        Ok(Scan { shape, expected_rows, rows })
+        let Size { pages, all_pages, expected_rows } = self.readers[0].row(SIZE, &[(&leaves, Type::OID_ARRAY)]).await?;
+        let ranges = PageRanges::new(pages, all_pages, request.from.as_deref())?;
+        let table = Captured { table: planned.table.clone(), shape: shape.clone() };
+        let reader = RangeReader { postgres: self.postgres.clone(), table, begin, ranges, bytes: request.bytes };
+        let parts = reader.start(&self.readers, request.keys, self.watchdog.news());
+        Ok(Scan { shape, expected_rows, parts })
     }
 
     /// The shape at the snapshot of a table that the first reader has locked. Fails unless that is still the table's
@@ -132,12 +108,7 @@ impl ExportedSnapshot {
         let is_planned =
             |now: &Captured<PostgresShape>| now.table == planned.table && now.shape.unlogged_partition.is_none();
         let now = now.filter(is_planned).ok_or_else(|| Error::Changed(changed()))?.shape;
-        let is_steady = |then: &Captured<PostgresShape>| {
-            then.table == planned.table
-                && then.shape.columns == now.columns
-                && then.shape.files == now.files
-                && then.shape.partitions == now.partitions
-        };
+        let is_steady = |then: &Captured<PostgresShape>| then.table == planned.table && then.shape.has_rows_like(&now);
         let mut shape = then.filter(is_steady).ok_or_else(|| Error::Unavailable(changed()))?.shape;
         shape.check_published(&name)?;
         if shape.alterations.is_some() {
@@ -149,104 +120,14 @@ impl ExportedSnapshot {
     }
 }
 
-/// The pages of a table that one reader copies.
-struct Range {
-    reader: Arc<Session>,
-    query: String,
-    layout: Arc<TupleLayout>,
-    scales: Option<Scales>,
-    /// Of each part that is sent.
-    bytes: usize,
-    sender: Sender<Result<Box<dyn RawRows>>>,
-}
-
-impl Range {
-    /// Sends the rows, or why they are not all. A panic must not pass for their end.
-    async fn read(self, table: String, news: News) {
-        let sender = self.sender.clone();
-        let copied = tokio::spawn(self.copy()).await.map_err(Error::internal);
-        if let Err(error) = copied.flatten() {
-            // If nobody listens, nobody takes the scan for whole.
-            let _ = sender.send(Err(news.explain(&table, error).await)).await;
-        }
-    }
-
-    /// The commit is sent at once, so that the server ends the transaction when it has sent the last row, however
-    /// long the rows then wait to be taken.
-    async fn copy(self) -> Result<()> {
-        let reader = self.reader.clone();
-        let lines = reader.copy_out(&self.query).await.map_err(|error| reader.error(error))?;
-        tokio::try_join!(self.send(lines), reader.run("COMMIT"))?;
-        Ok(())
-    }
-
-    /// Each message is one line.
-    async fn send(mut self, lines: CopyOutStream) -> Result<()> {
-        let mut lines = pin!(lines);
-        let mut has_more = true;
-        while has_more {
-            let mut part = Lines { layout: self.layout.clone(), text: Vec::new(), count: 0 };
-            while part.text.len() < self.bytes {
-                let Some(line) = lines.try_next().await.map_err(|error| self.reader.error(error))? else {
-                    has_more = false;
-                    break;
-                };
-                if let Some(scales) = &mut self.scales {
-                    scales.check(line.split(|byte| matches!(byte, b'\t' | b'\n')))?;
-                }
-                part.add(&line, self.bytes);
-            }
-            if part.count > 0 && self.sender.send(Ok(Box::new(part))).await.is_err() {
-                self.reader.close();
-                break;
-            }
-        }
-        Ok(())
-    }
-}
-
-struct Lines {
-    layout: Arc<TupleLayout>,
-    text: Vec<u8>,
-    count: usize,
-}
-
-impl Lines {
-    fn add(&mut self, line: &[u8], bytes: usize) {
-        if self.count == 0 {
-            self.text.reserve(bytes + 2 * line.len());
-        }
-        self.text.extend_from_slice(line);
-        self.count += 1;
-    }
-}
-
-impl RawRows for Lines {
-    fn records(&self) -> usize {
-        self.count
-    }
-
-    fn bytes(&self) -> usize {
-        self.text.len()
-    }
-
-    fn alters(&self) -> bool {
-        false
-    }
-
-    fn decode(&self, changes: &mut ChangeBuilder) {
-        self.layout.push_lines(changes, &self.text);
-    }
-}
-
 impl server::DatabaseSnapshot<Postgres> for ExportedSnapshot {
     fn offset(&self) -> Lsn {
         self.offset.clone()
     }
 
-    fn scan(&mut self, planned: &Captured<PostgresShape>, bytes: usize) -> Result<Scan<Postgres>> {
+    fn scan(&mut self, planned: &Captured<PostgresShape>, request: ScanRequest) -> Result<Scan<Postgres>> {
         self.postgres.settings.network.wait(async {
-            let error = match self.begin_scan(planned, bytes).await {
+            let error = match self.begin_scan(planned, request).await {
                 Ok(scan) => return Ok(scan),
                 Err(error) => error,
             };
