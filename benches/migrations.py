@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The long form of test_migrations.py and test_ddl.py: many seeds on each server, and some loads that last 30 seconds.
+"""The long form of the generated tests of DDL: many seeds on each server, and some loads that last 30 seconds.
 
     migrations.py [--seeds 0:200] [--processes 4] [pytest's arguments, such as -k mariadb]
 
@@ -24,7 +24,8 @@ def main() -> None:
         "LAKERACE_MIGRATION_SEEDS": arguments.seeds,
         "LAKERACE_SLOW_LOAD_SECONDS": "30",
     }
-    tests = [str(HERE.parent / "tests/interop" / name) for name in ("test_migrations.py", "test_ddl.py")]
+    names = ["migrations", "ddl", "shards", "partitions"]
+    tests = [str(HERE.parent / f"tests/interop/test_{name}.py") for name in names]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", arguments.processes, *tests, *more]
     sys.exit(subprocess.call(command, env=os.environ | settings))
 

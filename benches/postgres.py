@@ -1,19 +1,23 @@
 #!/usr/bin/env python3
 """Measure replication from a real Postgres beside the server's own tools, and check every result.
 
-    postgres.py [load] [catch-up] [transaction] [tables] [ddl] [--runs 3] [--folder target/bench]
+    postgres.py [BENCHMARK …] [--runs 3] [--folder target/bench]
 
 load         the first load of 5M rows, of two shapes, beside the server's COPY into a file
 catch-up     a backlog of small transactions, and one of large ones, beside pg_recvlogical
 transaction  one transaction that inserts 5M rows, and one that updates them
 tables       200 tables: their first load, and changes to all of them
 ddl          DDL on 10M rows that take 1,000 updates a second: the time until the table is current, and the rows read
+ddl-by-id    the same with `schema_evolution: by_id`
+partition    the same for a partition of 1M rows that is dropped, and one that is truncated
+kills        the rows that a load of 10M reads if it is killed ten times, at 100,000 rows a second and without a limit
 
 It needs a release build. Each benchmark prints one JSON line of medians.
 """
 
 import argparse
 import json
+import random
 import shutil
 import signal
 import subprocess
@@ -187,37 +191,88 @@ def tables(bench: Bench, _runs: int) -> dict[str, object]:
     return {"load": after(bench, ROWS, *create), "changes": after(bench, 2_000_000, in_transactions(1000, change))}
 
 
-def ddl(bench: Bench, _runs: int) -> dict[str, object]:
-    def rows_scanned() -> int:
-        return int(bench.sql("SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = 'orders'"))
+def shapes(lake: Path) -> list[str]:
+    """Of the source's table, in each commit of `orders`."""
+    return [json.dumps(positions["db"]["shape"]) for positions in commits(lake / "orders").values()]
 
-    def checksums() -> list[int]:
-        """Of the source's columns, in each commit."""
-        return [positions["db"]["columns"] for positions in commits(bench.lake / "orders").values()]
 
-    rows = 2 * ROWS
-    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", rows), "VACUUM FREEZE", "CHECKPOINT")
-    bench.run()
-    keys = f"ARRAY(SELECT (random() * {rows})::bigint FROM generate_series(1, 100))"
+def is_current(lake: Path, known: set[str]) -> bool:
+    """After DDL, one commit may give `orders` its new columns, and the next the changes that have waited."""
+    return sum(shape not in known for shape in shapes(lake)) >= 2
+
+
+def rows_scanned(bench: Bench) -> int:
+    """Once the sessions that have ended have told the server's statistics."""
+    time.sleep(1)
+    return int(bench.sql("SELECT sum(seq_tup_read) FROM pg_stat_user_tables WHERE relname LIKE 'orders%'"))
+
+
+def under_load(bench: Bench, statements: list[str], *flags: str) -> dict[str, object]:
+    """The updates leave the first 2M rows alone."""
+
+    bench.sql(insert("orders", 2 * ROWS), "VACUUM FREEZE", "CHECKPOINT")
+    lakerace("run", bench.file, "--once", *flags)
+    keys = "ARRAY(SELECT 2000001 + (random() * 7999999)::bigint FROM generate_series(1, 100))"
     change = f"UPDATE orders SET amount = amount + 1 WHERE id = ANY({keys}); COMMIT; PERFORM pg_sleep(0.1)"
     application = [str(bench.programs / "psql"), "-Xq", f"--command={in_transactions(10**6, change)}", bench.url]
     results: dict[str, object] = {}
-    with running(bench.file, "--set=checkpoint.interval=1s") as job:
+    with running(bench.file, "--set=checkpoint.interval=1s", *flags) as job:
         with subprocess.Popen(application, stderr=subprocess.DEVNULL) as client:
-            for clause in DDL:
+            for statement in statements:
                 job.wait_for("orders: committed", job.count("orders: committed") + 3)
-                before, known, start = rows_scanned(), set(checksums()), time.time()
-                bench.sql(f"ALTER TABLE orders {clause}")
-                # One commit gives the table its new columns, and the next the changes that have waited.
-                while sum(checksum not in known for checksum in checksums()) < 2:
+                # A dropped partition takes its counters with it.
+                bench.sql("SELECT pg_stat_reset()")
+                known, start = set(shapes(bench.lake)), time.time()
+                bench.sql(statement)
+                job.wait_for("orders: committed", job.count("orders: committed") + 1)
+                while not is_current(bench.lake, known):
                     job.wait_for("orders: committed", job.count("orders: committed") + 1)
-                results[clause] = {"seconds": round(time.time() - start, 1), "rows_read": rows_scanned() - before}
+                results[statement] = {"seconds": round(time.time() - start, 1), "rows_read": rows_scanned(bench)}
             client.send_signal(signal.SIGINT)
         results["peak_mib"] = round(job.mib("VmHWM"))
         if job.count("loading"):
             sys.exit("".join(job.lines))
-    bench.run()
-    bench.verify()
+    lakerace("run", bench.file, "--once", *flags)
+    lakerace("verify", bench.file, *flags)
+    return results
+
+
+def ddl(bench: Bench, _runs: int, *flags: str) -> dict[str, object]:
+    bench.sql(f"CREATE TABLE orders {COLUMNS}")
+    return under_load(bench, [f"ALTER TABLE orders {clause}" for clause in DDL], *flags)
+
+
+def ddl_by_id(bench: Bench, runs: int) -> dict[str, object]:
+    return ddl(bench, runs, "--set=tables.{table}.schema_evolution=by_id")
+
+
+def partition(bench: Bench, _runs: int) -> dict[str, object]:
+    bench.sql(f"CREATE TABLE orders {COLUMNS} PARTITION BY RANGE (id)")
+    for number in range(10):
+        bounds = f"FROM ({number * 10**6 + 1}) TO ({(number + 1) * 10**6 + 1})"
+        bench.sql(f"CREATE TABLE orders_{number} PARTITION OF orders FOR VALUES {bounds}")
+    return under_load(bench, ["DROP TABLE orders_0", "TRUNCATE orders_1"])
+
+
+def kills(bench: Bench, _runs: int) -> dict[str, object]:
+    rows, rng = 2 * ROWS, random.Random(1)
+    bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", rows), "VACUUM FREEZE", "CHECKPOINT")
+    results: dict[str, object] = {}
+    for name, rate, limit in (("limited", 100_000, ["--set=sources.db.load_rate=100000"]), ("unlimited", 10**6, [])):
+        shutil.rmtree(bench.lake, ignore_errors=True)
+        bench.drop_slots()
+        bench.sql("SELECT pg_stat_reset()")
+        flags = ["--set=checkpoint.interval=1s", *limit]
+        for _ in range(10):
+            with running(bench.file, *flags) as job:
+                job.wait_for("loading")
+                time.sleep(rows / rate / 11 * rng.uniform(0.5, 1.5))
+                job.process.kill()
+            if job.count("orders: committed"):
+                sys.exit("the load has ended before its last kill")
+        bench.run()
+        results[name] = {"times_the_table": round(rows_scanned(bench) / rows, 3)}
+        bench.verify()
     return results
 
 
@@ -243,4 +298,5 @@ def main(benchmarks: dict[str, Callable[[Bench, int], dict[str, object]]], manua
 
 
 if __name__ == "__main__":
-    main({"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables, "ddl": ddl}, __doc__)
+    OF_ROWS = {"load": load, "catch-up": catch_up, "transaction": transaction, "tables": tables}
+    main(OF_ROWS | {"ddl": ddl, "ddl-by-id": ddl_by_id, "partition": partition, "kills": kills}, __doc__)

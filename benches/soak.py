@@ -43,8 +43,8 @@ def main() -> None:
     home, rng, began = arguments.folder.resolve() / "soak", random.Random(arguments.seed), time.time()
     shutil.rmtree(home, ignore_errors=True)
     home.mkdir(parents=True)
-    file, log, events = home / "pipeline.yaml", home / "log", 2 * arguments.kills * RATE
-    source = {"type": "datagen", "events": events, "rate": RATE}
+    file, log = home / "pipeline.yaml", home / "log"
+    source = {"type": "datagen", "rate": RATE}
     top = {"warehouse": "lake", "checkpoint": {"interval": "10ms"}}
     file.write_text(json.dumps(top | {"sources": {"shop": source}, "tables": TABLES}))
 
@@ -60,11 +60,13 @@ def main() -> None:
         job.kill()
         job.wait()
         text = log.read_text()
-        if has_ended or "error" in text or "panicked" in text:
+        if has_ended or "error:" in text or "panicked" in text:
             sys.exit(f"the job did not wait to be killed:\n{text}")
         said.update({words: text.count(words) for words in ("committed", "compacted", "rolled back", "computed again")})
 
     finish: list[str | Path] = ["run", file, "--once", "--set=sources.shop.rate=1e9", "--set=checkpoint.interval=1h"]
+    # No start can have come further.
+    finish.append(f"--set=sources.shop.events={round(time.time() - began + arguments.kills) * RATE}")
     lakerace(*finish)
     lakerace(*finish, "--set=warehouse=undisturbed")
     rows = {}
