@@ -7,7 +7,7 @@ use crate::base::error::{Error, Result};
 use crate::hudi::table::Table;
 use crate::pipeline::{Environment, Plan};
 use crate::runtime::Job;
-use crate::runtime::verify::{is_held, wait_for_job};
+use crate::runtime::verify::{is_running, wait_for_job};
 use crate::table::RebuildFolder;
 use crate::write::rebuild::layout_difference;
 use crate::write::{self, TableSpec};
@@ -75,9 +75,4 @@ fn differs(spec: &TableSpec) -> Result<bool> {
         Some(table) => Ok(layout_difference(spec, &table, &table.schema()?).is_some()),
         None => Ok(RebuildFolder::of(&spec.storage)?.has_table),
     }
-}
-
-/// Whether a job has any table of the plan.
-pub fn is_running(plan: &Plan) -> Result<bool> {
-    plan.specs().try_fold(false, |is_running, spec| Ok(is_running || is_held(&spec.storage)?))
 }

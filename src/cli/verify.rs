@@ -2,14 +2,13 @@
 
 use super::arguments::PipelineArguments;
 use super::print;
-use super::rebuild::is_running;
 use super::run::{execute, load};
 use super::signals::stop_flag;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::pipeline::{Environment, Plan, StagePlan};
 use crate::runtime::Job;
-use crate::runtime::verify::{self, Comparison, Verifier, wait_for_job};
+use crate::runtime::verify::{self, Comparison, Verifier, is_running, wait_for_job};
 use crate::stage::repair;
 use crate::storage::Storage;
 use crate::write::Operation;

@@ -114,6 +114,14 @@ impl PlannedTable {
         others.map(|(name, _)| name.clone()).collect()
     }
 
+    /// The columns that DDL has made text.
+    pub fn converted_columns(&self) -> Vec<String> {
+        let names = self.columns.iter().zip(&self.written);
+        let converted =
+            names.filter(|((_, ty), written)| *ty == Type::String && self.found.converted.contains(*written));
+        converted.map(|((name, _), _)| name.clone()).collect()
+    }
+
     /// Whether MySQL may store this column as a BLOB. Under a `schema`, the types of earlier messages are not kept.
     pub(super) fn may_be_blob(&self, column: usize) -> bool {
         if self.grows {
@@ -210,7 +218,7 @@ impl MessageDecoder {
     }
 
     /// Warns the first time that `subject` comes up, for at most [`MAX_WARNINGS`] subjects.
-    pub(super) fn warn_once(&self, subject: String, warning: impl FnOnce(&str) -> String) {
+    pub fn warn_once(&self, subject: String, warning: impl FnOnce(&str) -> String) {
         let mut reported = self.reported.lock();
         if reported.len() < MAX_WARNINGS && reported.insert(subject.clone()) {
             log::warn!("{}", warning(&subject));

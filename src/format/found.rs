@@ -38,7 +38,10 @@ pub struct FoundTable {
     pub numeric_texts: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Renames::is_empty")]
     pub renames: Renames,
-    /// The topics that have had Debezium's events of it. A tombstone names no table.
+    /// The columns that DDL has made text, as which the lake's tables then store their earlier values too.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub converted: BTreeSet<String>,
+    /// The topics that have had changes of it. A tombstone names no table, and DDL has no order with another topic.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub topics: BTreeSet<String>,
 }
@@ -95,6 +98,13 @@ impl FoundTable {
     /// The name under which `columns` has the column that a message calls `name`.
     pub fn first_spelling<'a>(&'a self, name: &'a str) -> &'a str {
         self.aliases.get(name).map_or(name, String::as_str)
+    }
+
+    /// The place of the column that MySQL, to which letter case is nothing, calls `name`.
+    pub fn place_of(&self, name: &str) -> Option<usize> {
+        let is_meant = |known: &str| known.to_lowercase() == name.to_lowercase();
+        let name = self.aliases.iter().find(|(alias, _)| is_meant(alias)).map_or(name, |(_, first)| first);
+        self.columns.iter().position(|(known, _)| known == name || is_meant(known))
     }
 
     /// Adds what other messages have shown of the same table.

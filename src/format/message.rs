@@ -54,6 +54,8 @@ pub struct Batch<'a> {
     pub csv: Option<&'a CsvLayout>,
     /// About how many messages it has.
     pub records: usize,
+    /// It is of a topic, and not of a file.
+    pub is_topic: bool,
     /// Its messages are in order only within each of several partitions.
     pub is_partitioned: bool,
 }

@@ -48,6 +48,7 @@ use serde::Deserialize;
 
 pub use self::builder::ChangeBuilder;
 pub use self::decoder::{DecodeOptions, MessageDecoder, PlannedTable, Routing};
+pub use self::event::ddl::DdlMessage;
 pub use self::event::debezium::continues_key_change;
 pub use self::found::FoundTable;
 pub use self::from_arrow::ArrowDecoder;

@@ -132,7 +132,7 @@ impl<'a> BatchDecoder<'a> {
         }
         slot.expect(event.types)?;
         if !is_fixed {
-            if reading.format.is_debezium() && !message.key.is_empty() {
+            if self.batch.is_topic && reading.format.has_changes() {
                 slot.learn_topic(&self.batch.name);
             }
             slot.learn_key(key_names(event.key, message.key, reading.format))?;

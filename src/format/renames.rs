@@ -1,6 +1,6 @@
 //! Which columns may be others under a new name.
 //!
-//! Messages do not tell of a rename. It shows only as a column whose first message lacks an earlier one.
+//! Without DDL, a rename shows only as a column whose first message lacks an earlier one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,6 +25,11 @@ impl Renames {
             let kept = if lacked.len() > MAX_LACKED { BTreeSet::new() } else { lacked.clone() };
             self.0.insert(new.to_owned(), kept);
         }
+    }
+
+    /// DDL has given the column `old` the name `new`.
+    pub fn note_rename(&mut self, old: &str, new: &str) {
+        self.absorb(&Self([(new.to_owned(), [old.to_owned()].into())].into()));
     }
 
     /// The columns that were gone when `column` came.

@@ -94,7 +94,7 @@ impl<'a> TableDecoder<'a> {
         Ok(())
     }
 
-    /// The table has a message with a key in this topic.
+    /// The table has a change in this topic.
     #[inline]
     pub fn learn_topic(&mut self, topic: &str) {
         if !self.has_topic {

@@ -17,12 +17,20 @@ pub struct Masks<'a> {
     renamed: BTreeMap<String, String>,
     /// Those that `columns` drops, and that the source has dropped too.
     gone: Vec<String>,
+    /// Those that a change log's DDL has removed. They are left out, but hold nothing that the table withholds.
+    removed: &'a [String],
 }
 
 impl<'a> Masks<'a> {
     /// Fails if a column that the table would store may be a masked one under a new name.
-    pub fn new(entry: &'a Table, input: &'a SourceTable, ids: Vec<String>, stored: &Lineage) -> Result<Self, String> {
-        let mut masks = Self { entry, input, ids, renamed: BTreeMap::new(), gone: Vec::new() };
+    pub fn new(
+        entry: &'a Table,
+        input: &'a SourceTable,
+        ids: Vec<String>,
+        stored: &Lineage,
+        removed: &'a [String],
+    ) -> Result<Self, String> {
+        let mut masks = Self { entry, input, ids, renamed: BTreeMap::new(), gone: Vec::new(), removed };
         let known = &stored.source_columns;
         let has_same_ids = known.iter().filter_map(|column| column.id.as_ref()).any(|id| masks.ids.contains(id));
         for (place, column) in known.iter().enumerate() {
@@ -76,14 +84,14 @@ impl<'a> Masks<'a> {
         let written = &self.entry.columns.0;
         let is_unselected = |name: &&String| !self.entry.selects(name) && written.iter().all(|(own, _)| own != *name);
         let unselected = self.input.columns.iter().map(|(name, _)| name).filter(is_unselected);
-        let dropped = self.renamed.keys().chain(unselected).map(|name| (name.clone(), None));
+        let dropped = self.renamed.keys().chain(unselected).chain(self.removed).map(|name| (name.clone(), None));
         written.iter().filter(|(name, _)| !self.gone.contains(name)).cloned().chain(dropped).collect()
     }
 
     /// The source's columns whose values the table does not hold.
     pub fn withheld(&self, transform: &Transform) -> Vec<String> {
         let names = self.input.columns.iter().map(|(name, _)| name);
-        names.filter(|name| !transform.stores(name)).cloned().collect()
+        names.filter(|name| !transform.stores(name) && !self.removed.contains(name)).cloned().collect()
     }
 
     /// As [`Lineage::masks`].

@@ -9,7 +9,7 @@ use super::tables::{Feeding, TableEntry};
 use super::{Definition, Renewal, SourceInput, TablePlan};
 use crate::base::error::{Error, Result};
 use crate::hudi::progress::{Lineage, Owner};
-use crate::source::SourceTable;
+use crate::source::{PassedDdl, SourceTable};
 use crate::storage::Storage;
 
 /// In bytes, on common file systems.
@@ -89,10 +89,12 @@ impl Matching<'_> {
             schema: table.schema.clone(),
             name: table.name.clone(),
         });
-        let mut stored = match owner.as_ref().map(|_| planner.stored_lineage(&storage)).transpose() {
+        let progress = match owner.as_ref().map(|_| planner.stored_progress(&storage)).transpose() {
             Err(error) if planner.stops_alone(&error) => return Ok(Match::Misfit(name.to_owned(), error)),
             stored => stored?.unwrap_or_default(),
         };
+        let gone = PassedDdl::split(progress.position(&self.source.name)).1.gone;
+        let mut stored = progress.lineage.unwrap_or_default();
         if let Some(first) = stored.owner.as_ref().filter(|first| Some(*first) != owner.as_ref()) {
             if self.still_owns(first, &storage) {
                 return Ok(Match::Misfit(table.full_name(), self.taken(name, first, table)));
@@ -109,6 +111,7 @@ impl Matching<'_> {
             one_of_several: None,
             owner,
             stored: &stored,
+            gone: &gone,
             connects: planner.environment.connects,
         };
         let has_changed = stored.checksum.is_some_and(|checksum| checksum != table.checksum());
@@ -118,6 +121,7 @@ impl Matching<'_> {
                 let why = format!("the columns of {} have changed, and {error}", table.full_name());
                 Ok(Match::Misfit(name.to_owned(), Error::Refused(why)))
             }
+            Err(error @ Error::Refused(_)) if !gone.is_empty() => Ok(Match::Misfit(name.to_owned(), error)),
             Err(error) => Err(error),
         }
     }

@@ -138,6 +138,7 @@ impl MessageKeys {
             },
             schemas: self.schemas.0.iter().map(named).collect::<Result<_>>()?,
             keeps_bad_records: self.on_error == OnError::DeadLetter,
+            layout: context.layout.clone(),
             schema,
             expected,
         })

@@ -7,6 +7,7 @@ mod edits;
 mod file;
 mod files;
 mod from;
+mod gone_columns;
 mod kafka;
 mod kept_rows;
 mod masks;

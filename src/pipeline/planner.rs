@@ -12,7 +12,7 @@ use super::tables::{TableEntry, check_name};
 use super::union::Union;
 use super::{Environment, FollowedSource, Misfit, Renewal, SourcePlan, StagePlan, TablePlan, suggestion};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::hudi::progress::{Lineage, Progress};
+use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
 use crate::source::database::{LayoutColumns, Replica};
 use crate::source::{SourceMetadata, SourceTable};
@@ -259,10 +259,9 @@ impl Planner {
     }
 
     /// Empty if there is no table, or planning does not connect.
-    pub fn stored_lineage(&self, storage: &Storage) -> Result<Lineage> {
+    pub fn stored_progress(&self, storage: &Storage) -> Result<Progress> {
         let table = self.environment.connects.then(|| Table::open_if_exists(storage)).transpose()?.flatten();
-        let Some(table) = table else { return Ok(Lineage::default()) };
-        Ok(Progress::load(&table)?.1.lineage.unwrap_or_default())
+        table.map_or(Ok(Progress::default()), |table| Ok(Progress::load(&table)?.1))
     }
 
     /// All that the plan of one input is made of.

@@ -59,6 +59,14 @@ impl PlannedSource {
         self.input.as_ref()?.database()
     }
 
+    /// The columns of one of its tables that the DDL in a change log has made text.
+    pub(super) fn converted_columns(&self, source_table: usize) -> impl Iterator<Item = String> {
+        match &self.input {
+            Some(SourceInput::Records(source)) => source.converted_columns(source_table).into_iter(),
+            _ => Vec::new().into_iter(),
+        }
+    }
+
     /// Says so if a table would store a column that messages may have renamed from one that it withholds.
     pub(super) fn renamed_mask(&self, entry: &file::Table, input: &InputPlan) -> Option<String> {
         let Some(SourceInput::Records(source)) = &self.input else { return None };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::hudi::kept_rows::DeleteMode;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::{Lineage, Position};
-use crate::source::{Consumer, SourceTable, consumer_name};
+use crate::source::{Consumer, GoneColumns, SourceTable, consumer_name, statement_of};
 use crate::sql::Transform;
 use crate::write::{Operation, TableSpec};
 
@@ -44,7 +44,17 @@ pub struct InputPlan {
     pub follows_deletes: bool,
     /// Its columns whose values the table does not hold.
     pub withheld: Vec<String>,
+    /// What the DDL in a change log had taken from it when it was planned, and which of those the table lacks.
+    pub gone: GoneColumns,
+    pub removed: Vec<String>,
     pub lineage: Lineage,
+}
+
+impl InputPlan {
+    /// The statement that has taken a column which is [gone](Self::gone).
+    pub fn statement_of(&self, column: &str) -> String {
+        statement_of(&self.table.full_name(), column, self.gone.get(column).and_then(Option::as_deref))
+    }
 }
 
 impl TablePlan {

@@ -20,7 +20,7 @@ use crate::hudi::progress::{Lineage, Owner, Retention};
 use crate::hudi::schema::{is_avro_name, map_value, text_field, type_name};
 use crate::hudi::table::Table;
 use crate::service::CompactionPolicy;
-use crate::source::{SourceTable, is_wild};
+use crate::source::{GoneColumns, SourceTable, is_wild};
 use crate::sql::{Program, Transform, TransformSql};
 use crate::storage::Storage;
 use crate::write::{FileSize, MergeMode, Operation, TableSpec};
@@ -64,6 +64,8 @@ pub struct Feeding<'a> {
     pub owner: Option<Owner>,
     /// What the table in the lake knows of it.
     pub stored: &'a Lineage,
+    /// What the DDL in a change log has taken from it, as of the table's position.
+    pub gone: &'a GoneColumns,
     /// Whether planning may read the lake.
     pub connects: bool,
 }
@@ -84,8 +86,8 @@ impl TableEntry<'_> {
 
     /// Checks an entry that has `from` against the source table that feeds it, and plans its table.
     pub fn plan(&self, name: String, storage: Storage, feeding: Feeding) -> Result<TablePlan> {
-        let Feeding { definition, entry, source, place, table: input, index, one_of_several, owner, stored, connects } =
-            feeding;
+        let Feeding { definition, entry, source, place, table: input, index, one_of_several, owner, .. } = feeding;
+        let Feeding { stored, gone, connects, .. } = feeding;
         let table = self.table;
         let database = source.database();
         self.check_keeping()?;
@@ -99,7 +101,9 @@ impl TableEntry<'_> {
         let operation = table.operation.unwrap_or(if is_keyless { Operation::Insert } else { Operation::Upsert });
         let keeps_versions = operation != Operation::Upsert && !is_keyless;
         let ids = database.map_or_else(Vec::new, |database| database.column_ids(index));
-        let masks = Masks::new(table, input, ids, stored).map_err(|why| self.node.at(&["columns"]).mistake(why))?;
+        let removed = self.removed_columns(input, gone, operation);
+        let masks = Masks::new(table, input, ids, stored, &removed);
+        let masks = masks.map_err(|why| self.node.at(&["columns"]).mistake(why))?;
         let fields = source.input.as_ref().map_or_else(Vec::new, SourceInput::source_fields);
         let columns = masks.columns();
         let sql = TransformSql {
@@ -110,6 +114,7 @@ impl TableEntry<'_> {
         let mut transform = Transform::new(&arrow_schema(&input.columns), &fields, sql).map_err(|(keys, error)| {
             self.node.at(&keys.iter().map(String::as_str).collect::<Vec<_>>()).mistake(error)
         })?;
+        self.check_gone_columns(input, gone, &transform)?;
         transform.gives_times = table.history;
         transform.input = one_of_several.map(str::to_owned);
         transform.appends_deletes = keeps_versions && !table.deletes.removes();
@@ -129,6 +134,7 @@ impl TableEntry<'_> {
             change_columns: transform.change_columns(),
             uncompared: transform.columns_that_differ_in_loads(),
             drops_rows: transform.drops_rows(),
+            converted: source.converted_columns(index).filter(|name| transform.passes_through(name)).collect(),
             ..self.spec(name, storage, transform.fields(), &source_key, operation)?
         };
         let is_uncompared = |name: &&String| database.is_some() && !keeps_versions && spec.uncompared.contains(name);
@@ -181,6 +187,8 @@ impl TableEntry<'_> {
             withheld: masks.withheld(&transform),
             transform: transform.into(),
             follows_deletes: !misses_deletes,
+            gone: gone.clone(),
+            removed: removed.clone(),
             is_keyless,
             lineage,
         };
@@ -310,6 +318,7 @@ impl TableEntry<'_> {
             change_columns: Vec::new(),
             uncompared: Vec::new(),
             drops_rows: false,
+            converted: Vec::new(),
             holds_rejects: false,
             is_stage: table.sql.is_some(),
             adopt: table.adopt,

@@ -16,9 +16,9 @@ use crate::base::error::{Error, Result};
 use crate::format::types::{Type, lake_name};
 use crate::format::{SourceField, Widening};
 use crate::hudi::input_column::{INPUT, input_name};
-use crate::hudi::progress::Lineage;
+use crate::hudi::progress::{Lineage, Progress};
 use crate::hudi::schema::{evolve, type_name};
-use crate::source::{SourceTable, is_wild};
+use crate::source::{PassedDdl, SourceTable, is_wild};
 use crate::write::{InputSpec, MAX_PARTIAL_INPUTS, MergeMode, Operation, TableSpec};
 
 /// A source table that an entry takes.
@@ -103,12 +103,14 @@ impl<'a> Union<'a> {
             }
             None => {
                 let storage = planner.storage_for(first.item, first.table)?;
-                let stored = match planner.stored_lineage(&storage) {
+                let progress = match planner.stored_progress(&storage) {
                     Err(error) if planner.stops_alone(&error) => return Ok(Match::Misfit(name.to_owned(), error)),
                     stored => stored?,
                 };
-                match self.plan(name, inputs, &stored, definition) {
+                let stored = progress.lineage.clone().unwrap_or_default();
+                match self.plan(name, inputs, &progress, definition) {
                     Ok(plan) => plan,
+                    Err(error @ Error::Refused(_)) => return Ok(Match::Misfit(name.to_owned(), error)),
                     Err(error) if inputs.iter().any(|input| has_changed(input, &stored)) => {
                         let why = format!("its inputs have changed, and {error}");
                         return Ok(Match::Misfit(name.to_owned(), Error::Refused(why)));
@@ -125,7 +127,7 @@ impl<'a> Union<'a> {
         })
     }
 
-    fn plan(&self, name: &str, inputs: &[Candidate], stored: &Lineage, definition: Definition) -> Result<TablePlan> {
+    fn plan(&self, name: &str, inputs: &[Candidate], stored: &Progress, definition: Definition) -> Result<TablePlan> {
         let (node, unknown) = (self.planner.root.at(&["tables", &inputs[0].item.entry]), Lineage::default());
         let storage = self.planner.storage_for(inputs[0].item, inputs[0].table)?;
         let mut plans = Vec::new();
@@ -145,7 +147,8 @@ impl<'a> Union<'a> {
                 index: input.index,
                 one_of_several: Some(&input.name),
                 owner: None,
-                stored: stored.inputs.get(&input.name).unwrap_or(&unknown),
+                stored: stored.lineage.as_ref().and_then(|lineage| lineage.inputs.get(&input.name)).unwrap_or(&unknown),
+                gone: &PassedDdl::split(stored.position(&input.name)).1.gone,
                 connects: self.planner.environment.connects,
             };
             let entry = TableEntry { node: &input.item.node, table: &entry_for(input, inputs, feeding.stored) };

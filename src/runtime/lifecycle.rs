@@ -103,6 +103,11 @@ impl Lifecycle {
         }
     }
 
+    /// It has come further, if without a row, so the next try need not wait.
+    pub fn forget_failures(&mut self) {
+        self.tries.succeed();
+    }
+
     /// What stopped it may have been mended, so the next try comes at once.
     pub fn retry_now(&mut self, now: Instant) {
         self.tries.succeed();

@@ -21,7 +21,7 @@ use crate::write::Migration;
 const OTHER_COPIES: &str = "Savepoints, the rejects table and the older files of stages may have copies";
 
 /// Whether any stored row has a value in this column, or any of one of several inputs.
-fn has_values(table: &Arc<Table>, column: &str, input: Option<&str>) -> Result<bool> {
+pub(super) fn has_values(table: &Arc<Table>, column: &str, input: Option<&str>) -> Result<bool> {
     let snapshot = Snapshot::new(table.clone(), None)?;
     if snapshot.schema.stored().column_with_name(column).is_none() {
         return Ok(false);

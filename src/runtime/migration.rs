@@ -8,6 +8,7 @@ use arrow::array::{Array, new_null_array};
 use arrow::datatypes::Fields;
 
 use super::check::StoredTable;
+use super::message_migration::plan_messages;
 use crate::base::error::Result;
 use crate::format::types::{Columns, Type};
 use crate::hudi::progress::{GoneColumn, Positions, Progress};
@@ -15,6 +16,7 @@ use crate::hudi::rewrite::{ColumnValues, NewValues};
 use crate::hudi::schema::type_name;
 use crate::pipeline::{InputPlan, SourceInput, TablePlan};
 use crate::source::database::{Alteration, AlterationOutcome, ColumnChanges, HeldColumns, Replica};
+use crate::source::statement_of;
 use crate::write::{Migration, TableSpec};
 
 /// What a table does about DDL.
@@ -50,8 +52,9 @@ pub(super) fn plan_ddl(sources: &[SourceInput], plan: &TablePlan, table: Option<
     let Some(table) = table else { return Ok(DdlPlan { migration: None, inputs }) };
     let (stored, mut migration) = (table.table.schema()?.columns().fields().clone(), Migration::default());
     for (input, ddl) in plan.inputs.iter().zip(&mut inputs) {
-        if let Some(database) = sources[input.source].database() {
-            *ddl = plan_input(&**database, plan, input, (&stored, &table.progress), &mut migration)?;
+        match sources[input.source].database() {
+            Some(database) => *ddl = plan_input(&**database, plan, input, (&stored, &table.progress), &mut migration)?,
+            None => plan_messages(plan, input, (table, &stored), &mut migration)?,
         }
     }
     if plan.spec.has_several_inputs() {
@@ -165,13 +168,8 @@ impl AlteredTable<'_> {
                 || self.spec.columns.find(name).is_some();
             let Some((_, field)) = self.stored.find(name).filter(|_| !is_in_use) else { continue };
             let statement = changes.map(|changes| {
-                let table = self.input.table.full_name();
-                match changes.origins.iter().position(|origin| *origin == Some(place)) {
-                    Some(now) => {
-                        format!("ALTER TABLE {table} RENAME COLUMN {name} TO {}", self.input.table.columns[now].0)
-                    }
-                    None => format!("ALTER TABLE {table} DROP COLUMN {name}"),
-                }
+                let now = changes.origins.iter().position(|origin| *origin == Some(place));
+                statement_of(&self.input.table.full_name(), name, now.map(|now| &*self.input.table.columns[now].0))
             });
             gone.insert(name.clone(), GoneColumn { r#type: type_name(field.data_type()), statement });
         }

@@ -9,6 +9,7 @@ mod driver;
 mod lifecycle;
 mod lineage;
 mod load_rejects;
+mod message_migration;
 mod migration;
 mod open;
 mod pacing;

@@ -33,6 +33,8 @@ pub struct ReadyTable {
     pub inputs: Vec<ReadyInput>,
     /// Set until the load that it was opened in the middle of has ended.
     pub precommit: Option<Arc<Precommit>>,
+    /// Its opening has taken it past DDL.
+    pub has_migrated: bool,
     _on_workers: Installed<WriteDataflow>,
     /// Set if it is being built anew: the lock of the table whose place it will take.
     pub replaces: Option<Lock>,
@@ -127,6 +129,7 @@ impl Opener {
         for (input, ddl) in ready.inputs.iter_mut().zip(inputs) {
             input.stale = ddl.stale;
         }
+        ready.has_migrated = migration.is_some_and(|migration| migration.positions.is_some());
         Ok(ready)
     }
 
@@ -246,6 +249,7 @@ impl Opener {
                         inputs,
                         precommit,
                         _on_workers: on_workers,
+                        has_migrated: false,
                         replaces: None,
                     });
                 }

@@ -256,7 +256,7 @@ impl Feed for StoredFeed {
             let changes = ChangeBatch::uniform(Op::Upsert, transform.complete_stored(&rows, &columns)?);
             Ok(Parts::of(0, Decoded::new(changes, origins, Vec::new())))
         });
-        Ok(Polled::Chunk(Delivery::new(Chunk { records, bytes, decode }, [self.id].into())))
+        Ok(Polled::Chunk(Delivery::new(Chunk::new(records, bytes, decode), [self.id].into())))
     }
 
     fn can_checkpoint(&self) -> bool {

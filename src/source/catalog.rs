@@ -71,6 +71,21 @@ impl Catalog {
         self.entries.iter_mut().find(|entry| entry.table.is_same_table(table))
     }
 
+    /// The table that MySQL's DDL names, to be changed. The next save writes it.
+    pub fn edit(&mut self, schema: &str, name: &str) -> Option<&mut FoundTable> {
+        let place_by = |is_same: fn(&str, &str) -> bool| {
+            let is_meant = |table: &FoundTable| {
+                is_same(table.schema.as_deref().unwrap_or(""), schema) && is_same(&table.name, name)
+            };
+            self.tables().position(is_meant)
+        };
+        // A server may ignore the letter case of tables' names, and then logs their rows under small letters.
+        let place =
+            place_by(|own, other| own == other).or_else(|| place_by(|own, other| own == other.to_lowercase()))?;
+        self.are_tables_unsaved = true;
+        Some(&mut self.entries[place].table)
+    }
+
     fn here(&self) -> Start {
         self.seen.clone().map_or(Start::Passed, Start::At)
     }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{
-    Absence, Approach, Consumer, Delivery, Demand, Feed, FeedBarrier, Limit, Measure, Next, Polled, Reader, Roster,
-    Source, SourceFeed, Standing,
+    Absence, Approach, Chunk, Consumer, Delivery, Demand, Feed, FeedBarrier, Limit, Measure, Next, PassedDdl, Polled,
+    Reader, Roster, Source, SourceFeed, Standing,
 };
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
 use crate::hudi::progress::Position;
 use crate::status::Unit;
@@ -38,6 +38,12 @@ struct AttachedTable {
     /// `None` for the rejects table.
     source_table: Option<usize>,
     confirmed: Option<Position>,
+    ddl: PassedDdl,
+}
+
+/// The error that has a table opened again, so that its stored rows follow the DDL which it has committed.
+fn altered() -> Error {
+    Error::Changed("DDL has changed its columns".into())
 }
 
 /// One reader for each position that some table is at.
@@ -51,6 +57,9 @@ pub struct Cursors {
     /// Whether the cursors that should meet have the same records. `None` until that is found out.
     have_met: Option<bool>,
     uncommitted: VecDeque<(Checkpoint, Vec<(InputId, Position)>)>,
+    /// The tables that have just been given DDL, and whether a checkpoint has ended since.
+    altered: Vec<InputId>,
+    has_ended_at_ddl: bool,
 }
 
 impl Cursors {
@@ -65,6 +74,8 @@ impl Cursors {
             opened_at: Instant::now(),
             have_met: None,
             uncommitted: VecDeque::new(),
+            altered: Vec::new(),
+            has_ended_at_ddl: false,
         }
     }
 
@@ -127,7 +138,8 @@ impl Cursors {
                 Ok(Approach::There) => continue,
                 Ok(Approach::Step(chunk)) => {
                     *start = None;
-                    Some(chunk.map_or(Polled::Moved, |chunk| Polled::Chunk(Delivery::new(chunk, tables.clone()))))
+                    let tables = tables.clone();
+                    Some(chunk.map_or(Polled::Moved, |chunk| self.deliver(chunk, tables)))
                 }
                 Ok(Approach::Unknown) => {
                     self.have_met = Some(false);
@@ -143,6 +155,20 @@ impl Cursors {
         Ok(are_equal.then_some(Polled::Barrier))
     }
 
+    fn deliver(&mut self, mut chunk: Chunk, tables: Arc<[InputId]>) -> Polled {
+        if let Some(ddl) = chunk.ddl.take() {
+            let is_concerned = |(id, table): &(&InputId, &mut AttachedTable)| {
+                tables.contains(id) && table.source_table == Some(ddl.source_table)
+            };
+            for (id, table) in self.tables.iter_mut().filter(is_concerned) {
+                table.ddl.pass(&ddl);
+                self.altered.extend(table.ddl.due.is_some().then_some(*id));
+            }
+            self.has_ended_at_ddl = false;
+        }
+        Polled::Chunk(Delivery::new(chunk, tables))
+    }
+
     fn rest(&self) -> Polled {
         match self.all.iter().filter_map(|cursor| cursor.ask_at).min() {
             Some(at) => Polled::Idle(at.saturating_duration_since(Instant::now())),
@@ -155,13 +181,18 @@ impl Cursors {
 impl SourceFeed for Cursors {
     fn attach(&mut self, table: InputId, consumer: Consumer) -> Result<Option<usize>> {
         let Consumer { name, root, source_table, position, .. } = consumer;
+        let (position, ddl) = PassedDdl::split(position);
+        if ddl.due.is_some() {
+            return Err(altered());
+        }
         let confirmed = position.or_else(|| self.source.start_of(source_table));
-        self.add(table, AttachedTable { name, root, source_table: Some(source_table), confirmed })?;
+        self.add(table, AttachedTable { name, root, source_table: Some(source_table), confirmed, ddl })?;
         Ok(Some(source_table))
     }
 
     fn attach_rejects(&mut self, table: InputId, root: &str, confirmed: Option<Position>) -> Result<()> {
-        self.add(table, AttachedTable { name: root.to_owned(), root: root.to_owned(), source_table: None, confirmed })
+        let (name, root, ddl) = (root.to_owned(), root.to_owned(), PassedDdl::default());
+        self.add(table, AttachedTable { name, root, source_table: None, confirmed, ddl })
     }
 
     fn expect(&mut self, roster: Roster) {
@@ -174,6 +205,9 @@ impl SourceFeed for Cursors {
 
 impl Feed for Cursors {
     fn next(&mut self, limit: Limit) -> Result<Polled> {
+        if !self.altered.is_empty() {
+            return Ok(if self.has_ended_at_ddl { Polled::failed(&self.altered, &altered()) } else { Polled::Barrier });
+        }
         if self.can_checkpoint() {
             if (self.demand.once || self.opened_at.elapsed() < GRACE) && self.is_expecting() {
                 return Ok(Polled::Idle(POLL_INTERVAL));
@@ -202,12 +236,13 @@ impl Feed for Cursors {
             Ok(Next::Idle(pause)) => Instant::now().checked_add(*pause),
             Ok(Next::End) | Err(_) => None,
         };
+        let tables = cursor.tables.clone();
         match next {
-            Ok(Next::Chunk(chunk)) => Ok(Polled::Chunk(Delivery::new(chunk, cursor.tables.clone()))),
+            Ok(Next::Chunk(chunk)) => Ok(self.deliver(chunk, tables)),
             Ok(Next::Moved) => Ok(Polled::Moved),
             Ok(Next::Idle(_) | Next::End) => Ok(self.rest()),
             Err(error) if error.is_interruption() => Err(error),
-            Err(error) => Ok(Polled::failed(&cursor.tables, &error)),
+            Err(error) => Ok(Polled::failed(&tables, &error)),
         }
     }
 
@@ -234,6 +269,10 @@ impl Feed for Cursors {
             self.all.push(cursor);
         }
         self.uncommitted.push_back((checkpoint, positions.clone()));
+        for (id, position) in &mut positions {
+            *position = self.tables[id].ddl.at(position)?;
+        }
+        self.has_ended_at_ddl = true;
         Ok(FeedBarrier { positions, ..FeedBarrier::default() })
     }
 
@@ -256,6 +295,7 @@ impl Feed for Cursors {
         }
         self.all.retain(|cursor| !cursor.tables.is_empty());
         self.tables.remove(&table);
+        self.altered.retain(|other| *other != table);
         for (_, positions) in &mut self.uncommitted {
             positions.retain(|(other, _)| *other != table);
         }

@@ -120,7 +120,7 @@ impl Generator {
             let tables = (0..2).map(|table| Ok((table, shop.generate(table == 1, events.clone())?)));
             Ok(Parts { tables: tables.collect::<Result<_>>()?, ..Parts::default() })
         });
-        Some(Chunk { records, bytes: records * EVENT_BYTES, decode })
+        Some(Chunk::new(records, records * EVENT_BYTES, decode))
     }
 }
 

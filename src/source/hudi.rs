@@ -155,6 +155,7 @@ impl Reader for Changes {
         self.rows_read += records as u64;
         let decoder = self.decoder.clone();
         Ok(Next::Chunk(Chunk {
+            ddl: None,
             records,
             bytes,
             decode: Box::new(move || Ok(Parts::of(0, decoder.decode(changes, origins)?))),

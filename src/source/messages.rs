@@ -9,10 +9,15 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::catalog::Catalog;
+use super::database::LayoutColumns;
+use super::message_ddl::{Altering, TableDdl};
+use super::mysql::column_clauses;
 use super::{Demand, Limit, Next, Parts, Reader, SchemaChange, Source, SourceMetadata, SourceTable};
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
-use crate::format::{Batch, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing, SourceField};
+use crate::format::{
+    Batch, DdlMessage, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing, SourceField,
+};
 use crate::hudi::progress::Position;
 
 /// Planning reads ahead until so many bytes, or so long a time, have shown nothing new.
@@ -55,6 +60,7 @@ pub struct Declared {
     pub keeps_bad_records: bool,
     /// The tables that are asked for by name.
     pub expected: Vec<String>,
+    pub layout: LayoutColumns,
 }
 
 impl Declared {
@@ -78,6 +84,15 @@ impl Declared {
     }
 }
 
+/// Whether it is known which of a table's changes came before a message of DDL.
+#[derive(Clone, Copy)]
+pub enum DdlOrder<'a> {
+    Known,
+    /// Only if all of them are in this topic.
+    Within(&'a str),
+    Unknown,
+}
+
 /// Turns batches into parts, on the workers.
 pub struct Intake {
     pub decoder: MessageDecoder,
@@ -85,9 +100,41 @@ pub struct Intake {
     catalog: Arc<Mutex<Catalog>>,
     /// Set while planning, which only learns. It gets the first bad record.
     pub survey: Option<Mutex<Option<String>>>,
+    /// Whether its tables take their columns from a change log.
+    pub follows_ddl: bool,
 }
 
 impl Intake {
+    /// Asked of each message as it is read. If that alters a table, the catalog learns of it, and the chunk must end.
+    pub fn take_ddl(&self, message: &[u8], order: DdlOrder) -> Option<TableDdl> {
+        let message = self.follows_ddl.then(|| DdlMessage::read(self.decoder.reading.format, message))??;
+        let ((schema, name), clauses) = column_clauses(&message.sql, &message.database)?;
+        let mut catalog = self.catalog.lock();
+        let table = catalog.edit(&schema, &name).filter(|table| !clauses.is_empty() && self.declared.selects(table))?;
+        let is_in_order = match order {
+            DdlOrder::Known => true,
+            DdlOrder::Within(topic) => table.topics.iter().all(|own| own == topic) && !table.topics.is_empty(),
+            DdlOrder::Unknown => false,
+        };
+        if !is_in_order {
+            self.decoder.warn_once(format!("{}: its DDL", table.full_name()), |subject| {
+                format!("{subject} is passed over, since it is not in one partition with all its changes")
+            });
+            return None;
+        }
+        let named = SourceTable {
+            schema: table.schema.clone(),
+            name: table.name.clone(),
+            columns: Vec::new(),
+            key: Vec::new(),
+        };
+        let layout = self.declared.layout.of(&named).into_iter().cloned().collect();
+        let columns = Altering { table, has_types: message.has_types, layout }.apply(clauses);
+        let source_table = self.decoder.targets.iter().position(|planned| planned.found.is_same_table(table))?;
+        let outdates_plan = !table.has_plan_of(&self.decoder.targets[source_table].found);
+        Some(TableDdl { source_table, columns, outdates_plan })
+    }
+
     /// Decodes messages, and saves the tables that they show in the catalog. A survey neither saves nor gets records.
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<Parts> {
         let outcome = self.decoder.decode(batch, messages)?;
@@ -170,8 +217,10 @@ impl<C: Carrier> Messages<C> {
     fn intake(&self, targets: Vec<PlannedTable>, is_survey: bool) -> Arc<Intake> {
         let catalog = self.catalog.clone();
         let known_tables = Box::new(move || catalog.lock().tables().cloned().collect());
+        let reading = &self.declared.reading;
         Arc::new(Intake {
-            decoder: MessageDecoder::new(self.declared.reading.clone(), targets, known_tables),
+            follows_ddl: reading.finds_columns && reading.format.has_changes() && !reading.format.is_avro(),
+            decoder: MessageDecoder::new(reading.clone(), targets, known_tables),
             declared: self.declared.clone(),
             catalog: self.catalog.clone(),
             survey: is_survey.then(Mutex::default),
@@ -235,6 +284,10 @@ impl<C: Carrier> Source for Messages<C> {
 
     fn other_names(&self, source_table: usize, column: &str) -> Vec<String> {
         self.targets[source_table].other_names(column)
+    }
+
+    fn converted_columns(&self, source_table: usize) -> Vec<String> {
+        self.targets[source_table].converted_columns()
     }
 
     fn start_of(&self, source_table: usize) -> Option<Position> {

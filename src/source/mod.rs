@@ -9,6 +9,7 @@ pub mod files;
 mod hudi;
 pub mod kafka;
 mod lag_tracker;
+mod message_ddl;
 mod messages;
 mod metadata;
 pub mod mysql;
@@ -30,6 +31,7 @@ pub use self::feed::{
 };
 pub use self::hudi::HudiSource;
 pub use self::lag_tracker::{LagTracker, Measure};
+pub use self::message_ddl::{ColumnDdl, GoneColumns, PassedDdl, TableDdl, can_become_text, statement_of};
 pub use self::messages::{Declared, Messages};
 pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
@@ -124,6 +126,11 @@ pub trait Source: Send + Sync {
         Vec::new()
     }
 
+    /// The columns of a table that DDL has made text.
+    fn converted_columns(&self, _source_table: usize) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Where a table that has no position starts, if nothing before that concerns it.
     fn start_of(&self, _source_table: usize) -> Option<Position> {
         None
@@ -205,7 +212,19 @@ pub enum Approach {
 pub struct Chunk {
     pub records: usize,
     pub bytes: usize,
-    pub decode: Box<dyn FnOnce() -> Result<Parts> + Send>,
+    pub decode: Decode,
+    /// Set if its last record is DDL.
+    pub ddl: Option<TableDdl>,
+}
+
+/// Turns a chunk's records into rows.
+pub type Decode = Box<dyn FnOnce() -> Result<Parts> + Send>;
+
+impl Chunk {
+    /// One without DDL.
+    pub fn new(records: usize, bytes: usize, decode: Decode) -> Self {
+        Self { records, bytes, decode, ddl: None }
+    }
 }
 
 /// What a chunk holds.

@@ -115,7 +115,7 @@ impl StageFeed {
         let origins = Origins::numbered(self.context.spec.name.as_str().into(), 0, records);
         let decode =
             Box::new(move || Ok(Parts::of(0, Decoded { truncates, ..Decoded::new(changes, origins, Vec::new()) })));
-        Polled::Chunk(Delivery::new(Chunk { records, bytes, decode }, [self.id].into()))
+        Polled::Chunk(Delivery::new(Chunk::new(records, bytes, decode), [self.id].into()))
     }
 
     fn end_pass(&mut self) -> Polled {

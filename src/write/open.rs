@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::BooleanArray;
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
 
 use super::adoption::Adoption;
 use super::placement::deal;
@@ -75,11 +75,20 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     }
     let (columns, is_retyped) = match spec.is_reloadable || spec.has_several_inputs() {
         true => spec.evolved(stored.columns().fields()),
-        false => (evolve(stored.columns().fields(), &spec.columns).map_err(contradiction)?, false),
+        false => (evolve(&once_converted(spec, &stored), &spec.columns).map_err(contradiction)?, false),
     };
     let schema = stored.with_columns(&columns)?;
     let adoption = Adoption::plan(spec, &table, &stored)?;
     Ok(Some(Checked { schema, is_retyped, adoption }))
+}
+
+/// The stored columns, with the types that a migration is about to give them.
+fn once_converted(spec: &TableSpec, stored: &TableSchema) -> Fields {
+    let converted = |field: &FieldRef| {
+        let wanted = spec.columns.find(field.name()).filter(|_| spec.converted.contains(field.name()));
+        wanted.map_or(field, |(_, wanted)| wanted).clone()
+    };
+    stored.columns().fields().iter().map(converted).collect()
 }
 
 /// The files to delete before the table is created. Fails if its folder holds anything else.

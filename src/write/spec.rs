@@ -120,6 +120,8 @@ pub struct TableSpec {
     pub uncompared: Vec<String>,
     /// Some rows of its source are not stored, by `where` or `delete_when`.
     pub drops_rows: bool,
+    /// The columns that the DDL in a change log has made text. Their stored values are converted.
+    pub converted: Vec<String>,
     /// It holds the bad records of the other tables of its source.
     pub holds_rejects: bool,
     /// A query defines it. Its key may be null, and it has one row if it has no key.

@@ -9,6 +9,7 @@ mod kafka;
 mod kept_rows;
 mod layers;
 mod library;
+mod message_ddl;
 mod monitoring;
 mod pipelines;
 mod reading;

@@ -121,13 +121,18 @@ pub fn parse<'a>(
         event.database = within.and(db).unwrap_or_default();
         event.schema = within.or(db).unwrap_or_default();
         event.table = table.unwrap_or_default();
-        let is_mysql = matches!(connector, Some(b"\"mysql\"" | b"\"mariadb\""));
+        let is_mysql = is_mysql(connector);
         event.is_mysql = is_mysql;
         event.types =
             if schema.is_empty() { MessageSchema::Unknown } else { MessageSchema::Connect { schema, is_mysql } };
     }
     event.change = change(op, before, after, text)?;
     Ok(event)
+}
+
+/// Whether an event's `source.connector` is that of MySQL or MariaDB.
+pub fn is_mysql(connector: Option<&[u8]>) -> bool {
+    matches!(connector, Some(b"\"mysql\"" | b"\"mariadb\""))
 }
 
 /// What the event `text` does, by these of its members.

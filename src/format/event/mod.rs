@@ -4,6 +4,7 @@
 
 pub mod canal;
 pub mod connect;
+pub mod ddl;
 pub mod debezium;
 mod envelope;
 pub mod maxwell;

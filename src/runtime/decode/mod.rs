@@ -142,6 +142,7 @@ impl ChunkDecoder {
             unkeyed.matches.get_or_insert_with(|| vec![true; part.changes.ops.len()])[*row] = false;
         }
         unkeyed.bad.extend(part.made_up_keys(&route.identifying));
+        unkeyed.bad.extend(route.rows_with_removed_values(&part.changes));
         let (mut batch, mut bad) = KeyedBatch::new(&route.context, unkeyed, |row, key| match is_stage {
             true => key.push_str(ONLY_KEY),
             false => self.position_key(&part.origins, &part.origins.rows[row], key),

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Rejected;
+use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::base::signal::Flag;
 use crate::dataflow::Budget;
-use crate::pipeline::TablePlan;
+use crate::hudi::keygen::BadRow;
+use crate::pipeline::{InputPlan, TablePlan};
 use crate::sql::Transform;
 use crate::status::SharedSummary;
 use crate::write::{Filling, InputId, KeyOwners, OpenTable, Operation, StoredRows, WriteContext};
@@ -24,6 +26,8 @@ pub struct Route {
     pub(super) identifying: Vec<String>,
     /// The columns that its source has dropped, and whose values it still takes from the log.
     pub(super) dropped: Vec<String>,
+    /// The columns that a change log's DDL has removed, each with why a value there makes a bad record.
+    removed: Vec<(String, String)>,
     /// Set if a load is merged with the table's rows.
     pub stored_rows: Option<Arc<StoredRows>>,
     /// Filling values that the source leaves out costs. So a table runs without it until it meets the first, raises
@@ -56,6 +60,14 @@ pub struct InputOptions {
     pub dropped: Vec<String>,
 }
 
+fn has_returned(input: &InputPlan, column: &str) -> String {
+    format!(
+        "it has a value in `{column}`, which `{}` has taken away; if that column is back, add `{column}: {column}` to \
+         the table's `columns`",
+        input.statement_of(column)
+    )
+}
+
 impl Route {
     /// One for each input, before the table attaches.
     pub fn all(table: &OpenTable, plan: &TablePlan, options: RouteOptions, budget: &Arc<Budget>) -> Result<Vec<Self>> {
@@ -83,6 +95,7 @@ impl Route {
                 key_owners: key_owners.clone(),
                 can_be_loaded: own.is_database && spec.operation == Operation::Upsert,
                 dropped: own.dropped,
+                removed: input.removed.iter().map(|name| (name.clone(), has_returned(input, name))).collect(),
                 rejected: None,
             });
         }
@@ -103,6 +116,7 @@ impl Route {
             in_deletes: Vec::new(),
             identifying: Vec::new(),
             dropped: Vec::new(),
+            removed: Vec::new(),
             stored_rows: None,
             needs_filling: Flag::default(),
             filling: None,
@@ -111,6 +125,19 @@ impl Route {
             rejected: rejected.clone(),
         };
         Ok((0..inputs).map(route).collect())
+    }
+
+    /// The rows that would lose a value, because DDL has removed its column.
+    pub(super) fn rows_with_removed_values(&self, changes: &ChangeBatch) -> Vec<BadRow> {
+        let mut bad = Vec::new();
+        for (name, why) in &self.removed {
+            let Some(values) = changes.rows.column_by_name(name).filter(|all| all.null_count() < all.len()) else {
+                continue;
+            };
+            let rows = (0..values.len()).filter(|row| values.is_valid(*row) && changes.ops[*row] == Op::Upsert);
+            bad.extend(rows.map(|row| (row, why.clone())));
+        }
+        bad
     }
 
     /// Whether it leads to a rejects table.

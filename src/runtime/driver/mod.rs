@@ -124,6 +124,8 @@ pub struct SourceDriver<F: Feed + ?Sized> {
     ask_at: Option<Instant>,
     is_idle: bool,
     tables: BTreeMap<TableId, AttachedTable>,
+    /// Those that have joined a running source, and have yet to catch up with it.
+    catching_up: Vec<TableId>,
     redaction: Arc<Redaction>,
     /// The names of those that it reads.
     sources: Vec<String>,
@@ -168,6 +170,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             ask_at: None,
             is_idle: false,
             tables: BTreeMap::new(),
+            catching_up: Vec::new(),
             redaction: Arc::default(),
             sources,
             decoders: Vec::new(),
@@ -222,6 +225,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             has_failed: false,
         };
         self.tables.insert(table.id, attached);
+        if matches!(self.role, DriverRole::Source) && self.open.number > 1 && !self.resources.once {
+            self.catching_up.push(table.id);
+        }
         self.decoders.clear();
         if !matches!(self.role, DriverRole::Load(_)) {
             self.publisher.attach(table.id, &table.context.spec, table.snapshot());

@@ -99,6 +99,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             Polled::Idle(pause) => {
                 self.ask_at = Some(Instant::now() + pause.min(LONGEST_PAUSE));
                 self.lag_tracker.rest();
+                self.commit_caught_up_tables();
             }
             Polled::Failed(failures) => {
                 self.fail(failures.into_iter().map(|(input, error)| (input.table, error)).collect())
@@ -108,6 +109,16 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             Polled::End => self.end(Ok(())),
         }
         Ok(())
+    }
+
+    /// A table that has been away has waited long enough, so its rows do not wait for the interval too.
+    fn commit_caught_up_tables(&mut self) {
+        let Some(feed) = self.feed.as_ref().filter(|_| self.is_idle && !self.catching_up.is_empty()) else { return };
+        let behind = feed.measure().behind;
+        let has_caught_up = |id: &mut TableId| behind.iter().all(|input| input.table != *id);
+        for id in self.catching_up.extract_if(.., has_caught_up) {
+            self.open.must_end |= self.tables.get(&id).is_some_and(|table| table.has_rows);
+        }
     }
 
     fn decoder(&self, source: usize) -> ChunkDecoder {

@@ -301,6 +301,9 @@ impl SourceRun {
                 return;
             }
         };
+        if ready.has_migrated {
+            table.lifecycle.forget_failures();
+        }
         let (sender, own_name) = (self.sender.clone(), name.to_owned());
         let notify = move |_| sender.send(SourceMessage::Requested(own_name.clone()));
         let watch =

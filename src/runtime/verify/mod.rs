@@ -19,7 +19,7 @@ use crate::hudi::progress::Position;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::schema::{RECORD_KEY, conform};
 use crate::hudi::table::Table;
-use crate::pipeline::{InputPlan, TablePlan};
+use crate::pipeline::{InputPlan, Plan, TablePlan};
 use crate::source::Consumer;
 use crate::source::database::Replica;
 use crate::storage::Storage;
@@ -62,6 +62,11 @@ impl Comparison {
 /// Whether the table exists and a writer has its lock. To find out, it takes a free lock for a moment.
 pub fn is_held(table: &Storage) -> Result<bool> {
     Ok(Table::open_if_exists(table)?.is_some() && try_lock(table)?.is_none())
+}
+
+/// Whether a job has any table of the plan.
+pub fn is_running(plan: &Plan) -> Result<bool> {
+    plan.specs().try_fold(false, |is_running, spec| Ok(is_running || is_held(&spec.storage)?))
 }
 
 /// Waits for the running job to meet a request about a table, and says whether it did.

@@ -13,8 +13,8 @@ use super::server::{Captured, ColumnHistory, Database, Offset, Proof};
 use super::{Replica, Replication, table_name};
 use crate::base::error::Result;
 use crate::base::partition_bound::{EmptiedPartitions, PartitionBound};
-use crate::format::types::{Columns, Type};
-use crate::format::{ChangeBuilder, Origins, SpecialValues, TableName};
+use crate::format::types::{Columns, Type, arrow_schema};
+use crate::format::{ChangeBuilder, Origins, SpecialValues};
 use crate::hudi::progress::Position;
 use crate::source::{Consumer, OnTruncate, SourceTable, to_position};
 
@@ -192,13 +192,13 @@ impl<D: Database> Replication<D> {
         };
         let emptied =
             EmptiedPartitions { column: name.clone(), bounds: bounds.into_iter().flatten().cloned().collect() };
-        let no_rows = ChangeBuilder::new(earlier, 0).finish(TableName::default(), "".into(), Origins::ROW)?;
+        let no_rows = RecordBatch::new_empty(arrow_schema(earlier));
         let is_time = matches!(ty, Type::Date | Type::Timestamp { .. });
         Ok(if consumer.outlasts_loads {
             Err("the table keeps rows that its source does not have")
         } else if is_time && self.database.settings().specials.policy == SpecialValues::SetNull {
             Err("`special_values` may have left some of its rows without their time")
-        } else if emptied.matches(&no_rows.changes.rows).is_err() {
+        } else if emptied.matches(&no_rows).is_err() {
             Err("its bounds are no values that a table can hold")
         } else {
             Ok(Some(emptied))

@@ -25,12 +25,12 @@ pub struct ColumnNames(Arc<Mutex<State>>);
 pub(super) type PlannedNames = BTreeMap<String, Names>;
 
 /// The columns that a pipeline names in `key`, `partition_by` and `ordering`, for one table or else for all.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct LayoutColumns(pub Vec<(Option<String>, Vec<String>)>);
 
 impl LayoutColumns {
     /// Those of one source table.
-    pub(super) fn of(&self, table: &SourceTable) -> Vec<&String> {
+    pub fn of(&self, table: &SourceTable) -> Vec<&String> {
         let entries = self.0.iter().filter(|(wanted, _)| wanted.as_ref().is_none_or(|name| table.is_named(name)));
         entries.flat_map(|(_, names)| names).collect()
     }

@@ -450,7 +450,7 @@ impl<D: Database> LogStream<D> {
             }
             Ok(decoded)
         };
-        let chunk = Chunk { records, bytes, decode: Box::new(decode) };
+        let chunk = Chunk::new(records, bytes, Box::new(decode));
         (!tables.is_empty()).then(|| Delivery::new(chunk, tables.into()))
     }
 }

@@ -233,7 +233,7 @@ impl<D: Database> TableScan<D> {
         let source_table = self.source_table;
         let decode = Box::new(move || Ok(Parts::of(source_table, decode()?)));
         self.chunks += 1;
-        Polled::Chunk(Delivery::new(Chunk { records, bytes, decode }, self.tables.clone()))
+        Polled::Chunk(Delivery::new(Chunk::new(records, bytes, decode), self.tables.clone()))
     }
 
     /// Whether every table has merged so many chunks.
@@ -309,7 +309,7 @@ impl<D: Database> TableScan<D> {
         let missing = Some(reading.decoder.missing(rows, self.rows_read));
         self.rows_read += records as u64;
         let decode = Box::new(move || Ok(Parts { missing, ..Parts::default() }));
-        Ok(Some(Polled::Chunk(Delivery::new(Chunk { records, bytes, decode }, tables))))
+        Ok(Some(Polled::Chunk(Delivery::new(Chunk::new(records, bytes, decode), tables))))
     }
 
     /// Whether it has come far enough since its last part for another.

@@ -282,8 +282,9 @@ fn of_generation(chunk: Chunk, generation: u64) -> Chunk {
     if generation == 0 {
         return chunk;
     }
+    let Chunk { records, bytes, decode, ddl } = chunk;
     let decode = move || {
-        let mut parts = (chunk.decode)()?;
+        let mut parts = decode()?;
         for (_, decoded) in &mut parts.tables {
             let of_rejects = decoded.rejects.iter_mut().map(|reject| &mut reject.origin);
             for origin in decoded.origins.rows.iter_mut().chain(of_rejects) {
@@ -292,5 +293,5 @@ fn of_generation(chunk: Chunk, generation: u64) -> Chunk {
         }
         Ok(parts)
     };
-    Chunk { records: chunk.records, bytes: chunk.bytes, decode: Box::new(decode) }
+    Chunk { records, bytes, decode: Box::new(decode), ddl }
 }

@@ -14,7 +14,8 @@ use crate::base::error::{Error, Result};
 use crate::format::csv::CsvLayout;
 use crate::format::framing::Framing;
 use crate::format::{Batch, Format, Origins, Syntax, continues_key_change};
-use crate::source::{Chunk, Limit};
+use crate::source::messages::DdlOrder;
+use crate::source::{Chunk, Limit, TableDdl};
 
 /// Enough to hold a title and a header.
 const HEAD_BYTES: usize = 256 << 10;
@@ -186,12 +187,14 @@ impl TextFile {
         let (mut length, mut records, mut is_unterminated) = (0, 0, false);
         // Where the last record that is no tombstone starts.
         let mut last = 0;
-        while records < limit.records && length < limit.bytes {
+        let mut ddl = None;
+        while records < limit.records && length < limit.bytes && ddl.is_none() {
             let rest = &self.buffer[length..];
             let end = framing.record_end(rest);
             match end {
                 Some(end) if end <= max_record => {
                     last = if rest.starts_with(b"null") { last } else { length };
+                    ddl = self.ddl_in(&rest[..end]);
                     (length, records) = (length + end, records + 1)
                 }
                 _ if records > 0 => break,
@@ -199,6 +202,7 @@ impl TextFile {
                 _ if !self.at_end => self.fill(limit.bytes.max(rest.len()))?,
                 _ if self.is_used_up() => return Ok(None),
                 _ if framing.is_whole(rest, self.shared.once) => {
+                    ddl = self.ddl_in(rest);
                     (length, records, is_unterminated) = (rest.len(), 1, true)
                 }
                 _ => {
@@ -231,15 +235,27 @@ impl TextFile {
         let (shared, label, syntax) = (self.shared.clone(), self.label.clone(), self.syntax.clone());
         let folders = self.folders.clone();
         let decode = move || {
-            let batch =
-                Batch { name: label, wording: Origins::LINE, text, csv: syntax.csv(), records, is_partitioned: false };
+            let batch = Batch {
+                name: label,
+                wording: Origins::LINE,
+                text,
+                csv: syntax.csv(),
+                records,
+                is_topic: false,
+                is_partitioned: false,
+            };
             let mut parts = shared.intake.decode(&batch, syntax.split(&batch.text, lines, read))?;
             for (_, decoded) in &mut parts.tables {
                 folders.fill(&mut decoded.changes.rows)?;
             }
             Ok(parts)
         };
-        Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode) }))
+        Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode), ddl }))
+    }
+
+    fn ddl_in(&self, record: &[u8]) -> Option<TableDdl> {
+        let intake = Some(&self.shared.intake).filter(|intake| intake.follows_ddl)?;
+        intake.take_ddl(&record[self.syntax.framing().content(record)], DdlOrder::Known)
     }
 
     /// A chunk does not end between the delete and the insert of a changed key, if the insert lacks values.

@@ -195,7 +195,8 @@ impl Fetched {
             messages.push(Message { origin, body, schema, key: &text[key], key_schema });
         }
         let (csv, records) = (options.csv.as_ref(), messages.len());
-        let batch = Batch { name: topic, wording: WORDING, text: text.clone(), csv, records, is_partitioned };
+        let batch =
+            Batch { name: topic, wording: WORDING, text: text.clone(), csv, records, is_topic: true, is_partitioned };
         let mut parts = intake.decode(&batch, messages.into_iter())?;
         if !options.metadata.is_empty() || !self.source_fields.is_empty() {
             let key_text = |(entry, (key, _)): (&FetchedMessage, &(Option<Text>, _))| match key {

@@ -3,6 +3,7 @@
 mod alter;
 mod catalog;
 mod checks;
+mod column_clauses;
 mod connection;
 mod ddl_history;
 mod definition;
@@ -29,6 +30,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+pub(super) use self::column_clauses::{ColumnClause, column_clauses};
 use self::connection::MysqlAddress;
 use self::log::{Binlog, transaction_of};
 use self::offset::BinlogOffset;

@@ -13,6 +13,7 @@ use tokio_postgres::types::Type;
 
 use super::catalog::sql_name;
 use super::connection::{Session, quoted};
+use super::ranges::literal;
 use super::shape::PostgresShape;
 use crate::base::error::Result;
 use crate::base::partition_bound::PartitionBound;
@@ -56,7 +57,7 @@ fn parse(written: &str) -> Option<Vec<PartitionBound>> {
 }
 
 fn condition(bound: &PartitionBound, column: &str) -> String {
-    let compared = |operator: &str, value: &String| format!("{column} {operator} '{}'", value.replace('\'', "''"));
+    let compared = |operator: &str, value: &String| format!("{column} {operator} {}", literal(value));
     match bound {
         PartitionBound::Null => format!("{column} IS NULL"),
         PartitionBound::Value(value) => compared("=", value),

@@ -106,7 +106,8 @@ pub struct RangeReader {
     pub bytes: usize,
 }
 
-fn literal(text: &str) -> String {
+/// A string constant, whatever `standard_conforming_strings` is.
+pub(super) fn literal(text: &str) -> String {
     format!("E'{}'", text.replace('\\', r"\\").replace('\'', "''"))
 }
 

@@ -115,7 +115,7 @@ impl ParquetRows {
         let origins = Origins::numbered(projection.label.clone(), self.offset.read, records);
         self.offset.read += records as u64;
         let decode = Box::new(move || projection.decode(&rows, origins));
-        Ok(Some(Chunk { records, bytes: records * row_bytes, decode }))
+        Ok(Some(Chunk::new(records, records * row_bytes, decode)))
     }
 }
 

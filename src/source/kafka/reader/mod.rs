@@ -22,7 +22,7 @@ use crate::base::error::{Error, Result};
 use crate::format::SourceField;
 use crate::hudi::progress::Position;
 use crate::source::messages::Intake;
-use crate::source::{Chunk, Demand, Limit, Next, Reader, to_position};
+use crate::source::{Chunk, Demand, Limit, Next, Reader, TableDdl, to_position};
 use crate::status::{Backlog, Unit};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -41,6 +41,8 @@ struct Topic {
     first_empty: usize,
     fetched: Fetched,
     must_sort: bool,
+    /// Set if the last message that was fetched is DDL, which ends its chunk.
+    ddl: Option<TableDdl>,
 }
 
 /// Reads all of a source's partitions from one position on, with a client of its own.
@@ -191,7 +193,7 @@ impl KafkaReader {
             let first_empty = last_used.map_or(usize::MAX, |last| last + 1);
             let last_keys = vec![None; taken.len()];
             let fetched = Fetched::new(self.source_fields.clone());
-            (name, Topic { taken, last_keys, first_empty, fetched, must_sort: false })
+            (name, Topic { taken, last_keys, first_empty, fetched, must_sort: false, ddl: None })
         };
         self.topics = partitions.into_keys().map(topic).collect();
         self.record_ends(&ends)?;
@@ -284,8 +286,8 @@ impl KafkaReader {
     fn give(&mut self) -> Result<Option<Chunk>> {
         let is_over = self.is_at_ends();
         let sorts = self.barriers.front().is_some_and(|barrier| barrier.sorts);
-        let is_ready = |Topic { fetched, must_sort, .. }: &Topic| {
-            let awaits_barrier = *must_sort && sorts && fetched.size() < MAX_SORTED_BYTES;
+        let is_ready = |Topic { fetched, must_sort, ddl, .. }: &Topic| {
+            let awaits_barrier = *must_sort && sorts && ddl.is_none() && fetched.size() < MAX_SORTED_BYTES;
             !fetched.entries.is_empty() && !awaits_barrier && (is_over || !fetched.awaits_insert)
         };
         let Some((name, topic)) = self.topics.iter_mut().find(|(_, topic)| is_ready(topic)) else { return Ok(None) };
@@ -305,7 +307,7 @@ impl KafkaReader {
         let (options, intake, name) = (self.options.clone(), self.intake.clone(), name.as_str().into());
         let (records, bytes, is_partitioned) = (fetched.entries.len(), fetched.size(), topic.taken.len() > 1);
         let decode = move || fetched.decode(&options, &intake, name, generation, is_partitioned, &schemas);
-        Ok(Some(Chunk { records, bytes, decode: Box::new(decode) }))
+        Ok(Some(Chunk { records, bytes, decode: Box::new(decode), ddl: topic.ddl.take() }))
     }
 
     /// Moves the position over offsets that held no message.

@@ -13,6 +13,7 @@ use crate::base::error::{Error, Result};
 use crate::source::Limit;
 use crate::source::kafka::batch::checksum;
 use crate::source::kafka::offsets::OffsetGap;
+use crate::source::messages::DdlOrder;
 
 /// How long ends that are not reached are waited for, before each partition is asked alone.
 const STALL: Duration = Duration::from_secs(1);
@@ -49,6 +50,9 @@ impl KafkaReader {
                 }
             };
             self.take(&message)?;
+            if self.intake.follows_ddl && self.topics.get(message.topic()).is_some_and(|topic| topic.ddl.is_some()) {
+                break;
+            }
             (records, bytes) = (records + 1, bytes + message.key_len() + message.payload_len());
         }
         Ok(())
@@ -65,6 +69,7 @@ impl KafkaReader {
         }
         let is_debezium = self.intake.decoder.reading.format.is_debezium();
         let sorts = self.barriers.front().is_some_and(|barrier| barrier.sorts);
+        let is_only_topic = self.topics.len() == 1;
         let Some(topic) = self.topics.get_mut(name) else { return Ok(()) };
         if offset >= end.max(taken) {
             topic.taken[partition] = end.max(taken);
@@ -82,6 +87,12 @@ impl KafkaReader {
             topic.taken[partition] = offset + 1;
             topic.must_sort |= sorts;
             self.stalled_since = None;
+            let order = match topic.taken.len() {
+                1 if is_only_topic => DdlOrder::Known,
+                1 => DdlOrder::Within(name),
+                _ => DdlOrder::Unknown,
+            };
+            topic.ddl = self.intake.take_ddl(message.payload().unwrap_or_default(), order);
         }
         Ok(())
     }
