@@ -30,6 +30,7 @@ mod format;
 mod hudi;
 mod monitor;
 mod pipeline;
+mod publish;
 mod runtime;
 mod service;
 mod source;

@@ -7,6 +7,7 @@ use super::arguments::InitArguments;
 use super::print;
 use crate::base::error::{Error, Result};
 use crate::pipeline::starter::{Starter, StarterRequest};
+use crate::publish::iceberg;
 use crate::runtime;
 
 /// Runs `init`. It never overwrites a file, and only warns if the pipeline cannot run yet.
@@ -40,5 +41,7 @@ pub fn init(InitArguments { sample, output, property, schema_registry, header }:
     let file = output.as_ref().map_or("FILE".into(), |path| path.display().to_string());
     let warehouse = base.join("lake").join(starter.plan.specs().next().map_or("TABLE", |spec| &spec.name));
     log::info!("next: `lakerace run {file} --once`, and then `lakerace read {}`", warehouse.display());
+    let view = warehouse.join(iceberg::FOLDER).display().to_string().replace('\'', "''");
+    log::info!("or in DuckDB: SELECT * FROM iceberg_scan('{view}');");
     Ok(())
 }

@@ -87,11 +87,12 @@ fn summarize(&Summary { ref name, ref root, commits, counts, stale, rejected, ..
     );
 }
 
-/// Runs `validate`: plans the pipeline and describes its tables, without writing anything.
+/// Runs `validate`: plans the pipeline and describes its tables. It writes nothing to them.
 pub fn validate(pipeline: &PipelineArguments, connect: bool) -> Result<()> {
     let mut plan = load(pipeline, None, &Environment { connects: connect, ..Environment::default() })?;
     if connect {
         runtime::check(&mut plan, false)?;
+        runtime::check_catalogs(&plan)?;
     }
     if let Some((table, why)) = plan.sources.iter().flat_map(|source| &source.misfits).next() {
         return Err(Error::Refused(format!("the table {table} would stop: {why}")));

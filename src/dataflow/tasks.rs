@@ -30,7 +30,7 @@ fn lower_priority() {
 pub enum TaskPool {
     /// Flushes, commits and closing tables, which mostly wait for storage.
     Write,
-    /// Compaction, cleaning, archiving and purges, at a low priority.
+    /// Compaction, publishing, cleaning, archiving and purges, at a low priority.
     Service,
     /// Planning, and other questions to a source.
     Plan,
@@ -42,6 +42,8 @@ pub enum TaskPool {
     Stage,
     /// Looking for requests on object stores.
     Watch,
+    /// Bringing catalogs up to date.
+    Catalog,
 }
 
 impl TaskPool {
@@ -51,7 +53,7 @@ impl TaskPool {
         match self {
             Self::Write => 12 + 2 * cores,
             Self::Service | Self::Index | Self::Stage => 2 + cores,
-            Self::Plan | Self::Open | Self::Watch => 6,
+            Self::Plan | Self::Open | Self::Watch | Self::Catalog => 6,
         }
     }
 
@@ -61,7 +63,7 @@ impl TaskPool {
         work: impl FnOnce() -> Result<T> + Send + 'static,
         done: impl FnOnce(Result<T>) + Send + 'static,
     ) {
-        static POOLS: [OnceLock<Runtime>; 7] = [const { OnceLock::new() }; 7];
+        static POOLS: [OnceLock<Runtime>; 8] = [const { OnceLock::new() }; 8];
         let pool = POOLS[self as usize].get_or_init(|| {
             let mut builder = Builder::new_current_thread();
             builder.thread_name("task").max_blocking_threads(self.threads()).thread_keep_alive(IDLE_THREAD_LIFE);

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
@@ -63,6 +63,25 @@ impl ParquetFile {
     /// Whether its footer has other names for some columns than they are read under.
     pub fn is_mapped(&self) -> bool {
         self.mapping.is_some()
+    }
+
+    /// Whether a reader that goes by the names in its footer gets the same values in the `wanted` columns.
+    pub fn can_be_read_by_name(&self, wanted: &Schema) -> bool {
+        let Some(mapping) = &self.mapping else { return true };
+        self.schema().fields().iter().all(|field| match mapping.field(field) {
+            Some(now) => now == **field,
+            None => wanted.column_with_name(field.name()).is_none(),
+        })
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.file.size()
+    }
+
+    /// The whole file.
+    pub fn content(&self) -> Result<Bytes> {
+        self.file.read(0..self.size())
     }
 
     /// Reads batches of up to this many rows, however wide they are.

@@ -310,9 +310,22 @@ impl DataWriter {
 }
 
 /// The columns that rows bring to the writing methods: all but the two that a file has one value for.
-pub(super) fn carried_columns(schema: &TableSchema) -> Result<SchemaRef> {
+pub fn carried_columns(schema: &TableSchema) -> Result<SchemaRef> {
     let names = schema.stored().fields().iter().map(|field| field.name());
     schema.select(names.filter(|name| ![PARTITION_PATH, FILE_NAME].contains(&name.as_str())))
+}
+
+/// Writes rows of a group, in the [`carried_columns`], as a Parquet file that no instant has.
+pub fn write_outside_timeline(
+    file: NewFile,
+    schema: &TableSchema,
+    group: &GroupId,
+    rows: impl Iterator<Item = Result<RecordBatch>>,
+) -> Result<()> {
+    let constants = Constants { partition_path: &group.partition, file_name: &group.file_id };
+    let mut writer = ParquetWriter::new(file, schema, constants)?;
+    writer.write_up_to(rows.map(|rows| rows.map(MergedRows::Rows)), u64::MAX)?;
+    writer.finish()?.finish().map(drop)
 }
 
 /// The columns of rows on their way to [`DataWriter::stamp`].

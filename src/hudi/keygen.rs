@@ -305,6 +305,17 @@ impl KeyGenerator {
         folders.filter_map(|(name, folder)| Some((name.as_str(), value(name, folder)?))).collect()
     }
 
+    /// What each folder of a partition's path says, decoded. There is a text for each partition column.
+    pub fn folder_values(&self, path: &str) -> Vec<String> {
+        let mut folders = path.splitn(self.partition_by.len(), '/');
+        let value = |name: &String| {
+            let folder = folders.next().unwrap_or(DEFAULT_PARTITION);
+            let text = folder.strip_prefix(&format!("{name}=")).filter(|_| self.spelling.hive_style).unwrap_or(folder);
+            url_decode(text).filter(|_| self.spelling.url_encode).unwrap_or_else(|| text.to_owned())
+        };
+        self.partition_by.iter().map(value).collect()
+    }
+
     /// Whether a `/` in a value is kept out of the path, so that each folder is one whole value.
     pub fn encodes_paths(&self) -> bool {
         self.spelling.url_encode

@@ -43,6 +43,12 @@ pub enum MergedRows {
     Carried(ParquetFile, usize),
 }
 
+/// Which rows of a slice's files a merge keeps.
+pub struct Survivors {
+    pub base: Option<(ParquetFile, Vec<bool>)>,
+    pub blocks: Vec<(Block, Vec<bool>)>,
+}
+
 /// What a merge needs to know about some rows.
 pub struct Identities {
     pub keys: StringArray,
@@ -130,11 +136,34 @@ impl SliceReader {
             }
             merge.read_base(&file, wanted)?;
         }
-        Ok(Box::new(merge.filter_map(|part| match part {
-            Ok(MergedRows::Rows(rows)) => Some(Ok(rows)),
-            Ok(MergedRows::Carried(..)) => None,
-            Err(error) => Some(Err(error)),
-        })))
+        Ok(decoded(merge))
+    }
+
+    /// It decodes only keys and ordering values. `None` if a merge makes rows that no file has, from partial updates.
+    pub fn survivors(&self, slice: &FileSlice) -> Result<Option<Survivors>> {
+        let blocks = self.blocks(&slice.logs)?;
+        if blocks.iter().any(|block| matches!(block, Block::Partial(_))) {
+            return Ok(None);
+        }
+        let (mut merge, mut base) = (self.begin_merge(blocks)?, None);
+        if let Some(file) = self.open(slice.base.as_ref())? {
+            let mut stays = Vec::new();
+            if merge.blocks.is_empty() {
+                stays.resize(file.rows(), true);
+            } else {
+                for batch in file.read(&self.identity)? {
+                    stays.extend(merge.meet_base(&batch?)?.values());
+                }
+            }
+            base = Some((file, stays));
+        }
+        Ok(Some(Survivors { base, blocks: merge.take_winners() }))
+    }
+
+    /// The rows of a block that `keep` marks.
+    pub fn rows_of(&self, block: Block, keep: Vec<bool>) -> Batches {
+        let reader = self.clone();
+        decoded(lazily(move || reader.kept_rows(block, keep, None)))
     }
 
     /// A merge for a file with these `columns`. It carries over the row groups, of logs too, that lose no row.
@@ -229,7 +258,6 @@ impl SliceReader {
         (0..file.metadata().num_row_groups()).partition(|group| wanted.as_ref().is_none_or(|wanted| wanted[*group]))
     }
 
-    /// The rows of a block that `keep` marks.
     fn kept_rows(
         &self,
         block: Block,
@@ -264,6 +292,15 @@ impl SliceReader {
             Ok(MergedRows::Rows(filter_record_batch(&batch, &keep.slice(start - batch.num_rows(), batch.num_rows()))?))
         }))))
     }
+}
+
+/// The rows of a merge that carries none.
+fn decoded(parts: impl Iterator<Item = Result<MergedRows>> + Send + 'static) -> Batches {
+    Box::new(parts.filter_map(|part| match part {
+        Ok(MergedRows::Rows(rows)) => Some(Ok(rows)),
+        Ok(MergedRows::Carried(..)) => None,
+        Err(error) => Some(Err(error)),
+    }))
 }
 
 /// Slices the rows into batches of up to [`BATCH_ROWS`], without copying.
@@ -309,17 +346,24 @@ impl Merge {
             let stays = self.meet_base(&batch)?;
             return Ok(Some(MergedRows::Rows(filter_record_batch(&conform(&batch, &self.reader.output)?, &stays)?)));
         }
-        let winners = self.winners.get_or_insert_with(|| {
-            let wins = std::mem::replace(&mut self.fold, Fold::with_capacity(0)).wins;
-            let blocks = std::mem::take(&mut self.blocks).into_iter().zip(wins).zip(std::mem::take(&mut self.deleted));
+        if self.winners.is_none() {
             let (reader, columns) = (self.reader.clone(), self.carries_into.take());
-            Box::new(blocks.flat_map(move |((block, wins), deleted)| {
-                let keep = wins.iter().zip(deleted).map(|(wins, deleted)| *wins && !deleted).collect();
+            self.winners = Some(Box::new(self.take_winners().into_iter().flat_map(move |(block, keep)| {
                 let (reader, columns) = (reader.clone(), columns.clone());
                 lazily(move || reader.kept_rows(block, keep, columns.as_ref()))
-            }))
-        });
-        winners.next().transpose()
+            })));
+        }
+        self.winners.as_mut().and_then(Iterator::next).transpose()
+    }
+
+    /// Each block with the rows that remain of it, once the base file has passed.
+    fn take_winners(&mut self) -> Vec<(Block, Vec<bool>)> {
+        let wins = std::mem::replace(&mut self.fold, Fold::with_capacity(0)).wins;
+        let remaining = |(wins, deleted): (Vec<bool>, Vec<bool>)| {
+            wins.into_iter().zip(deleted).map(|(wins, deleted)| wins && !deleted).collect()
+        };
+        let keep = wins.into_iter().zip(std::mem::take(&mut self.deleted)).map(remaining);
+        std::mem::take(&mut self.blocks).into_iter().zip(keep).collect()
     }
 }
 

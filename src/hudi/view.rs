@@ -285,6 +285,14 @@ impl FileView {
         self.groups.range(GroupId::new(partition, "")..).next().is_some_and(|(id, _)| &*id.partition == partition)
     }
 
+    /// The path of each partition that has a file group which is not replaced, in order.
+    pub fn partitions(&self) -> Vec<Arc<str>> {
+        let live = self.groups().filter(|(_, group)| group.replaced_at.is_none());
+        let mut paths: Vec<_> = live.map(|(id, _)| id.partition.clone()).collect();
+        paths.dedup();
+        paths
+    }
+
     /// The group as the instants requested up to `as_of` left it.
     pub fn slice(&self, id: &GroupId, as_of: InstantTime) -> Option<FileSlice> {
         let group = self.groups.get(id).filter(|group| group.replaced_at.is_none_or(|at| at > as_of))?;

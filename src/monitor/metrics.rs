@@ -3,7 +3,7 @@
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use super::report::{Dataflow, JobReport, TableReport};
+use super::report::{Dataflow, JobReport, TableReport, TargetReport};
 use crate::base::error::{Error, Result};
 use crate::status::STAGE;
 
@@ -27,6 +27,11 @@ const OF_TABLES: [Definition<TableReport>; 14] = [
     ("compaction_backlog_slices", "File slices that have logs.", |table| Some(table.files.slices_with_logs as f64)),
     ("file_slices", "The latest file slices.", |table| Some(table.files.slices as f64)),
     ("base_file_bytes", "The base files of those.", |table| Some(table.files.base_bytes as f64)),
+];
+
+const OF_TARGETS: [Definition<TargetReport>; 2] = [
+    ("publish_up", "0 if the last try to publish has failed.", |target| Some(f64::from(target.error.is_none()))),
+    ("publish_lag_seconds", "The age of the oldest commit that is not published.", |target| Some(target.lag_seconds)),
 ];
 
 const OF_SOURCES: [Definition<Dataflow>; 6] = [
@@ -112,6 +117,9 @@ pub fn encode(report: &JobReport) -> Result<String> {
     }
     for table in report.tables() {
         all.add_all(&OF_TABLES, &[("table", &table.name)], table);
+        for target in &table.targets {
+            all.add_all(&OF_TARGETS, &[("table", &table.name), ("target", &target.name)], target);
+        }
         let written = table.written;
         for (change, rows) in [("insert", written.inserts), ("update", written.updates), ("delete", written.deletes)] {
             all.add(

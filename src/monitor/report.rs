@@ -14,7 +14,9 @@ use crate::dataflow::cluster::Cluster;
 use crate::hudi::data_writer::Counts;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
-use crate::status::{InputName, LoadProgress, Phase, SOURCE, STAGE, SliceCounts, SourceStatus, Status, Summary};
+use crate::status::{
+    InputName, LoadProgress, Phase, SOURCE, STAGE, SliceCounts, SourceStatus, Status, Summary, TargetStatus,
+};
 
 /// Makes reports of a running job, for the HTTP server and the progress panel.
 pub struct Monitor {
@@ -80,6 +82,16 @@ pub struct TableReport {
     pub pending_age_seconds: f64,
     pub load: Option<LoadProgress>,
     pub files: SliceCounts,
+    pub targets: Vec<TargetReport>,
+}
+
+/// How far one entry of `publish` has come with a table.
+#[derive(Serialize)]
+pub struct TargetReport {
+    pub name: String,
+    /// The age of the oldest commit that it lacks, or else 0.
+    pub lag_seconds: f64,
+    pub error: Option<String>,
 }
 
 /// One instant of a table's active timeline, for the dashboard.
@@ -257,7 +269,16 @@ impl Moment<'_> {
         let table = summary.table.as_deref();
         let last_write = |table: &Table| Some(age(table, table.timeline.writes().next_back()?.completed()?));
         let oldest_pending = |table: &Table| Some(age(table, table.timeline.pending().next()?.requested));
+        let uptime = (self.now - self.started).as_secs_f64();
+        let target = |(name, TargetStatus { cursor, error })| {
+            let lag = |(table, cursor): (&Table, InstantTime)| {
+                let lacking = table.timeline.writes().filter_map(|write| write.completed()).find(|at| *at > cursor);
+                lacking.map_or(0.0, |completed| age(table, completed))
+            };
+            TargetReport { name, lag_seconds: table.zip(cursor).map_or(uptime, lag), error }
+        };
         TableReport {
+            targets: summary.targets.into_iter().map(target).collect(),
             rows_in: self.counter(summary.name.clone(), summary.rows_in as f64),
             written: summary.counts,
             rejected: summary.rejected,

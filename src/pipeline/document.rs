@@ -150,6 +150,11 @@ impl YamlNode {
         entries.iter().map(|(key, value)| (key.text(), value))
     }
 
+    /// Empty unless it is a list.
+    pub fn items(&self) -> &[Self] {
+        if let YamlValue::List(items) = &self.value { items } else { &[] }
+    }
+
     /// The value of a key. `None` if this is no map, or lacks the key.
     pub fn get(&self, key: &str) -> Option<&Self> {
         self.entries().find(|(name, _)| *name == key).map(|(_, node)| node)

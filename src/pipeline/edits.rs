@@ -5,7 +5,7 @@ use super::from::sources_of;
 use crate::base::error::{Error, Result};
 
 /// What a job keeps for as long as it runs.
-const FIXED: [&str; 4] = ["name", "warehouse", "storage", "runtime"];
+const FIXED: [&str; 5] = ["name", "warehouse", "storage", "runtime", "publish"];
 
 /// A pipeline's values, with its overrides and variables filled in.
 #[derive(Clone)]

@@ -18,15 +18,18 @@ use crate::write::{MergeMode, Operation, SchemaEvolution};
 pub struct PipelineFile {
     /// Names the sources' records in the warehouse, and a Postgres slot. The file's name by default.
     pub name: Option<String>,
-    /// The folder, or the s3://, gs:// or az:// URL, that holds the tables.
+    /// The folder, or the s3://, gs://, az:// or hdfs:// URL, that holds the tables.
     pub warehouse: Option<String>,
-    /// Options of the object store, such as aws_endpoint.
+    /// Options of the object store, such as aws_endpoint, or settings of HDFS.
     #[serde(default)]
     pub storage: Ordered<String>,
     #[serde(default)]
     pub checkpoint: Checkpoint,
     #[serde(default)]
     pub runtime: Runtime,
+    /// Where other engines find the tables.
+    #[serde(default)]
+    pub publish: Vec<super::publish::Publish>,
     // Each is read once its type is known.
     #[serde(rename = "sources")]
     #[schemars(with = "Ordered<super::schema::Source>")]
@@ -47,6 +50,8 @@ pub struct SettingsFile {
     _checkpoint: Option<IgnoredAny>,
     #[serde(rename = "runtime")]
     _runtime: Option<IgnoredAny>,
+    #[serde(rename = "publish")]
+    _publish: Option<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize, schemars::JsonSchema)]
@@ -65,7 +70,7 @@ pub struct Runtime {
     pub workers: Option<usize>,
     /// The memory budget. 1GiB by default.
     pub memory: Size,
-    /// How long a table's lease on an object store lasts. 15s by default.
+    /// How long a table's lease on an object store or HDFS lasts. 15s by default.
     pub lease: Option<Span>,
     /// What the processes of a cluster prove to each other.
     pub secret: Option<String>,

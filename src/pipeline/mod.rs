@@ -14,6 +14,7 @@ mod masks;
 mod matching;
 mod messages;
 mod planner;
+mod publish;
 mod schema;
 pub mod secrets;
 mod sources;
@@ -42,6 +43,7 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::cluster::Membership;
 use crate::format::{SourceField, Tally};
+use crate::publish::Targets;
 use crate::source::database::{LoadSchedule, Replica};
 use crate::source::{Checkpointing, Demand, Source, SourceTable};
 use crate::storage::Stores;
@@ -77,6 +79,7 @@ pub struct Plan {
     /// Each after those that it reads.
     pub stages: Vec<StagePlan>,
     pub followed: Vec<FollowedSource>,
+    pub targets: Targets,
     pub stores: Stores,
     pub text: PipelineText,
     /// What the processes of a cluster prove to each other, and the values that they must agree on.
@@ -329,6 +332,7 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
         .transpose()?;
     #[cfg(test)]
     let warehouse = environment.warehouse.clone().or(warehouse);
+    let targets = publish::targets(&file.publish, root.at(&["publish"]), &stores)?;
     let name = file.name.unwrap_or_else(|| file_stem.to_owned());
     let content = shared_content(&name, &root);
     let mut items = Vec::new();
@@ -358,6 +362,7 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
         sources,
         stages,
         followed,
+        targets,
         stores,
     })
 }
@@ -386,7 +391,7 @@ impl YamlNode {
 /// What the processes of a cluster must agree on, by its key in the file.
 fn shared_content(name: &str, root: &YamlNode) -> BTreeMap<String, String> {
     let mut content = BTreeMap::from([("name".to_owned(), name.to_owned())]);
-    for key in ["warehouse", "checkpoint"] {
+    for key in ["warehouse", "checkpoint", "publish"] {
         content.extend(root.get(key).map(|node| (key.to_owned(), node.content())));
     }
     for key in ["sources", "tables"] {

@@ -1,9 +1,11 @@
 //! Checks a plan against its servers and its tables before anything is written.
 
 use crate::base::error::{ErrorKind, Result};
+use crate::hudi::config::TableType;
 use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
 use crate::pipeline::{InputPlan, Plan, PlannedSource, SourceInput, SourcePlan, TablePlan};
+use crate::publish::catalog::Catalog;
 use crate::source::Consumer;
 use crate::storage::Storage;
 use crate::write;
@@ -24,6 +26,23 @@ pub fn check(plan: &mut Plan, once: bool) -> Result<()> {
         }
     }
     plan.specs().try_for_each(|spec| write::check(spec).map(drop))
+}
+
+/// Fails unless every catalog answers, lets entries be kept, and has the name of each table free for it.
+pub fn check_catalogs(plan: &Plan) -> Result<()> {
+    for target in &plan.targets.0 {
+        let Some(options) = &target.catalog else { continue };
+        let check = || {
+            let mut catalog = Catalog::connect(options)?;
+            catalog.check_grants()?;
+            plan.specs().filter(|spec| target.takes(&spec.name)).try_for_each(|spec| {
+                let has_logs = spec.layout.table_type == TableType::MergeOnRead;
+                catalog.check_name(target.format, &spec.name, &spec.storage, has_logs)
+            })
+        };
+        check().map_err(|error| error.within(format_args!("publishing to {}", target.name)))?;
+    }
+    Ok(())
 }
 
 /// Fails if a source cannot be read, or if no table can start. Any other table stops alone when it is opened.

@@ -1,5 +1,6 @@
 //! Runs a plan: each source and stage on its own, on workers that last as long as the job, under one memory budget.
 
+mod catalog_sync;
 mod chain;
 mod check;
 mod decode;
@@ -31,7 +32,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use self::chain::{WriteDataflow, WritePool};
-pub use self::check::check;
+pub use self::check::{check, check_catalogs};
 use self::pacing::LoadPacing;
 pub use self::reload::Reloader;
 use self::supervisor::Supervisor;
@@ -42,6 +43,7 @@ use crate::base::signal::Flag;
 use crate::dataflow::cluster::{Cluster, Invitation, Membership, Role};
 use crate::dataflow::{Budget, Context, TaskPool, WorkerPool};
 use crate::pipeline::Plan;
+use crate::publish::Targets;
 use crate::source::Checkpointing;
 use crate::sql::{QueryPool, ViewDataflow};
 use crate::stage::EpochTracker;
@@ -65,6 +67,7 @@ struct Resources {
     /// Raised with the job's, and by what ends the job.
     stop: Flag,
     checkpointing: Mutex<Checkpointing>,
+    targets: Targets,
     write_pool: WritePool,
     query_pool: QueryPool,
     epoch_tracker: Arc<EpochTracker>,
@@ -109,6 +112,7 @@ impl Job {
             clock: self.clock.clone(),
             stop: self.stop.inner(),
             checkpointing: Mutex::new(plan.checkpointing(self.once)),
+            targets: plan.targets.clone(),
             write_pool: WorkerPool::new(plan.workers),
             query_pool: WorkerPool::new(plan.workers),
             epoch_tracker: EpochTracker::new(self.once),

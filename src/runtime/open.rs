@@ -18,6 +18,7 @@ use crate::dataflow::cluster::Cluster;
 use crate::dataflow::{Context, Installed, all_workers, panicked};
 use crate::hudi::progress::{Position, Progress};
 use crate::pipeline::{Definition, InputPlan, SourceInput, TablePlan};
+use crate::publish::iceberg::{self, ViewPolicy};
 use crate::stage;
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
@@ -63,11 +64,12 @@ impl ReadyInput {
 
 /// What any table is opened with.
 pub struct Opener {
-    pub resources: Arc<Resources>,
-    pub context: Context,
-    pub summary: SharedSummary,
-    /// Set if the job has taken it at its start.
-    pub lock: Option<Lock>,
+    pub(super) resources: Arc<Resources>,
+    pub(super) context: Context,
+    pub(super) summary: SharedSummary,
+    lock: Option<Lock>,
+    /// The table is a new one, which has yet to take the place of the old.
+    is_rebuilding: bool,
 }
 
 /// What a table that a source feeds is opened with.
@@ -79,13 +81,33 @@ pub struct Feeding {
 }
 
 impl Opener {
+    /// `lock` is set if the job has taken it at its start.
+    pub fn new(resources: &Arc<Resources>, context: &Context, summary: SharedSummary, lock: Option<Lock>) -> Self {
+        Self { resources: resources.clone(), context: context.clone(), summary, lock, is_rebuilding: false }
+    }
+
     /// Opens a table that sources feed, and waits for its index. A database must admit the table first.
-    pub fn open_fed(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
-        let lock = self.take_lock(&plan.spec)?;
-        let Some(spec) = self.rebuild_if_due(&plan.spec, Some(plan))? else {
-            return Self { lock: Some(lock), ..self }.open_planned(plan, feeding);
-        };
-        Ok(ReadyTable { replaces: Some(lock), ..self.open_planned(&TablePlan { spec, ..plan.clone() }, feeding)? })
+    pub fn open_fed(self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
+        self.open_or_rebuild(&plan.spec, Some(plan), |opener, new| match new {
+            Some(spec) => opener.open_planned(&TablePlan { spec, ..plan.clone() }, feeding),
+            None => opener.open_planned(plan, feeding),
+        })
+    }
+
+    /// `open` is given the new table to open in the stead of one that has yet to be built anew.
+    fn open_or_rebuild(
+        mut self,
+        spec: &TableSpec,
+        plan: Option<&TablePlan>,
+        open: impl FnOnce(Self, Option<TableSpec>) -> Result<ReadyTable>,
+    ) -> Result<ReadyTable> {
+        let lock = self.take_lock(spec)?;
+        match self.rebuild_if_due(spec, plan)? {
+            Some(new) => {
+                Ok(ReadyTable { replaces: Some(lock), ..open(Self { is_rebuilding: true, ..self }, Some(new))? })
+            }
+            None => open(Self { lock: Some(lock), ..self }, None),
+        }
     }
 
     fn open_planned(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
@@ -141,18 +163,13 @@ impl Opener {
     }
 
     /// Opens a stage's table, and waits for its index.
-    pub fn open_stage(mut self, spec: &TableSpec) -> Result<ReadyTable> {
-        let lock = self.take_lock(spec)?;
-        let Some(new) = self.rebuild_if_due(spec, None)? else {
-            return Self { lock: Some(lock), ..self }.open_queried(spec);
-        };
-        Ok(ReadyTable { replaces: Some(lock), ..self.open_queried(&new)? })
+    pub fn open_stage(self, spec: &TableSpec) -> Result<ReadyTable> {
+        self.open_or_rebuild(spec, None, |opener, new| opener.open_queried(new.as_ref().unwrap_or(spec)))
     }
 
     /// For another table, whose commits do not count as this one's.
     pub(super) fn beside(&self) -> Self {
-        let (resources, context) = (self.resources.clone(), self.context.clone());
-        Self { resources, context, summary: SharedSummary::default(), lock: None }
+        Self { is_rebuilding: true, ..Self::new(&self.resources, &self.context, SharedSummary::default(), None) }
     }
 
     /// Opens a new table for the rows of one that has this progress, and an input of this name.
@@ -209,6 +226,15 @@ impl Opener {
         self.bootstrap(context, writer, inputs, routes)
     }
 
+    /// Removes the table's Iceberg view if the pipeline no longer keeps it.
+    fn view_policy(&self, spec: &TableSpec) -> Result<Option<ViewPolicy>> {
+        let policy = self.resources.targets.view_of(&spec.name).filter(|_| !self.is_rebuilding);
+        if policy.is_none() && iceberg::remove(&spec.storage)? {
+            log::warn!("{}: its Iceberg view is removed, because the pipeline does not publish it", spec.name);
+        }
+        Ok(policy)
+    }
+
     /// Gives the table to the workers, and waits for its index.
     fn bootstrap(
         self,
@@ -225,7 +251,11 @@ impl Opener {
             None => StorageProbe::default(),
         };
         let id = self.resources.next_table_id.fetch_add(1, Ordering::Relaxed);
-        let table = Arc::new(OpenTable::new(id, (context, writer), names.clone(), self.summary, delete));
+        let view_policy = self.view_policy(&context.spec)?;
+        // At no moment may the summary show a new table as if it had taken the old one's place.
+        self.summary.lock().is_rebuilding |= self.is_rebuilding;
+        let table = Arc::new(OpenTable::new(id, (context, writer), names.clone(), self.summary, view_policy, delete));
+        table.summary.lock().is_rebuilding = self.is_rebuilding;
         let (done, indexed) = channel();
         let on_workers = WriteDataflow::install_table(
             &self.resources.write_pool,

@@ -232,12 +232,7 @@ impl StageRun {
     fn opening(&self, epoch: Epoch, snapshots: Vec<TableSnapshot>) -> impl FnOnce() -> Result<OpenStage> + use<> {
         let (resources, context, status) = (self.resources.clone(), self.context.clone(), self.status.clone());
         let (plan, signal, registrations) = (self.plan.clone(), self.signal.clone(), self.registrations.clone());
-        let opener = Opener {
-            resources: resources.clone(),
-            context: context.clone(),
-            summary: self.lifecycle.summary.clone(),
-            lock: None,
-        };
+        let opener = Opener::new(&resources, &context, self.lifecycle.summary.clone(), None);
         move || {
             let epoch_tracker = resources.epoch_tracker.clone();
             registrations.lock().stake(&snapshots);

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::Runtime;
 
+use super::catalog_sync::CatalogSync;
 use super::reload::{Reloader, load_edited};
 use super::source::{SourceMessage, SourceRun};
 use super::{Job, Resources, stage};
@@ -133,6 +134,7 @@ impl Supervisor {
         let locks = lock_tables(&plan)?;
         let mut outcome = self.start(plan, locks);
         self.status.has_begun.raise();
+        let mut catalogs = CatalogSync::new(&self.resources.targets, self.status.clone());
         let mut reported_at = Instant::now();
         while self.parts.values().any(|part| part.is_running)
             || (outcome.is_ok() && matches!(self.edit, Edit::Stopping(_)))
@@ -148,6 +150,7 @@ impl Supervisor {
                 self.resources.stop.raise();
             }
             self.resources.watcher.tick();
+            catalogs.tick(false);
             if reported_at.elapsed() >= REPORT_PERIOD {
                 reported_at = Instant::now();
                 self.report();
@@ -155,7 +158,9 @@ impl Supervisor {
             }
         }
         self.report();
-        outcome
+        outcome?;
+        // A table that has stopped is the worse news.
+        catalogs.finish(&self.resources.stop).map_err(|error| self.status.outcome().err().unwrap_or(error))
     }
 
     fn hear(&mut self, message: Message) -> Result<()> {

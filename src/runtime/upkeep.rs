@@ -40,7 +40,14 @@ fn submit(table: &Table, request: UpkeepRequest, clock: &Clock) -> Result<String
     };
     let mut writer = TableWriter::open(&table.storage, lock, clock.clone())?;
     writer.recover()?;
-    Command::new(request, delete).run(&mut writer, &mut Services::default())
+    let done = Command::new(request, delete).run(&mut writer, &mut Services::default())?;
+    publish(&mut writer, done)
+}
+
+/// No job does that after a command. `done` is what the command has done.
+fn publish(writer: &mut TableWriter, done: String) -> Result<String> {
+    Services::publish(writer, usize::MAX).map_err(|error| error.within(format_args!("{done}, but")))?;
+    Ok(done)
 }
 
 /// Goes back to a savepoint, and says what was done.
@@ -53,7 +60,9 @@ pub fn restore(table: &Table, to: InstantTime, clock: &Clock) -> Result<String> 
     // A full recovery fails if a file is gone, which the savepoint may not need.
     writer.recover_timeline()?;
     let (savepoint, undone) = writer.restore(to)?;
-    Ok(format!("restored to {savepoint}, undoing {undone} commits; a job goes on from that commit's source position"))
+    let done =
+        format!("restored to {savepoint}, undoing {undone} commits; a job goes on from that commit's source position");
+    publish(&mut writer, done)
 }
 
 /// Another engine's table may have a metadata table, which would hide or outlive what we change.

@@ -69,7 +69,7 @@ impl TableService for Archiver {
         Ok(Some(ServicePlan { transaction: None, tasks: vec![ServiceTask::Archive(writer.table().clone(), due)] }))
     }
 
-    fn finish(&self, writer: &mut TableWriter, _: Option<Transaction>, done: Vec<TaskOutput>) -> Result<usize> {
+    fn finish(&mut self, writer: &mut TableWriter, _: Option<Transaction>, done: Vec<TaskOutput>) -> Result<usize> {
         let Some(TaskOutput::Archived(instants)) = done.first() else { return Ok(0) };
         writer.forget(instants);
         Ok(instants.len())

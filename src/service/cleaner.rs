@@ -82,7 +82,7 @@ impl TableService for Cleaner {
     }
 
     fn finish(
-        &self,
+        &mut self,
         writer: &mut TableWriter,
         transaction: Option<Transaction>,
         done: Vec<TaskOutput>,
@@ -124,7 +124,7 @@ pub fn empty_due_files(table: &Table, keep: Keep, clock: &Clock) -> Result<()> {
 }
 
 /// The oldest snapshot to keep. `None` keeps all.
-fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<InstantTime> {
+pub(super) fn horizon(timeline: &Timeline, keep: Keep, now: InstantTime) -> Option<InstantTime> {
     let Keep::History(retention) = keep else {
         return timeline.commits().next_back().map(|commit| commit.requested);
     };

@@ -65,7 +65,7 @@ impl TableService for Compactor {
     }
 
     fn finish(
-        &self,
+        &mut self,
         writer: &mut TableWriter,
         transaction: Option<Transaction>,
         done: Vec<TaskOutput>,

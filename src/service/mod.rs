@@ -1,4 +1,4 @@
-//! Table services: compaction, cleaning and archiving, and the commands that ask for them.
+//! Table services: compaction, publishing, cleaning and archiving, and the commands that ask for them.
 //!
 //! A service is planned between two writes, from the timeline and the file view. Its tasks do the slow work beside
 //! ingestion, and it then commits through the table's writer.
@@ -10,6 +10,7 @@ mod compaction;
 mod delete;
 pub mod mailbox;
 mod operator;
+mod publisher;
 mod rewrite;
 mod scheduler;
 mod task;
@@ -25,6 +26,7 @@ pub use self::rewrite::{REWRITE_OPERATION, rewrite};
 pub use self::scheduler::Services;
 pub use self::task::{ServiceTask, TaskOutput};
 use crate::base::error::Result;
+use crate::publish::iceberg::ViewPolicy;
 use crate::table::{TableWriter, Transaction};
 
 /// Which services to plan. What is already pending is always taken up.
@@ -32,6 +34,7 @@ use crate::table::{TableWriter, Transaction};
 pub struct Policy {
     pub compaction: CompactionPolicy,
     pub cleaning: Option<Keep>,
+    pub publishing: Option<ViewPolicy>,
     /// Set where tombstones are kept.
     pub delete_retention: Option<Duration>,
 }
@@ -40,13 +43,14 @@ pub struct Policy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ServiceKind {
     Compactor,
+    Publisher,
     Cleaner,
     Archiver,
 }
 
 impl ServiceKind {
     /// In the order of their discriminants, by which lists of services are indexed.
-    pub const ALL: [Self; 3] = [Self::Compactor, Self::Cleaner, Self::Archiver];
+    pub const ALL: [Self; 4] = [Self::Compactor, Self::Publisher, Self::Cleaner, Self::Archiver];
 }
 
 /// One run of a service.
@@ -64,7 +68,7 @@ trait TableService: Send {
 
     /// Once every task has succeeded. Returns how many slices, files or instants it has dealt with.
     fn finish(
-        &self,
+        &mut self,
         writer: &mut TableWriter,
         transaction: Option<Transaction>,
         done: Vec<TaskOutput>,

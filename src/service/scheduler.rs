@@ -3,13 +3,17 @@
 //! After a failure nothing is remembered of a run: its plan is still pending on the timeline, and is taken up from
 //! there.
 
+use std::time::Duration;
+
 use super::archiver::Archiver;
 use super::cleaner::{Cleaner, Keep};
 use super::compaction::Compactor;
+use super::publisher::Publisher;
 use super::{CompactionPolicy, Policy, ServiceKind, ServicePlan, ServiceTask, TableService, TaskOutput};
 use crate::base::error::{Error, Result};
 use crate::hudi::Stream;
 use crate::hudi::scan::in_parallel;
+use crate::publish::iceberg::{self, ViewPolicy};
 use crate::table::{TableWriter, Transaction};
 
 /// A plan whose tasks are out.
@@ -22,13 +26,18 @@ struct Run {
 /// Each service has one run at a time.
 pub struct Services {
     /// By [`ServiceKind`].
-    all: [(Box<dyn TableService>, Option<Run>); 3],
+    all: [(Box<dyn TableService>, Option<Run>); ServiceKind::ALL.len()],
 }
 
 impl Default for Services {
     fn default() -> Self {
         Self {
-            all: [(Box::new(Compactor), None), (Box::<Cleaner>::default(), None), (Box::<Archiver>::default(), None)],
+            all: [
+                (Box::new(Compactor), None),
+                (Box::<Publisher>::default(), None),
+                (Box::<Cleaner>::default(), None),
+                (Box::<Archiver>::default(), None),
+            ],
         }
     }
 }
@@ -102,9 +111,22 @@ impl Services {
         self.run_while_due(writer, ServiceKind::Compactor, &policy).map(drop)
     }
 
+    /// Brings the table's Iceberg view up to date, if it has one, and leaves it at most so many snapshots.
+    pub fn publish(writer: &mut TableWriter, snapshots: usize) -> Result<()> {
+        if !iceberg::exists(writer.storage())? {
+            return Ok(());
+        }
+        let policy =
+            Policy { publishing: Some(ViewPolicy { interval: Duration::ZERO, snapshots }), ..Policy::default() };
+        let mut own = Self::default();
+        let tasks = own.plan(writer, ServiceKind::Publisher, &policy)?;
+        own.run(writer, tasks).map(drop)
+    }
+
     /// Leaves only the files of the latest snapshot and of savepoints. Returns how many went.
     pub fn purge(&mut self, writer: &mut TableWriter) -> Result<usize> {
         self.compact_all(writer)?;
+        Self::publish(writer, 1)?;
         self.run_while_due(
             writer,
             ServiceKind::Cleaner,

@@ -13,11 +13,14 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Instant;
 use crate::hudi::tombstones;
 use crate::hudi::view::FileSlice;
+use crate::publish::iceberg::{Publication, Published};
 
 /// Only a compaction may be left to another process. The others delete, which takes the table's lock.
 #[derive(Serialize, Deserialize)]
 pub enum ServiceTask {
     Compact(DataWriter, FileSlice),
+    #[serde(skip)]
+    Publish(Publication),
     #[serde(skip)]
     Clean(Arc<Table>, InstantTime, CleanerPlan),
     #[serde(skip)]
@@ -35,6 +38,8 @@ pub enum ServiceTask {
 pub enum TaskOutput {
     Compacted(#[serde(with = "crate::base::encoding::json")] Box<WriteStat>),
     #[serde(skip)]
+    Published(Published),
+    #[serde(skip)]
     Cleaned(CleanMetadata),
     #[serde(skip)]
     Tidied,
@@ -47,6 +52,7 @@ impl ServiceTask {
     pub fn service(&self) -> ServiceKind {
         match self {
             Self::Compact(..) => ServiceKind::Compactor,
+            Self::Publish(_) => ServiceKind::Publisher,
             Self::Clean(..) | Self::TidyTombstones { .. } => ServiceKind::Cleaner,
             Self::Archive(..) => ServiceKind::Archiver,
         }
@@ -54,13 +60,21 @@ impl ServiceTask {
 
     /// About how much memory it takes: a merge holds its logs and their keys.
     pub fn bytes(&self) -> usize {
-        if let Self::Compact(_, slice) = self { 2 * slice.log_bytes() as usize } else { 0 }
+        let log_bytes = match self {
+            Self::Compact(_, slice) => Some(slice.log_bytes()),
+            Self::Publish(publication) => publication.files.latest_slices().map(|slice| slice.log_bytes()).max(),
+            _ => None,
+        };
+        2 * log_bytes.unwrap_or(0) as usize
     }
 
     /// Does the work, which blocks. It completes no instant.
     pub fn run(self) -> Result<TaskOutput> {
         Ok(match self {
             Self::Compact(writer, slice) => TaskOutput::Compacted(compaction::compact(&writer, slice)?.into()),
+            Self::Publish(publication) => {
+                TaskOutput::Published(publication.run().map_err(|error| error.within("its Iceberg view"))?)
+            }
             Self::Clean(table, time, plan) => TaskOutput::Cleaned(cleaner::clean(&table, time, plan)?),
             Self::TidyTombstones { table, expired_before, oldest_active } => {
                 tombstones::tidy(&table, expired_before, oldest_active)?;

@@ -35,7 +35,7 @@ pub use self::message_ddl::{ColumnDdl, GoneColumns, PassedDdl, TableDdl, can_bec
 pub use self::messages::{Declared, Messages};
 pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
-pub use self::selection::{Selection, is_wild, matches_name, matches_table};
+pub use self::selection::{Selection, is_wild, matches_name, matches_table, wildcard_regex};
 pub use self::source_feeds::SourceFeeds;
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;

@@ -16,9 +16,14 @@ struct Pattern {
     table: Regex,
 }
 
-fn wildcards(pattern: &str) -> Option<Regex> {
+/// The regular expression for a pattern in which `*` and `?` are wild.
+pub fn wildcard_regex(pattern: &str) -> String {
     let wild = regex::escape(pattern).replace(r"\*", ".*").replace(r"\?", ".");
-    Regex::new(&format!("(?s)^{wild}$")).ok()
+    format!("(?s)^{wild}$")
+}
+
+fn wildcards(pattern: &str) -> Option<Regex> {
+    Regex::new(&wildcard_regex(pattern)).ok()
 }
 
 /// Whether it has `*` or `?`.

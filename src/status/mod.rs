@@ -9,7 +9,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-pub use self::table::{LoadProgress, SIZE_BOUNDS, SharedSummary, SliceCounts, Summary, WAIT_SHOWN_AFTER, Wait};
+pub use self::table::{
+    LoadProgress, SIZE_BOUNDS, SharedSummary, SliceCounts, Summary, TargetStatus, WAIT_SHOWN_AFTER, Wait,
+};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::{Budget, Meter, Stopwatch};

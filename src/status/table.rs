@@ -1,6 +1,6 @@
 //! What a job has done to one table, and what the table is like now.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,9 +9,12 @@ use serde::Serialize;
 
 use crate::base::error::{Error, ErrorKind};
 use crate::hudi::data_writer::Counts;
+use crate::hudi::schema::TableSchema;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::view::FileView;
+use crate::publish::iceberg::Published;
+use crate::table::TableWriter;
 
 /// File slices are counted up to each of these sizes, and above the last.
 pub const SIZE_BOUNDS: [u64; 8] = [16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20, 256 << 20];
@@ -45,6 +48,17 @@ pub struct Summary {
     /// As its coordinator last knew it.
     pub table: Option<Arc<Table>>,
     pub files: SliceCounts,
+    /// Their paths. It stays the same allocation for as long as they do not change.
+    pub partitions: Arc<[Arc<str>]>,
+    /// What its new files are written in.
+    pub schema: Option<TableSchema>,
+    /// What is shown is a new table, which has yet to take the place of the old one.
+    pub is_rebuilding: bool,
+    /// How far its Iceberg view has come in this run, and why its last publication has failed.
+    pub view: Option<Published>,
+    pub view_error: Option<String>,
+    /// By the name of each target that takes it.
+    pub targets: BTreeMap<String, TargetStatus>,
     /// Why it has stopped. That stands until it has caught up or committed again.
     pub error: Option<(String, ErrorKind)>,
     pub wait: Option<Wait>,
@@ -56,6 +70,15 @@ pub struct Summary {
     pub is_current: bool,
     /// Its source or the pipeline no longer has it.
     pub is_gone: bool,
+}
+
+/// How far one entry of `publish` has come with a table.
+#[derive(Clone, Default)]
+pub struct TargetStatus {
+    /// It has the writes that completed up to this time. `None` until it has been brought up to date in this run.
+    pub cursor: Option<InstantTime>,
+    /// Why its last try has failed.
+    pub error: Option<String>,
 }
 
 /// What keeps a table from taking changes.
@@ -125,10 +148,17 @@ impl Summary {
     }
 
     /// Files are counted again only if an instant has completed.
-    pub fn show(&mut self, table: &Arc<Table>, view: &FileView) {
+    pub fn show(&mut self, writer: &TableWriter) {
+        let (table, view) = (writer.table(), writer.view());
+        self.schema = Some(writer.schema().clone());
         let latest = |table: &Table| table.timeline.instants().filter_map(|instant| instant.completed()).max();
-        if self.table.replace(table.clone()).is_none_or(|before| latest(&before) != latest(table)) {
-            self.files = SliceCounts::of(view);
+        if self.table.replace(table.clone()).is_some_and(|before| latest(&before) == latest(table)) {
+            return;
+        }
+        self.files = SliceCounts::of(view);
+        let partitions = view.partitions();
+        if *self.partitions != *partitions {
+            self.partitions = partitions.into();
         }
     }
 }

@@ -2,13 +2,17 @@
 //!
 //! Calls block, so they belong in background tasks and never on a dataflow worker.
 
+mod block_cache;
 mod file;
+mod hdfs;
 mod inbox;
 mod local;
 #[cfg(test)]
 pub mod memory;
 mod remote;
 mod remote_worker;
+mod runtime;
+mod spills;
 mod stores;
 
 use std::io::{self, Write};
@@ -22,15 +26,20 @@ use bytes::Bytes;
 pub use self::file::{NewFile, OpenFile, end_writing};
 pub use self::inbox::Inbox;
 pub use self::local::modified_ns;
+pub use self::remote::AwsAccount;
 pub use self::remote_worker::StorageProbe;
+pub use self::runtime::block_on;
 pub use self::stores::{Stores, is_url};
 use crate::base::error::{Error, Result};
 
 /// The folder in which files are staged, so that no reader meets a half-written one.
 pub const SCRATCH: &str = ".hoodie/.temp/.lakerace";
 
-/// The lock that a table's one writer holds. On an object store, it is a lease.
+/// The lock that a table's one writer holds. On an object store and on HDFS, it is a lease.
 pub const WRITER_LOCK: &str = ".hoodie/.aux/lakerace/lock";
+
+/// Ends the name of a lock on HDFS, where it is a folder. So a table that is copied from or to there finds no lock.
+const LEASE_FOLDER: &str = ".d";
 
 /// One table's files. Paths are relative to the table, with `/` between segments.
 pub trait Store: Send + Sync {
@@ -167,7 +176,7 @@ impl Storage {
         Self::new(self.store.within(folder), &self.full_path(folder))
     }
 
-    /// Whether it is on an object store.
+    /// Whether it is on an object store or on HDFS.
     pub fn is_remote(&self) -> bool {
         self.lease_span().is_some()
     }

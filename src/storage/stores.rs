@@ -7,20 +7,21 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Storage;
-use super::remote::{BucketClient, RemoteStore};
+use super::hdfs::{HdfsClient, HdfsStore};
+use super::remote::{AwsAccount, BucketClient, RemoteStore};
+use super::{Storage, Store};
 use crate::base::error::{Error, Result};
 
 const USUAL_LEASE: Duration = Duration::from_secs(15);
 
-/// The object stores of one command. Nothing connects until a file is asked for.
+/// The object stores and HDFS clusters of one command. Nothing connects until a file is asked for.
 #[derive(Clone, Default)]
 pub struct Stores {
-    /// By `object_store`'s names. They come on top of its environment variables.
+    /// By `object_store`'s names or Hadoop's. They come on top of the environment.
     options: Vec<(String, String)>,
     lease: Option<Duration>,
-    /// By bucket.
-    clients: Arc<Mutex<HashMap<String, Arc<BucketClient>>>>,
+    /// The root of each bucket or cluster, by its URL.
+    roots: Arc<Mutex<HashMap<String, Arc<dyn Store>>>>,
     /// Set once another process has taken a table over.
     lost: Arc<OnceLock<String>>,
 }
@@ -43,9 +44,14 @@ impl Stores {
         Self { options, lease, ..Self::default() }
     }
 
-    /// Whether any of the object stores has an option of this name.
+    /// Whether any store has an option of this name.
     pub fn knows_option(name: &str) -> bool {
-        BucketClient::knows_option(name)
+        BucketClient::knows_option(name) || HdfsClient::knows_option(name)
+    }
+
+    /// The account that S3 would be used under.
+    pub fn aws_account(&self) -> AwsAccount {
+        AwsAccount::new(&self.options)
     }
 
     /// Why this process must write nothing more.
@@ -68,7 +74,8 @@ impl Stores {
         };
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         // Only Azure has a part before the `@`, which is the container.
-        let has_user = bucket.contains(':') || (bucket.contains('@') && !matches!(scheme, "az" | "abfs" | "abfss"));
+        let has_user = (bucket.contains(':') && scheme != "hdfs")
+            || (bucket.contains('@') && !matches!(scheme, "az" | "abfs" | "abfss"));
         if has_user || has_signed_query(rest) {
             return Err(Error::Usage(format!(
                 "a URL has the form {scheme}://bucket/folder, with no password; credentials are options of `storage`"
@@ -77,15 +84,20 @@ impl Stores {
         if bucket.is_empty() || object_store::path::Path::parse(prefix).is_err() {
             return Err(Error::Usage(format!("a URL has the form {scheme}://bucket/folder, with no empty part")));
         }
-        let (bucket, mut clients) = (format!("{scheme}://{bucket}"), self.clients.lock());
-        let client = match clients.get(&bucket) {
-            Some(client) => client.clone(),
-            None => {
-                let client =
-                    BucketClient::new(&bucket, &self.options, self.lease.unwrap_or(USUAL_LEASE), self.lost.clone())?;
-                clients.entry(bucket).or_insert(Arc::new(client)).clone()
-            }
+        let store = self.root_of(&format!("{scheme}://{bucket}"))?.within(prefix.trim_matches('/'));
+        Ok(Storage::new(store, text.trim_end_matches('/')))
+    }
+
+    fn root_of(&self, url: &str) -> Result<Arc<dyn Store>> {
+        let mut roots = self.roots.lock();
+        if let Some(root) = roots.get(url) {
+            return Ok(root.clone());
+        }
+        let (lease, lost) = (self.lease.unwrap_or(USUAL_LEASE), self.lost.clone());
+        let root: Arc<dyn Store> = match url.starts_with("hdfs:") {
+            true => Arc::new(HdfsStore::new(HdfsClient::new(url, &self.options, lease, lost)?.into(), "")),
+            false => Arc::new(RemoteStore::new(BucketClient::new(url, &self.options, lease, lost)?.into(), "")),
         };
-        Ok(Storage::new(Arc::new(RemoteStore::new(client, prefix.trim_matches('/'))), text.trim_end_matches('/')))
+        Ok(roots.entry(url.to_owned()).or_insert(root).clone())
     }
 }

@@ -18,7 +18,7 @@ const SWAP: &str = "swap";
 const TABLE: &str = "table";
 const HOODIE: &str = ".hoodie";
 /// What stays of the old table's own folder, beside this one: what concerns its readers and its writer.
-const STAYING: [&str; 4] = ["lock", "readers", "requests", "requests.waiting"];
+const STAYING: [&str; 6] = ["iceberg", "lock", "lock.d", "readers", "requests", "requests.waiting"];
 
 fn path(name: &str) -> String {
     format!("{AUX}/rebuild/{name}")
@@ -105,7 +105,7 @@ impl RebuildFolder {
         self.delete_old_table(config.rebuilt_after().unwrap_or(InstantTime::MIN), &files)?;
         markers.iter().try_for_each(|file| table.copy(&join(&new, file), file))?;
         let own = files_under(table, &join(&new, HOODIE), ".temp")?.into_iter().map(|file| join(HOODIE, &file));
-        for file in own.filter(|file| ![config::PATH, WRITER_LOCK].contains(&file.as_str())) {
+        for file in own.filter(|file| file != config::PATH && !file.starts_with(WRITER_LOCK)) {
             table.copy(&join(&new, &file), &file)?;
         }
         super::writer::create_folders(table, &config)?;

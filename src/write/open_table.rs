@@ -16,8 +16,9 @@ use crate::hudi::keygen::KeyHash;
 use crate::hudi::metadata::WriteStat;
 use crate::hudi::progress::{Position, Positions};
 use crate::hudi::table::Table;
+use crate::publish::iceberg::ViewPolicy;
 use crate::service::mailbox::{self, Asker};
-use crate::service::{Command, CommandStep, DeleteRows, ServiceKind, ServiceTask, Services, TaskOutput};
+use crate::service::{Command, CommandStep, DeleteRows, Policy, ServiceKind, ServiceTask, Services, TaskOutput};
 use crate::status::SharedSummary;
 use crate::table::{Changes, TableWriter, Transaction, WritePart};
 
@@ -27,6 +28,8 @@ pub struct OpenTable {
     pub context: Arc<WriteContext>,
     pub summary: SharedSummary,
     pub clock: Clock,
+    /// Set if it has an Iceberg view.
+    pub view_policy: Option<ViewPolicy>,
     /// The names under which its inputs' positions are stored.
     inputs: Vec<String>,
     /// As [`WritePart::found_keys`].
@@ -74,6 +77,8 @@ pub struct Barrier {
 #[derive(Clone, Copy)]
 pub struct Upkeep {
     pub plans_services: bool,
+    /// Its source has ended, so nothing waits for an interval.
+    pub is_last: bool,
     pub takes_requests: bool,
     /// No other table waits for this one.
     pub is_alone: bool,
@@ -88,9 +93,10 @@ impl OpenTable {
         (context, writer): (WriteContext, TableWriter),
         inputs: Vec<String>,
         summary: SharedSummary,
+        view_policy: Option<ViewPolicy>,
         delete: DeleteRows,
     ) -> Self {
-        summary.lock().show(writer.table(), writer.view());
+        summary.lock().show(&writer);
         let clock = writer.clock().clone();
         let state =
             State { command: None, writer, services: Services::default(), transaction: None, swept_at: Duration::ZERO };
@@ -99,6 +105,7 @@ impl OpenTable {
             context: Arc::new(context),
             summary,
             clock,
+            view_policy,
             inputs,
             found_keys: Arc::default(),
             delete,
@@ -114,7 +121,7 @@ impl OpenTable {
     fn step<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let state = &mut *self.state.lock();
         let outcome = work(state);
-        self.summary.lock().show(state.writer.table(), state.writer.view());
+        self.summary.lock().show(&state.writer);
         outcome
     }
 
@@ -218,6 +225,13 @@ impl OpenTable {
         });
         let mut outcome =
             StepOutcome { events: self.row_size(compacted).into_iter().collect(), ..StepOutcome::default() };
+        for (_, result) in results.iter().filter(|(kind, _)| *kind == ServiceKind::Publisher) {
+            let mut summary = self.summary.lock();
+            summary.view_error = result.as_ref().err().map(Error::to_string);
+            if let Ok(TaskOutput::Published(view)) = result {
+                summary.view = Some(*view);
+            }
+        }
         self.step(|State { writer, services, command, .. }| {
             for (kind, result) in results {
                 match (services.finish(writer, kind, result), command.take_if(|(command, _)| command.has_begun())) {
@@ -246,7 +260,9 @@ impl OpenTable {
             }
             // A command has the services to itself.
             if upkeep.plans_services && state.command.is_none() {
-                let policy = self.context.spec.policy();
+                let interval = |view: ViewPolicy| if upkeep.is_last { Duration::ZERO } else { view.interval };
+                let publishing = self.view_policy.map(|view| ViewPolicy { interval: interval(view), ..view });
+                let policy = Policy { publishing, ..self.context.spec.policy() };
                 for kind in ServiceKind::ALL {
                     match state.services.plan(&mut state.writer, kind, &policy) {
                         Ok(tasks) => outcome.tasks.extend(tasks),

@@ -231,7 +231,12 @@ impl TableSpec {
     /// How a job plans its table services.
     pub fn policy(&self) -> Policy {
         let delete_retention = self.remember_for.filter(|_| self.keeps_tombstones());
-        Policy { compaction: self.compaction, cleaning: Some(Keep::History(self.retention)), delete_retention }
+        Policy {
+            compaction: self.compaction,
+            cleaning: Some(Keep::History(self.retention)),
+            publishing: None,
+            delete_retention,
+        }
     }
 }
 

@@ -135,6 +135,7 @@ impl TableCoordinator {
     /// Tells it when the table leaves. It stays until it [has detached](Self::has_detached).
     pub fn detach(&mut self, detachment: Detachment) {
         self.detachment = Some(detachment);
+        self.should_plan |= detachment.finishes_services;
     }
 
     /// Whether its table is the source's rejects table.
@@ -315,14 +316,22 @@ impl TableCoordinator {
             return Some((Step::Open(to_open?), Box::new(OpenTable::begin_write)));
         }
         if plans_services {
-            let interval = self.table.context.spec.compaction.interval.unwrap_or(Duration::MAX);
+            let intervals =
+                [self.table.context.spec.compaction.interval, self.table.view_policy.map(|view| view.interval)];
+            let interval = intervals.into_iter().flatten().min().unwrap_or(Duration::MAX);
             self.plans_at = now + PLANNING_PERIOD.min(interval / 2).max(Duration::from_millis(100));
             self.should_plan = false;
             self.waits_for_retry = false;
         }
         let committed = earliest([frontier, self.oldest_open()]).unwrap_or(Checkpoint::MAX);
-        let upkeep =
-            Upkeep { plans_services, takes_requests: std::mem::take(&mut self.should_look), is_alone, committed };
+        let is_last = self.detachment.is_some();
+        let upkeep = Upkeep {
+            plans_services,
+            is_last,
+            takes_requests: std::mem::take(&mut self.should_look),
+            is_alone,
+            committed,
+        };
         Some((Step::BetweenWrites { plans_services }, Box::new(move |table| table.between_writes(upkeep))))
     }
 }

@@ -1,4 +1,4 @@
-"""A folder of its own for each test, on a real object store. Every client is given an endpoint and keys."""
+"""A folder of its own for each test, on a real object store or HDFS. Every client is given an endpoint and keys."""
 
 import itertools
 import json
@@ -15,7 +15,7 @@ NUMBERS = itertools.count()
 
 class Bucket:
     def __init__(self, server):
-        self.options, self.url = server.facts["storage"], f"{server.facts['url']}/test-{next(NUMBERS)}"
+        self.options, self.url = server.facts.get("storage", {}), f"{server.facts['url']}/test-{next(NUMBERS)}"
         self.environment = ENVIRONMENT | {name.upper(): value for name, value in self.options.items()}
 
     def settings(self, relay=None, **runtime):
@@ -68,3 +68,19 @@ def s3(s3_server):
 def relay(s3):
     with Relay(s3.options["aws_endpoint"]) as relay:
         yield relay
+
+
+@pytest.fixture(scope="module")
+def hdfs_server():
+    with Server("hdfs", "--set=dfs.namenode.file.close.num-committed-allowed=1") as server:
+        yield server
+
+
+@pytest.fixture
+def hdfs(hdfs_server):
+    return Bucket(hdfs_server)
+
+
+@pytest.fixture(params=["s3", "hdfs"])
+def store(request, s3_server, hdfs_server):
+    return Bucket(s3_server if request.param == "s3" else hdfs_server)

@@ -46,6 +46,8 @@ class Cable:
             while (data := source.recv(1 << 16)) and not self.is_cut:
                 if is_answer:
                     self.admit(len(data))
+                else:
+                    self.admit_request(data)
                 sink.sendall(data)
             ending = [(sink, socket.SHUT_WR)]
         except OSError:
@@ -59,6 +61,9 @@ class Cable:
 
     def admit(self, size):
         """Returns when this many bytes may pass to the client."""
+
+    def admit_request(self, data):
+        """Returns when these bytes may pass to the server."""
 
 
 class Detour(Cable):

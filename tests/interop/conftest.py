@@ -3,6 +3,7 @@
 import pytest
 from support import Reader, read
 
+pytest.register_assert_rewrite("views")
 pytest_plugins = ["buckets", "mysql", "postgres"]
 
 # The fixtures that are slow to start. A test is in the group of the first that it uses. Spark has two, since its tests

@@ -1,5 +1,6 @@
 """Real servers on loopback, and jobs that run beside a test."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,29 +13,31 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import engines
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import BINARY, ENVIRONMENT, lakerace, ordered, read, wait_for, writes
 
-SERVERS = [sys.executable, str(Path(__file__).with_name("servers.py"))]
 ARE_OLDEST = bool(os.environ.get("LAKERACE_OLDEST_SERVERS"))
 needs_newest = pytest.mark.skipif(ARE_OLDEST, reason="it uses what the oldest servers do not have")
 
 
 class Server:
-    """One server of servers.py, with what that prints as `facts`. One that cannot start fails its tests."""
+    """One server of servers.py or engines.py, with what that prints as `facts`. Tests fail if it cannot start."""
 
     def __init__(self, name, *flags):
         self.name, self.folder = name, tempfile.mkdtemp(prefix=f"lakerace-{name}-")
+        script = "engines.py" if name in engines.SERVERS else "servers.py"
+        self.script = [sys.executable, str(Path(__file__).with_name(script))]
         self.start(*flags)
 
     def start(self, *flags):
-        done = subprocess.run([*SERVERS, "start", self.name, self.folder, *flags], capture_output=True, text=True)
+        done = subprocess.run([*self.script, "start", self.name, self.folder, *flags], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         self.facts = json.loads(done.stdout)
 
     def stop(self, kill=False):
-        subprocess.run([*SERVERS, "stop", self.folder, *["--kill"] * kill], check=True)
+        subprocess.run([*self.script, "stop", self.folder, *["--kill"] * kill], check=True)
 
     def __enter__(self):
         return self
@@ -105,6 +108,16 @@ class Job:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    @contextlib.contextmanager
+    def paused(self):
+        """Its tables stay as they are meanwhile."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def table(self, name):
         return self.folder / "lake" / name

@@ -85,7 +85,7 @@ class Pipeline:
     """One table `t`, fed by JSON files. A record with `gone: true` is a delete."""
 
     def __init__(self, folder, schema, **table):
-        self.folder, self.schema, self.files = folder, schema, 0
+        self.folder, self.schema, self.files, self.top = folder, schema, 0, {"warehouse": "lake"}
         self.settings = {"from": "rows", "key": ["id"], "delete_when": "gone", "columns": {"gone": None}} | table
         self.table = Path(table.get("path", folder / "lake/t"))
         (folder / "rows").mkdir()
@@ -93,11 +93,15 @@ class Pipeline:
     def run(self, *records, status=0, **more):
         self.files += 1
         (self.folder / f"rows/{self.files:04}.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+        return lakerace("run", self.write(**more), "--once", status=status)
+
+    def write(self, **more):
+        """Returns the pipeline's file, in which the table has `more` settings."""
         source = {"type": "files", "path": "rows", "format": "json", "schema": self.schema | {"gone": "boolean"}}
         table = {key: value for key, value in (self.settings | more).items() if value is not None}
         file = self.folder / "pipeline.yaml"
-        file.write_text(json.dumps({"warehouse": "lake", "sources": {"rows": source}, "tables": {"t": table}}))
-        return lakerace("run", file, "--once", status=status)
+        file.write_text(json.dumps(self.top | {"sources": {"rows": source}, "tables": {"t": table}}))
+        return file
 
 
 class Reader:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import pyarrow.parquet as pq
 import pymysql
 import pytest
-from live import SERVERS, Job, Server
+from live import Job, Server
 from support import lakerace, ordered, wait_for
 from topics import Broker
 
@@ -27,7 +27,7 @@ def broker():
 @contextlib.contextmanager
 def debezium(broker, url, prefix, *properties):
     """From when its snapshot is over."""
-    command = [*SERVERS, "debezium", f"kafka://{broker.facts['brokers']}", f"url={url}", f"topic.prefix={prefix}"]
+    command = [*broker.script, "debezium", f"kafka://{broker.facts['brokers']}", f"url={url}", f"topic.prefix={prefix}"]
     with subprocess.Popen([*command, f"slot.name={prefix}", *properties], stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "streaming\n"

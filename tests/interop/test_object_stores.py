@@ -1,4 +1,4 @@
-"""The same pipelines and commands on S3 and Azure, also while requests go wrong."""
+"""The same pipelines and commands on S3, Azure and HDFS, also while requests go wrong."""
 
 import collections
 import gzip
@@ -98,6 +98,32 @@ def test_the_three_stage_example_gives_the_same_tables_on_azure(tmp_path, shop):
         assert azure.read("t", "--where=p = 'Acme Inc.'") == [{"id": 1, "p": "Acme Inc."}]
 
 
+def test_hdfs_is_a_warehouse_and_a_source_beside_spark(tmp_path, hdfs, shop, spark):
+    run_shop(tmp_path, hdfs.settings() | {"publish": [{"format": "iceberg"}]})
+    for name in SHOP:
+        assert hdfs.read(name) == spark.read(f"{hdfs.url}/{name}") == shop[name], name
+
+    # Spark's files, one of which is sent and read in several steps.
+    rows = "SELECT CAST(id AS int) AS id, concat(sha2(string(id), 512), sha2(string(-id), 512)) AS p FROM range(40000)"
+    spark.sql(*(f"INSERT OVERWRITE DIRECTORY '{hdfs.url}/{kind}' USING {kind} {rows}" for kind in ("json", "parquet")))
+    tables = {name: {"from": name, "key": ["id"], "path": f"{hdfs.url}/from_{name}"} for name in ("db", "parquet")}
+    job = Job(tmp_path, FILES | {"path": f"{hdfs.url}/json"}, tables | {"copy": {"from": "hudi"}}, **hdfs.settings())
+    job.pipeline["sources"]["parquet"] = {"type": "files", "path": f"{hdfs.url}/parquet/*.parquet", "format": "parquet"}
+    job.pipeline["sources"]["hudi"] = {"type": "hudi", "path": f"{hdfs.url}/dws_sales"}
+    job.once()
+    assert "committed" not in job.once()
+    assert hdfs.read("from_db") == spark.read(f"{hdfs.url}/from_parquet") == spark.rows(sql=rows)
+    assert hdfs.read("copy") == shop["dws_sales"]
+
+
+def test_a_user_who_may_not_write_to_hdfs_is_told_so(tmp_path, hdfs):
+    (tmp_path / "in").write_text('{"id": 1}\n')
+    job = Job(tmp_path, FILES, {"t": {"from": "db", "key": ["id"]}}, **hdfs.settings())
+    job.environment = hdfs.environment | {"HADOOP_USER_NAME": "guest"}
+    said = job.once(status=1)
+    assert "Permission denied: user=guest" in said and "HADOOP_USER_NAME" in said
+
+
 def test_a_large_file_goes_in_parts_and_comes_back_by_ranges_while_requests_go_wrong(tmp_path, s3, relay, hudi_rs):
     rng = random.Random(2)
     rows = [{"id": number, "blob": rng.randbytes(4000)} for number in range(5000)]
@@ -124,39 +150,38 @@ def test_a_large_file_goes_in_parts_and_comes_back_by_ranges_while_requests_go_w
     assert s3.read("t") == ordered(rows)
 
 
-def test_every_command_works_on_s3_with_and_without_a_job(tmp_path, s3, hudi_rs):
+def test_every_command_works_with_and_without_a_job(tmp_path, store):
     names = ["a b", "\u00e9?", "50%", "x/", None]
-    rows, table = [{"id": at, "p": name} for at, name in enumerate(names)], f"{s3.url}/t"
+    rows, table = [{"id": at, "p": name} for at, name in enumerate(names)], f"{store.url}/t"
     (tmp_path / "in").write_text("".join(json.dumps(row) + "\n" for row in rows))
     tables = {"t": {"from": "db", "key": ["id"], "partition_by": ["p"]}, "n": {"sql": "SELECT count(*) AS n FROM t"}}
-    job = Job(tmp_path, FILES, tables, **s3.settings(lease="2s"))
+    job = Job(tmp_path, FILES, tables, **store.settings(lease="2s"))
     job.command("validate", "--connect")
     job.once()
-    folders = {row["partition"] for row in s3.output_of("files", table)}
+    folders = {row["partition"] for row in store.output_of("files", table)}
     assert folders == {"p=a b", "p=\u00e9%3F", "p=50%25", "p=x%2F", "p=__HIVE_DEFAULT_PARTITION__"}
-    assert s3.read("t") == ordered(rows)
-    first = s3.timeline("t")[0]["instant"]
-    s3.command("savepoint", table)
+    assert store.read("t") == ordered(rows)
+    first = store.timeline("t")[0]["instant"]
+    store.command("savepoint", table)
     with job.start():
         job.wait_for(lambda: "n: computed" in job.log())
         assert "another process is writing" in job.once(status=1)
-        s3.command("delete", table, "--where", "id < 2")
-        job.wait_for(lambda: s3.read("n") == [{"n": 3}])
-        s3.command("compact", table)
-        assert "held by a job" in s3.command("restore", table, "--to", first, status=1).stderr
-        s3.command("delete", f"{s3.url}/n", "--where", "true")
+        store.command("delete", table, "--where", "id < 2")
+        job.wait_for(lambda: store.read("n") == [{"n": 3}])
+        store.command("compact", table)
+        assert "held by a job" in store.command("restore", table, "--to", first, status=1).stderr
+        store.command("delete", f"{store.url}/n", "--where", "true")
         job.command("verify", status=1)
         job.command("verify", "--repair")
         job.stop()
-    assert s3.output_of("sql", "SELECT n, count(*) AS m FROM t, n GROUP BY n", "--warehouse", s3.url) == [
+    assert store.output_of("sql", "SELECT n, count(*) AS m FROM t, n GROUP BY n", "--warehouse", store.url) == [
         {"m": 3, "n": 3}
     ]
-    assert [row["_op"] for row in s3.read("t", "--since", first)] == ["delete"] * 2
-    s3.command("clean", table, "--retain-commits=1")
-    s3.command("restore", table, "--to", first)
-    assert s3.read("t") == ordered(rows)
-    assert "not a Hudi table" in s3.command("read", f"{s3.url}/none", status=1).stderr
-    assert "no such bucket" in s3.command("read", "s3://none/t", status=1).stderr
+    assert [row["_op"] for row in store.read("t", "--since", first)] == ["delete"] * 2
+    store.command("clean", table, "--retain-commits=1")
+    store.command("restore", table, "--to", first)
+    assert store.read("t") == ordered(rows)
+    assert "not a Hudi table" in store.command("read", f"{store.url}/none", status=1).stderr
 
 
 def test_files_are_read_from_s3_once_each(tmp_path, s3):
@@ -185,17 +210,17 @@ def test_files_are_read_from_s3_once_each(tmp_path, s3):
     assert "3.jsonl was changed after it was read" in job.once(status=1)
 
 
-def test_a_database_keeps_its_record_on_s3_through_a_kill(db, job, s3, relay):
+def test_a_database_keeps_its_record_through_a_kill(db, job, store):
     db.sql("CREATE TABLE t (id int PRIMARY KEY)", "INSERT INTO t VALUES (1)")
-    job.pipeline |= s3.settings(relay, lease="1s")
+    job.pipeline |= store.settings(lease="1s")
     for number in (2, 3):
         job.start()
         db.sql(f"INSERT INTO t VALUES ({number})")
-        job.wait_for(lambda: "t: committed" in job.log() and s3.read("t") == db.rows("t"))
+        job.wait_for(lambda: "t: committed" in job.log() and store.read("t") == db.rows("t"))
         job.kill()
-    s3.command("delete", f"{s3.url}/t", "--where", "id = 1")
+    store.command("delete", f"{store.url}/t", "--where", "id = 1")
     job.command("verify", "--repair")
-    assert s3.read("t") == db.rows("t")
+    assert store.read("t") == db.rows("t")
 
 
 def test_commits_and_an_idle_job_list_nothing(tmp_path, s3, relay):
@@ -236,6 +261,7 @@ def test_wrong_options_are_named_and_no_secret_is_shown(tmp_path, s3):
         job = Job(tmp_path, FILES, {"t": {"from": "db", "key": ["id"]}}, warehouse=s3.url, storage=s3.options | options)
         said = job.once(status=status)
         assert saying in said and "very-secret" not in said
+    assert "no such bucket" in s3.command("read", "s3://none/t", status=1).stderr
 
 
 def test_a_second_signal_ends_a_job_whose_last_commit_hangs(tmp_path, s3, relay, hudi_rs):

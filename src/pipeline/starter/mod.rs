@@ -102,7 +102,10 @@ impl<'a> Draft<'a> {
     fn new(base: &'a Path, name: String, kind: &str) -> Self {
         let mut lines = Lines::default();
         lines.entry(0, "name", &name, None);
-        lines.add(0, format!("warehouse: {WAREHOUSE}\n\nsources:"));
+        lines.add(0, format!("warehouse: {WAREHOUSE}\n"));
+        lines.add(0, "publish: # Lets DuckDB, Trino, polars and others read the tables.");
+        lines.add(1, "- format: iceberg\n");
+        lines.add(0, "sources:");
         lines.add(1, format!("{}:", yaml::key(&name)));
         lines.entry(2, "type", kind, None);
         Self { base, name, path: None, lines }

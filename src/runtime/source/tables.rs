@@ -271,12 +271,8 @@ impl SourceRun {
         table.needs_plan = None;
         table.lifecycle.begin(now);
         let planned = table.planned.clone();
-        let opener = Opener {
-            resources: self.resources.clone(),
-            context: self.context.clone(),
-            summary: table.lifecycle.summary.clone(),
-            lock: self.locks.remove(name),
-        };
+        let opener =
+            Opener::new(&self.resources, &self.context, table.lifecycle.summary.clone(), self.locks.remove(name));
         let (has_rejects, needs_filling) = (self.plan.rejects.is_some(), self.needs_filling.clone());
         let open = move || match planned {
             Planned::Table(plan) => opener.open_fed(&plan, Feeding { sources: inputs?, has_rejects, needs_filling }),

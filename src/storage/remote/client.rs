@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -14,30 +14,15 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
 use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
-use tokio::runtime::Runtime;
-use tokio::task::JoinHandle;
 
 use super::options::{Secrets, with_environment, without_credentials};
 use crate::base::error::{Error, Result};
+use crate::storage::runtime::{Pending, RENEWALS, runtime};
 
 /// How long a request is tried for.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LAST_PAUSE: Duration = Duration::from_secs(5);
-
-/// Of its own, so that any thread may wait for a request, another runtime's too.
-static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
-    tokio::runtime::Builder::new_multi_thread().worker_threads(threads).thread_name("storage").enable_all().build()
-});
-
-/// How many leases in one bucket are renewed at once, each on a thread.
-const RENEWALS: usize = 16;
-
-/// The runtime that requests run on.
-pub fn runtime() -> io::Result<&'static Runtime> {
-    RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))
-}
 
 /// An object store that also takes uploads in parts.
 pub trait Bucket: ObjectStore + MultipartStore {}
@@ -53,30 +38,6 @@ pub struct BucketClient {
     pub renewals: tokio::sync::Semaphore,
     has_conditions: AtomicBool,
     secrets: Secrets,
-}
-
-/// A request on its way.
-pub struct Pending<T>(JoinHandle<io::Result<T>>);
-
-impl<T> Pending<T> {
-    /// Blocks the thread until the request has ended.
-    pub fn wait(self) -> io::Result<T> {
-        // Not an executor of `futures`, which refuses to run within another of its kind.
-        struct Unpark(std::thread::Thread);
-        impl std::task::Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        let (waker, mut task) =
-            (Arc::new(Unpark(std::thread::current())).into(), std::pin::pin!(tokio::task::unconstrained(self.0)));
-        loop {
-            match task.as_mut().poll(&mut std::task::Context::from_waker(&waker)) {
-                std::task::Poll::Ready(done) => return done?,
-                std::task::Poll::Pending => std::thread::park(),
-            }
-        }
-    }
 }
 
 fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
@@ -167,7 +128,9 @@ impl BucketClient {
             "s3" | "s3a" => build!(AmazonS3Builder::from_env().with_disable_bulk_delete(true), url, options),
             "gs" => build!(GoogleCloudStorageBuilder::from_env(), url, options),
             "az" | "abfs" | "abfss" => build!(MicrosoftAzureBuilder::from_env(), url, options),
-            other => return Err(Error::Usage(format!("{other}:// is none of s3://, gs://, az:// and file://"))),
+            other => {
+                return Err(Error::Usage(format!("{other}:// is none of s3://, gs://, az://, hdfs:// and file://")));
+            }
         };
         let bucket = bucket.map_err(|error| refusal(url, &error, &secrets))?;
         Ok(Self {

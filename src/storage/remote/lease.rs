@@ -17,7 +17,8 @@ use object_store::{PutMode, UpdateVersion};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::client::{BucketClient, Swap, runtime};
+use super::client::{BucketClient, Swap};
+use crate::storage::runtime::runtime;
 use crate::storage::{Deposed, join};
 
 const VERSION: u32 = 1;

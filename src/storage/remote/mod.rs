@@ -1,12 +1,13 @@
 //! A table in an object store. Nothing is renamed or appended to, and spills stay on this machine.
 
+mod aws;
 mod client;
 mod lease;
 mod object;
 mod options;
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -15,15 +16,14 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::{PutMode, UpdateVersion};
 use parking_lot::Mutex;
 
+pub use self::aws::AwsAccount;
 pub use self::client::BucketClient;
 use self::client::Swap;
 use self::lease::Lease;
 use self::object::{RemoteFile, RemoteUpload};
-use super::local::LocalFile;
+use super::block_cache::BlockCache;
+use super::spills::Spills;
 use super::{ListedFile, Lock, Object, SCRATCH, Store, Upload, WRITER_LOCK, join};
-
-/// Each is a file without a name, which goes with the process.
-type Spills = Arc<Mutex<HashMap<String, Arc<dyn Object>>>>;
 
 /// The [`Store`] of the objects under one prefix of a bucket.
 pub struct RemoteStore {
@@ -71,10 +71,10 @@ impl Store for RemoteStore {
     }
 
     fn open(&self, path: &str) -> io::Result<Arc<dyn Object>> {
-        if let Some(spill) = self.spills.lock().get(path) {
-            return Ok(spill.clone());
+        match self.spills.open(path) {
+            Some(spill) => Ok(spill),
+            None => Ok(Arc::new(BlockCache::new(RemoteFile::open(&self.client, &self.key(path))?))),
         }
-        Ok(Arc::new(RemoteFile::open(&self.client, &self.key(path))?))
     }
 
     fn get(&self, path: &str) -> io::Result<Bytes> {
@@ -85,14 +85,10 @@ impl Store for RemoteStore {
     }
 
     fn create(&self, path: &str, _staging: &str) -> io::Result<Box<dyn Upload>> {
-        Ok(match path.starts_with(SCRATCH) {
-            true => Box::new(Spill {
-                file: io::BufWriter::new(tempfile::tempfile()?),
-                path: path.to_owned(),
-                spills: self.spills.clone(),
-            }),
-            false => Box::new(RemoteUpload::new(&self.client, self.key(path))),
-        })
+        match path.starts_with(SCRATCH) {
+            true => self.spills.create(path),
+            false => Ok(Box::new(RemoteUpload::new(&self.client, self.key(path)))),
+        }
     }
 
     fn publish(&self, path: &str, content: &[u8]) -> io::Result<()> {
@@ -153,7 +149,7 @@ impl Store for RemoteStore {
     }
 
     fn delete(&self, path: &str) -> io::Result<()> {
-        if self.spills.lock().remove(path).is_some() {
+        if self.spills.delete(path) {
             return Ok(());
         }
         self.lease().map_or(Ok(()), |lease| lease.forget(path))?;
@@ -186,28 +182,5 @@ impl Store for RemoteStore {
             *self.lease.lock() = Arc::downgrade(&holding.0);
         }
         Ok(Some(Box::new(holding)))
-    }
-}
-
-struct Spill {
-    file: io::BufWriter<std::fs::File>,
-    path: String,
-    spills: Spills,
-}
-
-impl Write for Spill {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
-}
-
-impl Upload for Spill {
-    fn finish(self: Box<Self>) -> io::Result<()> {
-        self.spills.lock().insert(self.path, LocalFile::of(self.file.into_inner()?)?);
-        Ok(())
     }
 }

@@ -8,16 +8,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use object_store::multipart::PartId;
 use object_store::{GetOptions, MultipartId, ObjectMeta, ObjectStoreExt, PutMode};
-use parking_lot::Mutex;
 
-use super::client::{BucketClient, Pending};
+use super::client::BucketClient;
+use crate::storage::runtime::Pending;
 use crate::storage::{Object, Upload};
 
-/// Parquet is read a page at a time from each column in turn, so the blocks that are kept hold a row group.
-const BLOCK_BYTES: u64 = 1 << 20;
-const KEPT_BLOCKS: usize = 40;
-/// A read that goes on where the last one ended fetches twice as many blocks, up to this.
-const MOST_AHEAD: u64 = 8;
 /// S3 takes 10,000 parts, of 5 MiB or more.
 const PART_BYTES: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 2;
@@ -26,54 +21,16 @@ fn head(client: &BucketClient, key: &str) -> io::Result<ObjectMeta> {
     client.start(key, |bucket, path| async move { bucket.head(&path).await })?.wait()
 }
 
-/// An object that is read by ranges, through a cache of its most recently used blocks.
+/// An object of which each read is a request.
 pub struct RemoteFile {
     client: Arc<BucketClient>,
     meta: ObjectMeta,
-    cache: Mutex<Cache>,
-}
-
-#[derive(Default)]
-struct Cache {
-    /// By number, the one that was used last at the back.
-    blocks: VecDeque<(u64, Bytes)>,
-    last_fetched: Range<u64>,
 }
 
 impl RemoteFile {
     /// Asks for the object's size and ETag. A later request fails if the object has been replaced.
     pub fn open(client: &Arc<BucketClient>, key: &str) -> io::Result<Self> {
-        Ok(Self { meta: head(client, key)?, client: client.clone(), cache: Mutex::default() })
-    }
-
-    fn fetch(&self, range: Range<u64>) -> io::Result<Bytes> {
-        let (length, options) =
-            (range.end - range.start, GetOptions::new().with_range(Some(range)).with_if_match(self.meta.e_tag.clone()));
-        let get = move |bucket: Arc<dyn super::client::Bucket>, path| {
-            let options = options.clone();
-            async move { bucket.get_opts(&path, options).await?.bytes().await }
-        };
-        let bytes = self.client.start(self.meta.location.as_ref(), get)?.wait()?;
-        if bytes.len() as u64 == length { Ok(bytes) } else { Err(ErrorKind::UnexpectedEof.into()) }
-    }
-
-    fn block(&self, number: u64) -> io::Result<Bytes> {
-        let Cache { blocks, last_fetched } = &mut *self.cache.lock();
-        if let Some(known) = blocks.iter().position(|(other, _)| *other == number).and_then(|at| blocks.remove(at)) {
-            blocks.push_back(known.clone());
-            return Ok(known.1);
-        }
-        let count = if last_fetched.end == number {
-            (2 * (last_fetched.end - last_fetched.start)).clamp(1, MOST_AHEAD)
-        } else {
-            1
-        };
-        let bytes = self.fetch(number * BLOCK_BYTES..self.meta.size.min((number + count) * BLOCK_BYTES))?;
-        *last_fetched = number..number + count;
-        let fetched = (number..).zip(bytes.chunks(BLOCK_BYTES as usize).map(|block| bytes.slice_ref(block)));
-        blocks.extend(fetched);
-        blocks.drain(..blocks.len().saturating_sub(KEPT_BLOCKS));
-        Ok(bytes.slice(..bytes.len().min(BLOCK_BYTES as usize)))
+        Ok(Self { meta: head(client, key)?, client: client.clone() })
     }
 }
 
@@ -83,17 +40,14 @@ impl Object for RemoteFile {
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        if range.end - range.start > 4 * BLOCK_BYTES {
-            return self.fetch(range);
-        }
-        let (mut whole, mut at) = (Vec::with_capacity((range.end - range.start) as usize), range.start);
-        while at < range.end {
-            let (block, start) = (self.block(at / BLOCK_BYTES)?, (at % BLOCK_BYTES) as usize);
-            let part = &block[start..block.len().min(start + (range.end - at) as usize)];
-            whole.extend_from_slice(part);
-            at += part.len() as u64;
-        }
-        Ok(whole.into())
+        let (length, options) =
+            (range.end - range.start, GetOptions::new().with_range(Some(range)).with_if_match(self.meta.e_tag.clone()));
+        let get = move |bucket: Arc<dyn super::client::Bucket>, path| {
+            let options = options.clone();
+            async move { bucket.get_opts(&path, options).await?.bytes().await }
+        };
+        let bytes = self.client.start(self.meta.location.as_ref(), get)?.wait()?;
+        if bytes.len() as u64 == length { Ok(bytes) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 }
 
