@@ -3,6 +3,8 @@
 name: shop
 warehouse: lake
 checkpoint: {interval: 1s, max_records: 10000}
+# Lets DuckDB and other engines read a table: SELECT * FROM iceberg_scan('lake/dws_sales/.hoodie/iceberg')
+publish: [{format: iceberg}]
 
 sources:
   shop:

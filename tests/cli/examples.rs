@@ -53,6 +53,10 @@ fn every_example_runs_and_every_config_is_valid() {
         ["orders_1,1,paid,", "orders_2,1,new,", "orders_2,2,new,web"]
     );
     assert_eq!(sql("SELECT id, tier, score FROM account_profiles"), ["1,plus,80", "2,,40"]);
+    for table in ["customers", "customers_by_id"] {
+        assert_eq!(sandbox.read(table), ["1,Lyon,free", "2,Graz,free", "3,Porto,plus"]);
+    }
+    assert!(sandbox.path("lake/dws_sales/.hoodie/iceberg/metadata/version-hint.text").exists());
     assert_eq!(sql("SELECT count(*) FROM ods_customers"), ["2500"]);
     assert_eq!(sql("SELECT id FROM large_orders"), sql("SELECT id FROM ods_orders WHERE amount >= 400"));
     let sales = "SELECT region, segment, sum(amount), count(*) FROM ods_orders o LEFT JOIN ods_customers c ON customer_id = c.id GROUP BY ALL";

@@ -12,6 +12,7 @@ mod library;
 mod message_ddl;
 mod monitoring;
 mod pipelines;
+mod publishing;
 mod reading;
 mod rebuild;
 mod released;

@@ -109,7 +109,8 @@ def test_every_snapshot_equals_the_hudi_snapshot_that_it_names(db, tmp_path, see
             db.sql(f"{application.statement()}; INSERT INTO t VALUES ({-step}, 'a', '')")
             if step % 5 == 0:
                 # Some of the tables have committed, and some of those have published.
-                job.wait_for(lambda said=job.log(): job.log() != said)
+                said = job.log()
+                job.wait_for(lambda said=said: job.log() != said)
                 job.kill()
                 check_views()
                 job.start()

@@ -434,3 +434,21 @@ def test_a_lost_broker_is_waited_for_and_the_job_still_stops(broker, tmp_path):
         broker.send(topic, *ids(2))
         job.wait_for_rows("t", ids(1, 2))
         job.stop()
+
+
+@pytest.mark.parametrize("partitions", [1, 2])
+def test_ddl_is_followed_only_where_its_order_among_the_rows_is_known(broker, tmp_path, partitions):
+    topic, about = broker.create(partitions=partitions), {"database": "shop", "table": "orders", "ts": 1}
+    source = broker.source(topic, format="maxwell-json")
+    broker.send(topic, about | {"type": "insert", "data": {"id": 1, "note": "a"}})
+    with Job(tmp_path, source, {"t": {"from": "db", "key": ["id"]}}).start() as job:
+        job.wait_for_rows("t", [{"id": 1, "note": "a"}])
+        broker.send(topic, about | {"type": "table-alter", "sql": "ALTER TABLE orders RENAME COLUMN note TO remark"})
+        broker.send(topic, about | {"type": "insert", "data": {"id": 2, "remark": "b"}})
+        renamed = [{"id": 1, "remark": "a"}, {"id": 2, "remark": "b"}]
+        added = [{"id": 1, "note": "a", "remark": None}, {"id": 2, "note": None, "remark": "b"}]
+        job.wait_for_rows("t", renamed if partitions == 1 else added)
+        job.stop()
+        assert ("is passed over" in job.log()) == (partitions == 2)
+    job.once()
+    assert job.rows("t") == ordered(renamed if partitions == 1 else added)

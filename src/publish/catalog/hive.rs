@@ -37,7 +37,8 @@ fn connect(address: &str) -> io::Result<TcpStream> {
 }
 
 fn columns_value(columns: &Columns) -> Value {
-    let column = |(name, ty): &(String, String)| Value::of([(1, name.as_str().into()), (2, ty.as_str().into()), (3, "".into())]);
+    let column =
+        |(name, ty): &(String, String)| Value::of([(1, name.as_str().into()), (2, ty.as_str().into()), (3, "".into())]);
     Value::structs(columns.iter().map(column))
 }
 
