@@ -114,7 +114,7 @@ fn shards_are_altered_one_at_a_time() {
     }
     log.alter("RENAME COLUMN a TO b");
     log.sandbox.ok(RUN);
-    assert_eq!(log.sandbox.rows(&["sql", "lake", "SELECT id, a, b FROM t"]), ["1,1,", "2,,2"]);
+    assert_eq!(log.sandbox.rows(&["sql", "--warehouse=lake", "SELECT id, a, b FROM t"]), ["1,1,", "2,,2"]);
     log.table = "orders_1";
     log.alter("RENAME COLUMN a TO b");
     let row = |id: i64| json!({"id": id, "b": id, "_input": format!("s.shop.orders_{id}")});

@@ -1,4 +1,6 @@
-"""The independent readers, and which tests share a process. A reader that cannot start fails its tests."""
+"""The independent readers, which cases run, and which share a process. A reader that cannot start fails its tests."""
+
+import re
 
 import pytest
 from support import Reader, read
@@ -12,14 +14,42 @@ SLOW_FIXTURES = ["first_spark", "spark", "mysql_servers"]
 # These start first, so that no process is left alone with one at the end.
 LONG_GROUPS = [*SLOW_FIXTURES, "test_stage_cases", "test_stages", "test_fencing", "test_cluster", "test_faults"]
 
+# The cases of slow tests that run only with `--long`. Each of these tests has others that always run.
+LONG_CASES = {
+    "test_there_and_back": r"(record-8|\{.*-9)-copy_on_write|(record-9|\{.*-8)-merge_on_read",
+    "test_each_past_snapshot_and_the_changes_between": r"cow-v9_txns_(?!simple_meta).*|mor-.*_txns_(simple|nonpart).*",
+    "test_a_writer_that_wakes_after_a_takeover_exits_and_harms_nothing": "at once",
+    "test_a_writer_that_is_taken_over_harms_nothing": "(request|log|deletes|plan|base)-killed",
+    "test_a_lost_process_ends_all_and_two_then_finish_the_tables": "cut off",
+    "test_every_case_equals_its_query_after_each_checkpoint_and_kill": "1",
+    "test_generated_filters_give_the_models_rows_before_and_after_spark_writes": "5",
+    "test_other_engines_read_a_table_after_each_kind_of_ddl": "copy_on_write",
+    "test_spark_s_altered_tables_are_read_by_id": "copy_on_write",
+    "test_after_archiving": "copy_on_write",
+    "test_before_and_after_a_rollback": "copy_on_write",
+    "test_a_history_load_and_then_upserts": "merge_on_read-insert|copy_on_write-bulk_insert",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run every case of the slow tests")
+
+
+def is_long(item):
+    cases = LONG_CASES.get(item.originalname)
+    return cases is not None and re.fullmatch(cases, item.callspec.id) is not None
+
 
 def group_of(item):
     return next((fixture for fixture in SLOW_FIXTURES if fixture in item.fixturenames), item.path.stem)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, one process runs all the tests of a group, or else of a file."""
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
+        items[:] = [item for item in items if not is_long(item)]
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
     items.sort(key=lambda item: group_of(item) not in LONG_GROUPS)

@@ -27,9 +27,12 @@ class Server:
 
     def __init__(self, name, *flags):
         self.name, self.folder = name, tempfile.mkdtemp(prefix=f"lakerace-{name}-")
-        script = "engines.py" if name in engines.SERVERS else "servers.py"
-        self.script = [sys.executable, str(Path(__file__).with_name(script))]
         self.start(*flags)
+
+    @property
+    def script(self):
+        name = "engines.py" if self.name in engines.SERVERS else "servers.py"
+        return [sys.executable, str(Path(__file__).with_name(name))]
 
     def start(self, *flags):
         done = subprocess.run([*self.script, "start", self.name, self.folder, *flags], capture_output=True, text=True)

@@ -173,9 +173,12 @@ impl Database for ScriptedDatabase {
         self.server.call().map(|_| Vec::new())
     }
 
+    /// As on a real server, a load that had stopped then begins anew, and any other table stays behind for good.
     fn check_retained(&self, offset: &u64) -> Result<()> {
         let confirmed = self.server.call()?.confirmed;
-        assert!(*offset >= confirmed, "the log is needed from {offset} on, but was confirmed up to {confirmed}");
+        if *offset < confirmed {
+            return Err(Error::Refused(format!("the log is needed from {offset} on, but begins at {confirmed}")));
+        }
         Ok(())
     }
 
