@@ -198,6 +198,15 @@ def test_a_partitioned_table_gives_its_old_rows_the_default(db, job):
     assert "loading" not in job.once() and job.rows("t") == db.rows("t")
 
 
+def test_the_rows_that_have_waited_for_ddl_do_not_wait_for_the_interval_too(db, job):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, a int); INSERT INTO t VALUES (1, 1)")
+    job.once()
+    job.start("--set=checkpoint.interval=1h").wait_for(lambda: db.slot("active"))
+    for id, (old, new) in enumerate(["ab", "bc"], 2):
+        db.sql(f"ALTER TABLE t RENAME {old} TO {new}; INSERT INTO t VALUES ({id}, {id})")
+        job.wait_for_rows("t", db.rows("t"))
+
+
 def test_a_column_that_takes_the_place_and_the_type_of_a_dropped_one_is_loaded(db, job):
     db.sql("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1), (2, 2)")
     job.start().wait_for(lambda: job.rows("t") and db.slot("active"))

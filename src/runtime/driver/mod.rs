@@ -124,7 +124,7 @@ pub struct SourceDriver<F: Feed + ?Sized> {
     ask_at: Option<Instant>,
     is_idle: bool,
     tables: BTreeMap<TableId, AttachedTable>,
-    /// Those that have joined a running source, and have yet to catch up with it.
+    /// Those that have joined a running source, until a checkpoint ends at which they have caught up with it.
     catching_up: Vec<TableId>,
     redaction: Arc<Redaction>,
     /// The names of those that it reads.

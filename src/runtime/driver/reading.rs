@@ -113,12 +113,17 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
 
     /// A table that has been away has waited long enough, so its rows do not wait for the interval too.
     fn commit_caught_up_tables(&mut self) {
-        let Some(feed) = self.feed.as_ref().filter(|_| self.is_idle && !self.catching_up.is_empty()) else { return };
-        let behind = feed.measure().behind;
-        let has_caught_up = |id: &mut TableId| behind.iter().all(|input| input.table != *id);
-        for id in self.catching_up.extract_if(.., has_caught_up) {
-            self.open.must_end |= self.tables.get(&id).is_some_and(|table| table.has_rows);
+        let has_rows = |id: &&TableId| self.tables.get(id).is_some_and(|table| table.has_rows);
+        let waiting: Vec<_> = self.catching_up.iter().filter(has_rows).collect();
+        if self.is_idle && !waiting.is_empty() {
+            let behind = self.tables_behind();
+            self.open.must_end |= waiting.into_iter().any(|id| !behind.contains(id));
         }
+    }
+
+    /// Those that the feed reads apart from the others.
+    fn tables_behind(&self) -> HashSet<TableId> {
+        self.feed.iter().flat_map(|feed| feed.measure().behind).map(|input| input.table).collect()
     }
 
     fn decoder(&self, source: usize) -> ChunkDecoder {
@@ -287,6 +292,10 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             }
         }
         self.chain.source.send(SourceEvent::Barrier);
+        if !self.catching_up.is_empty() {
+            let behind = self.tables_behind();
+            self.catching_up.retain(|id| behind.contains(id));
+        }
         self.lag_tracker.barrier(number);
         if matches!(self.role, DriverRole::Source) {
             self.resources.load_pacing.begin_commits(&self.status.name, Instant::now());
