@@ -156,7 +156,7 @@ impl Publish {
         let server = match kind {
             CatalogKind::Hive => CatalogServer::Hive(metastores(uri()?, node.at(&["uri"]))?),
             CatalogKind::Rest => CatalogServer::Rest(self.rest(http_url(uri()?, node.at(&["uri"]))?, node)?),
-            CatalogKind::Glue => CatalogServer::Glue(self.glue(node, stores)?),
+            CatalogKind::Glue => CatalogServer::Glue(Box::new(self.glue(node, stores)?)),
         };
         Ok(CatalogOptions { server, database })
     }

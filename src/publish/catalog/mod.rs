@@ -35,7 +35,7 @@ pub struct CatalogOptions {
 pub enum CatalogServer {
     /// Each as `host:port`. The first that answers is taken.
     Hive(Vec<String>),
-    Glue(GlueOptions),
+    Glue(Box<GlueOptions>),
     Rest(RestOptions),
 }
 
