@@ -26,7 +26,7 @@ def main() -> None:
     }
     names = ["migrations", "ddl", "shards", "partitions"]
     tests = [str(HERE.parent / f"tests/interop/test_{name}.py") for name in names]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", arguments.processes, *tests, *more]
+    command = [sys.executable, "-m", "pytest", "-q", "--long", "--tb=short", "-n", arguments.processes, *tests, *more]
     sys.exit(subprocess.call(command, env=os.environ | settings))
 
 

@@ -17,7 +17,7 @@ LONG_GROUPS = [*SLOW_FIXTURES, "test_stage_cases", "test_stages", "test_fencing"
 # The cases of slow tests that run only with `--long`. Each of these tests has others that always run.
 LONG_CASES = {
     "test_there_and_back": r"(record-8|\{.*-9)-copy_on_write|(record-9|\{.*-8)-merge_on_read",
-    "test_each_past_snapshot_and_the_changes_between": r"cow-v9_txns_(?!simple_meta).*|mor-.*_txns_(simple|nonpart).*",
+    "test_each_past_snapshot_and_the_changes_between": r"cow-v9_txns_(?!simple_nometa).*|mor.*txns_(?!complex_meta).*",
     "test_a_writer_that_wakes_after_a_takeover_exits_and_harms_nothing": "at once",
     "test_a_writer_that_is_taken_over_harms_nothing": "(request|log|deletes|plan|base)-killed",
     "test_a_lost_process_ends_all_and_two_then_finish_the_tables": "cut off",
@@ -25,6 +25,10 @@ LONG_CASES = {
     "test_generated_filters_give_the_models_rows_before_and_after_spark_writes": "5",
     "test_other_engines_read_a_table_after_each_kind_of_ddl": "copy_on_write",
     "test_spark_s_altered_tables_are_read_by_id": "copy_on_write",
+    "test_postgres_is_followed_in_place": "1",
+    "test_mysql_is_followed_in_place": "0-mariadb|1-mysql",
+    "test_spark_carries_on_our_table_with_its_own_services": "copy_on_write",
+    "test_with_early_flushes_log_rollover_and_a_kill": "copy_on_write",
     "test_after_archiving": "copy_on_write",
     "test_before_and_after_a_rollback": "copy_on_write",
     "test_a_history_load_and_then_upserts": "merge_on_read-insert|copy_on_write-bulk_insert",
