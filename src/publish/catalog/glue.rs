@@ -7,7 +7,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderValue};
 use serde_json::{Value, json};
 
 use super::entry::{Columns, Entry, Partition, StorageDescriptor};
-use super::http;
+use super::http::{self, items};
 use super::metastore::Metastore;
 use crate::base::error::{Error, Result};
 use crate::storage::{AwsAccount, block_on};
@@ -46,10 +46,6 @@ pub struct Glue {
 
 fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
-}
-
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 fn columns_json(columns: &Columns) -> Value {

@@ -25,6 +25,11 @@ impl Reply {
     }
 }
 
+/// Those of a list in an answer. Empty if it is missing.
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
 /// The innermost one, as the others say only that a request has failed.
 fn cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), cause)

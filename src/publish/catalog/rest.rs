@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use url::form_urlencoded::Serializer;
 
 use super::entry::is_same_location;
-use super::http::{self, Reply};
+use super::http::{self, Reply, items};
 use super::metastore::{forked, not_ours};
 use crate::base::error::{Error, Result};
 use crate::publish::iceberg::{self, INSTANT, Metadata};
@@ -61,10 +61,6 @@ enum Found {
     /// The view's entry, whose metadata file is gone.
     Broken,
     Table(Value),
-}
-
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// The item of a list in a table's metadata whose id is the one that `current` names.
