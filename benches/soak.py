@@ -1,13 +1,17 @@
 #!/usr/bin/env python3
 """Kill a job again and again with every table service on, and compare its tables with an undisturbed run's.
 
-    soak.py [--kills 1000] [--seed 1] [--folder target/bench]
+    soak.py [--kills 1000] [--seed 1] [--spill] [--folder target/bench]
 
 Each start has another number of workers. A quarter of the kills come at a random moment of the start-up and its
 recovery, and the rest soon after a commit. It needs a release build, and prints one JSON line.
+
+With --spill the budget is 1 MiB and the tables begin with far more state than that. Before a third of the starts, and
+before a third of the kills, a file of state in the lake or in `state_dir` is deleted, cut short or corrupted.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import shutil
@@ -30,14 +34,29 @@ TABLES = {
     "joined": {"sql": "SELECT o.id, amount, segment FROM orders o JOIN customers c ON customer_id = c.id"} | LOGS,
     "sums": {"sql": "SELECT segment, sum(amount) AS total, count(*) AS n FROM joined GROUP BY ALL"} | LOGS,
 }
+COUNTED = ("committed", "compacted", "rolled back", "from a snapshot", "no longer fits", "cannot be used")
 # Low, so that starting does not take ever longer.
 RATE = 200
+# What the tables have before the first kill, with --spill.
+EARLIER_EVENTS = 100_000
+
+
+def damage_state(home: Path, rng: random.Random) -> None:
+    files = sorted([*home.glob("cache/*/*"), *home.glob("lake/*/.hoodie/.aux/lakerace/state/*")])
+    if not files or rng.random() > 1 / 3:
+        return
+    path = rng.choice(files)
+    # The job may delete it first.
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        file.seek(rng.randrange(max(1, path.stat().st_size)))
+        rng.choice([path.unlink, file.truncate, lambda: file.write(rng.randbytes(8))])()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--spill", action="store_true")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "target/bench")
     arguments = parser.parse_args()
     home, rng, began = arguments.folder.resolve() / "soak", random.Random(arguments.seed), time.time()
@@ -47,14 +66,21 @@ def main() -> None:
     source = {"type": "datagen", "rate": RATE}
     top = {"warehouse": "lake", "checkpoint": {"interval": "10ms"}}
     file.write_text(json.dumps(top | {"sources": {"shop": source}, "tables": TABLES}))
+    finish: list[str | Path] = ["run", file, "--once", "--set=sources.shop.rate=1e9", "--set=checkpoint.interval=1h"]
+    flags = ["--set=runtime.memory=1MiB", "--set=runtime.state_dir=cache"] if arguments.spill else []
+    earlier = EARLIER_EVENTS if arguments.spill else 0
+    if earlier:
+        lakerace(*finish, *flags, f"--set=sources.shop.events={earlier}")
 
     said: Counter[str] = Counter()
     for _ in range(arguments.kills):
+        damage_state(home, rng)
         with log.open("w") as stderr:
-            job = subprocess.Popen([BINARY, "run", file, f"--workers={rng.randint(1, 4)}"], stderr=stderr)
+            job = subprocess.Popen([BINARY, "run", file, f"--workers={rng.randint(1, 4)}", *flags], stderr=stderr)
         awaited = rng.choice(["", "orders: committed", "orders: compacted", "sums: committed"])
         while awaited not in log.read_text() and job.poll() is None:
             time.sleep(0.002)
+        damage_state(home, rng)
         time.sleep(rng.random() * 0.06)
         has_ended = job.poll() is not None
         job.kill()
@@ -62,12 +88,11 @@ def main() -> None:
         text = log.read_text()
         if has_ended or "error:" in text or "panicked" in text:
             sys.exit(f"the job did not wait to be killed:\n{text}")
-        said.update({words: text.count(words) for words in ("committed", "compacted", "rolled back", "computed again")})
+        said.update({words: text.count(words) for words in COUNTED})
 
-    finish: list[str | Path] = ["run", file, "--once", "--set=sources.shop.rate=1e9", "--set=checkpoint.interval=1h"]
     # No start can have come further.
-    finish.append(f"--set=sources.shop.events={round(time.time() - began + arguments.kills) * RATE}")
-    lakerace(*finish)
+    finish.append(f"--set=sources.shop.events={earlier + round(time.time() - began + arguments.kills) * RATE}")
+    lakerace(*finish, *flags)
     lakerace(*finish, "--set=warehouse=undisturbed")
     rows = {}
     for name in TABLES:

@@ -120,11 +120,15 @@ def order(rng: random.Random, keys: int) -> str:
     return json.dumps(row | {"region": f"r{key % 8}", "updated_at": 0}) + "\n"
 
 
-def loaded(home: Path, rows: int, **top: object) -> Path:
-    pipeline = prepare(home, {"format": "json", "schema": COLUMNS | {"updated_at": "bigint"}}, {}, **top)
+def write_orders(home: Path, rows: int) -> None:
     query = f"""SELECT value AS order_id, value * 7919 % 200000 AS customer_id, value % 1000 AS amount,
         'r' || (value % 8) AS region, 0 AS updated_at FROM range({rows})"""
     lakerace("sql", query, "--warehouse", home, "--format=jsonl", "--output", home / "rows/0")
+
+
+def loaded(home: Path, rows: int, **top: object) -> Path:
+    pipeline = prepare(home, {"format": "json", "schema": COLUMNS | {"updated_at": "bigint"}}, {}, **top)
+    write_orders(home, rows)
     lakerace("run", pipeline, "--once", "--set=checkpoint.interval=1h")
     return pipeline
 

@@ -36,6 +36,7 @@ mod service;
 mod source;
 mod sql;
 mod stage;
+mod state;
 mod status;
 mod storage;
 mod table;
@@ -45,3 +46,5 @@ pub use api::{Error, Pipeline, Rows, Stop, TableSummary, read_table};
 /// The version of Arrow that [`Rows`] are in.
 pub use arrow;
 pub use cli::main;
+#[doc(hidden)]
+pub use state::when_state_spills;

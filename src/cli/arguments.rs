@@ -9,7 +9,7 @@ use super::logging::LogFormat;
 use super::output::OutputArguments;
 use crate::hudi::follow::StartOffset;
 use crate::hudi::time::PointInTime;
-use crate::pipeline::Span;
+use crate::pipeline::{Size, Span};
 
 /// Streams databases, Kafka and files into Apache Hudi tables, exactly once.
 #[derive(Parser)]
@@ -94,6 +94,9 @@ pub enum Command {
         /// Give tables Hudi's meta columns
         #[arg(long)]
         meta: bool,
+        /// Joins, sorts and aggregates spill to temporary files beyond this
+        #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = |text: &str| Size::try_from(text.to_owned()))]
+        memory: Size,
         #[command(flatten)]
         output: OutputArguments,
     },

@@ -37,6 +37,8 @@ use crate::storage::Stores;
 pub fn main() -> ExitCode {
     let Arguments { command, quiet, log_format } = Arguments::try_parse().unwrap_or_else(|error| exit_with(&error));
     logging::install(log_format, quiet);
+    // Each run of state is an open file, and the usual soft limit is 1,024.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
     match execute(command, !quiet && log_format == LogFormat::Text && progress::is_possible()) {
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output has all they wanted, as `head` does.
@@ -84,8 +86,9 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
         Command::Rebuild { pipeline, table } => rebuild::rebuild(&pipeline, &table),
         Command::Verify { pipeline, table, repair } => verify::verify(&pipeline, table.as_deref(), repair),
         Command::Read(arguments) => read::read(arguments),
-        Command::Sql { query, warehouse, as_of, meta, output } => {
-            let (schema, rows) = Warehouse::open(Stores::for_command(&warehouse)?, as_of, meta)?.query(&query)?;
+        Command::Sql { query, warehouse, as_of, meta, memory, output } => {
+            let warehouse = Warehouse::open(Stores::for_command(&warehouse)?, as_of, meta)?;
+            let (schema, rows) = warehouse.query(&query, memory.0.try_into().unwrap_or(usize::MAX))?;
             output.print(&schema, rows)
         }
         Command::Timeline { table, archived, output } => {

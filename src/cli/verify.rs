@@ -87,7 +87,14 @@ fn subjects<'a>(plan: &'a Plan, stop: &'a Flag) -> Vec<Subject<'a>> {
         let interval = plan.checkpointing(false).interval;
         for (place, one) in source.sources.iter().enumerate() {
             let Some(database) = one.database() else { continue };
-            let verifier = |(table, input)| Verifier { database: &**database, table, input, interval, stop };
+            let verifier = |(table, input)| Verifier {
+                database: &**database,
+                table,
+                input,
+                interval,
+                stop,
+                budget: plan.budget(),
+            };
             subjects.extend(source.inputs_from(place).map(verifier).map(Subject::Replica));
         }
     }

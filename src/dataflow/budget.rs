@@ -3,13 +3,15 @@
 //! Only sources wait for room. Everything after them always takes what it is sent, and a stream writer
 //! flushes once it holds most of its share, so the oldest open checkpoint can always go on.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Waker;
 use super::cluster::credits::Credit;
+use super::{TaskPool, Waker};
+use crate::state::StateMemory;
 
 /// What the bytes of a [`Reservation`] are held for.
 #[derive(Clone, Copy)]
@@ -18,25 +20,40 @@ pub enum MemoryUse {
     InFlight,
     /// Buffered or being flushed.
     Buffered,
-    /// Key indexes, and the state of queries.
-    Index,
     /// Held by a merge.
     Merge,
 }
 
 /// The memory that a job may use in this process, and how much of it is reserved.
 pub struct Budget {
+    /// The part for key indexes and the state of queries.
+    pub state: Arc<StateMemory>,
     limit: usize,
     workers: usize,
-    used: Mutex<[usize; 4]>,
+    used: Mutex<[usize; 3]>,
     released: Condvar,
     writers: Mutex<Vec<Weak<Waker>>>,
 }
 
 impl Budget {
-    /// `limit` is in bytes, and `workers` are those of this process.
-    pub fn new(limit: usize, workers: usize) -> Arc<Self> {
-        Arc::new(Self { limit, workers, used: Mutex::default(), released: Condvar::new(), writers: Mutex::default() })
+    /// `limit` is in bytes, and `workers` are those of this process. State may take `state_limit` of it, and what
+    /// spills is cached in `state_dir`.
+    pub fn new(limit: usize, workers: usize, state_limit: usize, state_dir: Option<PathBuf>) -> Arc<Self> {
+        let spawn = |work: Box<dyn FnOnce() + Send>| {
+            let work = move || {
+                work();
+                Ok(())
+            };
+            TaskPool::State.spawn(work, drop);
+        };
+        Arc::new(Self {
+            state: StateMemory::new(state_limit, state_dir, spawn),
+            limit,
+            workers,
+            used: Mutex::default(),
+            released: Condvar::new(),
+            writers: Mutex::default(),
+        })
     }
 
     /// In bytes.
@@ -44,10 +61,10 @@ impl Budget {
         self.limit
     }
 
-    /// The bytes held for each [`MemoryUse`], by its name.
+    /// The bytes held for each [`MemoryUse`] and for state, by their names.
     pub fn uses(&self) -> [(&'static str, usize); 4] {
-        let [in_flight, buffered, index, merge] = *self.used.lock();
-        [("in_flight", in_flight), ("buffered", buffered), ("index", index), ("merge", merge)]
+        let [in_flight, buffered, merge] = *self.used.lock();
+        [("in_flight", in_flight), ("buffered", buffered), ("index", self.state.bytes()), ("merge", merge)]
     }
 
     /// How much a source reads at a time. Larger chunks would leave the processor's cache.
@@ -62,9 +79,10 @@ impl Budget {
         reservation
     }
 
-    /// Half of what is left, because encoding a buffer and the allocator's slack take memory too.
-    fn buffer_room(&self, used: &[usize; 4]) -> usize {
-        (self.limit.saturating_sub(used[MemoryUse::Index as usize] + used[MemoryUse::Merge as usize]) / 2)
+    /// Half of what is left, because encoding a buffer and the allocator's slack take memory too. State counts for a
+    /// quarter more, which sorting and merging it take.
+    fn buffer_room(&self, used: &[usize; 3]) -> usize {
+        (self.limit.saturating_sub(self.state.bytes() / 4 * 5 + used[MemoryUse::Merge as usize]) / 2)
             .max(self.limit / 16)
     }
 
@@ -83,11 +101,6 @@ impl Budget {
         self.buffer_room(&self.used.lock()) / writers * 3 / 4
     }
 
-    /// Whether key indexes and the state of queries together take at most three quarters of the limit.
-    pub fn index_fits(&self) -> bool {
-        self.used.lock()[MemoryUse::Index as usize] <= self.limit / 4 * 3
-    }
-
     /// Whether a source may read another chunk. Waits up to `timeout` for that.
     pub fn wait_for_room(&self, timeout: Duration) -> bool {
         self.wait(timeout, (self.limit / 8).min(self.workers * (12 << 20)))
@@ -99,8 +112,8 @@ impl Budget {
     }
 
     fn wait(&self, timeout: Duration, in_flight_room: usize) -> bool {
-        let buffers_fit = |used: &[usize; 4]| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
-        let is_full = |used: &mut [usize; 4]| used[MemoryUse::InFlight as usize] > in_flight_room || !buffers_fit(used);
+        let buffers_fit = |used: &[usize; 3]| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
+        let is_full = |used: &mut [usize; 3]| used[MemoryUse::InFlight as usize] > in_flight_room || !buffers_fit(used);
         if !buffers_fit(&self.used.lock()) {
             // The room may have shrunk since the writers last looked.
             self.writers.lock().iter().filter_map(Weak::upgrade).for_each(|writer| writer.wake());

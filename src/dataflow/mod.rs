@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use self::budget::{Budget, MemoryUse, Reservation};
 pub use self::meter::{Meter, Stopwatch};
-pub use self::operator::{Flow, Frontier, Operator, OperatorOutput, Scope, earliest};
+pub use self::operator::{Envelope, Flow, Frontier, Operator, OperatorOutput, Scope, by_address, earliest};
 pub use self::pool::{Dataflow, Fragment, FragmentState, Installed, Reports, WorkerPool};
 pub use self::tasks::{OperatorReceiver, OperatorSender, TaskPool, Tasks, Waker, operator_channel};
 pub use self::workers::{all_workers, panicked};

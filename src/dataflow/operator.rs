@@ -9,7 +9,7 @@ use std::rc::Rc;
 use timely::Accountable;
 use timely::communication::Push;
 use timely::dataflow::Stream;
-use timely::dataflow::channels::pact::DistributorPact;
+use timely::dataflow::channels::pact::{DistributorPact, ParallelizationContract};
 use timely::dataflow::channels::pushers::exchange::Distributor;
 use timely::dataflow::channels::{ContainerBytes, Message, pushers};
 use timely::dataflow::operators::Capability;
@@ -37,6 +37,18 @@ pub fn earliest(frontiers: impl IntoIterator<Item = Frontier>) -> Frontier {
 /// One message, with the worker it is for.
 #[derive(Clone)]
 pub struct Envelope<M>(Option<(usize, M)>, OnceCell<Vec<u8>>);
+
+impl<M> Envelope<M> {
+    /// For an operator that is not an [`Operator`]. Its receiver's pact is [`by_address`].
+    pub fn new(worker: usize, message: M) -> Self {
+        Self(Some((worker, message)), OnceCell::new())
+    }
+
+    /// Takes the message out.
+    pub fn open(&mut self) -> Option<M> {
+        self.0.take().map(|(_, message)| message)
+    }
+}
 
 impl<M> Default for Envelope<M> {
     fn default() -> Self {
@@ -78,6 +90,11 @@ impl<M: WireMessage> ContainerBytes for Envelope<M> {
     fn into_bytes<W: std::io::Write>(&self, writer: &mut W) {
         writer.write_all(self.encoded()).unwrap_or_else(|error| break_up(error));
     }
+}
+
+/// Takes each envelope to the worker that it is for.
+pub fn by_address<M: WireMessage>() -> impl ParallelizationContract<Checkpoint, Envelope<M>> {
+    DistributorPact(|_| ByAddress)
 }
 
 struct ByAddress;
@@ -122,13 +139,13 @@ impl<'scope> Operator<'scope> {
 
     /// Adds an input, which gets the messages of `flow` that are for this worker.
     pub fn input<M: WireMessage>(&mut self, flow: Flow<'scope, M>) -> OperatorInput<M> {
-        let mut handle = self.builder.new_input_connection(flow, DistributorPact(|_| ByAddress), []);
+        let mut handle = self.builder.new_input_connection(flow, by_address(), []);
         let frontier = Rc::new(Cell::new(Some(0)));
         self.frontiers.push(frontier.clone());
         let receive = move || {
             let mut messages = Vec::new();
             handle.for_each(|time, envelope: &mut Envelope<M>| {
-                messages.extend(time.least().copied().zip(envelope.0.take().map(|(_, m)| m)))
+                messages.extend(time.least().copied().zip(envelope.open()))
             });
             messages
         };
@@ -195,7 +212,7 @@ impl<M> OperatorOutput<M> {
     /// The output must not have advanced past `checkpoint`.
     pub fn send(&mut self, checkpoint: Checkpoint, worker: usize, message: M) {
         let capability = self.capability.borrow().as_ref().expect("the output is open").delayed(&checkpoint);
-        self.pusher.activate().give(&capability, &mut Envelope(Some((worker, message)), OnceCell::new()));
+        self.pusher.activate().give(&capability, &mut Envelope::new(worker, message));
     }
 
     /// As [`Self::send`], to every worker of every process.

@@ -38,6 +38,10 @@ pub enum TaskPool {
     Open,
     /// Reading the keys of a table that is being opened.
     Index,
+    /// Assigning keys with an index that is not all in memory, and spilling.
+    Lookup,
+    /// Merging, uploading, downloading and deleting the runs of state.
+    State,
     /// Reading the inputs of stages.
     Stage,
     /// Looking for requests on object stores.
@@ -52,7 +56,8 @@ impl TaskPool {
         let cores = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
         match self {
             Self::Write => 12 + 2 * cores,
-            Self::Service | Self::Index | Self::Stage => 2 + cores,
+            Self::Service | Self::Index | Self::Lookup | Self::Stage => 2 + cores,
+            Self::State => 4 + cores,
             Self::Plan | Self::Open | Self::Watch | Self::Catalog => 6,
         }
     }
@@ -63,7 +68,7 @@ impl TaskPool {
         work: impl FnOnce() -> Result<T> + Send + 'static,
         done: impl FnOnce(Result<T>) + Send + 'static,
     ) {
-        static POOLS: [OnceLock<Runtime>; 8] = [const { OnceLock::new() }; 8];
+        static POOLS: [OnceLock<Runtime>; 10] = [const { OnceLock::new() }; 10];
         let pool = POOLS[self as usize].get_or_init(|| {
             let mut builder = Builder::new_current_thread();
             builder.thread_name("task").max_blocking_threads(self.threads()).thread_keep_alive(IDLE_THREAD_LIFE);

@@ -19,8 +19,8 @@ use super::file_name::FileName;
 use super::history::ArchivedTimeline;
 use super::keygen::KeyHash;
 use super::merge::SliceReader;
-use super::metadata::{CommitMetadata, RestoreMetadata, WriteStat};
-use super::progress::RESOLVED_KEY;
+use super::metadata::{CommitMetadata, DELETE_OPERATION, RestoreMetadata, WriteStat};
+use super::progress::{self, RESOLVED_KEY};
 use super::scan::{Pruning, Snapshot, in_parallel, uncleaned_view};
 use super::schema::{COMMIT_TIME, PARTITION_PATH, RECORD_KEY, TableSchema, conform, extended};
 use super::table::Table;
@@ -98,6 +98,37 @@ pub fn writes_between(table: &Table, since: InstantTime, until: InstantTime) -> 
     Ok(writes)
 }
 
+/// Whether the table still has the write that completed at this time, and has not been restored to before it.
+pub fn has_write(table: &Table, completed: InstantTime) -> Result<bool> {
+    match writes_between(table, completed.just_before(), InstantTime::MAX) {
+        Ok(writes) => {
+            Ok(completed == InstantTime::MIN || writes.first().and_then(Instant::completed) == Some(completed))
+        }
+        Err(Error::Refused(_)) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The writes that completed after `since`, if a job of ours made all of them, and the table still has the `known` one.
+pub fn own_writes_since(
+    table: &Table,
+    since: InstantTime,
+    known: InstantTime,
+) -> Result<Option<Vec<(Instant, CommitMetadata)>>> {
+    if !has_write(table, known)? {
+        return Ok(None);
+    }
+    let mut writes = Vec::new();
+    for write in writes_between(table, since, InstantTime::MAX)? {
+        let metadata = table.read::<CommitMetadata>(&write)?;
+        if metadata.extra(progress::KEY).is_none() || metadata.operation_type.as_deref() == Some(DELETE_OPERATION) {
+            return Ok(None);
+        }
+        writes.push((write, metadata));
+    }
+    Ok(Some(writes))
+}
+
 fn too_late(table: &Table, time: InstantTime) -> Error {
     table.refusal(format!(
         "no longer has the changes at {time}: they were cleaned or archived. Start again from `earliest`, \
@@ -119,8 +150,10 @@ pub struct ChangeReader {
 /// One commit's changes, ready to be read. A moved row is still both a delete and an upsert.
 #[derive(Default)]
 pub struct CommitChanges {
-    deletes: Vec<Batches>,
-    upserts: Vec<Batches>,
+    pub deletes: Vec<Batches>,
+    pub upserts: Vec<Batches>,
+    /// The file group of each of those, unless the commit has renamed columns.
+    pub groups: Vec<GroupId>,
 }
 
 /// What one commit wrote to the partitions that are read.
@@ -206,7 +239,7 @@ impl ChangeReader {
         let mut snapshot = Snapshot::new(self.table.clone(), Some(instant))?;
         snapshot.schema = self.schema.clone();
         let upserts = snapshot.scan(self.reader(self.table.clone())?.output().clone(), pruning)?;
-        Ok(CommitChanges { deletes: Vec::new(), upserts })
+        Ok(CommitChanges { upserts, ..CommitChanges::default() })
     }
 
     /// The files of the partitions that these commits wrote to, and the timeline that they were listed under.
@@ -233,7 +266,7 @@ impl ChangeReader {
     fn plan_resolved(&self, commit: &WrittenFiles) -> Result<CommitChanges> {
         let instant = commit.instant;
         let reader = self.reader(self.table.clone())?;
-        let mut changes = CommitChanges::default();
+        let mut changes = CommitChanges { groups: commit.groups.keys().cloned().collect(), ..CommitChanges::default() };
         for (group, stats) in &commit.groups {
             let mut slice = FileSlice::empty(group.clone());
             for stat in stats {
@@ -268,7 +301,7 @@ impl ChangeReader {
         let instant = commit.instant;
         let after_reader = self.reader(table.clone())?.as_of(instant);
         let before_reader = after_reader.as_of(instant.just_before()).with_output(self.delete_columns.clone());
-        let mut changes = CommitChanges::default();
+        let mut changes = CommitChanges { groups: commit.groups.keys().cloned().collect(), ..CommitChanges::default() };
         for (group, stats) in &commit.groups {
             let slice = |as_of| view.slice(group, as_of).unwrap_or_else(|| FileSlice::empty(group.clone()));
             let (before, after) = (slice(instant.just_before()), slice(instant));
@@ -313,7 +346,8 @@ impl ChangeReader {
     pub fn read(&self, commits: Vec<CommitChanges>) -> Stream<ChangeBatch> {
         let by_partition = !self.table.config.has_global_keys();
         let (output, last) = (self.output.clone(), commits.len().saturating_sub(1));
-        let mut seen = KeySet::default();
+        // The newest commit that has changed each key. It may have both deleted it and written it.
+        let mut seen = foldhash::HashMap::default();
         let newest_first = commits.into_iter().rev().enumerate();
         let changes =
             newest_first.flat_map(move |(age, commit)| commit.net(by_partition).map(move |change| (age, change)));
@@ -327,7 +361,11 @@ impl ChangeReader {
                     } else {
                         KeyHash::of(key)
                     };
-                    if age < last { seen.insert(hash) } else { !seen.contains(&hash) }
+                    if age < last {
+                        *seen.entry(hash).or_insert(age as u32) == age as u32
+                    } else {
+                        !seen.contains_key(&hash)
+                    }
                 })?;
             }
             Ok(ChangeBatch::uniform(op, conform(&rows, &output)?))

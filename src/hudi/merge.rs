@@ -1,7 +1,8 @@
 //! Merges a file slice into its rows.
 //!
 //! Logs are first folded by key and ordering value alone. The base file then streams past the winners,
-//! and the winners that remain follow it. Memory holds the logs' encoded bytes and their keys.
+//! and the winners that remain follow it. Memory holds the logs' encoded bytes and their keys, or of very many keys
+//! a part at a time.
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use parquet::schema::types::SchemaDescriptor;
 
 use super::base_file::{BATCH_ROWS, ParquetFile};
 use super::fold::Fold;
+use super::fold_in_passes::FOLDED_ROWS;
 use super::log::{Block, read_logs};
 use super::ordering::OrderingColumn;
 use super::schema::{IS_DELETED, OPERATION, RECORD_KEY, TableSchema, conform, conform_array, extended, text_field};
@@ -30,7 +32,7 @@ pub struct SliceReader {
     table: Arc<Table>,
     schema: TableSchema,
     /// The key column, then the ordering columns.
-    identity: SchemaRef,
+    pub(super) identity: SchemaRef,
     output: SchemaRef,
     as_of: InstantTime,
     row_groups: Option<RowGroupFilter>,
@@ -125,6 +127,9 @@ impl SliceReader {
             let read = |file: ParquetFile| file.read_row_groups(&self.output, self.row_groups(&file).0);
             return base.map_or(Ok(Box::new(std::iter::empty())), read);
         }
+        if has_many_rows(&blocks) {
+            return Ok(decoded(self.surviving_rows(self.survivors_in_passes(base, blocks)?, None)));
+        }
         let mut merge = self.begin_merge(blocks)?;
         if let Some(file) = base {
             let (wanted, skipped) = self.row_groups(&file);
@@ -144,6 +149,9 @@ impl SliceReader {
         let blocks = self.blocks(&slice.logs)?;
         if blocks.iter().any(|block| matches!(block, Block::Partial(_))) {
             return Ok(None);
+        }
+        if has_many_rows(&blocks) {
+            return self.survivors_in_passes(self.open(slice.base.as_ref())?, blocks).map(Some);
         }
         let (mut merge, mut base) = (self.begin_merge(blocks)?, None);
         if let Some(file) = self.open(slice.base.as_ref())? {
@@ -176,6 +184,9 @@ impl SliceReader {
         if blocks.iter().any(|block| matches!(block, Block::Partial(_))) {
             return Ok(Box::new(self.merge(base, blocks)?.map(|rows| rows.map(MergedRows::Rows))));
         }
+        if has_many_rows(&blocks) {
+            return Ok(self.surviving_rows(self.survivors_in_passes(self.open(base)?, blocks)?, Some(columns)));
+        }
         let (mut merge, mut carried) = (self.begin_merge(blocks)?, Vec::new());
         if let Some(file) = self.open(base)? {
             let mut touched: Vec<_> = (0..file.metadata().num_row_groups()).collect();
@@ -189,6 +200,18 @@ impl SliceReader {
         }
         merge.carries_into = Some(columns);
         Ok(Box::new(carried.into_iter().chain(merge)))
+    }
+
+    fn surviving_rows(
+        &self,
+        Survivors { base, blocks }: Survivors,
+        carries_into: Option<SchemaDescriptor>,
+    ) -> Stream<MergedRows> {
+        let (reader, base) = (self.clone(), base.map(|(file, stays)| (Block::Parquet(file), stays)));
+        Box::new(base.into_iter().chain(blocks).flat_map(move |(block, keep)| {
+            let (reader, columns) = (reader.clone(), carries_into.clone());
+            lazily(move || reader.kept_rows(block, keep, columns.as_ref()))
+        }))
     }
 
     fn open(&self, base: Option<&DataFile>) -> Result<Option<ParquetFile>> {
@@ -246,7 +269,7 @@ impl SliceReader {
         Ok(Identities { keys, ordering, deleted: deleted.collect() })
     }
 
-    fn keys_and_ordering(&self, rows: &RecordBatch) -> Result<(StringArray, Vec<OrderingColumn>)> {
+    pub(super) fn keys_and_ordering(&self, rows: &RecordBatch) -> Result<(StringArray, Vec<OrderingColumn>)> {
         let fields = self.identity.fields();
         let keys = conform_array(&rows[fields[0].name()], &DataType::Utf8)?.as_string().clone();
         Ok((keys, fields[1..].iter().map(|field| OrderingColumn::new(&rows[field.name()])).collect::<Result<_>>()?))
@@ -294,10 +317,14 @@ impl SliceReader {
     }
 }
 
+fn has_many_rows(blocks: &[Block]) -> bool {
+    blocks.iter().map(Block::rows).sum::<usize>() > FOLDED_ROWS
+}
+
 /// The rows of a merge that carries none.
 fn decoded(parts: impl Iterator<Item = Result<MergedRows>> + Send + 'static) -> Batches {
     Box::new(parts.filter_map(|part| match part {
-        Ok(MergedRows::Rows(rows)) => Some(Ok(rows)),
+        Ok(MergedRows::Rows(rows)) => (rows.num_rows() > 0).then_some(Ok(rows)),
         Ok(MergedRows::Carried(..)) => None,
         Err(error) => Some(Err(error)),
     }))
@@ -347,11 +374,8 @@ impl Merge {
             return Ok(Some(MergedRows::Rows(filter_record_batch(&conform(&batch, &self.reader.output)?, &stays)?)));
         }
         if self.winners.is_none() {
-            let (reader, columns) = (self.reader.clone(), self.carries_into.take());
-            self.winners = Some(Box::new(self.take_winners().into_iter().flat_map(move |(block, keep)| {
-                let (reader, columns) = (reader.clone(), columns.clone());
-                lazily(move || reader.kept_rows(block, keep, columns.as_ref()))
-            })));
+            let survivors = Survivors { base: None, blocks: self.take_winners() };
+            self.winners = Some(self.reader.surviving_rows(survivors, self.carries_into.take()));
         }
         self.winners.as_mut().and_then(Iterator::next).transpose()
     }

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::timeline::Instant;
 use crate::base::error::{Error, Result};
 
+/// The operation of a commit by which a command has removed rows.
+pub const DELETE_OPERATION: &str = "DELETE";
+
 macro_rules! records {
     ($($name:ident = $avro:tt $fields:tt)*) => {$(
         #[derive(Clone, Debug, Default, Serialize, Deserialize, AvroSchema)]

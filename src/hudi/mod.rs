@@ -12,6 +12,7 @@ mod encode;
 pub mod file_list;
 pub mod file_name;
 pub mod fold;
+mod fold_in_passes;
 pub mod follow;
 pub mod history;
 pub mod input_column;

@@ -18,7 +18,8 @@ use super::time::InstantTime;
 use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
-const KEY: &str = "lakerace.progress";
+/// Under it, each write of ours stores its [`Progress`].
+pub(super) const KEY: &str = "lakerace.progress";
 /// Set in a commit if each of its log rows wins against what was stored, and keys are unique in the table.
 pub const RESOLVED_KEY: &str = "lakerace.resolved";
 

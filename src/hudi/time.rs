@@ -63,6 +63,11 @@ impl InstantTime {
         TimeDelta::from_std(span).ok().and_then(|span| self.shifted(-span)).unwrap_or(Self::MIN)
     }
 
+    /// The milliseconds since 1970 in its own zone.
+    pub fn as_millis(self) -> u64 {
+        self.to_naive().map_or(0, |time| time.and_utc().timestamp_millis().max(0) as u64)
+    }
+
     /// Zero if `earlier` is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         let span = self.to_naive().zip(earlier.to_naive()).map(|(late, early)| late - early);

@@ -10,7 +10,7 @@ use crate::status::STAGE;
 /// The name after `lakerace_`, the help text, and the value. A name that ends in `_total` is a counter's.
 type Definition<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
-const OF_TABLES: [Definition<TableReport>; 14] = [
+const OF_TABLES: [Definition<TableReport>; 19] = [
     ("table_up", "0 if the table has stopped or waits.", |table| {
         Some(f64::from(!["stopped", "retrying", "waiting"].contains(&table.state)))
     }),
@@ -27,6 +27,13 @@ const OF_TABLES: [Definition<TableReport>; 14] = [
     ("compaction_backlog_slices", "File slices that have logs.", |table| Some(table.files.slices_with_logs as f64)),
     ("file_slices", "The latest file slices.", |table| Some(table.files.slices as f64)),
     ("base_file_bytes", "The base files of those.", |table| Some(table.files.base_bytes as f64)),
+    ("state_memory_bytes", "Its index and its query's state, in memory.", |table| {
+        Some(table.kept_state.memory_bytes as f64)
+    }),
+    ("state_file_bytes", "The same in files.", |table| Some(table.kept_state.file_bytes as f64)),
+    ("state_lookups_total", "Keys looked up in them.", |table| Some(table.kept_state.lookups.total)),
+    ("state_misses_total", "Reads of files that lookups have needed.", |table| Some(table.kept_state.misses.total)),
+    ("state_snapshot_age_seconds", "Of its older snapshot.", |table| table.kept_state.snapshot_age_seconds),
 ];
 
 const OF_TARGETS: [Definition<TargetReport>; 2] = [

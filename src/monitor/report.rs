@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -83,6 +85,18 @@ pub struct TableReport {
     pub load: Option<LoadProgress>,
     pub files: SliceCounts,
     pub targets: Vec<TargetReport>,
+    pub kept_state: StateReport,
+}
+
+/// A table's index and the state of its query, as far as this process has them.
+#[derive(Serialize)]
+pub struct StateReport {
+    pub memory_bytes: usize,
+    pub file_bytes: u64,
+    pub lookups: Counter,
+    /// The reads of files that those have needed.
+    pub misses: Counter,
+    pub snapshot_age_seconds: Option<f64>,
 }
 
 /// How far one entry of `publish` has come with a table.
@@ -277,7 +291,18 @@ impl Moment<'_> {
             };
             TargetReport { name, lag_seconds: table.zip(cursor).map_or(uptime, lag), error }
         };
+        let mut counter =
+            |what, total: &AtomicU64| self.counter(format!("{} {what}", summary.name), total.load(Relaxed) as f64);
+        let kept_state = StateReport {
+            memory_bytes: summary.state.memory_bytes.load(Relaxed),
+            file_bytes: summary.state.file_bytes.load(Relaxed),
+            lookups: counter("lookups", &summary.state.lookups),
+            misses: counter("misses", &summary.state.misses),
+            snapshot_age_seconds: (summary.state.snapshot_time())
+                .map(|taken| (Clock::system().now() - taken).as_seconds_f64().max(0.0)),
+        };
         TableReport {
+            kept_state,
             targets: summary.targets.into_iter().map(target).collect(),
             rows_in: self.counter(summary.name.clone(), summary.rows_in as f64),
             written: summary.counts,

@@ -70,6 +70,8 @@ pub struct Runtime {
     pub workers: Option<usize>,
     /// The memory budget. 1GiB by default.
     pub memory: Size,
+    /// A local folder that caches state from one job to the next. Deleting it costs time, never rows.
+    pub state_dir: Option<String>,
     /// How long a table's lease on an object store or HDFS lasts. 15s by default.
     pub lease: Option<Span>,
     /// What the processes of a cluster prove to each other.
@@ -78,7 +80,7 @@ pub struct Runtime {
 
 impl Default for Runtime {
     fn default() -> Self {
-        Self { workers: None, memory: Size(1 << 30), lease: None, secret: None }
+        Self { workers: None, memory: Size(1 << 30), state_dir: None, lease: None, secret: None }
     }
 }
 

@@ -38,15 +38,16 @@ pub use self::schema::json_schema;
 pub use self::sources::PlannedSource;
 pub use self::stages::{FollowedSource, Stage, StageInput, StagePlan, stored_input};
 pub use self::table_plan::{Definition, InputPlan, TablePlan};
-pub use self::units::Span;
+pub use self::units::{Size, Span};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::signal::Flag;
+use crate::dataflow::Budget;
 use crate::dataflow::cluster::Membership;
 use crate::format::{SourceField, Tally};
 use crate::publish::Targets;
 use crate::source::database::{LoadSchedule, Replica};
 use crate::source::{Checkpointing, Demand, Source, SourceTable};
-use crate::storage::Stores;
+use crate::storage::{Storage, Stores, is_url};
 use crate::write::TableSpec;
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -75,6 +76,9 @@ pub struct Plan {
     pub checkpoint: file::Checkpoint,
     pub workers: usize,
     pub memory: usize,
+    /// The part of that which state may take.
+    pub state_memory: usize,
+    pub state_dir: Option<PathBuf>,
     pub sources: Vec<SourcePlan>,
     /// Each after those that it reads.
     pub stages: Vec<StagePlan>,
@@ -88,6 +92,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// A new budget, as `runtime` describes it.
+    pub fn budget(&self) -> Arc<Budget> {
+        Budget::new(self.memory, self.workers, self.state_memory, self.state_dir.clone())
+    }
+
     /// When checkpoints end. The default interval depends on `once`.
     pub fn checkpointing(&self, once: bool) -> Checkpointing {
         Checkpointing {
@@ -326,6 +335,14 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
     if file.runtime.memory.0 < MIN_MEMORY {
         return Err(root.at(&["runtime", "memory"]).mistake("`memory` must be 1MiB or more"));
     }
+    let memory = file.runtime.memory.0.try_into().unwrap_or(usize::MAX);
+    let state_dir = match &file.runtime.state_dir {
+        Some(folder) if folder.is_empty() || is_url(folder) => {
+            return Err(root.at(&["runtime", "state_dir"]).mistake("`state_dir` must be a folder on this machine"));
+        }
+        Some(folder) => Some(PathBuf::from(Storage::local(&base.join(folder))?.root())),
+        None => None,
+    };
     let warehouse = file
         .warehouse
         .map(|warehouse| stores.at(base, &warehouse).map_err(|error| root.at(&["warehouse"]).blame(error)))
@@ -358,7 +375,9 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
         name,
         checkpoint: file.checkpoint,
         workers,
-        memory: file.runtime.memory.0.try_into().unwrap_or(usize::MAX),
+        state_memory: memory / 16 * 9,
+        memory,
+        state_dir,
         sources,
         stages,
         followed,

@@ -1,7 +1,7 @@
 //! The dataflows of the write pool, and the source operator with which a chain begins.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,7 @@ use crate::dataflow::{
     Context, Dataflow, Flow, Fragment, Installed, Operator, OperatorReceiver, OperatorSender, Reports, Scope,
     WorkerPool, operator_channel, wire,
 };
+use crate::state::{RunStore, StateKind};
 use crate::status::SOURCE;
 use crate::storage::StorageProbe;
 use crate::write::{
@@ -73,11 +74,16 @@ pub struct WriteDataflow {
     recipe: Recipe,
     context: Context,
     leader: Mutex<Option<Leader>>,
+    /// That of a table's index, which the workers of this process share.
+    store: OnceLock<Arc<RunStore>>,
 }
 
 impl WriteDataflow {
     fn install(pool: &WritePool, recipe: Recipe, context: &Context, leader: Leader) -> Result<Installed<Self>> {
-        pool.install(Self { recipe, context: context.clone(), leader: Mutex::new(Some(leader)) }, Arc::new(drop))
+        pool.install(
+            Self { recipe, context: context.clone(), leader: Mutex::new(Some(leader)), store: OnceLock::new() },
+            Arc::new(drop),
+        )
     }
 
     /// The workers keep the table until what is returned is dropped. `done` is told when its index is ready.
@@ -107,10 +113,12 @@ impl Dataflow for WriteDataflow {
 
     fn decode(bytes: &[u8], context: &Context) -> Result<Self> {
         let recipe = wire::decode(bytes)?;
-        if let Recipe::Table(.., probe) = &recipe {
+        if let Recipe::Table(_, table, probe) = &recipe {
             probe.find()?;
+            let restored = table.restored.iter().flat_map(|restored| &restored.indexes).flat_map(|index| &index.runs);
+            table.run_store(&context.budget, StateKind::Index).clear_cache(restored.map(|part| part.run.id));
         }
-        Ok(Self { recipe, context: context.clone(), leader: Mutex::default() })
+        Ok(Self { recipe, context: context.clone(), leader: Mutex::default(), store: OnceLock::new() })
     }
 
     fn build(&self, worker: &mut Worker, tables: &WorkerTables, _: Reports<()>) -> Box<dyn Fragment<()>> {
@@ -119,7 +127,8 @@ impl Dataflow for WriteDataflow {
         Box::new(match &self.recipe {
             Recipe::Table(id, table, _) => worker.dataflow_named(&table.spec.name, |scope| {
                 let done = if let Some(Leader::Table(done)) = leader { Some(done) } else { None };
-                Some(write::index_bootstrap(scope, context, tables, (*id, table), done))
+                let store = self.store.get_or_init(|| table.run_store(&context.budget, StateKind::Index));
+                Some(write::index_bootstrap(scope, context, tables, (*id, table, store), done))
             }),
             Recipe::Chain(name) => worker.dataflow_named(name, |scope| {
                 let (events, link) = if let Some(Leader::Chain(events, link)) = leader {

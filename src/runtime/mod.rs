@@ -91,7 +91,7 @@ impl Job {
     }
 
     fn budget(&self, plan: &Plan) -> Arc<Budget> {
-        self.status.planned.get_or_init(|| (plan.name.clone(), Budget::new(plan.memory, plan.workers))).1.clone()
+        self.status.planned.get_or_init(|| (plan.name.clone(), plan.budget())).1.clone()
     }
 
     /// Runs this process's part. Its status has the tables that it leads.

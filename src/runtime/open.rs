@@ -23,7 +23,7 @@ use crate::stage;
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
 use crate::table::{Precommit, TableWriter};
-use crate::write::{self, Migration, OpenTable, TableSpec, WriteContext};
+use crate::write::{self, IndexSnapshots, Migration, OpenTable, TableSpec, WriteContext};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -238,7 +238,7 @@ impl Opener {
     /// Gives the table to the workers, and waits for its index.
     fn bootstrap(
         self,
-        context: WriteContext,
+        mut context: WriteContext,
         writer: TableWriter,
         names: Vec<String>,
         routes: impl FnOnce(&OpenTable) -> Result<Vec<Route>>,
@@ -254,7 +254,16 @@ impl Opener {
         let view_policy = self.view_policy(&context.spec)?;
         // At no moment may the summary show a new table as if it had taken the old one's place.
         self.summary.lock().is_rebuilding |= self.is_rebuilding;
-        let table = Arc::new(OpenTable::new(id, (context, writer), names.clone(), self.summary, view_policy, delete));
+        context.state_stats = self.summary.lock().state.clone();
+        let snapshots = IndexSnapshots::open(&mut context, &writer, &self.context.budget)?;
+        let table = Arc::new(OpenTable::new(
+            id,
+            (context, writer, snapshots),
+            names.clone(),
+            self.summary,
+            view_policy,
+            delete,
+        ));
         table.summary.lock().is_rebuilding = self.is_rebuilding;
         let (done, indexed) = channel();
         let on_workers = WriteDataflow::install_table(

@@ -245,6 +245,8 @@ impl StageRun {
             let start = StageStart {
                 id: InputId::only(ready.table.id),
                 context: ready.table.context.clone(),
+                was_edited: ready.table.was_edited.clone(),
+                is_rebuilding: ready.replaces.is_some(),
                 position: ready.inputs[0].position.clone(),
                 epoch_tracker,
                 program,

@@ -15,7 +15,7 @@ use crate::hudi::kept_rows::{DELETED, DeleteMode, outlasts_blanking, unmarked};
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::log::{Block, Deletes};
 use crate::hudi::merge::{SliceReader, in_batches};
-use crate::hudi::metadata::WriteStat;
+use crate::hudi::metadata::{DELETE_OPERATION, WriteStat};
 use crate::hudi::ordering::OrderingColumn;
 use crate::hudi::scan::Pruning;
 use crate::hudi::schema::{RECORD_KEY, conform, extended, with_columns};
@@ -69,8 +69,9 @@ pub fn delete_rows(writer: &mut TableWriter, filter: &RowFilter, mode: DeleteMod
     }
     let deleted = Counts::of(&files).total();
     if let Some(transaction) = transaction {
+        writer.was_edited.raise();
         let is_resolved = layout.buckets.is_none() && !layout.key.is_empty();
-        let operation = if mode.removes() { "DELETE" } else { "UPSERT" };
+        let operation = if mode.removes() { DELETE_OPERATION } else { "UPSERT" };
         writer.commit(transaction, Changes::Write { operation, files, is_resolved })?;
     }
     Ok(deleted)

@@ -123,8 +123,10 @@ impl Services {
         own.run(writer, tasks).map(drop)
     }
 
-    /// Leaves only the files of the latest snapshot and of savepoints. Returns how many went.
+    /// Leaves only the files of the latest snapshot and of savepoints, and no state. Returns how many went.
     pub fn purge(&mut self, writer: &mut TableWriter) -> Result<usize> {
+        writer.was_edited.raise();
+        crate::state::purge(writer.storage())?;
         self.compact_all(writer)?;
         Self::publish(writer, 1)?;
         self.run_while_due(

@@ -65,7 +65,8 @@ impl ServiceTask {
             Self::Publish(publication) => publication.files.latest_slices().map(|slice| slice.log_bytes()).max(),
             _ => None,
         };
-        2 * log_bytes.unwrap_or(0) as usize
+        let log_bytes = log_bytes.unwrap_or(0) as usize;
+        2 * log_bytes + (4 * log_bytes).min(64 << 20)
     }
 
     /// Does the work, which blocks. It completes no instant.

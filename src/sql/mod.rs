@@ -7,6 +7,7 @@ mod pruning;
 mod query;
 mod scalar;
 mod source_columns;
+mod spilling;
 mod transform;
 mod view;
 
@@ -17,7 +18,7 @@ pub use self::expression::{Condition, check_syntax};
 pub use self::plan::{Program, Query, QueryInput};
 pub use self::query::Warehouse;
 pub use self::transform::{Transform, TransformSql};
-pub use self::view::{Difference, Mapping, QueryPool, ResultLayout, View, ViewDataflow, ViewOutput};
+pub use self::view::{Difference, Mapping, QueryPool, ResultLayout, View, ViewDataflow, ViewOutput, ViewRuns};
 use crate::base::error::Error;
 
 /// DataFusion's message without the layers it was wrapped in.
@@ -37,7 +38,10 @@ fn planning_error(error: DataFusionError) -> Error {
 }
 
 fn running_error(error: DataFusionError) -> Error {
-    Error::Refused(describe(&error))
+    match spilling::is_out_of_memory(&error) {
+        true => Error::Refused(format!("the query needs more memory; raise `--memory` ({})", describe(&error))),
+        false => Error::Refused(describe(&error)),
+    }
 }
 
 impl From<Error> for DataFusionError {

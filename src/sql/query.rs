@@ -14,14 +14,16 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::{ExecutionPlan, Partitioning, execute_stream};
-use datafusion::prelude::SessionConfig;
+use datafusion::prelude::SessionContext;
 use futures::StreamExt;
 
 use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
+use super::spilling::{self, JoinMethod};
 use super::{planning_error, running_error};
 use crate::base::error::{Error, Result};
 use crate::hudi::Batches;
@@ -57,13 +59,14 @@ impl Warehouse {
         Ok(Self { names: entries.map(|entry| entry.name).collect(), folder, as_of, has_meta_columns })
     }
 
-    /// Starts a query, and gives its columns and its batches as they are computed.
-    pub fn query(self, sql: &str) -> Result<(SchemaRef, Batches)> {
+    /// Starts a query, and gives its columns and its batches as they are computed. Joins, sorts and aggregates spill
+    /// to temporary files beyond `memory` bytes.
+    pub fn query(self, sql: &str, memory: usize) -> Result<(SchemaRef, Batches)> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.thread_stack_size(Evaluator::THREAD_STACK_BYTES).enable_time();
         let runtime = builder.build().map_err(Error::internal)?;
         let known = format!("; the warehouse has: {}", self.names.join(", "));
-        let mut rows = with_deep_stack(|| runtime.block_on(self.start(sql))).map_err(|error| match error {
+        let mut rows = with_deep_stack(|| runtime.block_on(self.start(sql, memory))).map_err(|error| match error {
             Error::Usage(why) if why.starts_with("table ") && why.ends_with("not found") => {
                 Error::Usage(why.replace("datafusion.public.", "") + &known)
             }
@@ -74,11 +77,22 @@ impl Warehouse {
         Ok((schema, Box::new(std::iter::from_fn(next))))
     }
 
-    async fn start(self, sql: &str) -> Result<SendableRecordBatchStream> {
-        let mut config = SessionConfig::new().with_information_schema(true);
-        // That rule loses a struct's field in a correlated subquery, and a scan reads whole columns anyway.
-        config.options_mut().optimizer.enable_leaf_expression_pushdown = false;
-        let session = dialect::session(config);
+    /// A hash join is faster, but cannot spill. So if one runs out of memory, the query begins again with merge joins.
+    async fn start(self, sql: &str, memory: usize) -> Result<SendableRecordBatchStream> {
+        let (plan, context) = self.clone().plan(sql, spilling::session(memory, JoinMethod::Hash)?).await?;
+        let has_hash_join = plan.exists(|node| Ok(node.is::<HashJoinExec>())).map_err(planning_error)?;
+        let rows = execute_stream(plan, context).map_err(planning_error)?;
+        if !has_hash_join {
+            return Ok(rows);
+        }
+        if let Some(rows) = spilling::unless_out_of_memory(rows).await {
+            return Ok(rows);
+        }
+        let (plan, context) = self.plan(sql, spilling::session(memory, JoinMethod::SortMerge)?).await?;
+        execute_stream(plan, context).map_err(planning_error)
+    }
+
+    async fn plan(self, sql: &str, session: SessionContext) -> Result<(Arc<dyn ExecutionPlan>, Arc<TaskContext>)> {
         session.register_udtf("as_of", Arc::new(self.clone()));
         let catalog = session.catalog("datafusion").ok_or_else(|| Error::internal("a session has no catalog"))?;
         catalog.register_schema("public", Arc::new(self)).map_err(planning_error)?;
@@ -89,7 +103,7 @@ impl Warehouse {
             let (state, coerced) = session.execute_logical_plan(dialect::coerce_plan(written)?).await?.into_parts();
             let optimized = dialect::prepare_to_execute(state.optimize(&coerced)?)?;
             let physical = state.query_planner().create_physical_plan(&optimized, &state).await?;
-            execute_stream(physical.transform_up(keep_batches_apart)?.data, state.task_ctx())
+            Ok((physical.transform_up(keep_batches_apart)?.data, state.task_ctx()))
         };
         start.await.map_err(planning_error)
     }

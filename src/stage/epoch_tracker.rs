@@ -72,6 +72,8 @@ struct Member {
     /// The last epoch that has all its roots.
     complete: Epoch,
     asked: Option<Epoch>,
+    /// A command may have run on its table or on an input.
+    has_command: bool,
 }
 
 #[derive(Default)]
@@ -151,6 +153,21 @@ impl EpochTracker {
             state.wake(|member| member.inputs.contains(&origin));
             state.columns.insert(origin, columns.clone());
         }
+    }
+
+    /// A command may have run on the table. One that commits no row, such as a purge, begins no epoch.
+    pub fn note_command(&self, table: &StageInput) {
+        for (name, member) in &mut self.state.lock().stages {
+            if member.inputs.contains(table) || name == table.name() {
+                member.has_command = true;
+                member.signal.send();
+            }
+        }
+    }
+
+    /// Whether [`Self::note_command`] has concerned the stage since it last asked.
+    pub fn take_command(&self, name: &str) -> bool {
+        self.state.lock().stages.get_mut(name).is_some_and(|member| std::mem::take(&mut member.has_command))
     }
 
     /// As [`Self::describe`] has last told them.

@@ -10,7 +10,7 @@ use super::epoch_tracker::TableSnapshot;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::hudi::Stream;
-use crate::hudi::changes::{ChangeReader, latest_cursor, writes_between};
+use crate::hudi::changes::{ChangeReader, has_write, latest_cursor, writes_between};
 use crate::hudi::follow::StreamingReader;
 use crate::hudi::metadata::CommitMetadata;
 use crate::hudi::progress::{GoneColumn, Position, Progress};
@@ -98,14 +98,7 @@ impl InputReader {
 
     /// Whether the table still has the commit that completed at this time, and has not been restored to before it.
     pub fn has_commit(&self, completed: InstantTime) -> Result<bool> {
-        match writes_between(&self.snapshot.table, completed.just_before(), InstantTime::MAX) {
-            Ok(writes) => {
-                Ok(completed == InstantTime::MIN
-                    || writes.first().and_then(|write| write.completed()) == Some(completed))
-            }
-            Err(Error::Refused(_)) => Ok(false),
-            Err(error) => Err(error),
-        }
+        has_write(&self.snapshot.table, completed)
     }
 
     /// All rows as of the completion time `until`, in the columns `used` and those that tell rows apart.
@@ -120,15 +113,15 @@ impl InputReader {
         self.watched(rows)
     }
 
-    /// Those after `since`, up to the snapshot.
-    pub fn changes(&self, used: &SchemaRef, since: InstantTime) -> Result<Stream<ChangeBatch>> {
+    /// Those after `since`, up to `until`, which the snapshot has.
+    pub fn changes(&self, used: &SchemaRef, since: InstantTime, until: InstantTime) -> Result<Stream<ChangeBatch>> {
         let (table, name) = (&self.snapshot.table, self.origin.name().to_owned());
         if !table.schema()?.has_columns_of(&self.schema) {
             return Err(Error::Changed(format!("its input {name} has other columns")));
         }
         let read = || -> Result<Stream<ChangeBatch>> {
-            let commits = writes_between(table, since, self.cursor())?;
-            if self.cursor() < since {
+            let commits = writes_between(table, since, until)?;
+            if until < since {
                 return Err(table.refusal("has lost commits"));
             }
             let reader = ChangeReader::new(table.clone(), self.schema.clone(), self.columns(used)?, &[])?;

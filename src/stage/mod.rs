@@ -1,8 +1,8 @@
 //! Stages: tables that a query defines.
 //!
-//! A stage is a source of one table. Each time it is opened, it computes the query and writes how that differs from the
-//! table. This one routine serves after a crash, an edit of the query, a restored input and a request for repair, so no
-//! state is stored.
+//! A stage is a source of one table. It is opened with a snapshot of its state if one fits. Otherwise it computes the query and
+//! writes how that differs from the table. This one routine serves after an edit of the query, a restored input, a request
+//! for repair and the loss of its state.
 
 mod epoch_tracker;
 mod feed;
@@ -11,6 +11,7 @@ mod pass;
 mod publisher;
 mod registrations;
 pub mod repair;
+mod snapshots;
 
 use std::sync::Arc;
 use std::time::Duration;

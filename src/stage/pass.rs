@@ -31,6 +31,8 @@ pub struct Pass {
     mapped: VecDeque<ChangeBatch>,
     is_into_empty: bool,
     is_sealed: bool,
+    /// How many changes it has read.
+    pub changes: u64,
 }
 
 /// The stage's table, as its view sees it.
@@ -50,7 +52,7 @@ pub fn text_places(layout: &Layout, columns: &Schema) -> Vec<usize> {
 
 impl Pass {
     fn of(unread: VecDeque<(usize, bool, Stream<ChangeBatch>)>) -> Self {
-        Self { stored: None, unread, mapped: VecDeque::new(), is_into_empty: false, is_sealed: false }
+        Self { stored: None, unread, mapped: VecDeque::new(), is_into_empty: false, is_sealed: false, changes: 0 }
     }
 
     /// Computes the query over each input as of its time in `until`, and gives how that differs from the table.
@@ -73,11 +75,16 @@ impl Pass {
         Ok(Self { stored: table.map(stored).transpose()?, is_into_empty: table.is_none(), ..pass })
     }
 
-    /// Takes each input from its time in `since` to its snapshot.
-    pub fn onward(program: &Program, inputs: &[InputReader], since: &[InstantTime]) -> Result<Self> {
-        let moved = inputs.iter().enumerate().filter(|(at, input)| input.cursor() != since[*at]);
+    /// Takes each input from its time in `since` to that in `until`.
+    pub fn onward(
+        program: &Program,
+        inputs: &[InputReader],
+        since: &[InstantTime],
+        until: &[InstantTime],
+    ) -> Result<Self> {
+        let moved = inputs.iter().enumerate().filter(|(at, _)| until[*at] != since[*at]);
         let read = |(at, input): (usize, &InputReader)| {
-            Ok((at, input.snapshot.is_append_only, input.changes(&program.inputs[at].columns, since[at])?))
+            Ok((at, input.snapshot.is_append_only, input.changes(&program.inputs[at].columns, since[at], until[at])?))
         };
         Ok(Self::of(moved.map(read).collect::<Result<_>>()?))
     }
@@ -98,13 +105,14 @@ impl Pass {
                 Some(ChangeBatch { rows, ops }) => Some(ChangeBatch { rows: unsign_columns(rows)?, ops }),
                 None => None,
             };
+            self.changes += changes.as_ref().map_or(0, |changes| changes.ops.len() as u64);
             match (changes, engine) {
                 (None, _) => drop(self.unread.pop_front()),
                 (Some(changes), Engine::Mapping(mapping)) => {
                     self.mapped.extend(mapping.apply(&changes, self.is_into_empty)?)
                 }
                 (Some(changes), Engine::View(view)) if *is_final => view.append(*input, &changes.rows)?,
-                (Some(changes), Engine::View(view)) => view.change(*input, changes)?,
+                (Some(changes), Engine::View(view)) => view.change(*input, changes),
             }
             return Ok(ViewOutput::NothingYet);
         }

@@ -54,6 +54,8 @@ impl EpochPublisher {
             None => StageInput::Stage(spec.name.clone()),
         };
         self.tracker.describe(origin.clone(), spec);
+        // It may have been detached for one.
+        self.tracker.note_command(&origin);
         let attached = AttachedTable {
             is_read: self.source.is_none() || self.tracker.is_read(&origin),
             origin,
@@ -88,6 +90,9 @@ impl EpochPublisher {
     /// The table has this timeline after the checkpoint. A command, such as a delete, amends the table's last one.
     pub fn record(&mut self, id: TableId, checkpoint: Option<Checkpoint>, timeline: Arc<Table>) {
         let Some(table) = self.tables.get_mut(&id) else { return };
+        if checkpoint.is_none() {
+            self.tracker.note_command(&table.origin);
+        }
         let checkpoint = checkpoint.or(table.timelines.keys().next_back().copied()).unwrap_or(0);
         table.timelines.insert(checkpoint, timeline);
         if self.last.as_ref().is_some_and(|(last, _)| checkpoint <= *last) {

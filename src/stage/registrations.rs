@@ -14,7 +14,7 @@ pub struct ReaderRegistrations {
     reader: String,
     inputs: Vec<Storage>,
     unsaved: Option<Vec<InstantTime>>,
-    /// Only a stage without state goes on from its last commits after a restart.
+    /// The stage goes on from its last commits after a restart, as it has no state or has a snapshot of it.
     pub outlive_the_job: bool,
     has_warned: bool,
 }

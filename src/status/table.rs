@@ -14,6 +14,7 @@ use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::view::FileView;
 use crate::publish::iceberg::Published;
+use crate::state::StateStats;
 use crate::table::TableWriter;
 
 /// File slices are counted up to each of these sizes, and above the last.
@@ -48,6 +49,7 @@ pub struct Summary {
     /// As its coordinator last knew it.
     pub table: Option<Arc<Table>>,
     pub files: SliceCounts,
+    pub state: Arc<StateStats>,
     /// Their paths. It stays the same allocation for as long as they do not change.
     pub partitions: Arc<[Arc<str>]>,
     /// What its new files are written in.

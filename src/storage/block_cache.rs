@@ -59,6 +59,10 @@ impl<F: Object> Object for BlockCache<F> {
         self.file.size()
     }
 
+    fn read_uncached(&self, range: Range<u64>) -> io::Result<Bytes> {
+        self.file.read(range)
+    }
+
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
         if range.end - range.start > 4 * BLOCK_BYTES {
             return self.file.read(range);

@@ -36,10 +36,24 @@ impl OpenFile {
 
     /// Reads exactly these bytes. A range past the end is reported as damage.
     pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        self.object.read(self.within(range)?).map_err(|e| Error::storage("read", &self.path, e))
+    }
+
+    /// The same for scattered reads, for which a server is asked for nothing more.
+    pub fn read_uncached(&self, range: Range<u64>) -> Result<Bytes> {
+        self.object.read_uncached(self.within(range)?).map_err(|e| Error::storage("read", &self.path, e))
+    }
+
+    /// Tells of a read that is to come, so that a disk can work on many at once.
+    pub fn will_read(&self, range: Range<u64>) {
+        self.object.will_read(range);
+    }
+
+    fn within(&self, range: Range<u64>) -> Result<Range<u64>> {
         if range.start > range.end || range.end > self.size() {
             return Err(Error::damaged(&self.path, "it ends too early"));
         }
-        self.object.read(range).map_err(|e| Error::storage("read", &self.path, e))
+        Ok(range)
     }
 
     /// A buffered reader from `offset` to the end of the file.

@@ -3,9 +3,9 @@
 //! Invariant: a file appears by a rename, after its bytes are synced, and the rename is synced too.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufWriter, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -130,11 +130,16 @@ impl OpenFile {
         let object = LocalFile::open(path).map_err(|e| Error::storage("read", path.display(), e))?;
         Ok(Self { object, path: path.to_string_lossy().into() })
     }
+
+    /// One that is open for reading already. Errors call it `path`.
+    pub fn of_local(path: &Path, file: File) -> io::Result<Self> {
+        Ok(Self { object: LocalFile::of(file)?, path: path.to_string_lossy().into() })
+    }
 }
 
 /// An open local file, which several threads can read by ranges.
 pub struct LocalFile {
-    file: Mutex<File>,
+    file: File,
     size: u64,
 }
 
@@ -145,7 +150,7 @@ impl LocalFile {
 
     /// Takes a file that is open for reading, at the size that it has now.
     pub fn of(file: File) -> io::Result<Arc<dyn Object>> {
-        Ok(Arc::new(Self { size: file.metadata()?.len(), file: Mutex::new(file) }))
+        Ok(Arc::new(Self { size: file.metadata()?.len(), file }))
     }
 }
 
@@ -154,14 +159,15 @@ impl Object for LocalFile {
         self.size
     }
 
+    #[cfg(target_os = "linux")]
+    fn will_read(&self, range: Range<u64>) {
+        let length = std::num::NonZero::new(range.end - range.start);
+        _ = rustix::fs::fadvise(&self.file, range.start, length, rustix::fs::Advice::WillNeed);
+    }
+
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        let length = range.end - range.start;
-        let mut bytes = Vec::with_capacity(length as usize);
-        let mut file = self.file.lock();
-        file.seek(SeekFrom::Start(range.start))?;
-        if Read::by_ref(&mut *file).take(length).read_to_end(&mut bytes)? as u64 != length {
-            return Err(ErrorKind::UnexpectedEof.into());
-        }
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.file.read_exact_at(&mut bytes, range.start)?;
         Ok(bytes.into())
     }
 }

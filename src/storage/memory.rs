@@ -83,6 +83,14 @@ impl MemoryStore {
         std::mem::take(&mut state.calls)
     }
 
+    /// Replaces a file behind the back of whoever uses the store, or deletes it.
+    pub fn tamper(&self, path: &str, content: Option<Vec<u8>>) {
+        let files = &mut self.state.lock().files;
+        if files.remove(&self.path(path)).is_some() {
+            files.extend(content.map(|content| (self.path(path), content.into())));
+        }
+    }
+
     /// Refuses the next `times` writes to paths with this ending, as if for want of permission.
     pub fn deny(&self, ending: &str, times: usize) {
         self.state.lock().denied = (ending.to_owned(), times);

@@ -120,6 +120,14 @@ pub struct Deposed(pub String);
 pub trait Object: Send + Sync {
     fn size(&self) -> u64;
     fn read(&self, range: Range<u64>) -> io::Result<Bytes>;
+
+    /// Has these bytes brought nearer, without waiting for them.
+    fn will_read(&self, _range: Range<u64>) {}
+
+    /// Fetches no more than these bytes, and keeps none.
+    fn read_uncached(&self, range: Range<u64>) -> io::Result<Bytes> {
+        self.read(range)
+    }
 }
 
 /// A file that is being written to a store, and appears only when it is finished.

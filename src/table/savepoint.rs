@@ -122,6 +122,7 @@ impl TableWriter {
         self.reload()?;
         tombstones::forget_after(self.storage(), saved_at)?;
         Progress::forget_idle(self.storage())?;
+        crate::state::discard(self.storage())?;
         let mut done = RestoreMetadata {
             start_restore_time: restore.requested.to_string(),
             instants_to_rollback: plan.instants_to_rollback.iter().map(|info| info.commit_time.clone()).collect(),

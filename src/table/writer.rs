@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::Precommit;
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
 use crate::hudi::config::TableConfig;
 use crate::hudi::data_writer::{DataWriter, MARKERS};
 use crate::hudi::file_list::check_files_exist;
@@ -44,6 +45,8 @@ pub struct TableWriter {
     pub(super) precommit: Option<Precommit>,
     /// It has gone on with a write of an earlier writer, whose files may still land.
     pub(super) has_resumed: bool,
+    /// Raised once a command has deleted rows or purged the table, which no state in memory knows of.
+    pub was_edited: Flag,
     _lock: Lock,
 }
 
@@ -110,6 +113,7 @@ impl TableWriter {
             definition: None,
             precommit: None,
             has_resumed: false,
+            was_edited: Flag::default(),
             _lock: lock,
         })
     }

@@ -73,6 +73,7 @@ impl Adoption {
         config.save(&spec.storage)?;
         spec.storage.delete_folder(".hoodie/metadata")?;
         spec.storage.delete_folder(".hoodie/.index_defs")?;
+        crate::state::discard(&spec.storage)?;
         writer.record_archived_rollbacks()?;
         writer.reload()?;
         writer.recover()?;

@@ -1,4 +1,4 @@
-//! The bucket assigner: decides for each change whether it counts, and which file groups it goes to.
+//! One table's bucket assigner on one worker: decides for each change whether it counts, and which file groups it goes to.
 //!
 //! Invariant: it takes the changes of a key in source order, and with the record index passes on only
 //! those that win. A key is thus stored in one group, and a move is a delete and an insert in one checkpoint.
@@ -8,20 +8,20 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 
+use super::WriteContext;
 use super::bootstrap::{KeyColumns, Stored};
-use super::index::{KeyIndex, KeyState, MAX_KEYS, Spot};
+use super::index::{KeyState, Spot};
 use super::keyed::RowAction;
-use super::messages::{
-    Assigned, CoordinatorEvent, Generation, GroupChange, GroupRows, RoutedChunk, Share, TableId, WriterEvent,
-};
+use super::messages::{Assigned, CoordinatorEvent, Generation, GroupChange, GroupRows, Share, TableId};
 use super::partial_index::{InputKeys, Verdict, bit_of, order_change};
 use super::placement::Placement;
-use super::{LEADER, WorkerTables, WriteContext};
+use super::record_index::{IndexRuns, RecordIndex};
 use crate::base::error::{Error, Result};
-use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, Reservation, earliest};
+use crate::dataflow::{Checkpoint, Reservation};
 use crate::hudi::kept_rows::DELETED;
 use crate::hudi::ordering::{OrderingValue, OwnedOrdering};
 use crate::hudi::tombstones::Tombstone;
+use crate::state::{HashRange, RunStore, Spill};
 
 /// Without an ordering column all values tie, and the later change wins.
 const NO_ORDERING: OrderingValue = OrderingValue::Int(0);
@@ -29,79 +29,19 @@ const NO_ORDERING: OrderingValue = OrderingValue::Int(0);
 /// So many entries of the index are fetched at once.
 const HINTED_ROWS: usize = 512;
 
-/// Returns the assigned rows, and reports of truncates and of tables that must stop.
-pub fn bucket_assigner<'scope>(
-    chunks: Flow<'scope, RoutedChunk<Share>>,
-    events: Flow<'scope, CoordinatorEvent>,
-    context: &Context,
-    tables: WorkerTables,
-) -> (Flow<'scope, Assigned>, Flow<'scope, WriterEvent>) {
-    let mut operator = Operator::new("BucketAssigner", chunks.scope(), context);
-    let mut chunks = operator.input(chunks);
-    let mut events = operator.input(events);
-    let (mut output, assigned) = operator.output();
-    let (mut reporter, reports) = operator.output();
-    let mut waiting = BTreeMap::new();
-    let mut next = 0;
-    let mut generations = BTreeMap::<(Checkpoint, TableId), Generation>::new();
-    operator.build(move || {
-        for (checkpoint, chunk) in chunks.receive() {
-            waiting.insert(chunk.sequence, (checkpoint, chunk));
-        }
-        while let Some((checkpoint, chunk)) = waiting.remove(&next) {
-            next += 1;
-            for (table, share) in chunk.tables {
-                let outcome = tables.with_assigner(table, |assigner| {
-                    let share = share?;
-                    let mut generation = generations.get(&(checkpoint, table)).copied().unwrap_or(0);
-                    if share.batch.truncates {
-                        assigner.truncate();
-                        generation += 1;
-                        generations.insert((checkpoint, table), generation);
-                        reporter.send(checkpoint, LEADER, WriterEvent::Truncated(table, generation));
-                    }
-                    for (worker, rows) in assigner.assign(table, &share, checkpoint, generation, &chunk.held) {
-                        output.send(checkpoint, worker, rows);
-                    }
-                    if assigner.stale > 0 {
-                        reporter.send(checkpoint, LEADER, WriterEvent::Stale(table, assigner.stale));
-                        assigner.stale = 0;
-                    }
-                    Ok(())
-                });
-                if let Err(error) = outcome {
-                    reporter.send(checkpoint, LEADER, WriterEvent::Failed(table, error));
-                }
-            }
-        }
-        for (_, event) in events.receive() {
-            if let CoordinatorEvent::BytesPerRow(table, _) | CoordinatorEvent::Sweep(table, _) = event {
-                // Neither makes the index grow.
-                _ = tables.with_assigner(table, |assigner| assigner.hear(event));
-            }
-        }
-        let frontier = earliest([chunks.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
-        generations.retain(|(checkpoint, _), _| frontier.is_some_and(|open| *checkpoint >= open));
-        output.advance(frontier);
-        reporter.advance(frontier);
-    });
-    (assigned, reports)
-}
-
 /// One table on one worker.
 pub(super) struct Assigner {
     context: Arc<WriteContext>,
     worker: usize,
-    index: KeyIndex,
+    index: RecordIndex,
     /// With `merge: partial`, each input's ordering values.
-    input_orderings: KeyIndex,
+    input_orderings: RecordIndex,
     placement: Placement,
-    budget: Arc<Budget>,
-    held: Reservation,
-    index_bytes: usize,
     expected_keys: usize,
+    /// No room is made beforehand for more keys than this.
+    most_expected_keys: usize,
     /// The changes that it has dropped and not yet reported.
-    stale: u64,
+    pub stale: u64,
 }
 
 #[derive(Default)]
@@ -123,100 +63,129 @@ impl Routes {
     }
 }
 
+impl Spill for Assigner {
+    fn bytes(&self) -> usize {
+        self.index.bytes() + self.input_orderings.bytes()
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        self.index.evict(groups(&self.context, &self.placement))?;
+        self.input_orderings.evict(None)
+    }
+}
+
+/// The groups that the index of this table names. `drop_duplicates` alone needs none.
+fn groups<'a>(context: &WriteContext, placement: &'a Placement) -> Option<&'a Placement> {
+    context.spec.has_record_index().then_some(placement)
+}
+
 impl Assigner {
-    /// Its index is empty until it is [loaded](Self::load). `workers` are those of all processes.
-    pub fn new(context: Arc<WriteContext>, budget: &Arc<Budget>, worker: usize, workers: usize) -> Self {
-        let (placement, held) = (Placement::new(context.clone(), worker, workers), budget.reserve(MemoryUse::Index, 0));
+    /// Its index has only the table's snapshot until it is [loaded](Self::load). `workers` are those of all processes.
+    pub fn new(context: Arc<WriteContext>, store: &Arc<RunStore>, worker: usize, workers: usize) -> Self {
+        let restored = context.restored.as_ref().map(|restored| restored.indexes.clone()).unwrap_or_default();
+        let (hashes, opened_at) = (HashRange::of_worker(worker, workers), context.opened_at.as_millis());
+        let [index, input_orderings] = restored.map(|runs| RecordIndex::new(store, hashes, &runs, opened_at));
         Self {
-            context,
-            worker,
-            index: KeyIndex::default(),
-            input_orderings: KeyIndex::default(),
-            placement,
-            budget: budget.clone(),
-            held,
-            index_bytes: 0,
+            placement: Placement::new(context.clone(), worker, workers),
+            most_expected_keys: store.memory.room() / 40 / workers,
             expected_keys: 0,
             stale: 0,
+            context,
+            worker,
+            index,
+            input_orderings,
         }
     }
 
-    fn truncate(&mut self) {
-        self.index = KeyIndex::default();
+    /// Whether its work would block.
+    pub fn needs_files(&self) -> bool {
+        self.index.needs_files() || self.input_orderings.needs_files()
+    }
+
+    /// Forgets every stored row.
+    pub fn truncate(&mut self) {
+        self.index.clear();
         self.placement.empty();
     }
 
-    /// The index that has ordering values, and remembers deletes.
-    fn ordering_index(&mut self) -> &mut KeyIndex {
-        if self.context.spec.is_partial() { &mut self.input_orderings } else { &mut self.index }
+    /// The index that has ordering values, and remembers deletes, with the groups that it names.
+    fn ordering_index(&mut self) -> (&mut RecordIndex, Option<&Placement>) {
+        match self.context.spec.is_partial() {
+            true => (&mut self.input_orderings, None),
+            false => (&mut self.index, groups(&self.context, &self.placement)),
+        }
     }
 
-    fn hear(&mut self, event: CoordinatorEvent) -> Result<()> {
+    /// Takes in what the coordinator has measured, or a sweep.
+    pub fn hear(&mut self, event: CoordinatorEvent) {
         match event {
             CoordinatorEvent::BytesPerRow(_, bytes) => self.placement.measure(bytes),
             CoordinatorEvent::Sweep(_, sweep) => {
                 self.placement.close(&sweep.closed);
                 let retention = self.context.spec.remember_for.unwrap_or_default();
-                self.ordering_index().sweep(sweep.committed, sweep.elapsed, retention);
+                self.ordering_index().0.sweep(&sweep, retention);
             }
             _ => {}
         }
-        Ok(())
     }
 
-    /// Only an index that has just grown is blamed for the budget.
-    pub fn account(&mut self) -> Result<()> {
-        let before = std::mem::replace(&mut self.index_bytes, self.index.bytes() + self.input_orderings.bytes());
-        self.held.resize(self.index_bytes);
-        if self.index.keys() > MAX_KEYS {
-            return Err(Error::Refused(format!(
-                "it has more than {MAX_KEYS} keys on one worker; raise `runtime.workers`"
-            )));
-        }
-        if self.index_bytes <= before || self.budget.index_fits() {
-            return Ok(());
-        }
-        Err(Error::Refused(format!(
-            "its key index has outgrown `runtime.memory` ({} MiB) at {} keys on one worker; raise that, or use \
-             `index: {{buckets: N}}` or `drop_duplicates: {{within: …}}`, which need less",
-            self.budget.limit() >> 20,
-            self.index.keys()
-        )))
+    /// Writes what has changed in its indexes, which blocks. Returns what makes them durable as they are now.
+    pub fn snapshot(&mut self) -> Result<impl FnOnce() -> Result<[IndexRuns; 2]> + use<>> {
+        let index = self.index.snapshot(groups(&self.context, &self.placement))?;
+        let input_orderings = self.input_orderings.snapshot(None)?;
+        Ok(move || Ok([index()?, input_orderings()?]))
     }
 
     /// Takes in a message of the index bootstrap. Fails if that has, or if a record index finds a key twice.
     pub fn load(&mut self, stored: &Stored) -> Result<()> {
+        // Commits are replayed in their order, so each of their keys replaces what the index has, unseen.
+        let is_replay = self.context.restored.is_some();
         match stored {
             Stored::Keys { group, columns, rows } => {
-                let KeyColumns(keys, ordering) = &**columns;
-                for (&(row, key), hint) in rows.iter().zip(self.index.hints(rows.iter().map(|(_, key)| *key))) {
-                    let spot = self.index.spot_by(key, hint);
-                    if let Some((KeyState::Stored(other), _)) =
-                        self.index.get(spot).filter(|_| self.context.spec.has_record_index())
-                    {
+                let (KeyColumns(keys, ordering), hashes) = (&**columns, rows.iter().map(|(_, key)| *key));
+                let is_checked = !is_replay && self.context.spec.has_record_index();
+                if is_checked {
+                    self.index.fetch(hashes.clone(), Some(&self.placement))?;
+                }
+                for (&(row, key), hint) in rows.iter().zip(self.index.memory.hints(hashes)) {
+                    let spot = self.index.memory.spot_by(key, hint);
+                    if let Some((KeyState::Stored(other), _)) = self.index.memory.get(spot).filter(|_| is_checked) {
                         return Err(Error::Refused(self.found_twice(keys.value(row as usize), [other, *group])));
                     }
                     let value = ordering
                         .as_ref()
                         .map_or(NO_ORDERING, |column| column.get(row as usize).unwrap_or(column.least()));
-                    self.index.put(spot, KeyState::Stored(*group), value);
+                    self.index.memory.put(spot, KeyState::Stored(*group), value);
                 }
             }
-            Stored::Remembered(keys) => {
-                let index = self.ordering_index();
+            Stored::Remembered(keys, _) => {
+                let (index, groups) = self.ordering_index();
+                if !is_replay {
+                    index.fetch(keys.iter().map(|(key, ..)| *key), groups)?;
+                }
                 for (key, state, ordering) in keys {
-                    let is_newest = |(known, value)| {
-                        !matches!(known, KeyState::Stored(_)) && (value, known) < (ordering.value(), *state)
+                    let spot = index.memory.spot(*key);
+                    let Some(state) = *state else {
+                        index.memory.remove(spot);
+                        continue;
                     };
-                    let spot = index.spot(*key);
-                    if matches!(state, KeyState::Stored(_)) || index.get(spot).is_none_or(is_newest) {
-                        index.put(spot, *state, ordering.value());
+                    let is_newest = |(known, value)| {
+                        !matches!(known, KeyState::Stored(_)) && (value, known) < (ordering.value(), state)
+                    };
+                    if is_replay || matches!(state, KeyState::Stored(_)) || index.memory.get(spot).is_none_or(is_newest)
+                    {
+                        index.memory.put(spot, state, ordering.value());
                     }
+                }
+            }
+            Stored::Deleted(keys) => {
+                for key in keys {
+                    self.index.memory.remove(self.index.memory.spot(*key));
                 }
             }
             Stored::Expected(keys) => {
                 self.expected_keys += keys;
-                self.index.reserve(self.expected_keys.min(self.budget.limit() / 64));
+                self.index.memory.reserve(self.expected_keys.min(self.most_expected_keys));
             }
             Stored::Counted { group, rows } => self.placement.set_rows(*group, *rows),
             Stored::BytesPerRow(bytes) => self.placement.measure(*bytes),
@@ -236,14 +205,14 @@ impl Assigner {
     }
 
     /// The rows for each stream writer that gets any.
-    fn assign(
+    pub fn assign(
         &mut self,
         table: TableId,
         share: &Share,
         checkpoint: Checkpoint,
         generation: Generation,
         held: &Arc<Reservation>,
-    ) -> BTreeMap<usize, Assigned> {
+    ) -> Result<BTreeMap<usize, Assigned>> {
         let (batch, context) = (&share.batch, self.context.clone());
         self.placement.estimate(batch.row_bytes);
         let partitions: Vec<_> = batch.partitions.paths.iter().map(|path| self.placement.partition(path)).collect();
@@ -254,20 +223,27 @@ impl Assigner {
         let partial = partial.map(|input| (bit_of(input), InputKeys::new(&context.spec.inputs[input])));
         let mut routes = Routes::default();
         let mut hints = Vec::new();
-        let has_index = context.spec.has_record_index() || context.spec.drop_duplicates;
+        let has_index = context.spec.has_key_index();
+        let hashes = share.rows.iter().map(|row| batch.hashes[*row as usize]);
+        if let Some((_, input_keys)) = partial {
+            self.input_orderings.fetch(hashes.clone().map(|key| input_keys.of(key)), None)?;
+        }
+        if has_index {
+            self.index.fetch(hashes, groups(&context, &self.placement))?;
+        }
         for (done, &row) in share.rows.iter().enumerate() {
             if has_index && done % HINTED_ROWS == 0 {
                 let rows = share.rows[done..].iter().take(HINTED_ROWS);
-                hints = self.index.hints(rows.map(|row| batch.hashes[*row as usize]));
+                hints = self.index.memory.hints(rows.map(|row| batch.hashes[*row as usize]));
             }
             let at = row as usize;
             let is_delete = batch.actions[at] == RowAction::Delete;
-            let key = has_index.then(|| self.index.spot_by(batch.hashes[at], hints[done % HINTED_ROWS]));
+            let key = has_index.then(|| self.index.memory.spot_by(batch.hashes[at], hints[done % HINTED_ROWS]));
             let partition = || partitions[batch.partitions.of_row[at] as usize];
             if let Some((key, (bit, input_keys))) = key.zip(partial) {
                 let ordering = batch.ordering.as_ref().and_then(|column| column.get(at));
                 let deleted_in = is_delete.then_some(checkpoint);
-                match order_change(&mut self.input_orderings, input_keys.of(key.0), ordering, deleted_in) {
+                match order_change(&mut self.input_orderings.memory, input_keys.of(key.0), ordering, deleted_in) {
                     Verdict::Stale => self.stale += 1,
                     Verdict::Counts(tombstone) if is_delete => {
                         routes.tombstones.extend(tombstone);
@@ -311,12 +287,12 @@ impl Assigner {
         if !routes.tombstones.is_empty() {
             routed.entry(self.worker).or_insert_with(empty).tombstones = routes.tombstones;
         }
-        routed
+        Ok(routed)
     }
 
     #[inline]
     fn upsert(&mut self, routes: &mut Routes, row: u32, key: Spot, ordering: OrderingValue, partition: u32) {
-        let stays_in = match self.index.get(key) {
+        let stays_in = match self.index.memory.get(key) {
             Some((_, known)) if ordering < known => return self.stale += 1,
             Some((KeyState::Stored(old), known)) if self.context.spec.layout.has_history() => {
                 // The closed version takes the row's room, so that no group grows with its rows' changes.
@@ -326,7 +302,7 @@ impl Assigner {
                     routes.remove(old, row, known);
                 }
                 routes.add(group, row, if group == old { GroupChange::Update } else { GroupChange::Insert });
-                return self.index.put(key, KeyState::Stored(group), ordering);
+                return self.index.memory.put(key, KeyState::Stored(group), ordering);
             }
             Some((KeyState::Stored(group), _)) if self.placement.partition_of(group) == partition => Some(group),
             Some((KeyState::Stored(old), known)) => {
@@ -338,29 +314,29 @@ impl Assigner {
         };
         let group = stays_in.unwrap_or_else(|| self.placement.place(partition, ""));
         routes.add(group, row, if stays_in.is_some() { GroupChange::Update } else { GroupChange::Insert });
-        self.index.put(key, KeyState::Stored(group), ordering);
+        self.index.memory.put(key, KeyState::Stored(group), ordering);
     }
 
     /// A change of the columns of the input with this bit.
     fn fill(&mut self, routes: &mut Routes, row: u32, key: Spot, bit: i64, partition: u32) {
-        let (group, change, bits) = match self.index.get(key) {
+        let (group, change, bits) = match self.index.memory.get(key) {
             Some((KeyState::Stored(group), OrderingValue::Int(bits))) => (group, GroupChange::Update, bits),
             _ => (self.placement.place(partition, ""), GroupChange::Insert, 0),
         };
         routes.add(group, row, change);
-        self.index.put(key, KeyState::Stored(group), OrderingValue::Int(bits | bit));
+        self.index.memory.put(key, KeyState::Stored(group), OrderingValue::Int(bits | bit));
     }
 
     /// A delete by the input with this bit. The row goes with its last input.
     fn clear(&mut self, routes: &mut Routes, row: u32, key: Spot, bit: i64) {
-        let Some((KeyState::Stored(group), OrderingValue::Int(bits))) = self.index.get(key) else { return };
+        let Some((KeyState::Stored(group), OrderingValue::Int(bits))) = self.index.memory.get(key) else { return };
         if bits == bit {
             routes.add(group, row, GroupChange::Delete);
             self.placement.remove_row(group);
-            self.index.remove(key);
+            self.index.memory.remove(key);
         } else if bits & bit != 0 {
             routes.add(group, row, GroupChange::Mark);
-            self.index.put(key, KeyState::Stored(group), OrderingValue::Int(bits & !bit));
+            self.index.memory.put(key, KeyState::Stored(group), OrderingValue::Int(bits & !bit));
         }
     }
 
@@ -373,11 +349,11 @@ impl Assigner {
         ordering: Option<OrderingValue>,
         checkpoint: Checkpoint,
     ) {
-        match self.index.get(key) {
+        match self.index.memory.get(key) {
             Some((KeyState::Stored(group), known)) if ordering.is_none_or(|ordering| ordering >= known) => {
                 routes.add(group, row, GroupChange::Mark);
                 if let Some(ordering) = ordering {
-                    self.index.put(key, KeyState::Stored(group), ordering);
+                    self.index.memory.put(key, KeyState::Stored(group), ordering);
                 }
             }
             _ => self.delete(routes, row, key, ordering, checkpoint),
@@ -393,7 +369,7 @@ impl Assigner {
         ordering: Option<OrderingValue>,
         checkpoint: Checkpoint,
     ) {
-        let known = self.index.get(key);
+        let known = self.index.memory.get(key);
         let ordering: OwnedOrdering = match (known, ordering) {
             (Some((_, known)), Some(ordering)) if ordering < known => return self.stale += 1,
             (_, Some(ordering)) | (Some((KeyState::Stored(_), ordering)), None) => ordering.into(),
@@ -407,22 +383,22 @@ impl Assigner {
             routes.remove(group, row, stored);
         }
         if self.context.spec.keeps_tombstones() {
-            self.index.put(key, KeyState::recent(checkpoint), ordering.value());
+            self.index.memory.put(key, KeyState::recent(checkpoint), ordering.value());
             routes.tombstones.push(Tombstone { key: key.0, ordering });
         } else {
-            self.index.remove(key);
+            self.index.memory.remove(key);
         }
     }
 
     fn is_first(&mut self, key: Spot, checkpoint: Checkpoint) -> bool {
-        let is_first = self.index.get(key).is_none();
+        let is_first = self.index.memory.get(key).is_none();
         if is_first {
             let state = if self.context.spec.remember_for.is_some() {
                 KeyState::recent(checkpoint)
             } else {
                 KeyState::Stored(0)
             };
-            self.index.put(key, state, NO_ORDERING);
+            self.index.memory.put(key, state, NO_ORDERING);
         }
         is_first
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::OpenTable;
+use super::index_snapshots::IndexPart;
 use super::messages::{CoordinatorEvent, TableId, WriterEvent};
 use super::table_coordinator::{Outbox, TableCoordinator};
 use crate::base::error::{Error, Result};
@@ -75,12 +76,14 @@ type Results<'scope> = Flow<'scope, (TableId, Result<TaskOutput>)>;
 pub fn coordinator<'scope>(
     scope: Scope<'scope>,
     reports: [Flow<'scope, WriterEvent>; 3],
+    index_parts: Flow<'scope, (TableId, Result<IndexPart>)>,
     results: Vec<Results<'scope>>,
     context: &Context,
     mut link: Option<CoordinatorLink>,
 ) -> (Flow<'scope, CoordinatorEvent>, Vec<Flow<'scope, (TableId, ServiceTask)>>) {
     let mut operator = Operator::new("Coordinator", scope, context);
     let mut reports = reports.map(|flow| operator.input(flow));
+    let mut index_parts = operator.input(index_parts);
     let mut results: Vec<_> = results.into_iter().map(|flow| operator.input(flow)).collect();
     let (mut events, announced) = operator.output();
     let (mut tasks, task_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
@@ -102,7 +105,7 @@ pub fn coordinator<'scope>(
         for command in commands {
             match command {
                 CoordinatorCommand::Attach(table) => {
-                    tables.insert(table.id, TableCoordinator::new(table, context.stop.clone(), !is_load));
+                    tables.insert(table.id, TableCoordinator::new(table, context.stop.clone(), !is_load, all_workers));
                 }
                 CoordinatorCommand::Detach(id, when) if let Some(table) = tables.get_mut(&id) => table.detach(when),
                 CoordinatorCommand::Look(id) if let Some(table) = tables.get_mut(&id) => table.look(),
@@ -119,6 +122,11 @@ pub fn coordinator<'scope>(
                 if let Some(table) = tables.get_mut(&id) {
                     table.hear_result(kind, result);
                 }
+            }
+        }
+        for (_, (id, part)) in index_parts.receive() {
+            if let Some(table) = tables.get_mut(&id) {
+                table.hear_index_part(part);
             }
         }
         for (id, outcome) in steps.results() {

@@ -15,7 +15,6 @@ use arrow::compute::take_record_batch;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use foldhash::{HashMap, HashSet};
-use parking_lot::Mutex;
 
 use super::WriteContext;
 use super::key_set::KeySet;
@@ -24,7 +23,7 @@ use super::messages::{RoutedChunk, TableId};
 use super::unchanged_values::{RowAddress, UnchangedValue, no_earlier_version, patch};
 use crate::base::error::{Error, Result};
 use crate::dataflow::wire::WireMessage;
-use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, Reservation, earliest};
+use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, earliest};
 use crate::hudi::keygen::KeyHash;
 use crate::storage::{SCRATCH, Storage};
 
@@ -35,28 +34,15 @@ const BUDGET_SHARE: usize = 16;
 pub struct Filling {
     context: Arc<WriteContext>,
     /// Set if the table cannot be loaded again, and its source has a rejects table.
-    key_set: Option<Mutex<(KeySet, Reservation)>>,
+    key_set: Option<KeySet>,
 }
 
 impl Filling {
     /// Before the table attaches.
     pub fn new(context: Arc<WriteContext>, has_rejects: bool, budget: &Arc<Budget>) -> Result<Self> {
-        let mut key_set = None;
-        if has_rejects && !context.spec.is_reloadable && may_have_unchanged_values(&context) {
-            let keys = KeySet::load(&context)?;
-            let held = budget.reserve(MemoryUse::Merge, keys.bytes());
-            key_set = Some(Mutex::new((keys, held)));
-        }
+        let needs_keys = has_rejects && !context.spec.is_reloadable && may_have_unchanged_values(&context);
+        let key_set = needs_keys.then(|| KeySet::load(&context, budget)).transpose()?;
         Ok(Self { context, key_set })
-    }
-
-    /// The rows for the rejects table, if the batch has updates that cannot be filled.
-    fn set_aside_unfillable(&self, batch: &mut KeyedBatch) -> Option<(TableId, Result<KeyedBatch>)> {
-        let (keys, held) = &mut *self.key_set.as_ref()?.lock();
-        let bad = keys.reject_unfillable(&self.context, batch);
-        held.resize(keys.bytes());
-        let set_aside = batch.set_aside.as_ref().filter(|_| !bad.is_empty())?;
-        Some(set_aside(bad))
     }
 }
 
@@ -110,11 +96,11 @@ fn fill_chunk(histories: &mut Histories, checkpoint: Checkpoint, chunk: &mut Rou
     let mut rejects = Vec::new();
     for (table, result) in &mut chunk.tables {
         let Ok(batch) = result else { continue };
-        rejects.extend(set_aside_foreign_keys(batch));
         let filling = batch.filling.take();
-        rejects.extend(filling.as_ref().and_then(|filling| filling.set_aside_unfillable(batch)));
-        // It holds all that the chunk was decoded from.
-        batch.set_aside = None;
+        if let Err(error) = set_aside_bad_keys(batch, filling.as_deref(), &mut rejects) {
+            *result = Err(error);
+            continue;
+        }
         let Some(filling) = filling else { continue };
         if batch.truncates {
             histories.remove(&(checkpoint, *table));
@@ -135,11 +121,22 @@ fn fill_chunk(histories: &mut Histories, checkpoint: Checkpoint, chunk: &mut Rou
     chunk.tables.extend(rejects);
 }
 
-/// As [`Filling::set_aside_unfillable`], for the keys that another input has.
-fn set_aside_foreign_keys(batch: &mut KeyedBatch) -> Option<(TableId, Result<KeyedBatch>)> {
-    let bad = batch.key_owners.take()?.reject_foreign_keys(batch);
-    let set_aside = batch.set_aside.as_ref().filter(|_| !bad.is_empty())?;
-    Some(set_aside(bad))
+/// Gives `rejects` the batch's rows whose keys another input has, and its updates that cannot be filled.
+fn set_aside_bad_keys(
+    batch: &mut KeyedBatch,
+    filling: Option<&Filling>,
+    rejects: &mut Vec<(TableId, Result<KeyedBatch>)>,
+) -> Result<()> {
+    let foreign = batch.key_owners.take().map(|owners| owners.reject_foreign_keys(batch)).transpose()?;
+    let unfillable = match filling {
+        Some(Filling { context, key_set: Some(keys) }) => Some(keys.reject_unfillable(context, batch)?),
+        _ => None,
+    };
+    // It is taken, as it holds all that the chunk was decoded from.
+    if let Some(set_aside) = batch.set_aside.take() {
+        rejects.extend([foreign, unfillable].into_iter().flatten().filter(|bad| !bad.is_empty()).map(&*set_aside));
+    }
+    Ok(())
 }
 
 /// A database leaves out only values of variable length, and a change log any. A partial row is filled at its flush.

@@ -1,4 +1,4 @@
-//! The record index of one bucket assigner: for each key it owns, its file group and ordering value.
+//! The part of a record index that is in memory: for each key, its file group and ordering value.
 
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ const PAGE_ENTRIES: usize = 1 << 13;
 /// Leaves room for the keys of one more chunk among the numbers of entries.
 pub const MAX_KEYS: usize = u32::MAX as usize - (1 << 26);
 const PAYLOAD: u32 = (1 << 30) - 1;
+/// The state of an entry that only hides what the runs have of its key.
+const REMOVED: u32 = 3 << 30;
 
 /// Where a key is stored, or for how long it is remembered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,8 +46,14 @@ impl KeyState {
         }
     }
 
-    fn unpack(bits: u32) -> Self {
-        [Self::Stored, Self::Recent, Self::Until][(bits >> 30) as usize](bits & PAYLOAD)
+    #[inline]
+    fn unpack(bits: u32) -> Option<Self> {
+        match bits >> 30 {
+            0 => Some(Self::Stored(bits)),
+            1 => Some(Self::Recent(bits & PAYLOAD)),
+            2 => Some(Self::Until(bits & PAYLOAD)),
+            _ => None,
+        }
     }
 }
 
@@ -94,11 +102,22 @@ pub struct KeyIndex {
     numbers: HashTable<u32>,
     entries: Entries,
     texts: Texts,
+    /// A bit for each entry that has changed since it was read from a run, or written to one.
+    dirty: Vec<u64>,
+    /// There are runs behind it, so a key that is removed keeps an entry until that is written to one.
+    pub has_runs: bool,
 }
 
 /// A key, and the number of its entry if it has one. It holds until the index changes.
 #[derive(Clone, Copy)]
 pub struct Spot(pub KeyHash, Option<u32>);
+
+impl Spot {
+    /// Whether memory tells of the key, if only that it is removed.
+    pub fn is_known(self) -> bool {
+        self.1.is_some()
+    }
+}
 
 /// A number that is worth trying first for a key, however the index has changed since.
 #[derive(Clone, Copy)]
@@ -172,29 +191,92 @@ impl KeyIndex {
     #[inline]
     pub fn get(&self, spot: Spot) -> Option<(KeyState, OrderingValue<'_>)> {
         let entry = self.entries.get(spot.1?)?;
+        let state = KeyState::unpack(entry.state)?;
         let ordering = match self.texts.values.is_empty() {
             true => OrderingValue::Int(entry.ordering),
             false => OrderingValue::Bytes(&self.texts.values[entry.ordering as usize]),
         };
-        Some((KeyState::unpack(entry.state), ordering))
+        Some((state, ordering))
     }
 
     /// Adds the key's entry, or replaces it.
     #[inline]
-    pub fn put(&mut self, Spot(key, number): Spot, state: KeyState, ordering: OrderingValue) {
+    pub fn put(&mut self, spot: Spot, state: KeyState, ordering: OrderingValue) {
+        let number = self.put_clean(spot, state, ordering);
+        self.set_dirty(number, true);
+    }
+
+    /// The same for an entry that a run has. Returns its number.
+    #[inline]
+    pub fn put_clean(&mut self, spot: Spot, state: KeyState, ordering: OrderingValue) -> u32 {
         let ordering = match ordering {
             OrderingValue::Int(number) => number,
             OrderingValue::Bytes(bytes) => self.texts.add(bytes),
         };
-        let entry = Entry { key, ordering, state: state.pack() };
+        self.set(spot, state.pack(), ordering)
+    }
+
+    #[inline]
+    fn set(&mut self, Spot(key, number): Spot, state: u32, ordering: i64) -> u32 {
+        let entry = Entry { key, ordering, state };
         if let Some(number) = number {
-            return self.texts.release(std::mem::replace(self.entries.at(number), entry).ordering);
+            self.texts.release(std::mem::replace(self.entries.at(number), entry).ordering);
+            return number;
         }
-        if self.numbers.len() == self.numbers.capacity() {
-            self.make_room(self.keys() + self.keys() / 2 + 8);
+        let keys = self.keys();
+        if keys == self.numbers.capacity() {
+            self.make_room(keys + keys / 2 + 8);
+        }
+        if keys == self.dirty.len() * 64 {
+            self.dirty.push(0);
         }
         self.entries.push(entry);
         add_number(&mut self.numbers, &self.entries, key);
+        keys as u32
+    }
+
+    /// Returns what the bit was.
+    #[inline]
+    fn set_dirty(&mut self, number: u32, is_dirty: bool) -> bool {
+        let (word, bit) = (&mut self.dirty[number as usize / 64], 1 << (number % 64));
+        let was_dirty = *word & bit != 0;
+        *word = if is_dirty { *word | bit } else { *word & !bit };
+        was_dirty
+    }
+
+    fn dirty_numbers(&self) -> impl DoubleEndedIterator<Item = u32> {
+        let words = self.dirty.iter().enumerate().filter(|(_, word)| **word != 0);
+        words
+            .flat_map(|(at, word)| (0..64).filter(move |bit| word >> bit & 1 == 1).map(move |bit| at as u32 * 64 + bit))
+    }
+
+    /// The numbers of the entries that have changed, in the order of a run. Each is the low half of its word.
+    pub fn sorted_changes(&self) -> Vec<u64> {
+        let key = |word: u64| self.spot_of(word).0;
+        let mut words = Vec::with_capacity(self.dirty.iter().map(|word| word.count_ones() as usize).sum());
+        words.extend(self.dirty_numbers().map(|number| u64::from(key(number.into()).0[3]) << 32 | u64::from(number)));
+        words.sort_unstable();
+        for tied in words.chunk_by_mut(|one, other| one >> 32 == other >> 32) {
+            tied.sort_unstable_by_key(|word| run_key(key(*word)));
+        }
+        words
+    }
+
+    /// The entry of one of the [`Self::sorted_changes`].
+    #[inline]
+    pub fn spot_of(&self, word: u64) -> Spot {
+        Spot(self.entries.0[word as u32 as usize / PAGE_ENTRIES][word as usize % PAGE_ENTRIES].key, Some(word as u32))
+    }
+
+    /// Once a run has all its changes.
+    pub fn mark_clean(&mut self) {
+        let is_removed = |number: &u32| self.entries.get(*number).is_some_and(|entry| entry.state == REMOVED);
+        let removed: Vec<_> = self.dirty_numbers().rev().filter(is_removed).collect();
+        for number in removed {
+            self.drop_entry(self.spot_of(number.into()));
+        }
+        self.dirty.fill(0);
+        self.has_runs = true;
     }
 
     /// Makes room for so many keys in all, which saves growing step by step.
@@ -217,18 +299,29 @@ impl KeyIndex {
         }
     }
 
+    /// From now on the key has no entry.
+    pub fn remove(&mut self, spot: Spot) {
+        if !self.has_runs {
+            return self.drop_entry(spot);
+        }
+        let number = self.set(spot, REMOVED, -1);
+        self.set_dirty(number, true);
+    }
+
     /// The last entry takes its place.
-    pub fn remove(&mut self, Spot(key, number): Spot) {
+    fn drop_entry(&mut self, Spot(key, number): Spot) {
         let Some(Ok(slot)) = number.map(|number| self.numbers.find_entry(hash(key), |held| *held == number)) else {
             return;
         };
         let (number, _) = slot.remove();
         self.texts.release(self.entries.at(number).ordering);
         let last_number = self.numbers.len() as u32;
+        let is_dirty = self.set_dirty(last_number, false);
         if let Some(last) = self.entries.pop()
             && let Some(held) = self.numbers.find_mut(hash(last.key), |held| *held == last_number)
         {
             (*held, *self.entries.at(number)) = (number, last);
+            self.set_dirty(number, is_dirty);
         }
     }
 
@@ -239,10 +332,11 @@ impl KeyIndex {
         for number in (0..self.keys() as u32).rev() {
             let entry = self.entries.at(number);
             match KeyState::unpack(entry.state) {
-                KeyState::Recent(checkpoint) if u64::from(checkpoint) < committed => entry.state = expiry,
-                KeyState::Until(second) if u64::from(second) <= elapsed.as_secs() => {
-                    let key = entry.key;
-                    self.remove(Spot(key, Some(number)));
+                Some(KeyState::Recent(checkpoint)) if u64::from(checkpoint) < committed => entry.state = expiry,
+                Some(KeyState::Until(second)) if u64::from(second) <= elapsed.as_secs() => {
+                    // A clean entry expires in its run too.
+                    let spot = self.spot_of(number.into());
+                    if self.set_dirty(number, false) { self.remove(spot) } else { self.drop_entry(spot) }
                 }
                 _ => {}
             }
@@ -258,8 +352,14 @@ impl KeyIndex {
     pub fn bytes(&self) -> usize {
         let texts = self.texts.bytes + self.texts.values.capacity() * size_of::<Box<[u8]>>();
         let entries = self.entries.0.first().map_or(0, Vec::capacity) * self.entries.0.len();
-        self.numbers.allocation_size() + entries * size_of::<Entry>() + texts
+        self.numbers.allocation_size() + entries * size_of::<Entry>() + texts + size_of_val(&self.dirty[..])
     }
+}
+
+/// A key as runs have it. The word that picks its worker comes first.
+#[inline]
+pub fn run_key(KeyHash([first, second, third, last]): KeyHash) -> (u64, [u8; 8]) {
+    (u64::from(last) << 32 | u64::from(first), (u64::from(second) << 32 | u64::from(third)).to_be_bytes())
 }
 
 /// Gives `key` the next number.

@@ -4,42 +4,62 @@
 //! change log with a rejects table pays for these keys, once it has left a value out.
 
 use arrow::array::AsArray;
-use foldhash::HashSet;
 
 use super::WriteContext;
+use super::index::{KeyIndex, KeyState};
 use super::keyed::{KeyedBatch, RowAction};
+use super::record_index::RecordIndex;
 use super::unchanged_values::{UnchangedValue, may_repeat_changes, not_stored};
 use crate::base::error::Result;
+use crate::dataflow::Budget;
 use crate::hudi::keygen::{BadRow, KeyHash};
 use crate::hudi::merge::SliceReader;
+use crate::hudi::ordering::OrderingValue;
 use crate::hudi::schema::RECORD_KEY;
+use crate::state::{Spillable, StateKind};
 
 /// The hashes of a table's keys.
-pub struct KeySet(HashSet<KeyHash>);
+pub struct KeySet(Spillable<RecordIndex>);
+
+fn insert(keys: &mut KeyIndex, key: KeyHash) {
+    keys.put(keys.spot(key), KeyState::Stored(0), OrderingValue::Int(0));
+}
+
+fn contains(keys: &KeyIndex, key: KeyHash) -> bool {
+    keys.get(keys.spot(key)).is_some()
+}
 
 impl KeySet {
     /// Before the table attaches, when its services could take the files away.
-    pub fn load(context: &WriteContext) -> Result<Self> {
+    pub fn load(context: &WriteContext, budget: &Budget) -> Result<Self> {
         let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select([RECORD_KEY])?)?;
-        let mut keys = HashSet::default();
+        let store = context.run_store(budget, StateKind::Scratch);
+        let keys = Spillable::new(&store, RecordIndex::scratch(&store));
         for rows in
             context.slices.iter().filter(|_| !context.is_retyped).flat_map(|(slice, _)| reader.read(slice.clone()))
         {
-            keys.extend(KeyHash::of_all(rows?[RECORD_KEY].as_string()));
+            keys.with(|keys| {
+                for key in KeyHash::of_all(rows?[RECORD_KEY].as_string()) {
+                    insert(&mut keys.memory, key);
+                }
+                Ok(())
+            })?;
         }
         Ok(Self(keys))
     }
 
-    /// About how much memory it has allocated.
-    pub(super) fn bytes(&self) -> usize {
-        self.0.capacity() * (size_of::<KeyHash>() + 1)
+    /// Records the batch's keys. Skips and returns each update that omits a value and has no stored row.
+    pub(super) fn reject_unfillable(&self, context: &WriteContext, batch: &mut KeyedBatch) -> Result<Vec<BadRow>> {
+        self.0.with(|keys| {
+            if batch.truncates {
+                keys.clear();
+            }
+            keys.fetch(batch.hashes.iter().copied(), None)?;
+            Ok(Self::follow(&mut keys.memory, context, batch))
+        })
     }
 
-    /// Records the batch's keys. Skips and returns each update that omits a value and has no stored row.
-    pub(super) fn reject_unfillable(&mut self, context: &WriteContext, batch: &mut KeyedBatch) -> Vec<BadRow> {
-        if batch.truncates {
-            self.0.clear();
-        }
+    fn follow(keys: &mut KeyIndex, context: &WriteContext, batch: &mut KeyedBatch) -> Vec<BadRow> {
         let mut bad = Vec::new();
         for row in 0..batch.actions.len() {
             let (key, action) = (batch.hashes[row], batch.actions[row]);
@@ -49,8 +69,8 @@ impl KeySet {
                 .unchanged_values
                 .get(&update)
                 .is_some_and(|unchanged_value| KeyHash::of(&unchanged_value.key) == key);
-            if needs_key && (update == row || batch.hashes[update] != key) && !self.0.contains(&key) {
-                let is_repeated = may_repeat_changes(context) && self.0.contains(&batch.hashes[update]);
+            if needs_key && (update == row || batch.hashes[update] != key) && !contains(keys, key) {
+                let is_repeated = may_repeat_changes(context) && contains(keys, batch.hashes[update]);
                 match batch.unchanged_values.remove(&update) {
                     Some(unchanged_value) if is_repeated => {
                         let key = batch.rows[RECORD_KEY].as_string::<i32>().value(update).into();
@@ -65,8 +85,8 @@ impl KeySet {
                 }
             }
             match batch.actions[row] {
-                RowAction::Upsert => drop(self.0.insert(key)),
-                RowAction::Delete => drop(self.0.remove(&key)),
+                RowAction::Upsert => insert(keys, key),
+                RowAction::Delete => keys.remove(keys.spot(key)),
                 RowAction::Skip => {}
             }
         }

@@ -132,6 +132,8 @@ pub enum CoordinatorEvent {
     Stopped(TableId, Checkpoint),
     BytesPerRow(TableId, f64),
     Sweep(TableId, Sweep),
+    /// Each assigner is to make its index durable, between two checkpoints.
+    Snapshot(TableId),
 }
 
 /// It is time to forget the keys whose retention has passed.

@@ -12,7 +12,9 @@
 
 mod adoption;
 mod assigner;
+mod assigner_queue;
 mod bootstrap;
+mod bucket_assigner;
 mod buffer;
 mod bulk;
 mod comparer;
@@ -22,6 +24,8 @@ mod fill_unchanged;
 mod flush;
 pub mod history;
 mod index;
+mod index_loader;
+mod index_snapshots;
 mod key_owners;
 mod key_set;
 mod keyed;
@@ -34,6 +38,7 @@ mod partial_rows;
 mod placement;
 mod previous_rows;
 pub mod rebuild;
+mod record_index;
 mod shuffle;
 mod spec;
 mod stored_rows;
@@ -49,6 +54,7 @@ pub use self::bootstrap::index_bootstrap;
 pub use self::comparer::Comparer;
 pub use self::coordinator::{ChainEvent, CoordinatorCommand, CoordinatorLink, Detachment};
 pub use self::fill_unchanged::{DecodedChunk, Filling, fill_unchanged};
+pub use self::index_snapshots::IndexSnapshots;
 pub use self::key_owners::KeyOwners;
 pub use self::keyed::{KeyedBatch, SetAside, Unkeyed};
 pub use self::messages::{InputId, RoutedChunk, TableId, WriterEvent};
@@ -77,11 +83,13 @@ pub fn chain<'scope>(
     let scope = chunks.scope();
     let (event_loop, events) = scope.feedback(1);
     let shuffled = shuffle::shuffle(chunks, context);
-    let (assigned, refusals) = assigner::bucket_assigner(shuffled, events.clone(), context, tables.clone());
+    let bucket_assigner::AssignerFlows { assigned, reports, snapshots } =
+        bucket_assigner::bucket_assigner(shuffled, events.clone(), context, tables.clone());
     let written = stream_writer::stream_writer(assigned, events, context, tables.clone());
 
     let (result_loops, results): (Vec<_>, Vec<_>) = ServiceKind::ALL.iter().map(|_| scope.feedback(1)).unzip();
-    let (announced, tasks) = coordinator::coordinator(scope, [barriers, refusals, written], results, context, link);
+    let (announced, tasks) =
+        coordinator::coordinator(scope, [barriers, reports, written], snapshots, results, context, link);
     announced.connect_loop(event_loop);
     for ((kind, tasks), result_loop) in ServiceKind::ALL.into_iter().zip(tasks).zip(result_loops) {
         service(kind, tasks, context, LEADER).connect_loop(result_loop);

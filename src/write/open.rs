@@ -128,6 +128,8 @@ fn write_context(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_ret
         opened_at: InstantTime::MIN,
         truncated_at: None,
         slices: Vec::new(),
+        restored: None,
+        state_stats: Arc::default(),
         table,
         is_retyped,
         schema,

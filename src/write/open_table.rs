@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::WriteContext;
+use super::index_snapshots::{IndexPart, IndexSnapshots};
 use super::messages::{CoordinatorEvent, Sweep, TableId};
 use super::truncate::Written;
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
 use crate::dataflow::Checkpoint;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::keygen::KeyHash;
@@ -34,6 +36,8 @@ pub struct OpenTable {
     inputs: Vec<String>,
     /// As [`WritePart::found_keys`].
     pub(super) found_keys: Arc<Mutex<Vec<KeyHash>>>,
+    /// As [`TableWriter::was_edited`], since it was opened.
+    pub was_edited: Flag,
     delete: DeleteRows,
     state: Mutex<State>,
 }
@@ -47,6 +51,7 @@ struct State {
     transaction: Option<Transaction>,
     /// When the assigners last swept their indexes, since the table was opened.
     swept_at: Duration,
+    snapshots: IndexSnapshots,
 }
 
 /// What a step has to tell. A failure of a service is no failure of the step.
@@ -62,6 +67,8 @@ pub struct StepOutcome {
     pub has_command: Option<bool>,
     /// That command waits until the table has detached.
     pub must_detach: bool,
+    /// A snapshot of its index is due.
+    pub wants_snapshot: bool,
 }
 
 /// The end of a checkpoint, for one table.
@@ -90,16 +97,23 @@ impl OpenTable {
     /// Its positions are stored under the names `inputs`. The summary shows the table from now on.
     pub fn new(
         id: TableId,
-        (context, writer): (WriteContext, TableWriter),
+        (context, mut writer, snapshots): (WriteContext, TableWriter, IndexSnapshots),
         inputs: Vec<String>,
         summary: SharedSummary,
         view_policy: Option<ViewPolicy>,
         delete: DeleteRows,
     ) -> Self {
         summary.lock().show(&writer);
-        let clock = writer.clock().clone();
-        let state =
-            State { command: None, writer, services: Services::default(), transaction: None, swept_at: Duration::ZERO };
+        let (clock, was_edited) = (writer.clock().clone(), Flag::default());
+        writer.was_edited = was_edited.clone();
+        let state = State {
+            command: None,
+            writer,
+            services: Services::default(),
+            transaction: None,
+            swept_at: Duration::ZERO,
+            snapshots,
+        };
         Self {
             id,
             context: Arc::new(context),
@@ -108,6 +122,7 @@ impl OpenTable {
             view_policy,
             inputs,
             found_keys: Arc::default(),
+            was_edited,
             delete,
             state: Mutex::new(state),
         }
@@ -125,9 +140,18 @@ impl OpenTable {
         outcome
     }
 
+    fn table_bytes(&self) -> u64 {
+        let files = &self.summary.lock().files;
+        files.base_bytes + files.log_bytes
+    }
+
     /// Begins the checkpoint's instant, and gives the writer of its files.
     pub(super) fn begin_write(&self) -> Result<StepOutcome> {
         self.step(|state| {
+            // The index is not told of a command, and must not outlive this job so.
+            if self.was_edited.is_raised() && state.snapshots.is_kept(self.table_bytes()) {
+                return Err(Error::Changed("a command has changed its rows".into()));
+            }
             let transaction = state.writer.attempt(TableWriter::begin_or_resume_write)?;
             let opened = Some(state.writer.data_writer(&transaction));
             state.transaction = Some(transaction);
@@ -151,8 +175,8 @@ impl OpenTable {
     }
 
     /// If no write is open, the checkpoint changed no row, and only its position is stored.
-    pub(super) fn commit(&self, written: Written, barrier: Barrier) -> Result<StepOutcome> {
-        self.step(|State { writer, transaction, .. }| {
+    pub(super) fn commit(&self, checkpoint: Checkpoint, written: Written, barrier: Barrier) -> Result<StepOutcome> {
+        self.step(|State { writer, transaction, snapshots, .. }| {
             let spec = &self.context.spec;
             let truncates = written.truncates() || writer.precommit().is_some_and(|precommit| precommit.truncates);
             let transaction = match transaction.take() {
@@ -180,8 +204,10 @@ impl OpenTable {
                 writer.progress_mut().truncated_at = Some(instant);
             }
             let is_resolved = spec.layout.buckets.is_none() && !truncates;
+            let cost = IndexSnapshots::cost_of(&files, truncates);
             let changes = Changes::Write { operation: spec.operation.hudi_name(), files, is_resolved };
             writer.attempt(|writer| writer.commit(transaction, changes))?;
+            snapshots.add_commit(checkpoint, writer, cost);
             let (Counts { inserts, updates, deletes }, took) = (counts, barrier.at.elapsed());
             log::info!(
                 event = "commit", table = &*spec.name, instant:% = instant, inserts, updates, deletes,
@@ -197,8 +223,9 @@ impl OpenTable {
 
     /// A table that `is_stale` gives up the parts of its load, or else its position, so that a database loads it.
     pub(super) fn roll_back(&self, is_stale: bool) -> Result<StepOutcome> {
-        self.step(|State { writer, transaction, .. }| {
+        self.step(|State { writer, transaction, snapshots, .. }| {
             *transaction = None;
+            snapshots.turn_off();
             let gives_up_position = is_stale && writer.precommit().is_none();
             if is_stale {
                 writer.attempt(TableWriter::give_up_parts)?;
@@ -213,6 +240,14 @@ impl OpenTable {
                 }
                 writer.attempt(TableWriter::save_progress)?;
             }
+            Ok(StepOutcome::default())
+        })
+    }
+
+    /// Ends the snapshot of its index, with each worker's part. It counts only if their checkpoints `are_committed`.
+    pub(super) fn save_snapshot(&self, parts: Vec<Result<IndexPart>>, are_committed: bool) -> Result<StepOutcome> {
+        self.step(|State { writer, snapshots, .. }| {
+            snapshots.save(&self.context, writer, parts, are_committed && !self.was_edited.is_raised())?;
             Ok(StepOutcome::default())
         })
     }
@@ -260,6 +295,8 @@ impl OpenTable {
             }
             // A command has the services to itself.
             if upkeep.plans_services && state.command.is_none() {
+                outcome.wants_snapshot =
+                    !self.was_edited.is_raised() && state.snapshots.request_if_due(&state.writer, self.table_bytes());
                 let interval = |view: ViewPolicy| if upkeep.is_last { Duration::ZERO } else { view.interval };
                 let publishing = self.view_policy.map(|view| ViewPolicy { interval: interval(view), ..view });
                 let policy = Policy { publishing, ..self.context.spec.policy() };

@@ -13,6 +13,7 @@ use crate::hudi::bucket::{bucket_of, bucket_of_file, file_id_of};
 use crate::hudi::file_name::new_file_id;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::view::{FileSlice, GroupId};
+use crate::state::stable_hash;
 
 /// What the meta columns add to a stored row.
 const META_BYTES: usize = 16;
@@ -35,10 +36,15 @@ fn home_of(partition: &str, workers: usize) -> usize {
     KeyHash::of(partition).worker(workers)
 }
 
+fn stable_id(group: &GroupId) -> [u8; 8] {
+    stable_hash(format!("{}/{}", group.partition, group.file_id).as_bytes()).to_le_bytes()
+}
+
 /// A file group, with the worker that fills and writes it.
 pub struct PlacedGroup {
     pub id: GroupId,
     pub home: usize,
+    stable_id: [u8; 8],
     /// As far as this assigner knows.
     rows: u64,
     is_closed: bool,
@@ -60,6 +66,7 @@ pub struct Placement {
     workers: usize,
     /// Those of [`WriteContext::slices`] first, so that their numbers are the same on every worker.
     pub groups: Vec<PlacedGroup>,
+    numbers: HashMap<[u8; 8], u32>,
     partitions: Vec<Partition>,
     partition_numbers: HashMap<Arc<str>, u32>,
     /// Which partition each group is in.
@@ -78,6 +85,7 @@ impl Placement {
             worker,
             workers,
             groups: Vec::new(),
+            numbers: HashMap::default(),
             partitions: Vec::new(),
             partition_numbers: HashMap::default(),
             partition_of: Vec::new(),
@@ -92,6 +100,7 @@ impl Placement {
             let group = PlacedGroup {
                 id: slice.group.clone(),
                 home: *home,
+                stable_id: stable_id(&slice.group),
                 rows: u64::MAX / 2,
                 is_closed: context.is_closed(slice, context.opened_at),
             };
@@ -108,6 +117,7 @@ impl Placement {
         if group.home == self.worker {
             self.partitions[partition as usize].own.push(number);
         }
+        self.numbers.insert(group.stable_id, number);
         self.groups.push(group);
         self.partition_of.push(partition);
         number
@@ -115,7 +125,7 @@ impl Placement {
 
     fn open(&mut self, partition: u32, file_id: &str, home: usize) -> u32 {
         let id = GroupId { partition: self.partitions[partition as usize].path.clone(), file_id: file_id.into() };
-        self.add(partition, PlacedGroup { id, home, rows: 0, is_closed: false })
+        self.add(partition, PlacedGroup { stable_id: stable_id(&id), id, home, rows: 0, is_closed: false })
     }
 
     /// The number that stands for a partition path.
@@ -124,6 +134,17 @@ impl Placement {
             self.partitions.push(Partition { path: path.clone(), ..Partition::default() });
             self.partitions.len() as u32 - 1
         })
+    }
+
+    /// What stands for a group on any worker, and in any later job.
+    #[inline]
+    pub fn stable_id(&self, group: u32) -> [u8; 8] {
+        self.groups[group as usize].stable_id
+    }
+
+    /// The number of the group with this [stable id](Self::stable_id).
+    pub fn number_of(&self, stable_id: [u8; 8]) -> Option<u32> {
+        self.numbers.get(&stable_id).copied()
     }
 
     /// The number of the partition that a group is in.

@@ -8,6 +8,7 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::{FieldRef, Fields, SchemaRef};
 use serde::{Deserialize, Serialize};
 
+use super::index_snapshots::RestoredIndex;
 use crate::base::error::Result;
 use crate::hudi::config::Layout;
 use crate::hudi::input_column::INPUT;
@@ -19,6 +20,7 @@ use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::view::FileSlice;
 use crate::service::{CompactionPolicy, Keep, Policy};
+use crate::state::StateStats;
 use crate::storage::Storage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
@@ -177,6 +179,11 @@ impl TableSpec {
         self.operation == Operation::Upsert && self.layout.buckets.is_none()
     }
 
+    /// Whether the bucket assigner knows its keys: where they are, or that they have been seen.
+    pub fn has_key_index(&self) -> bool {
+        self.has_record_index() || self.drop_duplicates
+    }
+
     /// Whether its operation only adds rows, and never updates or deletes one.
     pub fn is_append_only(&self) -> bool {
         self.operation != Operation::Upsert
@@ -257,6 +264,10 @@ pub struct WriteContext {
     pub is_retyped: bool,
     /// Its file groups then, each with the worker that fills and writes it.
     pub slices: Vec<(FileSlice, usize)>,
+    /// Set if its index begins with a snapshot.
+    pub restored: Option<RestoredIndex>,
+    #[serde(skip)]
+    pub state_stats: Arc<StateStats>,
 }
 
 impl WriteContext {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::coordinator::{ChainEvent, Detachment};
+use super::index_snapshots::IndexPart;
 use super::messages::{CoordinatorEvent, TableId, WriterEvent};
 use super::open_table::{Barrier, OpenTable, StepOutcome, Upkeep};
 use super::truncate::Written;
@@ -45,6 +46,7 @@ enum Step {
     Commit(Checkpoint),
     RollBack,
     FinishTasks,
+    SaveSnapshot,
     BetweenWrites { plans_services: bool },
 }
 
@@ -63,6 +65,9 @@ pub struct TableCoordinator {
     detachment: Option<Detachment>,
     results: Vec<(ServiceKind, Result<TaskOutput>)>,
     tasks_out: usize,
+    /// Set while a snapshot of its index is being taken: the parts that have come, of one for each worker.
+    index_parts: Option<Vec<Result<IndexPart>>>,
+    workers: usize,
     should_plan: bool,
     should_look: bool,
     has_command: bool,
@@ -74,7 +79,7 @@ pub struct TableCoordinator {
 
 impl TableCoordinator {
     /// Unless it `has_services`, it plans only those that a command asks for.
-    pub fn new(table: Arc<OpenTable>, stop: Flag, has_services: bool) -> Self {
+    pub fn new(table: Arc<OpenTable>, stop: Flag, has_services: bool, workers: usize) -> Self {
         Self {
             table,
             stop,
@@ -86,6 +91,8 @@ impl TableCoordinator {
             detachment: None,
             results: Vec::new(),
             tasks_out: 0,
+            index_parts: None,
+            workers,
             should_plan: true,
             should_look: false,
             has_command: false,
@@ -125,6 +132,11 @@ impl TableCoordinator {
     pub fn hear_result(&mut self, kind: ServiceKind, result: Result<TaskOutput>) {
         self.tasks_out -= 1;
         self.results.push((kind, result));
+    }
+
+    /// Keeps a worker's part of a snapshot until all have come.
+    pub fn hear_index_part(&mut self, part: Result<IndexPart>) {
+        self.index_parts.get_or_insert_default().push(part);
     }
 
     /// Has it look in the table's mailbox between two writes.
@@ -180,6 +192,10 @@ impl TableCoordinator {
                     self.table.context.spec.name
                 );
             }
+            (Err(error), Step::SaveSnapshot) => {
+                let name = &self.table.context.spec.name;
+                return log::warn!("{name}: its index has no new snapshot, so a restart would take longer: {error}");
+            }
             (Err(error), _) => StepOutcome { service_error: Some(error), ..StepOutcome::default() },
         };
         if let (Step::Open(checkpoint), Some(writer)) = (step, outcome.opened)
@@ -198,6 +214,10 @@ impl TableCoordinator {
         self.has_command = outcome.has_command.unwrap_or(self.has_command) && !outcome.must_detach;
         self.tasks_out += outcome.tasks.len();
         outbox.tasks.extend(outcome.tasks.into_iter().map(|task| (id, task)));
+        if outcome.wants_snapshot {
+            self.index_parts = Some(Vec::new());
+            outbox.events.push(CoordinatorEvent::Snapshot(id));
+        }
         outbox.events.extend(outcome.events);
         match outcome.service_error {
             Some(error) => self.retry_services(error, outbox),
@@ -248,7 +268,7 @@ impl TableCoordinator {
         let is_quiet =
             self.running.is_none() && self.checkpoints.is_empty() && self.tasks_out + self.results.len() == 0;
         let has_passed = self.detachment.is_some_and(|detachment| frontier.is_none_or(|open| detachment.after < open));
-        is_quiet && has_passed && !(self.should_plan && self.plans_services())
+        is_quiet && has_passed && self.index_parts.is_none() && !(self.should_plan && self.plans_services())
     }
 
     fn does_upkeep(&self) -> bool {
@@ -270,7 +290,10 @@ impl TableCoordinator {
         if self.running.is_some() {
             return None;
         }
-        let (step, work) = self.finish_next(frontier).or_else(|| self.begin_next(frontier, is_alone, now))?;
+        let (step, work) = self
+            .finish_next(frontier)
+            .or_else(|| self.save_snapshot(frontier))
+            .or_else(|| self.begin_next(frontier, is_alone, now))?;
         self.running = Some(step);
         self.last_step = Some(step);
         let table = self.table.clone();
@@ -288,8 +311,11 @@ impl TableCoordinator {
                 return Some((Step::RollBack, Box::new(move |table| table.roll_back(is_stale))));
             };
             self.should_plan = true;
-            let commit = if barrier.is_part { OpenTable::precommit } else { OpenTable::commit };
-            return Some((Step::Commit(checkpoint), Box::new(move |table| commit(table, written, barrier))));
+            let commit = move |table: &OpenTable| match barrier.is_part {
+                true => table.precommit(written, barrier),
+                false => table.commit(checkpoint, written, barrier),
+            };
+            return Some((Step::Commit(checkpoint), Box::new(commit)));
         }
         if self.results.is_empty() {
             return None;
@@ -298,6 +324,18 @@ impl TableCoordinator {
         self.should_look |= self.has_command;
         let results = std::mem::take(&mut self.results);
         Some((Step::FinishTasks, Box::new(move |table| table.finish_tasks(results))))
+    }
+
+    /// Once every part has come, and the checkpoints that they have are over.
+    fn save_snapshot(&mut self, frontier: Frontier) -> Option<(Step, Work)> {
+        let open = earliest([frontier, self.oldest_open()]).unwrap_or(Checkpoint::MAX);
+        let is_ready = |parts: &mut Vec<Result<IndexPart>>| {
+            parts.len() == self.workers && parts.iter().flatten().all(|part| part.before <= open)
+        };
+        let (parts, are_committed) = (self.index_parts.take_if(is_ready)?, self.failure().is_none());
+        // The commits since may be due for another.
+        self.should_plan = true;
+        Some((Step::SaveSnapshot, Box::new(move |table| table.save_snapshot(parts, are_committed))))
     }
 
     /// Opens the next write, or does the upkeep before it.

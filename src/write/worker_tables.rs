@@ -9,8 +9,7 @@ use foldhash::HashMap;
 
 use super::assigner::Assigner;
 use super::{TableId, WriteContext};
-use crate::base::error::Result;
-use crate::base::signal::Flag;
+use crate::state::{RunStore, Spillable};
 
 /// Shared by the worker's chains. What they still have of a table that is closed is dropped.
 #[derive(Clone, Default)]
@@ -18,29 +17,34 @@ pub struct WorkerTables(Rc<RefCell<HashMap<TableId, WorkerTable>>>);
 
 struct WorkerTable {
     context: Arc<WriteContext>,
-    /// `None` once it has failed.
-    assigner: Option<Assigner>,
+    assigner: Spillable<Assigner>,
 }
 
 /// Keeps a table among the [`WorkerTables`] until it is dropped.
 pub struct Registered {
     tables: WorkerTables,
     id: TableId,
-    pub(super) is_closed: Flag,
+    store: Arc<RunStore>,
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.is_closed.raise();
+        self.store.close();
         self.tables.0.borrow_mut().remove(&self.id);
     }
 }
 
 impl WorkerTables {
     /// Keeps the table on this worker until the result is dropped.
-    pub(super) fn register(&self, id: TableId, context: Arc<WriteContext>, assigner: Assigner) -> Registered {
-        self.0.borrow_mut().insert(id, WorkerTable { context, assigner: Some(assigner) });
-        Registered { tables: self.clone(), id, is_closed: Flag::default() }
+    pub(super) fn register(
+        &self,
+        id: TableId,
+        context: Arc<WriteContext>,
+        assigner: Assigner,
+        store: &Arc<RunStore>,
+    ) -> Registered {
+        self.0.borrow_mut().insert(id, WorkerTable { context, assigner: Spillable::new(store, assigner) });
+        Registered { tables: self.clone(), id, store: store.clone() }
     }
 
     /// `None` once the table is closed.
@@ -48,15 +52,8 @@ impl WorkerTables {
         self.0.borrow().get(&id).map(|table| table.context.clone())
     }
 
-    /// Lets the table's assigner work, unless it has failed before. It fails also if its index has outgrown the budget.
-    pub(super) fn with_assigner(&self, id: TableId, work: impl FnOnce(&mut Assigner) -> Result<()>) -> Result<()> {
-        let mut tables = self.0.borrow_mut();
-        let Some(WorkerTable { assigner: slot, .. }) = tables.get_mut(&id) else { return Ok(()) };
-        let Some(assigner) = slot else { return Ok(()) };
-        let outcome = work(assigner).and_then(|()| assigner.account());
-        if outcome.is_err() {
-            *slot = None;
-        }
-        outcome
+    /// `None` once the table is closed.
+    pub(super) fn assigner(&self, id: TableId) -> Option<Spillable<Assigner>> {
+        self.0.borrow().get(&id).map(|table| table.assigner.clone())
     }
 }

@@ -23,5 +23,6 @@ mod stage_chains;
 mod stage_queries;
 mod stage_starts;
 mod starting;
+mod state;
 mod upkeep;
 mod writing;

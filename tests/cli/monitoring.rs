@@ -68,7 +68,10 @@ fn metrics_account_for_every_record() {
     let logs = sandbox.json(&["files", "lake/t"]).into_iter().map(|slice| slice["log_bytes"].as_f64().unwrap());
     assert_eq!(served.of_t("compaction_backlog_bytes"), Some(logs.sum()));
     assert!(
-        served.of_t("commit_duration_seconds") > Some(0.0) && served.metric("memory_bytes{use=\"index\"}") > Some(0.0)
+        served.of_t("commit_duration_seconds") > Some(0.0)
+            && served.of_t("state_memory_bytes") > Some(0.0)
+            && served.of_t("state_lookups_total") > Some(0.0)
+            && served.metric("memory_bytes{use=\"index\"}") > Some(0.0)
     );
     wait_until(|| served.metric("source_lag_bytes{source=\"s\"}") == Some(0.0));
 

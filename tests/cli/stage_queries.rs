@@ -137,15 +137,3 @@ fn a_failing_stage_names_the_row_and_holds_up_only_its_descendants() {
         assert_eq!(sandbox.read("grandchild"), ["2,1", "2,3"]);
     }
 }
-
-#[test]
-fn state_that_outgrows_the_budget_names_its_table() {
-    let sandbox = Sandbox::with_stages("q: {sql: 'SELECT a.id AS a, b.id AS b FROM t a, t b'}");
-    sandbox.write("in/a", (0..500).map(|id| format!("{{\"id\": {id}}}\n")).collect::<String>());
-    sandbox.fails(
-        1,
-        &[RUN, &["--set=runtime.memory=4MiB"]].concat(),
-        &["the table q has stopped", "outgrown `runtime.memory`"],
-    );
-    assert_eq!((sandbox.read("t").len(), sandbox.read("q").len()), (500, 0));
-}

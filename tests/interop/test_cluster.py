@@ -213,14 +213,20 @@ def test_a_wrong_key_is_reported_as_that_of_its_process(tmp_path, s3):
             assert f"process 1 at {two.hosts[1]} reports: cannot read {s3.url}/t/" in job.log()
 
 
-def test_too_little_memory_is_reported_as_that_of_its_process(tmp_path):
+def test_state_that_spills_in_a_cluster_is_restored_by_one_process(tmp_path):
+    tables = {"t": {"from": "db", "key": ["id"]}, "q": {"sql": "SELECT a.id FROM t a JOIN t b ON a.id = b.id + 1"}}
     with small_cluster(tmp_path, 2) as two:
         (tmp_path / "in").write_text("".join(json.dumps({"id": number}) + "\n" for number in range(80_000)))
-        two.start(0, "--once")
-        two.start(1, "--once", "--set=runtime.memory=1MiB")
-        two.assert_all_end(1)
-        for job in two.jobs:
-            assert f"process 1 at {two.hosts[1]}: its key index has outgrown `runtime.memory` (1 MiB)" in job.log()
+        for at, job in enumerate(two.jobs):
+            job.pipeline["tables"] = tables
+            two.start(at, "--once", "--set=runtime.memory=1MiB")
+        two.assert_all_end(0)
+        with (tmp_path / "in").open("a") as file:
+            file.writelines(json.dumps({"id": number}) + "\n" for number in range(79_000, 81_000))
+        alone = two.jobs[0].start("--once")
+        assert alone.process.wait(120) == 0, alone.log()
+        assert "q: computed its query from a snapshot" in alone.log() and "no longer fits" not in alone.log()
+        assert [len(read(tmp_path / "lake" / name)) for name in tables] == [81_000, 80_999]
 
 
 def test_a_pipeline_that_contradicts_a_table_ends_all_with_status_2(tmp_path):

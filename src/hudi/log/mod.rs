@@ -49,3 +49,14 @@ pub enum Block {
     Partial(RecordBatch),
     Deletes(Deletes),
 }
+
+impl Block {
+    /// How many rows or deletes it has.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Parquet(file) => file.rows(),
+            Self::Rows(rows) | Self::Partial(rows) => rows.num_rows(),
+            Self::Deletes(deletes) => arrow::array::Array::len(&deletes.keys),
+        }
+    }
+}

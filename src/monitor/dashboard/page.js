@@ -88,7 +88,9 @@ function showChain(dataflow) {
 function showDetail(table, bounds) {
   part("detail").hidden = !table;
   if (!table) return;
-  const { files } = table;
+  const { files, kept_state: state } = table;
+  const figure = state.lookups.rate ? "rate" : "total";
+  const [lookups, misses] = [state.lookups[figure], state.misses[figure]];
   say("detail-name", table.name);
   say("location", table.location);
   showFacts("detail-facts", [
@@ -98,6 +100,10 @@ function showDetail(table, bounds) {
     ["Rejected", count(table.rejected)],
     ["Base files", bytes(files.base_bytes)],
     [`${count(files.log_files)} logs`, bytes(files.log_bytes)],
+    ["State in memory", bytes(state.memory_bytes)],
+    ["State in files", bytes(state.file_bytes)],
+    ["State hit rate", lookups ? percent(Math.max(0, 1 - misses / lookups)) : "–"],
+    ["Snapshot age", span(state.snapshot_age_seconds)],
   ]);
   const column = (slices, at) => {
     const bar = element("span", "bar");

@@ -149,7 +149,7 @@ impl ChunkDecoder {
         })?;
         // A load has one input at a time, so the order of its chunks does not matter.
         if let Some(key_owners) = route.key_owners.as_ref().filter(|_| self.is_load) {
-            bad.extend(key_owners.reject_foreign_keys(&mut batch));
+            bad.extend(key_owners.reject_foreign_keys(&mut batch)?);
         }
         let refused =
             bad.into_iter().map(|(row, reason)| self.reject(part, row, reason)).collect::<Result<Vec<_>>>()?;
@@ -169,7 +169,7 @@ impl ChunkDecoder {
             |row: usize, key: &mut String| self.position_key(&part.origins, &part.origins.rows[row], key);
         let (mut batch, bad) = KeyedBatch::new(&route.context, route.transform.apply_to_stored(part)?, position_key)?;
         if let Some(key_owners) = &route.key_owners {
-            key_owners.reject_foreign_keys(&mut batch);
+            key_owners.reject_foreign_keys(&mut batch)?;
         }
         match bad.first() {
             Some((_, why)) => {

@@ -26,6 +26,8 @@ const FIRST_LOOK: Duration = Duration::from_secs(2);
 const MAX_UNCOMMITTED: u64 = 2;
 /// What a record takes as a row of the rejects table, however short it is.
 const REJECT_BYTES: usize = 256;
+/// Even the narrowest row takes this much on its way, with its record key, its hash and its file group.
+const KEYED_BYTES: usize = 96;
 /// If all its records are bad, a chunk may take this many times its usual size.
 const REJECTS_GROWTH: usize = 4;
 
@@ -164,8 +166,8 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
                 fills_unchanged |= table.inputs[0].route.needs_source_order() && !decoder.is_load;
             }
         }
-        let as_rejects = if decoder.rejects.is_some() { records * REJECT_BYTES } else { 0 };
-        let held = self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(as_rejects));
+        let least_bytes = records * if decoder.rejects.is_some() { REJECT_BYTES } else { KEYED_BYTES };
+        let held = self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(least_bytes));
         let load_rejects = if let DriverRole::Load(rejects) = &self.role { rejects.clone() } else { None };
         let decode = move || {
             let mut batches = decoder.decode(delivery);

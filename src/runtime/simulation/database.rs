@@ -1,5 +1,5 @@
-//! A running job with several tables and stages follows a database through DDL, broken connections, storage faults
-//! and crashes. `SEEDS=1000` tries more seeds, and `SEEDS=17..18` one.
+//! A running job with several tables and stages follows a database through DDL, broken connections, storage faults,
+//! damaged state and crashes. `SEEDS=1000` tries more seeds, and `SEEDS=17..18` one.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,6 +11,7 @@ use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use chrono::Utc;
 
+use super::state::damage_state;
 use crate::base::clock::Clock;
 use crate::base::error::Result;
 use crate::base::signal::Flag;
@@ -91,6 +92,8 @@ struct Simulation {
     server: ScriptedServer,
     store: MemoryStore,
     job: Option<RunningJob>,
+    /// For state.
+    memory: usize,
 }
 
 impl Simulation {
@@ -99,7 +102,16 @@ impl Simulation {
         std::fs::write(folder.path().join("pipeline.yaml"), PIPELINE).unwrap();
         let server = ScriptedServer::new(seed);
         server.commit(TABLES[..2].iter().map(|name| (*name, Statement::Create)).collect());
-        Self { random: fastrand::Rng::with_seed(seed), folder, server, store: MemoryStore::default(), job: None }
+        // With the least, all state spills. With the next, it has snapshots and stays in memory for the most part.
+        let memory = [256, 16 << 10, 1 << 30][seed as usize % 3];
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            folder,
+            server,
+            store: MemoryStore::default(),
+            job: None,
+            memory,
+        }
     }
 
     /// Unless a job is running. One that meets a fault at its start ends.
@@ -123,7 +135,13 @@ impl Simulation {
         let overrides = Overrides { workers: Some(self.random.usize(1..4)), settings, ..Overrides::default() };
         let file = self.folder.path().join("pipeline.yaml");
         let (stop, status) = (job.stop.clone(), job.status.clone());
-        let thread = std::thread::spawn(move || job.run(pipeline::load(&file, &overrides, &environment)?));
+        let memory = self.memory;
+        let state_dir = self.random.bool().then(|| self.folder.path().join("state"));
+        let thread = std::thread::spawn(move || {
+            let mut plan = pipeline::load(&file, &overrides, &environment)?;
+            (plan.state_memory, plan.state_dir) = (memory, state_dir);
+            job.run(plan)
+        });
         self.job = Some(RunningJob { stop, status, thread });
     }
 
@@ -179,6 +197,7 @@ impl Simulation {
             }
             12 => _ = self.stop(),
             13..17 => _ = self.check(),
+            17..21 => damage_state(&self.store, &self.folder.path().join("state"), &mut self.random),
             _ => {}
         }
         std::thread::sleep(Duration::from_millis(self.random.u64(0..60)));

@@ -5,6 +5,7 @@ mod database;
 mod faults;
 mod model;
 mod results;
+mod state;
 
 use std::io::Write;
 use std::sync::Arc;

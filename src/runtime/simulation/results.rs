@@ -27,6 +27,7 @@ fn any_checkpoint_size_worker_count_and_memory_limit_give_one_result() {
             plan.workers = random.usize(1..5);
             plan.checkpoint.max_records = [23, 70, usize::MAX][random.usize(0..3)].try_into().ok();
             plan.memory = [48 << 10, 256 << 10, 1 << 30][random.usize(0..3)];
+            plan.state_memory = plan.memory / 16;
             world.try_run(plan).unwrap();
             assert_eq!(world.rows(), world.expected(), "seed {seed}");
         }
@@ -60,17 +61,6 @@ fn a_bulk_load_into_six_buckets_passes_under_a_budget_far_below_its_size() {
         assert_eq!(world.rows(), world.expected());
         assert_eq!(FileView::load(&world.table()).unwrap().groups().count(), 6);
     }
-}
-
-#[test]
-fn an_index_that_outgrows_the_budget_stops_its_table() {
-    let mut world = World::new(TYPES[0], false, &[]);
-    world.append((0..3000).map(|id| write(id, "a", 1)));
-    let mut plan = world.plan(&[]);
-    plan.memory = 64 << 10;
-    assert!(world.try_run(plan).unwrap_err().to_string().contains("outgrown `runtime.memory`"));
-    world.run(&[]);
-    assert_eq!(world.rows().len(), 3000);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! The database may be changing, and a job following it. So the lake is read once the job has passed the
 //! database's snapshot, and a row counts as different only if a second snapshot shows that it stood still.
 
+mod digests;
 pub mod stage;
 
 use std::sync::Arc;
@@ -11,9 +12,11 @@ use std::time::{Duration, Instant};
 use arrow::array::{AsArray, RecordBatch};
 use foldhash::HashMap;
 
+use self::digests::{Digest, DigestWriter, Reading, for_each_key};
 use super::check::StoredTable;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
+use crate::dataflow::Budget;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::progress::Position;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
@@ -22,6 +25,7 @@ use crate::hudi::table::Table;
 use crate::pipeline::{InputPlan, Plan, TablePlan};
 use crate::source::Consumer;
 use crate::source::database::Replica;
+use crate::state::RunStore;
 use crate::storage::Storage;
 use crate::table::try_lock;
 use crate::write::{self, Comparer, KeyedBatch};
@@ -88,9 +92,6 @@ pub fn pause(stop: &Flag, span: Duration) -> Result<()> {
     if stop.is_raised_within(span) { Err(Error::Refused("the comparison was stopped".into())) } else { Ok(()) }
 }
 
-/// For each key, its number of rows and the sum of their hashes. Without a key, a row is its own.
-type Digests = HashMap<KeyHash, (u32, u32, u32)>;
-
 /// Compares the rows that a table has of one input with its database.
 pub struct Verifier<'a> {
     pub database: &'a dyn Replica,
@@ -98,6 +99,7 @@ pub struct Verifier<'a> {
     pub input: &'a InputPlan,
     pub interval: Duration,
     pub stop: &'a Flag,
+    pub budget: Arc<Budget>,
 }
 
 impl Verifier<'_> {
@@ -121,68 +123,74 @@ impl Verifier<'_> {
         };
         let input = context.spec.place_of_input(&self.input.name);
         let comparer = Comparer { context: Arc::new(context), input };
-        let (mut first, offset) = self.retry(|| {
-            let mut digests = Digests::default();
-            let offset = self.read_database(&comparer, |key, hash, _| add(&mut digests, key, hash))?;
-            Ok((digests, offset))
+        let store = RunStore::temporary(&self.budget.state);
+        let (first, offset) = self.retry(|| {
+            let mut digests = DigestWriter::new(&store, Reading::Database);
+            let offset = self.read_database(&comparer, |key, hash, _| digests.add(key, hash))?;
+            Ok((digests.finish()?, offset))
         })?;
-        let was_current = self.wait_for(&offset)?;
-        let mut lake = Digests::default();
-        self.read_lake(&comparer, |key, hash, _| add(&mut lake, key, hash))?;
-        if self.table.spec.keeps_history && !self.input.follows_deletes {
-            self.leave_out_history(&mut lake, &first);
-        }
-        let rows = first.values().map(|digest| u64::from(digest.0)).sum();
-        let mut comparison = Comparison { rows, was_current, ..Comparison::default() };
-        first.retain(|key, digest| lake.get(key) != Some(digest) || lake.remove(key).is_none());
-        if first.is_empty() && lake.is_empty() {
+        let mut comparison = Comparison { was_current: self.wait_for(&offset)?, ..Comparison::default() };
+        let mut lake = DigestWriter::new(&store, Reading::Lake);
+        self.read_lake(&comparer, |key, hash, _| lake.add(key, hash))?;
+        let mut readings = vec![first, lake.finish()?];
+        // Some of the keys that differ, to take examples from. Each has its text once that is known.
+        let (mut samples, mut has_extra) = (HashMap::<KeyHash, Option<String>>::default(), false);
+        for_each_key(&readings, |key, [wanted, found, _]| {
+            comparison.rows += wanted.rows;
+            if self.differs(wanted, found) && samples.len() < 100 * Comparison::EXAMPLES {
+                samples.insert(key, None);
+                has_extra |= wanted.rows == 0;
+            }
+        })?;
+        if samples.is_empty() {
             return Ok(Some(comparison));
         }
 
-        let (second, mut names) = self.retry(|| {
-            let (mut digests, mut names) = (Digests::default(), Vec::new());
-            self.read_database(&comparer, |key, hash, text| {
-                if first.contains_key(&key) || lake.contains_key(&key) {
-                    add(&mut digests, key, hash);
-                    add_name(&mut names, key, text);
-                }
-            })?;
-            Ok((digests, names))
-        })?;
-        let is_extra = |key: &KeyHash| lake.contains_key(key) && !first.contains_key(key);
-        if lake.keys().any(is_extra) {
-            self.read_lake(&comparer, |key, _, text| {
-                if is_extra(&key) {
-                    add_name(&mut names, key, text);
-                }
-            })?;
-        }
-        for key in first.keys().chain(lake.keys().filter(|key| is_extra(key))) {
-            let [wanted, found] =
-                [&first, &lake].map(|digests| digests.get(key).map_or(0, |digest| u64::from(digest.0)));
-            match first.get(key) == second.get(key) {
-                false => comparison.changing += 1,
-                true if wanted == found => comparison.different += 1,
-                true if wanted > found => comparison.missing += wanted - found,
-                true => comparison.extra += found - wanted,
+        let mut named = Vec::new();
+        let mut name = |key: KeyHash, text: &str| {
+            if let Some(slot @ None) = samples.get_mut(&key) {
+                *slot = Some(text.to_owned());
+                named.push(key);
             }
+        };
+        readings.push(self.retry(|| {
+            let mut digests = DigestWriter::new(&store, Reading::DatabaseAgain);
+            self.read_database(&comparer, |key, hash, text| {
+                name(key, text);
+                digests.add(key, hash)
+            })?;
+            digests.finish()
+        })?);
+        if has_extra {
+            self.read_lake(&comparer, |key, _, text| {
+                name(key, text);
+                Ok(())
+            })?;
         }
-        let steady = names.into_iter().filter(|(key, _)| first.get(key) == second.get(key) && !self.input.is_keyless);
-        comparison.examples = steady.map(|(_, text)| text).take(Comparison::EXAMPLES).collect();
+        for_each_key(&readings, |key, [wanted, found, again]| match wanted == again {
+            _ if !self.differs(wanted, found) => {}
+            false => {
+                comparison.changing += 1;
+                samples.remove(&key);
+            }
+            true if wanted.rows == found.rows => comparison.different += 1,
+            true if wanted.rows > found.rows => comparison.missing += wanted.rows - found.rows,
+            true => comparison.extra += found.rows - wanted.rows,
+        })?;
+        let steady = named.iter().filter_map(|key| samples.remove(key)?).filter(|_| !self.input.is_keyless);
+        comparison.examples = steady.take(Comparison::EXAMPLES).collect();
         Ok(Some(comparison))
     }
 
-    /// Rows that the database no longer has are what such a table is for.
-    fn leave_out_history(&self, lake: &mut Digests, database: &Digests) {
-        lake.retain(|key, _| database.contains_key(key));
-        for (key, digest) in lake.iter_mut().filter(|_| self.input.is_keyless) {
-            if digest.0 > database[key].0 {
-                *digest = database[key];
-            }
-        }
+    /// Whether the lake has other rows of a key than the database.
+    fn differs(&self, wanted: Digest, found: Digest) -> bool {
+        // Rows that the database no longer has are what such a table is for.
+        let keeps_more = self.table.spec.keeps_history && !self.input.follows_deletes;
+        let has_more = wanted.rows == 0 || (self.input.is_keyless && found.rows > wanted.rows);
+        wanted != found && !(keeps_more && has_more)
     }
 
-    fn retry<T>(&self, scan: impl Fn() -> Result<T>) -> Result<T> {
+    fn retry<T>(&self, mut scan: impl FnMut() -> Result<T>) -> Result<T> {
         for _ in 1..SCAN_TRIES {
             match scan() {
                 Err(Error::Unavailable(why)) if !self.stop.is_raised() => {
@@ -210,14 +218,18 @@ impl Verifier<'_> {
     }
 
     /// The rows that a load would write. Bad records are left out, as it would leave them.
-    fn read_database(&self, comparer: &Comparer, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<Position> {
+    fn read_database(
+        &self,
+        comparer: &Comparer,
+        mut each: impl FnMut(KeyHash, u64, &str) -> Result<()>,
+    ) -> Result<Position> {
         self.database.read(self.input.source_table, &mut |decoded| {
             let unkeyed = self.input.transform.apply(&decoded, &[], &[])?;
             self.digest(comparer, &KeyedBatch::new(&comparer.context, unkeyed, |_, _| {})?.0.upserts()?, &mut each)
         })
     }
 
-    fn read_lake(&self, comparer: &Comparer, mut each: impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+    fn read_lake(&self, comparer: &Comparer, mut each: impl FnMut(KeyHash, u64, &str) -> Result<()>) -> Result<()> {
         let (storage, columns) = (&comparer.context.spec.storage, comparer.columns()?);
         let snapshot = Snapshot::new(Arc::new(Table::open(storage)?), None)?;
         for rows in in_parallel(snapshot.scan(columns.clone(), &Pruning::default())?) {
@@ -227,7 +239,12 @@ impl Verifier<'_> {
     }
 
     /// `rows` begin with their record key.
-    fn digest(&self, comparer: &Comparer, rows: &RecordBatch, each: &mut impl FnMut(KeyHash, u64, &str)) -> Result<()> {
+    fn digest(
+        &self,
+        comparer: &Comparer,
+        rows: &RecordBatch,
+        each: &mut impl FnMut(KeyHash, u64, &str) -> Result<()>,
+    ) -> Result<()> {
         pause(self.stop, Duration::ZERO)?;
         let keys = rows[RECORD_KEY].as_string::<i32>();
         for (row, hash) in comparer.hashes(rows)?.into_iter().enumerate() {
@@ -236,21 +253,8 @@ impl Verifier<'_> {
             } else {
                 KeyHash::of(keys.value(row))
             };
-            each(key, hash as u64, keys.value(row));
+            each(key, hash as u64, keys.value(row))?;
         }
         Ok(())
     }
-}
-
-/// Keeps some keys, to take examples from.
-fn add_name(names: &mut Vec<(KeyHash, String)>, key: KeyHash, text: &str) {
-    if names.len() < 100 * Comparison::EXAMPLES {
-        names.push((key, text.to_owned()));
-    }
-}
-
-fn add(digests: &mut Digests, key: KeyHash, hash: u64) {
-    let (rows, high, low) = digests.entry(key).or_default();
-    (*rows, *high, *low) =
-        (rows.saturating_add(1), high.wrapping_add((hash >> 32) as u32), low.wrapping_add(hash as u32));
 }

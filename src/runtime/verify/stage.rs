@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::{Comparison, pause};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
-use crate::dataflow::{Budget, WorkerPool};
+use crate::dataflow::WorkerPool;
 use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
 use crate::pipeline::{Plan, StageInput, StagePlan};
 use crate::sql::{QueryInput, View, ViewOutput};
 use crate::stage::{Engine, InputReader, POSITION, Pass, StagePosition, TableSnapshot, foreign_snapshot, shape};
+use crate::state::RunStore;
 use crate::write;
 
 /// The error is what else was found.
@@ -35,12 +36,8 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
         inputs.push(input);
     }
     let program = stage.plan(&inputs.iter().map(InputReader::input).collect::<Vec<_>>())?.program;
-    let view = View::start(
-        &program,
-        &shape(&context)?,
-        &WorkerPool::new(plan.workers),
-        &Budget::new(plan.memory, plan.workers),
-    )?;
+    let (pool, budget) = (WorkerPool::new(plan.workers), plan.budget());
+    let view = View::start(&program, &shape(&context)?, (&pool, &budget), RunStore::temporary(&budget.state), None)?;
     let mut engine = Engine::View(view.into());
     let mut compute = || {
         let (mut pass, mut examples) = (Pass::whole(&program, &inputs, &until, Some(&context), true)?, Vec::new());

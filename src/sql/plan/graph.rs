@@ -124,3 +124,29 @@ impl Graph {
         self.add(PlanOperator::Aggregate { input, aggregates: Vec::new(), is_total: false }, self.fields(input))
     }
 }
+
+/// Tells plans apart whose state would differ. The query's text tells its expressions.
+impl std::fmt::Display for Graph {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        for PlanNode { operator, schema } in &self.nodes {
+            match operator {
+                PlanOperator::Input(at) => write!(f, "input {at}"),
+                PlanOperator::Constant(_) => write!(f, "constant"),
+                PlanOperator::Project(of, _) => write!(f, "project {of}"),
+                PlanOperator::Filter(of, _) => write!(f, "filter {of}"),
+                PlanOperator::Union(sides) => write!(f, "union {sides:?}"),
+                PlanOperator::Join(join) => write!(f, "join {:?} {} {:?}", join.sides, join.key_columns, join.is_outer),
+                PlanOperator::Mark { rows, matched, unknown } => write!(f, "mark {rows} {matched} {unknown:?}"),
+                PlanOperator::Aggregate { input, aggregates, .. } => {
+                    write!(f, "aggregate {input} {}", aggregates.len())
+                }
+                PlanOperator::Top(top) => write!(f, "top {} {} {:?}", top.input, top.key_columns, top.order),
+            }?;
+            for field in schema.fields() {
+                write!(f, ", {} {}", field.name(), field.data_type())?;
+            }
+            writeln!(f)?;
+        }
+        Ok(())
+    }
+}

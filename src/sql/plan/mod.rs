@@ -68,6 +68,14 @@ pub struct Program {
     pub(super) recipe: (String, Vec<QueryInput>),
 }
 
+impl Program {
+    /// The same only for programs that make the same state of the same rows.
+    pub fn fingerprint(&self) -> String {
+        let versions = [env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION, arrow::ARROW_VERSION];
+        format!("{versions:?} {} {}", self.recipe.0, self.graph)
+    }
+}
+
 impl Query {
     /// Checks the syntax of a SELECT, and finds the tables that it names.
     pub fn parse(sql: &str) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! `GROUP BY`: every aggregate adds to its group's [`Sums`], and differential totals those.
+//! `GROUP BY`: every aggregate adds to its group's [`Sums`], which are totalled.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -6,21 +6,21 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Decimal128Array, Float64Array, Int64Array};
 use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::{DataType, Decimal128Type, FieldRef, Float64Type, Int64Type, SchemaRef, UInt64Type, i256};
-use differential_dataflow::AsCollection;
-use differential_dataflow::operators::{CountTotal, ThresholdTotal};
 use foldhash::HashMap;
 use timely::dataflow::operators::ToStream;
-use timely::dataflow::operators::vec::Map;
 
-use super::arrange::counted;
-use super::context::{Collection, Deltas, OperatorContext};
+use super::context::{Deltas, OperatorContext};
 use super::delta::{Delta, Faults, batch};
-use super::row::{Codec, PackedRow};
+use super::groups::MemberEncoder;
+use super::row::{Codec, PackedRow, RowBuffer};
+use super::stateful::{Routed, Router};
 use super::sums::{Slot, Sums};
-use super::top::{GroupMember, first_rows};
+use super::top::first_rows;
+use super::totals::{Total, totals};
 use crate::base::error::Result;
 use crate::format::render::describe_row;
 use crate::sql::plan::{Aggregate, AggregateKind};
+use crate::state::Difference;
 
 struct Grouping {
     key: Codec,
@@ -59,49 +59,50 @@ pub fn aggregate<'scope>(
         output: output.clone(),
     });
     let (scope, own) = (deltas.scope(), grouping.clone());
-    let mut sums = context.encode(deltas.clone(), move |delta, give| {
+    let mut sums = vec![context.route(deltas.clone(), 0, move |delta, router| {
         let (key, arguments) = delta.rows.columns().split_at(own.key_columns);
         let is_plain =
             |(slot, _): &(usize, _)| !own.aggregates[*slot].is_distinct && !is_extreme(own.aggregates[*slot]);
-        own.add_up(key, arguments.iter().enumerate().filter(is_plain), &delta.diffs, true, give)
-    });
-    for (slot, aggregate) in
-        aggregates.iter().enumerate().filter(|(_, aggregate)| aggregate.is_distinct || is_extreme(**aggregate))
-    {
-        let members = grouping.members(context, deltas.clone(), slot);
-        sums = sums.concat(match is_extreme(*aggregate) {
-            true => extremes(context, members, slot as Slot),
-            false => grouping.distinct_sums(context, members, slot)?,
-        });
+        own.add_up(key, arguments.iter().enumerate().filter(is_plain), &delta.diffs, true, router)
+    })];
+    for (slot, aggregate) in aggregates.iter().enumerate() {
+        if is_extreme(*aggregate) {
+            sums.push(grouping.extremes(context, deltas.clone(), slot));
+        } else if aggregate.is_distinct {
+            sums.push(grouping.distinct_sums(context, deltas.clone(), slot)?);
+        }
     }
     if is_total {
         let mut always = Sums::default();
         always.add_rows(1);
-        sums = sums
-            .concat((scope.index() == 0).then(|| (PackedRow::default(), 0, always)).to_stream(scope).as_collection());
+        let once = (scope.index() == 0 && context.is_first(0)).then_some(always).to_stream(scope);
+        sums.push(context.route(once, 0, |always, router| push(router, &[], &always, &mut Vec::new())));
     }
-    let totals = counted(context, sums, Sums::heap_bytes);
-    if aggregates.is_empty() {
-        let present = |sums: &Sums| i64::from(*sums != Sums::default());
-        let keys = totals.threshold_semigroup(move |_, new, old| {
-            Some(present(new) - old.map_or(0, present)).filter(|diff| *diff != 0)
-        });
-        return Ok(context.decode(keys, move |keys, diffs, _| {
-            Delta::new(&grouping.output, grouping.key.decode(keys.iter().map(|key| &**key))?, diffs)
-        }));
-    }
-    Ok(context.decode(totals.count_total_core(), move |groups, diffs, faults| grouping.finish(&groups, diffs, faults)))
+    Ok(totals(context, sums, move |totals: Vec<Total<Sums>>, faults| {
+        if grouping.aggregates.is_empty() {
+            return changed_keys(&totals, &grouping.key, &grouping.output);
+        }
+        let versions =
+            totals.into_iter().flat_map(|Total { key, old, new }| [((key.clone(), old), -1), ((key, new), 1)]);
+        let (groups, diffs): (Vec<_>, _) = versions.filter(|((_, sums), _)| *sums != Sums::default()).unzip();
+        grouping.finish(&groups, diffs, faults)
+    }))
 }
 
-fn extremes<'scope>(
-    context: &OperatorContext,
-    members: Collection<'scope, GroupMember>,
-    slot: Slot,
-) -> Collection<'scope, PackedRow, Sums> {
-    let as_sums = move |((member, _), step, diff): ((GroupMember, _), _, _)| {
-        (PackedRow::new(member.key()), step, Sums::of_extreme(slot, PackedRow::new(member.rest()), diff))
-    };
-    first_rows(context, members, 1).inner.map(as_sums).as_collection()
+/// Adds a difference to the total of a key. `value` is for its bytes.
+fn push(router: &mut Router, key: &[u8], difference: &impl Difference, value: &mut Vec<u8>) -> Result<()> {
+    difference.encode(value)?;
+    router.push(key, &[value]);
+    Ok(())
+}
+
+/// The keys that have come or gone.
+fn changed_keys<D: Difference>(totals: &[Total<D>], codec: &Codec, schema: &SchemaRef) -> Result<Delta> {
+    let (mut keys, present) = (RowBuffer::default(), |total: &D| i64::from(*total != D::default()));
+    for Total { key, old, new } in totals.iter().filter(|total| present(&total.old) != present(&total.new)) {
+        keys.push([key, &[]], present(new) - present(old));
+    }
+    keys.into_delta(codec, schema)
 }
 
 impl Grouping {
@@ -112,7 +113,7 @@ impl Grouping {
         arguments: impl Iterator<Item = (usize, &'a ArrayRef)>,
         diffs: &[i64],
         counts_rows: bool,
-        give: &mut dyn FnMut(PackedRow, Sums),
+        router: &mut Router,
     ) -> Result<()> {
         let (keys, mut places) = (self.key.encode_keys(key)?, HashMap::default());
         let place = |row| {
@@ -145,24 +146,33 @@ impl Grouping {
                 each(&|sums, row, diff| sums.add_integer(slot, integers.value(row).into(), diff));
             }
         }
-        places.into_iter().for_each(|(key, group)| give(PackedRow::new(key), std::mem::take(&mut groups[group])));
-        Ok(())
+        let mut value = Vec::new();
+        places.into_iter().try_for_each(|(key, group)| push(router, key, &groups[group], &mut value))
     }
 
-    /// The values of one aggregate that are not null, each with its group's key.
-    fn members<'scope>(
+    /// Gives `each` the values of one aggregate that are not null, each with its group's key and its difference.
+    fn members(&self, delta: &Delta, slot: usize, mut each: impl FnMut(&[u8], &[u8], i64) -> Result<()>) -> Result<()> {
+        let (key, arguments) = delta.rows.columns().split_at(self.key_columns);
+        let (keys, values) = (self.key.encode_keys(key)?, self.values[slot].encode_keys(&arguments[slot..=slot])?);
+        let nulls = arguments[slot].logical_nulls();
+        let mut rows = (0..delta.diffs.len()).filter(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row)));
+        rows.try_for_each(|row| each(keys.row(row), values.row(row), delta.diffs[row]))
+    }
+
+    fn extremes<'scope>(
         self: &Rc<Self>,
         context: &OperatorContext,
         deltas: Deltas<'scope>,
         slot: usize,
-    ) -> Collection<'scope, GroupMember> {
-        let own = self.clone();
-        context.encode(deltas, move |delta, give| {
-            let (key, arguments) = delta.rows.columns().split_at(own.key_columns);
-            let (keys, values) = (own.key.encode_keys(key)?, own.values[slot].encode_keys(&arguments[slot..=slot])?);
-            let nulls = arguments[slot].logical_nulls();
-            for row in (0..delta.diffs.len()).filter(|row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row))) {
-                give(GroupMember::new(keys.row(row), values.row(row)), delta.diffs[row]);
+    ) -> Routed<'scope> {
+        let (own, mut encoder) = (self.clone(), MemberEncoder::default());
+        let members = context.route(deltas, 0, move |delta, router| {
+            own.members(&delta, slot, |key, value, diff| encoder.push(router, key, [value, &[]], diff))
+        });
+        context.route(first_rows(context, members, 1), 0, move |ranked, router| {
+            let mut value = Vec::new();
+            for first in ranked {
+                push(router, &first.key, &Sums::of_extreme(slot as Slot, first.row, first.diff), &mut value)?;
             }
             Ok(())
         })
@@ -171,20 +181,26 @@ impl Grouping {
     fn distinct_sums<'scope>(
         self: &Rc<Self>,
         context: &OperatorContext,
-        members: Collection<'scope, GroupMember>,
+        deltas: Deltas<'scope>,
         slot: usize,
-    ) -> Result<Collection<'scope, PackedRow, Sums>> {
+    ) -> Result<Routed<'scope>> {
+        let (own, mut member, mut copies) = (self.clone(), Vec::new(), Vec::new());
+        let members = context.route(deltas, 0, move |delta, router| {
+            own.members(&delta, slot, |key, value, diff| {
+                key.clone_into(&mut member);
+                member.extend_from_slice(value);
+                push(router, &member, &diff, &mut copies)
+            })
+        });
         let columns: Vec<_> = (0..self.key_columns).chain([self.key_columns + slot]).collect();
         let schema = Arc::new(self.input.project(&columns)?);
         // The value is encoded with its nulls last, but is never null.
         let (codec, own) = (Codec::new(schema.fields())?, self.clone());
-        let distinct = counted(context, members.map(GroupMember::into_row), |_| 0).distinct_total_core::<i64>();
-        let deltas = context.decode(distinct, move |rows, diffs, _| {
-            Delta::new(&schema, codec.decode(rows.iter().map(|row| &**row))?, diffs)
-        });
-        Ok(context.encode(deltas, move |delta, give| {
+        let distinct =
+            totals(context, vec![members], move |totals: Vec<Total<i64>>, _| changed_keys(&totals, &codec, &schema));
+        Ok(context.route(distinct, 0, move |delta, router| {
             let (key, value) = delta.rows.columns().split_at(own.key_columns);
-            own.add_up(key, value.iter().map(|values| (slot, values)), &delta.diffs, false, give)
+            own.add_up(key, value.iter().map(|values| (slot, values)), &delta.diffs, false, router)
         }))
     }
 

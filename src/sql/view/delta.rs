@@ -12,6 +12,8 @@ use crate::sql::scalar::ScalarExpression;
 
 /// How many rows an operator takes at a time.
 pub const BATCH_ROWS: usize = 4096;
+/// It takes fewer if they are as large as this.
+pub const BATCH_BYTES: usize = 1 << 20;
 
 /// Rows, each with how often it is added, or taken away if that is negative.
 #[derive(Clone)]

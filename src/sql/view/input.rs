@@ -1,116 +1,155 @@
 //! Turns an input's upserts and deletes into rows that come and go, by remembering each key's row.
+//!
+//! An entry's key is the record key, and then a zero and the partition path if the key is unique only there. Its value is
+//! one of the bytes below, and then the columns that the query uses.
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray, UInt32Array};
-use arrow::compute::take;
+use std::rc::Rc;
+
+use arrow::array::AsArray;
 use arrow::datatypes::SchemaRef;
-use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 
-use super::delta::{Delta, batch};
-use super::row::{Codec, PackedRow};
+use super::context::{Deltas, Items, OperatorContext, SharedTable};
+use super::delta::{BATCH_ROWS, Delta, Faults};
+use super::row::{Codec, RowBuffer};
+use super::stateful::{Router, Stateful};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
-use crate::hudi::keygen::KeyHash;
 use crate::hudi::schema::{PARTITION_PATH, RECORD_KEY, conform};
+use crate::state::{Batcher, Entries, Merge, RunSlice, Scan};
 
-/// Changes of one input, which every worker sees.
-#[derive(Serialize, Deserialize)]
-pub struct Arrival {
-    /// Only the columns that the query uses.
-    #[serde(with = "crate::base::encoding::batch")]
-    rows: RecordBatch,
-    ops: Vec<Op>,
-    keys: Vec<KeyHash>,
-    /// For naming a key.
-    #[serde(with = "crate::base::encoding::array")]
-    record_keys: StringArray,
+const DELETE: u8 = 0;
+const UPSERT: u8 = 1;
+/// The step has had more than one upsert of the key.
+const REPEATED: u8 = 2;
+
+/// A step has one change of a key, or else a delete and then an upsert.
+const LAST_CHANGE: Merge = Merge::Add(|older, newer| {
+    if newer[0] != DELETE {
+        let is_repeated = older[0] != DELETE;
+        newer.clone_into(older);
+        older[0] = if is_repeated { REPEATED } else { older[0] };
+    }
+    Ok(())
+});
+
+/// `changes` have their record key, and their partition path if a key is unique only there. The first step gives
+/// nothing: its rows are all new, and go past this.
+pub fn remembered<'scope>(
+    context: &OperatorContext,
+    changes: Items<'scope, ChangeBatch>,
+    schema: &SchemaRef,
+) -> Result<Deltas<'scope>> {
+    let (codec, columns) = (Rc::new(Codec::new(schema.fields())?), schema.clone());
+    let operator = Remembered {
+        changes: context.batcher(LAST_CHANGE),
+        count: 0,
+        changed: context.batcher(Merge::LastWins),
+        table: context.table(Merge::LastWins),
+        codec: codec.clone(),
+        schema: schema.clone(),
+    };
+    let routed = context.route(changes, 0, move |changes, router| route(&changes, &codec, &columns, router));
+    Ok(context.stateful("Remember", vec![routed], operator))
 }
 
-impl Arrival {
-    /// `changes` have their record key, and their partition path if a key is unique only there.
-    pub fn new(changes: ChangeBatch, columns: &SchemaRef) -> Result<Self> {
-        let ChangeBatch { rows, ops } = changes;
-        let record_keys = rows[RECORD_KEY].as_string::<i32>().clone();
-        let keys = match rows.column_by_name(PARTITION_PATH).map(AsArray::as_string::<i32>) {
-            Some(paths) => (0..ops.len())
-                .map(|row| KeyHash::of(&format!("{}\0{}", paths.value(row), record_keys.value(row))))
-                .collect(),
-            None => KeyHash::of_all(&record_keys),
-        };
-        Ok(Self { rows: conform(&rows, columns)?, ops, keys, record_keys })
+fn route(
+    ChangeBatch { rows, ops }: &ChangeBatch,
+    codec: &Codec,
+    columns: &SchemaRef,
+    router: &mut Router,
+) -> Result<()> {
+    let (keys, paths) = (rows[RECORD_KEY].as_string::<i32>(), rows.column_by_name(PARTITION_PATH));
+    let (encoded, mut key) = (codec.encode(conform(rows, columns)?.columns())?, Vec::new());
+    for (row, op) in ops.iter().enumerate() {
+        keys.value(row).as_bytes().clone_into(&mut key);
+        if let Some(paths) = paths {
+            key.push(0);
+            key.extend_from_slice(paths.as_string::<i32>().value(row).as_bytes());
+        }
+        match op {
+            Op::Upsert => router.push(&key, &[&[UPSERT], encoded.row(row)]),
+            Op::Delete | Op::Before => router.push(&key, &[&[DELETE]]),
+        }
     }
-
-    fn rows_of(&self, (worker, workers): (usize, usize)) -> UInt32Array {
-        UInt32Array::from_iter_values(
-            (0..self.keys.len() as u32).filter(|row| self.keys[*row as usize].worker(workers) == worker),
-        )
-    }
-
-    fn columns(&self, rows: &UInt32Array) -> Result<Vec<ArrayRef>> {
-        Ok(self.rows.columns().iter().map(|column| take(column, rows, None)).collect::<Result<_, _>>()?)
-    }
-
-    /// The changes whose keys this one of so many workers owns.
-    pub fn share(&self, place: (usize, usize)) -> Result<Self> {
-        let own = self.rows_of(place);
-        let (ops, keys) = own.values().iter().map(|row| (self.ops[*row as usize], self.keys[*row as usize])).unzip();
-        let record_keys = take(&self.record_keys, &own, None)?.as_string().clone();
-        Ok(Self { rows: batch(self.rows.schema_ref(), self.columns(&own)?, own.len())?, ops, keys, record_keys })
-    }
+    Ok(())
 }
 
-/// One input's rows whose keys one worker owns.
-pub struct Remembered {
+struct Remembered {
+    changes: Batcher,
+    /// How many the step has had.
+    count: u64,
+    changed: Batcher,
+    table: SharedTable,
+    codec: Rc<Codec>,
     schema: SchemaRef,
-    codec: Codec,
-    rows: HashMap<KeyHash, PackedRow>,
-    heap_bytes: usize,
 }
 
-impl Remembered {
-    /// Starts without rows. `schema` has the columns that the query uses.
-    pub fn new(schema: &SchemaRef) -> Result<Self> {
-        Ok(Self {
-            schema: schema.clone(),
-            codec: Codec::new(schema.fields())?,
-            rows: HashMap::default(),
-            heap_bytes: 0,
-        })
+fn row_in(value: &[u8]) -> Option<&[u8]> {
+    value.split_first().filter(|(op, _)| **op != DELETE).map(|(_, row)| row)
+}
+
+fn refuse_repeated_key(rows: &RunSlice) -> Result<()> {
+    let mut scan = Scan::new([rows], Merge::LastWins).rewind()?;
+    while scan.advance()? {
+        if scan.value[0] == REPEATED {
+            let key = String::from_utf8_lossy(scan.key.split(|byte| *byte == 0).next().unwrap_or_default());
+            return Err(Error::Refused(format!("an input has two rows with the record key {key:?}")));
+        }
+    }
+    Ok(())
+}
+
+impl Stateful for Remembered {
+    type Output = Delta;
+    /// The step's changes, and the rows before it.
+    type Progress = (Scan, Scan);
+
+    fn take(&mut self, _: usize, entries: Entries) -> Result<()> {
+        self.count += entries.count() as u64;
+        self.changes.push(entries)
     }
 
-    /// About how much memory the rows and their hash table take.
-    pub fn bytes(&self) -> usize {
-        self.rows.capacity() * 8 / 7 * (size_of::<(KeyHash, PackedRow)>() + 1) + self.heap_bytes
+    fn begin(&mut self, is_first_step: bool) -> Result<Option<Self::Progress>> {
+        let (count, mut table) = (std::mem::take(&mut self.count), self.table.borrow_mut());
+        if !is_first_step {
+            let step = self.changes.take_scan()?;
+            table.prefetch(step.runs())?;
+            return Ok(Some((step, table.scan(None)?)));
+        }
+        let rows = self.changes.take_run()?;
+        if let Some(rows) = rows.as_ref().filter(|rows| rows.entries() < count) {
+            refuse_repeated_key(rows)?;
+        }
+        table.add(rows).map(|()| None)
     }
 
     /// A change to columns that the query does not use comes to nothing.
-    pub fn apply(&mut self, arrival: &Arrival, place: (usize, usize), is_snapshot: bool) -> Result<Vec<Delta>> {
-        let own = arrival.rows_of(place);
-        let columns = arrival.columns(&own)?;
-        let (encoded, mut is_new, mut gone) = (self.codec.encode(&columns)?, Vec::with_capacity(own.len()), Vec::new());
-        for (at, row) in own.values().iter().map(|row| *row as usize).enumerate() {
-            let (key, new) = (arrival.keys[row], (arrival.ops[row] == Op::Upsert).then(|| encoded.row(at)));
-            let old = match new.map(PackedRow::new) {
-                Some(new) => {
-                    self.heap_bytes += new.heap_bytes();
-                    self.rows.insert(key, new)
-                }
-                None => self.rows.remove(&key),
-            };
-            if is_snapshot && old.is_some() {
-                return Err(Error::Refused(format!(
-                    "an input has two rows with the record key {:?}",
-                    arrival.record_keys.value(row)
-                )));
+    fn resume(&mut self, (step, before): &mut Self::Progress, output: &mut Vec<Delta>, _: &mut Faults) -> Result<bool> {
+        let (mut rows, mut changed, mut has_more) = (RowBuffer::default(), Entries::default(), true);
+        for _ in 0..BATCH_ROWS {
+            has_more = step.advance()?;
+            if !has_more {
+                break;
             }
-            self.heap_bytes -= old.as_ref().map_or(0, PackedRow::heap_bytes);
-            let has_changed = old.as_deref() != new;
-            is_new.push(has_changed && new.is_some());
-            gone.extend(old.filter(|_| has_changed));
+            let (old, new) = (row_in(before.get(step.hash, &step.key)?), row_in(&step.value));
+            if old == new {
+                continue;
+            }
+            for (row, diff) in [(old, -1), (new, 1)] {
+                if let Some(row) = row {
+                    rows.push([row, &[]], diff);
+                }
+            }
+            changed.push(step.hash, &[&step.key], &[if new.is_some() { &step.value } else { &[] }]);
+            if rows.is_full() {
+                break;
+            }
         }
-        let added = Delta::new(&self.schema, columns, vec![1; own.len()])?.keep(&is_new.into())?;
-        let removed =
-            Delta::new(&self.schema, self.codec.decode(gone.iter().map(|row| &**row))?, vec![-1; gone.len()])?;
-        Ok([removed, added].into_iter().filter(|delta| !delta.diffs.is_empty()).collect())
+        self.changed.push(changed)?;
+        output.push(rows.into_delta(&self.codec, &self.schema)?);
+        if !has_more {
+            self.table.borrow_mut().add(self.changed.take_run()?)?;
+        }
+        Ok(has_more)
     }
 }

@@ -1,26 +1,23 @@
-//! Joins, and marks of whether a row has a partner.
+//! Joins on equal keys, which keep the rows of both sides by key.
 //!
-//! An outer join is an inner one, to whose other side a row of nulls is added for each key that it lacks. No row
-//! is thus sent on with nulls only to be taken back.
+//! A step gives the left side's changes with the right side's old rows, and the right side's changes with the left
+//! side's new rows. An outer join adds rows with nulls for the keys that the other side lacks, and sends none on only
+//! to take it back.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
-use arrow::array::{Array, BooleanArray};
+use arrow::array::Array;
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::SchemaRef;
-use differential_dataflow::AsCollection;
-use differential_dataflow::operators::join::join_traces;
-use differential_dataflow::operators::{CountTotal, ThresholdTotal};
-use timely::container::{CapacityContainerBuilder, PushInto};
-use timely::dataflow::operators::vec::Map;
 
-use super::arrange::{by_key, counted};
-use super::context::{Collection, Deltas, OperatorContext, Step};
-use super::delta::Delta;
-use super::row::{Codec, PackedRow};
+use super::context::{Deltas, OperatorContext, SharedTable};
+use super::delta::{BATCH_BYTES, BATCH_ROWS, Delta, Faults};
+use super::groups::{ChangedGroups, GroupKey, MemberEncoder, Members};
+use super::row::{Codec, PackedRow, RowBuffer};
+use super::stateful::{Router, Stateful};
 use crate::base::error::Result;
 use crate::sql::plan::Join;
+use crate::state::{Batcher, Entries, Merge, RunSlice, Scan};
 
 /// For each side, the key of rows that can have no partner. No encoded value begins with these bytes.
 const NULL_KEYS: [&[u8]; 2] = [&[0xF0], &[0xF1]];
@@ -34,129 +31,207 @@ struct Side {
 }
 
 impl Side {
-    /// Gives `each` the index and the key of the rows that take part.
-    fn keys(&self, delta: &Delta, mut each: impl FnMut(usize, PackedRow)) -> Result<()> {
-        let columns = &delta.rows.columns()[..self.key_columns];
-        let keys = self.key.encode_keys(columns)?;
+    fn route(&self, delta: &Delta, router: &mut Router) -> Result<()> {
+        let (columns, values) = delta.rows.columns().split_at(self.key_columns);
+        let (keys, values) = (self.key.encode_keys(columns)?, self.value.encode(values)?);
         let nulls =
             columns.iter().fold(None, |all, column| NullBuffer::union(all.as_ref(), column.logical_nulls().as_ref()));
-        for row in 0..delta.diffs.len() {
+        let mut encoder = MemberEncoder::default();
+        for (row, diff) in delta.diffs.iter().enumerate() {
             let instead = self.null_key.filter(|_| nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)));
             if let Some(key) = instead.unwrap_or(Some(keys.row(row))) {
-                each(row, PackedRow::new(key));
+                encoder.push(router, key, [values.row(row), &[]], *diff)?;
             }
         }
         Ok(())
     }
-
-    fn pairs<'scope>(
-        self: Rc<Self>,
-        context: &OperatorContext,
-        deltas: Deltas<'scope>,
-    ) -> Collection<'scope, (PackedRow, PackedRow)> {
-        context.encode(deltas, move |delta, give| {
-            let values = self.value.encode(&delta.rows.columns()[self.key_columns..])?;
-            self.keys(delta, |row, key| give((key, PackedRow::new(values.row(row))), delta.diffs[row]))
-        })
-    }
 }
 
-/// The operator for an inner or outer join on equal keys, which keeps both sides arranged by key.
+/// The operator for an inner or outer join.
 pub fn join<'scope>(
     context: &OperatorContext,
     join: &Join,
     inputs: [(Deltas<'scope>, &SchemaRef); 2],
     schema: &SchemaRef,
 ) -> Result<Deltas<'scope>> {
-    let side = |at: usize| {
-        let (key, value) = inputs[at].1.fields().split_at(join.key_columns);
+    let (mut routed, mut nulls) = (Vec::new(), <[PackedRow; 2]>::default());
+    for (at, (deltas, input)) in inputs.into_iter().enumerate() {
+        let (key, value) = input.fields().split_at(join.key_columns);
         let null_key = (!join.nulls_match).then(|| join.is_outer[at].then_some(NULL_KEYS[at]));
-        Ok::<_, crate::base::error::Error>(Rc::new(Side {
-            key: Codec::new(key)?,
-            value: Codec::new(value)?,
-            key_columns: join.key_columns,
-            null_key,
-        }))
+        let side = Side { key: Codec::new(key)?, value: Codec::new(value)?, key_columns: join.key_columns, null_key };
+        nulls[at] = side.value.nulls()?;
+        routed.push(context.route(deltas, at, move |delta, router| side.route(&delta, router)));
+    }
+    let operator = JoinOperator {
+        changes: [(); 2].map(|()| context.batcher(Merge::adding::<i64>())),
+        tables: [(); 2].map(|()| context.table(Merge::adding::<i64>())),
+        outer: Rc::new(Outer { is_outer: join.is_outer, nulls }),
+        codec: Codec::new(schema.fields())?,
+        schema: schema.clone(),
     };
-    let sides = [side(0)?, side(1)?];
-    let mut pairs = [0, 1].map(|at| sides[at].clone().pairs(context, inputs[at].0.clone()));
-    if join.is_outer.contains(&true) {
-        let lacking = lacking_keys(context, &sides, inputs.map(|(deltas, _)| deltas));
-        for at in (0..2).filter(|at| join.is_outer[1 - at]) {
-            let nulls = sides[at].value.nulls()?;
-            let fill = move |(key, step, diffs): (PackedRow, Step, (i64, i64))| {
-                let diff = <[i64; 2]>::from(diffs)[at];
-                (diff != 0).then(|| ((key, nulls.clone()), step, diff))
+    Ok(context.stateful("Join", routed, operator))
+}
+
+struct Outer {
+    is_outer: [bool; 2],
+    /// Each side's row of nulls.
+    nulls: [PackedRow; 2],
+}
+
+struct JoinOperator {
+    changes: [Batcher; 2],
+    tables: [SharedTable; 2],
+    outer: Rc<Outer>,
+    codec: Codec,
+    schema: SchemaRef,
+}
+
+/// Which rows of a side are meant.
+#[derive(Clone, Copy)]
+enum Version {
+    Old,
+    Changes,
+    New,
+}
+
+/// The pairs of one side's rows with some of the other side.
+#[derive(Clone, Copy)]
+struct Product {
+    side: usize,
+    version: Version,
+    /// Set if the partner is the row of nulls, so many times. Otherwise the partners are the other side's changes.
+    nulls: Option<i64>,
+}
+
+struct JoinStep {
+    outer: Rc<Outer>,
+    runs: [Option<RunSlice>; 2],
+    groups: ChangedGroups,
+    /// For each side, by [`Version`].
+    rows: [[Members; 3]; 2],
+    /// What is left of the group. The last one is at work.
+    products: Vec<Product>,
+    /// The partners that are held while the product's rows pass, and whether the other side has more.
+    partners: RowBuffer,
+    has_more_partners: bool,
+}
+
+impl Stateful for JoinOperator {
+    type Output = Delta;
+    type Progress = JoinStep;
+
+    fn take(&mut self, side: usize, entries: Entries) -> Result<()> {
+        self.changes[side].push(entries)
+    }
+
+    fn begin(&mut self, _: bool) -> Result<Option<JoinStep>> {
+        let runs = [self.changes[0].take_run()?, self.changes[1].take_run()?];
+        let rows = |side: usize| -> Result<_> {
+            let (mut table, run) = (self.tables[side].borrow_mut(), runs[side].as_ref());
+            table.prefetch(&runs[1 - side])?;
+            Ok([table.scan(None)?, Scan::new(run, Merge::adding::<i64>()).uncounted(), table.scan(run)?].map(Members))
+        };
+        Ok(Some(JoinStep {
+            outer: self.outer.clone(),
+            groups: ChangedGroups::new(runs.iter().flatten())?,
+            rows: [rows(0)?, rows(1)?],
+            products: Vec::new(),
+            partners: RowBuffer::default(),
+            has_more_partners: false,
+            runs,
+        }))
+    }
+
+    fn resume(&mut self, step: &mut JoinStep, output: &mut Vec<Delta>, _: &mut Faults) -> Result<bool> {
+        let (mut pairs, mut groups, mut has_more) = (RowBuffer::default(), 0, true);
+        while has_more && !pairs.is_full() && groups < BATCH_ROWS {
+            match step.products.last().copied() {
+                Some(product) => step.pair_next_row(product, &mut pairs)?,
+                None => {
+                    has_more = step.begin_group()?;
+                    groups += 1;
+                }
+            }
+        }
+        output.push(pairs.into_delta(&self.codec, &self.schema)?);
+        if !has_more {
+            for (table, run) in self.tables.iter().zip(&mut step.runs) {
+                table.borrow_mut().add(run.take())?;
+            }
+        }
+        Ok(has_more)
+    }
+}
+
+impl JoinStep {
+    /// Plans the products of the next group, and says whether there is one.
+    fn begin_group(&mut self) -> Result<bool> {
+        if !self.groups.advance()? {
+            return Ok(false);
+        }
+        let (key, rows) = (&self.groups.key, &mut self.rows);
+        let mut has = |side: usize, version: Version| rows[side][version as usize].has_any(key);
+        let has_changed = [has(0, Version::Changes)?, has(1, Version::Changes)?];
+        let mut products = std::mem::take(&mut self.products);
+        if has_changed[0] && has(1, Version::Old)? {
+            products.push(Product { side: 1, version: Version::Old, nulls: None });
+        }
+        if has_changed[1] {
+            products.push(Product { side: 0, version: Version::New, nulls: None });
+        }
+        for side in (0..2).filter(|side| self.outer.is_outer[*side]) {
+            let had_partners = has(1 - side, Version::Old)?;
+            let has_partners = if has_changed[1 - side] { has(1 - side, Version::New)? } else { had_partners };
+            let (version, copies) = match (had_partners, has_partners) {
+                (true, true) => continue,
+                (false, false) => (Version::Changes, 1),
+                (true, false) => (Version::New, 1),
+                (false, true) => (Version::Old, -1),
             };
-            pairs[at] = pairs[at].clone().concat(lacking.inner.clone().flat_map(fill).as_collection());
+            products.push(Product { side, version, nulls: Some(copies) });
+        }
+        self.products = products;
+        self.begin_product().map(|()| true)
+    }
+
+    fn begin_product(&mut self) -> Result<()> {
+        let Some(product) = self.products.last().copied() else { return Ok(()) };
+        if product.nulls.is_none() {
+            self.rows[1 - product.side][Version::Changes as usize].open(&self.groups.key)?;
+        }
+        self.take_partners(product)
+    }
+
+    /// Holds the product's next partners, and has its rows pass from the first.
+    fn take_partners(&mut self, Product { side, version, nulls }: Product) -> Result<()> {
+        let key: &GroupKey = &self.groups.key;
+        self.partners.clear();
+        self.has_more_partners = nulls.is_none();
+        if let Some(copies) = nulls {
+            self.partners.push([&self.outer.nulls[1 - side], &[]], copies);
+        }
+        while self.has_more_partners && self.partners.bytes() < BATCH_BYTES / 16 && !self.partners.is_full() {
+            match self.rows[1 - side][Version::Changes as usize].next(key)? {
+                Some((row, copies)) => self.partners.push([row, &[]], copies),
+                None => self.has_more_partners = false,
+            }
+        }
+        self.rows[side][version as usize].open(key)
+    }
+
+    fn pair_next_row(&mut self, product: Product, pairs: &mut RowBuffer) -> Result<()> {
+        match self.rows[product.side][product.version as usize].next(&self.groups.key)? {
+            Some((row, copies)) => {
+                for (partner, diff) in self.partners.rows() {
+                    pairs.push(if product.side == 0 { [row, partner] } else { [partner, row] }, copies * diff);
+                }
+                Ok(())
+            }
+            None if self.has_more_partners => self.take_partners(product),
+            None => {
+                self.products.pop();
+                self.begin_product()
+            }
         }
     }
-    let [left, right] = pairs.map(|pairs| by_key(context, pairs));
-    let joined = join_traces::<_, _, _, _, CapacityContainerBuilder<Vec<(PackedRow, Step, i64)>>>(
-        left,
-        right,
-        "Join",
-        |_, left, right, step, one, other, output| {
-            output.push_into((PackedRow::joined(left, right), step, one * other))
-        },
-    );
-    let (codec, schema) = (Codec::new(schema.fields())?, schema.clone());
-    Ok(context.decode(joined.as_collection(), move |rows, diffs, _| {
-        Delta::new(&schema, codec.decode(rows.iter().map(|row| &**row))?, diffs)
-    }))
-}
-
-/// The keys that only one side has. The difference counts for the side that lacks it.
-fn lacking_keys<'scope>(
-    context: &OperatorContext,
-    sides: &[Rc<Side>; 2],
-    inputs: [Deltas<'scope>; 2],
-) -> Collection<'scope, PackedRow, (i64, i64)> {
-    let [left, right] = [0, 1].map(|at| {
-        let side = sides[at].clone();
-        context.encode(inputs[at].clone(), move |delta, give| {
-            side.keys(delta, |row, key| give(key, if at == 0 { (delta.diffs[row], 0) } else { (0, delta.diffs[row]) }))
-        })
-    });
-    let lacks = |&(left, right): &(i64, i64)| (i64::from(left == 0 && right > 0), i64::from(right == 0 && left > 0));
-    counted(context, left.concat(right), |_| 0).threshold_semigroup(move |_, new, old| {
-        let (new, old) = (lacks(new), old.map_or((0, 0), lacks));
-        (new != old).then_some((new.0 - old.0, new.1 - old.1))
-    })
-}
-
-/// `inputs` are the rows, those that have a partner, and perhaps those that may have one.
-pub fn mark<'scope>(
-    context: &OperatorContext,
-    inputs: Vec<Deltas<'scope>>,
-    schema: &SchemaRef,
-) -> Result<Deltas<'scope>> {
-    let codec = Rc::new(Codec::new(&schema.fields()[..schema.fields().len() - 1])?);
-    let scope = inputs[0].scope();
-    let tally = |(at, deltas)| {
-        let codec = codec.clone();
-        context.encode(deltas, move |delta, give| {
-            let rows = codec.encode(delta.rows.columns())?;
-            for (row, diff) in delta.diffs.iter().enumerate() {
-                give(
-                    PackedRow::new(rows.row(row)),
-                    std::array::from_fn::<i64, 3, _>(|own| if own == at { *diff } else { 0 }).into(),
-                );
-            }
-            Ok(())
-        })
-    };
-    let tallies: Collection<PackedRow, (i64, i64, i64)> =
-        differential_dataflow::collection::concatenate(scope, inputs.into_iter().enumerate().map(tally));
-    let marked =
-        counted(context, tallies, |_| 0).count_total_core::<i64>().explode(|(row, (copies, matched, unknown))| {
-            Some(((row, (matched > 0 || unknown == 0).then_some(matched > 0)), copies))
-        });
-    let schema = schema.clone();
-    // A row's partners may come and go while its mark stays.
-    Ok(context.decode(marked.consolidate_stream(), move |rows, diffs, _| {
-        let mut columns = codec.decode(rows.iter().map(|(row, _)| &**row))?;
-        columns.push(Arc::new(rows.iter().map(|(_, mark)| *mark).collect::<BooleanArray>()));
-        Delta::new(&schema, columns, diffs)
-    }))
 }

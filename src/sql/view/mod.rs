@@ -1,4 +1,4 @@
-//! A view keeps a query's result current, on differential-dataflow.
+//! A view keeps a query's result current, by passing the differences of its inputs through a timely dataflow.
 //!
 //! ```text
 //! changes ═▶ remembered rows ─▶ project, filter ═▶ join, aggregate, top ═▶ sink ─▶ upserts and deletes
@@ -6,19 +6,22 @@
 //!
 //! Rows are Arrow columns wherever expressions are evaluated, and bytes wherever they are kept. The view works in
 //! steps: it takes the changes of its inputs, and once told that it has them all, gives those of the result. It
-//! knows nothing of commits, and stores nothing.
+//! knows nothing of commits. Its state is in runs, which it makes durable when it is asked to.
 
 mod aggregate;
-mod arrange;
 mod context;
 mod delta;
+mod groups;
 mod input;
 mod join;
 mod mapping;
+mod mark;
 mod row;
 mod sink;
+mod stateful;
 mod sums;
 mod top;
+mod totals;
 mod worker;
 
 use std::sync::Arc;
@@ -29,7 +32,6 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
 use self::delta::Faults;
-use self::input::Arrival;
 pub use self::mapping::Mapping;
 pub use self::sink::{Difference, ResultLayout};
 pub use self::worker::ViewDataflow;
@@ -40,6 +42,7 @@ use crate::base::change::ChangeBatch;
 use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, Installed, WorkerPool, all_workers};
 use crate::hudi::schema::conform;
+use crate::state::{RunPart, RunStore};
 
 /// How many batches may wait for a worker, and how many of a worker's for the view.
 const QUEUED: usize = 4;
@@ -55,13 +58,24 @@ pub struct View {
     reports: Receiver<ViewReport>,
     /// For each worker, the batches that it has yet to take.
     queued: Vec<usize>,
-    /// How many workers are in this process.
-    own_workers: usize,
+    store: Arc<RunStore>,
     turn: usize,
     /// What the workers that are done with the step have reported.
     done: Vec<StepResult>,
+    /// Those of the workers that have made theirs durable.
+    snapshot_parts: Vec<Result<ViewRuns>>,
     /// After the last step.
-    pub state_bytes: usize,
+    pub state_bytes: u64,
+}
+
+/// For each table of a view's state, its runs.
+pub type ViewRuns = Vec<Vec<RunPart>>;
+
+/// A worker that is in the middle of long work gives it up.
+impl Drop for View {
+    fn drop(&mut self) {
+        self.store.close();
+    }
 }
 
 /// What a step has given.
@@ -82,17 +96,30 @@ fn to_table(program: &Program, table: &SchemaRef) -> Result<Vec<ScalarExpression
 }
 
 impl View {
-    /// Installs the query's dataflow on the pool's workers, with no rows yet.
-    pub fn start(program: &Arc<Program>, shape: &ResultLayout, pool: &QueryPool, budget: &Arc<Budget>) -> Result<Self> {
+    /// Installs the query's dataflow on the pool's workers, with no rows yet or else the `restored` state.
+    pub fn start(
+        program: &Arc<Program>,
+        shape: &ResultLayout,
+        (pool, budget): (&QueryPool, &Arc<Budget>),
+        store: Arc<RunStore>,
+        restored: Option<ViewRuns>,
+    ) -> Result<Self> {
         let (reporter, reports) = channel();
-        let dataflow = ViewDataflow { program: program.clone(), shape: shape.clone(), budget: budget.clone() };
+        let dataflow = ViewDataflow {
+            program: program.clone(),
+            shape: shape.clone(),
+            budget: budget.clone(),
+            store: store.clone(),
+            restored,
+        };
         Ok(Self {
             program: program.clone(),
             shape: shape.clone(),
             dataflow: pool.install(dataflow, Arc::new(move |report| _ = reporter.send(report)))?,
             reports,
             queued: vec![0; all_workers(pool.own_workers())],
-            own_workers: pool.own_workers(),
+            store,
+            snapshot_parts: Vec::new(),
             turn: 0,
             done: Vec::new(),
             state_bytes: 0,
@@ -104,6 +131,7 @@ impl View {
         while self.queued.iter().any(|queued| *queued >= QUEUED) {
             match self.receive(timeout)? {
                 Some(ViewReport::Taken(worker)) => self.queued[worker] -= 1,
+                Some(ViewReport::Snapshot(part)) => self.snapshot_parts.push(part),
                 Some(_) => return Err(Error::internal("a query gave a result before it had its input")),
                 None => return Ok(false),
             }
@@ -111,16 +139,10 @@ impl View {
         Ok(true)
     }
 
-    /// `changes` have the columns that the query uses, and those that [`Arrival::new`] asks for.
-    pub fn change(&mut self, input: usize, changes: ChangeBatch) -> Result<()> {
-        let arrival = Arc::new(Arrival::new(changes, &self.program.inputs[input].columns)?);
-        let workers = self.queued.len();
-        for worker in 0..workers {
-            let share =
-                if worker < self.own_workers { arrival.clone() } else { arrival.share((worker, workers))?.into() };
-            self.send(worker, ViewCommand::Changes(input, share));
-        }
-        Ok(())
+    /// `changes` have the columns that the query uses, their record key, and their partition path if a key is unique
+    /// only there.
+    pub fn change(&mut self, input: usize, changes: ChangeBatch) {
+        self.deal(ViewCommand::Changes(input, changes));
     }
 
     /// Rows that will never be changed.
@@ -142,14 +164,28 @@ impl View {
         }
     }
 
-    fn deal(&mut self, command: ViewCommand) {
-        self.turn = (self.turn + 1) % self.queued.len();
-        self.send(self.turn, command);
+    /// Between two steps: has the workers make their state durable, while the next steps go on.
+    pub fn begin_snapshot(&mut self) {
+        for worker in 0..self.queued.len() {
+            self.dataflow.send(worker, ViewCommand::Snapshot);
+        }
     }
 
-    fn send(&mut self, worker: usize, command: ViewCommand) {
-        self.queued[worker] += 1;
-        self.dataflow.send(worker, command);
+    /// Between two steps: each worker's part of the snapshot, once all have come.
+    pub fn take_snapshot(&mut self) -> Result<Option<Vec<Result<ViewRuns>>>> {
+        while let Some(report) = self.receive(Duration::ZERO)? {
+            match report {
+                ViewReport::Snapshot(part) => self.snapshot_parts.push(part),
+                _ => return Err(Error::internal("a query reported between two steps")),
+            }
+        }
+        Ok((self.snapshot_parts.len() == self.queued.len()).then(|| std::mem::take(&mut self.snapshot_parts)))
+    }
+
+    fn deal(&mut self, command: ViewCommand) {
+        self.turn = (self.turn + 1) % self.queued.len();
+        self.queued[self.turn] += 1;
+        self.dataflow.send(self.turn, command);
     }
 
     fn receive(&self, timeout: Duration) -> Result<Option<ViewReport>> {
@@ -170,6 +206,7 @@ impl View {
                     self.dataflow.send(worker, ViewCommand::Taken);
                     return Ok(ViewOutput::Changes(changes));
                 }
+                Some(ViewReport::Snapshot(part)) => self.snapshot_parts.push(part),
                 Some(ViewReport::Done(done)) => self.done.push(done),
                 Some(ViewReport::Failed(error)) => return Err(error),
                 None => return Ok(ViewOutput::NothingYet),

@@ -3,40 +3,27 @@
 //! The bytes are Arrow's row format. They sort as the values do, and each column tells its own length, so two rows
 //! put together are a row of all their columns.
 
-use std::cmp::Ordering;
 use std::ops::Deref;
 
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::compute::SortOptions;
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use arrow::row::{RowConverter, Rows, SortField};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::delta::{BATCH_BYTES, BATCH_ROWS, Delta};
 use crate::base::error::Result;
 use crate::sql::dialect::canonical;
 
 /// One row in Arrow's row format. Up to 24 bytes need no allocation.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PackedRow(SmallVec<[u8; 24]>);
 
 impl PackedRow {
     /// A copy of the bytes of an encoded row.
     pub fn new(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
-    }
-
-    /// The row with the columns of `first`, and then those of `second`.
-    pub fn joined(first: &[u8], second: &[u8]) -> Self {
-        let mut bytes = SmallVec::with_capacity(first.len() + second.len());
-        bytes.extend_from_slice(first);
-        bytes.extend_from_slice(second);
-        Self(bytes)
-    }
-
-    /// What it takes beside its own size.
-    pub fn heap_bytes(&self) -> usize {
-        if self.0.spilled() { self.len().next_multiple_of(16) } else { 0 }
     }
 }
 
@@ -49,52 +36,53 @@ impl Deref for PackedRow {
     }
 }
 
-impl PartialEq for PackedRow {
+/// Rows end to end, each with its difference.
+#[derive(Default)]
+pub struct RowBuffer {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+    diffs: Vec<i64>,
+}
+
+impl RowBuffer {
+    /// Adds the row that has the columns of both parts.
     #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        self.len() == other.len() && self.cmp(other).is_eq()
+    pub fn push(&mut self, [first, second]: [&[u8]; 2], diff: i64) {
+        self.bytes.extend_from_slice(first);
+        self.bytes.extend_from_slice(second);
+        self.ends.push(self.bytes.len());
+        self.diffs.push(diff);
     }
-}
 
-impl Eq for PackedRow {}
-
-impl std::hash::Hash for PackedRow {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (**self).hash(state);
+    /// Removes all rows.
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.ends.clear();
+        self.diffs.clear();
     }
-}
 
-impl PartialEq<PackedRow> for [u8] {
+    /// The size of its rows.
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether it has a batch's worth.
     #[inline]
-    fn eq(&self, other: &PackedRow) -> bool {
-        *self == **other
+    pub fn is_full(&self) -> bool {
+        self.ends.len() >= BATCH_ROWS || self.bytes.len() >= BATCH_BYTES
     }
-}
 
-impl Ord for PackedRow {
-    /// Eight bytes at a time, as rows are too short for a call to pay.
+    /// In the order in which they were added.
     #[inline]
-    fn cmp(&self, other: &Self) -> Ordering {
-        let shared = self.len().min(other.len());
-        let (one, two) = (&self[..shared], &other[..shared]);
-        let (Some(last), Some(other_last)) = (one.last_chunk(), two.last_chunk()) else { return (**self).cmp(other) };
-        let words = one.as_chunks().0.iter().zip(two.as_chunks().0);
-        let (word, other_word) = words.into_iter().find(|(word, other)| word != other).unwrap_or((last, other_last));
-        u64::from_be_bytes(*word).cmp(&u64::from_be_bytes(*other_word)).then(self.len().cmp(&other.len()))
+    pub fn rows(&self) -> impl Iterator<Item = (&[u8], i64)> {
+        let starts = std::iter::once(&0).chain(&self.ends);
+        starts.zip(&self.ends).zip(&self.diffs).map(|((start, end), diff)| (&self.bytes[*start..*end], *diff))
     }
-}
 
-impl PartialOrd for PackedRow {
-    #[inline]
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
+    /// Its rows as columns, which `codec` and `schema` describe.
+    pub fn into_delta(self, codec: &Codec, schema: &SchemaRef) -> Result<Delta> {
+        Delta::new(schema, codec.decode(self.rows().map(|(row, _)| row))?, self.diffs)
     }
-}
-
-/// Picks the worker that keeps a key.
-pub fn route(key: &[u8]) -> u64 {
-    use std::hash::BuildHasher;
-    foldhash::quality::FixedState::default().hash_one(key)
 }
 
 /// Converts between columns of given types and rows as bytes.
@@ -150,19 +138,5 @@ impl Codec {
     pub fn nulls(&self) -> Result<PackedRow> {
         let columns: Vec<_> = self.types.iter().map(|ty| new_null_array(ty, 1)).collect();
         Ok(PackedRow::new(self.encode(&columns)?.row(0)))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rows_compare_as_their_bytes() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut bytes = || (0..random.usize(0..30)).map(|_| u8::from(random.u8(..) < 16) * 200).collect::<Vec<_>>();
-        for (one, other) in (0..20_000).map(|_| (bytes(), bytes())) {
-            assert_eq!(PackedRow::new(&one).cmp(&PackedRow::new(&other)), one.cmp(&other));
-        }
     }
 }

@@ -3,25 +3,28 @@
 //! What the table holds at the start enters as rows that go. The first step thus gives the difference between
 //! the table and its query.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray, new_null_array};
 use arrow::datatypes::SchemaRef;
-use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
-use timely::dataflow::channels::pact::Exchange;
-use timely::dataflow::operators::{Concat, Operator};
 
-use super::context::{Deltas, Items, OperatorContext};
-use super::delta::{BATCH_ROWS, Delta, batch};
-use super::row::{Codec, PackedRow};
+use super::context::{Deltas, Items, OperatorContext, SharedTable};
+use super::delta::{BATCH_ROWS, Delta, Faults, batch};
+use super::row::{Codec, RowBuffer};
+use super::stateful::{Router, Stateful};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::format::render::describe_row;
 use crate::hudi::keygen::DEFAULT_PARTITION;
+use crate::state::{Batcher, Entries, Merge, Scan, stable_hash};
+
+/// An entry's key ends with a digest of its row, which tells the versions of one key's row apart.
+const DIGEST_BYTES: usize = 8;
+/// Its value is a difference of four bytes, and whether the table has the row. A row that comes follows them.
+const HEADER_BYTES: usize = 5;
 
 /// The table that a view keeps current.
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,22 +63,38 @@ impl ResultLayout {
 /// How a step changes the table.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Difference {
-    /// How many it has afterwards.
+    /// After the first step, how many it has.
     pub rows: u64,
     pub added: u64,
     pub replaced: u64,
     pub removed: u64,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct Entry {
-    key: (u64, u64),
-    /// Tells the versions of a key's row apart.
-    digest: u64,
-    diff: i32,
-    is_stored: bool,
-    /// The row if it comes, and its key if it goes.
-    bytes: PackedRow,
+fn header(diff: i64, is_stored: bool) -> [u8; HEADER_BYTES] {
+    let [a, b, c, d] = (diff.clamp(-i64::from(i32::MAX), i32::MAX.into()) as i32).to_le_bytes();
+    [a, b, c, d, is_stored.into()]
+}
+
+fn parse_header(value: &[u8]) -> (i64, bool) {
+    (i32::from_le_bytes([value[0], value[1], value[2], value[3]]).into(), value[4] == 1)
+}
+
+const ADD_VERSION: Merge = Merge::Add(|older, newer| {
+    let ((one, was_stored), (other, is_stored)) = (parse_header(older), parse_header(newer));
+    if older.len() < newer.len() {
+        newer.clone_into(older);
+    }
+    older[..HEADER_BYTES].copy_from_slice(&header(one + other, was_stored || is_stored));
+    Ok(())
+});
+
+/// Takes the place of a hash, so that keys come out in about their own order. Files compress better that way.
+fn sort_prefix(key: &[u8]) -> u64 {
+    // The first byte only tells whether the first column is null.
+    let (mut prefix, rest) = ([0; 8], key.get(1..).unwrap_or_default());
+    let length = rest.len().min(prefix.len());
+    prefix[..length].copy_from_slice(&rest[..length]);
+    u64::from_be_bytes(prefix)
 }
 
 struct Codecs {
@@ -85,37 +104,45 @@ struct Codecs {
 }
 
 impl Codecs {
-    fn rows(&self, entries: &[Entry], places: &[usize]) -> Result<RecordBatch> {
-        let columns = self.row.decode(places.iter().map(|at| &*entries[*at].bytes))?;
-        batch(&self.shape.columns, columns, places.len())
-    }
-
-    fn entries(&self, delta: &Delta, is_stored: bool) -> Result<Vec<Entry>> {
+    fn route(&self, delta: &Delta, is_stored: bool, router: &mut Router) -> Result<()> {
         let keys = self.key.encode(&self.shape.keys(&delta.rows))?;
         let rows = self.row.encode(delta.rows.columns())?;
-        let entry = |(row, diff): (usize, &i64)| Entry {
-            key: siphasher::sip128::SipHasher13::new().hash(keys.row(row)).as_u64(),
-            digest: SipHasher13::new().hash(rows.row(row)),
-            diff: (*diff).clamp(-i64::from(i32::MAX), i32::MAX.into()) as i32,
-            bytes: PackedRow::new(if *diff > 0 { rows.row(row) } else { keys.row(row) }),
-            is_stored,
-        };
-        Ok(delta.diffs.iter().enumerate().map(entry).collect())
+        for (at, diff) in delta.diffs.iter().enumerate() {
+            let (key, row) = (keys.row(at), rows.row(at));
+            let digest = SipHasher13::new().hash(row).to_le_bytes();
+            let value = [&header(*diff, is_stored)[..], if *diff > 0 { row } else { &[] }];
+            router.owner(stable_hash(key)).push(sort_prefix(key), &[key, &digest], &value);
+        }
+        Ok(())
     }
-}
-
-#[derive(Default)]
-struct State {
-    /// The keys that the table has.
-    present: HashSet<(u64, u64)>,
-    entries: Vec<Entry>,
-    heap_bytes: usize,
 }
 
 /// The end of a view's dataflow on one worker, which gathers the rows of a step.
+#[derive(Clone)]
 pub struct Sink {
     codecs: Rc<Codecs>,
-    state: Rc<RefCell<State>>,
+    versions: Batcher,
+    /// The keys that the table has, and how the step changes them.
+    present: SharedTable,
+    changed: Batcher,
+}
+
+/// Its worker goes through the step, at the pace of whoever takes the result.
+impl Stateful for Sink {
+    type Output = ();
+    type Progress = ();
+
+    fn take(&mut self, _: usize, entries: Entries) -> Result<()> {
+        self.versions.push(entries)
+    }
+
+    fn begin(&mut self, _: bool) -> Result<Option<()>> {
+        Ok(None)
+    }
+
+    fn resume(&mut self, (): &mut (), _: &mut Vec<()>, _: &mut Faults) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 impl Sink {
@@ -128,80 +155,29 @@ impl Sink {
     ) -> Result<(Self, Items<'scope, ()>)> {
         let key = Codec::new(shape.columns.project(&shape.key)?.fields())?;
         let codecs = Rc::new(Codecs { key, row: Codec::new(shape.columns.fields())?, shape: shape.clone() });
-        let [result, stored] = [(result, false), (stored, true)].map(|(deltas, is_stored)| {
+        let routed = [(result, false), (stored, true)].map(|(deltas, is_stored)| {
             let codecs = codecs.clone();
-            context.map(deltas, "Digest", move |_, delta, _| codecs.entries(&delta, is_stored))
+            context.route(deltas, 0, move |delta, router| codecs.route(&delta, is_stored, router))
         });
-        let state = Rc::new(RefCell::new(State::default()));
-        let (filled, measured) = (state.clone(), state.clone());
-        context.gauge(move || {
-            let State { present, entries, heap_bytes } = &*measured.borrow();
-            present.capacity() * 8 / 7 * 17 + size_of_val(&entries[..]) + heap_bytes
-        });
-        let progress = result.concat(stored).unary(Exchange::new(|entry: &Entry| entry.key.0), "Sink", move |_, _| {
-            move |input,
-                  _: &mut timely::dataflow::operators::generic::OutputBuilderSession<
-                '_,
-                _,
-                timely::container::CapacityContainerBuilder<Vec<()>>,
-            >| {
-                let state = &mut *filled.borrow_mut();
-                input.for_each(|_, entries| {
-                    state.present.extend(entries.iter().filter(|entry| entry.is_stored).map(|entry| entry.key));
-                    state.heap_bytes += entries.iter().map(|entry| entry.bytes.heap_bytes()).sum::<usize>();
-                    state.entries.append(entries);
-                });
-            }
-        });
-        Ok((Self { codecs, state }, progress))
+        let sink = Self {
+            codecs,
+            versions: context.unhashed_batcher(ADD_VERSION),
+            present: context.table(Merge::LastWins),
+            changed: context.batcher(Merge::LastWins),
+        };
+        Ok((sink.clone(), context.stateful("Sink", routed.into(), sink)))
     }
 
     /// Once every row of the step has come.
     pub fn finish(&self) -> Result<StepChanges> {
-        let state = &mut *self.state.borrow_mut();
-        let (entries, mut difference) = (std::mem::take(&mut state.entries), Difference::default());
-        state.heap_bytes = 0;
-        let mut order: Vec<_> = entries.iter().enumerate().map(|(at, entry)| (entry.key, entry.digest, at)).collect();
-        order.sort_unstable();
-        let sum = |some: &[(_, _, usize)]| some.iter().map(|(.., at)| i64::from(entries[*at].diff)).sum::<i64>();
-        let find =
-            |some: &[(_, _, usize)], comes| some.iter().map(|(.., at)| *at).find(|at| (entries[*at].diff > 0) == comes);
-        let mut duplicate = None;
-        let (mut upserts, mut deletes) = (Vec::new(), Vec::new());
-        for of_key in order.chunk_by(|one, other| one.0 == other.0) {
-            let (key, total) = (of_key[0].0, sum(of_key));
-            let new = of_key
-                .chunk_by(|one, other| one.1 == other.1)
-                .find(|version| sum(version) > 0)
-                .and_then(|version| find(version, true));
-            match new {
-                None if total < 0 => {
-                    state.present.remove(&key);
-                    deletes.extend(find(of_key, false));
-                }
-                None => {}
-                Some(at) if total == 0 || (total == 1 && state.present.insert(key)) => {
-                    *(if total == 0 { &mut difference.replaced } else { &mut difference.added }) += 1;
-                    upserts.push(at);
-                }
-                Some(at) => {
-                    let row = self.codecs.rows(&entries, &[at])?;
-                    let (key, row) = (describe_row(&row.project(&self.codecs.shape.key)?, 0), describe_row(&row, 0));
-                    duplicate = Some(format!("its query gives two rows with the key {key}, one of them {row}"));
-                    (upserts, deletes) = (Vec::new(), Vec::new());
-                    break;
-                }
-            }
-        }
-        // In the order in which they were computed, which files compress better than that of the hashes.
-        upserts.sort_unstable();
+        let mut versions = self.versions.take_scan()?;
         Ok(StepChanges {
-            difference: Difference { rows: state.present.len() as u64, removed: deletes.len() as u64, ..difference },
-            duplicate,
-            codecs: self.codecs.clone(),
-            entries,
-            deletes: deletes.into_iter(),
-            upserts: upserts.into_iter(),
+            has_version: versions.advance()?,
+            present: self.present.borrow_mut().scan(None)?,
+            sink: self.clone(),
+            difference: Difference::default(),
+            duplicate: None,
+            versions,
         })
     }
 }
@@ -209,27 +185,94 @@ impl Sink {
 /// What a step changes in the table, to be given a batch at a time.
 pub struct StepChanges {
     pub difference: Difference,
-    /// Names a row whose key another row has, if there is one. There are no changes then.
+    /// Names a row whose key another row has, if there is one. The changes end there.
     pub duplicate: Option<String>,
-    codecs: Rc<Codecs>,
-    entries: Vec<Entry>,
-    /// Places among the entries.
-    deletes: std::vec::IntoIter<usize>,
-    upserts: std::vec::IntoIter<usize>,
+    sink: Sink,
+    versions: Scan,
+    /// Whether `versions` is at one that has yet to be read.
+    has_version: bool,
+    present: Scan,
+}
+
+/// What a step does to one key.
+#[derive(Default)]
+struct KeyChange {
+    key: Vec<u8>,
+    /// The difference in its number of rows.
+    total: i64,
+    is_stored: bool,
+    has_new_row: bool,
+    new_row: Vec<u8>,
 }
 
 impl StepChanges {
-    /// The next changes, with all deletes before any upsert. `None` once all have been given.
-    pub fn next_batch(&mut self) -> Result<Option<ChangeBatch>> {
-        let deletes: Vec<_> = self.deletes.by_ref().take(BATCH_ROWS).collect();
-        if !deletes.is_empty() {
-            let keys = self.codecs.key.decode(deletes.iter().map(|at| &*self.entries[*at].bytes))?;
-            return self.codecs.shape.deletes(&keys, deletes.len()).map(Some);
+    /// Whether all changes have been given.
+    pub fn is_done(&self) -> bool {
+        !self.has_version
+    }
+
+    fn read_key(&mut self, change: &mut KeyChange) -> Result<()> {
+        let key_of = |versions: &Scan| versions.key.len() - DIGEST_BYTES;
+        self.versions.key[..key_of(&self.versions)].clone_into(&mut change.key);
+        (change.total, change.is_stored, change.has_new_row) = (0, false, false);
+        while self.has_version && self.versions.key[..key_of(&self.versions)] == change.key {
+            let (diff, is_stored) = parse_header(&self.versions.value);
+            change.total += diff;
+            change.is_stored |= is_stored;
+            if diff > 0 && !std::mem::replace(&mut change.has_new_row, true) {
+                self.versions.value[HEADER_BYTES..].clone_into(&mut change.new_row);
+            }
+            self.has_version = self.versions.advance()?;
         }
-        let upserts: Vec<_> = self.upserts.by_ref().take(BATCH_ROWS).collect();
-        if upserts.is_empty() {
-            return Ok(None);
+        Ok(())
+    }
+
+    /// The changes of the next keys, which may be none.
+    pub fn next_batches(&mut self) -> Result<Vec<ChangeBatch>> {
+        let (mut deletes, mut upserts) = (RowBuffer::default(), RowBuffer::default());
+        let (mut change, mut changed) = (KeyChange::default(), Entries::default());
+        for _ in 0..BATCH_ROWS {
+            if !self.has_version || upserts.is_full() {
+                break;
+            }
+            self.read_key(&mut change)?;
+            let KeyChange { key, total, is_stored, has_new_row, new_row } = &change;
+            let is_added = *total == 1 && !is_stored && self.present.get(stable_hash(key), key)?.is_empty();
+            if *total < 0 && !has_new_row {
+                self.difference.removed += 1;
+                deletes.push([key, &[]], 1);
+                changed.push(stable_hash(key), &[key], &[]);
+                continue;
+            }
+            if *total != 0 && !is_added {
+                self.name_duplicate(new_row)?;
+                return Ok(Vec::new());
+            }
+            if *has_new_row {
+                *(if is_added { &mut self.difference.added } else { &mut self.difference.replaced }) += 1;
+                upserts.push([new_row, &[]], 1);
+            }
+            if is_added || *is_stored {
+                self.difference.rows += 1;
+                changed.push(stable_hash(key), &[key], &[&[1]]);
+            }
         }
-        Ok(Some(ChangeBatch::uniform(Op::Upsert, self.codecs.rows(&self.entries, &upserts)?)))
+        self.sink.changed.push(changed)?;
+        if self.is_done() {
+            self.sink.present.borrow_mut().add(self.sink.changed.take_run()?)?;
+        }
+        let Codecs { shape, key, row } = &*self.sink.codecs;
+        let deletes = shape.deletes(&key.decode(deletes.rows().map(|(key, _)| key))?, deletes.rows().count())?;
+        let upserts = ChangeBatch::uniform(Op::Upsert, upserts.into_delta(row, &shape.columns)?.rows);
+        Ok([deletes, upserts].into_iter().filter(|changes| !changes.ops.is_empty()).collect())
+    }
+
+    fn name_duplicate(&mut self, row: &[u8]) -> Result<()> {
+        let Codecs { shape, row: codec, .. } = &*self.sink.codecs;
+        let row = batch(&shape.columns, codec.decode(std::iter::once(row))?, 1)?;
+        let (key, row) = (describe_row(&row.project(&shape.key)?, 0), describe_row(&row, 0));
+        self.duplicate = Some(format!("its query gives two rows with the key {key}, one of them {row}"));
+        self.has_version = false;
+        Ok(())
     }
 }

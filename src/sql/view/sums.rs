@@ -4,10 +4,10 @@
 //! on rows that have come and gone.
 
 use arrow::datatypes::i256;
-use differential_dataflow::difference::{IsZero, Semigroup};
 use serde::{Deserialize, Serialize};
 
 use super::row::PackedRow;
+use crate::state::Difference;
 
 /// The parts of one aggregate's sum.
 const COUNT: u8 = 0;
@@ -41,14 +41,8 @@ fn add<K: Ord + Clone>(entries: &mut Vec<(K, i128)>, key: &K, amount: i128) {
     }
 }
 
-impl IsZero for Sums {
-    fn is_zero(&self) -> bool {
-        self.rows == 0 && self.numbers.is_empty() && self.extremes.is_empty()
-    }
-}
-
-impl Semigroup for Sums {
-    fn plus_equals(&mut self, other: &Self) {
+impl Difference for Sums {
+    fn add(&mut self, other: &Self) {
         self.rows += other.rows;
         other.numbers.iter().for_each(|(key, amount)| add(&mut self.numbers, key, *amount));
         other.extremes.iter().for_each(|(key, amount)| add(&mut self.extremes, key, *amount));
@@ -56,11 +50,6 @@ impl Semigroup for Sums {
 }
 
 impl Sums {
-    /// About what it takes beside its own size.
-    pub fn heap_bytes(&self) -> usize {
-        size_of_val(&self.numbers[..]) + size_of_val(&self.extremes[..])
-    }
-
     /// A group is there for as long as it has rows.
     pub fn add_rows(&mut self, diff: i64) {
         self.rows += diff;

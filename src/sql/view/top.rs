@@ -1,57 +1,28 @@
 //! The first rows of each group, for `ROW_NUMBER()`, `min` and `max`.
 //!
-//! Differential's `reduce` reads a whole group whenever it changes. Steps are in one order here, so one sorted map
-//! can hold the groups instead, and a change costs about as much in a large group as in a small one.
+//! A group's rows are kept in order, so a change costs about as much in a large group as in a small one.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::UInt64Array;
 use arrow::datatypes::SchemaRef;
-use differential_dataflow::AsCollection;
-use differential_dataflow::consolidation::consolidate;
-use serde::{Deserialize, Serialize};
-use timely::dataflow::channels::pact::Exchange;
-use timely::dataflow::operators::Operator;
 
-use super::context::{Collection, Deltas, OperatorContext, Step};
-use super::delta::Delta;
-use super::row::{Codec, PackedRow, route};
+use super::context::{Deltas, Items, OperatorContext, SharedTable};
+use super::delta::{BATCH_BYTES, BATCH_ROWS, Delta, Faults};
+use super::groups::{ChangedGroups, GroupKey, MemberEncoder, Members};
+use super::row::{Codec, PackedRow};
+use super::stateful::{Routed, Stateful};
 use crate::base::error::Result;
 use crate::sql::plan::Top;
+use crate::state::{Batcher, Entries, Merge, RunSlice};
 
-/// What an entry of the map takes, whose nodes are about two thirds full.
-const ENTRY_BYTES: usize = size_of::<(PackedRow, i64)>() * 3 / 2;
-
-/// A row that begins with its group's key.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct GroupMember {
-    row: PackedRow,
-    key_bytes: usize,
-}
-
-impl GroupMember {
-    /// A member of the group `key`, within which it sorts by `rest`.
-    pub fn new(key: &[u8], rest: &[u8]) -> Self {
-        Self { row: PackedRow::joined(key, rest), key_bytes: key.len() }
-    }
-
-    /// The bytes of its group's key.
-    pub fn key(&self) -> &[u8] {
-        &self.row[..self.key_bytes]
-    }
-
-    /// The bytes after the key.
-    pub fn rest(&self) -> &[u8] {
-        &self.row[self.key_bytes..]
-    }
-
-    /// The key and the rest as one row.
-    pub fn into_row(self) -> PackedRow {
-        self.row
-    }
+/// A row that takes a place among the first of its group, or leaves it.
+pub struct Ranked {
+    pub key: PackedRow,
+    pub row: PackedRow,
+    /// From 1.
+    pub number: u64,
+    pub diff: i64,
 }
 
 /// The operator for `ROW_NUMBER()`: the first rows of each partition, with their numbers as the last column.
@@ -68,96 +39,115 @@ pub fn top<'scope>(
         Codec::ordered(&fields[key_columns..leading], order)?,
         Codec::new(&fields[leading..])?,
     );
-    let members = context.encode(deltas, move |delta, give| {
+    let members = context.route(deltas, 0, move |delta, router| {
         let columns = delta.rows.columns();
         let (keys, sorted) =
             (key.encode_keys(&columns[..key_columns])?, sorted.encode_keys(&columns[key_columns..leading])?);
         // The whole row breaks ties, so that the result does not depend on which came first.
-        let rows = rows.encode(&columns[leading..])?;
+        let (rows, mut encoder) = (rows.encode(&columns[leading..])?, MemberEncoder::default());
         for (row, diff) in delta.diffs.iter().enumerate() {
-            give(GroupMember::new(keys.row(row), &PackedRow::joined(sorted.row(row), rows.row(row))), *diff);
+            encoder.push(router, keys.row(row), [sorted.row(row), rows.row(row)], *diff)?;
         }
         Ok(())
     });
     let (rest, output, skipped) = (Codec::ordered(&fields[key_columns..], order)?, output.clone(), top.order.len());
-    Ok(context.decode(first_rows(context, members, top.limit), move |numbered, diffs, _| {
-        let mut columns = rest.decode(numbered.iter().map(|(member, _)| member.rest()))?.split_off(skipped);
-        columns.push(Arc::new(UInt64Array::from_iter_values(numbered.iter().map(|(_, number)| *number))));
-        Delta::new(&output, columns, diffs)
+    Ok(context.map(first_rows(context, members, top.limit), "Number", move |ranked, _| {
+        let mut columns = rest.decode(ranked.iter().map(|ranked| &*ranked.row))?.split_off(skipped);
+        columns.push(Arc::new(UInt64Array::from_iter_values(ranked.iter().map(|ranked| ranked.number))));
+        Ok(vec![Delta::new(&output, columns, ranked.iter().map(|ranked| ranked.diff).collect())?])
     }))
 }
 
-/// The least `limit` members of each group, numbered from 1.
+/// How the least `limit` members of each group change, a batch at a time.
 pub fn first_rows<'scope>(
     context: &OperatorContext,
-    members: Collection<'scope, GroupMember>,
+    members: Routed<'scope>,
     limit: usize,
-) -> Collection<'scope, (GroupMember, u64)> {
-    let bytes = Rc::new(Cell::new(0));
-    let (mut groups, mut waiting, mut held) = (Groups { rows: BTreeMap::new(), bytes: 0, limit }, Vec::new(), None);
-    context.gauge({
-        let bytes = bytes.clone();
-        move || bytes.get()
-    });
-    let exchange = Exchange::new(|(member, ..): &(GroupMember, Step, i64)| route(member.key()));
-    let numbered = members.inner.unary_frontier(exchange, "Top", move |_, _| {
-        move |(input, frontier), output| {
-            input.for_each(|time, updates| {
-                held = held.take().or_else(|| time.retain_least(0));
-                bytes.update(|bytes| {
-                    bytes
-                        + size_of_val(&updates[..])
-                        + updates.iter().map(|(member, ..)| member.row.heap_bytes()).sum::<usize>()
-                });
-                waiting.extend(updates.drain(..).map(|(member, _, diff)| (member, diff)));
-            });
-            let Some(capability) = held.take_if(|capability| !frontier.less_equal(capability.time())) else { return };
-            let (mut session, mut changes) = (output.session(&capability), std::mem::take(&mut waiting));
-            consolidate(&mut changes);
-            for changes in changes.chunk_by(|(one, _), (other, _)| one.key() == other.key()) {
-                groups
-                    .apply(changes, |member, number, diff| session.give(((member, number), *capability.time(), diff)));
-            }
-            bytes.set(groups.bytes);
-        }
-    });
-    numbered.as_collection()
+) -> Items<'scope, Vec<Ranked>> {
+    let merge = Merge::adding::<i64>();
+    let operator = FirstRows { changes: context.batcher(merge), table: context.table(merge), limit: limit as u64 };
+    context.stateful("Top", vec![members], operator)
 }
 
-struct Groups {
-    /// With the number of copies.
-    rows: BTreeMap<PackedRow, i64>,
-    bytes: usize,
-    limit: usize,
+struct FirstRows {
+    changes: Batcher,
+    table: SharedTable,
+    limit: u64,
 }
 
-impl Groups {
-    fn first(&self, key: &[u8]) -> Vec<PackedRow> {
-        let group = self.rows.range(PackedRow::new(key)..).take_while(|(row, _)| row.starts_with(key));
-        group.flat_map(|(row, copies)| (0..*copies).map(|_| row.clone())).take(self.limit).collect()
+struct TopStep {
+    run: Option<RunSlice>,
+    groups: ChangedGroups,
+    old: Copies,
+    new: Copies,
+    /// The place in the group that is next compared. Past the limit, the group is done.
+    number: u64,
+}
+
+/// A group's rows, with each copy on its own.
+struct Copies {
+    members: Members,
+    row: PackedRow,
+    left: i64,
+}
+
+impl Copies {
+    fn open(&mut self, key: &GroupKey) -> Result<()> {
+        self.left = 0;
+        self.members.open(key)
     }
 
-    /// `changes` are of one group.
-    fn apply(&mut self, changes: &[(GroupMember, i64)], mut give: impl FnMut(GroupMember, u64, i64)) {
-        let key = changes[0].0.key();
-        let before = self.first(key);
-        for (GroupMember { row, .. }, diff) in changes {
-            let copies = self.rows.entry(row.clone()).or_default();
-            *copies += diff;
-            if *copies == *diff {
-                self.bytes += ENTRY_BYTES + row.heap_bytes();
-            } else if *copies == 0 {
-                self.rows.remove(row);
-                self.bytes -= ENTRY_BYTES + row.heap_bytes();
-            }
+    fn next(&mut self, key: &GroupKey) -> Result<Option<&PackedRow>> {
+        while self.left <= 0 {
+            let Some((row, copies)) = self.members.next(key)? else { return Ok(None) };
+            (self.row, self.left) = (PackedRow::new(row), copies);
         }
-        let after = self.first(key);
-        for place in (0..before.len().max(after.len())).filter(|place| before.get(*place) != after.get(*place)) {
-            for (row, diff) in [(before.get(place), -1), (after.get(place), 1)] {
-                if let Some(row) = row {
-                    give(GroupMember { row: row.clone(), key_bytes: key.len() }, place as u64 + 1, diff);
+        self.left -= 1;
+        Ok(Some(&self.row))
+    }
+}
+
+impl Stateful for FirstRows {
+    type Output = Vec<Ranked>;
+    type Progress = TopStep;
+
+    fn take(&mut self, _: usize, entries: Entries) -> Result<()> {
+        self.changes.push(entries)
+    }
+
+    fn begin(&mut self, _: bool) -> Result<Option<TopStep>> {
+        let (run, mut table) = (self.changes.take_run()?, self.table.borrow_mut());
+        table.prefetch(&run)?;
+        let copies = |scan| Copies { members: Members(scan), row: PackedRow::default(), left: 0 };
+        let (old, new) = (copies(table.scan(None)?), copies(table.scan(run.as_ref())?));
+        Ok(Some(TopStep { groups: ChangedGroups::new(&run)?, run, old, new, number: u64::MAX }))
+    }
+
+    fn resume(&mut self, step: &mut TopStep, output: &mut Vec<Vec<Ranked>>, _: &mut Faults) -> Result<bool> {
+        let (ranked, mut bytes) = (output.push_mut(Vec::new()), 0);
+        for _ in 0..BATCH_ROWS {
+            if step.number == u64::MAX || step.number > self.limit {
+                if !step.groups.advance()? {
+                    return self.table.borrow_mut().add(step.run.take()).map(|()| false);
+                }
+                step.old.open(&step.groups.key)?;
+                step.new.open(&step.groups.key)?;
+                step.number = 1;
+                continue;
+            }
+            let (key, number) = (&step.groups.key, step.number);
+            let (old, new) = (step.old.next(key)?, step.new.next(key)?);
+            step.number = if old.or(new).is_some() { number + 1 } else { u64::MAX };
+            for (row, diff) in [(old, -1), (new, 1)] {
+                if let Some(row) = row.filter(|_| old != new) {
+                    bytes += row.len();
+                    ranked.push(Ranked { key: PackedRow::new(key.bytes()), row: row.clone(), number, diff });
                 }
             }
+            if bytes >= BATCH_BYTES {
+                break;
+            }
         }
+        Ok(true)
     }
 }

@@ -6,31 +6,35 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 use timely::container::CapacityContainerBuilder;
-use timely::dataflow::operators::{Concatenate, Probe, ToStream};
+use timely::dataflow::operators::{Concat, Concatenate, Probe, ToStream};
 use timely::dataflow::{InputHandle, ProbeHandle, Scope};
+use timely::scheduling::Activator;
 use timely::worker::Worker;
 
 use super::context::{Deltas, OperatorContext, Step};
 use super::delta::{Delta, Faults};
-use super::input::{Arrival, Remembered};
 use super::sink::{Difference, ResultLayout, Sink, StepChanges};
-use super::{QUEUED, aggregate, join, to_table, top};
+use super::{QUEUED, aggregate, input, join, mark, to_table, top};
 use crate::base::change::ChangeBatch;
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::Role;
-use crate::dataflow::{Budget, Context, Dataflow, Fragment, FragmentState, MemoryUse, Reports, Reservation, wire};
+use crate::dataflow::{Budget, Context, Dataflow, Fragment, FragmentState, Reports, wire};
+use crate::hudi::schema::conform;
 use crate::sql::plan::{PlanOperator, Program, Query, QueryInput};
+use crate::state::{RunPart, RunSlice, RunStore, StateKind};
+use crate::storage::Storage;
 
 /// From a view to one of its workers.
 #[derive(Serialize, Deserialize)]
 pub enum ViewCommand {
-    /// For every worker.
-    Changes(usize, Arc<Arrival>),
+    Changes(usize, ChangeBatch),
     /// New rows of an input whose rows need not be remembered.
     Append(usize, #[serde(with = "crate::base::encoding::batch")] RecordBatch),
     Stored(#[serde(with = "crate::base::encoding::batch")] RecordBatch),
     /// For every worker: the step has all its changes.
     Seal,
+    /// For every worker, between two steps: make the state durable.
+    Snapshot,
     /// The view has taken a batch of the result.
     Taken,
 }
@@ -43,6 +47,8 @@ pub enum ViewReport {
     Changes(usize, ChangeBatch),
     /// The worker's last report of a step.
     Done(StepResult),
+    /// The worker's runs of each table, which are in the lake.
+    Snapshot(Result<Vec<Vec<RunPart>>>),
     Failed(Error),
 }
 
@@ -52,16 +58,27 @@ pub struct StepResult {
     pub difference: Difference,
     pub faults: Faults,
     pub duplicate: Option<String>,
-    pub state_bytes: usize,
+    pub state_bytes: u64,
 }
 
-type Handle = InputHandle<Step, CapacityContainerBuilder<Vec<Delta>>>;
+type Handle<T> = InputHandle<Step, CapacityContainerBuilder<Vec<T>>>;
+
+/// Where one of the query's inputs enters.
+struct InputHandles {
+    /// Rows that are new.
+    rows: Handle<Delta>,
+    /// Changes, whose rows are remembered.
+    changes: Handle<ChangeBatch>,
+}
 
 /// A query, as the pool builds it.
 pub struct ViewDataflow {
     pub(super) program: Arc<Program>,
     pub(super) shape: ResultLayout,
     pub(super) budget: Arc<Budget>,
+    pub(super) store: Arc<RunStore>,
+    /// The runs of each table of the snapshot that it begins with.
+    pub(super) restored: Option<Vec<Vec<RunPart>>>,
 }
 
 impl Dataflow for ViewDataflow {
@@ -72,12 +89,17 @@ impl Dataflow for ViewDataflow {
     const ROLE: Role = Role::Query;
 
     fn encode(&self) -> Result<Vec<u8>> {
-        wire::encode(&(&self.program.recipe, &self.shape))
+        wire::encode(&(&self.program.recipe, &self.shape, &self.store.table, &self.restored))
     }
 
     fn decode(bytes: &[u8], context: &Context) -> Result<Self> {
-        let ((sql, inputs), shape): ((String, Vec<QueryInput>), ResultLayout) = wire::decode(bytes)?;
-        Ok(Self { program: Query::parse(&sql)?.plan(&inputs)?.into(), shape, budget: context.budget.clone() })
+        type Recipe = (String, Vec<QueryInput>);
+        let ((sql, inputs), shape, table, restored): (Recipe, _, Option<Storage>, Option<Vec<Vec<RunPart>>>) =
+            wire::decode(bytes)?;
+        let store = RunStore::new(&context.budget.state, StateKind::Query, table.as_ref(), &Arc::default());
+        store.clear_cache(restored.iter().flatten().flatten().map(|part| part.run.id));
+        let program = Query::parse(&sql)?.plan(&inputs)?.into();
+        Ok(Self { program, shape, budget: context.budget.clone(), store, restored })
     }
 
     fn build(&self, worker: &mut Worker, (): &(), reports: Reports<ViewReport>) -> Box<dyn Fragment<ViewCommand>> {
@@ -121,25 +143,27 @@ impl Fragment<ViewCommand> for ViewFragment {
     }
 
     fn close(self: Box<Self>, worker: &mut Worker) {
+        if let Some(state) = &self.state {
+            state.store.close();
+        }
         worker.drop_dataflow(self.index);
     }
 }
 
 /// One worker's share of a view.
 struct ViewWorker {
-    /// Its number, and how many there are.
-    place: (usize, usize),
+    worker: usize,
+    program: Arc<Program>,
+    store: Arc<RunStore>,
     context: OperatorContext,
-    inputs: Vec<Handle>,
-    stored: Handle,
+    /// Has the worker look at its views again.
+    activator: Activator,
+    inputs: Vec<InputHandles>,
+    stored: Handle<Delta>,
     probe: ProbeHandle<Step>,
     sink: Sink,
-    remembered: Vec<Remembered>,
     commands: VecDeque<ViewCommand>,
     reports: Reports<ViewReport>,
-    budget: Arc<Budget>,
-    held: Reservation,
-    held_bytes: usize,
     step: Step,
     is_sealed: bool,
     has_failed: bool,
@@ -156,10 +180,13 @@ impl ViewWorker {
             return Ok(FragmentState::Idle);
         }
         self.context.check()?;
+        self.store.memory.make_room();
         if self.result.is_some() {
             return self.give();
         }
-        self.account()?;
+        if !self.commands.is_empty() && !self.context.has_room(&self.activator) {
+            return Ok(FragmentState::Waiting);
+        }
         if let Some(command) = self.commands.pop_front() {
             self.apply(command)?;
             return Ok(FragmentState::Busy);
@@ -174,96 +201,88 @@ impl ViewWorker {
 
     fn apply(&mut self, command: ViewCommand) -> Result<()> {
         match command {
-            ViewCommand::Changes(input, arrival) => {
-                let mut deltas = self.remembered[input].apply(&arrival, self.place, self.step == 0)?;
-                self.inputs[input].send_batch(&mut deltas);
+            ViewCommand::Changes(input, changes) => {
+                if self.context.is_first(self.step) {
+                    let rows = conform(&changes.rows, &self.program.inputs[input].columns)?;
+                    self.inputs[input].rows.send_batch(&mut vec![Delta::uniform(rows, 1)]);
+                }
+                self.inputs[input].changes.send_batch(&mut vec![changes]);
             }
-            ViewCommand::Append(input, rows) => self.inputs[input].send_batch(&mut vec![Delta::uniform(rows, 1)]),
+            ViewCommand::Append(input, rows) => self.inputs[input].rows.send_batch(&mut vec![Delta::uniform(rows, 1)]),
             ViewCommand::Stored(rows) => self.stored.send_batch(&mut vec![Delta::uniform(rows, -1)]),
             ViewCommand::Seal => {
                 self.step += 1;
                 self.is_sealed = true;
-                for input in self.inputs.iter_mut().chain([&mut self.stored]) {
-                    input.advance_to(self.step);
+                self.stored.advance_to(self.step);
+                for InputHandles { rows, changes } in &mut self.inputs {
+                    rows.advance_to(self.step);
+                    changes.advance_to(self.step);
                 }
                 return Ok(());
             }
+            ViewCommand::Snapshot => return self.snapshot(),
             ViewCommand::Taken => return Ok(()),
         }
-        (self.reports)(ViewReport::Taken(self.place.0));
+        (self.reports)(ViewReport::Taken(self.worker));
         Ok(())
     }
 
-    /// Gives the next batch of the step's result, if the view has room for it.
+    /// Runs never change, so they are written while the next steps go on.
+    fn snapshot(&self) -> Result<()> {
+        let (tables, reports) = (self.context.snapshot()?, self.reports.clone());
+        self.store.memory.spawn(move || {
+            let publish = |runs: &Vec<RunSlice>| runs.iter().map(RunSlice::publish).collect();
+            reports(ViewReport::Snapshot(tables.iter().map(publish).collect()));
+        });
+        Ok(())
+    }
+
+    /// Gives the next batches of the step's result, if the view has room for them.
     fn give(&mut self) -> Result<FragmentState> {
         let Some(result) = self.result.as_mut().filter(|_| self.untaken < QUEUED) else {
             return Ok(FragmentState::Idle);
         };
-        if let Some(changes) = result.next_batch()? {
-            self.untaken += 1;
-            (self.reports)(ViewReport::Changes(self.place.0, changes));
+        if !result.is_done() {
+            for changes in result.next_batches()? {
+                self.untaken += 1;
+                (self.reports)(ViewReport::Changes(self.worker, changes));
+            }
             return Ok(FragmentState::Busy);
         }
         let (difference, duplicate) = (result.difference, result.duplicate.take());
         self.result = None;
-        self.held_bytes = self.state_bytes();
-        self.held.resize(self.held_bytes);
-        let faults = self.context.take_faults();
-        (self.reports)(ViewReport::Done(StepResult { difference, faults, duplicate, state_bytes: self.held_bytes }));
+        let (faults, state_bytes) = (self.context.take_faults(), self.context.state_bytes());
+        (self.reports)(ViewReport::Done(StepResult { difference, faults, duplicate, state_bytes }));
         Ok(FragmentState::Idle)
-    }
-
-    fn state_bytes(&self) -> usize {
-        self.context.state_bytes() + self.remembered.iter().map(Remembered::bytes).sum::<usize>()
-    }
-
-    /// Only state that has just grown is blamed for the budget.
-    fn account(&mut self) -> Result<()> {
-        let bytes = self.state_bytes();
-        self.held.resize(bytes);
-        let before = std::mem::replace(&mut self.held_bytes, bytes);
-        if bytes <= before || self.budget.index_fits() {
-            return Ok(());
-        }
-        Err(Error::Refused(format!(
-            "the state of its query has outgrown `runtime.memory` ({} MiB), at {} MiB on one worker; \
-             raise that, or select fewer rows or columns",
-            self.budget.limit() >> 20,
-            bytes >> 20
-        )))
     }
 }
 
 impl ViewDataflow {
     fn start(&self, worker: &mut Worker, reports: Reports<ViewReport>) -> Result<ViewWorker> {
-        let context = OperatorContext::default();
+        let place = (worker.index(), worker.peers());
+        let context = OperatorContext::new(place, &self.budget, self.store.clone(), self.restored.clone());
         let probe = ProbeHandle::new();
-        let mut inputs: Vec<_> = self.program.inputs.iter().map(|_| Handle::new()).collect();
+        let handles = |_| InputHandles { rows: Handle::new(), changes: Handle::new() };
+        let mut inputs: Vec<_> = self.program.inputs.iter().map(handles).collect();
         let mut stored = Handle::new();
-        let sink = worker.dataflow(|scope| -> Result<Sink> {
+        let (sink, activator) = worker.dataflow(|scope| -> Result<_> {
             let result = self.render(&context, scope, &mut inputs)?;
             let (sink, progress) = Sink::new(&context, &self.shape, result, stored.to_stream(scope))?;
             progress.probe_with(&probe);
-            Ok(sink)
+            Ok((sink, scope.activator_for(scope.addr())))
         })?;
         Ok(ViewWorker {
-            place: (worker.index(), worker.peers()),
-            remembered: self
-                .program
-                .inputs
-                .iter()
-                .map(|input| Remembered::new(&input.columns))
-                .collect::<Result<_>>()?,
+            worker: worker.index(),
+            program: self.program.clone(),
+            store: self.store.clone(),
             commands: VecDeque::new(),
-            budget: self.budget.clone(),
-            held: self.budget.reserve(MemoryUse::Index, 0),
-            held_bytes: 0,
             step: 0,
             is_sealed: false,
             has_failed: false,
             result: None,
             untaken: 0,
             context,
+            activator,
             inputs,
             stored,
             probe,
@@ -277,28 +296,32 @@ impl ViewDataflow {
         &self,
         context: &OperatorContext,
         scope: Scope<'scope, Step>,
-        inputs: &mut [Handle],
+        inputs: &mut [InputHandles],
     ) -> Result<Deltas<'scope>> {
         let (nodes, mut streams) = (&self.program.graph.nodes, Vec::<Deltas>::new());
+        let mut entering = Vec::new();
+        for (InputHandles { rows, changes }, input) in inputs.iter_mut().zip(&self.program.inputs) {
+            let remembered = input::remembered(context, changes.to_stream(scope), &input.columns)?;
+            entering.push(rows.to_stream(scope).concat(remembered));
+        }
         for node in nodes {
             let (input, schema) = (|id: &usize| (streams[*id].clone(), &nodes[*id].schema), node.schema.clone());
             let stream = match &node.operator {
-                PlanOperator::Input(at) => inputs[*at].to_stream(scope),
-                PlanOperator::Constant(rows) => {
-                    (scope.index() == 0).then(|| Delta::uniform(rows.clone(), 1)).to_stream(scope)
-                }
+                PlanOperator::Input(at) => entering[*at].clone(),
+                PlanOperator::Constant(rows) => (scope.index() == 0 && context.is_first(0))
+                    .then(|| Delta::uniform(rows.clone(), 1))
+                    .to_stream(scope),
                 PlanOperator::Project(of, scalars) => {
                     let scalars = scalars.clone();
-                    context
-                        .map(input(of).0, "Project", move |_, delta, faults| delta.project(&scalars, &schema, faults))
+                    context.map(input(of).0, "Project", move |delta, faults| delta.project(&scalars, &schema, faults))
                 }
                 PlanOperator::Filter(of, condition) => {
                     let condition = condition.clone();
-                    context.map(input(of).0, "Filter", move |_, delta, faults| delta.filter(&condition, faults))
+                    context.map(input(of).0, "Filter", move |delta, faults| delta.filter(&condition, faults))
                 }
                 PlanOperator::Union(sides) => scope.concatenate(sides.iter().map(|side| input(side).0)),
                 PlanOperator::Join(on) => join::join(context, on, on.sides.each_ref().map(input), &schema)?,
-                PlanOperator::Mark { rows, matched, unknown } => join::mark(
+                PlanOperator::Mark { rows, matched, unknown } => mark::mark(
                     context,
                     [rows, matched].into_iter().chain(unknown).map(|id| input(id).0).collect(),
                     &schema,
@@ -312,6 +335,6 @@ impl ViewDataflow {
         }
         let result = streams.pop().ok_or_else(|| Error::internal("a query has no operator"))?;
         let (scalars, columns) = (to_table(&self.program, &self.shape.columns)?, self.shape.columns.clone());
-        Ok(context.map(result, "Conform", move |_, delta, faults| delta.project(&scalars, &columns, faults)))
+        Ok(context.map(result, "Conform", move |delta, faults| delta.project(&scalars, &columns, faults)))
     }
 }
