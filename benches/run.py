@@ -9,7 +9,7 @@ uuid       random keys over 1,000 partitions
 append     rows that are only inserted
 kafka      `orders` from a broker, beside files and a bare consumer; what an idle job takes
 freshness  how long a change takes to be readable at 100,000 changes/s; what an idle job takes
-bootstrap  loading the index of 20 million keys
+bootstrap  loading the index of 20 million keys, without its snapshot
 
 Each prints one JSON line of medians. It needs `cargo build --release --bins --examples`, and 20 GB of disk. The peers'
 best batch sizes are searched once, and kept in `peers.json` in each workload's folder.

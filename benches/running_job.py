@@ -92,8 +92,12 @@ def bootstrap(folder: Path, runs: int) -> dict[str, object]:
         return pipeline
 
     large, small = restart(KEYS), restart(100)
-    contenders = {"20 million": lambda: lakerace("run", large, "--once")[1]}
-    results = in_turn(runs, contenders | {"100": lambda: lakerace("run", small, "--once")[1]})
+
+    def rebuild(pipeline: Path) -> Figures:
+        shutil.rmtree(pipeline.parent / "t/.hoodie/.aux/lakerace/state", ignore_errors=True)
+        return lakerace("run", pipeline, "--once", "--set=runtime.memory=2GiB")[1]
+
+    results = in_turn(runs, {"20 million": lambda: rebuild(large), "100": lambda: rebuild(small)})
     # Stale changes to stored keys are dropped only if the index has those.
     query = f"SELECT value AS id, value % 8 AS p, CAST(-1 AS bigint) AS v FROM range(0, {KEYS}, 1000)"
     lakerace("sql", query, "--warehouse", large.parent, "--output", large.parent / "rows/2.parquet")

@@ -49,7 +49,13 @@ def damage_state(home: Path, rng: random.Random) -> None:
     # The job may delete it first.
     with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
         file.seek(rng.randrange(max(1, path.stat().st_size)))
-        rng.choice([path.unlink, file.truncate, lambda: file.write(rng.randbytes(8))])()
+        match rng.randrange(3):
+            case 0:
+                path.unlink()
+            case 1:
+                file.truncate()
+            case _:
+                file.write(rng.randbytes(8))
 
 
 def main() -> None:

@@ -20,8 +20,10 @@ pub enum MemoryUse {
     InFlight,
     /// Buffered or being flushed.
     Buffered,
-    /// Held by a merge.
+    /// Held for a checkpoint or a load, beside its rows.
     Merge,
+    /// Held by a task of a table service.
+    Service,
 }
 
 /// The memory that a job may use in this process, and how much of it is reserved.
@@ -30,7 +32,7 @@ pub struct Budget {
     pub state: Arc<StateMemory>,
     limit: usize,
     workers: usize,
-    used: Mutex<[usize; 3]>,
+    used: Mutex<[usize; 4]>,
     released: Condvar,
     writers: Mutex<Vec<Weak<Waker>>>,
 }
@@ -63,8 +65,8 @@ impl Budget {
 
     /// The bytes held for each [`MemoryUse`] and for state, by their names.
     pub fn uses(&self) -> [(&'static str, usize); 4] {
-        let [in_flight, buffered, merge] = *self.used.lock();
-        [("in_flight", in_flight), ("buffered", buffered), ("index", self.state.bytes()), ("merge", merge)]
+        let [in_flight, buffered, merge, service] = *self.used.lock();
+        [("in_flight", in_flight), ("buffered", buffered), ("index", self.state.bytes()), ("merge", merge + service)]
     }
 
     /// How much a source reads at a time. Larger chunks would leave the processor's cache.
@@ -79,11 +81,26 @@ impl Budget {
         reservation
     }
 
-    /// Half of what is left, because encoding a buffer and the allocator's slack take memory too. State counts for a
-    /// quarter more, which sorting and merging it take.
-    fn buffer_room(&self, used: &[usize; 3]) -> usize {
-        (self.limit.saturating_sub(self.state.bytes() / 4 * 5 + used[MemoryUse::Merge as usize]) / 2)
-            .max(self.limit / 16)
+    /// Waits until a service's task fits beside the state and the other tasks, or is the only one.
+    pub fn reserve_for_service(self: &Arc<Self>, bytes: usize) -> Reservation {
+        let must_wait = |used: &mut [usize; 4]| {
+            let is_crowded = self.beside_buffers(used) + bytes > self.limit / 8 * 7;
+            bytes > 0 && used[MemoryUse::Service as usize] > 0 && is_crowded
+        };
+        let mut used = self.used.lock();
+        self.released.wait_while(&mut used, must_wait);
+        used[MemoryUse::Service as usize] += bytes;
+        Reservation { budget: self.clone(), purpose: MemoryUse::Service, bytes, _credit: None }
+    }
+
+    /// State counts for a quarter more, which sorting and merging it take.
+    fn beside_buffers(&self, used: &[usize; 4]) -> usize {
+        self.state.bytes() / 4 * 5 + used[MemoryUse::Merge as usize] + used[MemoryUse::Service as usize]
+    }
+
+    /// Half of what is left, because encoding a buffer and the allocator's slack take memory too.
+    fn buffer_room(&self, used: &[usize; 4]) -> usize {
+        (self.limit.saturating_sub(self.beside_buffers(used)) / 2).max(self.limit / 16)
     }
 
     /// The writer has a share for as long as it keeps its waker, which it does while it holds rows.
@@ -112,8 +129,8 @@ impl Budget {
     }
 
     fn wait(&self, timeout: Duration, in_flight_room: usize) -> bool {
-        let buffers_fit = |used: &[usize; 3]| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
-        let is_full = |used: &mut [usize; 3]| used[MemoryUse::InFlight as usize] > in_flight_room || !buffers_fit(used);
+        let buffers_fit = |used: &[usize; 4]| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
+        let is_full = |used: &mut [usize; 4]| used[MemoryUse::InFlight as usize] > in_flight_room || !buffers_fit(used);
         if !buffers_fit(&self.used.lock()) {
             // The room may have shrunk since the writers last looked.
             self.writers.lock().iter().filter_map(Weak::upgrade).for_each(|writer| writer.wake());

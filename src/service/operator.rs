@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::{ServiceKind, ServiceTask, TaskOutput};
 use crate::base::error::{Error, Result};
 use crate::dataflow::wire::message;
-use crate::dataflow::{Context, Flow, MemoryUse, Operator, TaskPool, Tasks};
+use crate::dataflow::{Context, Flow, Operator, TaskPool, Tasks};
 
 message!((u64, ServiceTask));
 message!((u64, Result<TaskOutput>));
@@ -32,10 +32,10 @@ pub fn service<'scope>(
         {
             let context = context.clone();
             tasks.spawn(table, move || {
+                let _held = context.budget.reserve_for_service(task.bytes());
                 if context.stop.is_raised() {
                     return Err(Error::Refused("the job is stopping".into()));
                 }
-                let _held = context.budget.reserve(MemoryUse::Merge, task.bytes());
                 task.run()
             });
         }

@@ -42,6 +42,9 @@ pub trait Feed: Send {
 
     /// The checkpoints before this one are committed, in the tables that were attached.
     fn committed(&mut self, before: Checkpoint) -> Result<()>;
+
+    /// It has ended without an error, and all that it has given is committed.
+    fn finish(&mut self) {}
 }
 
 /// The feed of a source, whose tables come and go.

@@ -30,6 +30,8 @@ use crate::write::{InputId, WriteContext};
 const REGISTERING: Duration = Duration::from_secs(1);
 /// How often it looks whether a snapshot has been written.
 const SNAPSHOT_POLL: Duration = Duration::from_millis(20);
+/// A stage that is ending waits this long for its last snapshot.
+const LAST_SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a stage is opened with.
 pub struct StageStart {
@@ -347,6 +349,18 @@ impl Feed for StageFeed {
     fn detach(&mut self, _: InputId, _: Checkpoint) {
         self.repairs_with = None;
         self.snapshots.give_up();
+    }
+
+    /// Each change that a restart replays is a few lookups, which are slow while its state is only on an object store.
+    fn finish(&mut self) {
+        let began = Instant::now();
+        self.snapshots.hasten();
+        while self.pass.is_none() && self.take_snapshots().is_ok() && self.snapshots.is_pending() {
+            if began.elapsed() > LAST_SNAPSHOT_TIMEOUT {
+                return;
+            }
+            std::thread::sleep(SNAPSHOT_POLL);
+        }
     }
 
     fn committed(&mut self, before: Checkpoint) -> Result<()> {

@@ -127,6 +127,13 @@ impl QuerySnapshots {
         self.passes += 1;
     }
 
+    /// The stage is ending, so any change makes a snapshot due.
+    pub fn hasten(&mut self) {
+        if self.changes > 0 {
+            self.changes = u64::MAX;
+        }
+    }
+
     /// Begins a snapshot if one is due. The view is between two steps, at these `cursors`. Its last step is committed
     /// by `checkpoint`, if that has ended.
     pub fn begin_if_due(&mut self, view: &mut View, cursors: Vec<InstantTime>, checkpoint: Option<Checkpoint>) {

@@ -6,7 +6,6 @@
 //! Invariant: an unchanged value that it passes on names the key under which the last commit has the values.
 
 use std::collections::BTreeMap;
-use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,17 +13,18 @@ use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
-use foldhash::{HashMap, HashSet};
 
 use super::WriteContext;
 use super::key_set::KeySet;
 use super::keyed::{KeyedBatch, RowAction};
+use super::latest_versions::LatestVersions;
 use super::messages::{RoutedChunk, TableId};
 use super::unchanged_values::{RowAddress, UnchangedValue, no_earlier_version, patch};
 use crate::base::error::{Error, Result};
 use crate::dataflow::wire::WireMessage;
 use crate::dataflow::{Budget, Checkpoint, Context, Flow, MemoryUse, Operator, earliest};
 use crate::hudi::keygen::KeyHash;
+use crate::state::{RunStore, Spillable, StateKind};
 use crate::storage::{SCRATCH, Storage};
 
 /// The share of the memory budget beyond which a checkpoint's rows are spilled.
@@ -35,6 +35,7 @@ pub struct Filling {
     context: Arc<WriteContext>,
     /// Set if the table cannot be loaded again, and its source has a rejects table.
     key_set: Option<KeySet>,
+    store: Arc<RunStore>,
 }
 
 impl Filling {
@@ -42,7 +43,7 @@ impl Filling {
     pub fn new(context: Arc<WriteContext>, has_rejects: bool, budget: &Arc<Budget>) -> Result<Self> {
         let needs_keys = has_rejects && !context.spec.is_reloadable && may_have_unchanged_values(&context);
         let key_set = needs_keys.then(|| KeySet::load(&context, budget)).transpose()?;
-        Ok(Self { context, key_set })
+        Ok(Self { store: context.run_store(budget, StateKind::Scratch), context, key_set })
     }
 }
 
@@ -83,7 +84,7 @@ pub fn fill_unchanged<'scope>(
         }
         let frontier = earliest([input.frontier(), waiting.values().next().map(|(checkpoint, _)| *checkpoint)]);
         histories.retain(|(checkpoint, _), _| frontier.is_some_and(|open| *checkpoint >= open));
-        held.resize(histories.values().map(History::all_bytes).sum());
+        held.resize(histories.values().map(|history| history.bytes).sum());
         output.advance(frontier);
     });
     filled
@@ -109,7 +110,7 @@ fn fill_chunk(histories: &mut Histories, checkpoint: Checkpoint, chunk: &mut Rou
             continue;
         }
         let history = histories.entry((checkpoint, *table));
-        let history = history.or_insert_with(|| History::new(filling.context.spec.storage.clone()));
+        let history = history.or_insert_with(|| History::new(&filling));
         let mut outcome = history.add(&filling.context, batch);
         if is_full && outcome.is_ok() {
             outcome = history.spill();
@@ -129,7 +130,7 @@ fn set_aside_bad_keys(
 ) -> Result<()> {
     let foreign = batch.key_owners.take().map(|owners| owners.reject_foreign_keys(batch)).transpose()?;
     let unfillable = match filling {
-        Some(Filling { context, key_set: Some(keys) }) => Some(keys.reject_unfillable(context, batch)?),
+        Some(Filling { context, key_set: Some(keys), .. }) => Some(keys.reject_unfillable(context, batch)?),
         _ => None,
     };
     // It is taken, as it holds all that the chunk was decoded from.
@@ -158,87 +159,74 @@ enum Kept {
 struct History {
     storage: Storage,
     batches: Vec<Kept>,
-    /// The batch and row of each key's last version.
-    latest: HashMap<KeyHash, (u32, u32)>,
-    /// What those rows still lack.
-    unchanged_values: HashMap<KeyHash, UnchangedValue>,
-    /// The keys whose last version may have been filtered out, so that the stored one has outdated values.
-    filtered: HashSet<KeyHash>,
+    versions: Spillable<LatestVersions>,
     spills: Vec<String>,
     bytes: usize,
 }
 
-impl History {
-    fn new(storage: Storage) -> Self {
-        let (latest, unchanged_values, filtered) = Default::default();
-        Self { storage, batches: Vec::new(), latest, unchanged_values, filtered, spills: Vec::new(), bytes: 0 }
-    }
+/// For each column and row that is filled, the row that really has the value.
+type Donors = BTreeMap<(usize, usize), RowAddress>;
 
-    fn all_bytes(&self) -> usize {
-        let latest = self.latest.capacity() * (size_of::<(KeyHash, u32, u32)>() + 1);
-        let filtered = self.filtered.capacity() * (size_of::<KeyHash>() + 1);
-        self.bytes + latest + filtered
-    }
-
-    /// Fails if an update needs the values of a version that the table's filter has left out.
-    fn check_filtered(&mut self, context: &WriteContext, batch: &KeyedBatch) -> Result<()> {
-        for (row, (key, action)) in batch.hashes.iter().zip(&batch.actions).enumerate() {
-            if let Some(unchanged_value) = batch.unchanged_values.get(&row)
-                && self.filtered.contains(&KeyHash::of(&unchanged_value.key))
-            {
-                return Err(no_earlier_version(context, unchanged_value));
+/// Fails if an update needs the values of a version that the table's filter has left out.
+fn check_filtered(versions: &mut LatestVersions, context: &WriteContext, batch: &KeyedBatch) -> Result<()> {
+    for (row, (key, action)) in batch.hashes.iter().zip(&batch.actions).enumerate() {
+        if let Some(unchanged_value) = batch.unchanged_values.get(&row)
+            && versions.is_filtered(KeyHash::of(&unchanged_value.key))
+        {
+            return Err(no_earlier_version(context, unchanged_value));
+        }
+        let moves = |unchanged_value: &UnchangedValue| {
+            KeyHash::of(&unchanged_value.key) == *key && batch.hashes[row + 1] != *key
+        };
+        match action {
+            RowAction::Delete if !batch.unchanged_values.get(&(row + 1)).is_some_and(moves) => {
+                versions.set_filtered(*key, true)
             }
-            let moves = |unchanged_value: &UnchangedValue| {
-                KeyHash::of(&unchanged_value.key) == *key && batch.hashes[row + 1] != *key
-            };
-            match action {
-                RowAction::Delete if !batch.unchanged_values.get(&(row + 1)).is_some_and(moves) => {
-                    self.filtered.insert(*key);
-                }
-                RowAction::Upsert => {
-                    self.filtered.remove(key);
-                }
-                RowAction::Delete | RowAction::Skip => {}
+            RowAction::Upsert => versions.set_filtered(*key, false),
+            RowAction::Delete | RowAction::Skip => {}
+        }
+    }
+    Ok(())
+}
+
+/// Takes note of the rows of the batch number `own`, and leaves it only the unchanged values that no earlier row has.
+fn find_donors(versions: &mut LatestVersions, batch: &mut KeyedBatch, own: usize) -> Result<Donors> {
+    let mut filled = Donors::new();
+    for row in (0..batch.actions.len()).filter(|row| batch.actions[*row] == RowAction::Upsert) {
+        let mut lacking = batch.unchanged_values.remove(&row);
+        if let Some(unchanged) = &mut lacking
+            && let Some(((at, earlier), older)) = versions.latest(KeyHash::of(&unchanged.key))?
+        {
+            let is_known = |column: &mut usize| older.as_ref().is_none_or(|older| !older.columns.contains(column));
+            for column in unchanged.columns.extract_if(.., is_known) {
+                let donor = filled.get(&(column, earlier)).filter(|_| at == own).copied();
+                filled.insert((column, row), donor.unwrap_or((at, earlier)));
+            }
+            if let Some(older) = older {
+                unchanged.key = older.key;
             }
         }
-        Ok(())
+        let lacking = lacking.filter(|unchanged| !unchanged.columns.is_empty());
+        versions.set_latest(batch.hashes[row], (own, row), lacking.as_ref())?;
+        batch.unchanged_values.extend(lacking.map(|unchanged| (row, unchanged)));
+    }
+    Ok(filled)
+}
+
+impl History {
+    fn new(Filling { context, store, .. }: &Filling) -> Self {
+        let (storage, versions) = (context.spec.storage.clone(), Spillable::new(store, LatestVersions::new(store)));
+        Self { storage, batches: Vec::new(), versions, spills: Vec::new(), bytes: 0 }
     }
 
     fn add(&mut self, context: &WriteContext, batch: &mut KeyedBatch) -> Result<()> {
-        if context.spec.drops_rows {
-            self.check_filtered(context, batch)?;
-        }
-        let own = self.batches.len();
-        // For each column and row that is filled, the row that really has the value.
-        let mut filled: BTreeMap<(usize, usize), RowAddress> = BTreeMap::new();
-        for row in (0..batch.actions.len()).filter(|row| batch.actions[*row] == RowAction::Upsert) {
-            let unchanged_value = batch.unchanged_values.remove(&row).map(|unchanged_value| {
-                let key = KeyHash::of(&unchanged_value.key);
-                let Some((at, earlier)) = self.latest.get(&key).map(|(at, row)| (*at as usize, *row as usize)) else {
-                    return unchanged_value;
-                };
-                let older = self.unchanged_values.get(&key);
-                let is_lacking = |column: &usize| older.is_some_and(|older| older.columns.contains(column));
-                let (columns, known): (Vec<_>, Vec<_>) = unchanged_value.columns.into_iter().partition(is_lacking);
-                for column in known {
-                    let donor = filled.get(&(column, earlier)).filter(|_| at == own).copied();
-                    filled.insert((column, row), donor.unwrap_or((at, earlier)));
-                }
-                UnchangedValue { key: older.map_or(unchanged_value.key, |older| older.key.clone()), columns }
-            });
-            let key = batch.hashes[row];
-            self.latest.insert(key, (own as u32, row as u32));
-            match (
-                unchanged_value.filter(|unchanged_value| !unchanged_value.columns.is_empty()),
-                self.unchanged_values.entry(key),
-            ) {
-                (Some(unchanged_value), entry) => {
-                    drop(batch.unchanged_values.insert(row, entry.insert_entry(unchanged_value).get().clone()))
-                }
-                (None, Entry::Occupied(entry)) => drop(entry.remove()),
-                (None, Entry::Vacant(_)) => {}
+        let filled = self.versions.with(|versions| {
+            versions.fetch(batch)?;
+            if context.spec.drops_rows {
+                check_filtered(versions, context, batch)?;
             }
-        }
+            find_donors(versions, batch, self.batches.len())
+        })?;
         if !filled.is_empty() {
             batch.rows = self.fill(&batch.rows, filled)?;
         }
@@ -248,7 +236,7 @@ impl History {
     }
 
     /// Holds one spilled batch at a time.
-    fn fill(&self, rows: &RecordBatch, filled: BTreeMap<(usize, usize), RowAddress>) -> Result<RecordBatch> {
+    fn fill(&self, rows: &RecordBatch, filled: Donors) -> Result<RecordBatch> {
         let mut by_batch: BTreeMap<usize, Vec<(usize, usize, u32)>> = BTreeMap::new();
         for ((column, row), (batch, donor)) in filled {
             by_batch.entry(batch).or_default().push((column, row, donor as u32));

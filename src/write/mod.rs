@@ -29,6 +29,7 @@ mod index_snapshots;
 mod key_owners;
 mod key_set;
 mod keyed;
+mod latest_versions;
 mod messages;
 mod migration;
 mod open;

@@ -64,6 +64,21 @@ fn a_stage_goes_on_from_its_snapshot_with_any_number_of_workers() {
 }
 
 #[test]
+fn a_stage_that_is_stopped_leaves_nothing_to_replay_and_one_that_is_killed_replays() {
+    let sandbox = loaded(&[]);
+    let manifest = || fs::read(sandbox.path("lake/r/.hoodie/.aux/lakerace/state/query.manifest")).unwrap();
+    for (round, signal) in [(1, "KILL"), (2, "KILL"), (3, "TERM")] {
+        let (before, job) = (manifest(), sandbox.start("job", &["run", "p.yaml", SMALL]));
+        sandbox.append("in/a", rows(10..12, round));
+        wait_until(|| sandbox.text("job.err").contains("r: committed"));
+        job.stop(signal);
+        assert_eq!(sandbox.text("job.err").matches(RESTORED).count(), 2);
+        assert_eq!(manifest() == before, signal == "KILL");
+        assert_right(&sandbox);
+    }
+}
+
+#[test]
 fn a_snapshot_gives_way_to_an_edit_a_command_and_a_repair() {
     let sandbox = loaded(&[]);
     let is_restored = || run(&sandbox, &[]).contains(&format!("q: {RESTORED}"));

@@ -214,7 +214,10 @@ def test_a_wrong_key_is_reported_as_that_of_its_process(tmp_path, s3):
 
 
 def test_state_that_spills_in_a_cluster_is_restored_by_one_process(tmp_path):
-    tables = {"t": {"from": "db", "key": ["id"]}, "q": {"sql": "SELECT a.id FROM t a JOIN t b ON a.id = b.id + 1"}}
+    tables = {
+        "t": {"from": "db", "key": ["id"]},
+        "q": {"sql": "SELECT a.id FROM t a JOIN t b ON a.id = b.id + 1", "key": ["id"]},
+    }
     with small_cluster(tmp_path, 2) as two:
         (tmp_path / "in").write_text("".join(json.dumps({"id": number}) + "\n" for number in range(80_000)))
         for at, job in enumerate(two.jobs):

@@ -365,7 +365,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         if self.is_committed()
             && let Some(outcome) = self.ending.take()
         {
-            self.feed = None;
+            if let Some(mut feed) = self.feed.take().filter(|_| outcome.is_ok()) {
+                feed.finish();
+            }
             self.lag_tracker.reset();
             self.events.push(DriverEvent::Ended(outcome));
         }
