@@ -55,7 +55,10 @@ impl Batcher {
             buffer.bytes += more.bytes.capacity();
             buffer.parts.extend((more.count > 0).then_some(more));
             if buffer.bytes > limit { buffer.seal(true) } else { Ok(()) }
-        })
+        })?;
+        // A new run takes memory too.
+        self.store.memory.make_room();
+        Ok(())
     }
 
     fn take_runs(&self) -> Result<Vec<RunSlice>> {
