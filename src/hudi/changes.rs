@@ -9,10 +9,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
-use arrow::compute::filter_record_batch;
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::SchemaRef;
-use parking_lot::Mutex;
 
 use super::file_list::check_files_exist;
 use super::file_name::FileName;
@@ -20,18 +18,17 @@ use super::history::ArchivedTimeline;
 use super::keygen::KeyHash;
 use super::merge::SliceReader;
 use super::metadata::{CommitMetadata, DELETE_OPERATION, RestoreMetadata, WriteStat};
+use super::net_changes::{SeenKeys, keep_rows, key_set, net_changes};
 use super::progress::{self, RESOLVED_KEY};
-use super::scan::{Pruning, Snapshot, in_parallel, uncleaned_view};
+use super::scan::{Pruning, Snapshot, uncleaned_view};
 use super::schema::{COMMIT_TIME, PARTITION_PATH, RECORD_KEY, TableSchema, conform, extended};
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::{Action, Instant};
 use super::view::{DataFile, FileSlice, FileView, GroupId, folders_down_to};
 use super::{Batches, Stream, lazily};
-use crate::base::change::{ChangeBatch, Op};
+use crate::base::change::ChangeBatch;
 use crate::base::error::{Error, Result};
-
-type KeySet = foldhash::HashSet<KeyHash>;
 
 /// The completion time up to which a reader of this timeline has seen everything.
 pub fn latest_cursor(table: &Table) -> InstantTime {
@@ -341,77 +338,14 @@ impl ChangeReader {
         Ok(changes)
     }
 
-    /// The last change of each key over consecutive commits, given oldest first. Memory holds one commit's
-    /// deletes and, over several commits, a hash of each changed key.
-    pub fn read(&self, commits: Vec<CommitChanges>) -> Stream<ChangeBatch> {
-        let by_partition = !self.table.config.has_global_keys();
-        let (output, last) = (self.output.clone(), commits.len().saturating_sub(1));
-        // The newest commit that has changed each key. It may have both deleted it and written it.
-        let mut seen = foldhash::HashMap::default();
-        let newest_first = commits.into_iter().rev().enumerate();
-        let changes =
-            newest_first.flat_map(move |(age, commit)| commit.net(by_partition).map(move |change| (age, change)));
-        let unseen = changes.map(move |(age, change)| {
-            let (op, mut rows) = change?;
-            if last > 0 {
-                let partitions = rows[PARTITION_PATH].as_string::<i32>().clone();
-                rows = keep_rows(&rows, |key, row| {
-                    let hash = if by_partition {
-                        KeyHash::of(&format!("{}\0{key}", partitions.value(row)))
-                    } else {
-                        KeyHash::of(key)
-                    };
-                    if age < last {
-                        *seen.entry(hash).or_insert(age as u32) == age as u32
-                    } else {
-                        !seen.contains_key(&hash)
-                    }
-                })?;
-            }
+    /// The last change of each key over consecutive commits, given oldest first. `seen` gets the keys of several
+    /// commits, and those of one that has very many deletes.
+    pub fn read(&self, commits: Vec<CommitChanges>, seen: impl SeenKeys) -> Stream<ChangeBatch> {
+        let (by_partition, output) = (!self.table.config.has_global_keys(), self.output.clone());
+        let changes = net_changes(commits, by_partition, seen).map(move |changes| {
+            let (op, rows) = changes?;
             Ok(ChangeBatch::uniform(op, conform(&rows, &output)?))
         });
-        Box::new(unseen.filter(|change| !matches!(change, Ok(ChangeBatch { ops, .. }) if ops.is_empty())))
+        Box::new(changes.filter(|change| !matches!(change, Ok(ChangeBatch { ops, .. }) if ops.is_empty())))
     }
-}
-
-impl CommitChanges {
-    /// Drops the deletes of keys that were written elsewhere.
-    fn net(self, by_partition: bool) -> Stream<(Op, RecordBatch)> {
-        let tagged = |op, rows: Batches| rows.map(move |rows| Ok((op, rows?)));
-        lazily(move || {
-            if by_partition {
-                let upserts = lazily(|| Ok(in_parallel(self.upserts)));
-                return Ok(Box::new(tagged(Op::Delete, in_parallel(self.deletes)).chain(tagged(Op::Upsert, upserts))));
-            }
-            let deletes = in_parallel(self.deletes).collect::<Result<Vec<_>>>()?;
-            let gone = Arc::new(Mutex::new(key_set(deletes.iter().cloned().map(Ok))?));
-            let still_gone = gone.clone();
-            let upserts = in_parallel(self.upserts).inspect(move |rows| {
-                let mut gone = gone.lock();
-                if let (Ok(rows), false) = (rows, gone.is_empty()) {
-                    KeyHash::of_all(rows[RECORD_KEY].as_string()).iter().for_each(|key| _ = gone.remove(key));
-                }
-            });
-            let deletes = deletes.into_iter().map(move |rows| {
-                let mut gone = still_gone.lock();
-                keep_rows(&rows, |key, _| gone.remove(&KeyHash::of(key)))
-            });
-            Ok(Box::new(tagged(Op::Upsert, Box::new(upserts)).chain(tagged(Op::Delete, Box::new(deletes)))))
-        })
-    }
-}
-
-fn key_set(batches: impl Iterator<Item = Result<RecordBatch>>) -> Result<KeySet> {
-    let mut keys = KeySet::default();
-    for batch in batches {
-        keys.extend(KeyHash::of_all(batch?[RECORD_KEY].as_string()));
-    }
-    Ok(keys)
-}
-
-/// `keep` gets each row's record key and index.
-fn keep_rows(rows: &RecordBatch, mut keep: impl FnMut(&str, usize) -> bool) -> Result<RecordBatch> {
-    let keys = rows[RECORD_KEY].as_string::<i32>();
-    let mask: Vec<_> = (0..keys.len()).map(|row| keep(keys.value(row), row)).collect();
-    Ok(filter_record_batch(rows, &BooleanArray::from(mask))?)
 }

@@ -7,6 +7,7 @@ use arrow::datatypes::SchemaRef;
 
 use super::Stream;
 use super::changes::{ChangeReader, cursor_at, latest_cursor, writes_between};
+use super::net_changes::KeysInMemory;
 use super::scan::{Pruning, Snapshot, in_parallel};
 use super::schema::TableSchema;
 use super::table::Table;
@@ -121,7 +122,7 @@ impl StreamingReader {
         }
         let Some(commit) = self.unread.pop_front() else { return Ok(None) };
         let reader = self.reader()?;
-        let changes = reader.read(vec![reader.plan(&commit, &self.pruning)?]);
+        let changes = reader.read(vec![reader.plan(&commit, &self.pruning)?], KeysInMemory::default());
         self.cursor = commit.completed();
         Ok(self.cursor.map(|cursor| (changes, cursor)))
     }
@@ -131,7 +132,7 @@ impl StreamingReader {
         let Some(since) = self.cursor else { return Ok(self.snapshot(until)?.0) };
         let reader = self.reader()?;
         let commits = writes_between(&self.table, since, until)?;
-        Ok(reader.read(reader.plan_all(&commits, &self.pruning)?))
+        Ok(reader.read(reader.plan_all(&commits, &self.pruning)?, KeysInMemory::default()))
     }
 
     fn snapshot(&mut self, until: InstantTime) -> Result<CommitChanges> {

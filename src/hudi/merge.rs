@@ -1,7 +1,7 @@
 //! Merges a file slice into its rows.
 //!
 //! Logs are first folded by key and ordering value alone. The base file then streams past the winners,
-//! and the winners that remain follow it. Memory holds the logs' encoded bytes and their keys, or of very many keys
+//! and the winners that remain follow it. Memory holds the logs' encoded bytes and their keys, or of large logs
 //! a part at a time.
 
 use std::sync::Arc;

@@ -22,6 +22,7 @@ pub mod leftovers;
 pub mod log;
 pub mod merge;
 pub mod metadata;
+pub mod net_changes;
 pub mod ordering;
 mod partial;
 pub mod progress;

@@ -58,7 +58,7 @@ impl ServiceTask {
         }
     }
 
-    /// About how much memory it takes: a merge holds its logs and their keys.
+    /// About how much memory it may take: a merge holds the keys of its logs, and their deletes and Avro rows.
     pub fn bytes(&self) -> usize {
         let log_bytes = match self {
             Self::Compact(_, slice) => Some(slice.log_bytes()),

@@ -61,6 +61,8 @@ pub struct StageFeed {
     /// Takes the view's place after the first pass.
     successor: Option<Mapping>,
     store: Arc<RunStore>,
+    /// For the keys of a pass.
+    scratch: Arc<RunStore>,
     snapshots: QuerySnapshots,
     /// Takes restored state to the table's position, before the first pass. The table has what it gives.
     replay: Option<Pass>,
@@ -104,10 +106,12 @@ impl StageFeed {
         let position = position.as_ref().map(StagePosition::parse).transpose()?.filter(|stored| {
             stored.query == program.checksum && stored.dialect == StagePosition::DIALECT && !is_repair
         });
-        let onward = || position.as_ref().map_or(Ok(None), |position| resume(&program, &inputs, position));
+        let scratch = context.run_store(budget, StateKind::Scratch);
+        let onward = || position.as_ref().map_or(Ok(None), |position| resume(&program, &inputs, position, &scratch));
         let replayed = |since: &[InstantTime]| {
-            let Some((until, pass)) = onward()?.filter(|_| mapping.is_none()) else { return Ok(None) };
-            Ok(unless_changed(Pass::onward(&program, &inputs, since, &until))?.map(|replay| (replay, pass)))
+            let resumed = if mapping.is_none() { onward()? } else { None };
+            let Some((until, pass)) = resumed else { return Ok(None) };
+            Ok(unless_changed(Pass::onward(&program, &inputs, since, &until, &scratch))?.map(|replay| (replay, pass)))
         };
         let (store, fingerprint) =
             (context.run_store(budget, StateKind::Query), fingerprint(&program, &shape, &inputs));
@@ -136,6 +140,7 @@ impl StageFeed {
             is_restored: replay.is_some(),
             last_barrier: None,
             store,
+            scratch,
             snapshots,
             replay,
             must_truncate: context.is_retyped,
@@ -265,7 +270,8 @@ impl StageFeed {
                 let since = cursors(&self.inputs);
                 let earlier = self.replace_snapshots(snapshots);
                 let until = cursors(&self.inputs);
-                let pass = (until != since).then(|| Pass::onward(&self.program, &self.inputs, &since, &until));
+                let pass =
+                    (until != since).then(|| Pass::onward(&self.program, &self.inputs, &since, &until, &self.scratch));
                 match pass.transpose() {
                     Ok(pass) => (self.pass, self.epoch) = (pass, epoch),
                     Err(error) => {
@@ -299,15 +305,14 @@ fn resume(
     program: &Program,
     inputs: &[InputReader],
     stored: &StagePosition,
+    scratch: &Arc<RunStore>,
 ) -> Result<Option<(Vec<InstantTime>, Pass)>> {
     let mut since = Vec::new();
     for input in inputs {
-        match stored.inputs.get(input.origin.name()) {
-            Some(cursor) if input.has_commit(*cursor)? => since.push(*cursor),
-            _ => return Ok(None),
-        }
+        let Some(cursor) = input.cursor_in(stored)? else { return Ok(None) };
+        since.push(cursor);
     }
-    Ok(unless_changed(Pass::onward(program, inputs, &since, &cursors(inputs)))?.map(|pass| (since, pass)))
+    Ok(unless_changed(Pass::onward(program, inputs, &since, &cursors(inputs), scratch))?.map(|pass| (since, pass)))
 }
 
 impl Feed for StageFeed {

@@ -21,6 +21,8 @@ use crate::hudi::time::InstantTime;
 use crate::pipeline::{StageInput, stored_input};
 use crate::service::REWRITE_OPERATION;
 use crate::sql::QueryInput;
+use crate::state::RunStore;
+use crate::write::KeyMap;
 
 /// The name under which a stage's table stores its position. No source can have it.
 pub const POSITION: &str = "(sql)";
@@ -96,9 +98,10 @@ impl InputReader {
         ))
     }
 
-    /// Whether the table still has the commit that completed at this time, and has not been restored to before it.
-    pub fn has_commit(&self, completed: InstantTime) -> Result<bool> {
-        has_write(&self.snapshot.table, completed)
+    /// Its commit in a stage's position, if it still has that, and has not been restored to before it.
+    pub fn cursor_in(&self, position: &StagePosition) -> Result<Option<InstantTime>> {
+        let Some(cursor) = position.inputs.get(self.origin.name()).copied() else { return Ok(None) };
+        Ok(has_write(&self.snapshot.table, cursor)?.then_some(cursor))
     }
 
     /// All rows as of the completion time `until`, in the columns `used` and those that tell rows apart.
@@ -113,8 +116,14 @@ impl InputReader {
         self.watched(rows)
     }
 
-    /// Those after `since`, up to `until`, which the snapshot has.
-    pub fn changes(&self, used: &SchemaRef, since: InstantTime, until: InstantTime) -> Result<Stream<ChangeBatch>> {
+    /// Those after `since`, up to `until`, which the snapshot has. The keys that it has seen spill to `scratch`.
+    pub fn changes(
+        &self,
+        used: &SchemaRef,
+        since: InstantTime,
+        until: InstantTime,
+        scratch: &Arc<RunStore>,
+    ) -> Result<Stream<ChangeBatch>> {
         let (table, name) = (&self.snapshot.table, self.origin.name().to_owned());
         if !table.schema()?.has_columns_of(&self.schema) {
             return Err(Error::Changed(format!("its input {name} has other columns")));
@@ -127,7 +136,7 @@ impl InputReader {
             let reader = ChangeReader::new(table.clone(), self.schema.clone(), self.columns(used)?, &[])?;
             let planned = reader.plan_all(&commits, &Pruning::default())?;
             if !self.snapshot.is_append_only {
-                return Ok(reader.read(planned));
+                return Ok(reader.read(planned, KeyMap::new(scratch)));
             }
             for commit in commits.iter().filter(|_| table.config.is_ours()) {
                 let operation = table.read::<CommitMetadata>(commit)?.operation_type;
@@ -136,7 +145,8 @@ impl InputReader {
                 }
             }
             // One by one, as its rows may share a key.
-            let changes = planned.into_iter().flat_map(move |commit| reader.read(vec![commit]));
+            let scratch = scratch.clone();
+            let changes = planned.into_iter().flat_map(move |commit| reader.read(vec![commit], KeyMap::new(&scratch)));
             Ok(Box::new(changes.map(move |changes| match changes? {
                 changes if changes.ops.contains(&Op::Delete) => {
                     Err(Error::Changed(format!("rows were deleted from its input {name}")))

@@ -14,6 +14,7 @@ use crate::hudi::scan::{Pruning, Snapshot, beside_services, in_parallel};
 use crate::hudi::time::InstantTime;
 use crate::hudi::{Batches, Stream};
 use crate::sql::{Difference, Mapping, Program, ResultLayout, View, ViewOutput, unsign_columns};
+use crate::state::RunStore;
 use crate::write::WriteContext;
 
 /// What computes a stage's changes. A query without state needs no dataflow.
@@ -81,10 +82,15 @@ impl Pass {
         inputs: &[InputReader],
         since: &[InstantTime],
         until: &[InstantTime],
+        scratch: &Arc<RunStore>,
     ) -> Result<Self> {
         let moved = inputs.iter().enumerate().filter(|(at, _)| until[*at] != since[*at]);
         let read = |(at, input): (usize, &InputReader)| {
-            Ok((at, input.snapshot.is_append_only, input.changes(&program.inputs[at].columns, since[at], until[at])?))
+            Ok((
+                at,
+                input.snapshot.is_append_only,
+                input.changes(&program.inputs[at].columns, since[at], until[at], scratch)?,
+            ))
         };
         Ok(Self::of(moved.map(read).collect::<Result<_>>()?))
     }

@@ -19,6 +19,10 @@ use crate::sql::{Program, ResultLayout, View, ViewRuns};
 use crate::state::{RunStore, SnapshotPolicy, Snapshots, last_purge, stable_hash};
 use crate::write::WriteContext;
 
+/// Replaying a change through a query takes so many times as long as through an index, by where its state is.
+const COST_IN_MEMORY: u64 = 4;
+const COST_IN_FILES: u64 = 512;
+
 #[derive(Clone, Serialize, Deserialize)]
 struct QueryPosition {
     /// For each input, the completion time of its last commit, and its last purge.
@@ -40,6 +44,8 @@ pub struct QuerySnapshots {
     context: Arc<WriteContext>,
     snapshots: Snapshots,
     policy: SnapshotPolicy,
+    /// What memory can hold of state, in bytes.
+    memory_room: u64,
     was_edited: Flag,
     /// Of each input, from before any of its rows were read.
     purges: Vec<String>,
@@ -91,6 +97,7 @@ impl QuerySnapshots {
         let own = Self {
             context: context.clone(),
             policy: SnapshotPolicy::new(&store.memory, context.spec.retention.commits),
+            memory_room: store.memory.room() as u64,
             cursors: restored.as_ref().map(|(manifest, _)| manifest.position.cursors.clone()),
             changes: if restored.is_some() { 0 } else { u64::MAX },
             passes: 0,
@@ -137,7 +144,8 @@ impl QuerySnapshots {
     /// Begins a snapshot if one is due. The view is between two steps, at these `cursors`. Its last step is committed
     /// by `checkpoint`, if that has ended.
     pub fn begin_if_due(&mut self, view: &mut View, cursors: Vec<InstantTime>, checkpoint: Option<Checkpoint>) {
-        let is_behind = self.changes >= self.policy.changes / 4 || self.passes >= self.policy.commits;
+        let cost = if view.state_bytes > self.memory_room { COST_IN_FILES } else { COST_IN_MEMORY };
+        let is_behind = self.changes >= (self.policy.changes / cost).max(4) || self.passes >= self.policy.commits;
         if is_behind && !self.has_stopped && self.pending.is_none() && self.is_kept(view) {
             view.begin_snapshot();
             self.pending = Some(Pending { cursors, checkpoint });

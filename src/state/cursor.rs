@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::entries::EntryBounds;
 use super::format::{BLOCK_BYTES, CHECKSUM_BYTES, SegmentIndex};
+use super::lookup::ReadAhead;
 use super::run::RunSlice;
 use crate::base::error::Result;
 
@@ -16,6 +18,7 @@ const MOST_BLOCKS_AHEAD: usize = 32;
 /// It keeps the blocks that it has read last, so hashes are found fastest in their order.
 pub(super) struct Cursor {
     pub slice: RunSlice,
+    pub read_ahead: Option<Arc<Mutex<ReadAhead>>>,
     /// With its number.
     segment: Option<(usize, Arc<SegmentIndex>)>,
     blocks: Bytes,
@@ -35,6 +38,7 @@ impl Cursor {
     pub fn new(slice: RunSlice) -> Self {
         Self {
             slice,
+            read_ahead: None,
             segment: None,
             blocks: Bytes::new(),
             blocks_start: u64::MAX,
@@ -72,6 +76,9 @@ impl Cursor {
     #[inline]
     pub fn seek(&mut self, hash: u64) -> Result<bool> {
         self.seeks = true;
+        if let Some(read_ahead) = &self.read_ahead {
+            read_ahead.lock().reach(hash)?;
+        }
         let may_have = self.slice.hashes.contains(hash)
             && self.find_segment(hash)?
             && self.segment.as_ref().is_some_and(|(_, index)| index.filter.check(&hash));
@@ -119,7 +126,8 @@ impl Cursor {
         if number == self.slice.run.directory()?.indexes.len() {
             return Ok(false);
         }
-        self.segment = Some((number, self.slice.run.index(number, self.seeks)?));
+        let run = &self.slice.run;
+        self.segment = Some((number, if self.seeks { run.kept_index(number)? } else { run.index(number)? }));
         self.block = None;
         Ok(true)
     }
@@ -150,7 +158,11 @@ impl Cursor {
         let Some((_, index)) = &self.segment else { return Ok(()) };
         let (start, end) = (index.bounds[number], index.bounds[number + 1]);
         let read_end = self.blocks_start.saturating_add(self.blocks.len() as u64);
-        if start < self.blocks_start || end > read_end {
+        let is_read = self.blocks_start <= start && end <= read_end;
+        let read_ahead = self.read_ahead.as_ref().filter(|_| !is_read);
+        if let Some(block) = read_ahead.and_then(|read_ahead| read_ahead.lock().block(start)) {
+            (self.blocks, self.blocks_start, self.blocks_read) = (block, start, 1);
+        } else if !is_read {
             // An index lies between two segments.
             let is_near = start.checked_sub(read_end).is_some_and(|gap| gap <= 3 * BLOCK_BYTES as u64);
             self.blocks_read = if is_near { MOST_BLOCKS_AHEAD.min(2 * self.blocks_read) } else { 1 };

@@ -7,6 +7,7 @@ mod batcher;
 mod cursor;
 mod entries;
 mod format;
+mod lookup;
 mod memory;
 mod merge;
 mod run;

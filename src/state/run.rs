@@ -1,5 +1,6 @@
 //! A run: sorted entries that never change. Its bytes are in memory, in the cache or in the lake, or in several.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -51,38 +52,6 @@ impl RunSlice {
     /// How many entries the whole run has.
     pub fn entries(&self) -> u64 {
         self.run.info.entries
-    }
-
-    /// Says for each of a few sorted hashes whether the run may have it, and has the disk begin on all their blocks.
-    ///
-    /// It goes over them in steps in which none waits for another, be it for the disk or for the processor's cache.
-    pub(super) fn prefetch(&self, hashes: &[u64]) -> Result<Vec<bool>> {
-        let (run, mut may_have) = (&self.run, vec![false; hashes.len()]);
-        let Directory { last_hashes, indexes } = run.directory()?;
-        let segment = |(at, hash): (usize, &u64)| (last_hashes.partition_point(|last| last < hash), at);
-        let mut places: Vec<_> = hashes.iter().enumerate().map(segment).collect();
-        places.retain(|(number, at)| *number < indexes.len() && self.hashes.contains(hashes[*at]));
-        let by_segment = || places.chunk_by(|one, other| one.0 == other.0);
-        let mut known: Vec<_> = by_segment().map(|alike| run.index_in_memory(alike[0].0)).collect();
-        for (alike, _) in by_segment().zip(&known).filter(|(_, index)| index.is_none()) {
-            run.will_read(indexes[alike[0].0]);
-        }
-        let load =
-            |(alike, index): (&[(usize, usize)], Option<_>)| index.map_or_else(|| run.index(alike[0].0, true), Ok);
-        let loaded = by_segment().zip(known.drain(..)).map(load).collect::<Result<Vec<_>>>()?;
-        let all = || by_segment().zip(&loaded).flat_map(|(alike, index)| alike.iter().map(move |(_, at)| (*at, index)));
-        for (at, index) in all() {
-            may_have[at] = index.filter.check(&hashes[at]);
-        }
-        let mut blocks: Vec<_> = Vec::new();
-        for (at, index) in all().filter(|(at, _)| may_have[*at]) {
-            let block = index.last_hashes.partition_point(|last| *last < hashes[at]);
-            blocks.push([index.bounds[block], index.bounds[block + 1]]);
-        }
-        for near in blocks.chunk_by(|one, other| other[0] <= one[1]) {
-            run.will_read([near[0][0], near[near.len() - 1][1]]);
-        }
-        Ok(may_have)
     }
 
     /// Makes the run durable in the lake. From now on, only the [snapshots](super::Snapshots) delete it there.
@@ -237,6 +206,29 @@ impl Run {
         })
     }
 
+    /// For lookups: gives `each` the place and the bytes of these sorted blocks or indexes, in any order.
+    pub(super) fn read_scattered(&self, parts: &[Range<u64>], mut each: impl FnMut(usize, Bytes)) -> Result<()> {
+        let mut is_read = vec![false; parts.len()];
+        if !parts.is_empty() && !self.is_in_memory() {
+            self.store.stats.misses.fetch_add(parts.len() as u64, Ordering::Relaxed);
+            let cache = self.places.read().cache.clone();
+            let take = |at: usize, bytes: Bytes| {
+                if checked(&bytes, self.info.id, parts[at].start).is_some() {
+                    is_read[at] = true;
+                    each(at, bytes);
+                }
+            };
+            // What fails here is read again below, which knows what to make of the error.
+            if let Ok(file) = cache.as_ref().map_or_else(|| self.open_in_lake(), Ok) {
+                _ = file.read_scattered(parts, take);
+            }
+        }
+        for (at, part) in parts.iter().enumerate().filter(|(at, _)| !is_read[*at]) {
+            each(at, self.read(&[part.start, part.end])?.0);
+        }
+        Ok(())
+    }
+
     /// A cached file that fails is given up for the one in the lake.
     fn read_where(&self, start: u64, end: u64, is_sound: impl Fn(&[u8]) -> bool) -> Result<(Bytes, bool)> {
         let (cache, is_in_lake) = match &*self.places.read() {
@@ -320,27 +312,35 @@ impl Run {
         }
     }
 
-    fn will_read(&self, [start, end]: [u64; 2]) {
-        let places = self.places.read();
-        if let Some(file) = places.cache.as_ref().or(self.in_lake.get()).filter(|_| places.memory.is_none()) {
-            file.will_read(start..end);
-        }
-    }
-
-    /// The index of a segment. One that is read for a lookup `is_kept` in memory.
-    pub(super) fn index(&self, number: usize, is_kept: bool) -> Result<Arc<SegmentIndex>> {
+    /// The index of a segment, for a scan that passes through it.
+    pub(super) fn index(&self, number: usize) -> Result<Arc<SegmentIndex>> {
         if let Some(index) = self.index_in_memory(number) {
             return Ok(index);
         }
-        let memory = &self.store.memory;
         let directory = self.directory()?;
-        let index = Arc::new(SegmentIndex::parse(&self.read(&directory.indexes[number])?.0, directory, number));
-        if is_kept {
-            self.store.stats.misses.fetch_add(1, Ordering::Relaxed);
+        Ok(Arc::new(SegmentIndex::parse(&self.read(&directory.indexes[number])?.0, directory, number)))
+    }
+
+    /// The index of a segment, for lookups.
+    pub(super) fn kept_index(&self, number: usize) -> Result<Arc<SegmentIndex>> {
+        self.index_in_memory(number).map_or_else(|| Ok(self.indexes(&[number])?.remove(0)), Ok)
+    }
+
+    /// The indexes of these sorted segments, for lookups. Those that it has to read stay in memory.
+    pub(super) fn indexes(&self, numbers: &[usize]) -> Result<Vec<Arc<SegmentIndex>>> {
+        let (directory, memory) = (self.directory()?, &self.store.memory);
+        let mut indexes: Vec<_> = numbers.iter().map(|number| self.index_in_memory(*number)).collect();
+        let missing: Vec<_> = (0..numbers.len()).filter(|at| indexes[*at].is_none()).collect();
+        let bounds = missing.iter().map(|at| directory.indexes[numbers[*at]]);
+        self.read_scattered(&bounds.map(|[start, end]| start..end).collect::<Vec<_>>(), |at, bytes| {
+            let number = numbers[missing[at]];
+            let index = indexes[missing[at]].insert(Arc::new(SegmentIndex::parse(&bytes, directory, number)));
             memory.indexes.insert((self.info.id, number), index.clone());
+        })?;
+        if !missing.is_empty() {
             memory.weigh_indexes();
         }
-        Ok(index)
+        Ok(indexes.into_iter().flatten().collect())
     }
 
     /// Its checksums go with it, so what is damaged is found in the copy too.
@@ -366,7 +366,7 @@ impl Run {
         let mut bytes = Vec::with_capacity(self.info.bytes as usize);
         for (number, [_, end]) in directory.indexes.iter().enumerate() {
             self.store.check()?;
-            bytes.extend_from_slice(&self.read(&[&self.index(number, false)?.bounds[..], &[*end]].concat())?.0);
+            bytes.extend_from_slice(&self.read(&[&self.index(number)?.bounds[..], &[*end]].concat())?.0);
         }
         bytes.extend_from_slice(&self.read(&[self.info.directory_start, self.info.bytes])?.0);
         self.keep_in_memory(bytes.into(), directory);

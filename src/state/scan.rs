@@ -12,7 +12,7 @@ use crate::base::error::Result;
 /// The merged entries of some runs, in order. It gives none before [`Self::rewind`] or [`Self::seek`]. It blocks.
 pub struct Scan {
     /// The oldest first.
-    cursors: Vec<Cursor>,
+    pub(super) cursors: Vec<Cursor>,
     merge: Merge,
     /// The hash and the number of each cursor that has entries left, as a binary heap.
     heap: Vec<(u64, usize)>,

@@ -1,12 +1,15 @@
 //! One worker's share of some state: runs from the oldest to the newest, of which those of like size are merged.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, TryRecvError, channel};
 
-use super::cursor::Cursor;
+use parking_lot::Mutex;
+
 use super::entries::HashRange;
-use super::format::RunId;
+use super::format::{BLOCK_BYTES, RunId};
+use super::lookup::ReadAhead;
 use super::merge::Merge;
 use super::run::{RunPart, RunSlice};
 use super::scan::Scan;
@@ -20,9 +23,7 @@ const MOST_RUNS: usize = 24;
 /// Runs in memory of no more than this together are merged at once.
 const SMALL_MERGE_BYTES: u64 = 2 << 20;
 /// The blocks of so many keys are asked for at once.
-const PREFETCHED_KEYS: usize = 1024;
-/// A step with more keys than this reads most blocks, in their order.
-const SCATTERED_KEYS: u64 = 1 << 16;
+const KEYS_AT_ONCE: usize = 1024;
 /// A merge looks this often whether its table has been closed.
 const ENTRIES_BETWEEN_CHECKS: u32 = 1 << 16;
 
@@ -90,6 +91,8 @@ pub struct StateTable {
     merges: Vec<PendingMerge>,
     /// The keys that scans have found gone since all runs were last merged.
     skipped: Arc<AtomicU64>,
+    /// For the step that is at work.
+    read_aheads: HashMap<RunId, Arc<Mutex<ReadAhead>>>,
 }
 
 impl StateTable {
@@ -103,7 +106,8 @@ impl StateTable {
                 .memory
                 .spawn(move || _ = cold.iter().filter_map(|run| run.upgrade()).try_for_each(|run| run.warm_up()));
         }
-        Self { store: store.clone(), hashes, keep: None, merge, runs, merges: Vec::new(), skipped: Arc::default() }
+        let (merges, skipped, read_aheads) = Default::default();
+        Self { store: store.clone(), hashes, keep: None, merge, runs, merges, skipped, read_aheads }
     }
 
     /// Whether it has no run.
@@ -121,6 +125,9 @@ impl StateTable {
         self.collect_merges()?;
         let mut scan = Scan::new(self.runs.iter().chain(newer), self.merge);
         scan.skipped = self.skipped.clone();
+        for cursor in &mut scan.cursors {
+            cursor.read_ahead = self.read_aheads.get(&cursor.slice.run.info.id).cloned();
+        }
         Ok(scan)
     }
 
@@ -132,35 +139,32 @@ impl StateTable {
         mut found: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
         self.collect_merges()?;
-        let mut cursors: Vec<_> = self.runs.iter().rev().cloned().map(Cursor::new).collect();
-        for start in (0..keys.len()).step_by(PREFETCHED_KEYS) {
-            let mut missing: Vec<_> = (start..keys.len().min(start + PREFETCHED_KEYS)).collect();
-            for cursor in &mut cursors {
-                let may_have = cursor.slice.prefetch(&missing.iter().map(|at| keys[*at].0).collect::<Vec<_>>())?;
-                for (at, may_have) in std::mem::take(&mut missing).into_iter().zip(may_have) {
-                    if !(may_have && cursor.find(keys[at].0, keys[at].1.as_ref())?) {
-                        missing.push(at);
-                    } else if !cursor.value().is_empty() {
-                        found(at, cursor.value())?;
+        let mut outcome = Ok(());
+        for start in (0..keys.len()).step_by(KEYS_AT_ONCE) {
+            let mut missing: Vec<_> = (start..keys.len().min(start + KEYS_AT_ONCE)).collect();
+            for slice in self.runs.iter().rev() {
+                let wanted: Vec<_> = missing.iter().map(|at| (keys[*at].0, keys[*at].1.as_ref())).collect();
+                let mut is_missing = vec![true; missing.len()];
+                slice.find_all(&wanted, |at, value| {
+                    is_missing[at] = false;
+                    if outcome.is_ok() && !value.is_empty() {
+                        outcome = found(missing[at], value);
                     }
-                }
+                })?;
+                missing = missing.into_iter().zip(is_missing).filter(|(_, is)| *is).map(|(at, _)| at).collect();
             }
         }
-        Ok(())
+        outcome
     }
 
-    /// Has the disk begin on the blocks that lookups of the hashes in `step` will need.
-    pub fn prefetch<'a>(&self, step: impl IntoIterator<Item = &'a RunSlice> + Clone) -> Result<()> {
-        let in_files: Vec<_> = self.runs.iter().filter(|slice| !slice.run.is_in_memory()).collect();
-        if in_files.is_empty() || step.clone().into_iter().map(RunSlice::entries).sum::<u64>() > SCATTERED_KEYS {
-            return Ok(());
-        }
-        let (mut scan, mut hashes) = (Scan::new(step, Merge::LastWins).rewind()?, Vec::new());
-        while scan.advance()? {
-            hashes.push(scan.hash);
-        }
-        for slice in in_files {
-            hashes.chunks(PREFETCHED_KEYS).try_for_each(|hashes| slice.prefetch(hashes).map(drop))?;
+    /// Until the next [`Self::add`], new scans read the blocks for the hashes in `step` ahead, and many at once.
+    pub fn read_ahead<'a>(&mut self, step: impl IntoIterator<Item = &'a RunSlice> + Clone) -> Result<()> {
+        self.collect_merges()?;
+        let keys: u64 = step.clone().into_iter().map(RunSlice::entries).sum();
+        // A step that needs most of a run's blocks reads them in their order anyway.
+        let is_scattered = |slice: &&RunSlice| !slice.run.is_in_memory() && keys * (BLOCK_BYTES as u64) < slice.bytes();
+        for slice in self.runs.iter().filter(|_| keys > 1).filter(is_scattered) {
+            self.read_aheads.insert(slice.run.info.id, ReadAhead::new(slice.clone(), step.clone())?);
         }
         Ok(())
     }
@@ -168,6 +172,7 @@ impl StateTable {
     /// Adds its newest run.
     pub fn add(&mut self, run: Option<RunSlice>) -> Result<()> {
         self.store.check()?;
+        self.read_aheads.clear();
         self.runs.extend(run);
         loop {
             self.collect_merges()?;

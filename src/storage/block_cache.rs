@@ -59,8 +59,8 @@ impl<F: Object> Object for BlockCache<F> {
         self.file.size()
     }
 
-    fn read_uncached(&self, range: Range<u64>) -> io::Result<Bytes> {
-        self.file.read(range)
+    fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
+        self.file.read_scattered(ranges, each)
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {

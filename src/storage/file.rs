@@ -39,14 +39,19 @@ impl OpenFile {
         self.object.read(self.within(range)?).map_err(|e| Error::storage("read", &self.path, e))
     }
 
-    /// The same for scattered reads, for which a server is asked for nothing more.
+    /// The same for a read that others do not follow, for which a server is asked for nothing more.
     pub fn read_uncached(&self, range: Range<u64>) -> Result<Bytes> {
-        self.object.read_uncached(self.within(range)?).map_err(|e| Error::storage("read", &self.path, e))
+        let mut read = Bytes::new();
+        self.read_scattered(&[range], |_, bytes| read = bytes)?;
+        Ok(read)
     }
 
-    /// Tells of a read that is to come, so that a disk can work on many at once.
-    pub fn will_read(&self, range: Range<u64>) {
-        self.object.will_read(range);
+    /// Gives `each` the place and the bytes of these sorted ranges, in any order. Many are read at once.
+    pub fn read_scattered(&self, ranges: &[Range<u64>], mut each: impl FnMut(usize, Bytes)) -> Result<()> {
+        for range in ranges {
+            self.within(range.clone())?;
+        }
+        self.object.read_scattered(ranges, &mut each).map_err(|e| Error::storage("read", &self.path, e))
     }
 
     fn within(&self, range: Range<u64>) -> Result<Range<u64>> {

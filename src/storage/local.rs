@@ -159,10 +159,30 @@ impl Object for LocalFile {
         self.size
     }
 
+    /// What the page cache has comes first, while the disk works on all the rest.
     #[cfg(target_os = "linux")]
-    fn will_read(&self, range: Range<u64>) {
-        let length = std::num::NonZero::new(range.end - range.start);
-        _ = rustix::fs::fadvise(&self.file, range.start, length, rustix::fs::Advice::WillNeed);
+    fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
+        use rustix::fs::{Advice, fadvise};
+        use rustix::io::{ReadWriteFlags, preadv2};
+
+        if let [only] = ranges {
+            return self.read(only.clone()).map(|bytes| each(0, bytes));
+        }
+        let mut on_disk = Vec::new();
+        for (at, range) in ranges.iter().enumerate() {
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            let read = preadv2(&self.file, &mut [io::IoSliceMut::new(&mut bytes)], range.start, ReadWriteFlags::NOWAIT);
+            if read == Ok(bytes.len()) {
+                each(at, bytes.into());
+            } else {
+                _ = fadvise(&self.file, range.start, std::num::NonZero::new(bytes.len() as u64), Advice::WillNeed);
+                on_disk.push(at);
+            }
+        }
+        for at in on_disk {
+            each(at, self.read(ranges[at].clone())?);
+        }
+        Ok(())
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {

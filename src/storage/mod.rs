@@ -9,9 +9,11 @@ mod inbox;
 mod local;
 #[cfg(test)]
 pub mod memory;
+mod part_cache;
 mod remote;
 mod remote_worker;
 mod runtime;
+mod scattered;
 mod spills;
 mod stores;
 
@@ -26,6 +28,7 @@ use bytes::Bytes;
 pub use self::file::{NewFile, OpenFile, end_writing};
 pub use self::inbox::Inbox;
 pub use self::local::modified_ns;
+pub use self::part_cache::PartCache;
 pub use self::remote::AwsAccount;
 pub use self::remote_worker::StorageProbe;
 pub use self::runtime::block_on;
@@ -121,12 +124,12 @@ pub trait Object: Send + Sync {
     fn size(&self) -> u64;
     fn read(&self, range: Range<u64>) -> io::Result<Bytes>;
 
-    /// Has these bytes brought nearer, without waiting for them.
-    fn will_read(&self, _range: Range<u64>) {}
-
-    /// Fetches no more than these bytes, and keeps none.
-    fn read_uncached(&self, range: Range<u64>) -> io::Result<Bytes> {
-        self.read(range)
+    /// Gives `each` the place and the bytes of these sorted ranges, in any order. It reads many at once, and keeps none.
+    fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
+        for (at, range) in ranges.iter().enumerate() {
+            each(at, self.read(range.clone())?);
+        }
+        Ok(())
     }
 }
 

@@ -87,14 +87,12 @@ impl Precommit {
         replaced
     }
 
-    /// The keys of all its parts.
-    pub fn found_keys(&self, storage: &Storage) -> Result<Vec<KeyHash>> {
-        let mut keys = Vec::new();
-        for part in &self.key_parts {
+    /// The keys of each of its parts.
+    pub fn found_keys(&self, storage: &Storage) -> impl Iterator<Item = Result<Vec<KeyHash>>> {
+        self.key_parts.iter().map(|part| {
             let bytes = storage.get(&keys_path(self.instant, *part))?;
-            keys.extend(bytes.as_chunks().0.iter().copied().map(KeyHash::from_bytes));
-        }
-        Ok(keys)
+            Ok(bytes.as_chunks().0.iter().copied().map(KeyHash::from_bytes).collect())
+        })
     }
 }
 

@@ -140,12 +140,12 @@ impl GroupFiles {
             slice => slice.unwrap_or_else(|| FileSlice::empty(self.group.clone())),
         };
         let mut blocks = writer.reader()?.blocks(&self.spills)?;
-        self.delete_spills(writer)?;
         for rows in stamped(writer, changes.rows) {
             blocks.push(Block::Rows(rows?));
         }
         blocks.push(Block::Deletes(changes.deletes));
         let mut stat = writer.rewrite_base(&previous, blocks)?;
+        self.delete_spills(writer)?;
         self.spilled_counts.record_in(&mut stat);
         Ok(vec![stat])
     }

@@ -206,7 +206,19 @@ impl KeyIndex {
         self.set_dirty(number, true);
     }
 
-    /// The same for an entry that a run has. Returns its number.
+    /// For an index that has only a number for each key.
+    #[inline]
+    pub fn number(&self, key: KeyHash) -> Option<u32> {
+        if let Some((KeyState::Stored(number), _)) = self.get(self.spot(key)) { Some(number) } else { None }
+    }
+
+    /// Sets what [`Self::number`] says.
+    #[inline]
+    pub fn set_number(&mut self, key: KeyHash, number: u32) {
+        self.put(self.spot(key), KeyState::Stored(number.min(PAYLOAD)), OrderingValue::Int(0));
+    }
+
+    /// As [`Self::put`], for an entry that a run has. Returns its number.
     #[inline]
     pub fn put_clean(&mut self, spot: Spot, state: KeyState, ordering: OrderingValue) -> u32 {
         let ordering = match ordering {

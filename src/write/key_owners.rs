@@ -9,27 +9,22 @@ use arrow::array::AsArray;
 use foldhash::HashMap;
 
 use super::WriteContext;
-use super::index::{KeyIndex, KeyState};
+use super::index::KeyIndex;
+use super::key_map::KeyMap;
 use super::keyed::{KeyedBatch, RowAction};
-use super::record_index::RecordIndex;
 use crate::base::error::Result;
 use crate::dataflow::Budget;
 use crate::hudi::input_column::INPUT;
 use crate::hudi::kept_rows::{DELETED, VALID_TO};
 use crate::hudi::keygen::{BadRow, KeyHash};
 use crate::hudi::merge::SliceReader;
-use crate::hudi::ordering::OrderingValue;
 use crate::hudi::schema::RECORD_KEY;
-use crate::state::{Spillable, StateKind};
+use crate::state::StateKind;
 
 /// For each key, the place of its input. A key of an input that the table no longer has is free.
 pub struct KeyOwners {
     context: Arc<WriteContext>,
-    owners: Spillable<RecordIndex>,
-}
-
-fn set_owner(owners: &mut KeyIndex, key: KeyHash, input: u32) {
-    owners.put(owners.spot(key), KeyState::Stored(input), OrderingValue::Int(0));
+    owners: KeyMap,
 }
 
 impl KeyOwners {
@@ -41,29 +36,19 @@ impl KeyOwners {
         names.extend((!spec.deletes.removes()).then_some(DELETED));
         let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select(names)?)?;
         let places: HashMap<_, _> = spec.inputs.iter().map(|input| input.name.as_str()).zip(0..).collect();
-        let store = context.run_store(budget, StateKind::Scratch);
-        let owners = Spillable::new(&store, RecordIndex::scratch(&store));
+        let owners = KeyMap::new(&context.run_store(budget, StateKind::Scratch));
         for rows in context.slices.iter().flat_map(|(slice, _)| reader.read(slice.clone())) {
             let rows = spec.present_rows(rows?)?;
             let keys = KeyHash::of_all(rows[RECORD_KEY].as_string());
-            owners.with(|owners| {
-                for (key, input) in keys.into_iter().zip(rows[INPUT].as_string::<i32>()) {
-                    if let Some(place) = input.and_then(|name| places.get(name)) {
-                        set_owner(&mut owners.memory, key, *place);
-                    }
-                }
-                Ok(())
-            })?;
+            let inputs = keys.into_iter().zip(rows[INPUT].as_string::<i32>());
+            owners.extend(inputs.filter_map(|(key, input)| Some((key, *places.get(input?)?))))?;
         }
         Ok(Self { context, owners })
     }
 
     /// Records the batch's keys. Skips the changes of another input's keys, and returns those that are no deletes.
     pub fn reject_foreign_keys(&self, batch: &mut KeyedBatch) -> Result<Vec<BadRow>> {
-        self.owners.with(|owners| {
-            owners.fetch(batch.hashes.iter().copied(), None)?;
-            Ok(self.follow(&mut owners.memory, batch))
-        })
+        self.owners.with(&batch.hashes.clone(), |owners| self.follow(owners, batch))
     }
 
     fn follow(&self, owners: &mut KeyIndex, batch: &mut KeyedBatch) -> Vec<BadRow> {
@@ -71,11 +56,9 @@ impl KeyOwners {
         let Some(input) = spec.input_of(&batch.rows).map(|place| place as u32) else { return Vec::new() };
         let mut bad = Vec::new();
         for (row, (key, action)) in batch.hashes.iter().zip(&mut batch.actions).enumerate() {
-            let spot = owners.spot(*key);
-            let owner = if let Some((KeyState::Stored(owner), _)) = owners.get(spot) { Some(owner) } else { None };
-            match (*action, owner) {
+            match (*action, owners.number(*key)) {
                 (RowAction::Skip, _) => {}
-                (RowAction::Upsert, None) => set_owner(owners, *key, input),
+                (RowAction::Upsert, None) => owners.set_number(*key, input),
                 (RowAction::Upsert, Some(owner)) if owner == input => {}
                 (RowAction::Upsert, Some(owner)) => {
                     let (text, other) = (batch.rows[RECORD_KEY].as_string::<i32>().value(row), owner as usize);
@@ -88,7 +71,7 @@ impl KeyOwners {
                     *action = RowAction::Skip;
                 }
                 (RowAction::Delete, Some(owner)) if owner != input => *action = RowAction::Skip,
-                (RowAction::Delete, _) => owners.remove(spot),
+                (RowAction::Delete, _) => owners.remove(owners.spot(*key)),
             }
         }
         bad

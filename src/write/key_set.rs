@@ -6,57 +6,43 @@
 use arrow::array::AsArray;
 
 use super::WriteContext;
-use super::index::{KeyIndex, KeyState};
+use super::index::KeyIndex;
+use super::key_map::KeyMap;
 use super::keyed::{KeyedBatch, RowAction};
-use super::record_index::RecordIndex;
 use super::unchanged_values::{UnchangedValue, may_repeat_changes, not_stored};
 use crate::base::error::Result;
 use crate::dataflow::Budget;
 use crate::hudi::keygen::{BadRow, KeyHash};
 use crate::hudi::merge::SliceReader;
-use crate::hudi::ordering::OrderingValue;
 use crate::hudi::schema::RECORD_KEY;
-use crate::state::{Spillable, StateKind};
+use crate::state::StateKind;
 
 /// The hashes of a table's keys.
-pub struct KeySet(Spillable<RecordIndex>);
-
-fn insert(keys: &mut KeyIndex, key: KeyHash) {
-    keys.put(keys.spot(key), KeyState::Stored(0), OrderingValue::Int(0));
-}
+pub struct KeySet(KeyMap);
 
 fn contains(keys: &KeyIndex, key: KeyHash) -> bool {
-    keys.get(keys.spot(key)).is_some()
+    keys.number(key).is_some()
 }
 
 impl KeySet {
     /// Before the table attaches, when its services could take the files away.
     pub fn load(context: &WriteContext, budget: &Budget) -> Result<Self> {
         let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select([RECORD_KEY])?)?;
-        let store = context.run_store(budget, StateKind::Scratch);
-        let keys = Spillable::new(&store, RecordIndex::scratch(&store));
+        let keys = KeyMap::new(&context.run_store(budget, StateKind::Scratch));
         for rows in
             context.slices.iter().filter(|_| !context.is_retyped).flat_map(|(slice, _)| reader.read(slice.clone()))
         {
-            keys.with(|keys| {
-                for key in KeyHash::of_all(rows?[RECORD_KEY].as_string()) {
-                    insert(&mut keys.memory, key);
-                }
-                Ok(())
-            })?;
+            keys.extend(KeyHash::of_all(rows?[RECORD_KEY].as_string()).into_iter().map(|key| (key, 0)))?;
         }
         Ok(Self(keys))
     }
 
     /// Records the batch's keys. Skips and returns each update that omits a value and has no stored row.
     pub(super) fn reject_unfillable(&self, context: &WriteContext, batch: &mut KeyedBatch) -> Result<Vec<BadRow>> {
-        self.0.with(|keys| {
-            if batch.truncates {
-                keys.clear();
-            }
-            keys.fetch(batch.hashes.iter().copied(), None)?;
-            Ok(Self::follow(&mut keys.memory, context, batch))
-        })
+        if batch.truncates {
+            self.0.clear()?;
+        }
+        self.0.with(&batch.hashes.clone(), |keys| Self::follow(keys, context, batch))
     }
 
     fn follow(keys: &mut KeyIndex, context: &WriteContext, batch: &mut KeyedBatch) -> Vec<BadRow> {
@@ -85,7 +71,7 @@ impl KeySet {
                 }
             }
             match batch.actions[row] {
-                RowAction::Upsert => insert(keys, key),
+                RowAction::Upsert => keys.set_number(key, 0),
                 RowAction::Delete => keys.remove(keys.spot(key)),
                 RowAction::Skip => {}
             }

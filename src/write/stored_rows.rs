@@ -5,28 +5,32 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrow::array::AsArray;
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use foldhash::HashSet;
 use parking_lot::Mutex;
 
+use super::index::KeyIndex;
+use super::key_map::KeyMap;
 use super::keyed::{KeyedBatch, RowAction};
 use super::{Comparer, OpenTable, WriteContext};
 use crate::base::error::Result;
-use crate::dataflow::{Budget, MemoryUse, Reservation};
+use crate::dataflow::Budget;
 use crate::hudi::Batches;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::merge::SliceReader;
 use crate::hudi::scan::{Pruning, Snapshot, beside_services, in_parallel};
 use crate::hudi::schema::{RECORD_KEY, conform};
 use crate::hudi::table::Table;
+use crate::state::{RunStore, StateKind};
 use crate::table::Precommit;
 
-/// For each stored row, and for each loaded row that is written.
-const STORED_BYTES: usize = 20;
-const WRITTEN_BYTES: usize = 17;
-/// A table that a load may replace is replaced if its hashes would take more than one part in so many of the budget.
-const BUDGET_PARTS: usize = 3;
+/// What a stored row's hash counts: each equal row that the load has yet to bring, and whether it has brought any.
+const UNMATCHED: u32 = 2;
+const MATCHED: u32 = 1;
+/// The load has written a row of the key that equals no stored one, or an earlier job has found the key.
+const WRITTEN: u32 = 1;
+/// The log has brought the key up to the load's snapshot.
+const LOGGED: u32 = 2;
 
 /// The rows that a table had when its load began or went on, in the columns that its source has now.
 pub struct StoredRows {
@@ -36,46 +40,65 @@ pub struct StoredRows {
     follows_deletes: bool,
     /// It is one of several inputs, and has never been loaded.
     is_new: AtomicBool,
-    rows: Mutex<Hashes>,
+    store: Arc<RunStore>,
+    hashes: Mutex<Hashes>,
     /// For the next part of the load.
     found_keys: Arc<Mutex<Vec<KeyHash>>>,
-    most_rows: usize,
-    held: Mutex<Reservation>,
 }
 
-#[derive(Default)]
 struct Hashes {
-    /// In order.
-    all: Vec<u128>,
-    /// For the first of equal rows, how many of them the load has brought again.
-    matched: Vec<u32>,
+    /// Of the stored rows' values.
+    rows: KeyMap,
+    /// Of the keys that are [`WRITTEN`], if it may lose rows, or [`LOGGED`].
+    keys: KeyMap,
+    has_logged_keys: bool,
     /// Whether the table has any row, if only a deleted one.
     has_rows: bool,
     /// Whether it has rows from before the load, which that must find or else delete.
     may_lose_rows: bool,
     /// Whether the load is precommitted in parts.
     has_parts: bool,
-    /// If it may lose rows, the keys of the loaded rows that equal no stored one, and all those of earlier jobs.
-    written: HashSet<KeyHash>,
-    /// The keys that the log has brought up to the load's snapshot.
-    logged: HashSet<KeyHash>,
     batches_merged: u64,
 }
 
 impl Hashes {
-    /// Whether a stored row is left to stand for this loaded one.
-    fn match_one(&mut self, hash: u128) -> bool {
-        let first = self.all.partition_point(|stored| *stored < hash);
-        let Some(matched) = self.matched.get_mut(first) else { return false };
-        let is_left = self.all.get(first + *matched as usize) == Some(&hash);
-        *matched += u32::from(is_left);
-        is_left
+    fn new(store: &Arc<RunStore>) -> Self {
+        Self {
+            rows: KeyMap::new(store),
+            keys: KeyMap::new(store),
+            has_logged_keys: false,
+            has_rows: false,
+            may_lose_rows: false,
+            has_parts: false,
+            batches_merged: 0,
+        }
     }
 
-    /// Whether a stored row of a table with a key was neither loaded again nor replaced.
-    fn is_missing(&self, hash: u128, key: KeyHash) -> bool {
-        let is_unmatched = self.all.binary_search(&hash).is_ok_and(|at| self.matched[at] == 0);
-        is_unmatched && !self.written.contains(&key)
+    /// Says for each loaded row whether a stored one is left to stand for it.
+    fn match_rows(&self, hashes: &[KeyHash], actions: &[RowAction]) -> Result<Vec<bool>> {
+        self.rows.with(hashes, |rows| {
+            let mut are_stored = vec![false; actions.len()];
+            for (row, hash) in hashes.iter().enumerate().filter(|(row, _)| actions[*row] == RowAction::Upsert) {
+                if let Some(left) = rows.number(*hash).and_then(|count| count.checked_sub(UNMATCHED)) {
+                    rows.set_number(*hash, left | MATCHED);
+                    are_stored[row] = true;
+                }
+            }
+            are_stored
+        })
+    }
+
+    /// Says for each stored row of a table with a key whether it was neither loaded again nor replaced.
+    fn are_missing(&self, hashes: &[KeyHash], keys: &[KeyHash]) -> Result<BooleanArray> {
+        let is_unmatched = |rows: &KeyIndex, hash| rows.number(hash).is_some_and(|count| count & MATCHED == 0);
+        let mut are_missing: Vec<_> =
+            self.rows.with(hashes, |rows| hashes.iter().map(|hash| is_unmatched(rows, *hash)).collect())?;
+        self.keys.with(keys, |marks| {
+            for (is_missing, key) in are_missing.iter_mut().zip(keys) {
+                *is_missing &= marks.number(*key).unwrap_or(0) & WRITTEN == 0;
+            }
+        })?;
+        Ok(are_missing.into())
     }
 }
 
@@ -89,69 +112,69 @@ impl StoredRows {
         budget: &Arc<Budget>,
     ) -> Self {
         let context = table.context.clone();
-        let most_rows =
-            if context.spec.outlasts_loads() { usize::MAX } else { budget.limit() / BUDGET_PARTS / STORED_BYTES };
+        let store = context.run_store(budget, StateKind::Scratch);
         Self {
             comparer: Comparer { context: context.clone(), input },
             context,
             follows_deletes,
             is_new: is_new.into(),
-            rows: Mutex::default(),
+            hashes: Mutex::new(Hashes::new(&store)),
             found_keys: table.found_keys.clone(),
-            most_rows,
-            held: Mutex::new(budget.reserve(MemoryUse::Merge, 0)),
+            store,
         }
     }
 
     /// Reads the table for a load that begins, and that perhaps `has_parts`. All that it has taken must be committed.
     pub fn read(&self, has_parts: bool) -> Result<()> {
         self.forget();
+        let mut hashes = Hashes { has_parts, ..Hashes::new(&self.store) };
         if !self.is_new.swap(false, Ordering::Relaxed) {
-            self.read_hashes(self.scan()?, self.most_rows)?;
+            let has_present_rows = self.read_into(&mut hashes, self.scan()?)?;
+            hashes.may_lose_rows = self.follows_deletes && has_present_rows;
         }
-        let mut rows = self.rows.lock();
-        rows.may_lose_rows = self.follows_deletes && !rows.all.is_empty();
-        rows.has_parts = has_parts;
+        *self.hashes.lock() = hashes;
         Ok(())
     }
 
     /// The same for a load that goes on, in a table that has just been opened with its earlier parts.
     pub fn read_resumed(&self, precommit: &Precommit, may_lose_rows: bool) -> Result<()> {
         self.is_new.store(false, Ordering::Relaxed);
+        let mut hashes = Hashes { has_parts: true, may_lose_rows, ..Hashes::new(&self.store) };
         // Only in these does it matter if a row is written again.
         if may_lose_rows || self.context.spec.layout.has_history() {
-            self.read_hashes(self.scan_as_opened()?, usize::MAX)?;
+            self.read_into(&mut hashes, self.scan_as_opened()?)?;
         }
-        let mut rows = self.rows.lock();
-        rows.written.extend(precommit.found_keys(&self.context.spec.storage)?);
-        rows.may_lose_rows = may_lose_rows;
-        rows.has_parts = true;
+        for keys in precommit.found_keys(&self.context.spec.storage) {
+            hashes.keys.extend(keys?.into_iter().map(|key| (key, WRITTEN)))?;
+        }
+        *self.hashes.lock() = hashes;
         Ok(())
     }
 
-    fn read_hashes(&self, batches: Batches, most_rows: usize) -> Result<()> {
-        let (mut all, mut has_rows) = (Vec::new(), false);
+    /// Says whether the input has any of these rows.
+    fn read_into(&self, hashes: &mut Hashes, batches: Batches) -> Result<bool> {
+        let mut has_present_rows = false;
         for rows in batches {
             let rows = rows?;
-            has_rows |= rows.num_rows() > 0;
-            all.extend(self.comparer.hashes(&self.comparer.present_rows(rows)?)?);
-            if all.len() > most_rows {
-                log::info!(
-                    "{}: its load replaces its rows, as `runtime.memory` has no room to compare them",
-                    self.context.spec.name
-                );
-                return Ok(());
-            }
+            hashes.has_rows |= rows.num_rows() > 0;
+            let present = self.hashes_of(&self.comparer.present_rows(rows)?)?;
+            has_present_rows |= !present.is_empty();
+            hashes.rows.with(&present, |counts| {
+                for hash in &present {
+                    counts.set_number(*hash, counts.number(*hash).unwrap_or(0) + UNMATCHED);
+                }
+            })?;
         }
-        all.sort_unstable();
-        self.held.lock().resize(all.len() * STORED_BYTES);
-        *self.rows.lock() = Hashes { matched: vec![0; all.len()], all, has_rows, ..Hashes::default() };
-        Ok(())
+        Ok(has_present_rows)
+    }
+
+    fn hashes_of(&self, rows: &RecordBatch) -> Result<Vec<KeyHash>> {
+        Ok(self.comparer.hashes(rows)?.into_iter().map(|hash| KeyHash::from_bytes(hash.to_le_bytes())).collect())
     }
 
     /// Whether the load is merged with it. Otherwise it empties the table first.
     pub fn has_rows(&self) -> bool {
-        self.rows.lock().has_rows
+        self.hashes.lock().has_rows
     }
 
     fn scan(&self) -> Result<Batches> {
@@ -170,9 +193,8 @@ impl StoredRows {
 
     /// Frees the memory, once the load is committed.
     pub fn forget(&self) {
-        *self.rows.lock() = Hashes::default();
+        *self.hashes.lock() = Hashes::new(&self.store);
         *self.found_keys.lock() = Vec::new();
-        self.held.lock().resize(0);
     }
 
     /// Leaves the table's rows where they are, and skips the loaded rows that equal them.
@@ -181,47 +203,48 @@ impl StoredRows {
     pub fn merge(&self, batch: &mut KeyedBatch, are_logged: bool) -> Result<()> {
         let has_rows = self.has_rows();
         batch.truncates &= !has_rows && !self.context.spec.has_several_inputs();
-        let hashes = if has_rows && !are_logged { self.comparer.hashes(&batch.rows)? } else { Vec::new() };
-        let stored = &mut *self.rows.lock();
-        let mut found = Vec::new();
-        for (row, (action, key)) in batch.actions.iter_mut().zip(&batch.hashes).enumerate() {
-            if *action == RowAction::Skip {
-                continue;
-            }
-            found.extend((stored.may_lose_rows && stored.has_parts).then_some(*key));
-            let is_stored = hashes.get(row).is_some_and(|hash| *action == RowAction::Upsert && stored.match_one(*hash));
-            if is_stored || (!are_logged && stored.logged.contains(key)) {
-                *action = RowAction::Skip;
-            } else if stored.may_lose_rows {
-                stored.written.insert(*key);
-            }
-            stored.logged.extend(are_logged.then_some(*key));
+        let hashes = if has_rows && !are_logged { self.hashes_of(&batch.rows)? } else { Vec::new() };
+        let stored = &mut *self.hashes.lock();
+        let are_stored = stored.match_rows(&hashes, &batch.actions)?;
+        let KeyedBatch { actions, hashes: keys, .. } = batch;
+        if stored.may_lose_rows && stored.has_parts {
+            let brought = keys.iter().zip(&*actions).filter(|(_, action)| **action != RowAction::Skip);
+            self.found_keys.lock().extend(brought.map(|(key, _)| *key));
         }
-        self.found_keys.lock().extend(found);
+        stored.has_logged_keys |= are_logged;
+        let new_marks = if stored.may_lose_rows { WRITTEN } else { 0 } | if are_logged { LOGGED } else { 0 };
+        // Until the log brings a key, no key has a mark that a loaded row would not give it again.
+        stored.keys.with(if stored.has_logged_keys { keys } else { &[] }, |marks| {
+            for ((action, key), is_stored) in actions.iter_mut().zip(&*keys).zip(are_stored) {
+                let is_outdated = !are_logged && marks.number(*key).is_some_and(|marks| marks & LOGGED != 0);
+                if is_stored || is_outdated {
+                    *action = RowAction::Skip;
+                } else if *action != RowAction::Skip && new_marks != 0 {
+                    marks.set_number(*key, marks.number(*key).unwrap_or(0) | new_marks);
+                }
+            }
+        })?;
         stored.batches_merged += 1;
-        let keys = stored.written.capacity() + stored.logged.capacity();
-        self.held.lock().resize(stored.all.len() * STORED_BYTES + keys * WRITTEN_BYTES);
         Ok(())
     }
 
     /// Whether the load may have to delete stored rows at its end.
     pub fn may_lose_rows(&self) -> bool {
-        self.rows.lock().may_lose_rows
+        self.hashes.lock().may_lose_rows
     }
 
     /// Since the table was read.
     pub fn batches_merged(&self) -> u64 {
-        self.rows.lock().batches_merged
+        self.hashes.lock().batches_merged
     }
 
     /// Once all of the load is merged: the stored rows that its database no longer has.
     pub fn missing(self: Arc<Self>) -> Result<Batches> {
         Ok(Box::new(self.scan()?.map(move |rows| {
             let rows = self.comparer.present_rows(rows?)?;
-            let (hashes, keys) = (self.comparer.hashes(&rows)?, KeyHash::of_all(rows[RECORD_KEY].as_string()));
-            let stored = self.rows.lock();
-            let is_missing = hashes.into_iter().zip(keys).map(|(hash, key)| Some(stored.is_missing(hash, key)));
-            Ok(filter_record_batch(&rows, &is_missing.collect())?)
+            let (hashes, keys) = (self.hashes_of(&rows)?, KeyHash::of_all(rows[RECORD_KEY].as_string()));
+            let are_missing = self.hashes.lock().are_missing(&hashes, &keys)?;
+            Ok(filter_record_batch(&rows, &are_missing)?)
         })))
     }
 }

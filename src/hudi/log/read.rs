@@ -1,6 +1,7 @@
 //! Reads the blocks of a slice's logs that count, in the order they apply.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::DataType;
@@ -15,16 +16,32 @@ use crate::hudi::schema::TableSchema;
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::view::DataFile;
-use crate::storage::OpenFile;
+use crate::storage::{OpenFile, PartCache};
+
+/// So much of a slice's logs stays in memory. The Parquet blocks beyond it are read again whenever they are used.
+const HELD_BYTES: usize = if cfg!(test) { 16 << 10 } else { 32 << 20 };
 
 struct RawBlock {
     path: String,
     block_type: i32,
     header: HashMap<i32, String>,
     content: Bytes,
+    /// Where that is, from the start of the block.
+    content_start: usize,
+    /// Takes the place of `content`.
+    unread: Option<OpenFile>,
 }
 
 impl RawBlock {
+    /// Lets go of the bytes of its log, in which it begins at `start`.
+    fn release(&mut self, start: usize, part: impl FnOnce(Range<u64>) -> OpenFile) {
+        let (start, content) = (start + self.content_start, std::mem::take(&mut self.content));
+        match self.block_type {
+            block_type::PARQUET => self.unread = Some(part(start as u64..(start + content.len()) as u64)),
+            _ => self.content = Bytes::copy_from_slice(&content),
+        }
+    }
+
     fn time(&self, key: i32) -> Option<InstantTime> {
         self.header.get(&key).and_then(|text| InstantTime::parse(text))
     }
@@ -41,21 +58,26 @@ pub fn read_logs(
     // Version 6 appends to its logs, so they also hold what failed writes left, whole or torn.
     let holds_failed_writes = table.config.version == 6;
     let mut blocks: Vec<RawBlock> = Vec::new();
+    let (parts, mut all_bytes) = (PartCache::default(), 0);
     for log in logs {
         let path = table.storage.full_path(&log.path);
         let mut rest = table.storage.get(&log.path)?;
         let size = rest.len();
+        all_bytes += size;
         if size == 0 && !holds_failed_writes {
             return Err(Error::damaged(path, "it is empty"));
         }
         while !rest.is_empty() {
-            let Some((block, length)) = split_block(&path, &rest) else {
+            let Some((mut block, length)) = split_block(&path, &rest) else {
                 if !holds_failed_writes {
                     return Err(Error::damaged(path, format!("the block at byte {} is torn", size - rest.len())));
                 }
                 rest.advance(memchr::memmem::find(&rest[1..], MAGIC).map_or(rest.len(), |next| next + 1));
                 continue;
             };
+            if all_bytes > HELD_BYTES {
+                block.release(size - rest.len(), |range| parts.part(&table.storage, &log.path, range));
+            }
             rest.advance(length);
             let counts = |time| time <= as_of && (!holds_failed_writes || table.timeline.is_committed(time));
             if block.block_type == block_type::COMMAND {
@@ -104,7 +126,9 @@ fn split_block(path: &str, bytes: &Bytes) -> Option<(RawBlock, usize)> {
     }
     let content_length = body.try_get_u64().ok()?;
     let content = take(&mut body, content_length)?;
-    Some((RawBlock { path: path.to_owned(), block_type, header, content }, bytes.len() - rest.len()))
+    let length = bytes.len() - rest.len();
+    let content_start = length - body.len() - content.len();
+    Some((RawBlock { path: path.to_owned(), block_type, header, content, content_start, unread: None }, length))
 }
 
 fn take(bytes: &mut Bytes, length: u64) -> Option<Bytes> {
@@ -113,7 +137,7 @@ fn take(bytes: &mut Bytes, length: u64) -> Option<Bytes> {
 
 fn decode(block: RawBlock, schema: &TableSchema, ordering_types: &[DataType]) -> Result<Block> {
     let mapping = block.time(header::INSTANT).and_then(|instant| schema.mapping(instant));
-    let RawBlock { path, block_type, header, mut content } = block;
+    let RawBlock { path, block_type, header, mut content, unread, .. } = block;
     let is_partial = header.get(&header::IS_PARTIAL).is_some_and(|flag| flag == "true");
     let refuse = |what| Err(Error::Refused(format!("{path} holds {what}, which lakerace cannot read")));
     let rows = match block_type {
@@ -125,7 +149,7 @@ fn decode(block: RawBlock, schema: &TableSchema, ordering_types: &[DataType]) ->
             return deletes.map(Block::Deletes).ok_or_else(|| Error::damaged(path, "a delete block cannot be decoded"));
         }
         block_type::PARQUET => {
-            let file = ParquetFile::open(OpenFile::from_bytes(&path, content))?;
+            let file = ParquetFile::open(unread.unwrap_or_else(|| OpenFile::from_bytes(&path, content)))?;
             if !is_partial {
                 return Ok(Block::Parquet(file.with_mapping(mapping)));
             }

@@ -29,9 +29,9 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
         let Some(snapshot) = latest(plan, origin)? else { return not_computed() };
         let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(QueryInput::filled_columns);
         let input = InputReader::new(origin.clone(), snapshot, filled.cloned())?;
-        match position.inputs.get(origin.name()) {
-            Some(cursor) if input.has_commit(*cursor)? => until.push(*cursor),
-            _ => return Ok(Err(format!("not computed from any commit that {} has", origin.name()))),
+        match input.cursor_in(&position)? {
+            Some(cursor) => until.push(cursor),
+            None => return Ok(Err(format!("not computed from any commit that {} has", origin.name()))),
         }
         inputs.push(input);
     }

@@ -113,7 +113,7 @@ impl Stateful for Remembered {
         let (count, mut table) = (std::mem::take(&mut self.count), self.table.borrow_mut());
         if !is_first_step {
             let step = self.changes.take_scan()?;
-            table.prefetch(step.runs())?;
+            table.read_ahead(step.runs())?;
             return Ok(Some((step, table.scan(None)?)));
         }
         let rows = self.changes.take_run()?;

@@ -128,7 +128,8 @@ impl Stateful for JoinOperator {
         let runs = [self.changes[0].take_run()?, self.changes[1].take_run()?];
         let rows = |side: usize| -> Result<_> {
             let (mut table, run) = (self.tables[side].borrow_mut(), runs[side].as_ref());
-            table.prefetch(&runs[1 - side])?;
+            // An outer join also asks whether the side's own changed keys had rows.
+            table.read_ahead(runs[1 - side].iter().chain(run.filter(|_| self.outer.is_outer[1 - side])))?;
             Ok([table.scan(None)?, Scan::new(run, Merge::adding::<i64>()).uncounted(), table.scan(run)?].map(Members))
         };
         Ok(Some(JoinStep {

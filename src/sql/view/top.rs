@@ -117,7 +117,7 @@ impl Stateful for FirstRows {
 
     fn begin(&mut self, _: bool) -> Result<Option<TopStep>> {
         let (run, mut table) = (self.changes.take_run()?, self.table.borrow_mut());
-        table.prefetch(&run)?;
+        table.read_ahead(&run)?;
         let copies = |scan| Copies { members: Members(scan), row: PackedRow::default(), left: 0 };
         let (old, new) = (copies(table.scan(None)?), copies(table.scan(run.as_ref())?));
         Ok(Some(TopStep { groups: ChangedGroups::new(&run)?, run, old, new, number: u64::MAX }))

@@ -49,7 +49,7 @@ impl<D: Difference, O: 'static> Stateful for Totals<D, O> {
 
     fn begin(&mut self, _: bool) -> Result<Option<Self::Progress>> {
         let (step, mut table) = (self.differences.take_scan()?, self.table.borrow_mut());
-        table.prefetch(step.runs())?;
+        table.read_ahead(step.runs())?;
         Ok(Some((step, table.scan(None)?)))
     }
 

@@ -9,7 +9,7 @@ use hdfs_native::file::FileWriter;
 use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 
 use crate::base::error::{Error, Result};
-use crate::storage::runtime::{RENEWALS, block_on, runtime};
+use crate::storage::runtime::{Pending, RENEWALS, runtime};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// The client takes its umask from this.
@@ -42,10 +42,18 @@ fn to_io(error: HdfsError) -> io::Error {
     }
 }
 
-/// Waits for a call to a name node or a data node.
-pub fn wait<T: Send + 'static>(call: impl Future<Output = hdfs_native::Result<T>> + Send + 'static) -> io::Result<T> {
+/// Begins a call to a name node or a data node.
+pub fn start<T: Send + 'static>(
+    call: impl Future<Output = hdfs_native::Result<T>> + Send + 'static,
+) -> io::Result<Pending<T>> {
     let silent = |_| io::Error::new(ErrorKind::TimedOut, "HDFS does not answer");
-    block_on(async { tokio::time::timeout(CALL_TIMEOUT, call).await })?.map_err(silent)?.map_err(to_io)
+    let timed = async move { tokio::time::timeout(CALL_TIMEOUT, call).await.map_err(silent)?.map_err(to_io) };
+    Ok(Pending(runtime()?.spawn(timed)))
+}
+
+/// Makes such a call, and waits for its end.
+pub fn wait<T: Send + 'static>(call: impl Future<Output = hdfs_native::Result<T>> + Send + 'static) -> io::Result<T> {
+    start(call)?.wait()
 }
 
 /// The folder that a path is in.

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hdfs_native::file::{FileReader, FileWriter};
 
-use super::client::{HdfsClient, parent, wait};
+use super::client::{HdfsClient, parent, start, wait};
 use super::lease::Lease;
+use crate::storage::runtime::Pending;
+use crate::storage::scattered::read_scattered;
 use crate::storage::{Object, Upload};
 
 /// Bytes are sent in steps of this size.
@@ -22,6 +24,11 @@ impl HdfsFile {
     pub fn open(client: &HdfsClient, path: &str) -> io::Result<Self> {
         client.call(path, |client, path| async move { client.read(&path).await }).map(|file| Self(Arc::new(file)))
     }
+
+    fn request(&self, range: Range<u64>) -> io::Result<Pending<Bytes>> {
+        let (file, length) = (self.0.clone(), (range.end - range.start) as usize);
+        start(async move { file.read_range(range.start as usize, length).await })
+    }
 }
 
 impl Object for HdfsFile {
@@ -30,12 +37,16 @@ impl Object for HdfsFile {
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        let (file, start, length) = (self.0.clone(), range.start as usize, (range.end - range.start) as usize);
-        if length == 0 {
+        if range.is_empty() {
             return Ok(Bytes::new());
         }
-        let bytes = wait(async move { file.read_range(start, length).await })?;
-        if bytes.len() == length { Ok(bytes) } else { Err(ErrorKind::UnexpectedEof.into()) }
+        let length = range.end - range.start;
+        let bytes = self.request(range)?.wait()?;
+        if bytes.len() as u64 == length { Ok(bytes) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    }
+
+    fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
+        read_scattered(ranges, |range| self.request(range), each)
     }
 }
 

@@ -11,6 +11,7 @@ use object_store::{GetOptions, MultipartId, ObjectMeta, ObjectStoreExt, PutMode}
 
 use super::client::BucketClient;
 use crate::storage::runtime::Pending;
+use crate::storage::scattered::read_scattered;
 use crate::storage::{Object, Upload};
 
 /// S3 takes 10,000 parts, of 5 MiB or more.
@@ -32,6 +33,15 @@ impl RemoteFile {
     pub fn open(client: &Arc<BucketClient>, key: &str) -> io::Result<Self> {
         Ok(Self { meta: head(client, key)?, client: client.clone() })
     }
+
+    fn request(&self, range: Range<u64>) -> io::Result<Pending<Bytes>> {
+        let options = GetOptions::new().with_range(Some(range)).with_if_match(self.meta.e_tag.clone());
+        let get = move |bucket: Arc<dyn super::client::Bucket>, path| {
+            let options = options.clone();
+            async move { bucket.get_opts(&path, options).await?.bytes().await }
+        };
+        self.client.start(self.meta.location.as_ref(), get)
+    }
 }
 
 impl Object for RemoteFile {
@@ -40,14 +50,13 @@ impl Object for RemoteFile {
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        let (length, options) =
-            (range.end - range.start, GetOptions::new().with_range(Some(range)).with_if_match(self.meta.e_tag.clone()));
-        let get = move |bucket: Arc<dyn super::client::Bucket>, path| {
-            let options = options.clone();
-            async move { bucket.get_opts(&path, options).await?.bytes().await }
-        };
-        let bytes = self.client.start(self.meta.location.as_ref(), get)?.wait()?;
+        let length = range.end - range.start;
+        let bytes = self.request(range)?.wait()?;
         if bytes.len() as u64 == length { Ok(bytes) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    }
+
+    fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
+        read_scattered(ranges, |range| self.request(range), each)
     }
 }
 
