@@ -7,11 +7,13 @@ keys       200 million keys are loaded, and take 20 million uniform and 20 milli
 join       the join and sum of stages.py on 50 million rows, what 1,000 changes cost, and restarts
 self-join  20,000 rows joined to themselves on four values, within 256 MiB
 
-Each restart commits ten changes: once as it was, and once from MinIO with an empty `state_dir` and three workers.
+A restart commits ten changes: as it was, and then from MinIO with an empty `state_dir` and three workers. The last
+comes after a kill, and has 1,000 changes to replay.
 SCALE=0.1 makes the first two a tenth as large. It needs a release build and 30 GB of disk, and prints one JSON line
 for each benchmark.
 """
 
+import itertools
 import json
 import os
 import random
@@ -31,6 +33,7 @@ KEYS, UPDATES, ROWS = (int(count * SCALE) for count in (200e6, 20e6, 50e6))
 # Their index fits in memory.
 FEW_KEYS = KEYS // 20
 HOT_KEYS = KEYS // 100
+LEASE_SECONDS = 5
 UPLOAD = """import json, pathlib, pyarrow.fs, sys
 lake, options = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
 keys = {"access_key": options["aws_access_key_id"], "secret_key": options["aws_secret_access_key"]}
@@ -46,27 +49,35 @@ def generate(path: Path, query: str) -> None:
     duckdb_rows(f"COPY ({query}) TO {quoted(path)} (COMPRESSION zstd)")
 
 
-def restarts(pipeline: Path, last_table: str, change: Callable[[int], None]) -> dict[str, Figures]:
+def restarts(pipeline: Path, last_table: str, change: Callable[[int, int], None]) -> dict[str, Figures]:
     """From the start of the process until the last table has committed the changes."""
 
-    def restart(number: int, *flags: str) -> Figures:
-        change(number)
+    def restart(changes: int, *flags: str, is_killed: bool = False) -> Figures:
+        change(next(numbers), changes)
+        shutil.rmtree(home / "empty", ignore_errors=True)
         os.sync()
         start = time.time()
         with running(pipeline, "--set=checkpoint.interval=1ms", *flags) as job:
             job.wait_for(f"{last_table}: committed")
             if job.count("no longer fits") or job.count("computed its query in"):
                 sys.exit("".join(job.lines))
-            return {"seconds": time.time() - start, "cpu_seconds": job.cpu_seconds(), "peak_mib": job.mib("VmHWM")}
+            figures = {"seconds": time.time() - start, "cpu_seconds": job.cpu_seconds(), "peak_mib": job.mib("VmHWM")}
+            if is_killed:
+                job.process.kill()
+                time.sleep(LEASE_SECONDS)
+            return figures
 
-    numbers, home = iter(range(3)), pipeline.parent
-    results = in_turn(3, {"restart": lambda: restart(next(numbers))})
+    numbers, home = itertools.count(), pipeline.parent
+    results = in_turn(3, {"restart": lambda: restart(10)})
     facts = json.loads(measure(*SERVERS, "start", "s3", home / "s3")[0])
     try:
         measure(sys.executable, "-c", UPLOAD, home / "lake", json.dumps(facts["storage"]))
-        remote = {"warehouse": facts["url"], "storage": facts["storage"], "runtime": {"state_dir": "empty"}}
+        runtime = {"state_dir": "empty", "lease": f"{LEASE_SECONDS}s"}
+        remote = {"warehouse": facts["url"], "storage": facts["storage"], "runtime": runtime}
         pipeline.write_text(json.dumps(json.loads(pipeline.read_text()) | remote))
-        return results | in_turn(1, {"restart from MinIO": lambda: restart(3, "--workers=3")})
+        results["from MinIO"] = restart(10, "--workers=3")
+        results["from MinIO, 1,000 changes"] = restart(1000, is_killed=True)
+        return results | {"from MinIO, after a kill": restart(10, "--workers=3")}
     finally:
         subprocess.run([*SERVERS, "stop", home / "s3"], check=True)
         shutil.rmtree(home)
@@ -119,8 +130,8 @@ def keys(folder: Path, runs: int) -> dict[str, object]:
     if found.splitlines()[1] != f"{KEYS},{total}":
         sys.exit(f"{home}/lake/t is wrong")
 
-    def change(number: int) -> None:
-        query = f"SELECT (hash(range, {number}) % {KEYS})::bigint AS id, 9::bigint AS v FROM range(10)"
+    def change(number: int, count: int) -> None:
+        query = f"SELECT (hash(range, {number}) % {KEYS})::bigint AS id, 9::bigint AS v FROM range({count})"
         generate(home / f"rows/3-{number}.parquet", query)
 
     return results | restarts(pipeline, "t", change)
@@ -150,7 +161,7 @@ def join(folder: Path, runs: int) -> dict[str, object]:
         changes = {"mean": statistics.mean(costs), "most": max(costs), "peak_mib": job.mib("VmHWM")}
     stages.check(home)
     verify = lakerace("verify", pipeline, "--table", "dws")[1]
-    restarted = restarts(pipeline, "dws", lambda number: change(f"2-{number}", 10))
+    restarted = restarts(pipeline, "dws", lambda number, count: change(f"2-{number}", count))
     return {"first run": first, "1,000 changes": changes, "verify": verify, **restarted}
 
 

@@ -81,16 +81,30 @@ impl Budget {
         reservation
     }
 
-    /// Waits until a service's task fits beside the state and the other tasks, or is the only one.
+    /// Waits until a service's task fits beside the state and the other tasks, or is the only one. State then makes room.
     pub fn reserve_for_service(self: &Arc<Self>, bytes: usize) -> Reservation {
         let must_wait = |used: &mut [usize; 4]| {
-            let is_crowded = self.beside_buffers(used) + bytes > self.limit / 8 * 7;
+            let is_crowded = self.beside_buffers(used) + bytes > self.shared_room();
             bytes > 0 && used[MemoryUse::Service as usize] > 0 && is_crowded
         };
         let mut used = self.used.lock();
         self.released.wait_while(&mut used, must_wait);
         used[MemoryUse::Service as usize] += bytes;
+        self.lend_to_services(used[MemoryUse::Service as usize]);
+        drop(used);
+        self.state.make_room();
         Reservation { budget: self.clone(), purpose: MemoryUse::Service, bytes, _credit: None }
+    }
+
+    /// What state and the tasks of services may take together. The rest is for rows.
+    fn shared_room(&self) -> usize {
+        self.limit / 8 * 7
+    }
+
+    /// Has state leave the tasks what they would lack if it were full.
+    fn lend_to_services(&self, service_bytes: usize) {
+        let left_for_state = self.shared_room().saturating_sub(service_bytes) / 5 * 4;
+        self.state.lend(self.state.room().saturating_sub(left_for_state));
     }
 
     /// State counts for a quarter more, which sorting and merging it take.
@@ -158,6 +172,9 @@ impl Reservation {
     pub fn resize(&mut self, bytes: usize) {
         let used = &mut self.budget.used.lock()[self.purpose as usize];
         *used = *used - self.bytes + bytes;
+        if matches!(self.purpose, MemoryUse::Service) {
+            self.budget.lend_to_services(*used);
+        }
         if bytes < self.bytes {
             self.budget.released.notify_all();
         }
@@ -168,5 +185,40 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.resize(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::error::Result;
+    use crate::state::{RunStore, Spill, Spillable};
+
+    struct Held(usize);
+
+    impl Spill for Held {
+        fn bytes(&self) -> usize {
+            self.0
+        }
+
+        fn spill(&mut self) -> Result<()> {
+            self.0 = 0;
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn state_makes_room_for_a_service_only_while_that_needs_it() {
+        let budget = Budget::new(1600, 1, 900, None);
+        let state = Spillable::new(&RunStore::temporary(&budget.state), Held(0));
+        let fill = || state.with(|held| Ok(std::mem::replace(&mut held.0, 880))).unwrap();
+        fill();
+        drop(budget.reserve_for_service(200));
+        assert_eq!(budget.state.bytes(), 880);
+        let large = budget.reserve_for_service(500);
+        assert_eq!(budget.state.bytes(), 0);
+        drop(large);
+        fill();
+        assert_eq!(budget.state.bytes(), 880);
     }
 }

@@ -227,13 +227,17 @@ impl SliceReader {
 
     /// The keys whose last change in `blocks` is a delete.
     pub fn deleted_keys(&self, blocks: &[Block]) -> Result<StringArray> {
+        if !blocks.iter().any(|block| matches!(block, Block::Deletes(_))) {
+            return Ok(StringArray::new_null(0));
+        }
+        let wins = match has_many_rows(blocks) {
+            true => self.fold_in_passes(None, blocks, |_| true)?.blocks,
+            false => self.fold(blocks)?.0.wins,
+        };
         let mut keys = Vec::new();
-        if blocks.iter().any(|block| matches!(block, Block::Deletes(_))) {
-            let (fold, _) = self.fold(blocks)?;
-            for (block, wins) in blocks.iter().zip(&fold.wins) {
-                if let Block::Deletes(deletes) = block {
-                    keys.extend(deletes.keys.iter().zip(wins).filter(|(_, wins)| **wins).map(|(key, _)| key));
-                }
+        for (block, wins) in blocks.iter().zip(wins) {
+            if let Block::Deletes(deletes) = block {
+                keys.extend(deletes.keys.iter().zip(wins).filter(|(_, wins)| *wins).map(|(key, _)| key));
             }
         }
         Ok(keys.into())
@@ -250,22 +254,43 @@ impl SliceReader {
         Ok((fold, deleted))
     }
 
+    /// The columns that [`Identities`] are made of.
+    fn identity_columns(&self) -> SchemaRef {
+        let marks = vec![text_field(OPERATION), Arc::new(Field::new(IS_DELETED, DataType::Boolean, true))];
+        extended(&self.identity, &marks.into())
+    }
+
     /// The key and the ordering values of each row of a block, and whether it is a delete.
     pub(super) fn identities(&self, block: &Block) -> Result<Identities> {
-        let marks = vec![text_field(OPERATION), Arc::new(Field::new(IS_DELETED, DataType::Boolean, true))];
-        let columns = extended(&self.identity, &marks.into());
-        let rows = match block {
+        let columns = self.identity_columns();
+        self.identities_of(&match block {
             Block::Deletes(deletes) => {
                 let deleted = vec![true; deletes.keys.len()];
                 return Ok(Identities { keys: deletes.keys.clone(), ordering: deletes.ordering.clone(), deleted });
             }
             Block::Parquet(file) => concat_batches(&columns, &file.read(&columns)?.collect::<Result<Vec<_>>>()?)?,
             Block::Rows(rows) | Block::Partial(rows) => conform(rows, &columns)?,
-        };
+        })
+    }
+
+    /// The same, but of a Parquet block a batch at a time.
+    pub(super) fn identities_in_batches(
+        &self,
+        block: &Block,
+    ) -> Result<Box<dyn Iterator<Item = Result<Identities>> + '_>> {
+        Ok(match block {
+            Block::Parquet(file) => {
+                Box::new(file.read(&self.identity_columns())?.map(|rows| self.identities_of(&rows?)))
+            }
+            decoded => Box::new(std::iter::once(self.identities(decoded))),
+        })
+    }
+
+    fn identities_of(&self, rows: &RecordBatch) -> Result<Identities> {
         let (operations, flags) = (rows[OPERATION].as_string::<i32>(), rows[IS_DELETED].as_boolean());
         let deleted =
             operations.iter().zip(flags).map(|(op, flag)| matches!(op, Some("D" | "-U")) || flag == Some(true));
-        let (keys, ordering) = self.keys_and_ordering(&rows)?;
+        let (keys, ordering) = self.keys_and_ordering(rows)?;
         Ok(Identities { keys, ordering, deleted: deleted.collect() })
     }
 

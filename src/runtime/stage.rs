@@ -246,6 +246,7 @@ impl StageRun {
                 id: InputId::only(ready.table.id),
                 context: ready.table.context.clone(),
                 was_edited: ready.table.was_edited.clone(),
+                clock: resources.clock.clone(),
                 is_rebuilding: ready.replaces.is_some(),
                 position: ready.inputs[0].position.clone(),
                 epoch_tracker,

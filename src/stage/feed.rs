@@ -14,6 +14,7 @@ use super::registrations::ReaderRegistrations;
 use super::repair;
 use super::snapshots::{QuerySnapshots, fingerprint};
 use crate::base::change::{ChangeBatch, Op};
+use crate::base::clock::Clock;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::{Budget, Checkpoint};
@@ -41,6 +42,7 @@ pub struct StageStart {
     pub context: Arc<WriteContext>,
     /// As that of its open table.
     pub was_edited: Flag,
+    pub clock: Clock,
     /// Its table has yet to take the place of the old one.
     pub is_rebuilding: bool,
     pub position: Option<Position>,
@@ -91,6 +93,7 @@ impl StageFeed {
             program,
             context,
             was_edited,
+            clock,
             is_rebuilding,
             position,
             epoch,
@@ -116,7 +119,7 @@ impl StageFeed {
         let (store, fingerprint) =
             (context.run_store(budget, StateKind::Query), fingerprint(&program, &shape, &inputs));
         let (mut snapshots, restored) =
-            QuerySnapshots::open((&context, was_edited), &store, fingerprint, &inputs, replayed)?;
+            QuerySnapshots::open((&context, was_edited, clock), &store, fingerprint, &inputs, replayed)?;
         if is_rebuilding {
             snapshots.give_up();
         }

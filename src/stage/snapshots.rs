@@ -47,6 +47,7 @@ pub struct QuerySnapshots {
     /// What memory can hold of state, in bytes.
     memory_room: u64,
     was_edited: Flag,
+    clock: Clock,
     /// Of each input, from before any of its rows were read.
     purges: Vec<String>,
     /// The inputs' commits that the last snapshot has, for as long as they are to keep what came after.
@@ -79,7 +80,7 @@ fn purges_of(inputs: &[InputReader]) -> Result<Vec<String>> {
 impl QuerySnapshots {
     /// Returns the last snapshot's runs too, if it fits the table, and `resume` makes anything of its cursors.
     pub fn open<R>(
-        (context, was_edited): (&Arc<WriteContext>, Flag),
+        (context, was_edited, clock): (&Arc<WriteContext>, Flag, Clock),
         store: &Arc<RunStore>,
         fingerprint: String,
         inputs: &[InputReader],
@@ -106,6 +107,7 @@ impl QuerySnapshots {
             has_stopped: false,
             snapshots,
             was_edited,
+            clock,
             purges,
         };
         Ok((own, restored.map(|(manifest, resumed)| (manifest.tables, resumed))))
@@ -207,7 +209,7 @@ impl QuerySnapshots {
         let own = latest_cursor(&Table::open(&self.context.spec.storage)?);
         if !self.was_edited.is_raised() {
             let position = QueryPosition { cursors: cursors.clone(), purges: self.purges.clone(), own };
-            self.snapshots.save(tables, position, Clock::system().now())?;
+            self.snapshots.save(tables, position, self.clock.now())?;
             self.cursors = Some(cursors);
         }
         Ok(())

@@ -1,19 +1,23 @@
 //! A place in one run.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::entries::EntryBounds;
-use super::format::{BLOCK_BYTES, CHECKSUM_BYTES, SegmentIndex};
+use super::format::{CHECKSUM_BYTES, SegmentIndex};
 use super::lookup::ReadAhead;
 use super::run::RunSlice;
 use crate::base::error::Result;
 
 /// A read that goes on near the end of the last one takes twice as many blocks, up to this.
-const MOST_BLOCKS_AHEAD: usize = 32;
+const MOST_BLOCKS_AHEAD: usize = 128;
+/// Reading across a gap of this size costs about as much as another read.
+pub(super) const NEAR_BYTES: u64 = 4 << 10;
 
 /// It keeps the blocks that it has read last, so hashes are found fastest in their order.
 pub(super) struct Cursor {
@@ -156,7 +160,7 @@ impl Cursor {
 
     fn enter_block(&mut self, number: usize) -> Result<()> {
         let Some((_, index)) = &self.segment else { return Ok(()) };
-        let (start, end) = (index.bounds[number], index.bounds[number + 1]);
+        let Range { start, end } = index.block(number);
         let read_end = self.blocks_start.saturating_add(self.blocks.len() as u64);
         let is_read = self.blocks_start <= start && end <= read_end;
         let read_ahead = self.read_ahead.as_ref().filter(|_| !is_read);
@@ -164,10 +168,10 @@ impl Cursor {
             (self.blocks, self.blocks_start, self.blocks_read) = (block, start, 1);
         } else if !is_read {
             // An index lies between two segments.
-            let is_near = start.checked_sub(read_end).is_some_and(|gap| gap <= 3 * BLOCK_BYTES as u64);
+            let is_near = start.checked_sub(read_end).is_some_and(|gap| gap <= NEAR_BYTES || number == 0);
             self.blocks_read = if is_near { MOST_BLOCKS_AHEAD.min(2 * self.blocks_read) } else { 1 };
-            let bounds = &index.bounds[number..index.bounds.len().min(number + self.blocks_read + 1)];
-            let (blocks, took_file) = self.slice.run.read(bounds)?;
+            let bounds: SmallVec<[u64; 8]> = index.bounds(number, self.blocks_read).collect();
+            let (blocks, took_file) = self.slice.run.read(&bounds)?;
             if took_file && self.seeks {
                 self.slice.run.store.stats.misses.fetch_add(1, Ordering::Relaxed);
             }

@@ -8,17 +8,19 @@
 //!
 //! Each block, index and directory ends with a checksum, which also covers the run's id and its own place in the run.
 
+use std::ops::Range;
+
 use parquet::bloom_filter::Sbbf;
 
 use super::entries::Entries;
 use crate::base::error::Result;
 
-/// A block ends with the entry that fills it.
-pub const BLOCK_BYTES: usize = 4 << 10;
+/// A block ends with the entry that fills it. Copying one from the page cache is most of what a lookup costs.
+const BLOCK_BYTES: usize = 1 << 10;
 pub const CHECKSUM_BYTES: usize = 4;
-const FILTER_BITS: usize = 10;
+const FILTER_BITS: usize = 9;
 /// They fill a filter of 8 KiB.
-const SEGMENT_HASHES: usize = 6400;
+const SEGMENT_HASHES: usize = 7000;
 const SEGMENT_BYTES: usize = 1 << 20;
 
 /// Names a run, and is never used again.
@@ -66,8 +68,9 @@ impl Directory {
 /// What must be in memory to find a hash in a segment.
 pub struct SegmentIndex {
     pub last_hashes: Vec<u64>,
-    /// Where each block begins, and the last one ends.
-    pub bounds: Vec<u64>,
+    /// Where the segment begins in the run. From there, where each block begins, and the last one ends.
+    start: u64,
+    bounds: Vec<u32>,
     pub filter: Sbbf,
 }
 
@@ -77,16 +80,29 @@ impl SegmentIndex {
         let blocks = words(bytes).next().unwrap_or(0) as usize;
         let (index, filter) = bytes[8..bytes.len() - CHECKSUM_BYTES].split_at(16 * blocks);
         let start = number.checked_sub(1).map_or(0, |before| directory.indexes[before][1]);
-        Self {
-            last_hashes: words(index).step_by(2).collect(),
-            bounds: std::iter::once(start).chain(words(index).skip(1).step_by(2)).collect(),
-            filter: Sbbf::new(filter),
+        let (mut last_hashes, mut bounds) = (Vec::with_capacity(blocks), Vec::with_capacity(blocks + 1));
+        bounds.push(0);
+        for [hash, end] in index.as_chunks().0.as_chunks().0 {
+            last_hashes.push(u64::from_le_bytes(*hash));
+            bounds.push((u64::from_le_bytes(*end) - start) as u32);
         }
+        Self { last_hashes, start, bounds, filter: Sbbf::new(filter) }
+    }
+
+    /// Where a block is in the run.
+    #[inline]
+    pub fn block(&self, number: usize) -> Range<u64> {
+        self.start + u64::from(self.bounds[number])..self.start + u64::from(self.bounds[number + 1])
+    }
+
+    /// Where up to so many blocks from `first` on begin in the run, and where the last of them ends.
+    pub fn bounds(&self, first: usize, count: usize) -> impl Iterator<Item = u64> {
+        self.bounds[first..].iter().take(count + 1).map(|bound| self.start + u64::from(*bound))
     }
 
     /// About how much memory it takes.
     pub fn bytes(&self) -> usize {
-        128 + 16 * self.bounds.len() + 32 * self.filter.num_blocks()
+        128 + 12 * self.bounds.len() + 32 * self.filter.num_blocks()
     }
 }
 

@@ -42,8 +42,7 @@ impl RunSlice {
 
         let mut candidates: Vec<Candidates> = Vec::new();
         for ((at, index), _) in all().zip(passed).filter(|(_, has_passed)| *has_passed) {
-            let number = index.last_hashes.partition_point(|last| *last < hashes[at]);
-            let block = index.bounds[number]..index.bounds[number + 1];
+            let block = index.block(index.last_hashes.partition_point(|last| *last < hashes[at]));
             match candidates.last_mut() {
                 Some(last) if last.block == block => last.places.push(at),
                 _ => candidates.push(Candidates { block, places: smallvec::smallvec![at] }),

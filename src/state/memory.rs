@@ -14,7 +14,7 @@ use super::store::{RunStore, StateStats};
 use crate::base::error::Result;
 
 /// What an index of a full segment takes.
-const USUAL_INDEX_BYTES: usize = 9 << 10;
+const USUAL_INDEX_BYTES: usize = 11 << 10;
 
 #[derive(Clone)]
 pub(super) struct ByBytes;
@@ -38,6 +38,8 @@ pub fn when_state_spills(action: fn()) {
 /// The memory for state, and the folder that caches its files.
 pub struct StateMemory {
     room: usize,
+    /// What others have of the room for now.
+    lent: AtomicUsize,
     held: AtomicUsize,
     cached: AtomicUsize,
     /// Of the runs that are in files.
@@ -64,9 +66,10 @@ struct HolderEntry {
 impl StateMemory {
     /// `room` is in bytes, and `folder` is `runtime.state_dir`.
     pub fn new(room: usize, folder: Option<PathBuf>, spawn: Spawn) -> Arc<Self> {
-        let cached = room / 9 * 5;
+        let cached = room / 8 * 5;
         Arc::new(Self {
             room,
+            lent: AtomicUsize::new(0),
             held: AtomicUsize::new(0),
             cached: AtomicUsize::new(0),
             indexes: Cache::with_weighter(cached / USUAL_INDEX_BYTES + 1, cached as u64, ByBytes),
@@ -83,6 +86,11 @@ impl StateMemory {
         self.room
     }
 
+    /// Leaves so much of its room to others until the next call, but no more than a quarter.
+    pub fn lend(&self, bytes: usize) {
+        self.lent.store(bytes.min(self.room / 4), Ordering::Relaxed);
+    }
+
     /// How much is in use.
     pub fn bytes(&self) -> usize {
         self.held.load(Ordering::Relaxed) + self.cached.load(Ordering::Relaxed)
@@ -90,12 +98,12 @@ impl StateMemory {
 
     /// Whether [`Self::make_room`] has work to do.
     pub fn is_full(&self) -> bool {
-        self.bytes() > self.room
+        self.bytes() + self.lent.load(Ordering::Relaxed) > self.room
     }
 
     /// Whether so many more bytes would still leave a quarter for what is growing.
     pub(super) fn has_room_for(&self, bytes: u64) -> bool {
-        self.bytes() as u64 + bytes <= self.room as u64 / 4 * 3
+        (self.bytes() + self.lent.load(Ordering::Relaxed)) as u64 + bytes <= self.room as u64 / 4 * 3
     }
 
     pub(super) fn folder(&self) -> Option<&PathBuf> {

@@ -366,7 +366,9 @@ impl Run {
         let mut bytes = Vec::with_capacity(self.info.bytes as usize);
         for (number, [_, end]) in directory.indexes.iter().enumerate() {
             self.store.check()?;
-            bytes.extend_from_slice(&self.read(&[&self.index(number)?.bounds[..], &[*end]].concat())?.0);
+            let index = self.index(number)?;
+            let bounds: Vec<_> = index.bounds(0, index.last_hashes.len()).chain([*end]).collect();
+            bytes.extend_from_slice(&self.read(&bounds)?.0);
         }
         bytes.extend_from_slice(&self.read(&[self.info.directory_start, self.info.bytes])?.0);
         self.keep_in_memory(bytes.into(), directory);

@@ -7,8 +7,9 @@ use std::sync::mpsc::{Receiver, TryRecvError, channel};
 
 use parking_lot::Mutex;
 
+use super::cursor::NEAR_BYTES;
 use super::entries::HashRange;
-use super::format::{BLOCK_BYTES, RunId};
+use super::format::RunId;
 use super::lookup::ReadAhead;
 use super::merge::Merge;
 use super::run::{RunPart, RunSlice};
@@ -161,8 +162,8 @@ impl StateTable {
     pub fn read_ahead<'a>(&mut self, step: impl IntoIterator<Item = &'a RunSlice> + Clone) -> Result<()> {
         self.collect_merges()?;
         let keys: u64 = step.clone().into_iter().map(RunSlice::entries).sum();
-        // A step that needs most of a run's blocks reads them in their order anyway.
-        let is_scattered = |slice: &&RunSlice| !slice.run.is_in_memory() && keys * (BLOCK_BYTES as u64) < slice.bytes();
+        // A step whose blocks lie near each other reads through the run anyway.
+        let is_scattered = |slice: &&RunSlice| !slice.run.is_in_memory() && keys * NEAR_BYTES < slice.bytes();
         for slice in self.runs.iter().filter(|_| keys > 1).filter(is_scattered) {
             self.read_aheads.insert(slice.run.info.id, ReadAhead::new(slice.clone(), step.clone())?);
         }

@@ -49,6 +49,26 @@ fn rest_of(scan: &mut Scan) -> Result<Model> {
     Ok(found)
 }
 
+/// Looks the hashes of a small step up in their order, as an operator does, and some others among them.
+fn check_reading_ahead(table: &mut StateTable, model: &Model, random: &mut fastrand::Rng) {
+    let mut hashes: Vec<_> = (0..random.usize(4..24)).map(|_| entry(random.u32(..16_000)).0).collect();
+    hashes.retain(|hash| table.hashes.contains(*hash));
+    hashes.sort_unstable();
+    let (batcher, mut entries) = (Batcher::new(&table.store, Merge::LastWins, table.hashes), Entries::default());
+    for hash in hashes.iter().step_by(2) {
+        entries.push(*hash, &[], &[]);
+    }
+    batcher.push(entries).unwrap();
+    table.read_ahead(&batcher.take_run().unwrap()).unwrap();
+    let mut scans = [(); 2].map(|()| table.scan(None).unwrap());
+    for hash in hashes {
+        for scan in &mut scans {
+            scan.seek(hash).unwrap();
+            assert!(rest_of(scan).unwrap().iter().eq(model.range((hash, Vec::new())..(hash + 1, Vec::new()))));
+        }
+    }
+}
+
 fn open(store: &Arc<RunStore>) -> (Snapshots, Vec<RunPart>) {
     let (snapshots, found) = Snapshots::open(store, "plan".into(), &[], |(): &()| Ok(Some(()))).unwrap();
     (snapshots, found.map_or(Vec::new(), |(manifest, ())| manifest.tables.concat()))
@@ -78,6 +98,9 @@ fn tables_agree_with_a_map_through_spills_snapshots_and_other_numbers_of_workers
                 change(&mut tables[random.usize(..workers)], merge, &mut model, &mut random);
                 store.memory.make_room();
                 assert!(!store.memory.is_full());
+            }
+            for table in &mut tables {
+                check_reading_ahead(table, &model, &mut random);
             }
             let mut scans: Vec<_> = tables.iter_mut().map(|table| table.scan(None).unwrap()).collect();
             for (hash, key) in (0..40).map(|_| entry(random.u32(..16_000))) {

@@ -36,3 +36,31 @@ pub fn read_scattered(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::storage::runtime::runtime;
+
+    #[test]
+    fn requests_overlap_and_near_ranges_share_one() {
+        let file = Bytes::from_iter((0..100 << 16).map(|at: u32| (at % 251) as u8));
+        let pair = |number: u64| [number << 16..(number << 16) + 5, (number << 16) + 900..(number << 16) + 999];
+        let ranges: Vec<_> = (0..100).flat_map(pair).collect();
+        let (requests, mut read) = (Cell::new(0), Vec::new());
+        let start = |range: Range<u64>| {
+            requests.set(requests.get() + 1);
+            let bytes = file.slice(range.start as usize..range.end as usize);
+            Ok(Pending(runtime()?.spawn(async { Ok(bytes) })))
+        };
+        read_scattered(&ranges, start, &mut |at, bytes| {
+            assert_eq!(requests.get(), 100.min(at / 2 + REQUESTS_AT_ONCE));
+            assert_eq!(bytes, file[ranges[at].start as usize..ranges[at].end as usize]);
+            read.push(at);
+        })
+        .unwrap();
+        assert!(read.into_iter().eq(0..ranges.len()));
+    }
+}

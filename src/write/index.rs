@@ -386,6 +386,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_key_and_its_entry_in_a_run_have_one_worker() {
+        for (number, workers) in (0..500).zip((1..8).cycle()) {
+            let key = KeyHash::of(&number.to_string());
+            assert_eq!(key.worker(workers), crate::state::owner_of(run_key(key).0, workers));
+        }
+    }
+
+    #[test]
     fn retention_starts_at_the_commit_and_spares_stored_keys() {
         let (mut index, seconds) = (KeyIndex::default(), Duration::from_secs);
         let [stored, deleted] = ["a", "b"].map(KeyHash::of);

@@ -17,6 +17,8 @@ use crate::state::stable_hash;
 
 /// What the meta columns add to a stored row.
 const META_BYTES: usize = 16;
+/// A merge's work and memory follow its keys, so a group of very narrow rows is full with so many.
+const MOST_ROWS: u64 = 6_000_000;
 const ROWS_BEFORE_SKEW_CHECK: u64 = 10_000;
 
 /// Deals each partition's groups out to the workers, smallest first, so that each gets a small one.
@@ -189,7 +191,7 @@ impl Placement {
         let state = &self.partitions[partition as usize];
         let is_under = |group: &u32, bytes: u64| {
             let group = &self.groups[*group as usize];
-            !group.is_closed && (group.rows as f64 * self.bytes_per_row) < bytes as f64
+            !group.is_closed && group.rows < MOST_ROWS && (group.rows as f64 * self.bytes_per_row) < bytes as f64
         };
         let group = if spec.is_bulk() {
             // One writer sorts the whole partition, and cuts it into files itself.

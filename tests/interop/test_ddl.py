@@ -314,6 +314,17 @@ def test_an_online_schema_change_writes_only_differences(mysql, table_type, is_r
     assert sorted(path.name for path in (job.folder / "lake").glob("[!.]*")) == ["_a_old", "t"]
 
 
+def test_a_repeated_load_that_outgrows_memory_writes_only_differences(db, job):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, new text)")
+    db.sql("INSERT INTO t SELECT id, 'same' FROM generate_series(1, 40000) id")
+    job.once()
+    before = writes(job.table("t"))[-1]["instant"]
+    db.sql("ALTER TABLE t SET UNLOGGED", "UPDATE t SET new = 'other' WHERE id = 39000", "DELETE FROM t WHERE id = 2")
+    db.sql("ALTER TABLE t SET LOGGED")
+    assert "loading public.t" in job.once("--set=runtime.memory=1MiB")
+    assert changes_since(job, before) == [("delete", 2, None), ("upsert", 39000, "other")]
+
+
 def test_a_load_keeps_to_its_rate(db, job):
     db.sql("CREATE TABLE t AS SELECT id, repeat('x', 200) AS v FROM generate_series(1, 3000) id")
     job.source["load_rate"] = 10

@@ -184,6 +184,24 @@ def test_every_command_works_with_and_without_a_job(tmp_path, store):
     assert "not a Hudi table" in store.command("read", f"{store.url}/none", status=1).stderr
 
 
+def test_state_is_looked_up_in_the_lake_when_no_folder_can_cache_it(tmp_path, store):
+    def write(ids, text):
+        with (tmp_path / "in").open("a") as file:
+            file.writelines(json.dumps({"id": number, "p": f"{text}{number}"}) + "\n" for number in ids)
+
+    joined = "SELECT a.id, b.p FROM t a JOIN t b ON a.id = b.id + 1"
+    tables = {"t": {"from": "db", "key": ["id"]}, "q": {"sql": joined, "key": ["id"]}}
+    job, changed = Job(tmp_path, FILES, tables, **store.settings()), range(0, 20_000, 500)
+    write(range(20_000), "old")
+    job.once("--set=runtime.memory=2MiB")
+    write(changed, "new")
+    said = job.once("--set=runtime.memory=1MiB", "--set=runtime.state_dir=in/cache", "--workers=3")
+    assert "q: computed its query from a snapshot" in said and "no longer fits" not in said
+    assert "read from the lake" in said and said.count("0 inserts, 40 updates, 0 deletes in 1 commits") == 2
+    expected = [{"id": number + 1, "p": f"{'new' if number in changed else 'old'}{number}"} for number in range(19_999)]
+    assert store.read("q") == ordered(expected)
+
+
 def test_files_are_read_from_s3_once_each(tmp_path, s3):
     parquet = io.BytesIO()
     pq.write_table(pa.table({"id": [7]}), parquet)

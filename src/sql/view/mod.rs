@@ -24,6 +24,7 @@ mod top;
 mod totals;
 mod worker;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
@@ -60,6 +61,8 @@ pub struct View {
     queued: Vec<usize>,
     store: Arc<RunStore>,
     turn: usize,
+    /// Those that have yet to be given, each with its worker.
+    changes: VecDeque<(usize, ChangeBatch)>,
     /// What the workers that are done with the step have reported.
     done: Vec<StepResult>,
     /// Those of the workers that have made theirs durable.
@@ -121,6 +124,7 @@ impl View {
             store,
             snapshot_parts: Vec::new(),
             turn: 0,
+            changes: VecDeque::new(),
             done: Vec::new(),
             state_bytes: 0,
         })
@@ -129,11 +133,8 @@ impl View {
     /// Whether every worker can take another batch. Waits up to `timeout` for that.
     pub fn has_room(&mut self, timeout: Duration) -> Result<bool> {
         while self.queued.iter().any(|queued| *queued >= QUEUED) {
-            match self.receive(timeout)? {
-                Some(ViewReport::Taken(worker)) => self.queued[worker] -= 1,
-                Some(ViewReport::Snapshot(part)) => self.snapshot_parts.push(part),
-                Some(_) => return Err(Error::internal("a query gave a result before it had its input")),
-                None => return Ok(false),
+            if !self.receive(timeout)? {
+                return Ok(false);
             }
         }
         Ok(true)
@@ -173,12 +174,7 @@ impl View {
 
     /// Between two steps: each worker's part of the snapshot, once all have come.
     pub fn take_snapshot(&mut self) -> Result<Option<Vec<Result<ViewRuns>>>> {
-        while let Some(report) = self.receive(Duration::ZERO)? {
-            match report {
-                ViewReport::Snapshot(part) => self.snapshot_parts.push(part),
-                _ => return Err(Error::internal("a query reported between two steps")),
-            }
-        }
+        while self.receive(Duration::ZERO)? {}
         Ok((self.snapshot_parts.len() == self.queued.len()).then(|| std::mem::take(&mut self.snapshot_parts)))
     }
 
@@ -188,28 +184,29 @@ impl View {
         self.dataflow.send(self.turn, command);
     }
 
-    fn receive(&self, timeout: Duration) -> Result<Option<ViewReport>> {
+    /// Takes a worker's report in, and says whether one came in time.
+    fn receive(&mut self, timeout: Duration) -> Result<bool> {
         match self.reports.recv_timeout(timeout) {
-            Ok(ViewReport::Failed(error)) => Err(error),
-            Ok(report) => Ok(Some(report)),
-            Err(RecvTimeoutError::Timeout) => Ok(None),
-            Err(RecvTimeoutError::Disconnected) => Err(Error::internal("the workers of a query have ended")),
+            Ok(ViewReport::Taken(worker)) => self.queued[worker] -= 1,
+            Ok(ViewReport::Changes(worker, changes)) => self.changes.push_back((worker, changes)),
+            Ok(ViewReport::Done(done)) => self.done.push(done),
+            Ok(ViewReport::Snapshot(part)) => self.snapshot_parts.push(part),
+            Ok(ViewReport::Failed(error)) => return Err(error),
+            Err(RecvTimeoutError::Timeout) => return Ok(false),
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::internal("the workers of a query have ended")),
         }
+        Ok(true)
     }
 
     /// After an error the view is of no more use, and the changes of the step must be given up.
     pub fn next(&mut self, timeout: Duration) -> Result<ViewOutput> {
         while self.done.len() < self.queued.len() {
-            match self.receive(timeout)? {
-                Some(ViewReport::Taken(worker)) => self.queued[worker] -= 1,
-                Some(ViewReport::Changes(worker, changes)) => {
-                    self.dataflow.send(worker, ViewCommand::Taken);
-                    return Ok(ViewOutput::Changes(changes));
-                }
-                Some(ViewReport::Snapshot(part)) => self.snapshot_parts.push(part),
-                Some(ViewReport::Done(done)) => self.done.push(done),
-                Some(ViewReport::Failed(error)) => return Err(error),
-                None => return Ok(ViewOutput::NothingYet),
+            if !self.receive(timeout)? {
+                return Ok(ViewOutput::NothingYet);
+            }
+            if let Some((worker, changes)) = self.changes.pop_front() {
+                self.dataflow.send(worker, ViewCommand::Taken);
+                return Ok(ViewOutput::Changes(changes));
             }
         }
         let (mut total, mut faults, mut duplicates) = (Difference::default(), Faults::default(), Vec::new());
