@@ -32,6 +32,7 @@ DWS = "SELECT region, segment, sum(amount) AS revenue, count(*) AS orders FROM d
 CUSTOMERS = "SELECT range AS id, ['consumer', 'business', 'public'][1 + range % 3] AS segment FROM range(200000)"
 COLUMNS = {"order_id": "bigint", "customer_id": "bigint", "amount": "decimal(12,2)", "region": "string"}
 PACED_RATE = 200_000
+PIECE_LINES = 20_000
 
 
 def prepare(home: Path, source: dict[str, Any], table: dict[str, Any], **top: object) -> Path:
@@ -64,14 +65,20 @@ def check(home: Path, right_orders: Path | None = None) -> None:
         sys.exit(f"{home}/lake/dws is wrong")
 
 
+def lines_in(position: dict[str, Any]) -> int:
+    """Of many files it has only the newest. Those before them are whole pieces, and their names count them."""
+    files = position.get("newest", position)["files"]
+    earlier = int(min(files).removeprefix("x")) * PIECE_LINES if "newest" in position else 0
+    return earlier + sum(file["lines"] for file in files.values())
+
+
 def arrivals(lake: Path) -> list[tuple[float, int]]:
     """When each commit of DWS became visible, and how many lines of the source it has."""
     ods, dwd, found = commits(lake / "orders"), commits(lake / "dwd"), []
     for completed, positions in commits(lake / "dws").items():
         source = dwd.get(positions["(sql)"]["inputs"]["dwd"], {}).get("(sql)", {}).get("inputs", {}).get("orders")
         if source in ods:
-            lines = sum(file["lines"] for file in ods[source]["changes"]["files"].values())
-            found.append((visible_at(lake / "dws", completed), lines))
+            found.append((visible_at(lake / "dws", completed), lines_in(ods[source]["changes"])))
     return found
 
 
@@ -88,7 +95,9 @@ def rate(folder: Path, runs: int) -> dict[str, object]:
     changes = {"format": "debezium-json", "schema": COLUMNS | more | {"updated_at": "bigint"}}
     if not (source / "pieces").exists():
         (source / "pieces").mkdir()
-        subprocess.run("cat ../changes/* | split -d -l 20000 -a 3", shell=True, check=True, cwd=source / "pieces")
+        subprocess.run(
+            f"cat ../changes/* | split -d -l {PIECE_LINES} -a 3", shell=True, check=True, cwd=source / "pieces"
+        )
     os.sync()
     pieces = sorted((source / "pieces").iterdir())
 
@@ -103,9 +112,9 @@ def rate(folder: Path, runs: int) -> dict[str, object]:
             job.wait_for("dws: computed")
             start, written = time.time(), []
             for number, piece in enumerate(pieces, 1):
-                pause_until(start + number * 20000 / PACED_RATE)
+                pause_until(start + number * PIECE_LINES / PACED_RATE)
                 (home / "rows" / piece.name).hardlink_to(piece)
-                written.append((time.time(), min(number * 20000, ORDERS.events)))
+                written.append((time.time(), min(number * PIECE_LINES, ORDERS.events)))
             waited = delays(home / "lake", written)
             figures = {"cpu_seconds": job.cpu_seconds(), "peak_mib": job.mib("VmHWM")}
         check(home, source / "expected.parquet")

@@ -95,9 +95,9 @@ impl Buffer {
         if parts.is_empty() {
             return Ok(());
         }
-        let (order, expected) = (sorted(&parts), in_memory.then(|| parts.iter().map(|part| part.bytes() as u64).sum()));
+        let order = sorted(&parts);
         let mut fill = |writer: &mut RunWriter| write_merged(&parts, &order, self.merge, writer);
-        let (mut run, mut level) = (self.store.write(self.hashes, expected, &mut fill)?, 0);
+        let (mut run, mut level) = (self.store.write(self.hashes, in_memory, &mut fill)?, 0);
         while let Some(newest) = run.take() {
             self.runs.push((level, newest));
             if let Some(first) = self.runs.len().checked_sub(FAN_IN).filter(|first| self.runs[*first].0 == level) {

@@ -106,7 +106,7 @@ impl SegmentIndex {
     }
 }
 
-/// Takes the bytes of a run, in order.
+/// Takes the bytes of a run, in order. A [`RunWriter`] gives it each segment whole, and then the directory.
 pub type Output<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 /// What a [`RunWriter`] has written.

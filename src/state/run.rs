@@ -81,9 +81,21 @@ impl Places {
 }
 
 struct InMemory {
-    bytes: Bytes,
+    /// Each segment, and then the directory. They are apart, as a cursor keeps alive what it is in.
+    parts: Vec<Bytes>,
+    /// Where each of them begins.
+    starts: Vec<u64>,
     indexes: Vec<Arc<SegmentIndex>>,
     _holding: Holding,
+}
+
+impl InMemory {
+    /// These bytes, as far as one part has them.
+    fn read(&self, start: u64, end: u64) -> Bytes {
+        let number = self.starts.partition_point(|other| *other <= start) - 1;
+        let (part, offset) = (&self.parts[number], self.starts[number]);
+        part.slice((start - offset) as usize..part.len().min((end - offset) as usize))
+    }
 }
 
 /// Dropping it deletes the files that no snapshot needs.
@@ -104,9 +116,8 @@ pub struct Run {
 pub type Fill<'a> = &'a mut dyn FnMut(&mut RunWriter) -> Result<()>;
 
 impl RunStore {
-    /// Makes a run of entries within `hashes`: in memory, if it is told how many bytes to `expect` there. `None` if it
-    /// would be empty.
-    pub fn write(self: &Arc<Self>, hashes: HashRange, expect: Option<u64>, fill: Fill) -> Result<Option<RunSlice>> {
+    /// Makes a run of entries within `hashes`: `in_memory`, or else in a file. `None` if it would be empty.
+    pub fn write(self: &Arc<Self>, hashes: HashRange, in_memory: bool, fill: Fill) -> Result<Option<RunSlice>> {
         let (id, mut written) = (uuid::Uuid::new_v4().as_u128(), WrittenRun::default());
         let mut content = |output: Output| {
             let mut writer = RunWriter::new(id, output);
@@ -114,23 +125,21 @@ impl RunStore {
             written = writer.finish()?;
             Ok(())
         };
-        let mut bytes = Vec::with_capacity(expect.map_or(0, |bytes| bytes + bytes / 8) as usize);
-        let places = match expect {
-            Some(_) => {
-                content(&mut |more| {
-                    bytes.extend_from_slice(more);
-                    Ok(())
-                })?;
-                Places::default()
-            }
-            None => self.write_file(id, &mut content)?,
+        let mut parts = Vec::new();
+        let places = if in_memory {
+            content(&mut |part| {
+                parts.push(Bytes::copy_from_slice(part));
+                Ok(())
+            })?;
+            Places::default()
+        } else {
+            self.write_file(id, &mut content)?
         };
         let WrittenRun { directory, directory_start, bytes: size, entries } = written;
         let run = Run::new(self, RunInfo { id, bytes: size, entries, directory_start, hashes }, places);
         let directory = run.directory.get_or_init(|| directory);
-        if expect.is_some() {
-            bytes.shrink_to_fit();
-            run.keep_in_memory(bytes.into(), directory);
+        if in_memory {
+            run.keep_in_memory(parts, directory);
         }
         Ok((entries > 0).then_some(RunSlice { run, hashes }))
     }
@@ -181,15 +190,16 @@ impl Run {
         self.store.stats.file_bytes.fetch_add(in_files(places).wrapping_sub(before), Ordering::Relaxed);
     }
 
-    fn keep_in_memory(self: &Arc<Self>, bytes: Bytes, directory: &Directory) {
-        let parse = |(number, [start, end]): (usize, &[u64; 2])| {
-            Arc::new(SegmentIndex::parse(&bytes[*start as usize..*end as usize], directory, number))
+    fn keep_in_memory(self: &Arc<Self>, parts: Vec<Bytes>, directory: &Directory) {
+        let starts: Vec<_> = std::iter::once(0).chain(directory.indexes.iter().map(|[_, end]| *end)).collect();
+        let parse = |(number, [start, _]): (usize, &[u64; 2])| {
+            Arc::new(SegmentIndex::parse(&parts[number][(start - starts[number]) as usize..], directory, number))
         };
         let indexes: Vec<_> = directory.indexes.iter().enumerate().map(parse).collect();
         let holding = Holding::new(&self.store, Arc::downgrade(self) as Weak<Self>);
         self.change_places(|places| {
-            holding.resize(bytes.len() + indexes.iter().map(|index| index.bytes()).sum::<usize>());
-            places.memory = Some(InMemory { bytes, indexes, _holding: holding });
+            holding.resize(self.info.bytes as usize + indexes.iter().map(|index| index.bytes()).sum::<usize>());
+            places.memory = Some(InMemory { parts, starts, indexes, _holding: holding });
         });
     }
 
@@ -197,7 +207,7 @@ impl Run {
         self.places.read().memory.is_some()
     }
 
-    /// Reads the blocks between `bounds`, and says whether that took a file.
+    /// Reads the blocks of one segment between `bounds`, and says whether that took a file.
     pub(super) fn read(&self, bounds: &[u64]) -> Result<(Bytes, bool)> {
         let (start, end) = (bounds[0], bounds[bounds.len() - 1]);
         self.read_where(start, end, |bytes| {
@@ -232,9 +242,7 @@ impl Run {
     /// A cached file that fails is given up for the one in the lake.
     fn read_where(&self, start: u64, end: u64, is_sound: impl Fn(&[u8]) -> bool) -> Result<(Bytes, bool)> {
         let (cache, is_in_lake) = match &*self.places.read() {
-            Places { memory: Some(memory), .. } => {
-                return Ok((memory.bytes.slice(start as usize..end as usize), false));
-            }
+            Places { memory: Some(memory), .. } => return Ok((memory.read(start, end), false)),
             places => (places.cache.clone(), places.is_in_lake),
         };
         let read = |file: &OpenFile| match file.read_uncached(start..end)? {
@@ -345,9 +353,12 @@ impl Run {
 
     /// Its checksums go with it, so what is damaged is found in the copy too.
     fn copy_to(&self, output: Output) -> Result<()> {
-        for start in (0..self.info.bytes).step_by(COPIED_BYTES as usize) {
+        let mut start = 0;
+        while start < self.info.bytes {
             self.store.check()?;
-            output(&self.read_where(start, self.info.bytes.min(start + COPIED_BYTES), |_| true)?.0)?;
+            let (bytes, _) = self.read_where(start, self.info.bytes.min(start + COPIED_BYTES), |_| true)?;
+            output(&bytes)?;
+            start += bytes.len() as u64;
         }
         Ok(())
     }
@@ -363,15 +374,15 @@ impl Run {
         if self.is_in_memory() || !self.store.memory.has_room_for(2 * self.info.bytes) {
             return Ok(());
         }
-        let mut bytes = Vec::with_capacity(self.info.bytes as usize);
+        let mut parts = Vec::new();
         for (number, [_, end]) in directory.indexes.iter().enumerate() {
             self.store.check()?;
             let index = self.index(number)?;
             let bounds: Vec<_> = index.bounds(0, index.last_hashes.len()).chain([*end]).collect();
-            bytes.extend_from_slice(&self.read(&bounds)?.0);
+            parts.push(self.read(&bounds)?.0);
         }
-        bytes.extend_from_slice(&self.read(&[self.info.directory_start, self.info.bytes])?.0);
-        self.keep_in_memory(bytes.into(), directory);
+        parts.push(self.read(&[self.info.directory_start, self.info.bytes])?.0);
+        self.keep_in_memory(parts, directory);
         Ok(())
     }
 }

@@ -53,9 +53,9 @@ impl Merging {
 
     /// The result stays in memory if there is room.
     pub fn run(self) -> Result<Option<RunSlice>> {
-        let expected = Some(self.bytes()).filter(|bytes| self.is_small() || self.store.memory.has_room_for(*bytes));
+        let in_memory = self.is_small() || self.store.memory.has_room_for(self.bytes());
         let keeps_removed = matches!(self.merge, Merge::LastWins) && !self.has_oldest;
-        self.store.write(self.hashes, expected, &mut |writer| {
+        self.store.write(self.hashes, in_memory, &mut |writer| {
             let (mut scan, mut count) = (Scan::new(&self.runs, self.merge).rewind()?, 0u32);
             while scan.advance_to_any()? {
                 if self.keep.as_ref().is_some_and(|keep| !scan.value.is_empty() && !keep(&scan.value)) {

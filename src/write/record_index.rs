@@ -159,7 +159,7 @@ impl RecordIndex {
         }
         let expiry = self.newest_expiry.unwrap_or_else(|| uuid::Uuid::new_v4().as_u128() as u32);
         let (mut value, mut newest_checkpoint) = (Vec::new(), None::<Checkpoint>);
-        let run = self.runs.store.write(self.runs.hashes, None, &mut |writer| {
+        let run = self.runs.store.write(self.runs.hashes, false, &mut |writer| {
             for words in changes.chunks(HINTED_KEYS) {
                 for spot in words.iter().map(|word| self.memory.spot_of(*word)).collect::<Vec<_>>() {
                     value.clear();
