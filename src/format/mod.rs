@@ -93,6 +93,8 @@ pub struct Decoded {
     pub rejects: Vec<Reject>,
     /// The table is emptied before these changes.
     pub truncates: bool,
+    /// The table has none of their keys, and no two of them have the same.
+    pub has_new_keys: bool,
     /// Its rows bring the earlier parts of a load up to the snapshot of the next.
     pub catches_up: bool,
     /// The rows that have since gone with their partitions.
@@ -121,6 +123,7 @@ impl Decoded {
             origins,
             rejects,
             truncates: false,
+            has_new_keys: false,
             catches_up: false,
             emptied: Vec::new(),
             unchanged: Vec::new(),

@@ -168,8 +168,11 @@ impl StageFeed {
     fn deliver(&self, changes: ChangeBatch, truncates: bool) -> Polled {
         let (records, bytes) = (changes.ops.len(), changes.rows.get_array_memory_size());
         let origins = Origins::numbered(self.context.spec.name.as_str().into(), 0, records);
-        let decode =
-            Box::new(move || Ok(Parts::of(0, Decoded { truncates, ..Decoded::new(changes, origins, Vec::new()) })));
+        // A view gives each key once in a pass.
+        let has_new_keys =
+            matches!(self.engine, Engine::View(_)) && self.pass.as_ref().is_some_and(|pass| pass.is_into_empty);
+        let decoded = Decoded { truncates, has_new_keys, ..Decoded::new(changes, origins, Vec::new()) };
+        let decode = Box::new(move || Ok(Parts::of(0, decoded)));
         Polled::Chunk(Delivery::new(Chunk::new(records, bytes, decode), [self.id].into()))
     }
 

@@ -30,7 +30,8 @@ pub struct Pass {
     /// Each with its input, and whether a view need not remember its rows.
     unread: VecDeque<(usize, bool, Stream<ChangeBatch>)>,
     mapped: VecDeque<ChangeBatch>,
-    is_into_empty: bool,
+    /// The table has no rows before it.
+    pub is_into_empty: bool,
     is_sealed: bool,
     /// How many changes it has read.
     pub changes: u64,

@@ -15,7 +15,7 @@ use super::run::RunSlice;
 use crate::base::error::Result;
 
 /// A read that goes on near the end of the last one takes twice as many blocks, up to this.
-const MOST_BLOCKS_AHEAD: usize = 128;
+const MOST_BLOCKS_AHEAD: usize = 64;
 /// Reading across a gap of this size costs about as much as another read.
 pub(super) const NEAR_BYTES: u64 = 4 << 10;
 

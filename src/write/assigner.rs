@@ -229,7 +229,8 @@ impl Assigner {
             self.input_orderings.fetch(hashes.clone().map(|key| input_keys.of(key)), None)?;
         }
         if has_index {
-            self.index.fetch(hashes, groups(&context, &self.placement))?;
+            let unknown = if batch.has_new_keys { 0 } else { share.rows.len() };
+            self.index.fetch(hashes.take(unknown), groups(&context, &self.placement))?;
         }
         for (done, &row) in share.rows.iter().enumerate() {
             if has_index && done % HINTED_ROWS == 0 {

@@ -79,6 +79,8 @@ pub struct KeyedBatch {
     pub(super) row_bytes: usize,
     /// The table is emptied before these rows.
     pub truncates: bool,
+    /// The table has none of their keys, so the index need not look for them.
+    pub has_new_keys: bool,
     /// Set if its rows may turn out to be bad when they are seen in source order.
     #[serde(skip)]
     pub set_aside: Option<SetAside>,
@@ -228,6 +230,7 @@ impl KeyedBatch {
             closed_keys,
             row_bytes,
             truncates: false,
+            has_new_keys: false,
             set_aside: None,
             filling: None,
             key_owners: None,

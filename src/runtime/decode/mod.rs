@@ -209,6 +209,7 @@ impl ChunkDecoder {
             )));
         }
         batch.truncates = part.truncates && !is_spared;
+        batch.has_new_keys = part.has_new_keys;
         if !self.is_load {
             batch.filling = route.filling.clone();
             batch.key_owners = route.key_owners.clone();
