@@ -319,8 +319,8 @@ def test_a_repeated_load_that_outgrows_memory_writes_only_differences(db, job):
     db.sql("INSERT INTO t SELECT id, 'same' FROM generate_series(1, 40000) id")
     job.once()
     before = writes(job.table("t"))[-1]["instant"]
-    db.sql("ALTER TABLE t SET UNLOGGED", "UPDATE t SET new = 'other' WHERE id = 39000", "DELETE FROM t WHERE id = 2")
-    db.sql("ALTER TABLE t SET LOGGED")
+    db.sql("CREATE TABLE u (LIKE t INCLUDING ALL)", "INSERT INTO u SELECT * FROM t WHERE id != 2")
+    db.sql("UPDATE u SET new = 'other' WHERE id = 39000", "DROP TABLE t", "ALTER TABLE u RENAME TO t")
     assert "loading public.t" in job.once("--set=runtime.memory=1MiB")
     assert changes_since(job, before) == [("delete", 2, None), ("upsert", 39000, "other")]
 
