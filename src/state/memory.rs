@@ -11,6 +11,7 @@ use quick_cache::sync::Cache;
 
 use super::format::{RunId, SegmentIndex};
 use super::store::{RunStore, StateStats};
+use super::warm_up::ColdRuns;
 use crate::base::error::Result;
 
 /// What an index of a full segment takes.
@@ -44,6 +45,7 @@ pub struct StateMemory {
     cached: AtomicUsize,
     /// Of the runs that are in files.
     pub(super) indexes: Cache<(RunId, usize), Arc<SegmentIndex>, ByBytes>,
+    pub(super) cold_runs: Mutex<ColdRuns>,
     holders: Mutex<HashMap<usize, HolderEntry>>,
     next_holder: AtomicUsize,
     spilled: Condvar,
@@ -73,6 +75,7 @@ impl StateMemory {
             held: AtomicUsize::new(0),
             cached: AtomicUsize::new(0),
             indexes: Cache::with_weighter(cached / USUAL_INDEX_BYTES + 1, cached as u64, ByBytes),
+            cold_runs: Mutex::default(),
             holders: Mutex::default(),
             next_holder: AtomicUsize::new(0),
             spilled: Condvar::new(),

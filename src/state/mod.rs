@@ -17,6 +17,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod warm_up;
 
 pub use self::batcher::Batcher;
 pub use self::entries::{Entries, HashRange, owner_of, put_length, stable_hash, take_length};

@@ -365,6 +365,7 @@ impl Run {
 
     /// Brings a restored run into the cache, and into memory if there is room.
     pub(super) fn warm_up(self: &Arc<Self>) -> Result<()> {
+        self.store.check()?;
         let Some(_writing) = self.writing.try_lock() else { return Ok(()) };
         let directory = self.directory()?;
         if self.store.has_cache() && self.places.read().cache.is_none() {

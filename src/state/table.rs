@@ -100,13 +100,7 @@ impl StateTable {
     /// It has what the `restored` runs have within `hashes`, at once. They are brought nearer in the background.
     pub fn new(store: &Arc<RunStore>, merge: Merge, hashes: HashRange, restored: &[RunPart]) -> Self {
         let runs: Vec<_> = restored.iter().filter_map(|part| store.restore(part, hashes)).collect();
-        let cold: Vec<_> = runs.iter().rev().map(|slice| Arc::downgrade(&slice.run)).collect();
-        if !cold.is_empty() {
-            // Whoever needs a run that fails here will meet the same error.
-            store
-                .memory
-                .spawn(move || _ = cold.iter().filter_map(|run| run.upgrade()).try_for_each(|run| run.warm_up()));
-        }
+        store.memory.warm_up(&runs);
         let (merges, skipped, read_aheads) = Default::default();
         Self { store: store.clone(), hashes, keep: None, merge, runs, merges, skipped, read_aheads }
     }
