@@ -27,7 +27,12 @@ UPKEEP: dict[str, object] = {"cleaning": {"retain_commits": 2}}
 LOGS = UPKEEP | {"compaction": {"delta_commits": 2}}
 ORDERS = {"from": "shop.orders", "ordering": "updated_at", "partition_by": ["region"]}
 INDEXES = {"column_stats": ["amount"], "record_index": True, "secondary_indexes": ["customer_id"]}
+# The shop's clock goes a second for each event from 2026 on. So many of them make a day here, from 1970 on.
+EVENTS_A_DAY = 200
+DAY = f"CAST(to_timestamp((to_unixtime(updated_at) - 1767225600) / {EVENTS_A_DAY} * 86400) AS date)"
+BY_DAY = {"from": "shop.orders", "columns": {"day": DAY}, "partition_by": ["day"], "metadata": {"record_index": True}}
 TABLES: dict[str, dict[str, object]] = {
+    "recent": BY_DAY | LOGS,
     "orders": ORDERS | LOGS | {"metadata": INDEXES, "clustering": {"sort_by": ["customer_id"], "interval": "2s"}},
     "customers": {"from": "shop.customers", "type": "copy_on_write", "metadata": {"record_index": True}} | UPKEEP,
     # Under no key of its own, so a repeated row would show.
@@ -35,11 +40,18 @@ TABLES: dict[str, dict[str, object]] = {
     "joined": {"sql": "SELECT o.id, amount, segment FROM orders o JOIN customers c ON customer_id = c.id"} | LOGS,
     "sums": {"sql": "SELECT segment, sum(amount) AS total, count(*) AS n FROM joined GROUP BY ALL"} | LOGS,
 }
-COUNTED = ("committed", "compacted", "clustered", "rolled back", "from a snapshot", "no longer fits", "cannot be used")
+COUNTED = ["committed", "compacted", "clustered", "expired partitions", "rolled back"]
+COUNTED += ["from a snapshot", "no longer fits", "cannot be used"]
 # Low, so that starting does not take ever longer.
 RATE = 200
 # What the tables have before the first kill, with --spill.
 EARLIER_EVENTS = 100_000
+
+
+def expiry(events: int) -> str:
+    """The flag by which `recent` lets go of the days before so many events."""
+    days = int(time.time() // 86400) - events // EVENTS_A_DAY
+    return f"--set=tables.recent.expire={{column: day, after: {days}d}}"
 
 
 def damage_state(home: Path, rng: random.Random) -> None:
@@ -89,13 +101,15 @@ def main() -> None:
     flags = ["--set=runtime.memory=1MiB", "--set=runtime.state_dir=cache"] if arguments.spill else []
     earlier = EARLIER_EVENTS if arguments.spill else 0
     if earlier:
-        lakerace(*finish, *flags, f"--set=sources.shop.events={earlier}")
+        lakerace(*finish, *flags, expiry(earlier - 10 * EVENTS_A_DAY), f"--set=sources.shop.events={earlier}")
 
     said: Counter[str] = Counter()
-    for _ in range(arguments.kills):
+    for kill in range(arguments.kills):
+        expired = expiry(max(0, earlier - 10 * EVENTS_A_DAY) + kill * 10)
         damage_state(home, rng)
         with log.open("w") as stderr:
-            job = subprocess.Popen([BINARY, "run", file, f"--workers={rng.randint(1, 4)}", *flags], stderr=stderr)
+            workers = f"--workers={rng.randint(1, 4)}"
+            job = subprocess.Popen([BINARY, "run", file, workers, expired, *flags], stderr=stderr)
         awaited = rng.choice(["", "orders: committed", "orders: compacted", "sums: committed"])
         while awaited not in log.read_text() and job.poll() is None:
             time.sleep(0.002)
@@ -111,6 +125,7 @@ def main() -> None:
 
     # No start can have come further.
     finish.append(f"--set=sources.shop.events={earlier + round(time.time() - began + arguments.kills) * RATE}")
+    finish.append(expiry(earlier + arguments.kills * 10))
     lakerace(*finish, *flags)
     lakerace(*finish, "--set=warehouse=undisturbed")
     rows = {}

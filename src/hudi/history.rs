@@ -109,7 +109,7 @@ impl ArchivedTimeline {
     }
 
     fn open(&self, file: &HistoryFile) -> Result<ParquetFile> {
-        ParquetFile::open(self.storage.open(&self.path(&file.file_name))?)
+        ParquetFile::open(self.storage.open_sized(&self.path(&file.file_name), file.file_len)?)
     }
 
     /// The archived instants requested at or after `start`, oldest first.

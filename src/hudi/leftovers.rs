@@ -10,7 +10,7 @@ use super::file_name::FileName;
 use super::progress::Progress;
 use super::rolled_back::forget_rollbacks;
 use super::time::InstantTime;
-use super::timeline::Timeline;
+use super::timeline::{Listing, Timeline};
 use super::view::PARTITION_METADATA;
 use super::{file_list, tombstones};
 use crate::base::error::Result;
@@ -26,7 +26,7 @@ pub enum FolderContent {
 
 /// Looks through a folder that has no table.
 pub fn inspect(storage: &Storage) -> Result<FolderContent> {
-    let timeline = Timeline::load(storage, TIMELINE, false)?;
+    let timeline = Timeline::load(storage, TIMELINE, false, Listing::BesideWriter)?;
     if let Some(commit) = timeline.commits().next() {
         return Ok(FolderContent::Other(timeline.path(commit)));
     }

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::AUX;
 use super::clustering::Clustering;
 use super::kept_rows::DeleteMode;
-use super::metadata::CommitMetadata;
 use super::table::Table;
 use super::time::InstantTime;
 use crate::base::error::{Error, Result};
@@ -179,7 +178,7 @@ impl Progress {
             if !instant.action.is_write() {
                 return Ok(None);
             }
-            let commit: CommitMetadata = table.read(instant)?;
+            let commit = table.read_without_files(instant)?;
             let damaged = |why: &dyn std::fmt::Display| {
                 Error::damaged(table.storage.full_path(&table.timeline.path(instant)), why)
             };

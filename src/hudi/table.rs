@@ -1,5 +1,8 @@
 //! A table as one listing of its timeline shows it.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +12,7 @@ use super::metadata::{self, CleanerPlan, CommitMetadata};
 use super::schema::{SchemaVersions, TableSchema};
 use super::schema_history::{self, LATEST_SCHEMA};
 use super::time::InstantTime;
-use super::timeline::{Action, Instant, InstantState, Timeline};
+use super::timeline::{Action, Instant, InstantState, Listing, Timeline};
 use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
@@ -21,7 +24,12 @@ pub struct Table {
     pub timeline: Timeline,
     #[serde(skip)]
     archive: ArchiveReader,
+    /// The last answer of [`Self::read_without_files`].
+    #[serde(skip)]
+    last_read: Arc<Mutex<Option<CommitWithoutFiles>>>,
 }
+
+type CommitWithoutFiles = (Instant, Arc<CommitMetadata>);
 
 impl Table {
     /// Reads the properties and lists the timeline. It fails if there is no table.
@@ -33,13 +41,18 @@ impl Table {
 
     /// Like [`Self::open`], but `None` if there is no table.
     pub fn open_if_exists(storage: &Storage) -> Result<Option<Self>> {
-        TableConfig::load(storage)?.map(|config| Self::with_config(storage, config)).transpose()
+        TableConfig::load(storage)?.map(|config| Self::with_config(storage, config, Listing::BesideWriter)).transpose()
+    }
+
+    /// Like [`Self::open_if_exists`], for whoever has just taken the table's lock.
+    pub fn open_locked(storage: &Storage) -> Result<Option<Self>> {
+        TableConfig::load(storage)?.map(|config| Self::with_config(storage, config, Listing::UnderLock)).transpose()
     }
 
     /// Lists the timeline of a table whose properties are known.
-    pub fn with_config(storage: &Storage, config: TableConfig) -> Result<Self> {
-        let timeline = Timeline::load(storage, &config.timeline_folder(), config.is_merge_on_read())?;
-        Ok(Self { storage: storage.clone(), config, timeline, archive: ArchiveReader::default() })
+    pub fn with_config(storage: &Storage, config: TableConfig, listing: Listing) -> Result<Self> {
+        let timeline = Timeline::load(storage, &config.timeline_folder(), config.is_merge_on_read(), listing)?;
+        Ok(Self { storage: storage.clone(), config, timeline, archive: Default::default(), last_read: Arc::default() })
     }
 
     /// The body of an instant's furthest file, also if it has been archived since the listing.
@@ -50,6 +63,17 @@ impl Table {
             other => other?,
         };
         metadata::decode(&self.storage.full_path(&path), &bytes)
+    }
+
+    /// A commit's operation and extra metadata. Many ask for those of the last write, which is read only once.
+    pub fn read_without_files(&self, commit: &Instant) -> Result<Arc<CommitMetadata>> {
+        if let Some((_, known)) = self.last_read.lock().as_ref().filter(|(instant, _)| instant == commit) {
+            return Ok(known.clone());
+        }
+        let CommitMetadata { operation_type, extra_metadata, .. } = self.read(commit)?;
+        let metadata = Arc::new(CommitMetadata { operation_type, extra_metadata, ..CommitMetadata::default() });
+        *self.last_read.lock() = Some((commit.clone(), metadata.clone()));
+        Ok(metadata)
     }
 
     /// The body of an instant's requested file, whatever its state.
@@ -89,7 +113,7 @@ impl Table {
             if !instant.action.is_write() || instant.action == Action::Clustering || instant.requested > as_of {
                 return Ok(None);
             }
-            let commit: CommitMetadata = self.read(instant)?;
+            let commit = self.read_without_files(instant)?;
             let avro = commit.extra("schema").filter(|avro| avro.starts_with('{'));
             let ids = commit.extra(LATEST_SCHEMA).filter(|ids| !ids.is_empty());
             Ok(avro.map(|avro| (avro.to_owned(), ids.map(str::to_owned))))

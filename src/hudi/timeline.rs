@@ -156,9 +156,17 @@ pub struct Timeline {
     instants: BTreeMap<(InstantTime, bool), Instant>,
 }
 
+/// Whether a timeline can change while it is listed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Listing {
+    /// It is listed until two listings agree.
+    BesideWriter,
+    UnderLock,
+}
+
 impl Timeline {
-    /// Lists `folder` until two listings agree. With `merge_on_read`, a lone `commit` file is a compaction's.
-    pub fn load(storage: &Storage, folder: &str, merge_on_read: bool) -> Result<Self> {
+    /// Lists `folder`. With `merge_on_read`, a lone `commit` file is a compaction's.
+    pub fn load(storage: &Storage, folder: &str, merge_on_read: bool, listing: Listing) -> Result<Self> {
         // A listing is no snapshot: one that overlaps a change can miss a file older than one it
         // shows. Once a second listing agrees up to the first one's newest file, that part is sure.
         let list = || -> Result<Vec<Instant>> {
@@ -167,14 +175,15 @@ impl Timeline {
         let names = |files: &[Instant]| files.iter().map(|file| file.file.clone()).collect::<BTreeSet<_>>();
         let time_of = |file: &Instant| file.completed().unwrap_or(file.requested);
         let mut files = list()?;
-        loop {
+        let mut is_sure = listing == Listing::UnderLock;
+        while !is_sure {
             let again = list()?;
             let newest = files.iter().map(time_of).max();
             let overlap: Vec<_> = again.iter().filter(|file| Some(time_of(file)) <= newest).cloned().collect();
-            if names(&overlap) == names(&files) {
-                break;
+            is_sure = names(&overlap) == names(&files);
+            if !is_sure {
+                files = again;
             }
-            files = again;
         }
 
         let mut timeline = Self { folder: folder.to_owned(), instants: BTreeMap::new() };

@@ -300,6 +300,12 @@ impl FileView {
         }
     }
 
+    /// A view of these groups alone.
+    pub fn with_only<'a>(&self, ids: impl IntoIterator<Item = &'a GroupId>) -> Self {
+        let groups = ids.into_iter().filter_map(|id| Some((id.clone(), self.groups.get(id)?.clone())));
+        Self { groups: groups.collect(), ..Self::default() }
+    }
+
     /// Forgets every file of a partition.
     pub fn remove_partition(&mut self, partition: &str) {
         self.groups.retain(|id, _| *id.partition != *partition);
@@ -323,9 +329,9 @@ impl FileView {
     /// The path of each partition that has a file group which is not replaced, in order.
     pub fn partitions(&self) -> Vec<Arc<str>> {
         let live = self.groups().filter(|(_, group)| group.replaced_at.is_none());
-        let mut paths: Vec<_> = live.map(|(id, _)| id.partition.clone()).collect();
+        let mut paths: Vec<_> = live.map(|(id, _)| &id.partition).collect();
         paths.dedup();
-        paths
+        paths.into_iter().cloned().collect()
     }
 
     /// The groups that are not replaced, in the partitions that `wanted` accepts.

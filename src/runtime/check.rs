@@ -106,7 +106,7 @@ fn check_table(plan: &SourcePlan, table: &TablePlan) -> Result<()> {
             database.check_retained(&consumer)?;
         }
     }
-    write::check(&table.spec).map(drop)
+    write::check_against(&table.spec, stored.as_ref().map(|stored| &stored.table)).map(drop)
 }
 
 /// A table as it is stored now.
@@ -118,8 +118,12 @@ pub(super) struct StoredTable {
 impl StoredTable {
     /// `None` if there is no table yet.
     pub fn open(storage: &Storage) -> Result<Option<Self>> {
-        let Some(table) = Table::open_if_exists(storage)? else { return Ok(None) };
-        Ok(Some(Self { progress: Progress::load(&table)?.1, table }))
+        Table::open_if_exists(storage)?.map(Self::of).transpose()
+    }
+
+    /// Reads its progress.
+    pub fn of(table: Table) -> Result<Self> {
+        Ok(Self { progress: Progress::load(&table)?.1, table })
     }
 
     /// One input, at the position that is stored.

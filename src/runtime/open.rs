@@ -11,6 +11,7 @@ use super::decode::{InputOptions, Route, RouteOptions};
 use super::delete::delete;
 use super::driver::AttachedInput;
 use super::migration::{DdlPlan, InputDdl, plan_ddl};
+use super::rebuild::Rebuild;
 use super::{Resources, lineage};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
@@ -23,7 +24,7 @@ use crate::stage;
 use crate::status::SharedSummary;
 use crate::storage::{Lock, StorageProbe};
 use crate::table::{Precommit, TableWriter};
-use crate::write::{self, IndexSnapshots, Migration, OpenTable, TableSpec, WriteContext};
+use crate::write::{self, IndexSnapshots, LockedTable, Migration, OpenTable, TableSpec, WriteContext};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -88,9 +89,9 @@ impl Opener {
 
     /// Opens a table that sources feed, and waits for its index. A database must admit the table first.
     pub fn open_fed(self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
-        self.open_or_rebuild(&plan.spec, Some(plan), |opener, new| match new {
-            Some(spec) => opener.open_planned(&TablePlan { spec, ..plan.clone() }, feeding),
-            None => opener.open_planned(plan, feeding),
+        self.open_or_rebuild(&plan.spec, Some(plan), |opener, new, locked| match new {
+            Some(spec) => opener.open_planned(&TablePlan { spec, ..plan.clone() }, feeding, locked),
+            None => opener.open_planned(plan, feeding, locked),
         })
     }
 
@@ -99,24 +100,25 @@ impl Opener {
         mut self,
         spec: &TableSpec,
         plan: Option<&TablePlan>,
-        open: impl FnOnce(Self, Option<TableSpec>) -> Result<ReadyTable>,
+        open: impl FnOnce(Self, Option<TableSpec>, LockedTable) -> Result<ReadyTable>,
     ) -> Result<ReadyTable> {
         let lock = self.take_lock(spec)?;
         match self.rebuild_if_due(spec, plan)? {
-            Some(new) => {
-                Ok(ReadyTable { replaces: Some(lock), ..open(Self { is_rebuilding: true, ..self }, Some(new))? })
+            Rebuild::NotDue(table) => open(self, None, LockedTable { lock, table: table.map(|table| *table) }),
+            Rebuild::FromSource(new) => {
+                self.is_rebuilding = true;
+                let locked = self.lock_table(&new)?;
+                Ok(ReadyTable { replaces: Some(lock), ..open(self, Some(*new), locked)? })
             }
-            None => open(Self { lock: Some(lock), ..self }, None),
         }
     }
 
-    fn open_planned(mut self, plan: &TablePlan, feeding: Feeding) -> Result<ReadyTable> {
+    fn open_planned(self, plan: &TablePlan, feeding: Feeding, locked: LockedTable) -> Result<ReadyTable> {
         check_can_end(&plan.spec, self.resources.once)?;
         let Feeding { sources, has_rejects, needs_filling } = feeding;
         let database = |input: &InputPlan| sources[input.source].database();
         let replicated = || plan.inputs.iter().filter_map(|input| Some((input, database(input)?)));
-        self.lock = Some(self.take_lock(&plan.spec)?);
-        let stored = StoredTable::open(&plan.spec.storage)?;
+        let stored = locked.table.clone().map(StoredTable::of).transpose()?;
         for (input, database) in replicated() {
             database.admit(&StoredTable::consumer(stored.as_ref(), plan, input))?;
         }
@@ -124,7 +126,7 @@ impl Opener {
         if let Some(stored) = stored.filter(|_| plan.spec.outlasts_loads()) {
             lineage::check_types(plan, stored, migration.as_ref())?;
         }
-        let (context, mut writer) = match self.lock_and_open(&plan.spec, Some(plan.definition), migration.as_ref()) {
+        let (context, mut writer) = match self.open(&plan.spec, locked, Some(plan.definition), migration.as_ref()) {
             Err(Error::Stale(why)) if plan.spec.has_several_inputs() => {
                 return Err(Error::Refused(format!("{why}; cast it to its old type in `columns`")));
             }
@@ -158,14 +160,17 @@ impl Opener {
 
     /// Opens the rejects table of these sources, and reads which records it has.
     pub fn open_rejects(mut self, spec: &TableSpec, sources: Vec<String>) -> Result<ReadyTable> {
-        let (context, writer) = self.lock_and_open(spec, None, None)?;
+        let locked = self.lock_table(spec)?;
+        let (context, writer) = self.open(spec, locked, None, None)?;
         let (budget, count) = (self.context.budget.clone(), sources.len());
         self.hand_to_sources(context, writer, sources, |table| Route::unchanged(table, count, &budget))
     }
 
     /// Opens a stage's table, and waits for its index.
     pub fn open_stage(self, spec: &TableSpec) -> Result<ReadyTable> {
-        self.open_or_rebuild(spec, None, |opener, new| opener.open_queried(new.as_ref().unwrap_or(spec)))
+        self.open_or_rebuild(spec, None, |opener, new, locked| {
+            opener.open_queried(new.as_ref().unwrap_or(spec), locked)
+        })
     }
 
     /// For another table, whose commits do not count as this one's.
@@ -175,15 +180,16 @@ impl Opener {
 
     /// Opens a new table for the rows of one that has this progress, and an input of this name.
     pub(super) fn open_copy(mut self, spec: &TableSpec, input: &str, progress: Progress) -> Result<ReadyTable> {
-        let (context, mut writer) = self.lock_and_open(spec, None, None)?;
+        let locked = self.lock_table(spec)?;
+        let (context, mut writer) = self.open(spec, locked, None, None)?;
         *writer.progress_mut() = progress;
         writer.save_progress()?;
         let budget = self.context.budget.clone();
         self.bootstrap(context, writer, vec![input.to_owned()], |table| Route::unchanged(table, 1, &budget))
     }
 
-    fn open_queried(mut self, spec: &TableSpec) -> Result<ReadyTable> {
-        let (context, mut writer) = self.lock_and_open(spec, None, None)?;
+    fn open_queried(self, spec: &TableSpec, locked: LockedTable) -> Result<ReadyTable> {
+        let (context, mut writer) = self.open(spec, locked, None, None)?;
         // A source that fed the table before no longer has any of its rows in it.
         writer.progress_mut().positions.retain(|source, _| source == stage::POSITION);
         let budget = self.context.budget.clone();
@@ -197,14 +203,22 @@ impl Opener {
         self.lock.take().map_or_else(|| write::lock(&spec.storage), Ok)
     }
 
-    fn lock_and_open(
-        &mut self,
+    fn lock_table(&mut self, spec: &TableSpec) -> Result<LockedTable> {
+        LockedTable::open(&spec.storage, self.take_lock(spec)?)
+    }
+
+    fn open(
+        &self,
         spec: &TableSpec,
+        locked: LockedTable,
         definition: Option<Definition>,
         migration: Option<&Migration>,
     ) -> Result<(WriteContext, TableWriter)> {
-        let (lock, workers) = (self.take_lock(spec)?, all_workers(self.context.workers));
-        let opened = write::open(spec.clone(), definition, migration, lock, &self.resources.clock, workers)?;
+        if self.context.stop.is_raised() {
+            return Err(Error::stopped());
+        }
+        let workers = all_workers(self.context.workers);
+        let opened = write::open(spec.clone(), definition, migration, locked, &self.resources.clock, workers)?;
         self.summary.lock().root = spec.storage.root().to_owned();
         Ok(opened)
     }

@@ -42,10 +42,17 @@ enum Origin {
     OwnRows(Box<TableSpec>),
 }
 
+/// What is left to do about a table's layout.
+pub(super) enum Rebuild {
+    /// With the table as it is now, if there is one.
+    NotDue(Option<Box<Table>>),
+    /// This table is to be opened in its stead.
+    FromSource(Box<TableSpec>),
+}
+
 impl Opener {
-    /// The table's lock is held. Returns the table to open in its stead, if it has yet to be built from its source.
-    /// `plan` is `None` for a stage.
-    pub(super) fn rebuild_if_due(&self, spec: &TableSpec, plan: Option<&TablePlan>) -> Result<Option<TableSpec>> {
+    /// The table's lock is held. `plan` is `None` for a stage.
+    pub(super) fn rebuild_if_due(&self, spec: &TableSpec, plan: Option<&TablePlan>) -> Result<Rebuild> {
         let mut folder = RebuildFolder::of(&spec.storage)?;
         let outcome = self.rebuild_in(&mut folder, spec, plan);
         // Another try would be refused too, and the command that has asked is waiting.
@@ -56,21 +63,16 @@ impl Opener {
         outcome
     }
 
-    fn rebuild_in(
-        &self,
-        folder: &mut RebuildFolder,
-        spec: &TableSpec,
-        plan: Option<&TablePlan>,
-    ) -> Result<Option<TableSpec>> {
+    fn rebuild_in(&self, folder: &mut RebuildFolder, spec: &TableSpec, plan: Option<&TablePlan>) -> Result<Rebuild> {
         if folder.is_swapping {
             folder.swap()?;
         }
-        let Some(old) = Table::open_if_exists(&spec.storage)? else { return Ok(None) };
+        let Some(old) = Table::open_locked(&spec.storage)? else { return Ok(Rebuild::NotDue(None)) };
         let Some(difference) = layout_difference(spec, &old, &old.schema()?) else {
-            return folder.discard().map(|()| None);
+            return folder.discard().map(|()| Rebuild::NotDue(Some(old.into())));
         };
         if !is_due(spec, &old)? {
-            return Ok(None);
+            return Ok(Rebuild::NotDue(Some(old.into())));
         }
         if let Some(savepoint) = old.timeline.savepoints().next() {
             return Err(Error::Refused(format!(
@@ -87,14 +89,14 @@ impl Opener {
         let inputs = plan.map_or(vec![stage::POSITION], |plan| plan.inputs.iter().map(|input| &*input.name).collect());
         match (begun, origin, plan) {
             (Some(begun), ..) if inputs.iter().all(|input| begun.progress.position(input).is_some()) => {}
-            (Some(_), ..) => return Ok(Some(new)),
+            (Some(_), ..) => return Ok(Rebuild::FromSource(new.into())),
             (None, origin, plan) => {
                 log::warn!("{}: it is built anew beside the old table, because {difference}", spec.name);
                 self.summary.lock().wait_for("it is being built anew");
                 folder.discard()?;
                 folder.has_table = true;
                 let (Origin::OwnRows(own), Some(plan)) = (origin, plan) else {
-                    return write::create(&new, last).map(|_| Some(new));
+                    return write::create(&new, last).map(|_| Rebuild::FromSource(new.into()));
                 };
                 write::create(&own, last)?;
                 self.copy_rows(&own, plan, Arc::new(old), progress, folder)?;
@@ -102,7 +104,7 @@ impl Opener {
         }
         folder.swap()?;
         log::info!("{}: the new table has taken the place of the old one", spec.name);
-        Ok(None)
+        Ok(Rebuild::NotDue(Table::open_locked(&spec.storage)?.map(Box::new)))
     }
 
     fn copy_rows(

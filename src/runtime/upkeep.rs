@@ -38,7 +38,7 @@ fn submit(table: &Table, request: UpkeepRequest, clock: &Clock) -> Result<String
             RequestOutcome::TableFree(lock) => lock,
         },
     };
-    let mut writer = TableWriter::open(&table.storage, lock, clock.clone())?;
+    let mut writer = TableWriter::open(Table::open(&table.storage)?, lock, clock.clone())?;
     writer.recover()?;
     let done = Command::new(request, delete).run(&mut writer, &mut Services::default())?;
     follow_up(&mut writer, done)
@@ -57,7 +57,7 @@ pub fn restore(table: &Table, to: InstantTime, clock: &Clock) -> Result<String> 
     let lock = try_lock(&table.storage)?.ok_or_else(|| {
         table.refusal("is held by a job, whose position a restore would take away; stop the job first")
     })?;
-    let mut writer = TableWriter::open(&table.storage, lock, clock.clone())?;
+    let mut writer = TableWriter::open(Table::open(&table.storage)?, lock, clock.clone())?;
     // A full recovery fails if a file is gone, which the savepoint may not need.
     writer.recover_timeline()?;
     let (savepoint, undone) = writer.restore(to)?;

@@ -36,6 +36,11 @@ pub(super) struct Archiver {
 impl Archiver {
     fn list_files(&mut self, writer: &TableWriter) -> Result<()> {
         let table = writer.table();
+        // A job that commits nothing has no list to save.
+        let last_commit = table.timeline.commits().next_back().map(|commit| commit.requested);
+        if self.files_listed_at.is_none() && last_commit < Some(writer.opened_at()) {
+            return Ok(());
+        }
         let mut listed_at = match self.files_listed_at {
             Some(known) => Some(known),
             None => FileList::load(table)?.map(|list| list.requested),

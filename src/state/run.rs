@@ -282,7 +282,7 @@ impl Run {
             return Ok(file);
         }
         let table = self.store.table.as_ref().ok_or_else(|| Error::internal("a run is nowhere"))?;
-        let file = table.open(&self.store.path_of(self.info.id))?;
+        let file = table.open_sized(&self.store.path_of(self.info.id), self.info.bytes)?;
         Ok(self.in_lake.get_or_init(|| file))
     }
 
@@ -367,11 +367,14 @@ impl Run {
     pub(super) fn warm_up(self: &Arc<Self>) -> Result<()> {
         self.store.check()?;
         let Some(_writing) = self.writing.try_lock() else { return Ok(()) };
-        let directory = self.directory()?;
+        if self.directory.get().is_none() {
+            self.find_in_cache();
+        }
         if self.store.has_cache() && self.places.read().cache.is_none() {
             let cache = self.store.write_to_cache(self.info.id, &mut |output| self.copy_to(output))?;
             self.change_places(|places| places.cache = cache);
         }
+        let directory = self.directory()?;
         if self.is_in_memory() || !self.store.memory.has_room_for(2 * self.info.bytes) {
             return Ok(());
         }

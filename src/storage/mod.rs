@@ -69,6 +69,16 @@ pub trait Store: Send + Sync {
         self.open(path).and_then(|file| file.read(0..file.size()))
     }
 
+    /// As [`Self::open`], for a file that never changes and whose size is known.
+    fn open_sized(&self, path: &str, _size: u64) -> io::Result<Arc<dyn Object>> {
+        self.open(path)
+    }
+
+    /// The names of a folder's files that sort after `start`. It may have others too.
+    fn list_after(&self, folder: &str, _start: &str) -> io::Result<Vec<String>> {
+        Ok(self.list(folder)?.into_iter().map(|entry| entry.name).collect())
+    }
+
     /// Gives `to` the content of `from`, durably.
     fn copy(&self, from: &str, to: &str) -> io::Result<()> {
         const STEP: u64 = 8 << 20;
@@ -251,6 +261,12 @@ impl Storage {
         Ok(OpenFile { object, path: self.full_path(path).into() })
     }
 
+    /// The same for a file that never changes. An object store is not asked for its size, so only a read finds it gone.
+    pub fn open_sized(&self, path: &str, size: u64) -> Result<OpenFile> {
+        let object = self.named("read", path, self.store.open_sized(path, size))?;
+        Ok(OpenFile { object, path: self.full_path(path).into() })
+    }
+
     /// Reads a whole file.
     pub fn get(&self, path: &str) -> Result<Bytes> {
         self.named("read", path, self.store.get(path))
@@ -323,6 +339,11 @@ impl Storage {
         let mut entries = self.named("list", folder, self.store.list(folder))?;
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(entries)
+    }
+
+    /// The names of a folder's files that sort after `start`, in any order. It may have others too.
+    pub fn list_after(&self, folder: &str, start: &str) -> Result<Vec<String>> {
+        self.named("list", folder, self.store.list_after(folder, start))
     }
 
     /// Lists this folder, and those within it that `wanted` accepts, but for `.hoodie`.

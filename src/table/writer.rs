@@ -38,8 +38,12 @@ pub struct TableWriter {
     pub(super) schema: TableSchema,
     /// `None` if the table has no metadata table, or one that this writer cannot go on with.
     pub(super) metadata: Option<MetadataWriter>,
+    /// It has no metadata table, and its partitions so far call for none.
+    pub(super) needs_no_metadata: bool,
     /// The last time that was given out for an instant which is on no timeline yet.
     reserved_time: InstantTime,
+    /// Just after the newest time that its timeline had when it was opened.
+    opened_at: InstantTime,
     saved_history: Option<SavedHistory>,
     /// What the next write stores.
     progress: Progress,
@@ -113,6 +117,21 @@ pub(super) fn create_folders(storage: &Storage, config: &TableConfig) -> Result<
     Ok(())
 }
 
+/// Fails if another engine has upgraded the table, or given it other indexes.
+pub(super) fn check_properties_are_unchanged(table: &Table) -> Result<()> {
+    let is_unchanged = |now: TableConfig| {
+        now.version == table.config.version && now.metadata_partition_names() == table.config.metadata_partition_names()
+    };
+    match TableConfig::load(&table.storage)?.is_some_and(is_unchanged) {
+        true => Ok(()),
+        false => Err(changed_by_another_writer(table)),
+    }
+}
+
+pub(super) fn changed_by_another_writer(table: &Table) -> Error {
+    table.refusal("was changed by another writer meanwhile; stop that writer and run again")
+}
+
 /// Whether no file is left to roll back, and none may have landed since a rollback. Only a listing finds those.
 fn has_only_committed_files(timeline: &Timeline) -> bool {
     let is_unfinished = |instant: &Instant| instant.completed().is_none() && instant.action.is_write();
@@ -123,8 +142,8 @@ fn has_only_committed_files(timeline: &Timeline) -> bool {
 
 impl TableWriter {
     /// Takes the table as it is. It can write no rows before [`Self::recover`].
-    pub fn open(storage: &Storage, lock: Lock, clock: Clock) -> Result<Self> {
-        let table = Table::open(storage)?;
+    /// It must have been opened since the lock was taken.
+    pub fn open(table: Table, lock: Lock, clock: Clock) -> Result<Self> {
         let (metadata, files) = MetadataWriter::recover(&table)?.unzip();
         let view = match files.flatten().filter(|_| has_only_committed_files(&table.timeline)) {
             Some(files) => FileView::of_metadata_table(&table, &files)?,
@@ -133,7 +152,9 @@ impl TableWriter {
         Ok(Self {
             view: Arc::new(view),
             metadata,
+            needs_no_metadata: false,
             reserved_time: InstantTime::MIN,
+            opened_at: table.timeline.newest_time().next(),
             has_replaced_groups: false,
             overwrites: false,
             schema: TableSchema::new(&table.config.name, &Default::default())?,
@@ -167,6 +188,7 @@ impl TableWriter {
         let view = FileView::list(&table)?;
         check_files_exist(&table, &view, InstantTime::MAX, &|_| true)?;
         self.metadata = MetadataWriter::recover(&table)?.map(|(metadata, _)| metadata);
+        self.needs_no_metadata = false;
         self.view = Arc::new(view);
         self.table = Arc::new(table);
         Ok(())
@@ -197,6 +219,11 @@ impl TableWriter {
     /// The table's folder.
     pub fn storage(&self) -> &Storage {
         &self.table.storage
+    }
+
+    /// Its own instants are from this time on.
+    pub fn opened_at(&self) -> InstantTime {
+        self.opened_at
     }
 
     /// The clock that instant times come from.
@@ -361,12 +388,8 @@ impl TableWriter {
     }
 
     fn commit_files(&mut self, transaction: Transaction, mut commit: CommitMetadata) -> Result<()> {
-        let (time, config) = (transaction.time(), &self.table.config);
-        let is_unchanged = TableConfig::load(self.storage())?.is_some_and(|now| {
-            now.version == config.version && now.metadata_partition_names() == config.metadata_partition_names()
-        });
-        let listed = self.table.timeline.get(time);
-        if !is_unchanged || listed.is_none_or(|instant| instant.state != InstantState::Inflight) {
+        let time = transaction.time();
+        if self.table.timeline.get(time).is_none_or(|instant| instant.state != InstantState::Inflight) {
             return Err(self.changed_by_another_writer());
         }
         let extra = commit.extra_metadata.get_or_insert_default();
@@ -387,7 +410,7 @@ impl TableWriter {
     }
 
     pub(super) fn changed_by_another_writer(&self) -> Error {
-        self.table.refusal("was changed by another writer meanwhile; stop that writer and run again")
+        changed_by_another_writer(&self.table)
     }
 
     fn complete(&mut self, transaction: &Transaction, body: &[u8]) -> Result<InstantTime> {

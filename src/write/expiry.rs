@@ -25,7 +25,12 @@ pub struct Expiry {
 impl Expiry {
     /// `day` counts from 1970.
     fn has_passed(&self, day: i32, now: InstantTime) -> bool {
-        (i128::from(day) + 1) * DAY_MILLIS + self.after.as_millis() as i128 <= now.as_millis().into()
+        i128::from(day) <= self.last_expired_day(now)
+    }
+
+    /// The last day that has passed. No partition expires until that is another.
+    pub fn last_expired_day(&self, now: InstantTime) -> i128 {
+        (i128::from(now.as_millis()) - self.after.as_millis() as i128).div_euclid(DAY_MILLIS) - 1
     }
 
     /// For each row, whether its partition has expired.

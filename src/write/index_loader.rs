@@ -59,11 +59,7 @@ impl<'a> IndexLoader<'a> {
 
     /// Sends all that this worker has to.
     pub fn load(&self) -> Result<()> {
-        let bases = self.context.slices.iter().filter_map(|(slice, _)| slice.base.as_ref());
-        let bases = bases.filter(|base| base.instant != InstantTime::BOOTSTRAP);
-        let largest =
-            bases.max_by_key(|base| base.size).map(|base| Ok::<_, Error>((base.size, self.rows_in(base)? as u64)));
-        let (bytes, rows) = largest.transpose()?.unwrap_or_default();
+        let (bytes, rows) = self.context.largest_base;
         if let Some(bytes) = self.context.spec.file_size.bytes_per_row(bytes, rows) {
             (self.send)((self.worker, Stored::BytesPerRow(bytes)));
         }

@@ -19,10 +19,14 @@ use crate::hudi::progress::RESOLVED_KEY;
 use crate::hudi::time::InstantTime;
 use crate::hudi::timeline::Instant;
 use crate::state::{RunPart, RunStore, SnapshotPolicy, Snapshots, StateKind};
+use crate::status::SliceCounts;
 use crate::table::TableWriter;
 
 /// Opening a file takes as long as replaying so many changes.
 const CHANGES_A_FILE: u64 = 500;
+const CHANGES_A_REMOTE_FILE: u64 = 20_000;
+/// Where no more files than this take as long as a replay may, a table that stops saves a last snapshot.
+const FEW_FILES: u64 = 100;
 
 /// One worker's part of a snapshot.
 #[derive(Serialize, Deserialize)]
@@ -64,6 +68,8 @@ struct LaterCommit {
 pub struct IndexSnapshots {
     snapshots: Snapshots,
     policy: SnapshotPolicy,
+    /// What opening a file takes, in changes.
+    file_cost: u64,
     /// What the commits since the last snapshot would take to replay, and how many they are.
     cost: u64,
     commits: usize,
@@ -73,8 +79,8 @@ pub struct IndexSnapshots {
     is_off: bool,
 }
 
-fn replay_cost<'a>(files: impl Iterator<Item = &'a WriteStat>) -> u64 {
-    files.map(|file| CHANGES_A_FILE + (file.num_writes.unwrap_or(0) + file.num_deletes.unwrap_or(0)) as u64).sum()
+fn replay_cost<'a>(files: impl Iterator<Item = &'a WriteStat>, file_cost: u64) -> u64 {
+    files.map(|file| file_cost + (file.num_writes.unwrap_or(0) + file.num_deletes.unwrap_or(0)) as u64).sum()
 }
 
 fn fingerprint(context: &WriteContext) -> String {
@@ -91,6 +97,7 @@ impl IndexSnapshots {
     /// Gives `context` the snapshot that it is [restored](WriteContext::restored) from, if one fits the table.
     pub fn open(context: &mut WriteContext, writer: &TableWriter, budget: &Budget) -> Result<Self> {
         let (spec, table, mut cost) = (&context.spec, writer.table(), 0);
+        let file_cost = if spec.storage.is_remote() { CHANGES_A_REMOTE_FILE } else { CHANGES_A_FILE };
         // The parts of an unfinished load are no commits, and cannot be replayed.
         let may_restore = spec.has_key_index() && !context.is_retyped && writer.precommit().is_none();
         let resume = |position: &IndexPosition| {
@@ -109,8 +116,8 @@ impl IndexSnapshots {
                 if !(only_replaces || (is_usual && is_resolved)) || Some(commit.requested) == context.truncated_at {
                     return Ok(None);
                 }
-                cost += CHANGES_A_FILE * metadata.replaced().count() as u64;
-                cost += replay_cost(metadata.stats());
+                cost += file_cost * metadata.replaced().count() as u64;
+                cost += replay_cost(metadata.stats(), file_cost);
                 replayed.push(commit.clone());
             }
             Ok(commits.map(|_| replayed))
@@ -126,7 +133,7 @@ impl IndexSnapshots {
         });
         let commits = context.restored.as_ref().map(|restored| restored.commits.len());
         let (cost, commits) = commits.map_or((u64::MAX, 0), |commits| (cost, commits));
-        Ok(Self { snapshots, policy, cost, commits, requested: None, is_off })
+        Ok(Self { snapshots, policy, file_cost, cost, commits, requested: None, is_off })
     }
 
     /// Takes note of a commit that the writer has just completed.
@@ -139,8 +146,8 @@ impl IndexSnapshots {
     }
 
     /// What [`Self::add_commit`] is told of a commit of these files. No snapshot outlasts one that `truncates`.
-    pub fn cost_of(files: &[WriteStat], truncates: bool) -> u64 {
-        if truncates { u64::MAX } else { replay_cost(files.iter()) }
+    pub fn cost_of(&self, files: &[WriteStat], truncates: bool) -> u64 {
+        if truncates { u64::MAX } else { replay_cost(files.iter(), self.file_cost) }
     }
 
     /// The index has taken changes that the table will not have.
@@ -148,15 +155,24 @@ impl IndexSnapshots {
         self.is_off = true;
     }
 
-    /// Whether the index has a snapshot, or a table of this size should have one.
-    pub fn is_kept(&self, table_bytes: u64) -> bool {
-        !self.is_off && (table_bytes >= self.policy.least_bytes || self.snapshots.has_runs())
+    /// Whether the index has a snapshot, or a table of these files should have one.
+    pub fn is_kept(&self, files: &SliceCounts) -> bool {
+        let is_large = files.base_bytes + files.log_bytes >= self.policy.least_bytes;
+        let has_many = files.slices + files.log_files >= FEW_FILES.max(self.policy.changes / self.file_cost);
+        !self.is_off && (is_large || has_many || self.snapshots.has_runs())
+    }
+
+    /// The table is about to be closed. Where its files are slow to open, any commit then makes a snapshot due.
+    pub fn hasten(&mut self) {
+        if self.commits > 0 && self.file_cost * FEW_FILES >= self.policy.changes {
+            self.cost = self.cost.max(self.policy.changes);
+        }
     }
 
     /// Says whether the workers are to be asked for their parts now.
-    pub fn request_if_due(&mut self, writer: &TableWriter, table_bytes: u64) -> bool {
+    pub fn request_if_due(&mut self, writer: &TableWriter, files: &SliceCounts) -> bool {
         let is_behind = self.cost >= self.policy.changes || self.commits >= self.policy.commits;
-        let is_due = is_behind && self.is_kept(table_bytes) && self.requested.is_none() && writer.precommit().is_none();
+        let is_due = is_behind && self.is_kept(files) && self.requested.is_none() && writer.precommit().is_none();
         if is_due {
             self.requested = Some((latest_cursor(writer.table()), Vec::new()));
             (self.cost, self.commits) = (0, 0);

@@ -65,7 +65,7 @@ pub use self::key_owners::KeyOwners;
 pub use self::keyed::{KeyedBatch, SetAside, Unkeyed};
 pub use self::messages::{InputId, RoutedChunk, TableId, WriterEvent};
 pub use self::migration::Migration;
-pub use self::open::{check, create, lock, open, preview};
+pub use self::open::{LockedTable, check, check_against, create, lock, open, preview};
 pub use self::open_table::OpenTable;
 pub use self::parquet_bootstrap::Bootstrap;
 pub use self::partial_index::MAX_PARTIAL_INPUTS;

@@ -13,6 +13,7 @@ use super::rebuild::{self, layout_difference};
 use super::{Bootstrap, Migration, SchemaEvolution, TableSpec, WriteContext};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
+use crate::hudi::base_reader::BaseFile;
 use crate::hudi::config::{self, TableConfig};
 use crate::hudi::data_writer::keyed_columns;
 use crate::hudi::kept_rows::{DELETED, DeleteMode, outlasts_blanking};
@@ -24,6 +25,7 @@ use crate::hudi::rewrite::{ColumnRewrite, ColumnValues};
 use crate::hudi::schema::{TableSchema, evolve, with_times_of};
 use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
+use crate::hudi::view::FileSlice;
 use crate::service::{Services, rewrite};
 use crate::storage::{Lock, Storage};
 use crate::table::RebuildFolder;
@@ -46,7 +48,12 @@ fn contradiction_with(spec: &TableSpec, what: &str, advice: &str) -> Error {
 
 /// Writes nothing. `None` if there is no table yet, or if it is to be built anew.
 pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
-    let Some(table) = Table::open_if_exists(&spec.storage)? else {
+    check_against(spec, Table::open_if_exists(&spec.storage)?.as_ref())
+}
+
+/// As [`check`], with the table that its folder has, if any.
+pub fn check_against(spec: &TableSpec, table: Option<&Table>) -> Result<Option<Checked>> {
+    let Some(table) = table else {
         if RebuildFolder::of(&spec.storage)?.is_swapping {
             return Ok(None);
         }
@@ -57,13 +64,13 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
         return Err(table.refusal(format!("cannot be written by lakerace, because it uses {feature}")));
     }
     let mut stored = table.schema()?;
-    if !Progress::is_last_writer(&table)? {
+    if !Progress::is_last_writer(table)? {
         stored = stored.with_columns(&with_times_of(stored.columns().fields(), &spec.columns))?;
     }
-    if let Some(difference) = layout_difference(spec, &table, &stored) {
+    if let Some(difference) = layout_difference(spec, table, &stored) {
         let advice = format!("Change the pipeline, or run `lakerace rebuild PIPELINE --table {}`", spec.name);
         let error = contradiction_with(spec, &difference, &advice);
-        return if rebuild::is_due(spec, &table)? { Ok(None) } else { Err(error) };
+        return if rebuild::is_due(spec, table)? { Ok(None) } else { Err(error) };
     }
     if let Some(Bootstrap { folder, .. }) = &spec.bootstrap
         && table.config.rebuilt_after().is_none()
@@ -77,7 +84,7 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
     if let Some(absent) = table.config.layout.ordering.iter().find(is_new_ordering) {
         return Err(contradiction(format!("a new column `{absent}` would begin to order its rows")));
     }
-    let has_marks = || Ok::<_, Error>(!Progress::load(&table)?.1.deletes.removes());
+    let has_marks = || Ok::<_, Error>(!Progress::load(table)?.1.deletes.removes());
     if spec.deletes.removes() && stored.columns().column_with_name(DELETED).is_some() && has_marks()? {
         return Err(contradiction("`deletes` is remove, but the table keeps its deleted rows".into()));
     }
@@ -86,7 +93,7 @@ pub fn check(spec: &TableSpec) -> Result<Option<Checked>> {
         false => (evolve(&once_converted(spec, &stored), &spec.columns).map_err(contradiction)?, false),
     };
     let schema = stored.with_columns(&columns)?;
-    let adoption = Adoption::plan(spec, &table, &stored)?;
+    let adoption = Adoption::plan(spec, table, &stored)?;
     Ok(Some(Checked { schema, is_retyped, adoption }))
 }
 
@@ -128,17 +135,27 @@ pub fn create(spec: &TableSpec, rebuilt_after: Option<InstantTime>) -> Result<Ta
 
 /// The table as rows would be keyed for it, without opening it. `None` if there is no table yet.
 pub fn preview(spec: &TableSpec) -> Result<Option<WriteContext>> {
-    let Some(Checked { schema, is_retyped, .. }) = check(spec)? else { return Ok(None) };
-    write_context(spec.clone(), Arc::new(Table::open(&spec.storage)?), schema, is_retyped).map(Some)
+    let table = Table::open_if_exists(&spec.storage)?;
+    let Some((Checked { schema, is_retyped, .. }, table)) = check_against(spec, table.as_ref())?.zip(table) else {
+        return Ok(None);
+    };
+    write_context(spec.clone(), Arc::new(table), schema, is_retyped, &Clock::system()).map(Some)
 }
 
-fn write_context(spec: TableSpec, table: Arc<Table>, schema: TableSchema, is_retyped: bool) -> Result<WriteContext> {
+fn write_context(
+    spec: TableSpec,
+    table: Arc<Table>,
+    schema: TableSchema,
+    is_retyped: bool,
+    clock: &Clock,
+) -> Result<WriteContext> {
     Ok(WriteContext {
         keyed_columns: keyed_columns(&schema)?,
         generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
-        opened_at: table.config.zone.instant(Clock::system().now()),
+        opened_at: table.config.zone.instant(clock.now()),
         truncated_at: None,
         slices: Vec::new(),
+        largest_base: (0, 0),
         restored: None,
         state_stats: Arc::default(),
         table,
@@ -226,12 +243,25 @@ fn warn_of_unindexed_columns(spec: &TableSpec, config: &TableConfig, schema: &Ta
 }
 
 /// `None` unless the pipeline has one, and the table is new or is ours without a commit.
-fn due_bootstrap(spec: &TableSpec) -> Result<Option<&Bootstrap>> {
-    let Some(bootstrap) = &spec.bootstrap else { return Ok(None) };
-    let has_begun = |table: Table| {
+fn due_bootstrap<'a>(spec: &'a TableSpec, table: Option<&Table>) -> Option<&'a Bootstrap> {
+    let has_begun = |table: &Table| {
         !table.config.is_ours() || table.config.rebuilt_after().is_some() || table.timeline.commits().next().is_some()
     };
-    Ok((!Table::open_if_exists(&spec.storage)?.is_some_and(has_begun)).then_some(bootstrap))
+    spec.bootstrap.as_ref().filter(|_| !table.is_some_and(has_begun))
+}
+
+/// A table's lock, with what its folder has had since that was taken.
+pub struct LockedTable {
+    pub lock: Lock,
+    /// `None` if there is no table yet.
+    pub table: Option<Table>,
+}
+
+impl LockedTable {
+    /// Opens the table of this lock, if there is one.
+    pub fn open(storage: &Storage, lock: Lock) -> Result<Self> {
+        Ok(Self { table: Table::open_locked(storage)?, lock })
+    }
 }
 
 /// A load of this `definition` that was interrupted stays open. `workers` are those of all processes.
@@ -239,21 +269,26 @@ pub fn open(
     spec: TableSpec,
     definition: Option<KeyHash>,
     migration: Option<&Migration>,
-    lock: Lock,
+    LockedTable { lock, mut table }: LockedTable,
     clock: &Clock,
     workers: usize,
 ) -> Result<(WriteContext, TableWriter)> {
-    let bootstrap = due_bootstrap(&spec)?;
+    let bootstrap = due_bootstrap(&spec, table.as_ref());
     if bootstrap.is_some() {
         // Every try has the same instant, which therefore must not be rolled back. The table is created anew instead.
         spec.storage.delete(config::PATH)?;
+        table = None;
     }
     // Checked again, as the table may have changed before the lock was ours.
-    let Checked { mut schema, mut is_retyped, adoption } = match check(&spec)? {
-        Some(checked) => checked,
-        None => Checked { schema: create(&spec, None)?, is_retyped: false, adoption: None },
+    let (Checked { mut schema, mut is_retyped, adoption }, table) = match check_against(&spec, table.as_ref())?
+        .zip(table)
+    {
+        Some(stored) => stored,
+        None => {
+            (Checked { schema: create(&spec, None)?, is_retyped: false, adoption: None }, Table::open(&spec.storage)?)
+        }
     };
-    let mut writer = TableWriter::open(&spec.storage, lock, clock.clone())?;
+    let mut writer = TableWriter::open(table, lock, clock.clone())?;
     writer.overwrites = spec.overwrites();
     if let Some(definition) = definition.filter(|_| !spec.overwrites()) {
         writer.resume_write(definition)?;
@@ -319,11 +354,19 @@ pub fn open(
     // The table is then as that load has left it.
     let precommit = writer.precommit();
     let truncated_at = precommit.filter(|precommit| precommit.truncates).map(|precommit| precommit.instant);
+    let slices = deal(precommit.map_or(writer.view(), |precommit| &precommit.view).latest_slices(), workers);
     let context = WriteContext {
-        opened_at: writer.now(),
         truncated_at: truncated_at.or(writer.progress().truncated_at),
-        slices: deal(precommit.map_or(writer.view(), |precommit| &precommit.view).latest_slices(), workers),
-        ..write_context(spec, writer.table().clone(), schema, is_retyped && truncated_at.is_none())?
+        largest_base: largest_base(&writer, slices.iter().map(|(slice, _)| slice))?,
+        slices,
+        ..write_context(spec, writer.table().clone(), schema, is_retyped && truncated_at.is_none(), clock)?
     };
     Ok((context, writer))
+}
+
+/// As [`WriteContext::largest_base`].
+fn largest_base<'a>(writer: &TableWriter, slices: impl Iterator<Item = &'a FileSlice>) -> Result<(u64, u64)> {
+    let bases = slices.filter_map(|slice| slice.base.as_ref()).filter(|base| base.instant != InstantTime::BOOTSTRAP);
+    let Some(base) = bases.max_by_key(|base| base.size) else { return Ok((0, 0)) };
+    Ok((base.size, BaseFile::open(writer.table(), writer.schema(), base)?.rows() as u64))
 }

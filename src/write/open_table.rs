@@ -23,7 +23,7 @@ use crate::hudi::table::Table;
 use crate::publish::iceberg::ViewPolicy;
 use crate::service::mailbox::{self, Asker};
 use crate::service::{Command, CommandStep, DeleteRows, Policy, ServiceKind, ServiceTask, Services, TaskOutput};
-use crate::status::SharedSummary;
+use crate::status::{SharedSummary, SliceCounts};
 use crate::table::{Changes, TableWriter, Transaction, WritePart};
 
 /// Dropping it gives the lock up, which may wait for storage.
@@ -54,6 +54,8 @@ struct State {
     /// When the assigners last swept their indexes, since the table was opened.
     swept_at: Duration,
     snapshots: IndexSnapshots,
+    /// It has dropped the partitions that had expired when it was opened, and takes no rows for them.
+    has_dropped_expired: bool,
 }
 
 impl State {
@@ -128,6 +130,7 @@ impl OpenTable {
             transaction: None,
             swept_at: Duration::ZERO,
             snapshots,
+            has_dropped_expired: false,
         };
         Self {
             id,
@@ -155,9 +158,8 @@ impl OpenTable {
         outcome
     }
 
-    fn table_bytes(&self) -> u64 {
-        let files = &self.summary.lock().files;
-        files.base_bytes + files.log_bytes
+    fn files(&self) -> SliceCounts {
+        self.summary.lock().files.clone()
     }
 
     /// Begins the checkpoint's instant, and gives the writer of its files.
@@ -165,7 +167,7 @@ impl OpenTable {
         self.step(|state| {
             check_groups_are_known(&state.writer)?;
             // The index is not told of a command, and must not outlive this job so.
-            if self.was_edited.is_raised() && state.snapshots.is_kept(self.table_bytes()) {
+            if self.was_edited.is_raised() && state.snapshots.is_kept(&self.files()) {
                 return Err(Error::Changed("a command has changed its rows".into()));
             }
             let transaction = state.writer.attempt(TableWriter::begin_or_resume_write)?;
@@ -221,7 +223,7 @@ impl OpenTable {
                 writer.progress_mut().truncated_at = Some(instant);
             }
             let is_resolved = spec.layout.buckets.is_none() && !truncates;
-            let cost = IndexSnapshots::cost_of(&files, truncates);
+            let cost = snapshots.cost_of(&files, truncates);
             let operation = spec.operation.hudi_name();
             let changes = if spec.overwrites() {
                 let partitions: HashSet<_> = files.iter().map(WriteStat::partition).collect();
@@ -265,6 +267,15 @@ impl OpenTable {
                 writer.attempt(TableWriter::save_progress)?;
             }
             Ok(StepOutcome::default())
+        })
+    }
+
+    /// Asks for a snapshot of its index before it is closed, if that would spare the next opening much.
+    pub(super) fn request_last_snapshot(&self) -> Result<StepOutcome> {
+        self.step(|State { writer, snapshots, .. }| {
+            snapshots.hasten();
+            let wants_snapshot = !self.was_edited.is_raised() && snapshots.request_if_due(writer, &self.files());
+            Ok(StepOutcome { wants_snapshot, ..StepOutcome::default() })
         })
     }
 
@@ -343,19 +354,23 @@ impl OpenTable {
 
     fn plan_services(
         &self,
-        State { writer, services, snapshots, .. }: &mut State,
+        State { writer, services, snapshots, has_dropped_expired, .. }: &mut State,
         is_last: bool,
         outcome: &mut StepOutcome,
     ) {
         let spec = &self.context.spec;
         // Until then its stored rows do not fit its columns.
         let awaits_truncate = self.context.is_retyped && writer.progress().truncated_at == self.context.truncated_at;
-        if let Some(expiry) = spec.expiry.as_ref().filter(|_| !awaits_truncate)
-            && let Err(error) = writer.attempt(|writer| expiry.drop_expired(writer))
-        {
-            outcome.service_error = Some(error);
+        if let Some(expiry) = spec.expiry.as_ref().filter(|_| !awaits_truncate) {
+            let is_later_day = expiry.last_expired_day(writer.now()) > expiry.last_expired_day(self.context.opened_at);
+            if is_later_day || !*has_dropped_expired {
+                match writer.attempt(|writer| expiry.drop_expired(writer)) {
+                    Ok(()) => *has_dropped_expired = true,
+                    Err(error) => outcome.service_error = Some(error),
+                }
+            }
         }
-        outcome.wants_snapshot = !self.was_edited.is_raised() && snapshots.request_if_due(writer, self.table_bytes());
+        outcome.wants_snapshot = !self.was_edited.is_raised() && snapshots.request_if_due(writer, &self.files());
         let interval = |view: ViewPolicy| if is_last { Duration::ZERO } else { view.interval };
         let publishing = self.view_policy.map(|view| ViewPolicy { interval: interval(view), ..view });
         let policy = Policy { publishing, ..spec.policy(is_last) };

@@ -299,6 +299,8 @@ pub struct WriteContext {
     pub is_retyped: bool,
     /// Its file groups then, each with the worker that fills and writes it.
     pub slices: Vec<(FileSlice, usize)>,
+    /// The bytes and the rows of the largest of their base files, which stands for all.
+    pub largest_base: (u64, u64),
     /// Set if its index begins with a snapshot.
     pub restored: Option<RestoredIndex>,
     #[serde(skip)]

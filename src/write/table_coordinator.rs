@@ -46,6 +46,7 @@ enum Step {
     Commit(Checkpoint),
     RollBack,
     FinishTasks,
+    RequestLastSnapshot,
     SaveSnapshot,
     BetweenWrites { plans_services: bool },
 }
@@ -67,6 +68,8 @@ pub struct TableCoordinator {
     tasks_out: usize,
     /// Set while a snapshot of its index is being taken: the parts that have come, of one for each worker.
     index_parts: Option<Vec<Result<IndexPart>>>,
+    /// It is leaving with its source, and has yet to be asked for a last snapshot.
+    needs_last_snapshot: bool,
     workers: usize,
     should_plan: bool,
     should_look: bool,
@@ -92,6 +95,7 @@ impl TableCoordinator {
             results: Vec::new(),
             tasks_out: 0,
             index_parts: None,
+            needs_last_snapshot: false,
             workers,
             should_plan: true,
             should_look: false,
@@ -148,6 +152,7 @@ impl TableCoordinator {
     pub fn detach(&mut self, detachment: Detachment) {
         self.detachment = Some(detachment);
         self.should_plan |= detachment.finishes_services;
+        self.needs_last_snapshot = detachment.finishes_services && self.has_services;
     }
 
     /// Whether its table is the source's rejects table.
@@ -265,6 +270,11 @@ impl TableCoordinator {
 
     /// Whether the chain is done with it.
     pub fn has_detached(&self, frontier: Frontier) -> bool {
+        self.has_finished(frontier) && !self.needs_last_snapshot
+    }
+
+    /// Whether its last checkpoint and its services are over.
+    fn has_finished(&self, frontier: Frontier) -> bool {
         let is_quiet =
             self.running.is_none() && self.checkpoints.is_empty() && self.tasks_out + self.results.len() == 0;
         let has_passed = self.detachment.is_some_and(|detachment| frontier.is_none_or(|open| detachment.after < open));
@@ -293,6 +303,7 @@ impl TableCoordinator {
         let (step, work) = self
             .finish_next(frontier)
             .or_else(|| self.save_snapshot(frontier))
+            .or_else(|| self.request_last_snapshot(frontier))
             .or_else(|| self.begin_next(frontier, is_alone, now))?;
         self.running = Some(step);
         self.last_step = Some(step);
@@ -336,6 +347,13 @@ impl TableCoordinator {
         // The commits since may be due for another.
         self.should_plan = true;
         Some((Step::SaveSnapshot, Box::new(move |table| table.save_snapshot(parts, are_committed))))
+    }
+
+    fn request_last_snapshot(&mut self, frontier: Frontier) -> Option<(Step, Work)> {
+        if !self.has_finished(frontier) || !std::mem::take(&mut self.needs_last_snapshot) || self.failure.is_some() {
+            return None;
+        }
+        Some((Step::RequestLastSnapshot, Box::new(OpenTable::request_last_snapshot)))
     }
 
     /// Opens the next write, or does the upkeep before it.

@@ -23,7 +23,7 @@ pub use self::schema::SCHEMA;
 pub use self::slice::MetadataSlice;
 use super::metadata::CommitMetadata;
 use super::table::Table;
-use super::timeline::{Action, Instant, Timeline};
+use super::timeline::{Action, Instant, Listing, Timeline};
 use super::view::{DataFile, FileSlice, FileView, GroupId};
 use crate::base::error::{Error, Result};
 use crate::storage::{Folders, ListedFile};
@@ -42,7 +42,20 @@ pub struct MetadataTable {
 impl MetadataTable {
     /// Lists its timeline and these of its partitions.
     pub fn open<'a>(data: &Table, partitions: impl IntoIterator<Item = &'a MetadataPartition>) -> Result<Self> {
-        let table = Table::with_config(&data.storage, data.config.of_metadata_table())?;
+        Self::list(data, partitions, Listing::BesideWriter)
+    }
+
+    /// The same for the data table's writer.
+    pub fn open_locked<'a>(data: &Table, partitions: impl IntoIterator<Item = &'a MetadataPartition>) -> Result<Self> {
+        Self::list(data, partitions, Listing::UnderLock)
+    }
+
+    fn list<'a>(
+        data: &Table,
+        partitions: impl IntoIterator<Item = &'a MetadataPartition>,
+        listing: Listing,
+    ) -> Result<Self> {
+        let table = Table::with_config(&data.storage, data.config.of_metadata_table(), listing)?;
         let mut view = FileView::default();
         for partition in partitions {
             let folder = partition.folder();

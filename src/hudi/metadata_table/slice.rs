@@ -16,6 +16,8 @@ use crate::storage::{OpenFile, Storage};
 
 /// A file up to this size is fetched whole, in one request.
 const WHOLE_FILE_BYTES: u64 = 256 << 10;
+/// The same for a file list on a server, which a start reads whole, and a query in several places.
+const WHOLE_FILE_LIST_BYTES: u64 = 8 << 20;
 
 /// An open slice.
 pub struct MetadataSlice {
@@ -24,8 +26,9 @@ pub struct MetadataSlice {
     blocks: Vec<SortedBlock>,
 }
 
-fn open_file(storage: &Storage, file: &DataFile) -> Result<OpenFile> {
-    match file.size <= WHOLE_FILE_BYTES {
+fn open_file(storage: &Storage, partition: &MetadataPartition, file: &DataFile) -> Result<OpenFile> {
+    let is_remote_list = storage.is_remote() && *partition == MetadataPartition::Files;
+    match file.size <= if is_remote_list { WHOLE_FILE_LIST_BYTES } else { WHOLE_FILE_BYTES } {
         true => Ok(OpenFile::from_bytes(&storage.full_path(&file.path), storage.get(&file.path)?)),
         false => storage.open(&file.path),
     }
@@ -36,7 +39,7 @@ impl MetadataSlice {
     pub fn open(storage: &Storage, partition: &MetadataPartition, slice: &FileSlice) -> Result<Self> {
         let mut blocks = Vec::new();
         if let Some(base) = &slice.base {
-            let file = open_file(storage, base)?;
+            let file = open_file(storage, partition, base)?;
             let records = HFile::open(file.clone(), 0..file.size())?;
             if records.info("schema") != Some(SCHEMA.as_bytes()) {
                 return Err(Error::damaged(file.path(), "another engine has written it"));
@@ -44,7 +47,7 @@ impl MetadataSlice {
             blocks.push(SortedBlock::Records(records));
         }
         for log in &slice.logs {
-            blocks.extend(sorted_blocks(&open_file(storage, log)?, &SCHEMA)?);
+            blocks.extend(sorted_blocks(&open_file(storage, partition, log)?, &SCHEMA)?);
         }
         Ok(Self { partition: partition.clone(), blocks })
     }

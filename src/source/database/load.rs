@@ -147,6 +147,9 @@ impl<D: Database> LoadFeed<D> {
                 return Ok(Polled::failed(&scan.tables, &Error::Changed("its load needs a newer snapshot".into())));
             }
         }
+        if scan.should_end_part() {
+            return Ok(Polled::Barrier);
+        }
         if let Some(polled) = scan.next(snapshot, limit)? {
             return Ok(polled);
         }

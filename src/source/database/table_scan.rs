@@ -25,6 +25,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_millis(2);
 /// A load has about so many parts at most, since each costs a file in every group that it touches.
 const MAX_PARTS: u64 = 200;
+/// A load that has been interrupted may be again. It ends a part once that has this share of what it has read since.
+const RESUMED_PART_SHARE: u64 = 16;
 
 /// From where a load goes on.
 #[derive(Serialize, Deserialize)]
@@ -91,6 +93,8 @@ pub struct TableScan<D: Database> {
     /// The last bound that it has reached, and the rows read by then and by the last part.
     reached: Option<(String, u64)>,
     rows_in_parts: u64,
+    /// Those that earlier loads have read.
+    rows_before: u64,
 }
 
 impl<D: Database> TableScan<D> {
@@ -133,6 +137,7 @@ impl<D: Database> TableScan<D> {
             rows_read,
             reached: None,
             rows_in_parts: rows_read,
+            rows_before: rows_read,
         })
     }
 
@@ -317,6 +322,12 @@ impl<D: Database> TableScan<D> {
         let expected = self.reading.as_ref().map_or(0, |reading| reading.scan.expected_rows);
         let is_worth_it = |(_, rows): &(String, u64)| *rows > self.rows_in_parts + expected / MAX_PARTS;
         self.can_resume && self.reached.as_ref().is_some_and(is_worth_it)
+    }
+
+    /// Whether a part should end now, without waiting for the checkpoint's interval.
+    pub fn should_end_part(&self) -> bool {
+        let at_stake = self.rows_read - self.rows_in_parts;
+        self.is_resumed() && self.can_end_part() && at_stake >= (self.rows_read - self.rows_before) / RESUMED_PART_SHARE
     }
 
     /// For each table, from where it goes on after the part that ends here.

@@ -32,10 +32,14 @@ const RANGES: u64 = 400;
 const RANGE_PAGES: std::ops::RangeInclusive<u64> = 64..=16_384;
 /// Ranges grow and shrink to take so long, since each costs round trips, and an interruption loses those that are open.
 const RANGE_TIME: std::ops::Range<Duration> = Duration::from_millis(120)..Duration::from_millis(400);
+/// After an interruption, a range has no more than this share of the pages that have been read since.
+const RESUMED_RANGE_SHARE: u64 = 64;
 const KEYS_A_QUERY: usize = 500;
 /// The catalog is asked no more often than this, and for no more than a share of the time.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
 const CHECK_SHARE: u32 = 40;
+/// Only checked ranges are kept, so after an interruption it is asked more often.
+const RESUMED_CHECK_SHARE: u32 = 4;
 
 type Parts = Sender<Result<ScanPart>>;
 
@@ -44,6 +48,8 @@ pub struct PageRanges {
     /// The last range begins before this page, and has no end.
     end: u64,
     least_step: u64,
+    /// The page from which it goes on after an interruption.
+    resumed_at: Option<u64>,
     progress: Mutex<RangeProgress>,
 }
 
@@ -58,12 +64,12 @@ struct RangeProgress {
 impl PageRanges {
     /// The largest leaf has so many `pages`. `from` is a bound that an earlier scan has reached.
     pub fn new(pages: u64, all_pages: u64, from: Option<&str>) -> Result<Self> {
-        let first = from.map_or(Ok(0), str::parse).map_err(Error::internal)?;
+        let resumed_at = from.map(str::parse).transpose().map_err(Error::internal)?;
         let of_all = (all_pages / RANGES).clamp(*RANGE_PAGES.start(), *RANGE_PAGES.end());
         let step =
             if all_pages < LEAST_DIVIDED_PAGES { LEAST_DIVIDED_PAGES } else { (of_all * pages).div_ceil(all_pages) };
-        let progress = RangeProgress { next: Some(first), step, open: BTreeSet::new() };
-        Ok(Self { end: pages, least_step: step, progress: Mutex::new(progress) })
+        let progress = RangeProgress { next: resumed_at.or(Some(0)), step, open: BTreeSet::new() };
+        Ok(Self { end: pages, least_step: step, resumed_at, progress: Mutex::new(progress) })
     }
 
     /// The first page of the next range, and its condition.
@@ -81,7 +87,9 @@ impl PageRanges {
         let mut progress = self.progress.lock();
         progress.open.remove(&first);
         if took < RANGE_TIME.start {
-            progress.step = (progress.step * 3).div_ceil(2).min(*RANGE_PAGES.end());
+            let after_interruption = self.resumed_at.map(|start| (first - start) / RESUMED_RANGE_SHARE);
+            let most = after_interruption.unwrap_or(u64::MAX).max(self.least_step).min(*RANGE_PAGES.end());
+            progress.step = (progress.step * 3).div_ceil(2).min(most);
         } else if took > RANGE_TIME.end {
             progress.step = (progress.step / 2).max(self.least_step);
         }
@@ -151,7 +159,8 @@ impl RangeReader {
                     let Some(bound) = self.ranges.bound().filter(|bound| Some(*bound) > reached) else { continue };
                     let began = Instant::now();
                     self.check().await?;
-                    pause = CHECK_PERIOD.max(began.elapsed() * CHECK_SHARE);
+                    let share = if self.ranges.resumed_at.is_some() { RESUMED_CHECK_SHARE } else { CHECK_SHARE };
+                    pause = CHECK_PERIOD.max(began.elapsed() * share);
                     reached = Some(bound);
                     send(&parts, ScanPart::Reached(bound.to_string())).await?;
                 }

@@ -232,12 +232,14 @@ impl BucketClient {
             return Ok(());
         }
         let swap = |content: &'static str, expected| self.swap(key, content.into(), expected);
+        let is_refused = |mode| match self.put(key, "refused".into(), mode) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(true),
+            outcome => outcome.map(|_| false),
+        };
         let try_them = || {
             let Swap::Done(first) = swap("first", None)? else { return Ok(false) };
-            Ok(matches!(
-                (swap("second", Some(first.clone()))?, swap("third", None)?, swap("fourth", Some(first))?),
-                (Swap::Done(_), Swap::Refused(_), Swap::Refused(_))
-            ))
+            let Swap::Done(_) = swap("second", Some(first.clone()))? else { return Ok(false) };
+            Ok(is_refused(PutMode::Create)? && is_refused(PutMode::Update(first))?)
         };
         let are_kept = try_them().or_else(|error: io::Error| {
             if error.kind() == ErrorKind::Unsupported || error.to_string().contains("501 Not Implemented") {

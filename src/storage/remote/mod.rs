@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
+use object_store::path::Path;
 use object_store::{ObjectMeta, PutMode, UpdateVersion};
 use parking_lot::Mutex;
 
@@ -82,6 +83,13 @@ impl Store for RemoteStore {
         }
     }
 
+    fn open_sized(&self, path: &str, size: u64) -> io::Result<Arc<dyn Object>> {
+        match self.spills.open(path) {
+            Some(spill) => Ok(spill),
+            None => Ok(Arc::new(BlockCache::new(RemoteFile::sized(&self.client, self.key(path), size)))),
+        }
+    }
+
     fn get(&self, path: &str) -> io::Result<Bytes> {
         match path.starts_with(SCRATCH) {
             true => self.open(path).and_then(|spill| spill.read(0..spill.size())),
@@ -136,7 +144,7 @@ impl Store for RemoteStore {
             .client
             .start(&key, |bucket, path| async move { bucket.list_with_delimiter(Some(&path)).await })?
             .wait()?;
-        let name = |path: &object_store::path::Path| path.filename().unwrap_or_default().to_owned();
+        let name = |path: &Path| path.filename().unwrap_or_default().to_owned();
         let folders = listing.common_prefixes.iter().map(|path| ListedFile {
             name: name(path),
             size: 0,
@@ -146,6 +154,19 @@ impl Store for RemoteStore {
         // Some tools mark a folder with an empty object of its name.
         let files = listing.objects.iter().filter(|object| object.location.as_ref() != key);
         Ok(folders.chain(files.map(|object| listed(object, name(&object.location)))).collect())
+    }
+
+    fn list_after(&self, folder: &str, start: &str) -> io::Result<Vec<String>> {
+        let key = self.key(folder);
+        let start = Path::parse(join(&key, start)).map_err(io::Error::other)?;
+        let list = move |bucket: Arc<dyn client::Bucket>, path| {
+            let start = start.clone();
+            async move { bucket.list_with_offset(Some(&path), &start).try_collect().await }
+        };
+        let objects: Vec<ObjectMeta> = self.client.start(&key, list)?.wait()?;
+        let name =
+            |object: &ObjectMeta| Some(object.location.as_ref().strip_prefix(&key)?.strip_prefix('/')?.to_owned());
+        Ok(objects.iter().filter_map(name).filter(|name| !name.contains('/')).collect())
     }
 
     fn list_all(&self) -> io::Result<Option<Vec<ListedFile>>> {

@@ -25,28 +25,36 @@ fn head(client: &BucketClient, key: &str) -> io::Result<ObjectMeta> {
 /// An object of which each read is a request.
 pub struct RemoteFile {
     client: Arc<BucketClient>,
-    meta: ObjectMeta,
+    key: String,
+    size: u64,
+    e_tag: Option<String>,
 }
 
 impl RemoteFile {
     /// Asks for the object's size and ETag. A later request fails if the object has been replaced.
     pub fn open(client: &Arc<BucketClient>, key: &str) -> io::Result<Self> {
-        Ok(Self { meta: head(client, key)?, client: client.clone() })
+        let ObjectMeta { size, e_tag, .. } = head(client, key)?;
+        Ok(Self { e_tag, ..Self::sized(client, key.to_owned(), size) })
+    }
+
+    /// Asks nothing.
+    pub fn sized(client: &Arc<BucketClient>, key: String, size: u64) -> Self {
+        Self { client: client.clone(), key, size, e_tag: None }
     }
 
     fn request(&self, range: Range<u64>) -> io::Result<Pending<Bytes>> {
-        let options = GetOptions::new().with_range(Some(range)).with_if_match(self.meta.e_tag.clone());
+        let options = GetOptions::new().with_range(Some(range)).with_if_match(self.e_tag.clone());
         let get = move |bucket: Arc<dyn super::client::Bucket>, path| {
             let options = options.clone();
             async move { bucket.get_opts(&path, options).await?.bytes().await }
         };
-        self.client.start(self.meta.location.as_ref(), get)
+        self.client.start(&self.key, get)
     }
 }
 
 impl Object for RemoteFile {
     fn size(&self) -> u64 {
-        self.meta.size
+        self.size
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {

@@ -75,7 +75,7 @@ impl TableWriter {
         let (storage, time) = (self.storage().clone(), self.reserve_time());
         storage.delete_folder(FOLDER)?;
         self.table.config.save_for_metadata_table(&storage)?;
-        let table = MetadataTable::open(&self.table, [])?;
+        let table = MetadataTable::open_locked(&self.table, [])?;
         storage.create_folder(&table.table.config.history_folder())?;
         mark_partition(&storage, &files.partition.folder(), 1, time)?;
 
@@ -146,10 +146,8 @@ impl TableWriter {
             let folders: HashSet<_> = files.iter().map(|file| &file.group.partition).collect();
             return folders.into_iter().try_for_each(|folder| self.storage().delete_folder(folder));
         };
-        let instant = |state| Instant::new(time, Action::DeltaCommit, state);
-        metadata.put(instant(InstantState::Requested), &[])?;
-        metadata.put(instant(InstantState::Inflight), &[])?;
-        metadata.put(instant(InstantState::Completed(completed)), &commit_body("BULK_INSERT", &files)?)?;
+        let instant = Instant::new(time, Action::DeltaCommit, InstantState::Completed(completed));
+        metadata.put(instant, &commit_body("BULK_INSERT", &files)?)?;
         for MetadataFile { group, file, .. } in files {
             metadata.table.view.add(group, file, false);
         }

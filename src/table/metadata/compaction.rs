@@ -62,8 +62,12 @@ impl MetadataCompaction {
         }
         obsolete.files.iter().try_for_each(|(_, file)| storage.delete(&file.path))?;
         for instant in &obsolete.instants {
-            let states = [InstantState::Requested, InstantState::Inflight, instant.state];
-            states.into_iter().try_for_each(|state| storage.delete(&timeline.path(&instant.in_state(state))))?;
+            if instant.action == Action::Compaction {
+                for state in [InstantState::Requested, InstantState::Inflight] {
+                    storage.delete(&timeline.path(&instant.in_state(state)))?;
+                }
+            }
+            storage.delete(&timeline.path(instant))?;
         }
         Ok(CompactedMetadata { time, bases, obsolete })
     }

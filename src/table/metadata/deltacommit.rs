@@ -17,9 +17,12 @@ use crate::hudi::timeline::{Action, Instant, InstantState};
 use crate::hudi::view::{DataFile, FileSlice, FileView, GroupId};
 use crate::storage::{NewFile, Storage};
 use crate::table::TableWriter;
+use crate::table::writer::{changed_by_another_writer, check_properties_are_unchanged};
 
 /// So many requests are made at once.
 const REQUESTS_AT_ONCE: usize = 8;
+/// Another engine's instant is looked for after the first of so many of ours. Each commit before has looked further back.
+const RECENT_INSTANTS: usize = 3;
 
 type Request<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 
@@ -51,12 +54,16 @@ fn finishing<'a>(files: Vec<NewFile>) -> Vec<Request<'a>> {
 }
 
 impl TableWriter {
-    /// Before the data table's commit of this time completes.
+    /// Before the data table's commit of this time completes. It fails if another engine has taken the table over.
     pub(in crate::table) fn commit_to_metadata_table(
         &mut self,
         time: InstantTime,
         commit: &CommitMetadata,
     ) -> Result<()> {
+        // With a metadata table, this is one of the requests of its deltacommit.
+        if self.metadata.is_none() {
+            check_properties_are_unchanged(&self.table)?;
+        }
         let mut names = FileNames::new();
         for stat in commit.stats() {
             names.entry(stat.partition().into()).or_default().push((stat.file_name().into(), Some(stat.size())));
@@ -134,18 +141,15 @@ impl TableWriter {
         list_files(&mut file_list, names, partitions)?;
         let (file_lists, unfinished): (Vec<_>, Vec<_>) = file_list.into_logs()?.into_iter().unzip();
         files.extend(file_lists);
-        let changed = self.changed_by_another_writer();
-        let Some(metadata) = &mut self.metadata else { return Ok(()) };
+        let (data, Some(metadata)) = (&self.table, &mut self.metadata) else { return Ok(()) };
         let instant = Instant::new(time, Action::DeltaCommit, InstantState::Completed(completed));
         let (own, body) = (&metadata.table.table, commit_body("UPSERT_PREPPED", &files)?);
 
         // No reader counts any of these before the data table's instant has completed, so their order is free.
-        let mut requests: Vec<Request> =
-            vec![Box::new(|| if has_unknown_instant(own, time)? { Err(changed) } else { Ok(()) })];
-        for state in [InstantState::Requested, InstantState::Inflight] {
-            let path = own.timeline.path(&instant.in_state(state));
-            requests.push(Box::new(move || own.storage.touch(&path)));
-        }
+        let mut requests: Vec<Request> = vec![
+            Box::new(|| check_properties_are_unchanged(data)),
+            Box::new(|| if has_unknown_instant(own, time)? { Err(changed_by_another_writer(data)) } else { Ok(()) }),
+        ];
         requests.extend(finishing(unfinished));
         requests.push(Box::new(|| own.storage.put(&own.timeline.path(&instant), &body)));
         make_all(&storage, requests)?;
@@ -164,20 +168,21 @@ impl MetadataWriter {
     }
 }
 
-/// Whether another engine has begun an instant since the last of ours. It need not have changed any property.
+/// Whether another engine has begun an instant lately. It need not have changed any property.
 fn has_unknown_instant(table: &Table, writing: InstantTime) -> Result<bool> {
-    let known_from = table.timeline.instants().next().map(|first| first.requested);
-    let listed = table.storage.list(&table.config.timeline_folder())?;
-    let mut times = listed.iter().filter_map(|file| InstantTime::parse(file.name.split(['.', '_']).next()?));
-    Ok(times.any(|time| time != writing && Some(time) > known_from && table.timeline.get(time).is_none()))
+    let recent = table.timeline.instants().rev().take(RECENT_INSTANTS);
+    let since = recent.last().map_or(InstantTime::MIN, |instant| instant.requested);
+    let listed = table.storage.list_after(&table.config.timeline_folder(), &since.to_string())?;
+    let mut times = listed.iter().filter_map(|name| InstantTime::parse(name.split(['.', '_']).next()?));
+    Ok(times.any(|time| time != writing && time > since && table.timeline.get(time).is_none()))
 }
 
 /// What a commit does to each group that it writes or replaces.
 fn slice_changes(view: &FileView, time: InstantTime, commit: &CommitMetadata) -> Vec<SliceChanges> {
-    let mut later = view.clone();
-    later.add_commit(time, InstantTime::MAX, commit);
     let replaced = commit.replaced().map(|(partition, file_id)| GroupId::new(partition, file_id));
     let groups: BTreeSet<_> = commit.stats().map(GroupId::of).chain(replaced).collect();
+    let mut later = view.with_only(&groups);
+    later.add_commit(time, InstantTime::MAX, commit);
     let changes = |group: GroupId| {
         let slice =
             |view: &FileView| view.slice(&group, InstantTime::MAX).unwrap_or_else(|| FileSlice::empty(group.clone()));

@@ -1,7 +1,8 @@
 //! Keeps a table's metadata table in step with its timeline.
 //!
 //! Invariant: an instant's deltacommit here completes before that instant does, and is undone before the instant is
-//! rolled back or tried again. An index that cannot be kept in step is dropped first, and built anew later.
+//! rolled back or tried again. A deltacommit has no requested or inflight file: its data instant is pending in their
+//! stead, and Hudi takes a completed file alone. An index that cannot be kept in step is dropped first, and built anew later.
 
 mod build;
 mod compaction;
@@ -15,6 +16,7 @@ pub use self::build::{BuiltIndexes, IndexBuild};
 pub use self::compaction::{CompactedMetadata, MetadataCompaction};
 use super::TableWriter;
 use super::spark::is_escaped;
+use super::writer::check_properties_are_unchanged;
 use crate::base::error::Result;
 use crate::hudi::metadata_table::{
     FOLDER, INDEX_DEFINITIONS, IndexDefinition, Indexes, MetadataPartition, MetadataSetting, MetadataTable, if_usable,
@@ -47,7 +49,7 @@ impl MetadataWriter {
         if partitions.is_empty() {
             return Ok(None);
         }
-        let table = MetadataTable::open(data, &partitions)?;
+        let table = MetadataTable::open_locked(data, &partitions)?;
         let read = || {
             table.check_row_indexes(&data.timeline)?;
             let count =
@@ -61,7 +63,7 @@ impl MetadataWriter {
             return Ok(Some((writer, Some(files))));
         }
         failed.into_iter().try_for_each(|time| writer.undo(time))?;
-        writer.table = MetadataTable::open(data, &partitions)?;
+        writer.table = MetadataTable::open_locked(data, &partitions)?;
         Ok(Some((writer, None)))
     }
 
@@ -87,6 +89,7 @@ impl MetadataWriter {
         }
         let files = view.files().map(|(_, file)| file).chain(view.uncommitted.iter().map(|(_, file)| file));
         files.filter(|file| file.instant == time).try_for_each(|file| storage.delete(&file.path))?;
+        // Only another engine's deltacommit has these.
         for state in [InstantState::Inflight, InstantState::Requested] {
             instant.map_or(Ok(()), |instant| storage.delete(&timeline.path(&instant.in_state(state))))?;
         }
@@ -113,6 +116,7 @@ impl TableWriter {
         let mut config = self.table.config.clone();
         config.set_metadata_setting(setting);
         self.save_config(config)?;
+        self.needs_no_metadata = false;
         self.align_metadata_table(&[])?;
         // A crash may have left some of one.
         if self.metadata.is_none() { self.storage().delete_folder(FOLDER) } else { Ok(()) }
@@ -151,7 +155,11 @@ impl TableWriter {
         if self.metadata.is_none() && self.table.config.has_metadata_table() {
             return Err(self.changed_by_another_writer());
         }
+        if self.needs_no_metadata && new_partitions.is_empty() {
+            return Ok(());
+        }
         let wanted = self.wanted_metadata(new_partitions)?;
+        self.needs_no_metadata = self.metadata.is_none() && wanted.is_empty();
         match (&mut self.metadata, wanted.first()) {
             (None, None) => Ok(()),
             (Some(_), None) => self.remove_metadata_table(),
@@ -172,6 +180,7 @@ impl TableWriter {
         if dropped.is_empty() {
             return Ok(());
         }
+        check_properties_are_unchanged(&self.table)?;
         let mut kept = self.table.config.own_metadata_partitions();
         // A secondary index leads only as far as the record index.
         let loses_rows = dropped.contains(&MetadataPartition::RecordIndex);
