@@ -213,7 +213,8 @@ pub struct ClusterArguments {
 
 #[derive(Args)]
 pub struct InitArguments {
-    /// A file, a folder, a glob or a Hudi table; kafka://BROKERS/TOPIC; or a postgres:// or mysql:// URL
+    /// A file, a folder, a glob or a Hudi table; kafka://BROKERS/TOPIC; a postgres:// or mysql:// URL; or a Flink SQL
+    /// script or Flink CDC pipeline file to translate
     #[arg(value_name = "SAMPLE_OR_URL")]
     pub sample: String,
     /// Write to this new file instead of stdout

@@ -9,6 +9,7 @@ use crate::base::error::{Error, Result};
 use crate::monitor::{self, Monitor};
 use crate::pipeline::{self, Environment, Overrides, Plan, StageInput};
 use crate::runtime::{self, Job, Reloader};
+use crate::sql::Program;
 use crate::status::Summary;
 use crate::write::TableSpec;
 
@@ -105,10 +106,11 @@ pub fn validate(pipeline: &PipelineArguments, connect: bool) -> Result<()> {
     }
     for stage in &plan.stages {
         let inputs = stage.inputs.iter().map(StageInput::name).collect::<Vec<_>>().join(", ");
-        match &stage.planned {
-            Some(planned) => describe(&inputs, &planned.spec),
+        stage.specs().for_each(|spec| describe(&inputs, spec));
+        match stage.planned.as_ref().map(|planned| &planned.program) {
+            Some(program) => describe_time(&stage.name, program),
             None => log::info!(
-                "{}: the columns of its inputs are not all known yet, so only its syntax is checked",
+                "{}: the columns of its inputs are not all known yet, so only its syntax and its functions are checked",
                 stage.name
             ),
         }
@@ -121,4 +123,14 @@ fn describe(origin: &str, spec: &TableSpec) {
     let (columns, root) = (spec.columns.len(), spec.storage.root());
     let key = if spec.is_stage { format!(", key [{}]", spec.key.join(", ")) } else { String::new() };
     log::info!("{origin} -> {} ({}, {columns} columns{key}) at {root}", spec.name, spec.layout.table_type);
+}
+
+/// Tells what `event_time` does for a stage that reads a table with it.
+fn describe_time(stage: &str, program: &Program) {
+    let has_event_time = program.inputs.iter().flat_map(|input| &input.time).any(|time| time.lateness.is_some());
+    match program.time.as_ref().filter(|time| time.can_forget) {
+        Some(time) => log::info!("{stage}: its state is bounded by the event time in `{}`", time.name),
+        None if has_event_time => log::info!("{stage}: `event_time` does not bound its state"),
+        None => {}
+    }
 }

@@ -98,7 +98,13 @@ fn subjects<'a>(plan: &'a Plan, stop: &'a Flag) -> Vec<Subject<'a>> {
             subjects.extend(source.inputs_from(place).map(verifier).map(Subject::Replica));
         }
     }
-    subjects.into_iter().chain(plan.stages.iter().map(|stage| Subject::Stage(plan, stage))).collect()
+    for stage in &plan.stages {
+        match stage.refresh {
+            Some(_) => log::info!("{}: it is not compared, as each refresh does that", stage.name),
+            None => subjects.push(Subject::Stage(plan, stage)),
+        }
+    }
+    subjects
 }
 
 impl Subject<'_> {

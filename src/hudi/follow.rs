@@ -145,7 +145,10 @@ impl StreamingReader {
                 .commits()
                 .rfind(|commit| !commit.action.is_write() || commit.completed() <= Some(cursor))
                 .cloned(),
-            false => writes_between(&self.table, InstantTime::MIN, until)?.pop(),
+            false => match self.table.timeline.writes().find(|write| write.completed() == Some(until)) {
+                Some(write) => Some(write.clone()),
+                None => writes_between(&self.table, InstantTime::MIN, until)?.pop(),
+            },
         };
         let snapshot =
             Snapshot::new(self.table.clone(), Some(as_of.map_or(InstantTime::MIN, |commit| commit.requested)))?;

@@ -15,6 +15,7 @@ use super::clustering::Clustering;
 use super::kept_rows::DeleteMode;
 use super::table::Table;
 use super::time::InstantTime;
+use super::timeline::Instant;
 use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 
@@ -81,6 +82,21 @@ pub struct Progress {
     /// The last time at which no new data was left to cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clustered_at: Option<InstantTime>,
+    /// Set once a partition has expired under `stages: keep`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expired: Option<Expired>,
+}
+
+/// The days that a table has dropped, and whose results its stages keep.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Expired {
+    /// The column of dates, and the column of times that it is the date of, if any.
+    pub day: String,
+    pub time: Option<String>,
+    /// The day after the last of them, counted from 1970.
+    pub before: i32,
+    /// The commit that has dropped the last.
+    pub instant: InstantTime,
 }
 
 /// What a stage is told of a column that it can no longer read.
@@ -178,18 +194,19 @@ impl Progress {
             if !instant.action.is_write() {
                 return Ok(None);
             }
-            let commit = table.read_without_files(instant)?;
-            let damaged = |why: &dyn std::fmt::Display| {
-                Error::damaged(table.storage.full_path(&table.timeline.path(instant)), why)
-            };
-            if commit.operation_type.is_none() {
-                return Err(damaged(&"it is empty"));
-            }
-            commit
-                .extra(KEY)
-                .map(|json| Ok((instant.requested, serde_json::from_str(json).map_err(|e| damaged(&e))?)))
-                .transpose()
+            Ok(Self::of_commit(table, instant)?.map(|progress| (instant.requested, progress)))
         })
+    }
+
+    /// That of a completed write. `None` if another engine has made it.
+    pub fn of_commit(table: &Table, write: &Instant) -> Result<Option<Self>> {
+        let commit = table.read_without_files(write)?;
+        let damaged =
+            |why: &dyn std::fmt::Display| Error::damaged(table.storage.full_path(&table.timeline.path(write)), why);
+        if commit.operation_type.is_none() {
+            return Err(damaged(&"it is empty"));
+        }
+        commit.extra(KEY).map(|json| serde_json::from_str(json).map_err(|error| damaged(&error))).transpose()
     }
 
     /// Whether no other engine has written since lakerace created or adopted the table.

@@ -130,6 +130,10 @@ impl<'de> Deserializer<'de> for &YamlNode {
         visitor.visit_u64(self.number("a whole number")?)
     }
 
+    fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
+        visitor.visit_i64(self.number("a whole number")?)
+    }
+
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
         visitor.visit_f64(self.number("a number")?)
     }
@@ -181,7 +185,7 @@ impl<'de> Deserializer<'de> for &YamlNode {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 u16 f32 char str bytes byte_buf unit unit_struct newtype_struct
+        i8 i16 i32 u8 u16 f32 char str bytes byte_buf unit unit_struct newtype_struct
         tuple tuple_struct identifier ignored_any
     }
 }

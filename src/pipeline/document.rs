@@ -41,6 +41,11 @@ pub enum YamlValue {
 impl YamlNode {
     /// Parses a YAML file, which must be UTF-8. Its variables are not replaced yet.
     pub fn read(path: &Path) -> Result<Self> {
+        Self::from_yaml(&Self::read_text(path)?, &|line, column| format!("{}:{line}:{column}", path.display()))
+    }
+
+    /// The text of a pipeline file in any language.
+    pub fn read_text(path: &Path) -> Result<String> {
         let bytes = read_file(path).map_err(|why| {
             let name = path.to_string_lossy();
             let hint =
@@ -58,7 +63,12 @@ impl YamlNode {
                 path.display()
             )));
         }
-        Self::from_yaml(&text, &|line, column| format!("{}:{line}:{column}", path.display()))
+        Ok(text.into_owned())
+    }
+
+    /// A null, for which messages give this place.
+    pub fn at_place(place: String) -> Self {
+        Self { value: YamlValue::Null, place: place.into(), template: None }
     }
 
     /// Parses YAML text. `place` words a line and a column, both counted from 1, for messages.
@@ -142,6 +152,28 @@ impl YamlNode {
     /// A scalar with this text, for which messages give this node's place.
     pub fn with_text(&self, text: &str) -> Self {
         Self { value: YamlValue::Text(text.to_owned()), place: self.place.clone(), template: self.template.clone() }
+    }
+
+    /// A scalar that the file does not have, for which messages give this node's place.
+    pub fn scalar(&self, text: &str) -> Self {
+        Self { template: None, ..self.with_text(text) }
+    }
+
+    /// The same for a map.
+    pub fn map_of<'a>(&self, entries: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        let entries = entries.into_iter().map(|(key, value)| (value.scalar(key), value)).collect();
+        Self { value: YamlValue::Map(entries), place: self.place.clone(), template: None }
+    }
+
+    /// The same for a list of scalars.
+    pub fn list_of(&self, items: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let items = items.into_iter().map(|item| self.scalar(item.as_ref())).collect();
+        Self { value: YamlValue::List(items), place: self.place.clone(), template: None }
+    }
+
+    /// Lays a value over what is at the end of these keys.
+    pub fn put(&mut self, keys: &[&str], value: Self) {
+        self.merge(keys.iter().rfold(value, |inner, key| inner.clone().map_of([(*key, inner)])));
     }
 
     /// A map's keys and values, in the order written. Any other node has none.

@@ -37,6 +37,11 @@ impl PipelineText {
         self.differs(earlier, &["tables", entry])
     }
 
+    /// Whether that entry tells stages something else of its rows' time.
+    pub fn has_other_time(&self, earlier: &Self, entry: &str) -> bool {
+        self.differs(earlier, &["tables", entry, "event_time"]) || self.differs(earlier, &["tables", entry, "expire"])
+    }
+
     /// Whether the entries that read a source differ, or any whose name may take the place of one of its tables.
     pub fn has_other_readers(&self, earlier: &Self, source: &str) -> bool {
         let readers = |text: &Self| -> Vec<(String, Option<String>)> {

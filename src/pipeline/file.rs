@@ -13,6 +13,7 @@ use crate::hudi::follow::StartOffset;
 use crate::hudi::kept_rows::DeleteMode;
 use crate::hudi::metadata_table::Indexes;
 use crate::source::matches_name;
+use crate::sql::date_of;
 use crate::write::{MergeMode, Operation, SchemaEvolution};
 
 #[derive(Deserialize, schemars::JsonSchema)]
@@ -158,15 +159,6 @@ source!(HudiSource {
     pub check_interval: Option<Span>,
 });
 
-source!(DatagenSource {
-    #[serde(default)]
-    pub seed: u64,
-    /// Events in a second.
-    pub rate: Option<f64>,
-    /// Where it ends. --once needs this.
-    pub events: Option<u64>,
-});
-
 #[derive(Clone, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Table {
@@ -177,6 +169,12 @@ pub struct Table {
     pub merge: MergeMode,
     /// In place of `from`: a query over other tables and hudi sources.
     pub sql: Option<String>,
+    /// With `sql`: computes the whole query this often, and writes what differs. It may then use now() and recursion.
+    pub refresh: Option<Span>,
+    /// With `sql`: whether a row that an expression fails for stops the table, or goes to the table `<name>_rejects`.
+    pub on_error: OnError,
+    /// For an append-only table: lets stages forget the state that only a later row could need.
+    pub event_time: Option<EventTime>,
     /// The only columns of the source to keep, as names or patterns such as addr_*. All by default.
     pub select: Option<Vec<String>>,
     /// SQL expressions that add or replace columns. null drops one.
@@ -329,7 +327,7 @@ pub struct Expire {
     pub column: String,
     /// How long after the end of its day a partition is dropped.
     pub after: Span,
-    /// Needed if a stage reads the table. With delete, stages lose what they made of expired rows.
+    /// Needed if a stage reads the table: whether stages delete or keep what they made of expired rows.
     pub stages: Option<ExpiredInStages>,
 }
 
@@ -337,8 +335,16 @@ pub struct Expire {
 #[serde(rename_all = "snake_case")]
 pub enum ExpiredInStages {
     Delete,
-    #[schemars(skip)]
     Keep,
+}
+
+#[derive(Clone, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EventTime {
+    /// A timestamp or a date.
+    pub column: String,
+    /// A row that is further behind the newest one still counts, but costs a reading of the rows around it.
+    pub lateness: Span,
 }
 
 #[derive(Clone, Deserialize, schemars::JsonSchema)]
@@ -364,6 +370,12 @@ enum DropDuplicates {
 }
 
 impl Table {
+    /// The column that `columns` makes this one the date of, if the table has that as the source gives it.
+    pub fn time_behind(&self, day: &str) -> Option<String> {
+        let sql_of = |wanted: &str| self.columns.0.iter().find(|(name, _)| name == wanted).map(|(_, sql)| sql);
+        date_of(sql_of(day)?.as_ref()?).filter(|time| self.selects(time) && sql_of(time).is_none())
+    }
+
     /// Whether `select` keeps this column of the source.
     pub fn selects(&self, column: &str) -> bool {
         self.select.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| matches_name(pattern, column)))

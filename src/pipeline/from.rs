@@ -33,7 +33,7 @@ impl FromItem {
 }
 
 /// The nodes that name an entry's inputs.
-fn names(entry: &YamlNode) -> Vec<&YamlNode> {
+pub fn names(entry: &YamlNode) -> Vec<&YamlNode> {
     match entry.get("from") {
         Some(YamlNode { value: YamlValue::List(items), .. }) => items.iter().collect(),
         Some(YamlNode { value: YamlValue::Null, .. }) | None => Vec::new(),
@@ -52,6 +52,11 @@ pub fn sources_of(entry: &YamlNode) -> impl Iterator<Item = &str> {
 
 /// One for each name in the `from` of an entry.
 pub fn items(name: &str, table: &file::Table, node: &YamlNode) -> Result<Vec<FromItem>> {
+    if node.get("refresh").is_some() {
+        return Err(node.at(&["refresh"]).mistake("`refresh` goes with `sql`; a source's table is always current"));
+    } else if node.get("on_error").is_some() {
+        return Err(node.at(&["on_error"]).mistake("here `on_error` goes only with `sql`; set it in the source"));
+    }
     let is_list = matches!(node.at(&["from"]).value, YamlValue::List(_));
     let mut items = Vec::new();
     for written in names(node) {

@@ -1,11 +1,13 @@
 //! From a pipeline file to a checked plan. Every mistake is reported with its line.
 
 mod database;
+mod datagen;
 mod decode;
 mod document;
 mod edits;
 mod file;
 mod files;
+pub mod flink;
 mod from;
 mod gone_columns;
 mod kafka;
@@ -17,7 +19,9 @@ mod planner;
 mod publish;
 mod schema;
 pub mod secrets;
+mod source_tables;
 mod sources;
+mod stage_time;
 mod stages;
 pub mod starter;
 mod table_plan;
@@ -131,8 +135,7 @@ impl Plan {
 
     /// Of every table whose columns are known.
     pub fn specs(&self) -> impl Iterator<Item = &TableSpec> {
-        let stages = self.stages.iter().flat_map(|stage| &stage.planned).map(|stage| &stage.spec);
-        self.sources.iter().flat_map(SourcePlan::specs).chain(stages)
+        self.sources.iter().flat_map(SourcePlan::specs).chain(self.stages.iter().flat_map(StagePlan::specs))
     }
 }
 
@@ -296,10 +299,13 @@ pub struct Environment {
     pub server: Option<crate::source::database::scripted::ScriptedServer>,
 }
 
-/// Reads a pipeline file, lays `--config`, `--set` and `--workers` over it in that order, and plans it.
+/// Reads a pipeline file, or one of Flink's, lays `--config`, `--set` and `--workers` over it in that order, and plans it.
 pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {
     let base = path.parent().unwrap_or(Path::new(""));
-    let mut root = YamlNode::read(path)?;
+    let mut root = match flink::read(path)? {
+        flink::Document::Ours(root) => root,
+        flink::Document::Flinks(translation) => translation.into_root(),
+    };
     if let Some(config) = &overrides.config {
         let mut settings = YamlNode::read(config)?;
         settings.substitute(base)?;
@@ -309,6 +315,7 @@ pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Re
     let workers = overrides.workers.map(|count| format!("runtime.workers={count}"));
     overrides.settings.iter().chain(&workers).try_for_each(|setting| root.set(setting))?;
     root.substitute(base)?;
+    source_tables::add_entries(&mut root)?;
     plan(root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), environment)
 }
 
@@ -370,7 +377,7 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
         workers,
     });
     let (sources, stages, followed) = planner.plan()?;
-    let queried = stages.iter().flat_map(|stage| &stage.planned).map(|stage| &stage.spec);
+    let queried = stages.iter().flat_map(StagePlan::specs);
     for spec in sources.iter().flat_map(SourcePlan::specs).chain(queried) {
         publish::check_table(&targets, spec).map_err(|why| planner.root.at(&["publish"]).mistake(why))?;
     }

@@ -108,12 +108,14 @@ impl Planner {
             if let Some(node) = self.root.at(&["sources", name]).get("on_error") {
                 log::warn!(
                     "{}",
-                    node.mistake("`on_error` has no effect here: a row that a query fails for stops its stage")
+                    node.mistake("`on_error` has no effect here; set it in the stages that read this source")
                 );
             }
         }
         let fed = plans.iter().flat_map(SourcePlan::specs).map(|spec| (&*spec.name, &spec.storage));
-        let places: Vec<_> = fed.chain(stages.iter().map(|stage| (&*stage.name, &stage.storage))).collect();
+        let rejects = stages.iter().flat_map(|stage| &stage.rejects).map(|spec| (&*spec.name, &spec.storage));
+        let queried = stages.iter().map(|stage| (&*stage.name, &stage.storage));
+        let places: Vec<_> = fed.chain(queried).chain(rejects).collect();
         (0..places.len()).try_for_each(|index| self.check_folder(places[index], places[..index].iter().copied()))?;
         if plans.is_empty() && stages.is_empty() {
             return Err(self.root.at(&["tables"]).mistake("the pipeline has no tables"));
@@ -146,7 +148,7 @@ impl Planner {
         }
         let (tables, misfits) = self.tables(&sources, renewal)?;
         let has_rejects = sources[0].on_error == OnError::DeadLetter;
-        let rejects = has_rejects.then(|| self.rejects_table(&names[0])).transpose()?;
+        let rejects = has_rejects.then(|| self.rejects_table("sources", &names[0])).transpose()?;
         Ok(SourcePlan { name: names.join("+"), sources, tables, rejects, misfits, planner: self.clone() })
     }
 
@@ -278,8 +280,9 @@ impl Planner {
         text + &format!("{:?}", source.database().map(|database| database.column_ids(index)))
     }
 
-    fn rejects_table(&self, source: &str) -> Result<TableSpec> {
-        let (name, node) = (format!("{source}_rejects"), self.root.at(&["sources", source, "on_error"]));
+    /// That of the entry `owner` under `section`.
+    pub fn rejects_table(&self, section: &str, owner: &str) -> Result<TableSpec> {
+        let (name, node) = (format!("{owner}_rejects"), self.root.at(&[section, owner, "on_error"]));
         let storage = self.storage(&name, None, node)?;
         TableEntry::rejects(node, name, storage)
     }

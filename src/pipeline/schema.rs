@@ -8,7 +8,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use super::database::{AnyDatabase, MysqlSource, PostgresSource};
-use super::file::{AnySource, DatagenSource, HudiSource, PipelineFile, SourceType};
+use super::datagen::DatagenSource;
+use super::file::{AnySource, HudiSource, PipelineFile, SourceType};
 use super::files::FilesSource;
 use super::kafka::KafkaSource;
 use super::messages::MessageKeys;

@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::document::YamlNode;
 use super::file::{self, AnySource, OnError, SourceType};
 use super::masks::may_be_renamed;
-use super::{Environment, InputPlan, SourceInput, Span, database, files, kafka};
+use super::{Environment, InputPlan, SourceInput, Span, database, datagen, files, kafka};
 use crate::base::error::{Error, Result};
 use crate::source::database::{LayoutColumns, Replica};
-use crate::source::{Datagen, HudiSource, SourceMetadata};
+use crate::source::{HudiSource, SourceMetadata};
 use crate::storage::{Storage, Stores};
 
 const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -121,13 +121,7 @@ pub fn plan(context: &SourceContext) -> Result<PlannedSource> {
             });
             Some(SourceInput::Records(Arc::new(source)))
         }
-        SourceType::Datagen => {
-            let datagen: file::DatagenSource = node.parse()?;
-            if datagen.rate.is_some_and(|rate| !rate.is_normal() || rate < 0.0) {
-                return Err(node.at(&["rate"]).mistake("`rate` is the events in a second, and must be above 0"));
-            }
-            Some(SourceInput::Records(Arc::new(Datagen::new(datagen.seed, datagen.rate, datagen.events))))
-        }
+        SourceType::Datagen => Some(SourceInput::Records(Arc::new(datagen::plan(name, node)?))),
     };
     Ok(PlannedSource { name: name.to_owned(), kind: r#type.name(), input, on_error, upstream })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 
 use super::document::YamlNode;
-use super::file::{self, AnySource, SourceType};
+use super::file::{self, AnySource, OnError, SourceType};
 use super::planner::{Planner, is_pattern, matches};
 use super::sources::check_interval;
 use super::tables::TableEntry;
@@ -23,6 +23,7 @@ use crate::write::TableSpec;
 
 /// The keys of an entry that say what to do with a source's records.
 const NOT_WITH_SQL: [&str; 15] = [
+    "event_time",
     "expire",
     "bootstrap",
     "schema_evolution",
@@ -35,10 +36,11 @@ const NOT_WITH_SQL: [&str; 15] = [
     "deletes",
     "history",
     "operation",
-    "ordering",
     "drop_duplicates",
     "delete_retention",
 ];
+
+const LEAST_REFRESH: Duration = Duration::from_secs(1);
 
 /// What a name in a query stands for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -87,6 +89,10 @@ pub struct StagePlan {
     pub inputs: Vec<StageInput>,
     /// `None` if the columns of some input are not known yet.
     pub planned: Option<Stage>,
+    /// Set with `on_error: dead_letter`.
+    pub rejects: Option<TableSpec>,
+    /// Set if its query is computed whole, this often.
+    pub refresh: Option<Duration>,
     query: Query,
     entry: usize,
     planner: Arc<Planner>,
@@ -102,17 +108,38 @@ pub struct Stage {
 fn input(columns: SchemaRef, layout: &Layout, is_append_only: bool, is_stage: bool) -> QueryInput {
     let has_key = !is_append_only && (is_stage || !layout.key.is_empty());
     let key = has_key.then(|| layout.key.iter().chain(layout.places()).cloned().collect());
-    QueryInput { columns, gone: Fields::empty(), statements: BTreeMap::new(), key, is_append_only }
+    QueryInput { columns, gone: Fields::empty(), statements: BTreeMap::new(), key, is_append_only, time: None }
 }
 
 impl StagePlan {
     /// For inputs with these columns. The error is [`Error::Refused`] if the fault is not in the pipeline file.
     pub fn plan(&self, inputs: &[QueryInput]) -> Result<Stage> {
         let (node, table) = (self.planner.root.at(&["tables", &self.name]), &self.planner.entries[self.entry].1);
-        let mut program = self.query.plan(inputs).map_err(|error| match error {
-            Error::Refused(_) => error,
-            _ => node.at(&["sql"]).blame(error),
-        })?;
+        let timed = |(origin, input): (&StageInput, &QueryInput)| QueryInput {
+            time: self.planner.time_of(origin, input.time.clone()),
+            ..input.clone()
+        };
+        let inputs = &self.inputs.iter().zip(inputs).map(timed).collect::<Vec<_>>();
+        let blame = |key, error| if let Error::Refused(_) = error { error } else { node.at(&[key]).blame(error) };
+        let mut program = self.query.plan(inputs).map_err(|error| blame("sql", error))?;
+        if let Some((key, ordering)) = table.key.as_ref().zip(table.ordering.as_ref()) {
+            let known = || program.columns.iter().map(|field| field.name().as_str());
+            if let Some(unknown) = key.iter().chain([ordering]).find(|name| program.columns.find(name).is_none()) {
+                let at = node.at(&[if unknown == ordering { "ordering" } else { "key" }]);
+                return Err(
+                    at.mistake(format!("the query has no column `{unknown}`; {}", suggestion(unknown, known())))
+                );
+            }
+            if !program.keys.iter().any(|own| own.iter().all(|name| key.contains(name))) {
+                let latest = self.query.latest_rows(key, ordering).and_then(|query| query.plan(inputs));
+                program = latest.map_err(|error| blame("ordering", error))?;
+            }
+        }
+        // The query has picked the rows, so the table takes each as it comes.
+        let table = &file::Table { ordering: None, ..table.clone() };
+        if self.rejects.is_some() {
+            program.leave_rows_out();
+        }
         if table.key.is_none() && program.keys.is_empty() {
             program.add_row_ids();
         }
@@ -122,7 +149,28 @@ impl StagePlan {
             self.query.keep_stored_types(inputs, &mut program, stored.schema()?.columns().fields());
         }
         let spec = TableEntry { node, table }.stage(self.name.clone(), self.storage.clone(), &program)?;
+        program.take_key(&spec.identifying());
+        let is_kept = |(_, input): &(_, &QueryInput)| input.time.as_ref().is_some_and(|time| time.is_kept);
+        if let Some((origin, _)) = self.inputs.iter().zip(inputs).find(is_kept).filter(|_| program.time.is_none()) {
+            let advice = match self.refresh {
+                Some(_) => "`refresh` computes all its rows anew; leave that out",
+                None => "its rows are not each of a bounded time; group by a day or a window, and have that in its key",
+            };
+            let (name, input) = (&self.name, origin.name());
+            let why = format!("{input} has `stages: keep`, and {name} could not keep what has expired: {advice}");
+            return Err(node.at(&["sql"]).mistake(why));
+        }
         Ok(Stage { spec, program: Arc::new(program) })
+    }
+
+    /// Its table if that is planned, and then its rejects table.
+    pub fn specs(&self) -> impl Iterator<Item = &TableSpec> {
+        self.planned.iter().map(|stage| &stage.spec).chain(&self.rejects)
+    }
+
+    /// The keys under `tables` of the inputs that sources feed.
+    pub fn input_entries(&self) -> impl Iterator<Item = &str> {
+        self.inputs.iter().filter_map(|input| Some(&*self.planner.entry_of(input)?.0))
     }
 }
 
@@ -162,7 +210,12 @@ impl Planner {
                     log::warn!("{}: {why}", stage.name);
                     None
                 }
-                planned => planned.transpose()?,
+                Some(planned) => Some(planned?),
+                None => {
+                    let at = self.root.at(&["tables", &stage.name, "sql"]);
+                    stage.query.check_functions().map_err(|error| at.blame(error))?;
+                    None
+                }
             };
             stages.push(stage);
         }
@@ -177,8 +230,21 @@ impl Planner {
                 .at(&[key])
                 .mistake(format!("`{key}` does not go with `sql`: such a table is what its query gives")));
         }
+        if table.ordering.is_some() && table.key.is_none() {
+            return Err(node
+                .at(&["ordering"])
+                .mistake("`ordering` picks one of the rows of a key, so name the `key` too"));
+        }
         let (storage, at) = (self.storage(name, table.path.clone(), node)?, node.at(&["sql"]));
-        let query = Query::parse(sql).map_err(|error| at.blame(error))?;
+        let (refresh, has_rejects) = (table.refresh.map(|span| span.0), table.on_error == OnError::DeadLetter);
+        if refresh.is_some_and(|refresh| refresh < LEAST_REFRESH) {
+            return Err(node.at(&["refresh"]).mistake("`refresh` must be 1s or more"));
+        } else if refresh.is_some() && has_rejects {
+            let why = "with `refresh`, a query fails as a whole, so no row can be set aside; leave `on_error` out";
+            return Err(node.at(&["on_error"]).mistake(why));
+        }
+        let rejects = has_rejects.then(|| self.rejects_table("tables", name)).transpose()?;
+        let query = Query::parse(sql, refresh.is_some()).map_err(|error| at.blame(error))?;
         if query.tables.is_empty() {
             return Err(at.mistake("the query reads no table"));
         }
@@ -187,23 +253,8 @@ impl Planner {
             query.tables.iter().map(|wanted| self.resolve(wanted, &known, sources).map_err(|why| at.mistake(why)));
         let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
         inputs.iter().try_for_each(|input| self.check_expiry_of(input, name))?;
-        Ok(StagePlan { name: name.clone(), inputs, planned: None, planner: self.clone(), storage, query, entry })
-    }
-
-    /// An input that expires must say what that does to the stage `reader`.
-    fn check_expiry_of(&self, input: &StageInput, reader: &str) -> Result<()> {
-        let StageInput::Fed { table: name, .. } = input else { return Ok(()) };
-        let exact = self.entries.iter().find(|(entry, _)| entry == name);
-        match exact.or_else(|| self.entries.iter().find(|(entry, _)| is_pattern(entry) && matches(entry, name))) {
-            Some((entry, file::Table { expire: Some(file::Expire { stages: None, .. }), .. })) => {
-                let why = format!("{reader} reads {name}, and would lose what it has made of expired rows");
-                Err(self
-                    .root
-                    .at(&["tables", entry, "expire"])
-                    .mistake(format!("{why}; if it should, add `stages: delete`")))
-            }
-            _ => Ok(()),
-        }
+        let (name, planner) = (name.clone(), self.clone());
+        Ok(StagePlan { name, inputs, planned: None, rejects, refresh, planner, storage, query, entry })
     }
 
     /// What the query of `reader` may name, in the order of preference.
@@ -243,7 +294,7 @@ impl Planner {
             Some(item) => Ok(StageInput::Fed { table: wanted.to_owned(), source: self.run_name(&item.source) }),
             None => {
                 let names: std::collections::BTreeSet<_> = known.iter().map(StageInput::name).collect();
-                Err(format!("the pipeline has no table or hudi source `{wanted}`; {}", suggestion(wanted, names)))
+                Err(format!("the pipeline has no table or source `{wanted}`; {}", suggestion(wanted, names)))
             }
         }
     }
@@ -270,7 +321,7 @@ impl Planner {
             None => (spec.columns.clone(), Progress::default()),
         };
         let stored = input(Arc::new(Schema::new(columns)), &spec.layout, spec.is_append_only(), spec.is_stage);
-        Ok(stored.narrowed(QueryInput::filled_columns(spec), progress.gone_columns))
+        Ok(stored.narrowed(QueryInput::filled_columns(spec), progress.gone_columns).after(progress.expired))
     }
 
     fn follow(&self, origin: &StageInput, reader: &StagePlan) -> Result<(FollowedSource, QueryInput)> {

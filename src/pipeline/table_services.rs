@@ -1,11 +1,11 @@
-//! Checks an entry's `metadata`, `clustering`, `expire`, `bootstrap`, `base_format` and `insert_overwrite`.
+//! Checks an entry's `metadata`, `clustering`, `expire`, `event_time`, `bootstrap`, `base_format` and `insert_overwrite`.
 
 use std::path::Path;
 
 use arrow::datatypes::{DataType, Field, Fields};
 
 use super::document::YamlValue;
-use super::file::ExpiredInStages;
+use super::file::{EventTime, ExpiredInStages};
 use super::planner::{fill, overlap};
 use super::suggestion;
 use super::tables::TableEntry;
@@ -26,6 +26,7 @@ impl TableEntry<'_> {
         spec.clustering = self.clustering(spec)?;
         spec.expiry = self.expiry(spec)?;
         spec.drops_rows |= spec.expiry.is_some();
+        self.check_event_time(spec)?;
         self.check_base_format(spec)?;
         self.check_overwrite(spec)
     }
@@ -105,18 +106,34 @@ impl TableEntry<'_> {
     fn expiry(&self, spec: &TableSpec) -> Result<Option<Expiry>> {
         let Some(given) = &self.table.expire else { return Ok(None) };
         let (name, field) = (&given.column, self.column(spec, &["expire", "column"], &given.column)?);
-        let why = if given.stages == Some(ExpiredInStages::Keep) {
-            "`stages: keep` is not available; with `stages: delete`, stages lose what they made of expired rows".into()
-        } else if *field.data_type() != DataType::Date32 {
+        let why = if *field.data_type() != DataType::Date32 {
             format!("`{name}` is {}; derive a date with `columns`, and partition by that", type_name(field.data_type()))
         } else if !spec.layout.partition_by.contains(name) {
             format!("`expire` drops whole partitions, so `{name}` must be in `partition_by`")
         } else if self.table.merge == MergeMode::Partial {
             "`expire` does not go with `merge: partial`, whose inputs each bring a row back".into()
         } else {
-            return Ok(Some(Expiry { column: name.clone(), after: given.after.0 }));
+            let is_kept_by_stages = given.stages == Some(ExpiredInStages::Keep);
+            let time = self.table.time_behind(name);
+            return Ok(Some(Expiry { column: name.clone(), after: given.after.0, is_kept_by_stages, time }));
         };
         self.refuse("expire", why)
+    }
+
+    fn check_event_time(&self, spec: &TableSpec) -> Result<()> {
+        let Some(EventTime { column: name, .. }) = &self.table.event_time else { return Ok(()) };
+        let data_type = self.column(spec, &["event_time", "column"], name)?.data_type();
+        let kept = spec.expiry.as_ref().filter(|expiry| expiry.is_kept_by_stages);
+        let why = if !matches!(data_type, DataType::Timestamp(..) | DataType::Date32) {
+            format!("`{name}` is {}; derive a timestamp with `columns`", type_name(data_type))
+        } else if !spec.is_append_only() {
+            "a stage must remember every row that can be updated, so `event_time` needs `operation: insert`".into()
+        } else if let Some(kept) = kept.filter(|kept| kept.column != *name && kept.time.as_ref() != Some(name)) {
+            format!("with `stages: keep`, `{}` must be CAST({name} AS date) of a column of the source", kept.column)
+        } else {
+            return Ok(());
+        };
+        self.refuse("event_time", why)
     }
 
     fn check_base_format(&self, spec: &TableSpec) -> Result<()> {

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{Array, new_null_array};
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
 
 use super::check::StoredTable;
 use super::message_migration::plan_messages;
@@ -14,6 +14,7 @@ use crate::format::types::{Columns, Type};
 use crate::hudi::progress::{GoneColumn, Positions, Progress};
 use crate::hudi::rewrite::{ColumnValues, NewValues};
 use crate::hudi::schema::type_name;
+use crate::hudi::table::Table;
 use crate::pipeline::{InputPlan, SourceInput, TablePlan};
 use crate::source::database::{Alteration, AlterationOutcome, ColumnChanges, HeldColumns, Replica};
 use crate::source::statement_of;
@@ -62,6 +63,17 @@ pub(super) fn plan_ddl(sources: &[SourceInput], plan: &TablePlan, table: Option<
     }
     let is_due = migration.positions.is_some() || !migration.gone.is_empty();
     Ok(DdlPlan { migration: is_due.then_some(migration), inputs })
+}
+
+/// What takes the columns from a stage's table that its query no longer has. `None` if there are none.
+pub(super) fn removal_of_columns(spec: &TableSpec, table: &Table) -> Result<Option<Migration>> {
+    let stored = table.schema()?;
+    let is_gone = |field: &&FieldRef| spec.columns.find(field.name()).is_none() && table.config.is_ours();
+    let gone = stored.columns().fields().iter().filter(is_gone);
+    let gone =
+        gone.map(|field| (field.name().clone(), GoneColumn { r#type: type_name(field.data_type()), statement: None }));
+    let migration = Migration { gone: gone.collect(), positions: Some(Default::default()), ..Migration::default() };
+    Ok((!migration.gone.is_empty()).then_some(migration))
 }
 
 /// Adds what one input needs to `migration`.

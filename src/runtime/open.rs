@@ -10,7 +10,7 @@ use super::check::{StoredTable, check_can_end};
 use super::decode::{InputOptions, Route, RouteOptions};
 use super::delete::delete;
 use super::driver::AttachedInput;
-use super::migration::{DdlPlan, InputDdl, plan_ddl};
+use super::migration::{DdlPlan, InputDdl, plan_ddl, removal_of_columns};
 use super::rebuild::Rebuild;
 use super::{Resources, lineage};
 use crate::base::error::{Error, Result};
@@ -189,7 +189,8 @@ impl Opener {
     }
 
     fn open_queried(self, spec: &TableSpec, locked: LockedTable) -> Result<ReadyTable> {
-        let (context, mut writer) = self.open(spec, locked, None, None)?;
+        let removal = locked.table.as_ref().map(|table| removal_of_columns(spec, table)).transpose()?.flatten();
+        let (context, mut writer) = self.open(spec, locked, None, removal.as_ref())?;
         // A source that fed the table before no longer has any of its rows in it.
         writer.progress_mut().positions.retain(|source, _| source == stage::POSITION);
         let budget = self.context.budget.clone();

@@ -16,9 +16,11 @@ use crate::base::retry::{Recovery, Tries};
 use crate::base::signal::Signal;
 use crate::dataflow::{Context, TaskPool};
 use crate::pipeline::{FollowedSource, Stage, StageInput, StagePlan};
-use crate::stage::{self, Epoch, InputReader, ReaderRegistrations, StageFeed, StageStart, TableSnapshot, Turn};
+use crate::stage::{
+    self, Epoch, InputReader, OpenQuery, QueryFeed, ReaderRegistrations, RefreshFeed, StageFeed, TableSnapshot, Turn,
+};
 use crate::status::{Phase, SourceStatus};
-use crate::write::InputId;
+use crate::write::{InputId, TableSpec};
 
 /// How long a stage keeps a thread before the others get their turn.
 const TIME_SLICE: Duration = Duration::from_millis(50);
@@ -43,8 +45,9 @@ struct StageRun {
 
 /// A stage while it is open.
 struct OpenStage {
-    driver: SourceDriver<StageFeed>,
+    driver: SourceDriver<dyn QueryFeed>,
     ready: ReadyTable,
+    rejects: Option<ReadyTable>,
 }
 
 /// Until the stage's inputs have ended, or it is stopped. It fails only if the workers have.
@@ -57,7 +60,14 @@ pub async fn run(
     let signal = resources.epoch_tracker.begin_stage(&plan.name);
     let summary = status.table(&plan.name);
     let (sender, requests) = signal.channel();
-    let _watch = resources.watcher.watch(&plan.storage, &summary, true, move |request| sender.send(request));
+    let rejects = plan.rejects.iter().map(|spec| (&spec.storage, status.table(&spec.name), false));
+    let _watches: Vec<_> = rejects
+        .chain([(&plan.storage, summary.clone(), true)])
+        .map(|(storage, summary, is_stage)| {
+            let sender = sender.clone();
+            resources.watcher.watch(storage, &summary, is_stage, move |request| sender.send(request))
+        })
+        .collect();
     let mut run = StageRun {
         registrations: Arc::new(Mutex::new(ReaderRegistrations::new(&plan))),
         lifecycle: Lifecycle::new(summary, resources.once),
@@ -171,8 +181,10 @@ impl StageRun {
         while open.driver.has_feed() || !open.driver.is_empty() {
             for request in self.requests.try_iter() {
                 match (request, open.driver.feed()) {
-                    (Request::Command, _) => open.driver.look(open.ready.table.id),
-                    (Request::Repair, Some(feed)) => feed.should_look = true,
+                    (Request::Command, _) => {
+                        open.rejects.iter().chain([&open.ready]).for_each(|own| open.driver.look(own.table.id))
+                    }
+                    (Request::Repair, Some(feed)) => feed.look(),
                     (Request::Repair, None) => {}
                 }
             }
@@ -211,7 +223,7 @@ impl StageRun {
         }
     }
 
-    fn hear(&mut self, event: DriverEvent, driver: &mut SourceDriver<StageFeed>) {
+    fn hear(&mut self, event: DriverEvent, driver: &mut SourceDriver<dyn QueryFeed>) {
         match event {
             DriverEvent::Succeeded(_) => self.lifecycle.succeed(),
             DriverEvent::Failed(_, error) => {
@@ -242,27 +254,39 @@ impl StageRun {
             let inputs = plan.inputs.iter().zip(snapshots).map(read).collect::<Result<Vec<_>>>()?;
             let Stage { spec, program } = plan.plan(&inputs.iter().map(InputReader::input).collect::<Vec<_>>())?;
             let ready = opener.open_stage(&spec)?;
-            let start = StageStart {
+            let query = OpenQuery {
                 id: InputId::only(ready.table.id),
                 context: ready.table.context.clone(),
+                pool: resources.query_pool.clone(),
+                budget: context.budget.clone(),
                 was_edited: ready.table.was_edited.clone(),
                 clock: resources.clock.clone(),
                 is_rebuilding: ready.replaces.is_some(),
-                position: ready.inputs[0].position.clone(),
                 epoch_tracker,
                 program,
                 epoch,
                 inputs,
                 registrations,
             };
-            let feed = StageFeed::new(start, &resources.query_pool, &context.budget)?;
+            let position = ready.inputs[0].position.as_ref();
+            let feed: Box<dyn QueryFeed> = match plan.refresh {
+                Some(interval) => Box::new(RefreshFeed::new(query, position, interval, resources.once)?),
+                None => Box::new(StageFeed::new(query, position)?),
+            };
+            let open_rejects = |spec: &TableSpec| {
+                Opener::new(&resources, &context, status.table(&spec.name), None)
+                    .open_rejects(spec, vec![plan.name.clone()])
+            };
+            let rejects = plan.rejects.as_ref().filter(|_| ready.replaces.is_none()).map(open_rejects).transpose()?;
             let sources = vec![status.name.clone()];
             // No other stage may read a table that has yet to take the old one's place.
             let role = if ready.replaces.is_some() { DriverRole::Load(None) } else { DriverRole::Stage };
             let mut driver = SourceDriver::new(&resources, &context, &status, &signal, role, sources)?;
-            driver.attach(&ready.table, vec![ready.inputs[0].attached(0, 0)]);
-            driver.connect(Box::new(feed));
-            Ok(OpenStage { driver, ready })
+            for own in rejects.iter().chain([&ready]) {
+                driver.attach(&own.table, vec![own.inputs[0].attached(0, 0)]);
+            }
+            driver.connect(feed);
+            Ok(OpenStage { driver, ready, rejects })
         }
     }
 

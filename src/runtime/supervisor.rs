@@ -305,7 +305,9 @@ impl Supervisor {
     /// A source that stays applies an edit by itself. One that has ended starts again, as do the stages that have.
     fn stop_replaced(&mut self, plan: Box<Plan>) {
         let is_same_stage = |stage: &StagePlan, part: &Part| {
-            stage.inputs == part.inputs && !plan.text.has_other_table(&self.text, &stage.name)
+            stage.inputs == part.inputs
+                && !plan.text.has_other_table(&self.text, &stage.name)
+                && !stage.input_entries().any(|entry| plan.text.has_other_time(&self.text, entry))
         };
         for (name, part) in &self.parts {
             let stays = match name {

@@ -27,7 +27,7 @@ pub use self::command::{Command, CommandStep, DeleteRows, UpkeepRequest, soft_mo
 pub use self::compaction::CompactionPolicy;
 pub use self::delete::{RowFilter, delete_rows};
 pub use self::operator::service;
-pub use self::partitions::drop_partitions;
+pub use self::partitions::{drop_partitions, drop_partitions_noting};
 pub use self::rewrite::{REWRITE_OPERATION, rewrite};
 pub use self::scheduler::Services;
 pub use self::task::{ServiceTask, TaskLimits, TaskOutput};

@@ -24,7 +24,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 pub use self::cursors::Cursors;
-pub use self::datagen::Datagen;
+pub use self::datagen::{Datagen, GeneratedField, Values};
 pub use self::feed::{
     Absence, Checkpointing, Consumer, Delivery, Feed, FeedBarrier, Polled, Roster, SourceFeed, Standing, consumer_name,
     table_of_consumer,

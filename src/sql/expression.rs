@@ -1,5 +1,6 @@
 //! SQL expressions over the columns of one table.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, new_null_array};
@@ -9,6 +10,7 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion::sql::sqlparser::ast::{self, CastKind};
 
 use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
 use super::{describe, planning_error, running_error};
@@ -22,9 +24,13 @@ use crate::hudi::schema::{conform, conform_array};
 pub(super) const FOLDS_NAMES: &str = "datafusion.sql_parser.enable_ident_normalization";
 
 /// SQL folds unquoted names to lower case, which would put a column such as `orderId` out of reach.
-pub(super) fn settings<'a>(mut columns: impl Iterator<Item = &'a FieldRef>) -> SessionConfig {
-    let folds = columns.all(|field| !field.name().contains(char::is_uppercase));
-    SessionConfig::new().set_bool(FOLDS_NAMES, folds)
+pub(super) fn folds_names<'a>(mut columns: impl Iterator<Item = &'a FieldRef>) -> bool {
+    columns.all(|field| !field.name().contains(char::is_uppercase))
+}
+
+/// Those for SQL over these columns.
+pub(super) fn settings<'a>(columns: impl Iterator<Item = &'a FieldRef>) -> SessionConfig {
+    SessionConfig::new().set_bool(FOLDS_NAMES, folds_names(columns))
 }
 
 /// A session in this dialect, for expressions over the columns of `schema`.
@@ -40,6 +46,35 @@ pub(super) fn parse(session: &SessionContext, sql: &str, schema: &SchemaRef) -> 
 /// All that can be checked of an expression whose columns are not known.
 pub fn check_syntax(sql: &str) -> Result<()> {
     with_deep_stack(|| syntax::parse_expr(sql).map(drop))
+}
+
+/// Whether this is an expression that gives a row one value, and looks at no other row.
+pub fn is_scalar(sql: &str) -> bool {
+    let state = dialect::session(SessionConfig::new()).state();
+    let check = |expr: &ast::Expr| match expr {
+        ast::Expr::Subquery(_) | ast::Expr::Exists { .. } | ast::Expr::InSubquery { .. } => ControlFlow::Break(()),
+        ast::Expr::Function(call) => {
+            let name = call.name.to_string().to_lowercase();
+            let takes_many = call.over.is_some() || name == "unnest" || state.aggregate_functions().contains_key(&name);
+            if takes_many { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        }
+        _ => ControlFlow::Continue(()),
+    };
+    with_deep_stack(|| {
+        let parsed = syntax::parse_expr(sql);
+        parsed.is_ok_and(|parsed| parsed.alias.is_none() && ast::visit_expressions(&parsed.expr, check).is_continue())
+    })
+}
+
+/// The column that an expression is the date of, if it is no more than that.
+pub fn date_of(sql: &str) -> Option<String> {
+    let time = match with_deep_stack(|| syntax::parse_expr(sql)).ok()?.expr {
+        ast::Expr::Cast {
+            kind: CastKind::Cast | CastKind::DoubleColon, expr, data_type: ast::DataType::Date, ..
+        } => *expr,
+        _ => return None,
+    };
+    if let ast::Expr::Identifier(name) = time { Some(name.value) } else { None }
 }
 
 /// The type that an expression has in DataFusion's own dialect, which release 0.1.0 made columns of.
@@ -70,7 +105,8 @@ pub(super) fn check_repeatable(expr: &Expr) -> Result<()> {
     };
     match expr.exists(varies).map_err(planning_error)? {
         true => Err(Error::Usage(format!(
-            "{name}() gives another value on each run, and a table must depend on its input alone"
+            "{name}() gives another value on each run, and a table must depend on its input alone; only one with `sql` \
+             and `refresh` need not"
         ))),
         false => Ok(()),
     }

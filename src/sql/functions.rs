@@ -26,6 +26,8 @@ impl TableFunctionImpl for Functions {
         all.extend(state.scalar_functions().iter().map(|(name, own)| ((&**name, "scalar"), own.documentation())));
         all.extend(state.aggregate_functions().iter().map(|(name, own)| ((&**name, "aggregate"), own.documentation())));
         all.extend(state.window_functions().iter().map(|(name, own)| ((&**name, "window"), own.documentation())));
+        // Other syntax is spelled with these.
+        all.retain(|(name, _), _| !name.starts_with("__"));
         let columns: [(_, StringArray); 3] = [
             ("name", all.keys().map(|(name, _)| Some(*name)).collect()),
             ("kind", all.keys().map(|(_, kind)| Some(*kind)).collect()),

@@ -14,12 +14,16 @@ mod view;
 
 use datafusion::error::DataFusionError;
 
-pub use self::dialect::unsign_columns;
-pub use self::expression::{Condition, check_syntax};
-pub use self::plan::{Program, Query, QueryInput};
+pub use self::dialect::{tokens, unsign_columns};
+pub use self::expression::{Condition, check_syntax, date_of, is_scalar};
+pub use self::plan::{DAY, InputTime, Micros, Program, Query, QueryInput};
+pub use self::pruning::pruning_by_time;
 pub use self::query::Warehouse;
 pub use self::transform::{Transform, TransformSql};
-pub use self::view::{Difference, Mapping, QueryPool, ResultLayout, View, ViewDataflow, ViewOutput, ViewRuns};
+pub use self::view::{
+    Coverage, Difference, FailedRow, Mapping, QueryPool, ResultLayout, StepTime, View, ViewDataflow, ViewOutput,
+    ViewRuns, micros_of,
+};
 use crate::base::error::Error;
 
 /// DataFusion's message without the layers it was wrapped in.

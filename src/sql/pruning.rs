@@ -12,6 +12,7 @@ use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 
 use super::dialect::Evaluator;
+use super::{Coverage, DAY, InputTime, Micros, micros_of};
 use crate::hudi::base_file::ParquetFile;
 use crate::hudi::config::TableConfig;
 use crate::hudi::keygen::KeyGenerator;
@@ -31,15 +32,43 @@ pub fn pruning(condition: &Evaluator, schema: SchemaRef, config: &TableConfig) -
     let values = predicate.literal_guarantees().iter().filter_map(listed_values).collect();
     let may_match: BoundsTest =
         Arc::new(move |bounds| predicate.prune(bounds).unwrap_or_else(|_| vec![true; bounds.containers]));
-    let (by_path, path_schema, generator) = (may_match.clone(), schema.clone(), config.key_generator());
+    Pruning { values, ..by_bounds(BoundsFilter { columns, may_match }, schema, config) }
+}
+
+/// Rules out what has no row whose time in `column` is within `coverage`. The column `day` has the date of that time.
+pub fn pruning_by_time(coverage: &Coverage, time: &InputTime, schema: &SchemaRef, config: &TableConfig) -> Pruning {
+    let (coverage, time) = (coverage.clone(), time.clone());
+    let columns: Vec<_> = time.day.iter().chain([&time.column]).cloned().collect();
+    let places: Vec<_> = columns.iter().filter_map(|name| schema.index_of(name).ok()).collect();
+    let Ok(schema) = schema.project(&places).map(Arc::new) else { return Pruning::default() };
+    let may_match: BoundsTest = Arc::new(move |bounds| {
+        let mut may_match = vec![true; bounds.containers];
+        for column in &bounds.columns {
+            let (Ok(least), Ok(greatest)) = (micros_of(&column.least), micros_of(&column.greatest)) else { continue };
+            let rest_of_day = if time.day.as_ref() == Some(&column.name) { DAY - 1 } else { 0 };
+            let containers = least.iter().zip(&greatest).zip(&column.nulls);
+            for (may_match, ((least, greatest), nulls)) in may_match.iter_mut().zip(containers) {
+                let (least, greatest) = (least.unwrap_or(Micros::MIN), greatest.unwrap_or(Micros::MAX));
+                let overlaps =
+                    |(first, last): &(_, _)| least <= *last && *first <= greatest.saturating_add(rest_of_day);
+                *may_match &= coverage.ranges.iter().any(overlaps) || (coverage.has_nulls && nulls != Some(0));
+            }
+        }
+        may_match
+    });
+    by_bounds(BoundsFilter { columns, may_match }, schema, config)
+}
+
+fn by_bounds(filter: BoundsFilter, schema: SchemaRef, config: &TableConfig) -> Pruning {
+    let (by_path, path_schema, generator) = (filter.may_match.clone(), schema.clone(), config.key_generator());
     let partitions = move |path: &str| by_path(&partition_bounds(&generator, &path_schema, path))[0];
-    let by_footer = may_match.clone();
+    let by_footer = filter.may_match.clone();
     let row_groups = move |file: &ParquetFile| by_footer(&row_group_bounds(file, &schema));
     Pruning {
         partitions: config.has_plain_generator().then(|| Arc::new(partitions) as PartitionFilter),
-        files: Some(BoundsFilter { columns, may_match }),
+        files: Some(filter),
         row_groups: Some(Arc::new(row_groups)),
-        values,
+        values: Vec::new(),
     }
 }
 

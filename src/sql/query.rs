@@ -23,7 +23,9 @@ use datafusion::prelude::SessionContext;
 use futures::StreamExt;
 
 use super::dialect::{self, Evaluator, syntax, unsign_columns, with_deep_stack};
+use super::expression::folds_names;
 use super::functions::Functions;
+use super::plan::{Program, Query, QueryInput};
 use super::spilling::{self, JoinMethod};
 use super::{planning_error, running_error};
 use crate::base::error::{Error, Result};
@@ -40,6 +42,8 @@ pub struct Warehouse {
     names: Vec<String>,
     as_of: Option<PointInTime>,
     has_meta_columns: bool,
+    /// For a stage, its inputs in the order of `names`. The folder is then not read.
+    inputs: Vec<Arc<dyn TableProvider>>,
 }
 
 impl Warehouse {
@@ -57,7 +61,20 @@ impl Warehouse {
             }
         };
         let entries = folder.list("")?.into_iter().filter(|entry| entry.is_folder && is_table(&entry.name));
-        Ok(Self { names: entries.map(|entry| entry.name).collect(), folder, as_of, has_meta_columns })
+        let names = entries.map(|entry| entry.name).collect();
+        Ok(Self { names, folder, as_of, has_meta_columns, inputs: Vec::new() })
+    }
+
+    /// Computes the query of a stage with `refresh`, over these snapshots of its inputs.
+    pub fn refresh(program: &Program, snapshots: Vec<Snapshot>, memory: usize) -> Result<Batches> {
+        let folder = snapshots.first().ok_or_else(|| Error::internal("a query has no input"))?.table.storage.clone();
+        let scan = |(snapshot, input): (Snapshot, &QueryInput)| {
+            Arc::new(Scan { snapshot, columns: input.marked_columns(), pruning: Pruning::default() }) as Arc<_>
+        };
+        let inputs = snapshots.into_iter().zip(&program.recipe.inputs).map(scan).collect();
+        let names = Query::parse(&program.recipe.sql, true)?.tables;
+        let warehouse = Self { folder, names, as_of: None, has_meta_columns: false, inputs };
+        Ok(warehouse.query(&program.recipe.sql, memory)?.1)
     }
 
     /// Starts a query, and gives its columns and its batches as they are computed. Joins, sorts and aggregates spill
@@ -94,11 +111,19 @@ impl Warehouse {
     }
 
     async fn plan(self, sql: &str, session: SessionContext) -> Result<(Arc<dyn ExecutionPlan>, Arc<TaskContext>)> {
-        session.register_udtf("as_of", Arc::new(self.clone()));
-        session.register_udtf("functions", Arc::new(Functions));
+        let statement = if self.inputs.is_empty() {
+            session.register_udtf("as_of", Arc::new(self.clone()));
+            session.register_udtf("functions", Arc::new(Functions));
+            syntax::parse_statement(sql)?
+        } else {
+            let schemas: Vec<_> = self.inputs.iter().map(|input| input.schema()).collect();
+            let folds = folds_names(schemas.iter().flat_map(|schema| schema.fields()));
+            session.state_ref().write().config_mut().options_mut().sql_parser.enable_ident_normalization = folds;
+            Query::parse(sql, true)?.statement()?
+        };
         let catalog = session.catalog("datafusion").ok_or_else(|| Error::internal("a session has no catalog"))?;
         catalog.register_schema("public", Arc::new(self)).map_err(planning_error)?;
-        let written = dialect::plan_statement(&session.state(), syntax::parse_statement(sql)?).await?;
+        let written = dialect::plan_statement(&session.state(), statement).await?;
         let start = async {
             let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
             read_only.verify_plan(&written)?;
@@ -116,6 +141,9 @@ impl Warehouse {
         let Some(name) = exact.or_else(|| self.names.iter().find(|known| known.eq_ignore_ascii_case(name))) else {
             return Ok(None);
         };
+        if let Some((_, input)) = self.names.iter().zip(&self.inputs).find(|(own, _)| *own == name) {
+            return Ok(Some(input.clone()));
+        }
         let Some(table) = Table::open_if_exists(&self.folder.within(name))? else { return Ok(None) };
         let as_of = as_of.map(|time| time.in_zone(table.config.zone));
         let snapshot = Snapshot::new(Arc::new(table), as_of)?;

@@ -197,6 +197,14 @@ impl EpochTracker {
         state.epochs.retain(|epoch, _| needed.contains(epoch));
     }
 
+    /// Begins an epoch in which the sources' tables are as in the last, so that a stage can give its own new rows.
+    pub fn repeat_epoch(&self) {
+        let state = &mut *self.state.lock();
+        let tables = state.lasting_tables();
+        state.push_epoch(tables);
+        state.wake(|_| true);
+    }
+
     /// The source will begin no further epoch, so the stages that depend on it may end.
     pub fn end_source(&self, name: &str) {
         let state = &mut *self.state.lock();
@@ -278,12 +286,25 @@ impl State {
         Some(())
     }
 
-    fn begin_epoch(&mut self, snapshots: Vec<(StageInput, Option<TableSnapshot>)>) {
+    /// Those of the newest epoch that the next one has too, unless they are announced anew.
+    fn lasting_tables(&self) -> HashMap<StageInput, TableSnapshot> {
         let last = self.epochs.values().next_back().into_iter().flatten();
-        let mut tables: HashMap<_, _> = last
-            .filter(|(origin, _)| origin.source().is_some() || self.carried.contains(origin))
-            .map(|(origin, snapshot)| (origin.clone(), snapshot.clone()))
-            .collect();
+        let lasting = last.filter(|(origin, _)| origin.source().is_some() || self.carried.contains(origin));
+        lasting.map(|(origin, snapshot)| (origin.clone(), snapshot.clone())).collect()
+    }
+
+    fn push_epoch(&mut self, tables: HashMap<StageInput, TableSnapshot>) {
+        let epoch = self.newest() + 1;
+        for member in self.stages.values_mut() {
+            if member.roots.iter().all(|root| tables.contains_key(root)) {
+                member.complete = epoch;
+            }
+        }
+        self.epochs.insert(epoch, tables);
+    }
+
+    fn begin_epoch(&mut self, snapshots: Vec<(StageInput, Option<TableSnapshot>)>) {
+        let mut tables = self.lasting_tables();
         // A source announces all its tables at once. One that it leaves out has stopped at an earlier position.
         let source = snapshots.first().and_then(|(origin, _)| origin.source());
         let is_announced = |table: &StageInput| snapshots.iter().any(|(origin, _)| origin == table);
@@ -299,13 +320,7 @@ impl State {
             tables.extend(snapshot.map(|snapshot| (origin, snapshot)));
         }
         if is_new {
-            let epoch = self.newest() + 1;
-            for member in
-                self.stages.values_mut().filter(|member| member.roots.iter().all(|root| tables.contains_key(root)))
-            {
-                member.complete = epoch;
-            }
-            self.epochs.insert(epoch, tables);
+            self.push_epoch(tables);
         }
     }
 

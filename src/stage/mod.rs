@@ -4,24 +4,31 @@
 //! writes how that differs from the table. This one routine serves after an edit of the query, a restored input, a request
 //! for repair and the loss of its state.
 
+mod correction;
 mod epoch_tracker;
 mod feed;
+mod horizon;
 mod inputs;
 mod pass;
 mod publisher;
+mod refresh;
 mod registrations;
 pub mod repair;
 mod snapshots;
+mod start;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::epoch_tracker::{Epoch, EpochTracker, TableSnapshot, Turn};
-pub use self::feed::{StageFeed, StageStart};
+pub use self::feed::StageFeed;
+pub use self::horizon::Horizon;
 pub use self::inputs::{InputReader, POSITION, StagePosition};
 pub use self::pass::{Engine, Pass, shape};
 pub use self::publisher::{Alignment, EpochPublisher};
+pub use self::refresh::RefreshFeed;
 pub use self::registrations::ReaderRegistrations;
+pub use self::start::{OpenQuery, QueryFeed};
 use crate::base::error::{Error, Result};
 use crate::hudi::table::Table;
 use crate::pipeline::FollowedSource;

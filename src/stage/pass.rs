@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
 
 use super::POLL_INTERVAL;
+use super::horizon::TimeFilter;
 use super::inputs::InputReader;
-use crate::base::change::ChangeBatch;
+use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::hudi::config::Layout;
 use crate::hudi::scan::{Pruning, Snapshot, beside_services, in_parallel};
+use crate::hudi::table::Table;
 use crate::hudi::time::InstantTime;
 use crate::hudi::{Batches, Stream};
 use crate::sql::{Difference, Mapping, Program, ResultLayout, View, ViewOutput, unsign_columns};
@@ -29,7 +31,10 @@ pub struct Pass {
     stored: Option<Batches>,
     /// Each with its input, and whether a view need not remember its rows.
     unread: VecDeque<(usize, bool, Stream<ChangeBatch>)>,
-    mapped: VecDeque<ChangeBatch>,
+    mapped: VecDeque<ViewOutput>,
+    /// Set if the result is divided by event time.
+    pub filter: Option<TimeFilter>,
+    has_begun: bool,
     /// The table has no rows before it.
     pub is_into_empty: bool,
     is_sealed: bool,
@@ -53,53 +58,76 @@ pub fn text_places(layout: &Layout, columns: &Schema) -> Vec<usize> {
 }
 
 impl Pass {
-    fn of(unread: VecDeque<(usize, bool, Stream<ChangeBatch>)>) -> Self {
-        Self { stored: None, unread, mapped: VecDeque::new(), is_into_empty: false, is_sealed: false, changes: 0 }
+    fn of(unread: VecDeque<(usize, bool, Stream<ChangeBatch>)>, filter: Option<TimeFilter>) -> Self {
+        Self {
+            stored: None,
+            unread,
+            mapped: VecDeque::new(),
+            filter,
+            has_begun: false,
+            is_into_empty: false,
+            is_sealed: false,
+            changes: 0,
+        }
+    }
+
+    /// Has it give how the result differs from the table, in these columns, if there is one.
+    fn compared_with(self, table: Option<(&Arc<Table>, &SchemaRef)>) -> Result<Self> {
+        let stored = |(table, columns): (&Arc<Table>, &SchemaRef)| -> Result<Batches> {
+            let snapshot = Snapshot::new(table.clone(), None)?;
+            Ok(beside_services(in_parallel(snapshot.scan(columns.clone(), &Pruning::default())?)))
+        };
+        Ok(Self { stored: table.map(stored).transpose()?, is_into_empty: table.is_none(), ..self })
     }
 
     /// Computes the query over each input as of its time in `until`, and gives how that differs from the table.
-    /// If this `is_last`, the engine gets no changes afterwards.
+    /// If this `is_last`, the engine is told of no updates or deletes afterwards.
     pub fn whole(
         program: &Program,
         inputs: &[InputReader],
         until: &[InstantTime],
         table: Option<&WriteContext>,
         is_last: bool,
+        filter: Option<TimeFilter>,
     ) -> Result<Self> {
         let read = |(at, input): (usize, &InputReader)| {
-            Ok((at, is_last || input.snapshot.is_append_only, input.rows(&program.inputs[at].columns, until[at])?))
+            let rows = input.rows(&program.inputs[at], until[at], filter.as_ref().map(|filter| &filter.coverage))?;
+            Ok((at, is_last || input.snapshot.is_append_only, rows))
         };
-        let stored = |context: &WriteContext| -> Result<Batches> {
-            let snapshot = Snapshot::new(Arc::clone(&context.table), None)?;
-            Ok(beside_services(in_parallel(snapshot.scan(context.schema.columns().clone(), &Pruning::default())?)))
-        };
-        let pass = Self::of(inputs.iter().enumerate().map(read).collect::<Result<_>>()?);
-        Ok(Self { stored: table.map(stored).transpose()?, is_into_empty: table.is_none(), ..pass })
+        let unread = inputs.iter().enumerate().map(read).collect::<Result<_>>()?;
+        Self::of(unread, filter).compared_with(table.map(|context| (&context.table, context.schema.columns())))
+    }
+
+    /// Gives how these rows, which are the result of a query with `refresh`, differ from the table.
+    pub fn of_result(rows: Batches, table: Option<(&Arc<Table>, &SchemaRef)>) -> Result<Self> {
+        let changes: Stream<_> = Box::new(rows.map(|rows| Ok(ChangeBatch::uniform(Op::Upsert, rows?))));
+        Self::of([(0, true, changes)].into(), None).compared_with(table)
     }
 
     /// Takes each input from its time in `since` to that in `until`.
     pub fn onward(
         program: &Program,
         inputs: &[InputReader],
-        since: &[InstantTime],
-        until: &[InstantTime],
+        [since, until]: [&[InstantTime]; 2],
         scratch: &Arc<RunStore>,
+        filter: Option<TimeFilter>,
     ) -> Result<Self> {
         let moved = inputs.iter().enumerate().filter(|(at, _)| until[*at] != since[*at]);
         let read = |(at, input): (usize, &InputReader)| {
-            Ok((
-                at,
-                input.snapshot.is_append_only,
-                input.changes(&program.inputs[at].columns, since[at], until[at], scratch)?,
-            ))
+            Ok((at, input.snapshot.is_append_only, input.changes(&program.inputs[at], since[at], until[at], scratch)?))
         };
-        Ok(Self::of(moved.map(read).collect::<Result<_>>()?))
+        Ok(Self::of(moved.map(read).collect::<Result<_>>()?, filter))
     }
 
     /// Does a little of the work.
     pub fn next(&mut self, engine: &mut Engine) -> Result<ViewOutput> {
-        if let Some(changes) = self.mapped.pop_front() {
-            return Ok(ViewOutput::Changes(changes));
+        if let Some(output) = self.mapped.pop_front() {
+            return Ok(output);
+        }
+        if !std::mem::replace(&mut self.has_begun, true)
+            && let (Engine::View(view), Some(filter)) = (&mut *engine, &self.filter)
+        {
+            view.cover(&filter.coverage);
         }
         if let Engine::View(view) = engine
             && !self.is_sealed
@@ -108,18 +136,20 @@ impl Pass {
             return Ok(ViewOutput::NothingYet);
         }
         if let Some((input, is_final, stream)) = self.unread.front_mut() {
-            let changes = match stream.next().transpose()? {
-                Some(ChangeBatch { rows, ops }) => Some(ChangeBatch { rows: unsign_columns(rows)?, ops }),
-                None => None,
+            let Some(ChangeBatch { rows, ops }) = stream.next().transpose()? else {
+                self.unread.pop_front();
+                return Ok(ViewOutput::NothingYet);
             };
-            self.changes += changes.as_ref().map_or(0, |changes| changes.ops.len() as u64);
-            match (changes, engine) {
-                (None, _) => drop(self.unread.pop_front()),
-                (Some(changes), Engine::Mapping(mapping)) => {
-                    self.mapped.extend(mapping.apply(&changes, self.is_into_empty)?)
-                }
-                (Some(changes), Engine::View(view)) if *is_final => view.append(*input, &changes.rows)?,
-                (Some(changes), Engine::View(view)) => view.change(*input, changes),
+            self.changes += ops.len() as u64;
+            let mut changes = ChangeBatch { rows: unsign_columns(rows)?, ops };
+            if let Some(filter) = &mut self.filter {
+                changes = filter.take(*input, changes)?;
+            }
+            match engine {
+                _ if changes.ops.is_empty() => {}
+                Engine::Mapping(mapping) => self.mapped.extend(mapping.apply(&changes, self.is_into_empty)?),
+                Engine::View(view) if *is_final => view.append(*input, &changes.rows)?,
+                Engine::View(view) => view.change(*input, changes),
             }
             return Ok(ViewOutput::NothingYet);
         }
@@ -129,7 +159,7 @@ impl Pass {
         }
         if !std::mem::replace(&mut self.is_sealed, true) {
             self.stored = None;
-            view.seal();
+            view.seal(self.filter.as_ref().map(TimeFilter::step_time).unwrap_or_default());
         }
         view.next(POLL_INTERVAL)
     }

@@ -1,5 +1,7 @@
 //! A stage's registrations as a reader of its inputs, which keep the cleaner from what it has yet to read.
 
+use std::time::{Duration, Instant};
+
 use super::epoch_tracker::TableSnapshot;
 use crate::base::clock::Clock;
 use crate::hudi::changes::latest_cursor;
@@ -7,6 +9,8 @@ use crate::hudi::readers::{self, Registration};
 use crate::hudi::time::InstantTime;
 use crate::pipeline::StagePlan;
 use crate::storage::Storage;
+
+const SAVING_PERIOD: Duration = Duration::from_secs(1);
 
 /// They last from one opening to the next, so a stage that was too late once is not so again.
 pub struct ReaderRegistrations {
@@ -16,6 +20,7 @@ pub struct ReaderRegistrations {
     unsaved: Option<Vec<InstantTime>>,
     /// The stage goes on from its last commits after a restart, as it has no state or has a snapshot of it.
     pub outlive_the_job: bool,
+    saved_at: Instant,
     has_warned: bool,
 }
 
@@ -23,7 +28,15 @@ impl ReaderRegistrations {
     /// The reader is named by the root of the stage's table. Nothing is registered before [`Self::stake`].
     pub fn new(plan: &StagePlan) -> Self {
         let (stage, reader) = (plan.name.clone(), plan.storage.root().to_owned());
-        Self { stage, reader, inputs: Vec::new(), unsaved: None, outlive_the_job: false, has_warned: false }
+        Self {
+            stage,
+            reader,
+            inputs: Vec::new(),
+            unsaved: None,
+            outlive_the_job: false,
+            saved_at: Instant::now(),
+            has_warned: false,
+        }
     }
 
     /// When the stage is opened, before anything that takes time. Changes before the snapshots may still be needed.
@@ -42,13 +55,19 @@ impl ReaderRegistrations {
         self.unsaved = Some(cursors);
     }
 
-    /// Whether nothing has been renewed since the last [`Self::save`], even if that failed.
-    pub fn is_saved(&self) -> bool {
-        self.unsaved.is_none()
+    /// Saves what has been renewed, unless it has just saved. Returns how long it can wait before it is called again.
+    pub fn save_if_due(&mut self) -> Duration {
+        match SAVING_PERIOD.checked_sub(self.saved_at.elapsed()) {
+            _ if self.unsaved.is_none() => {}
+            Some(left) => return left,
+            None => self.save(),
+        }
+        Duration::MAX
     }
 
     /// A failure costs no row: a stage that is too late computes its query anew.
-    pub fn save(&mut self) {
+    fn save(&mut self) {
+        self.saved_at = Instant::now();
         for (storage, cursor) in self.inputs.iter().zip(self.unsaved.take().unwrap_or_default()) {
             if let Err(error) =
                 Registration::new(&self.reader, cursor, &Clock::system(), readers::LIFETIME).recovering().save(storage)

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::horizon::Horizon;
 use super::inputs::InputReader;
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
@@ -31,11 +32,13 @@ struct QueryPosition {
     purges: Vec<String>,
     /// No command had written to the stage's own table up to this completion time.
     own: InstantTime,
+    horizon: Horizon,
 }
 
 /// A snapshot whose runs are being written.
 struct Pending {
     cursors: Vec<InstantTime>,
+    horizon: Horizon,
     /// The one that commits its step, once that is known.
     checkpoint: Option<Checkpoint>,
 }
@@ -85,7 +88,7 @@ impl QuerySnapshots {
         store: &Arc<RunStore>,
         fingerprint: String,
         inputs: &[InputReader],
-        resume: impl FnOnce(&[InstantTime]) -> Result<Option<R>>,
+        resume: impl FnOnce(&[InstantTime], &Horizon) -> Result<Option<R>>,
     ) -> Result<(Self, Option<(ViewRuns, R)>)> {
         let purges = purges_of(inputs)?;
         let (snapshots, restored) = Snapshots::open(store, fingerprint, &[], |position: &QueryPosition| {
@@ -96,7 +99,7 @@ impl QuerySnapshots {
             for (input, cursor) in inputs.iter().zip(&position.cursors) {
                 fits = fits && has_write(&input.snapshot.table, *cursor)?;
             }
-            if fits { resume(&position.cursors) } else { Ok(None) }
+            if fits { resume(&position.cursors, &position.horizon) } else { Ok(None) }
         })?;
         let own = Self {
             context: context.clone(),
@@ -141,6 +144,7 @@ impl QuerySnapshots {
 
     /// The stage is ending, so any change makes a snapshot due.
     pub fn hasten(&mut self) {
+        self.snapshots.prepare_to_end();
         if self.changes > 0 {
             self.changes = u64::MAX;
         }
@@ -148,12 +152,17 @@ impl QuerySnapshots {
 
     /// Begins a snapshot if one is due. The view is between two steps, at these `cursors`. Its last step is committed
     /// by `checkpoint`, if that has ended.
-    pub fn begin_if_due(&mut self, view: &mut View, cursors: Vec<InstantTime>, checkpoint: Option<Checkpoint>) {
+    pub fn begin_if_due(
+        &mut self,
+        view: &mut View,
+        (cursors, horizon): (Vec<InstantTime>, &Horizon),
+        checkpoint: Option<Checkpoint>,
+    ) {
         let cost = if view.state_bytes > self.memory_room { COST_IN_FILES } else { COST_IN_MEMORY };
         let is_behind = self.changes >= (self.policy.changes / cost).max(4) || self.passes >= self.policy.commits;
         if is_behind && !self.has_stopped && self.pending.is_none() && self.is_kept(view) {
             view.begin_snapshot();
-            self.pending = Some(Pending { cursors, checkpoint });
+            self.pending = Some(Pending { cursors, horizon: horizon.clone(), checkpoint });
             (self.changes, self.passes) = (0, 0);
         }
     }
@@ -188,8 +197,8 @@ impl QuerySnapshots {
             return Ok(false);
         }
         let Some(parts) = view.take_snapshot()? else { return Ok(false) };
-        let Some(Pending { cursors, .. }) = self.pending.take() else { return Ok(false) };
-        if let Err(error) = self.save(parts, cursors) {
+        let Some(pending) = self.pending.take() else { return Ok(false) };
+        if let Err(error) = self.save(parts, pending) {
             let name = &self.context.spec.name;
             log::warn!("{name}: its state has no new snapshot, so a restart would take longer: {error}");
             // Its inputs must not keep their changes for ever.
@@ -198,7 +207,7 @@ impl QuerySnapshots {
         Ok(true)
     }
 
-    fn save(&mut self, parts: Vec<Result<ViewRuns>>, cursors: Vec<InstantTime>) -> Result<()> {
+    fn save(&mut self, parts: Vec<Result<ViewRuns>>, Pending { cursors, horizon, .. }: Pending) -> Result<()> {
         let mut tables = ViewRuns::new();
         for part in parts.iter().flatten() {
             tables.resize(part.len(), Vec::new());
@@ -211,7 +220,7 @@ impl QuerySnapshots {
         // A command raises the flag before it commits.
         let own = latest_cursor(&Table::open(&self.context.spec.storage)?);
         if !self.was_edited.is_raised() {
-            let position = QueryPosition { cursors: cursors.clone(), purges: self.purges.clone(), own };
+            let position = QueryPosition { cursors: cursors.clone(), purges: self.purges.clone(), own, horizon };
             self.snapshots.save(tables, position, self.clock.now())?;
             self.cursors = Some(cursors);
         }

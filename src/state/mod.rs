@@ -25,6 +25,6 @@ pub use self::memory::{Spill, Spillable, StateMemory, when_state_spills};
 pub use self::merge::{Difference, Merge, decode, encode};
 pub use self::run::{RunPart, RunSlice};
 pub use self::scan::Scan;
-pub use self::snapshot::{SnapshotPolicy, Snapshots, discard, last_purge, purge};
+pub use self::snapshot::{SnapshotPolicy, Snapshots, discard, discard_kinds, last_purge, purge};
 pub use self::store::{RunStore, StateKind, StateStats};
 pub use self::table::StateTable;

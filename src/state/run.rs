@@ -34,6 +34,7 @@ pub struct RunInfo {
 pub struct RunPart {
     pub run: RunInfo,
     pub(super) hashes: HashRange,
+    newest: i64,
 }
 
 /// The entries of a run within a range of hashes.
@@ -41,6 +42,8 @@ pub struct RunPart {
 pub struct RunSlice {
     pub(super) run: Arc<Run>,
     pub(super) hashes: HashRange,
+    /// The greatest [event time](super::StateTable::event_time) that any of them was added at.
+    pub(super) newest: i64,
 }
 
 impl RunSlice {
@@ -63,7 +66,7 @@ impl RunSlice {
             run.change_places(|places| places.is_in_lake = true);
         }
         run.is_published.store(true, Ordering::Relaxed);
-        Ok(RunPart { run: run.info, hashes: self.hashes })
+        Ok(RunPart { run: run.info, hashes: self.hashes, newest: self.newest })
     }
 }
 
@@ -141,7 +144,7 @@ impl RunStore {
         if in_memory {
             run.keep_in_memory(parts, directory);
         }
-        Ok((entries > 0).then_some(RunSlice { run, hashes }))
+        Ok((entries > 0).then_some(RunSlice { run, hashes, newest: i64::MAX }))
     }
 
     fn write_file(&self, id: RunId, content: Content) -> Result<Places> {
@@ -162,7 +165,7 @@ impl RunStore {
             run
         });
         restored.insert(part.run.id, Arc::downgrade(&run));
-        Some(RunSlice { run, hashes })
+        Some(RunSlice { run, hashes, newest: part.newest })
     }
 }
 

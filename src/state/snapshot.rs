@@ -86,6 +86,8 @@ pub struct Snapshots {
     fingerprint: String,
     /// The runs that a manifest has named, or was to name.
     published: HashSet<RunId>,
+    /// The process may end before work in the background has.
+    is_ending: bool,
 }
 
 impl Snapshots {
@@ -120,7 +122,8 @@ impl Snapshots {
             manifest.write(&table, store.kind)?;
         }
 
-        let mut snapshots = Self { store: store.clone(), table, fingerprint, published: HashSet::new() };
+        let mut snapshots =
+            Self { store: store.clone(), table, fingerprint, published: HashSet::new(), is_ending: false };
         snapshots.show(restored.as_ref().and_then(|(found, _)| DateTime::from_timestamp_millis(found.taken_at_ms)));
         if let Some((manifest, _)) = &restored {
             snapshots.note(&manifest.tables);
@@ -174,15 +177,30 @@ impl Snapshots {
         let unneeded: Vec<_> = self.published.extract_if(|id| !needed.contains(id)).collect();
         let (table, store) = (self.table.clone(), self.store.clone());
         // What stays goes when the table is next opened.
-        self.store.memory.spawn(move || _ = unneeded.iter().try_for_each(|id| table.delete(&store.path_of(*id))));
+        let delete = move || _ = unneeded.iter().try_for_each(|id| table.delete(&store.path_of(*id)));
+        match self.is_ending {
+            true => delete(),
+            false => self.store.memory.spawn(delete),
+        }
         Ok(())
+    }
+
+    /// From now on, [`Self::save`] returns only once the runs that it replaces are deleted.
+    pub fn prepare_to_end(&mut self) {
+        self.is_ending = true;
     }
 }
 
 /// Deletes all state of a table, with what its last job has cached of it on this machine.
 pub fn discard(table: &Storage) -> Result<()> {
-    let files = table.list(FOLDER)?;
-    for kind in StateKind::ALL.into_iter().filter(|_| !files.is_empty()) {
+    discard_kinds(table, &StateKind::ALL)
+}
+
+/// The same for the state of these kinds.
+pub fn discard_kinds(table: &Storage, kinds: &[StateKind]) -> Result<()> {
+    let mut files = table.list(FOLDER)?;
+    files.retain(|file| kinds.iter().any(|kind| file.name.starts_with(kind.name())));
+    for kind in kinds.iter().copied().filter(|_| !files.is_empty()) {
         if let Some(manifest) = Manifest::<IgnoredAny>::load(table, kind)? {
             manifest.delete_cache(table, kind);
         }

@@ -86,6 +86,8 @@ pub struct StateTable {
     pub hashes: HashRange,
     /// Merges drop the values that it refuses.
     pub keep: Option<Keep>,
+    /// The runs that are added from now on are of this time, by which [`Self::forget_before`] goes.
+    pub event_time: i64,
     merge: Merge,
     runs: Vec<RunSlice>,
     /// In the order of their runs.
@@ -102,7 +104,17 @@ impl StateTable {
         let runs: Vec<_> = restored.iter().filter_map(|part| store.restore(part, hashes)).collect();
         store.memory.warm_up(&runs);
         let (merges, skipped, read_aheads) = Default::default();
-        Self { store: store.clone(), hashes, keep: None, merge, runs, merges, skipped, read_aheads }
+        Self {
+            store: store.clone(),
+            hashes,
+            keep: None,
+            event_time: i64::MAX,
+            merge,
+            runs,
+            merges,
+            skipped,
+            read_aheads,
+        }
     }
 
     /// Whether it has no run.
@@ -168,7 +180,7 @@ impl StateTable {
     pub fn add(&mut self, run: Option<RunSlice>) -> Result<()> {
         self.store.check()?;
         self.read_aheads.clear();
-        self.runs.extend(run);
+        self.runs.extend(run.map(|run| RunSlice { newest: self.event_time, ..run }));
         loop {
             self.collect_merges()?;
             if let Some(first) = self.first_due() {
@@ -178,6 +190,18 @@ impl StateTable {
             let merged = newest.result.recv().map_err(Error::internal)??;
             self.replace(&newest.inputs, merged);
         }
+    }
+
+    /// Drops the runs that have only what was added before this event time. None of their keys may be used again.
+    ///
+    /// An old run is merged ever more seldom, so each comes to be dropped whole, and nothing is read or written for it.
+    pub fn forget_before(&mut self, event_time: i64) -> Result<()> {
+        self.collect_merges()?;
+        let is_merging = |slice: &RunSlice| self.merges.iter().any(|merge| merge.inputs.contains(&slice.run.info.id));
+        for forgotten in self.runs.extract_if(.., |slice| slice.newest < event_time && !is_merging(slice)) {
+            forgotten.run.is_replaced.store(true, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     /// Its runs, for a snapshot. The small ones that the last snapshot lacks become one first.
@@ -258,6 +282,8 @@ impl StateTable {
     fn replace(&mut self, inputs: &[RunId], merged: Option<RunSlice>) {
         let is_input = |window: &[RunSlice]| window.iter().map(|slice| &slice.run.info.id).eq(inputs);
         let Some(first) = self.runs.windows(inputs.len()).rposition(is_input) else { return };
+        let newest = self.runs[first..][..inputs.len()].iter().fold(i64::MIN, |newest, slice| newest.max(slice.newest));
+        let merged = merged.map(|merged| RunSlice { newest, ..merged });
         for input in self.runs.splice(first..first + inputs.len(), merged) {
             input.run.is_replaced.store(true, Ordering::Relaxed);
         }

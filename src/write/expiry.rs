@@ -8,8 +8,9 @@ use arrow::datatypes::Date32Type;
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::Result;
+use crate::hudi::progress::Expired;
 use crate::hudi::time::InstantTime;
-use crate::service::drop_partitions;
+use crate::service::drop_partitions_noting;
 use crate::table::TableWriter;
 
 const DAY_MILLIS: i128 = 86_400_000;
@@ -20,6 +21,10 @@ pub struct Expiry {
     /// A partition column of dates.
     pub column: String,
     pub after: Duration,
+    /// Stages keep what they have made of expired rows.
+    pub is_kept_by_stages: bool,
+    /// The column of times that `column` is the date of, if any.
+    pub time: Option<String>,
 }
 
 impl Expiry {
@@ -42,11 +47,17 @@ impl Expiry {
     /// Drops the partitions that have expired by now. No write may be open.
     pub fn drop_expired(&self, writer: &mut TableWriter) -> Result<()> {
         let (generator, now) = (writer.table().config.key_generator(), writer.now());
-        let has_expired = |path: &str| {
+        let day_of = |path: &str| {
             let value = generator.partition_values(path).into_iter().find(|(name, _)| *name == self.column);
-            value.and_then(|(_, text)| Date32Type::parse(&text)).is_some_and(|day| self.has_passed(day, now))
+            value.and_then(|(_, text)| Date32Type::parse(&text))
         };
-        let partitions = drop_partitions(writer, has_expired)?;
+        let has_expired = |path: &str| day_of(path).is_some_and(|day| self.has_passed(day, now));
+        let partitions = drop_partitions_noting(writer, has_expired, |progress, instant, dropped| {
+            let ends = dropped.iter().filter_map(|path| Some(day_of(path)? + 1));
+            let before = ends.chain(progress.expired.as_ref().map(|earlier| earlier.before)).max();
+            let expired = |before| Expired { day: self.column.clone(), time: self.time.clone(), before, instant };
+            progress.expired = before.filter(|_| self.is_kept_by_stages).map(expired);
+        })?;
         if partitions > 0 {
             let table = &*writer.table().config.name;
             log::info!(event = "expiry", table, partitions; "{table}: dropped {partitions} expired partitions");

@@ -164,6 +164,7 @@ impl IndexSnapshots {
 
     /// The table is about to be closed. Where its files are slow to open, any commit then makes a snapshot due.
     pub fn hasten(&mut self) {
+        self.snapshots.prepare_to_end();
         if self.commits > 0 && self.file_cost * FEW_FILES >= self.policy.changes {
             self.cost = self.cost.max(self.policy.changes);
         }

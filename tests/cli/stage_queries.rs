@@ -23,8 +23,10 @@ fn what_cannot_be_kept_current_is_refused_by_name() {
         ("SELECT 1 AS one", "reads no table"),
         ("SELEC id FROM t", "SELEC"),
         ("SELECT idd FROM t", "idd"),
-        ("SELECT id FROM tt", "no table or hudi source `tt`; did you mean `t`?"),
-        ("SELECT id FROM s", "no table or hudi source `s`"),
+        ("SELECT id FROM tt", "no table or source `tt`; did you mean `t`?"),
+        ("SELECT id FROM s", "t leaves out or masks some"),
+        ("SELECT a.id FROM t a JOIN t FOR SYSTEM_TIME AS OF a.v AS b ON a.id = b.id", "t has no versions"),
+        ("SELECT id FROM TABLE(HOP(TABLE t, DESCRIPTOR(v)))", "write a window as TABLE(HOP("),
         ("SELECT id FROM lake.t", "lake.t"),
         ("SELECT id FROM q", "cycle: q reads q"),
         ("SELECT g, count(*) FROM t GROUP BY g", "`count(*)` needs a name"),
@@ -36,7 +38,7 @@ fn what_cannot_be_kept_current_is_refused_by_name() {
     }
     for (tables, saying) in [
         ("x: {sql: SELECT * FROM y}\ny: {sql: SELECT * FROM z}\nz: {sql: SELECT * FROM y}", "y reads z, which reads y"),
-        ("x: {sql: SELECT * FROM t, ordering: v}", "`ordering` does not go with `sql`"),
+        ("x: {sql: SELECT * FROM t, ordering: v}", "name the `key` too"),
         ("x: {sql: SELECT * FROM t, from: s}", "`from` does not go with `sql`"),
         ("x: {sql: SELECT * FROM t, key: [w]}", "no column `w`"),
         ("x: {sql: SELECT * FROM t, path: lake/t}", "need a folder each"),

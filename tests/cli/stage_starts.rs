@@ -55,8 +55,8 @@ fn an_edit_may_add_drop_and_retype_columns_and_later_stages_follow() {
     let sandbox = loaded(&with("id, v"));
     for (columns, rows) in [
         ("id, v, nullif(g, ''g0'') AS g", ["0,0,", "1,1,g1"]),
-        ("id, g", ["0,,g0", "1,,g1"]),
-        ("id, g AS v, v AS g", ["0,g0,0", "1,g1,1"]),
+        ("id, g", ["0,g0", "1,g1"]),
+        ("id, g AS v, v AS g", ["0,0,g0", "1,1,g1"]),
     ] {
         sandbox.define_stages(&with(columns));
         sandbox.ok(RUN);

@@ -140,7 +140,7 @@ fn what_cannot_work_is_refused_by_name() {
         ("clustering: {sort_by: []}", "the columns to sort by"),
         ("clustering: {sort_by: [day]}, index: {buckets: 2}", "buckets decide"),
         ("expire: {column: day, after: 1d}", "must be in `partition_by`"),
-        ("partition_by: [day], expire: {column: day, after: 1d, stages: keep}", "`stages: keep` is not available"),
+        ("event_time: {column: day, lateness: 1h}", "needs `operation: insert`"),
         ("base_format: orc", "`price`, which is decimal"),
         ("bootstrap: {path: old}, deletes: mark", "`bootstrap` cannot be used with `deletes"),
     ] {

@@ -306,3 +306,17 @@ def test_a_second_signal_ends_a_job_whose_last_commit_hangs(tmp_path, s3, relay,
     has_ended.set()
     job.once()
     s3.assert_holds("t", [{"id": 1, "p": "a"}], hudi_rs)
+
+
+def test_a_restart_asks_for_no_partition_and_for_no_file_of_a_commit(tmp_path, s3, relay):
+    tables = {"t": {"from": "db", "key": ["id"], "partition_by": ["p"]}}
+    job = Job(tmp_path, FILES, tables, **s3.settings(relay, workers=2))
+    for ids in (range(120), range(0, 120, 10)):
+        with (tmp_path / "in").open("a") as file:
+            file.writelines(json.dumps({"id": number, "p": f"p{number}"}) + "\n" for number in ids)
+        job.once()
+    relay.requests.clear()
+    job.once()
+    assert len(relay.requests) < 50, relay.requests
+    # One base file tells how large a row is.
+    assert len({target for _, target in relay.requests if "/t/p" in target}) == 1

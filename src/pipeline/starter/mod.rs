@@ -2,7 +2,7 @@
 
 mod keys;
 mod tables;
-mod yaml;
+pub(super) mod yaml;
 
 use std::path::Path;
 

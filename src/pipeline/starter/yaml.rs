@@ -1,5 +1,7 @@
 //! Writes a pipeline file so that any name or path is read back as the text that it is.
 
+use crate::pipeline::document::{YamlNode, YamlValue};
+
 /// As a key, in which variables are not replaced.
 pub fn key(text: &str) -> String {
     let is_safe = |c: char| c.is_ascii_alphanumeric() || "_-./".contains(c);
@@ -50,5 +52,43 @@ impl Lines {
         self.shown += &line(variable.map_or_else(|| value(text), |variable| format!("${{{variable}}}")));
         self.whole += &line(value(text));
         self.variables.extend(variable.map(str::to_owned));
+    }
+}
+
+/// A whole document, whose values may have variables.
+pub fn document(root: &YamlNode) -> String {
+    let mut text = String::new();
+    for (name, node) in root.entries() {
+        text += &format!("{}:{}", key(name), block(node, 1));
+    }
+    text
+}
+
+/// What follows a key whose own keys would be at this depth, up to the end of its last line.
+fn block(node: &YamlNode, depth: usize) -> String {
+    let indent = "  ".repeat(depth);
+    let is_literal = |text: &str| !text.starts_with(' ') && key(&text.replace('\n', "")).matches("\\u").count() == 0;
+    match &node.value {
+        YamlValue::Map(entries) if !entries.is_empty() => {
+            let line = |(name, own): (&str, &YamlNode)| format!("{indent}{}:{}", key(name), block(own, depth + 1));
+            format!("\n{}", node.entries().map(line).collect::<String>())
+        }
+        YamlValue::Text(text) if text.contains('\n') && is_literal(text) && !text.ends_with('\n') => {
+            format!(" |-\n{}", text.lines().map(|line| format!("{indent}{line}\n")).collect::<String>())
+        }
+        _ => format!(" {}\n", inline(node)),
+    }
+}
+
+fn inline(node: &YamlNode) -> String {
+    match &node.value {
+        YamlValue::Null => "null".to_owned(),
+        YamlValue::Text(text) if ["true", "false"].contains(&&**text) || text.parse::<u64>().is_ok() => text.clone(),
+        YamlValue::Text(text) => key(text),
+        YamlValue::List(items) => format!("[{}]", items.iter().map(inline).collect::<Vec<_>>().join(", ")),
+        YamlValue::Map(_) => {
+            let entries: Vec<_> = node.entries().map(|(name, own)| format!("{}: {}", key(name), inline(own))).collect();
+            format!("{{{}}}", entries.join(", "))
+        }
     }
 }

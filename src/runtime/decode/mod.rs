@@ -153,12 +153,13 @@ impl ChunkDecoder {
         }
         let refused =
             bad.into_iter().map(|(row, reason)| self.reject(part, row, reason)).collect::<Result<Vec<_>>>()?;
+        // Its table would go on with the row that this one was to replace.
+        if let Some(Reject { raw, reason, .. }) = refused.first().filter(|_| is_stage) {
+            return Err(Error::Input(format!("its query gives the row {raw}, but {reason}")));
+        }
         let first = part.rejects.iter().chain(&refused).min_by_key(|reject| (reject.origin.part, reject.origin.id));
         match first.filter(|_| self.rejects.is_none()) {
             None => Ok((batch, refused)),
-            Some(reject) if is_stage => {
-                Err(Error::Input(format!("its query gives the row {}, but {}", reject.raw, reject.reason)))
-            }
             Some(reject) => Err(self.bad_record(&part.origins, reject.clone()).into_error()),
         }
     }

@@ -11,7 +11,9 @@ use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
 use crate::pipeline::{Plan, StageInput, StagePlan};
 use crate::sql::{QueryInput, View, ViewOutput};
-use crate::stage::{Engine, InputReader, POSITION, Pass, StagePosition, TableSnapshot, foreign_snapshot, shape};
+use crate::stage::{
+    Engine, Horizon, InputReader, POSITION, Pass, StagePosition, TableSnapshot, foreign_snapshot, shape,
+};
 use crate::state::RunStore;
 use crate::write;
 
@@ -40,7 +42,9 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
     let view = View::start(&program, &shape(&context)?, (&pool, &budget), RunStore::temporary(&budget.state), None)?;
     let mut engine = Engine::View(view.into());
     let mut compute = || {
-        let (mut pass, mut examples) = (Pass::whole(&program, &inputs, &until, Some(&context), true)?, Vec::new());
+        let filter = Horizon::new(&program, &inputs, &until)?.filter(&program);
+        let mut pass = Pass::whole(&program, &inputs, &until, Some(&context), true, filter)?;
+        let mut examples = Vec::new();
         loop {
             pause(stop, Duration::ZERO)?;
             match pass.next(&mut engine)? {

@@ -4,6 +4,7 @@
 //! [`session`], and given its types by [`coercion`], before DataFusion's own analyzer and optimizer see it.
 
 mod arithmetic;
+mod as_of;
 mod calendar;
 mod coercion;
 mod common_type;
@@ -20,8 +21,11 @@ mod sliding;
 mod spellings;
 pub mod syntax;
 mod time;
+pub mod tokens;
 mod unnest;
 mod using;
+mod window_bounds;
+mod windows;
 
 use std::sync::Arc;
 
@@ -38,13 +42,15 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, TimezoneInfo};
 
 pub use self::arithmetic::widen_sum;
+pub use self::as_of::as_event_time;
 pub use self::coercion::coerce_plan;
 pub use self::floats::{canonical, unsign_columns};
 pub use self::growth::{Evaluator, with_deep_stack};
 pub use self::numeric_text::keep_mark;
-pub use self::set_operations::row_number;
+pub use self::set_operations::{columns_of, row_number};
 pub use self::single_row::with_single_rows;
 pub use self::spellings::SPELLED_FUNCTIONS;
+pub use self::window_bounds::{CUMULATE_ENDS, HOP_STARTS};
 use super::planning_error;
 use crate::base::error::Result;
 use crate::hudi::schema::UTC;
@@ -62,24 +68,32 @@ pub fn session(config: SessionConfig) -> SessionContext {
         .with_type_planner(Arc::new(TemporalTypes))
         .build();
     let session = SessionContext::new_with_state(state);
-    for function in [time::functions(), calendar::functions(), json::functions(), regexp::functions()].concat() {
+    let of_values = [time::functions(), calendar::functions(), json::functions(), regexp::functions()];
+    for function in of_values.concat().into_iter().chain(window_bounds::functions()).chain([as_of::marker()]) {
         session.register_udf(function);
+    }
+    for function in window_bounds::window_functions() {
+        session.register_udwf(function);
     }
     session
 }
 
 /// The plan of a statement as it was written, which has yet to go through [`coerce_plan`].
 pub async fn plan_statement(state: &SessionState, mut statement: Statement) -> Result<LogicalPlan> {
-    syntax::adapt(syntax::body(&mut statement)?);
+    syntax::adapt(syntax::body(&mut statement)?)?;
     let written = state.statement_to_plan(statement).await.map_err(planning_error)?;
-    let correct = |node| unnest::unnest_in_place(node)?.transform_data(set_operations::count_copies);
+    let correct = |node| {
+        unnest::unnest_in_place(node)?
+            .transform_data(set_operations::count_copies)?
+            .transform_data(as_of::join_versions)
+    };
     Ok(written.transform_up_with_subqueries(correct).map_err(planning_error)?.data)
 }
 
 /// An expression as it was written, which has yet to go through [`prepare_expr`].
 pub fn plan_expr(session: &SessionContext, sql: &str, schema: &DFSchema) -> Result<Expr> {
     let mut parsed = syntax::parse_expr(sql)?;
-    syntax::adapt(&mut parsed.expr);
+    syntax::adapt(&mut parsed.expr)?;
     session.state().create_logical_expr_from_sql_expr(parsed, schema).map_err(planning_error)
 }
 

@@ -40,6 +40,7 @@ pub fn count_copies(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     Ok(Transformed::yes(joined.project(columns)?.build()?))
 }
 
-fn columns_of(plan: &LogicalPlan) -> Vec<Expr> {
+/// Each column of a plan, as an expression.
+pub fn columns_of(plan: &LogicalPlan) -> Vec<Expr> {
     plan.schema().columns().into_iter().map(Expr::Column).collect()
 }

@@ -3,12 +3,13 @@
 use arrow::array::timezone::Tz;
 use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
-    BinaryOperator, CaseWhen, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments,
-    Ident, ObjectName, Value,
+    BinaryOperator, CaseWhen, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, Function, FunctionArg,
+    FunctionArgExpr, FunctionArgumentList, FunctionArguments, Ident, ObjectName, TimezoneInfo, Value,
 };
 
 /// Those that no session has, as they are gone before a query is planned.
-pub const SPELLED_FUNCTIONS: [&str; 4] = ["if", "locate", "sha2", "unix_timestamp"];
+pub const SPELLED_FUNCTIONS: [&str; 7] =
+    ["if", "locate", "mod", "sha2", "split_index", "to_timestamp_ltz", "unix_timestamp"];
 
 /// Rewrites an expression whose operands have been rewritten.
 pub fn respell(expr: &mut Expr) {
@@ -22,6 +23,9 @@ pub fn respell(expr: &mut Expr) {
             if let Expr::BinaryOp { left, op, right } = take(expr) {
                 *expr = arrow_before_concatenation(*left, op, *right);
             }
+        }
+        Expr::Floor { expr: time, field: CeilFloorKind::DateTimeField(unit) } if *unit != DateTimeField::NoDateTime => {
+            *expr = call("date_trunc", [text(&unit.to_string()), take(time)]);
         }
         _ => {}
     }
@@ -46,6 +50,10 @@ fn take(expr: &mut Expr) -> Expr {
 
 fn text(text: &str) -> Expr {
     Expr::value(Value::SingleQuotedString(text.into()))
+}
+
+fn operation(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::BinaryOp { left: left.into(), op, right: right.into() }
 }
 
 fn call<const N: usize>(name: &str, arguments: [Expr; N]) -> Expr {
@@ -89,6 +97,20 @@ fn other_spelling(function: &mut Function) -> Option<Expr> {
             else_result: Some(take(otherwise).into()),
         },
         ("locate", [part, whole]) => call("strpos", [take(whole), take(part)]),
+        ("mod", [dividend, divisor]) => operation(take(dividend), BinaryOperator::Modulo, take(divisor)),
+        ("split_index", [whole, delimiter, index]) => {
+            let place = operation(take(index), BinaryOperator::Plus, Expr::value(Value::Number("1".into(), false)));
+            call("array_element", [call("string_to_array", [take(whole), take(delimiter)]), place])
+        }
+        ("to_timestamp_ltz", [count, Expr::Value(digits)]) => {
+            let function = match &*digits.to_string() {
+                "0" => "to_timestamp_seconds",
+                "3" => "to_timestamp_millis",
+                _ => return None,
+            };
+            let data_type = DataType::Timestamp(Some(3), TimezoneInfo::Tz);
+            Expr::Cast { kind: CastKind::Cast, expr: call(function, [take(count)]).into(), data_type, format: None }
+        }
         ("unix_timestamp", [time]) => call("to_unixtime", [take(time)]),
         ("sha2", [value, Expr::Value(bits)]) => {
             let digest = match &*bits.to_string() {

@@ -12,12 +12,12 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, CastKind, ExactNumberInfo, Expr, ExprWithAlias, Query, Select, TableFactor, Value, Visit,
     VisitMut, Visitor, VisitorMut,
 };
-use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::{spellings, using};
+use super::tokens::{Tokens, tokenize};
+use super::{as_of, spellings, using, windows};
 use crate::base::error::{Error, Result};
 use crate::sql::planning_error;
 
@@ -30,6 +30,8 @@ const MAX_RELATIONS: usize = 2000;
 const MAX_DEPTH: usize = 1000;
 /// Of brackets, calls and subqueries within each other.
 const MAX_NESTING: usize = 50;
+/// Of window table functions, `ASOF JOIN` and `FOR SYSTEM_TIME AS OF`.
+const MAX_TIME_OPERATORS: usize = 100;
 /// A shorter chain of AND or OR is left as it is. No balanced one is this deep.
 const LONG_CHAIN: usize = 32;
 const MAX_DECIMAL_DIGITS: usize = 38;
@@ -61,22 +63,31 @@ pub fn body(statement: &mut Statement) -> Result<&mut ast::Statement> {
 }
 
 /// Spells what the dialect means in a way that DataFusion plans rightly.
-pub fn adapt(tree: &mut impl VisitMut) {
-    let ControlFlow::Continue(()) = tree.visit(&mut Adapter::default());
+pub fn adapt(tree: &mut impl VisitMut) -> Result<()> {
+    tree.visit(&mut Adapter::default()).break_value().map_or(Ok(()), Err)
 }
 
 fn parser(sql: &str) -> Result<DFParser<'_>> {
-    check_tokens(sql)?;
-    DFParserBuilder::new(sql).with_recursion_limit(MAX_NESTING + 1).build().map_err(syntax_error)
-}
-
-fn check_tokens(sql: &str) -> Result<()> {
     if sql.len() > MAX_BYTES {
         return Err(too_large(format!("is longer than {} KiB", MAX_BYTES >> 10)));
     }
-    let tokens = Tokenizer::new(&GenericDialect, sql).tokenize_with_location();
-    let mut tokens = tokens.map_err(|error| Error::Usage(ParserError::from(error).to_string()))?;
-    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let (mut tokens, mut respelled) = (tokenize(sql)?, 0);
+    check_tokens(&tokens)?;
+    for last in [windows::last_window, as_of::last_join] {
+        while let Some((place, other_spelling)) = last(&tokens)? {
+            tokens.splice(place, other_spelling);
+            respelled += 1;
+            if respelled > MAX_TIME_OPERATORS {
+                return Err(too_large(format!("has more than {MAX_TIME_OPERATORS} windows and joins as of a time")));
+            }
+            check_tokens(&tokens)?;
+        }
+    }
+    let builder = if respelled > 0 { DFParserBuilder::new(tokens) } else { DFParserBuilder::new(sql) };
+    builder.with_recursion_limit(MAX_NESTING + 1).build().map_err(syntax_error)
+}
+
+fn check_tokens(tokens: &Tokens) -> Result<()> {
     if tokens.len() > MAX_TERMS {
         return Err(too_many_terms());
     }
@@ -270,17 +281,21 @@ struct Adapter {
 }
 
 impl VisitorMut for Adapter {
-    type Break = Infallible;
+    type Break = Error;
 
     /// The scan of a materialized CTE would keep the types that its columns had before coercion.
-    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Infallible> {
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         for cte in query.with.iter_mut().flat_map(|with| &mut with.cte_tables) {
             cte.materialized = None;
         }
         ControlFlow::Continue(())
     }
 
-    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Infallible> {
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        windows::respell_group_window(select).map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+
+    fn post_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         if self.depth > 0 {
             using::mark_names(select);
         }
@@ -289,20 +304,20 @@ impl VisitorMut for Adapter {
         ControlFlow::Continue(())
     }
 
-    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Infallible> {
+    fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Error> {
         if let TableFactor::NestedJoin { table_with_joins, .. } = factor {
             using::nest(table_with_joins);
         }
         ControlFlow::Continue(())
     }
 
-    fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Infallible> {
+    fn pre_visit_expr(&mut self, _: &mut Expr) -> ControlFlow<Error> {
         self.depth += 1;
         ControlFlow::Continue(())
     }
 
     /// A number with an exponent is a double, and so is one with more digits than a decimal has.
-    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Infallible> {
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         self.depth -= 1;
         spellings::respell(expr);
         if let Expr::Value(value) = expr

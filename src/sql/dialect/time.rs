@@ -326,7 +326,8 @@ fn seconds_or_text_to_timestamp(call: ScalarFunctionArgs) -> Result<ColumnarValu
     from_microseconds(timestamps, call.return_type())
 }
 
-fn length_of(interval: IntervalMonthDayNano) -> Result<i64> {
+/// The microseconds of an interval, in which a month has 30 days.
+pub fn length_of(interval: IntervalMonthDayNano) -> Result<i64> {
     let days = i64::from(interval.months) * MONTH_DAYS + i64::from(interval.days);
     let micros = days.checked_mul(DAY_MICROS).and_then(|micros| micros.checked_add(interval.nanoseconds / 1000));
     micros.ok_or_else(|| exec_datafusion_err!("the interval is too long"))

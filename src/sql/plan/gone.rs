@@ -76,7 +76,7 @@ impl Query {
             return planned;
         }
         let mut names = Names::default();
-        let ControlFlow::Continue(()) = syntax::body(&mut syntax::parse_statement(&self.sql)?)?.visit(&mut names);
+        let ControlFlow::Continue(()) = syntax::body(&mut self.statement()?)?.visit(&mut names);
         // In a subquery, a bare name may have come to mean a column of the outer query.
         let suspects = if planned.is_ok() { names.bare } else { names.all };
         let mut restored = inputs.to_vec();

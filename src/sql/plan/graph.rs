@@ -9,6 +9,7 @@ use datafusion::logical_expr::Unnest;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::window::WindowExpr;
 
+use super::event_time::TimeColumn;
 use crate::sql::scalar::ScalarExpression;
 
 /// A node's place in [`Graph::nodes`].
@@ -54,6 +55,8 @@ pub enum PlanOperator {
     Unnest(NodeId, Box<Unnest>),
     /// Each copy of a row, with a text that no other has as one more column.
     RowIds(NodeId),
+    /// The rows of which the view has all input, by any of these columns.
+    Complete(NodeId, Vec<TimeColumn>),
 }
 
 /// Both sides begin with the key. The output has the other columns of the left side, and then those of the right.
@@ -172,6 +175,7 @@ impl std::fmt::Display for Graph {
                 PlanOperator::Accumulate(accumulate) => write!(f, "accumulate {:?}", accumulate.rows),
                 PlanOperator::Unnest(of, _) => write!(f, "unnest {of}"),
                 PlanOperator::RowIds(of) => write!(f, "row ids {of}"),
+                PlanOperator::Complete(of, columns) => write!(f, "complete {of} {columns:?}"),
             }?;
             for field in schema.fields() {
                 write!(f, ", {} {}", field.name(), field.data_type())?;

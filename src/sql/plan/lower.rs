@@ -10,6 +10,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 
 use super::QueryInput;
+use super::event_time::{TimeColumn, time_columns};
 use super::graph::{Graph, NodeId, PlanOperator};
 use super::refusals::refusal;
 use super::window::{Bound, bounds_in};
@@ -40,6 +41,9 @@ pub fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
     match expr {
         Expr::Column(column) => schema.maybe_index_of_column(column),
         Expr::Alias(alias) => column_of(&alias.expr, schema),
+        Expr::Cast(cast) => {
+            column_of(&cast.expr, schema).filter(|at| schema.field(*at).data_type() == cast.field.data_type())
+        }
         _ => None,
     }
 }
@@ -78,7 +82,8 @@ impl Lowering {
             Ok(TreeNodeRecursion::Continue)
         };
         plan.apply(note).map_err(planning_error)?;
-        for (at, (input, used)) in lowering.inputs.iter_mut().zip(used).enumerate() {
+        for (at, (input, mut used)) in lowering.inputs.iter_mut().zip(used).enumerate() {
+            used.extend(input.time.iter().filter(|time| time.lateness.is_some()).map(|time| time.column.clone()));
             let fields = input.columns.fields().iter().filter(|field| used.contains(field.name()));
             let node = lowering.graph.add(PlanOperator::Input(at), fields.map(|field| (**field).clone()));
             input.columns = lowering.graph.nodes[node].schema.clone();
@@ -86,13 +91,39 @@ impl Lowering {
         Ok(lowering)
     }
 
+    /// A graph that gives the rows of its input as they are.
+    pub fn of_one_input(mut input: QueryInput) -> Self {
+        let mut graph = Graph::default();
+        let node = graph.add(PlanOperator::Input(0), input.columns.fields().iter().map(|field| (**field).clone()));
+        input.columns = graph.nodes[node].schema.clone();
+        Self { graph, inputs: vec![input], names: Vec::new() }
+    }
+
     fn input_of(&self, scan: &TableScan) -> Result<usize> {
         let known = self.names.iter().find(|(name, _)| name == scan.table_name.table());
         known.map(|(_, input)| *input).ok_or_else(|| refusal(format!("the table {}", scan.table_name), ""))
     }
 
+    /// The columns that bound the event time of a plan's rows.
+    pub fn time_columns(&self, plan: &LogicalPlan) -> Vec<TimeColumn> {
+        let time_of = |scan: &TableScan| self.inputs[self.input_of(scan).ok()?].time.as_ref();
+        let has_times = self.inputs.iter().any(|input| input.time.is_some());
+        has_times.then(|| time_columns(plan, &time_of)).flatten().unwrap_or_default()
+    }
+
     /// `bounds` are what filters further on ask of the plan's columns.
     pub fn lower(&mut self, plan: &LogicalPlan, bounds: &[Bound]) -> Result<Lowered> {
+        let Lowered { mut node, keys } = self.lower_node(plan, bounds)?;
+        let has_state = matches!(plan, LogicalPlan::Join(_) | LogicalPlan::Aggregate(_) | LogicalPlan::Window(_));
+        // What is made of a part of its input must not reach an expression, which might fail for it.
+        let columns = if has_state { self.time_columns(plan) } else { Vec::new() };
+        if !columns.is_empty() {
+            node = self.graph.add(PlanOperator::Complete(node, columns), self.graph.fields(node));
+        }
+        Ok(Lowered { node, keys })
+    }
+
+    fn lower_node(&mut self, plan: &LogicalPlan, bounds: &[Bound]) -> Result<Lowered> {
         match plan {
             LogicalPlan::TableScan(scan) => self.scan(scan),
             LogicalPlan::SubqueryAlias(alias) => self.lower(&alias.input, bounds),
@@ -140,7 +171,6 @@ impl Lowering {
                 let node = self.graph.add(PlanOperator::Unnest(rows, unnest.clone().into()), fields_of(plan.schema()));
                 Ok(Lowered { node, keys: Keys::new() })
             }
-            LogicalPlan::AsOfJoin(_) => Err(refusal("ASOF JOIN", "join, and filter on ROW_NUMBER()")),
             LogicalPlan::Subquery(_) => Err(refusal("a LATERAL subquery that cannot be turned into a join", "")),
             LogicalPlan::MaterializedCte(_) => Err(refusal("AS MATERIALIZED", "leave MATERIALIZED out")),
             other => Err(refusal(format!("`{}`", other.display()), "")),

@@ -4,36 +4,45 @@
 //! refused here by its name, so nothing is refused while rows flow.
 
 mod aggregate;
+mod event_time;
 mod gone;
 mod graph;
 mod join;
 mod lower;
 mod numbering;
 mod operands;
+mod program;
+mod refresh;
 mod refusals;
+mod source_names;
 mod window;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Fields, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use datafusion::common::TableReference;
 use datafusion::datasource::empty::EmptyTable;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::Analyzer;
 use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion::sql::parser::Statement;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::graph::{Accumulate, Aggregate, AggregateKind, Graph, Grouped, Join, PlanOperator, Top, Window};
+pub(super) use self::event_time::TimeColumn;
+pub use self::event_time::{DAY, InputTime, Micros};
+pub(super) use self::graph::{Accumulate, Aggregate, AggregateKind, Grouped, Join, PlanOperator, Top, Window};
 use self::lower::Lowering;
-use super::dialect::{self, DECIMAL_LITERALS, syntax, with_deep_stack};
+pub(super) use self::program::Recipe;
+pub use self::program::{Program, ResultTime};
+use super::dialect::tokens::quoted;
+use super::dialect::{self, DECIMAL_LITERALS, with_deep_stack};
 use super::expression::{FOLDS_NAMES, settings};
 use super::planning_error;
 use crate::base::error::{Error, Result};
 use crate::format::types::Type;
+use crate::hudi::progress::Expired;
 use crate::hudi::schema::is_avro_name;
-
-/// The key of a query that has no other: a digest of the row, and the number of that copy of it.
-const ROW_ID: &str = "_row_id";
 
 /// A table that a query reads.
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,85 +58,52 @@ pub struct QueryInput {
     pub key: Option<Vec<String>>,
     /// No row of it is updated or deleted.
     pub is_append_only: bool,
+    /// Set with `event_time`, or if it expires and stages keep what they made of it.
+    pub time: Option<InputTime>,
 }
 
 /// A query whose tables are not known yet.
 pub struct Query {
     sql: String,
-    /// As the query spells them.
+    /// As the query spells them, with `_` for each dot.
     pub tables: Vec<String>,
-}
-
-/// A query that has been planned.
-pub struct Program {
-    /// In the order of [`Query::tables`], each with only the columns that are used.
-    pub inputs: Vec<QueryInput>,
-    /// Those of the result, in the types that a table has.
-    pub columns: Fields,
-    /// Sets of columns that tell the result's rows apart, the most natural one first.
-    pub keys: Vec<Vec<String>>,
-    /// Changes with the query and with its inputs' columns, but not with its spaces and comments.
-    pub checksum: u32,
-    pub(super) graph: Graph,
-    pub(super) recipe: Recipe,
-}
-
-/// From this, another process plans the same program.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Recipe {
-    sql: String,
-    inputs: Vec<QueryInput>,
-    has_row_ids: bool,
-}
-
-impl Recipe {
-    /// Plans it again.
-    pub fn plan(&self) -> Result<Program> {
-        let mut program = Query::parse(&self.sql)?.plan(&self.inputs)?;
-        if self.has_row_ids {
-            program.add_row_ids();
-        }
-        Ok(program)
-    }
-}
-
-impl Program {
-    /// Gives a result without a key the column [`ROW_ID`] as one, in the place of any that an input has given it.
-    pub fn add_row_ids(&mut self) {
-        let result = self.graph.nodes.len() - 1;
-        let columns = self.columns.iter().cloned().zip(self.graph.columns(result));
-        let (mut fields, values): (Vec<_>, Vec<_>) = columns.filter(|(field, _)| field.name() != ROW_ID).unzip();
-        let (rows, id) = (self.graph.project(result, values), Type::String.field(ROW_ID));
-        self.graph.add(PlanOperator::RowIds(rows), self.graph.fields(rows).into_iter().chain([id.clone()]));
-        fields.push(id.into());
-        self.columns = fields.into();
-        self.keys = vec![vec![ROW_ID.to_owned()]];
-        self.recipe.has_row_ids = true;
-    }
-
-    /// The same only for programs that make the same state of the same rows.
-    pub fn fingerprint(&self) -> String {
-        let versions = [env!("CARGO_PKG_VERSION"), datafusion::DATAFUSION_VERSION, arrow::ARROW_VERSION];
-        format!("{versions:?} {} {}", self.recipe.sql, self.graph)
-    }
+    /// Those of them that are written with dots, each with that spelling.
+    pub dotted: BTreeMap<String, String>,
+    /// It is computed whole, again and again, so it need not be one that a view can keep current.
+    is_refreshed: bool,
 }
 
 impl Query {
     /// Checks the syntax of a SELECT, and finds the tables that it names.
-    pub fn parse(sql: &str) -> Result<Self> {
-        with_deep_stack(|| Self::find_tables(sql))
+    pub fn parse(sql: &str, is_refreshed: bool) -> Result<Self> {
+        with_deep_stack(|| Self::find_tables(sql, is_refreshed))
     }
 
-    fn find_tables(sql: &str) -> Result<Self> {
+    fn find_tables(sql: &str, is_refreshed: bool) -> Result<Self> {
         let session = SessionContext::new_with_config(SessionConfig::new().set_bool(FOLDS_NAMES, false));
-        let statement = syntax::parse_statement(sql)?;
-        refusals::check_syntax(&statement)?;
-        let name = |reference: TableReference| match reference {
-            TableReference::Bare { table } => Ok(table.to_string()),
-            other => Err(Error::Usage(format!("`{other}` is no table of the pipeline, whose names have no dots"))),
-        };
+        let (statement, dotted) = source_names::parse(sql)?;
+        refusals::check_syntax(&statement, is_refreshed)?;
         let references = session.state().resolve_table_references(&statement).map_err(planning_error)?;
-        Ok(Self { sql: sql.to_owned(), tables: references.into_iter().map(name).collect::<Result<_>>()? })
+        let tables = references.iter().map(|reference| reference.table().to_owned()).collect();
+        Ok(Self { sql: sql.to_owned(), tables, dotted, is_refreshed })
+    }
+
+    /// As it is planned.
+    pub(super) fn statement(&self) -> Result<Statement> {
+        Ok(source_names::parse(&self.sql)?.0)
+    }
+
+    /// The query that gives, of its rows with one `key`, that with the greatest `ordering`.
+    pub fn latest_rows(&self, key: &[String], ordering: &str) -> Result<Self> {
+        let key = key.iter().map(|name| quoted(name)).collect::<Vec<_>>().join(", ");
+        let (rows, ordering) = (self.sql.trim_end().trim_end_matches(';'), quoted(ordering));
+        let sql = format!("SELECT DISTINCT ON ({key}) * FROM (\n{rows}\n) ORDER BY {key}, {ordering} DESC NULLS LAST");
+        Self::parse(&sql, self.is_refreshed)
+    }
+
+    /// Refuses the functions that it cannot have, whatever the columns of its tables are.
+    pub fn check_functions(&self) -> Result<()> {
+        with_deep_stack(|| refusals::check_functions(self.statement()?, self.is_refreshed))
     }
 
     /// `inputs` are in the order of [`Self::tables`].
@@ -161,7 +137,7 @@ impl Query {
         let session = SessionContext::new_with_config(settings(fields).set_bool(DECIMAL_LITERALS, true));
         self.register(&session, inputs).ok()?;
         let state = session.state();
-        let written = futures::executor::block_on(state.statement_to_plan(syntax::parse_statement(&self.sql).ok()?));
+        let written = futures::executor::block_on(state.statement_to_plan(self.statement().ok()?));
         let plan = Analyzer::new().execute_and_check(written.ok()?, state.config_options(), |_, _| {}).ok()?;
         plan.schema().fields().iter().map(|field| column(field).ok()).collect()
     }
@@ -175,7 +151,7 @@ impl Query {
                 if names.iter().all(|(known, _)| *known != spelling)
                     && (spelling == *name || !self.tables.contains(&spelling))
                 {
-                    let table = Arc::new(EmptyTable::new(input.columns.clone()));
+                    let table = Arc::new(EmptyTable::new(input.marked_columns()));
                     session.register_table(TableReference::bare(&*spelling), table).map_err(planning_error)?;
                     names.push((spelling, self.tables.iter().take_while(|other| *other != name).count()));
                 }
@@ -190,30 +166,53 @@ impl Query {
             settings(fields()).set_bool("datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery", false),
         );
         let names = self.register(&session, inputs)?;
-        let state = session.state();
-        let statement = syntax::parse_statement(&self.sql)?;
+        let (state, statement) = (session.state(), self.statement()?);
         let types: String = fields().map(|field| format!("{} {},", field.name(), field.data_type())).collect();
         let checksum = crc32fast::hash(format!("{statement};{types}").as_bytes());
         let written = futures::executor::block_on(dialect::plan_statement(&state, statement))?;
+        let recipe = Recipe::new(self, inputs);
+        let keep_current = |written: LogicalPlan| {
+            let numbered = dialect::with_single_rows(written).and_then(numbering::with_row_numbers);
+            let coerced = numbered.and_then(dialect::coerce_plan).map_err(planning_error)?;
+            let plan = state.optimize(&coerced).map_err(planning_error)?;
+            let mut lowering = Lowering::new(&plan, names, inputs)?;
+            let result = lowering.lower(&plan, &[])?;
+            Ok(Program::new(
+                columns_of(&plan)?,
+                (result.keys, lowering.time_columns(&plan)),
+                lowering,
+                checksum,
+                recipe.clone(),
+            ))
+        };
+        if self.is_refreshed {
+            return refresh::program(written.clone(), keep_current(written).ok(), checksum, recipe);
+        }
         refusals::check_plan(&written)?;
-        let numbered = dialect::with_single_rows(written).and_then(numbering::with_row_numbers);
-        let coerced = numbered.and_then(dialect::coerce_plan).map_err(planning_error)?;
-        let plan = state.optimize(&coerced).map_err(planning_error)?;
-
-        let mut lowering = Lowering::new(&plan, names, inputs)?;
-        let result = lowering.lower(&plan, &[])?;
-        let columns: Fields = plan.schema().fields().iter().map(|field| column(field)).collect::<Result<_>>()?;
-        let named = |key: Vec<usize>| key.into_iter().map(|at| columns[at].name().clone()).collect();
-        let keys = result.keys.into_iter().map(named).collect();
-        Ok(Program {
-            inputs: lowering.inputs,
-            graph: lowering.graph,
-            columns,
-            keys,
-            checksum,
-            recipe: Recipe { sql: self.sql.clone(), inputs: inputs.to_vec(), has_row_ids: false },
-        })
+        keep_current(written)
     }
+}
+
+impl QueryInput {
+    /// As a table that has recorded this expiry.
+    pub fn after(self, expired: Option<Expired>) -> Self {
+        Self { time: expired.map(|expired| InputTime::of_expiry(expired.day, expired.time)), ..self }
+    }
+
+    /// Its columns, of which the one of `event_time` says so.
+    pub fn marked_columns(&self) -> SchemaRef {
+        let event_time = self.time.as_ref().filter(|time| time.lateness.is_some()).map(|time| &time.column);
+        let marked = |field: &FieldRef| match Some(field.name()) == event_time {
+            true => Arc::new(dialect::as_event_time(field)),
+            false => field.clone(),
+        };
+        Arc::new(Schema::new(self.columns.fields().iter().map(marked).collect::<Fields>()))
+    }
+}
+
+/// The columns of a result, in the types that a table has.
+fn columns_of(plan: &LogicalPlan) -> Result<Fields> {
+    plan.schema().fields().iter().map(|field| column(field)).collect()
 }
 
 fn column(field: &Field) -> Result<Field> {

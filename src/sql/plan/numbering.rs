@@ -8,7 +8,7 @@ use datafusion::logical_expr::{
     Distinct, DistinctOn, Expr, FetchType, Limit, LogicalPlan, LogicalPlanBuilder, SkipType, SortExpr, col, lit,
 };
 
-use crate::sql::dialect::row_number;
+use crate::sql::dialect::{columns_of, row_number};
 
 const NUMBER: &str = "__row_number";
 
@@ -65,7 +65,7 @@ fn in_place_of_sort(plan: LogicalPlan, condition: &Expr) -> Result<LogicalPlan> 
 }
 
 fn where_number(input: Arc<LogicalPlan>, order: Vec<SortExpr>, condition: &Expr) -> Result<LogicalPlan> {
-    let columns = input.schema().columns().into_iter().map(Expr::Column);
+    let columns = columns_of(&input);
     let number = row_number(Vec::new(), order).alias(NUMBER);
     LogicalPlanBuilder::from(input).window([number])?.filter(condition.clone())?.project(columns)?.build()
 }

@@ -1,6 +1,6 @@
 //! What the operators of a view share on one worker: their faults, their state, and the room between workers.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +10,11 @@ use timely::dataflow::channels::pact::Pipeline;
 use timely::dataflow::operators::Operator;
 use timely::scheduling::Activator;
 
+use super::coverage::{Coverage, StepTime};
 use super::delta::{Delta, Faults};
 use crate::base::error::{Error, Result};
 use crate::dataflow::{Budget, MemoryUse, Reservation};
+use crate::sql::plan::Micros;
 use crate::state::{Batcher, HashRange, Merge, RunPart, RunSlice, RunStore, StateTable};
 
 /// So many messages of one worker may be on their way to each other.
@@ -42,6 +44,7 @@ struct Shared {
     /// For each table, its runs in the snapshot that the view begins with, if there is one.
     restored: Option<Vec<Vec<RunPart>>>,
     tables: RefCell<Vec<SharedTable>>,
+    coverage: RefCell<Coverage>,
     /// Each message that this worker has sent holds it, until it is taken.
     in_flight: Arc<Reservation>,
 }
@@ -59,6 +62,7 @@ impl OperatorContext {
             breakdown: Cell::default(),
             hashes: HashRange::of_worker(worker, workers),
             tables: RefCell::default(),
+            coverage: RefCell::default(),
             in_flight: Arc::new(budget.reserve(MemoryUse::InFlight, 0)),
             store,
             workers,
@@ -123,6 +127,21 @@ impl OperatorContext {
         let table = Rc::new(RefCell::new(StateTable::new(store, merge, *hashes, restored.map_or(&[], Vec::as_slice))));
         tables.borrow_mut().push(table.clone());
         table
+    }
+
+    /// What the view has of event time. It changes only between two steps.
+    pub fn coverage(&self) -> RefMut<'_, Coverage> {
+        self.0.coverage.borrow_mut()
+    }
+
+    /// Before the operators with state take a step.
+    pub fn enter(&self, time: StepTime) -> Result<()> {
+        for table in self.0.tables.borrow().iter().filter(|_| time.newest < Micros::MAX) {
+            let mut table = table.borrow_mut();
+            table.event_time = time.newest;
+            table.forget_before(time.forget_before)?;
+        }
+        Ok(())
     }
 
     /// The size of the view's state on this worker, wherever that lies.

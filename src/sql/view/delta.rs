@@ -6,7 +6,7 @@ use arrow::datatypes::SchemaRef;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::format::render::describe_row;
 use crate::sql::scalar::ScalarExpression;
 
@@ -22,27 +22,50 @@ pub struct Delta {
     pub diffs: Vec<i64>,
 }
 
-/// The rows that an expression fails for, by their messages.
+/// The rows and the groups that an expression fails for.
 ///
 /// They are counted like any others, because a join also passes on pairs that it takes back in the same step, such
 /// as a new row with its partner's old version. Only what is left at the end of a step is an error.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Faults(HashMap<String, i64>);
+pub struct Faults {
+    rows: HashMap<FailedRow, i64>,
+    /// Those of whole groups, which are never left out.
+    groups: HashMap<String, i64>,
+}
+
+/// A row that an expression fails for.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FailedRow {
+    pub why: String,
+    /// The values that it has at that place of the query.
+    pub row: String,
+}
 
 impl Faults {
-    /// Counts `diff` rows that fail with this message. A negative one takes them back.
+    /// Counts `diff` groups that fail with this message. A negative one takes them back.
     pub fn add(&mut self, message: String, diff: i64) {
-        *self.0.entry(message).or_default() += diff;
+        *self.groups.entry(message).or_default() += diff;
     }
 
     /// Adds the counts of `other`.
     pub fn merge(&mut self, other: Self) {
-        other.0.into_iter().for_each(|(message, diff)| self.add(message, diff));
+        for (row, diff) in other.rows {
+            *self.rows.entry(row).or_default() += diff;
+        }
+        for (message, diff) in other.groups {
+            self.add(message, diff);
+        }
     }
 
-    /// The least message, in the order of text, whose rows have not all been taken back.
-    pub fn first(self) -> Option<String> {
-        self.0.into_iter().filter(|(_, count)| *count != 0).map(|(message, _)| message).min()
+    /// The rows that have come to fail, if the query `leaves_rows_out`. Any other fault that has not been taken back is
+    /// an error, with the least of their messages.
+    pub fn into_failed_rows(self, leaves_rows_out: bool) -> Result<Vec<FailedRow>> {
+        let groups = self.groups.into_iter().filter(|(_, count)| *count != 0).map(|(message, _)| message);
+        let rows = self.rows.iter().filter(|(_, count)| **count != 0 && !leaves_rows_out);
+        match groups.chain(rows.map(|(FailedRow { why, row }, _)| format!("{why} for the row {row}"))).min() {
+            Some(message) => Err(Error::Input(message)),
+            None => Ok(self.rows.into_iter().filter(|(_, count)| *count > 0).map(|(row, _)| row).collect()),
+        }
     }
 }
 
@@ -94,7 +117,8 @@ impl Delta {
                 (_, None) => {}
                 (_, Some(Ok(result))) => done.push((part, result)),
                 (1, Some(Err(why))) => {
-                    faults.add(format!("{why} for the row {}", describe_row(&part.rows, 0)), part.diffs[0])
+                    *faults.rows.entry(FailedRow { why, row: describe_row(&part.rows, 0) }).or_default() +=
+                        part.diffs[0]
                 }
                 (length, Some(Err(_))) => {
                     let half = length / 2;

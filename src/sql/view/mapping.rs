@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 
 use super::delta::{Delta, Faults};
 use super::sink::ResultLayout;
-use super::to_table;
+use super::{ViewOutput, to_table};
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::hudi::schema::{conform, conform_array};
@@ -27,10 +27,9 @@ pub struct Mapping {
 impl Mapping {
     /// `None` for any other query.
     pub fn new(program: &Arc<Program>, shape: &ResultLayout) -> Result<Option<Self>> {
-        let is_linear = program.graph.nodes.iter().all(|node| {
-            matches!(node.operator, PlanOperator::Input(_) | PlanOperator::Project(..) | PlanOperator::Filter(..))
-        });
-        let ([input], [kept], true) = (&program.inputs[..], &program.keys[..], is_linear) else { return Ok(None) };
+        let ([input], [kept], true) = (&program.inputs[..], &program.keys[..], program.is_linear()) else {
+            return Ok(None);
+        };
         let origin = |column: &usize| {
             let at = kept.iter().position(|name| name == shape.columns.field(*column).name())?;
             input.columns.index_of(input.key.as_ref()?.get(at)?).ok()
@@ -42,7 +41,7 @@ impl Mapping {
     }
 
     /// `changes` have one change for each key. A row that is filtered out is deleted, unless the table `is_empty`.
-    pub fn apply(&self, changes: &ChangeBatch, is_empty: bool) -> Result<Vec<ChangeBatch>> {
+    pub fn apply(&self, changes: &ChangeBatch, is_empty: bool) -> Result<Vec<ViewOutput>> {
         // Each row's difference stands for its place, and so tells which rows are left.
         let places = Delta {
             rows: conform(&changes.rows, &self.program.inputs[0].columns)?,
@@ -64,9 +63,7 @@ impl Mapping {
             }
         }
         pass(&|part, faults| part.project(&self.to_table, &self.shape.columns, faults))?;
-        if let Some(fault) = faults.first() {
-            return Err(Error::Input(fault));
-        }
+        let failed = faults.into_failed_rows(self.program.leaves_rows_out)?;
         let mut is_gone = vec![!is_empty; changes.ops.len()];
         for place in parts.iter().flat_map(|part| &part.diffs) {
             is_gone[*place as usize - 1] = false;
@@ -74,7 +71,8 @@ impl Mapping {
         let deletes =
             self.deletes(&filter_record_batch(&conform(&changes.rows, &self.key)?, &BooleanArray::from(is_gone))?)?;
         let upserts = parts.into_iter().map(|part| ChangeBatch::uniform(Op::Upsert, part.rows));
-        Ok(std::iter::once(deletes).chain(upserts).filter(|changes| !changes.ops.is_empty()).collect())
+        let changes = std::iter::once(deletes).chain(upserts).filter(|changes| !changes.ops.is_empty());
+        Ok(changes.map(ViewOutput::Changes).chain((!failed.is_empty()).then_some(ViewOutput::Failed(failed))).collect())
     }
 
     fn deletes(&self, keys: &RecordBatch) -> Result<ChangeBatch> {

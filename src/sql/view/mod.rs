@@ -11,6 +11,7 @@
 mod accumulate;
 mod aggregate;
 mod context;
+mod coverage;
 mod delta;
 mod groups;
 mod input;
@@ -36,6 +37,8 @@ use std::time::Duration;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
+pub use self::coverage::{Coverage, StepTime, micros_of};
+pub use self::delta::FailedRow;
 use self::delta::Faults;
 pub use self::mapping::Mapping;
 pub use self::sink::{Difference, ResultLayout};
@@ -89,6 +92,8 @@ impl Drop for View {
 /// What a step has given.
 pub enum ViewOutput {
     Changes(ChangeBatch),
+    /// These rows have been left out.
+    Failed(Vec<FailedRow>),
     NothingYet,
     /// The step is over, and the changes that it gave are right.
     Done(Difference),
@@ -101,7 +106,7 @@ enum Received {
     Report,
 }
 
-/// The result's columns as the table has them. A column that the query no longer has is null.
+/// The result's columns as the table has them. One that the query no longer has is null until it has been removed.
 fn to_table(program: &Program, table: &SchemaRef) -> Result<Vec<ScalarExpression>> {
     let column = |field: &arrow::datatypes::FieldRef| match program.columns.find(field.name()) {
         Some((at, _)) => Ok(ScalarExpression::column(at, (**field).clone())),
@@ -170,11 +175,18 @@ impl View {
         Ok(())
     }
 
+    /// Before a step: from now on it has all input only for these times.
+    pub fn cover(&mut self, coverage: &Coverage) {
+        for worker in 0..self.queued.len() {
+            self.dataflow.send(worker, ViewCommand::Cover(coverage.clone()));
+        }
+    }
+
     /// Nothing more may be given until the step is done.
-    pub fn seal(&mut self) {
+    pub fn seal(&mut self, time: StepTime) {
         self.is_sealed = true;
         for worker in 0..self.queued.len() {
-            self.dataflow.send(worker, ViewCommand::Seal);
+            self.dataflow.send(worker, ViewCommand::Seal(time));
         }
     }
 
@@ -226,20 +238,24 @@ impl View {
                 Received::Report => {}
             }
         }
+        let mut faults = Faults::default();
+        for done in &mut self.done {
+            faults.merge(std::mem::take(&mut done.faults));
+        }
+        let failed = faults.into_failed_rows(self.program.leaves_rows_out)?;
+        if !failed.is_empty() {
+            return Ok(ViewOutput::Failed(failed));
+        }
         self.is_sealed = false;
-        let (mut total, mut faults, mut duplicates) = (Difference::default(), Faults::default(), Vec::new());
+        let (mut total, mut duplicates) = (Difference::default(), Vec::new());
         self.state_bytes = self.done.iter().map(|done| done.state_bytes).sum();
-        for StepResult { difference, faults: more, duplicate, .. } in self.done.drain(..) {
+        for StepResult { difference, duplicate, .. } in self.done.drain(..) {
             total.rows += difference.rows;
             total.added += difference.added;
             total.replaced += difference.replaced;
             total.removed += difference.removed;
-            faults.merge(more);
             duplicates.extend(duplicate);
         }
-        faults
-            .first()
-            .or(duplicates.into_iter().min())
-            .map_or(Ok(ViewOutput::Done(total)), |why| Err(Error::Input(why)))
+        duplicates.into_iter().min().map_or(Ok(ViewOutput::Done(total)), |why| Err(Error::Input(why)))
     }
 }

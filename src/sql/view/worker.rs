@@ -12,6 +12,7 @@ use timely::scheduling::Activator;
 use timely::worker::Worker;
 
 use super::context::{Deltas, OperatorContext, Step};
+use super::coverage::{Coverage, StepTime};
 use super::delta::{Delta, Faults};
 use super::sink::{Difference, ResultLayout, Sink, StepChanges};
 use super::{QUEUED, accumulate, aggregate, input, join, mark, row_ids, to_table, top, unnest, window};
@@ -20,7 +21,7 @@ use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::Role;
 use crate::dataflow::{Budget, Context, Dataflow, Fragment, FragmentState, Reports, wire};
 use crate::hudi::schema::conform;
-use crate::sql::plan::{PlanOperator, Program, Recipe};
+use crate::sql::plan::{PlanOperator, Program, Recipe, ResultTime, TimeColumn};
 use crate::state::{RunPart, RunSlice, RunStore, StateKind};
 use crate::storage::Storage;
 
@@ -31,8 +32,10 @@ pub enum ViewCommand {
     /// New rows of an input whose rows need not be remembered.
     Append(usize, #[serde(with = "crate::base::encoding::batch")] RecordBatch),
     Stored(#[serde(with = "crate::base::encoding::batch")] RecordBatch),
+    /// For every worker, before a step's changes.
+    Cover(Coverage),
     /// For every worker: the step has all its changes.
-    Seal,
+    Seal(StepTime),
     /// For every worker, between two steps: make the state durable.
     Snapshot,
     /// The view has taken a batch of the result.
@@ -209,7 +212,12 @@ impl ViewWorker {
             }
             ViewCommand::Append(input, rows) => self.inputs[input].rows.send_batch(&mut vec![Delta::uniform(rows, 1)]),
             ViewCommand::Stored(rows) => self.stored.send_batch(&mut vec![Delta::uniform(rows, -1)]),
-            ViewCommand::Seal => {
+            ViewCommand::Cover(coverage) => {
+                *self.context.coverage() = coverage;
+                return Ok(());
+            }
+            ViewCommand::Seal(time) => {
+                self.context.enter(time)?;
                 self.step += 1;
                 self.is_sealed = true;
                 self.stored.advance_to(self.step);
@@ -266,7 +274,8 @@ impl ViewDataflow {
         let mut stored = Handle::new();
         let (sink, activator) = worker.dataflow(|scope| -> Result<_> {
             let result = self.render(&context, scope, &mut inputs)?;
-            let (sink, progress) = Sink::new(&context, &self.shape, result, stored.to_stream(scope))?;
+            let [result, stored] = [result, stored.to_stream(scope)].map(|rows| self.own_rows(&context, rows));
+            let (sink, progress) = Sink::new(&context, &self.shape, result, stored)?;
             progress.probe_with(&probe);
             Ok((sink, scope.activator_for(scope.addr())))
         })?;
@@ -288,6 +297,15 @@ impl ViewDataflow {
             sink,
             reports,
         })
+    }
+
+    /// Of rows in the table's columns, those of the event times that the view is to give.
+    fn own_rows<'scope>(&self, context: &OperatorContext, rows: Deltas<'scope>) -> Deltas<'scope> {
+        let in_table = |time: &ResultTime| {
+            Some(TimeColumn { column: self.shape.columns.index_of(&time.name).ok()?, ..time.column })
+        };
+        let (Some(column), own) = (self.program.time.as_ref().and_then(in_table), context.clone()) else { return rows };
+        context.map(rows, "OwnRows", move |delta, _| Ok(vec![own.coverage().own_rows(delta, column)?]))
     }
 
     /// Returns the result in the table's columns.
@@ -336,6 +354,12 @@ impl ViewDataflow {
                     accumulate::accumulate(context, each, input(&each.rows.input), &schema, self.budget.limit())?
                 }
                 PlanOperator::Unnest(of, plan) => unnest::unnest(context, plan, input(of), &schema),
+                PlanOperator::Complete(of, columns) => {
+                    let (own, columns) = (context.clone(), columns.clone());
+                    context.map(input(of).0, "Complete", move |delta, _| {
+                        Ok(vec![own.coverage().complete_rows(delta, &columns)?])
+                    })
+                }
                 PlanOperator::RowIds(of) => row_ids::row_ids(context, input(of), &schema)?,
             };
             streams.push(stream);
