@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Run analysts' SQL as stages.
 
-    analysts.py [tpcds] [window] [--runs 1] [--folder target/bench]
+    analysts.py [tpcds] [window] [event-time] [--runs 1] [--folder target/bench]
 
-tpcds   the 99 TPC-DS queries in one job, beside DuckDB after a load and after inserts and deletes
-window  what a change to one partition of a window function costs, on 1 and on 10 million rows
+tpcds       the 99 TPC-DS queries in one job, beside DuckDB after a load and after inserts and deletes
+window      what a change to one partition of a window function costs, on 1 and on 10 million rows
+event-time  the state of a window and an interval join over 30 days, and what a row costs that is 20 days late
 
 It needs a release build, and prints one JSON line for each.
 """
@@ -17,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import time
+import urllib.request
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ Rows = list[tuple[Any, ...]]
 
 SCALE_FACTOR = 0.03
 PARTITION_ROWS, COMMITS = 100, 20
+DAYS, ROWS_AN_HOUR = 30, 7200
 # For each step, the sales and returns that are not there.
 ABSENT = ["hash(rowid) % 10 = 0", "hash(rowid) % 16 = 1"]
 # A job that has said nothing for so long, and takes no processor time, has done all.
@@ -181,5 +184,84 @@ def window(folder: Path, runs: int) -> dict[str, object]:
     return {"1 million": measure(1_000_000), "10 million": measure(10_000_000)}
 
 
+def event_time(folder: Path, _runs: int) -> dict[str, object]:
+    home = folder / "analysts-event-time"
+    shutil.rmtree(home, ignore_errors=True)
+    queries = {
+        "minutes": """SELECT window_start, window_end, page, count(*) AS n FROM
+            TABLE(TUMBLE(TABLE clicks, DESCRIPTOR(ts), INTERVAL '1' MINUTE)) GROUP BY window_start, window_end, page""",
+        "pairs": """SELECT c.id, c.ts, v.id AS seen FROM clicks c JOIN views v
+            ON c.visitor = v.visitor AND v.ts BETWEEN c.ts - INTERVAL '10' MINUTE AND c.ts""",
+    }
+    timed = {"operation": "insert", "event_time": {"column": "ts", "lateness": "1m"}}
+    timed |= {"columns": {"day": "CAST(ts AS date)"}, "partition_by": ["day"]}
+    inputs = ("clicks", "views")
+    pipeline = {
+        "warehouse": "lake",
+        "checkpoint": {"interval": "1ms"},
+        "sources": {
+            name: {"type": "files", "path": name, "format": "parquet", "check_interval": "5ms"} for name in inputs
+        },
+        "tables": {name: {"from": name} | timed for name in inputs}
+        | {name: {"sql": sql} for name, sql in queries.items()},
+    }
+    db = duckdb.connect()
+
+    def add(table: str, name: str, first: int, count: int) -> None:
+        (home / table).mkdir(parents=True, exist_ok=True)
+        db.sql(f"""SELECT range AS id, (hash(range) % 50)::int AS page, (hash(range, '{table}') % 1200)::int AS visitor,
+            TIMESTAMP '2026-01-01' + to_milliseconds(range * {3_600_000 // ROWS_AN_HOUR}) AS ts
+            FROM range({first}, {first + count})""").write_parquet(str(home / "next"))
+        (home / "next").rename(home / table / f"{name}.parquet")
+
+    def state_mib(job: Job) -> float:
+        address = re.findall(r"http://\S+", "".join(job.lines))[0]
+        metrics = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{address}metrics").read().decode()
+        sizes = re.findall(r"^lakerace_state_(?:memory|file)_bytes\S* (\S+)", metrics, re.M)
+        return round(sum(map(float, sizes)) / 2**20, 1)
+
+    def bytes_read(job: Job) -> int:
+        return int(re.findall(r"rchar: (\d+)", Path(f"/proc/{job.process.pid}/io").read_text())[0])
+
+    for table in inputs:
+        add(table, "0000", 0, ROWS_AN_HOUR)
+    (home / "pipeline.yaml").write_text(json.dumps(pipeline))
+    with running(home / "pipeline.yaml", "--http=0") as job:
+        sizes = []
+        for hour in range(1, DAYS * 24):
+            job.wait_for("minutes: committed", hour)
+            sizes.append(state_mib(job))
+            for table in inputs:
+                add(table, f"{hour:04}", hour * ROWS_AN_HOUR, ROWS_AN_HOUR)
+        wait_until_quiet(job)
+        stored = sum(file.stat().st_size for table in inputs for file in (home / "lake" / table).glob("day=*/*"))
+        before, commits, start = (
+            bytes_read(job),
+            {name: job.count(f"{name}: committed") for name in queries},
+            time.time(),
+        )
+        add("clicks", "late", (DAYS - 20) * 24 * ROWS_AN_HOUR + 1000, 5)
+        for name, count in commits.items():
+            job.wait_for(f"{name}: committed", count + 1)
+        late = {
+            "seconds": round(time.time() - start, 2),
+            "percent_read": round(100 * (bytes_read(job) - before) / stored, 2),
+        }
+        peak_mib = job.mib("VmHWM")
+    for table in inputs:
+        db.execute(f"CREATE VIEW {table} AS FROM {quoted(home / table / '*.parquet')}")
+    digests = {
+        "count(*), sum(n) FROM minutes": "count(DISTINCT (date_trunc('minute', ts), page)), count(*) FROM clicks",
+        "count(*), sum(id - seen) FROM pairs": f"count(*), sum(id - seen) FROM ({queries['pairs']})",
+    }
+    for ours, theirs in digests.items():
+        found = lakerace("sql", f"SELECT {ours}", "--warehouse", home / "lake", "--format=csv")[0].splitlines()[1]
+        if found != ",".join(map(str, db.sql(f"SELECT {theirs}").fetchall()[0])):
+            sys.exit(f"{ours} is wrong")
+    shutil.rmtree(home)
+    most = {f"day {day + 1}": max(sizes[day * 24 : day * 24 + 24]) for day in (0, 1, DAYS // 2, DAYS - 1)}
+    return {"most state in MiB": most, "peak_mib": peak_mib, "late rows": late}
+
+
 if __name__ == "__main__":
-    main({"tpcds": tpcds, "window": window}, __doc__, runs=1)
+    main({"tpcds": tpcds, "window": window, "event-time": event_time}, __doc__, runs=1)

@@ -30,6 +30,8 @@ PRINTED = {
     "defining.md": ["pending"],
     "stages.md": ["equal"],
     "history.md": ["free"],
+    "time.md": ["window_start"],
+    "flink.md": ["sql: |", "odd"],
     "inputs.md": ["orders_2", "accounts,scores"],
 }
 SOURCE = {"type": "kafka", "brokers": "localhost", "topic": "t", "format": "json"}
@@ -96,6 +98,8 @@ def test_the_examples_of_a_page(page, schema, folder):
             lakerace("validate", file, environment=ENVIRONMENT | VARIABLES)
         elif language == "sh":
             printed += run(text, folder)
+        elif script := re.match(r"-- (\w+\.sql)", text):
+            (folder / script[1]).write_text(text)
         else:
             assert language in ("", "sql")
     assert [words for words in PRINTED.get(page.name, []) if words not in printed] == []
