@@ -233,7 +233,8 @@ def event_time(folder: Path, _runs: int) -> dict[str, object]:
             sizes.append(state_mib(job))
             for table in inputs:
                 add(table, f"{hour:04}", hour * ROWS_AN_HOUR, ROWS_AN_HOUR)
-        wait_until_quiet(job)
+        job.wait_for("minutes: committed", DAYS * 24)
+        time.sleep(QUIET_SECONDS)
         stored = sum(file.stat().st_size for table in inputs for file in (home / "lake" / table).glob("day=*/*"))
         before, commits, start = (
             bytes_read(job),

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run each Nexmark query as a Flink script, with lakerace into Hudi and with Flink into Paimon.
 
-    [EVENTS=2000000] [QUERIES=q0,q5] nexmark.py [lakerace] [flink] [--runs 1] [--folder target/bench]
+    [EVENTS=5000000] [QUERIES=q0,q5] nexmark.py [lakerace] [flink] [--runs 1] [--folder target/bench]
 
 Both read the same JSON files, and checkpoint every 5 s. DuckDB checks lakerace's tables. Flink's time leaves out the
 start of the JVM and the planner. It needs a release build, and for Flink Java 17 and Maven.
@@ -20,13 +20,13 @@ sys.path.append(str(HERE.parent / "tests/interop"))
 import auctions  # noqa: E402
 import engines  # noqa: E402
 
-EVENTS = int(os.environ.get("EVENTS", 2_000_000))
+EVENTS = int(os.environ.get("EVENTS", 5_000_000))
 QUERIES = os.environ.get("QUERIES", ",".join(auctions.QUERIES)).split(",")
 CORES = len(os.sched_getaffinity(0))
 MODULES = ["clients", "connector-files", "json", "table-api-java-bridge", "table-planner-loader", "table-runtime"]
 PACKAGES = [f"org.apache.flink:flink-{module}:1.20.3" for module in MODULES]
 PACKAGES += ["org.apache.paimon:paimon-flink-1.20:1.3.1", "org.apache.hadoop:hadoop-client-runtime:3.3.6"]
-JAVA = ["java", "-Xmx4g", "-XX:+UseParallelGC"]
+JAVA = ["java", "-Xmx12g", "-XX:+UseParallelGC"]
 JAVA += [f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in ("util", "nio", "lang")]
 # Beside the addresses, these are the settings of Nexmark's own runs.
 FLINK_SETTINGS = {
@@ -82,7 +82,8 @@ def with_flink(events: Path, home: Path, name: str) -> Figures:
         engines.maven(jars, PACKAGES)
     catalog = f"CREATE CATALOG lake WITH ('type' = 'paimon', 'warehouse' = '{home}/lake'); USE CATALOG lake;"
     sink = auctions.sink(name, {"bucket": str(CORES) if query.key else "-1"})
-    (home / "job.sql").write_text(f"{catalog}{auctions.sources(events)}{sink}INSERT INTO {name} {query.sql}")
+    insert = f"USE CATALOG default_catalog; {auctions.sources(events)} INSERT INTO lake.`default`.{name} {query.sql}"
+    (home / "job.sql").write_text(catalog + sink + insert)
     settings = FLINK_SETTINGS | {"execution.checkpointing.dir": (home / "checkpoints").as_uri()}
     flags = [f"{key}={value}" for key, value in settings.items()]
     seconds, figures = measure(*JAVA, "-cp", f"{jars}/*", HERE / "FlinkSql.java", home / "job.sql", *flags)

@@ -85,6 +85,9 @@ pub struct Progress {
     /// Set once a partition has expired under `stages: keep`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expired: Option<Expired>,
+    /// The Flink script whose stage it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<String>,
 }
 
 /// The days that a table has dropped, and whose results its stages keep.

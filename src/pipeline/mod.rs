@@ -302,9 +302,9 @@ pub struct Environment {
 /// Reads a pipeline file, or one of Flink's, lays `--config`, `--set` and `--workers` over it in that order, and plans it.
 pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Result<Plan> {
     let base = path.parent().unwrap_or(Path::new(""));
-    let mut root = match flink::read(path)? {
-        flink::Document::Ours(root) => root,
-        flink::Document::Flinks(translation) => translation.into_root(),
+    let (mut root, is_flinks) = match flink::read(path)? {
+        flink::Document::Ours(root) => (root, false),
+        flink::Document::Flinks(translation) => (translation.into_root(), true),
     };
     if let Some(config) = &overrides.config {
         let mut settings = YamlNode::read(config)?;
@@ -316,10 +316,10 @@ pub fn load(path: &Path, overrides: &Overrides, environment: &Environment) -> Re
     overrides.settings.iter().chain(&workers).try_for_each(|setting| root.set(setting))?;
     root.substitute(base)?;
     source_tables::add_entries(&mut root)?;
-    plan(root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), environment)
+    plan(root, base, &path.file_stem().unwrap_or_default().to_string_lossy(), is_flinks, environment)
 }
 
-fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment) -> Result<Plan> {
+fn plan(root: YamlNode, base: &Path, file_stem: &str, is_flinks: bool, environment: &Environment) -> Result<Plan> {
     let file: PipelineFile = root.parse()?;
     if let Some((unknown, _)) = file.storage.0.iter().find(|(name, _)| !Stores::knows_option(name)) {
         let nearest = suggestion(unknown, USUAL_STORAGE_OPTIONS);
@@ -368,6 +368,7 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, environment: &Environment)
     let planner = Arc::new(Planner {
         items,
         pipeline: name.clone(),
+        is_flinks,
         base: base.to_owned(),
         entries: file.tables.0,
         environment: environment.clone(),

@@ -27,6 +27,8 @@ pub const PATTERNS: [&str; 2] = ["{table}", "{schema}"];
 pub struct Planner {
     pub root: YamlNode,
     pub pipeline: String,
+    /// It is translated from a file of Flink's.
+    pub is_flinks: bool,
     pub base: PathBuf,
     pub warehouse: Option<Storage>,
     pub stores: Stores,

@@ -148,7 +148,8 @@ impl StagePlan {
         {
             self.query.keep_stored_types(inputs, &mut program, stored.schema()?.columns().fields());
         }
-        let spec = TableEntry { node, table }.stage(self.name.clone(), self.storage.clone(), &program)?;
+        let mut spec = TableEntry { node, table }.stage(self.name.clone(), self.storage.clone(), &program)?;
+        spec.script = self.planner.is_flinks.then(|| self.planner.pipeline.clone());
         program.take_key(&spec.identifying());
         let is_kept = |(_, input): &(_, &QueryInput)| input.time.as_ref().is_some_and(|time| time.is_kept);
         if let Some((origin, _)) = self.inputs.iter().zip(inputs).find(is_kept).filter(|_| program.time.is_none()) {

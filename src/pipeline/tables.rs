@@ -331,6 +331,7 @@ impl TableEntry<'_> {
             converted: Vec::new(),
             holds_rejects: false,
             is_stage: table.sql.is_some(),
+            script: None,
             adopt: table.adopt,
             name,
             storage,

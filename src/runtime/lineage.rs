@@ -10,13 +10,14 @@ use arrow::compute::filter_record_batch;
 use super::check::StoredTable;
 use crate::base::error::{Error, Result};
 use crate::hudi::input_column::{INPUT, has_input};
-use crate::hudi::progress::Lineage;
+use crate::hudi::progress::{Lineage, Progress};
 use crate::hudi::scan::{Pruning, Snapshot};
 use crate::hudi::schema::RECORD_KEY;
 use crate::hudi::table::Table;
 use crate::pipeline::{InputPlan, TablePlan};
+use crate::stage::POSITION;
 use crate::table::TableWriter;
-use crate::write::Migration;
+use crate::write::{Migration, TableSpec};
 
 const OTHER_COPIES: &str = "Savepoints, the rejects table and the older files of stages may have copies";
 
@@ -58,6 +59,22 @@ pub(super) fn check_types(plan: &TablePlan, stored: StoredTable, migration: Opti
          Cast that to its old type in `columns`, or write to a new table",
         changed.join(", ")
     )))
+}
+
+/// Fails if a script's stage would remove rows that anything else has written, which Flink's `INSERT INTO` keeps.
+pub(super) fn check_script(spec: &TableSpec, table: &Table) -> Result<()> {
+    if spec.script.is_none() || table.timeline.writes().next().is_none() {
+        return Ok(());
+    }
+    let Progress { script, positions, .. } = Progress::load(table)?.1;
+    if script == spec.script && positions.keys().all(|input| input == POSITION) {
+        return Ok(());
+    }
+    Err(Error::Refused(
+        "it has rows of another job or script, and this INSERT would keep it equal to its query alone. Write to a new \
+         table; or to replace those rows, run the pipeline that `lakerace init` makes of the script"
+            .into(),
+    ))
 }
 
 /// Stores the plan's lineage. A database's table that must be loaded again for it gives its position up.

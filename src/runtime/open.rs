@@ -189,10 +189,12 @@ impl Opener {
     }
 
     fn open_queried(self, spec: &TableSpec, locked: LockedTable) -> Result<ReadyTable> {
+        locked.table.iter().try_for_each(|table| lineage::check_script(spec, table))?;
         let removal = locked.table.as_ref().map(|table| removal_of_columns(spec, table)).transpose()?.flatten();
         let (context, mut writer) = self.open(spec, locked, None, removal.as_ref())?;
         // A source that fed the table before no longer has any of its rows in it.
         writer.progress_mut().positions.retain(|source, _| source == stage::POSITION);
+        writer.progress_mut().script = spec.script.clone();
         let budget = self.context.budget.clone();
         self.bootstrap(context, writer, vec![stage::POSITION.into()], |table| Route::unchanged(table, 1, &budget))
     }

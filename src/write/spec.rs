@@ -139,6 +139,8 @@ pub struct TableSpec {
     pub holds_rejects: bool,
     /// A query defines it. Its key may be null, and it has one row if it has no key.
     pub is_stage: bool,
+    /// The Flink script whose `INSERT INTO` that query is. It must remove no row that anything else has written.
+    pub script: Option<String>,
 }
 
 impl TableSpec {

@@ -49,7 +49,7 @@ fn one_table_is_a_sink_and_a_streaming_source() {
 
 #[test]
 fn a_script_and_the_pipeline_that_init_prints_give_the_same_tables() {
-    for (insert, rows) in [
+    let cases = [
         ("INSERT INTO t SELECT n, twice FROM numbers", &["1,2", "2,4", "3,6", "4,8"][..]),
         ("insert into t (v, n) select x.n, x.twice from numbers as x where n > 3", &["8,4"]),
         (
@@ -60,9 +60,10 @@ fn a_script_and_the_pipeline_that_init_prints_give_the_same_tables() {
              END;",
             &["0,4", "6,", "8,"],
         ),
-    ] {
+    ];
+    for ((insert, rows), line_end) in cases.into_iter().zip(["\n", "\r\n", "\r"]) {
         let (script, printed) = (Sandbox::new(), Sandbox::new());
-        script.write("job.sql", format!("\u{feff}{NUMBERS}{insert}").replace('\n', "\r\n"));
+        script.write("job.sql", format!("\u{feff}{NUMBERS}{insert}").replace('\n', line_end));
         script.ok(RUN);
         script.ok(RUN);
         assert_eq!(script.read("t"), rows, "{insert}");
@@ -70,6 +71,19 @@ fn a_script_and_the_pipeline_that_init_prints_give_the_same_tables() {
         printed.write("p.yaml", script.ok(&["init", "job.sql"]));
         printed.ok(crate::sandbox::RUN);
         assert_eq!(printed.read("t"), rows, "{insert}");
+    }
+}
+
+#[test]
+fn a_query_removes_no_row_that_another_script_has_inserted() {
+    let count = "INSERT INTO t SELECT 0, COUNT(*) FROM numbers";
+    for (file, first, row) in [("job.sql", "INSERT INTO t VALUES (7, 7)", "7,7"), ("other.sql", count, "0,4")] {
+        let sandbox = Sandbox::new();
+        sandbox.write(file, format!("{NUMBERS}{first}"));
+        sandbox.ok(&["run", file, "--once"]);
+        sandbox.write("job.sql", format!("{NUMBERS}INSERT INTO t SELECT 1, SUM(n) FROM numbers"));
+        sandbox.fails(1, RUN, &["it has rows of another job or script"]);
+        assert_eq!(sandbox.read("t"), [row]);
     }
 }
 

@@ -93,8 +93,8 @@ HOT_ITEMS = """SELECT bids.auction, bids.num FROM (
     ) AS counted GROUP BY window_start, window_end
 ) AS top ON bids.window_start = top.window_start AND bids.window_end = top.window_end AND bids.num >= top.most"""
 HIGHEST_BID = """SELECT B.auction, B.bidder, B.price, B.dateTime, B.extra FROM bid B JOIN (
-    SELECT max(price) AS most, window_end AS until FROM {} GROUP BY window_start, window_end
-) AS W ON B.price = W.most WHERE B.dateTime BETWEEN W.until - INTERVAL '10' SECOND AND W.until"""
+    SELECT max(price) AS most, window_end AS ended FROM {} GROUP BY window_start, window_end
+) AS W ON B.price = W.most WHERE B.dateTime BETWEEN W.ended - INTERVAL '10' SECOND AND W.ended"""
 NEW_USERS = """SELECT P.id, P.name, P.window_start FROM (
     SELECT id, name, window_start, window_end FROM {} GROUP BY id, name, window_start, window_end
 ) AS P JOIN (
@@ -160,7 +160,7 @@ QUERIES = {
         f"SELECT auction, bidder, price, dateTime, extra, {DAY}, DATE_FORMAT(dateTime, 'HH:mm') FROM bid",
     ),
     "q11": Query(
-        "bidder BIGINT, bids BIGINT, since TIMESTAMP(3), until TIMESTAMP(3)",
+        "bidder BIGINT, bids BIGINT, since TIMESTAMP(3), ended TIMESTAMP(3)",
         f"""SELECT bidder, count(*), SESSION_START{SESSION}, SESSION_END{SESSION}
         FROM bid GROUP BY bidder, SESSION{SESSION}""",
         duckdb="""SELECT bidder, count(*), min(dateTime), max(dateTime) + INTERVAL 10 SECOND FROM (

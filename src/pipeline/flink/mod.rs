@@ -43,7 +43,7 @@ pub(super) fn read(path: &Path) -> Result<Document> {
         without_effect: Vec::new(),
         secrets: Vec::new(),
     };
-    if is_script(path) {
+    if has_extension(path, &["sql"]) {
         let start = YamlNode::at_place(format!("{}:1:1", path.display()));
         return script::translate(path, translation(&start)).map(Document::Flinks);
     }
@@ -54,8 +54,8 @@ pub(super) fn read(path: &Path) -> Result<Document> {
     }
 }
 
-fn is_script(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("sql"))
+fn has_extension(path: &Path, wanted: &[&str]) -> bool {
+    path.extension().is_some_and(|extension| wanted.iter().any(|one| extension.eq_ignore_ascii_case(one)))
 }
 
 fn is_cdc_pipeline(root: &YamlNode) -> bool {
@@ -65,8 +65,7 @@ fn is_cdc_pipeline(root: &YamlNode) -> bool {
 impl Translation {
     /// `None` unless the file is a Flink SQL script or a pipeline file of Flink CDC.
     pub fn of_file(path: &Path) -> Result<Option<Self>> {
-        let is_yaml = path.extension().is_some_and(|extension| extension == "yaml" || extension == "yml");
-        let document = (is_script(path) || is_yaml).then(|| read(path)).transpose()?;
+        let document = has_extension(path, &["sql", "yaml", "yml"]).then(|| read(path)).transpose()?;
         Ok(if let Some(Document::Flinks(translation)) = document { Some(translation) } else { None })
     }
 

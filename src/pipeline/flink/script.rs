@@ -204,7 +204,8 @@ impl Catalog {
 
 /// Adds the pipeline that the script in this file comes to.
 pub fn translate(file: &Path, mut translation: Translation) -> Result<Translation> {
-    let text = YamlNode::read_text(file)?;
+    // Only a line feed ends a comment.
+    let text = YamlNode::read_text(file)?.replace("\r\n", "\n").replace('\r', "\n");
     let tokens = tokenize(&text).map_err(|error| Error::Usage(format!("{}: {error}", file.display())))?;
     let script = Cursor { file, rest: &tokens, before: None };
     refuse_option_hints(file, &text)?;

@@ -75,7 +75,7 @@ impl Starter {
             None => vec![None; found.len()],
         };
         tables::add(&mut draft.lines, &draft.name, &found, &keys, guess.as_ref());
-        let plan = super::plan(draft.document()?, base, &draft.name, &connected())?;
+        let plan = super::plan(draft.document()?, base, &draft.name, false, &connected())?;
         Ok(Self { text: draft.lines.shown, variables: draft.lines.variables, plan })
     }
 }
