@@ -32,7 +32,9 @@ Rows = list[tuple[Any, ...]]
 
 SCALE_FACTOR = 0.03
 PARTITION_ROWS, COMMITS = 100, 20
-DAYS, ROWS_AN_HOUR = 30, 7200
+DAYS, ROWS_AN_HOUR = 30, 28_800
+# So a click has one view of its visitor in its ten minutes, on average.
+VISITORS = ROWS_AN_HOUR // 6
 # For each step, the sales and returns that are not there.
 ABSENT = ["hash(rowid) % 10 = 0", "hash(rowid) % 16 = 1"]
 # A job that has said nothing for so long, and takes no processor time, has done all.
@@ -188,13 +190,17 @@ def event_time(folder: Path, _runs: int) -> dict[str, object]:
     home = folder / "analysts-event-time"
     shutil.rmtree(home, ignore_errors=True)
     queries = {
-        "minutes": """SELECT window_start, window_end, page, count(*) AS n FROM
+        "minutes": """SELECT window_start, window_end, page, count(*) AS n, CAST(window_start AS date) AS day FROM
             TABLE(TUMBLE(TABLE clicks, DESCRIPTOR(ts), INTERVAL '1' MINUTE)) GROUP BY window_start, window_end, page""",
-        "pairs": """SELECT c.id, c.ts, v.id AS seen FROM clicks c JOIN views v
+        "pairs": """SELECT c.id, c.ts, c.day, v.id AS seen FROM clicks c JOIN views v
             ON c.visitor = v.visitor AND v.ts BETWEEN c.ts - INTERVAL '10' MINUTE AND c.ts""",
     }
     timed = {"operation": "insert", "event_time": {"column": "ts", "lateness": "1m"}}
     timed |= {"columns": {"day": "CAST(ts AS date)"}, "partition_by": ["day"]}
+    # A day passes in seconds here, and the default would have compacted it.
+    timed |= {"compaction": {"interval": "2s"}}
+    # A key index would grow with the results.
+    in_buckets = {"partition_by": ["day"], "index": {"buckets": 1}}
     inputs = ("clicks", "views")
     pipeline = {
         "warehouse": "lake",
@@ -203,13 +209,14 @@ def event_time(folder: Path, _runs: int) -> dict[str, object]:
             name: {"type": "files", "path": name, "format": "parquet", "check_interval": "5ms"} for name in inputs
         },
         "tables": {name: {"from": name} | timed for name in inputs}
-        | {name: {"sql": sql} for name, sql in queries.items()},
+        | {name: {"sql": sql} | in_buckets for name, sql in queries.items()},
     }
     db = duckdb.connect()
 
     def add(table: str, name: str, first: int, count: int) -> None:
         (home / table).mkdir(parents=True, exist_ok=True)
-        db.sql(f"""SELECT range AS id, (hash(range) % 50)::int AS page, (hash(range, '{table}') % 1200)::int AS visitor,
+        db.sql(f"""SELECT range AS id, (hash(range) % 50)::int AS page,
+            (hash(range, '{table}') % {VISITORS})::int AS visitor,
             TIMESTAMP '2026-01-01' + to_milliseconds(range * {3_600_000 // ROWS_AN_HOUR}) AS ts
             FROM range({first}, {first + count})""").write_parquet(str(home / "next"))
         (home / "next").rename(home / table / f"{name}.parquet")
@@ -223,37 +230,42 @@ def event_time(folder: Path, _runs: int) -> dict[str, object]:
     def bytes_read(job: Job) -> int:
         return int(re.findall(r"rchar: (\d+)", Path(f"/proc/{job.process.pid}/io").read_text())[0])
 
+    def add_late_rows(job: Job, hour: int, stored_bytes: int) -> dict[str, float]:
+        commits = {name: job.count(f"{name}: committed") for name in queries}
+        before, start = bytes_read(job), time.time()
+        add("clicks", f"late-{hour}", ((DAYS - 21) * 24 + hour) * ROWS_AN_HOUR, 5)
+        for name, count in commits.items():
+            job.wait_for(f"{name}: committed", count + 1)
+        seconds, share = time.time() - start, (bytes_read(job) - before) / stored_bytes
+        return {"seconds": round(seconds, 2), "percent_read": round(100 * share, 2)}
+
     for table in inputs:
         add(table, "0000", 0, ROWS_AN_HOUR)
     (home / "pipeline.yaml").write_text(json.dumps(pipeline))
     with running(home / "pipeline.yaml", "--http=0") as job:
         sizes = []
         for hour in range(1, DAYS * 24):
-            job.wait_for("minutes: committed", hour)
+            for name in queries:
+                job.wait_for(f"{name}: committed", hour)
             sizes.append(state_mib(job))
             for table in inputs:
                 add(table, f"{hour:04}", hour * ROWS_AN_HOUR, ROWS_AN_HOUR)
         job.wait_for("minutes: committed", DAYS * 24)
         time.sleep(QUIET_SECONDS)
-        stored = sum(file.stat().st_size for table in inputs for file in (home / "lake" / table).glob("day=*/*"))
-        before, commits, start = (
-            bytes_read(job),
-            {name: job.count(f"{name}: committed") for name in queries},
-            time.time(),
-        )
-        add("clicks", "late", (DAYS - 20) * 24 * ROWS_AN_HOUR + 1000, 5)
-        for name, count in commits.items():
-            job.wait_for(f"{name}: committed", count + 1)
-        late = {
-            "seconds": round(time.time() - start, 2),
-            "percent_read": round(100 * (bytes_read(job) - before) / stored, 2),
-        }
+        listed = [lakerace("files", home / "lake" / table, "--format=jsonl")[0] for table in inputs]
+        stored = sum(file["base_bytes"] + file["log_bytes"] for file in map(json.loads, "".join(listed).splitlines()))
+        late = {name: add_late_rows(job, hour, stored) for name, hour in {"at noon": 12, "at midnight": 24}.items()}
         peak_mib = job.mib("VmHWM")
+    print(late, file=sys.stderr)
     for table in inputs:
-        db.execute(f"CREATE VIEW {table} AS FROM {quoted(home / table / '*.parquet')}")
+        db.execute(f"CREATE VIEW {table} AS SELECT *, ts::date AS day FROM {quoted(home / table / '*.parquet')}")
+    # DuckDB would compare all rows of a visitor with each other.
+    stretch = ROWS_AN_HOUR // 6
+    db.execute(f"CREATE VIEW near AS SELECT *, id // {stretch} + range AS stretch FROM views, range(2)")
+    pairs = queries["pairs"].replace("views", "near") + f" AND c.id // {stretch} = v.stretch"
     digests = {
         "count(*), sum(n) FROM minutes": "count(DISTINCT (date_trunc('minute', ts), page)), count(*) FROM clicks",
-        "count(*), sum(id - seen) FROM pairs": f"count(*), sum(id - seen) FROM ({queries['pairs']})",
+        "count(*), sum(id - seen) FROM pairs": f"count(*), sum(id - seen) FROM ({pairs})",
     }
     for ours, theirs in digests.items():
         found = lakerace("sql", f"SELECT {ours}", "--warehouse", home / "lake", "--format=csv")[0].splitlines()[1]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::{DFSchema, JoinType, ScalarValue};
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Join, LogicalPlan, Operator, TableScan};
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Join, LogicalPlan, Operator, TableScan, cast, lit};
 use serde::{Deserialize, Serialize};
 
 use super::lower::column_of;
@@ -195,6 +195,29 @@ fn of_join(join: &Join, sides: [Option<&[TimeColumn]>; 2]) -> Vec<TimeColumn> {
         }
     }
     columns
+}
+
+/// For a join whose condition keeps two times close, the numbers of the stretches of time in which a row of each side
+/// can have partners: two for the left side, which may be the same, and one for the right.
+pub fn stretches_of_partners(join: &Join) -> Option<[Vec<Expr>; 2]> {
+    let times = |side: &LogicalPlan| -> Vec<usize> {
+        let fields = side.schema().fields();
+        (0..fields.len()).filter(|at| precision(fields[*at].data_type()).is_some()).collect()
+    };
+    let (left, right) = (times(&join.left), times(&join.right));
+    let pairs = left.iter().flat_map(|left| right.iter().map(move |right| [*left, *right]));
+    let close = pairs.filter_map(|columns| Some((columns, distance(join, columns)?)));
+    let ([left, right], reach) = close.min_by_key(|(_, reach)| reach.span()).filter(|_| !join.null_aware)?;
+    let length = (2 * reach.span()).max(SECOND);
+    let number = |side: &LogicalPlan, column: usize, later: Micros| {
+        let (qualifier, field) = side.schema().qualified_field(column);
+        let zone = if let DataType::Timestamp(_, zone) = field.data_type() { zone.clone() } else { None };
+        let time = cast(Expr::Column((qualifier, field).into()), DataType::Timestamp(TimeUnit::Microsecond, zone));
+        (cast(time, DataType::Int64) + lit(later)) / lit(length)
+    };
+    // A time may have lost its nanoseconds.
+    let bounds = [reach.least - 1, reach.most + 1].map(|later| number(&join.left, left, later));
+    Some([bounds.into(), vec![number(&join.right, right, 0)]])
 }
 
 /// The reach from a column of a join's left side to one of its right side, in rows that are partners.

@@ -8,6 +8,7 @@ use datafusion::common::{DFSchema, JoinType, NullEquality};
 use datafusion::logical_expr::utils::{conjunction, disjunction};
 use datafusion::logical_expr::{self as logical, Expr, ExprSchemable, lit};
 
+use super::event_time::stretches_of_partners;
 use super::graph::{Join, NodeId, PlanOperator};
 use super::lower::{Keys, Lowered, Lowering, column_of, compile, scalar};
 use super::refusals::refusal;
@@ -24,6 +25,8 @@ struct Pairing<'a> {
     schemas: [&'a DFSchema; 2],
     on: [Vec<Expr>; 2],
     condition: Option<Expr>,
+    /// Set for an interval join. Partners have one of these values in common, as the condition implies.
+    stretches: Option<[Vec<Expr>; 2]>,
     nulls_match: bool,
 }
 
@@ -32,6 +35,7 @@ impl Pairing<'_> {
         self.sides.reverse();
         self.schemas.reverse();
         self.on.reverse();
+        self.stretches.iter_mut().for_each(|sides| sides.reverse());
         self
     }
 
@@ -61,6 +65,7 @@ impl Lowering {
             schemas: [plan.left.schema(), plan.right.schema()],
             on: plan.on.iter().cloned().unzip::<_, _, Vec<_>, Vec<_>>().into(),
             condition: plan.filter.clone(),
+            stretches: stretches_of_partners(plan),
             nulls_match: plan.null_equality == NullEquality::NullEqualsNull,
         };
         let is_outer = match plan.join_type {
@@ -93,7 +98,10 @@ impl Lowering {
     fn two_sided(&mut self, pairing: &Pairing, is_outer: [bool; 2]) -> Result<NodeId> {
         let Some(condition) = &pairing.condition else { return self.on_keys(pairing, is_outer) };
         let both = pairing.schemas[0].join(pairing.schemas[1]).map_err(planning_error)?;
-        let pairs = self.on_keys(pairing, INNER)?;
+        let pairs = match &pairing.stretches {
+            Some(stretches) => self.within_stretches(pairing, stretches)?,
+            None => self.on_keys(pairing, INNER)?,
+        };
         let pairs = self.graph.filter(pairs, scalar(condition, &both)?);
         let mut parts = vec![pairs];
         for side in (0..2).filter(|side| is_outer[*side]) {
@@ -120,6 +128,24 @@ impl Lowering {
         let [left, right] = self.keyed(pairing)?;
         let sides = [self.graph.project(pairing.sides[0], left), self.graph.project(pairing.sides[1], right)];
         Ok(self.add_join(pairing, sides, is_outer))
+    }
+
+    /// With the stretch of time as a further key, a row meets only the rows of its key that are near it.
+    fn within_stretches(&mut self, pairing: &Pairing, stretches: &[Vec<Expr>; 2]) -> Result<NodeId> {
+        let mut narrow = pairing.clone();
+        (0..2).for_each(|side| narrow.on[side].push(stretches[side][0].clone()));
+        let (mut sides, schemas) = (pairing.sides, pairing.schemas);
+        for (side, mut columns) in self.keyed(&narrow)?.into_iter().enumerate() {
+            let rows = sides[side];
+            sides[side] = self.graph.project(rows, columns.clone());
+            if let [first, last] = &stretches[side][..] {
+                let reaching = self.graph.filter(rows, scalar(&last.clone().not_eq(first.clone()), schemas[side])?);
+                columns[pairing.on[side].len()] = scalar(last, schemas[side])?;
+                let copies = self.graph.project(reaching, columns);
+                sides[side] = self.graph.union(vec![sides[side], copies]);
+            }
+        }
+        Ok(self.add_join(&narrow, sides, INNER))
     }
 
     fn add_join(&mut self, pairing: &Pairing, sides: [NodeId; 2], is_outer: [bool; 2]) -> NodeId {
