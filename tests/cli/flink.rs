@@ -75,6 +75,26 @@ fn a_script_and_the_pipeline_that_init_prints_give_the_same_tables() {
 }
 
 #[test]
+fn csv_goes_to_buckets_by_its_ordering_and_through_flinks_functions() {
+    let sandbox = Sandbox::new();
+    sandbox.write("in.csv", "1,a/b,2026-01-01 05:06:07\n1,old,2026-01-01 00:00:00\n");
+    sandbox.write(
+        "job.sql",
+        "CREATE TABLE lines (id INT, path STRING, ts TIMESTAMP(3))
+         WITH ('connector' = 'filesystem', 'path' = 'in.csv', 'format' = 'csv');
+         CREATE TABLE t (uuid INT, ts TIMESTAMP(3), h TIMESTAMP(3), a STRING, b STRING, c STRING, z TIMESTAMP_LTZ(3))
+         WITH ('connector' = 'hudi', 'path' = 'lake/t', 'index.type' = 'BUCKET');
+         INSERT INTO t SELECT id, ts, FLOOR(ts TO HOUR), SPLIT_INDEX(path, '/', 1), SPLIT_INDEX(path, '/', -2),
+           CONCAT(path, SPLIT_INDEX(path, '/', 2)), TO_TIMESTAMP_LTZ(1000 * id, 3) FROM lines",
+    );
+    sandbox.ok(RUN);
+    assert_eq!(
+        sandbox.rows(&["read", "lake/t", "--columns=uuid,ts,h,a,b,c,z"]),
+        ["1,2026-01-01T05:06:07,2026-01-01T05:00:00,b,,,1970-01-01T00:00:01Z"]
+    );
+}
+
+#[test]
 fn a_query_removes_no_row_that_another_script_has_inserted() {
     let count = "INSERT INTO t SELECT 0, COUNT(*) FROM numbers";
     for (file, first, row) in [("job.sql", "INSERT INTO t VALUES (7, 7)", "7,7"), ("other.sql", count, "0,4")] {

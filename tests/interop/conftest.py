@@ -22,6 +22,7 @@ LONG_CASES = {
     "test_a_writer_that_is_taken_over_harms_nothing": "(request|log|deletes|plan|base)-killed",
     "test_a_lost_process_ends_all_and_two_then_finish_the_tables": "cut off",
     "test_every_case_equals_its_query_after_each_checkpoint_and_kill": "1",
+    "test_each_query_by_time_is_exact_after_late_rows_and_kills": "1",
     "test_generated_filters_give_the_models_rows_before_and_after_spark_writes": "5",
     "test_generated_filters_give_the_models_rows_after_every_service": "1",
     "test_every_key_and_value_is_found_and_spark_upserts_by_our_record_index": "copy_on_write",

@@ -99,7 +99,9 @@ fn other_spelling(function: &mut Function) -> Option<Expr> {
         ("locate", [part, whole]) => call("strpos", [take(whole), take(part)]),
         ("mod", [dividend, divisor]) => operation(take(dividend), BinaryOperator::Modulo, take(divisor)),
         ("split_index", [whole, delimiter, index]) => {
-            let place = operation(take(index), BinaryOperator::Plus, Expr::value(Value::Number("1".into(), false)));
+            let number = |digits: &str| Expr::value(Value::Number(digits.into(), false));
+            // A negative place would count from the end.
+            let place = call("greatest", [operation(take(index), BinaryOperator::Plus, number("1")), number("0")]);
             call("array_element", [call("string_to_array", [take(whole), take(delimiter)]), place])
         }
         ("to_timestamp_ltz", [count, Expr::Value(digits)]) => {

@@ -5,6 +5,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use super::columns::{expanded, put_columns, refuse_processing_time};
 use super::{Insert, Inserts};
 use crate::base::error::Result;
+use crate::format::types::Type;
 use crate::pipeline::document::YamlNode;
 use crate::pipeline::flink::databases::from_node;
 use crate::pipeline::flink::ddl::{ColumnKind, FlinkTable};
@@ -49,6 +50,14 @@ impl<'a> Inserts<'a> {
             }
         };
         entry.put(&["operation"], insert.at.scalar(sink.operation));
+        // With buckets, Hudi's readers agree on an ordering time only in microseconds.
+        let ordering = table.physical_columns().find(|(column, _)| sink.ordering.as_ref() == Some(&column.name));
+        if let Some((column, Type::Timestamp { zoned, .. })) = ordering.filter(|_| sink.entry.get("index").is_some()) {
+            let computed = entry.get("columns").and_then(|columns| columns.get(&column.name));
+            let value = computed.map_or_else(|| quoted(&column.name), |computed| computed.text().to_owned());
+            let exact = cast(&value, &Type::Timestamp { digits: 6, zoned: *zoned });
+            entry.put(&["columns", &column.name], insert.at.scalar(&exact));
+        }
         Ok(Some(entry))
     }
 
