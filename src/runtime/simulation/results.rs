@@ -151,8 +151,11 @@ fn two_hundred_small_commits_leave_few_files_and_stop_growing() {
                     write(n % 40, ["a", "b"][n as usize % 2], n)
                 }
             };
-            world.append((1..=200).map(|n| change(round as i64 * 200 + n)));
-            world.run(&[&format!("runtime.workers={workers}")]);
+            // The last commits each have a run of their own, so that no compaction is behind when sizes are taken.
+            for numbers in std::iter::once(1..=152).chain((153..200).step_by(4).map(|first| first..=first + 3)) {
+                world.append(numbers.map(|n| change(round as i64 * 200 + n)));
+                world.run(&[&format!("runtime.workers={workers}")]);
+            }
             let files = world.store.files();
             let bytes = |is_archive| {
                 files
@@ -161,8 +164,10 @@ fn two_hundred_small_commits_leave_few_files_and_stop_growing() {
                     .map(|(_, bytes)| bytes.len())
                     .sum::<usize>()
             };
-            sizes.push((bytes(false), bytes(true)));
-            assert!(world.table().timeline.commits().count() <= 25);
+            // Most bytes are the active timeline's, and a run may end anywhere between two archivings.
+            let commits = world.table().timeline.commits().count();
+            assert!(commits <= 25);
+            sizes.push((bytes(false) / commits, bytes(true)));
         }
         assert_eq!(world.rows(), world.expected());
         let mut groups: BTreeMap<_, usize> = BTreeMap::new();
