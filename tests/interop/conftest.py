@@ -18,7 +18,7 @@ LONG_GROUPS = [*SLOW_FIXTURES, "test_stage_cases", "test_stages", "test_fencing"
 LONG_CASES = {
     "test_there_and_back": r"(record-8|\{.*-9)-copy_on_write|(record-9|\{.*-8)-merge_on_read",
     "test_each_past_snapshot_and_the_changes_between": r"cow-v9_txns_(?!simple_nometa).*|mor.*txns_(?!complex_meta).*",
-    "test_a_writer_that_wakes_after_a_takeover_exits_and_harms_nothing": "at once",
+    "test_a_writer_that_wakes_after_a_takeover_exits_and_harms_nothing": "at once|after archiving",
     "test_a_writer_that_is_taken_over_harms_nothing": "(request|log|deletes|plan|base)-killed",
     "test_a_lost_process_ends_all_and_two_then_finish_the_tables": "cut off",
     "test_every_case_equals_its_query_after_each_checkpoint_and_kill": "1",
@@ -34,6 +34,7 @@ LONG_CASES = {
     "test_mysql_is_followed_in_place": "0-mariadb|1-mysql",
     "test_spark_carries_on_our_table_with_its_own_services": "copy_on_write",
     "test_with_early_flushes_log_rollover_and_a_kill": "copy_on_write",
+    "test_untouched_row_groups_are_carried_over": "copy_on_write",
     "test_after_archiving": "copy_on_write",
     "test_before_and_after_a_rollback": "copy_on_write",
     "test_a_history_load_and_then_upserts": "merge_on_read-insert|copy_on_write-bulk_insert",

@@ -163,7 +163,13 @@ def test_reading_changes_passes_over_the_archive_a_fixed_number_of_times(tmp_pat
     rows = append(job, *({"id": key, "p": key} for key in range(36)))
     job.once(*ONE_BY_ONE)
     assert len(s3.timeline("t", "--archived")) - len(s3.timeline("t")) > 20
-    s3.environment["AWS_ENDPOINT"] = relay.endpoint
+    s3.environment["AWS_ENDPOINT"], ranges = relay.endpoint, []
+
+    def note_ranges(request):
+        if "/history/" in request.path and request.path.endswith(".parquet"):
+            ranges.append((request.path, request.headers.get("range")))
+        return request.deliver()
+
+    relay.handle = note_ranges
     assert s3.read("t", "--since=2000-01-01") == ordered(row | {"_op": "upsert"} for row in rows)
-    opened = [path for kind, path in relay.requests if kind == "HEAD" and "/history/" in path]
-    assert max(map(opened.count, opened)) <= 4
+    assert max(map(ranges.count, ranges)) <= 4

@@ -34,7 +34,7 @@ def test_a_stage_stops_for_a_column_that_is_gone(db, job):
     job.wait_for(lambda: has_named_all(job.log()))
     assert "ALTER TABLE public.t DROP COLUMN spare" in job.log() and "RENAME COLUMN old TO new" in job.log()
     job.wait_for_rows("other_table", [{"id": 1, "spare": 5}, {"id": 3, "spare": 6}])
-    job.wait_for_rows("everything", [{"id": n, "old": None, "spare": None, "new": 10 * n} for n in (1, 2, 3)])
+    job.wait_for_rows("everything", [{"id": n, "new": 10 * n} for n in (1, 2, 3)])
     job.stop(status=1)
     assert has_named_all(job.once(status=1))
     assert job.rows("renamed") == job.rows("chained") == [{"id": 1, "old": 10}, {"id": 2, "old": 20}]

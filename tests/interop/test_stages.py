@@ -70,7 +70,7 @@ def test_a_truncate_a_reload_and_a_new_column_reach_later_stages(db, job):
     )
     query = "SELECT * FROM items LEFT JOIN (SELECT item, count(*) AS n FROM notes GROUP BY item) c ON id = item"
     job.tables["noted"] = {"sql": query}
-    assert "only its syntax is checked" in job.command("validate")
+    assert "only its syntax and its functions are checked" in job.command("validate")
     assert "items, notes -> noted" in job.command("validate", "--connect")
     job.once()
     # Without a key, it is loaded again at the end of the run, and the other table must get as far.
