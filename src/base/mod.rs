@@ -1,5 +1,6 @@
 //! What every other folder may use. It imports none of them.
 
+pub mod bytes;
 pub mod change;
 pub mod clock;
 pub mod encoding;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use super::cluster::credits::Credit;
-use super::{TaskPool, Waker};
+use super::{TaskPool, Waker, all_workers};
 use crate::state::StateMemory;
 
 /// What the bytes of a [`Reservation`] are held for.
@@ -134,7 +134,7 @@ impl Budget {
 
     /// Whether a source may read another chunk. Waits up to `timeout` for that.
     pub fn wait_for_room(&self, timeout: Duration) -> bool {
-        self.wait(timeout, (self.limit / 8).min(self.workers * (12 << 20)))
+        self.wait(timeout, (self.limit / 8).min(all_workers(self.workers) * (12 << 20)))
     }
 
     /// Until the stream writers can take more. What is in flight may itself be waiting for another process.

@@ -42,6 +42,8 @@ pub enum TaskPool {
     Lookup,
     /// Merging, uploading, downloading and deleting the runs of state.
     State,
+    /// Reading and decoding ranges of files for another process.
+    Decode,
     /// Reading the inputs of stages.
     Stage,
     /// Looking for requests on object stores.
@@ -56,7 +58,7 @@ impl TaskPool {
         let cores = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
         match self {
             Self::Write => 12 + 2 * cores,
-            Self::Service | Self::Index | Self::Lookup | Self::Stage => 2 + cores,
+            Self::Service | Self::Index | Self::Lookup | Self::Decode | Self::Stage => 2 + cores,
             Self::State => 4 + cores,
             Self::Plan | Self::Open | Self::Watch | Self::Catalog => 6,
         }
@@ -68,7 +70,7 @@ impl TaskPool {
         work: impl FnOnce() -> Result<T> + Send + 'static,
         done: impl FnOnce(Result<T>) + Send + 'static,
     ) {
-        static POOLS: [OnceLock<Runtime>; 10] = [const { OnceLock::new() }; 10];
+        static POOLS: [OnceLock<Runtime>; 11] = [const { OnceLock::new() }; 11];
         let pool = POOLS[self as usize].get_or_init(|| {
             let mut builder = Builder::new_current_thread();
             builder.thread_name("task").max_blocking_threads(self.threads()).thread_keep_alive(IDLE_THREAD_LIFE);

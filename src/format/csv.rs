@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::column::{RecordBuilder, Scalar, Values};
 use super::framing::Framing;
@@ -53,7 +53,7 @@ impl TryFrom<String> for Character {
 }
 
 /// The delimiter and the quote of a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CsvDialect {
     pub(super) delimiter: u8,
     pub(super) quote: u8,

@@ -181,8 +181,11 @@ impl MessageDecoder {
 
     /// Decodes the messages of `batch` in one pass. A bad message becomes a reject, and is no error.
     pub fn decode<'a>(&'a self, batch: &'a Batch, messages: impl Iterator<Item = Message<'a>>) -> Result<DecodedBatch> {
-        let mut pass = BatchDecoder::new(self, batch);
-        messages.for_each(|message| pass.take(&message));
+        let arena = bumpalo::Bump::new();
+        let mut pass = BatchDecoder::new(self, batch, &arena);
+        for message in messages {
+            pass.take(&message);
+        }
         pass.finish()
     }
 

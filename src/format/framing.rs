@@ -1,9 +1,11 @@
 //! Where one record of a text file ends and the next begins.
 
+use serde::{Deserialize, Serialize};
+
 use super::csv::CsvDialect;
 
 /// How the records of a text file are told apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Framing {
     /// One JSON object on each line.
     Lines,

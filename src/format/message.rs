@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use super::avro::Schema;
+use super::avro::{RegisteredSchemas, Schema};
 use super::csv::CsvLayout;
 use super::{Origin, Wording};
 
@@ -55,9 +55,10 @@ impl Format {
 pub struct Batch<'a> {
     pub name: Arc<str>,
     pub wording: Wording,
-    /// CSV, or else JSON.
+    /// JSON, unless it has a CSV layout or Avro schemas.
     pub text: Bytes,
     pub csv: Option<&'a CsvLayout>,
+    pub schemas: Option<Arc<RegisteredSchemas>>,
     /// About how many messages it has.
     pub records: usize,
     /// It is of a topic, and not of a file.
@@ -66,26 +67,33 @@ pub struct Batch<'a> {
     pub is_partitioned: bool,
 }
 
+impl Batch<'_> {
+    /// Of JSON from a file.
+    pub fn of_file(name: Arc<str>, wording: Wording, text: Bytes, records: usize) -> Self {
+        Self { name, wording, text, csv: None, schemas: None, records, is_topic: false, is_partitioned: false }
+    }
+}
+
 /// One record of a [`Batch`].
 pub struct Message<'a> {
     /// Its span is the value. The rows of a message count up from its id.
     pub origin: Origin,
-    pub body: MessageBody<'a>,
-    /// Set if the value was Avro.
+    pub body: MessageBody,
+    /// Set if the value was Avro, and is JSON now.
     pub schema: Option<&'a Schema>,
     /// Empty if it has none.
     pub key: &'a [u8],
     pub key_schema: Option<&'a Schema>,
 }
 
-/// Whether a message has a value, is a tombstone, or is known to be bad for the given reason.
-pub enum MessageBody<'a> {
+/// Whether a message has a value, or is a tombstone.
+#[derive(Clone, Copy)]
+pub enum MessageBody {
     Value,
     /// `is_alone` if the message before it may be gone.
     Tombstone {
         is_alone: bool,
     },
-    Bad(&'a str),
 }
 
 impl<'a> Message<'a> {

@@ -38,6 +38,7 @@ mod tombstone;
 pub mod types;
 mod widen;
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -134,8 +135,8 @@ impl Decoded {
     /// A row that was decoded, but that a table cannot take.
     pub fn reject(&self, row: usize, reason: String) -> Result<Reject> {
         let origin = self.origins.rows[row].clone();
-        let raw = match &self.origins.text {
-            Some(text) => escaped(&text[origin.span.start as usize..origin.span.end as usize]),
+        let raw = match self.origins.record(&origin) {
+            Some(text) => escaped(&text),
             None => render::json_text(&self.changes.rows, row)?,
         };
         Ok(Reject { origin, reason, raw })
@@ -146,8 +147,9 @@ impl Decoded {
 pub struct Origins {
     /// A file, for example.
     pub name: Arc<str>,
-    /// The records as written, where they are text.
+    /// The records as written, where they are text or have `schemas`.
     pub text: Option<Bytes>,
+    pub schemas: Option<Arc<avro::RegisteredSchemas>>,
     pub rows: Vec<Origin>,
     pub wording: Wording,
     pub other_fields: OtherFields,
@@ -208,12 +210,20 @@ impl Origins {
         Self {
             name,
             text: None,
+            schemas: None,
             rows,
             wording,
             other_fields: OtherFields::Nowhere,
             provenance: Provenance::Records,
             carrier_fields: Vec::new(),
         }
+    }
+
+    /// A record as it was written, or as JSON if that was Avro. `None` if it was no message.
+    pub fn record(&self, origin: &Origin) -> Option<Cow<'_, [u8]>> {
+        let bytes = &self.text.as_ref()?[origin.span.start as usize..origin.span.end as usize];
+        let json = self.schemas.as_ref().and_then(|schemas| schemas.json_of(bytes).ok());
+        Some(json.map_or(bytes.into(), |(json, _)| json.into()))
     }
 
     /// Where a record was, in words for a message.

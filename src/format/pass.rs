@@ -2,16 +2,18 @@
 
 use std::borrow::Cow;
 
+use bumpalo::Bump;
 use foldhash::HashMap;
 use jiter::Jiter;
 
+use super::avro::{RegisteredSchemas, framed};
 use super::decoder::{DecodedBatch, MessageDecoder, Routing};
 use super::event::{Change, ChangeEvent, MessageSchema, RowChange, canal, debezium, key_names, maxwell};
 use super::found::FoundTable;
 use super::json::{JsonError, unescaped};
-use super::rows::RowsBuilder;
+use super::rows::{AvroLayout, RowsBuilder};
 use super::slot::TableDecoder;
-use super::{Batch, Format, Message, MessageBody, Reject, escaped, excerpt, tombstone};
+use super::{Batch, Format, Message, MessageBody, Origin, Reject, escaped, excerpt, tombstone};
 use crate::base::change::Op;
 use crate::base::error::Result;
 
@@ -19,6 +21,18 @@ use crate::base::error::Result;
 const MAX_NAME_BYTES: usize = 1000;
 
 type NoReader = fn(&mut Jiter) -> Result<(), JsonError>;
+
+/// The kind of Avro message that has come last. More of that kind have nothing to show but their rows.
+struct UsualAvro<'a> {
+    /// Those of the value's schema, and of the key's.
+    ids: [Option<u32>; 2],
+    slot: usize,
+    layout: AvroLayout<'a>,
+}
+
+fn schema_ids(value: &[u8], key: &[u8]) -> [Option<u32>; 2] {
+    [value, key].map(|part| framed(part).map(|(id, _)| id))
+}
 
 /// Decodes one batch, with a [`TableDecoder`] for each table that its messages are about.
 pub struct BatchDecoder<'a> {
@@ -34,19 +48,34 @@ pub struct BatchDecoder<'a> {
     strays: Vec<Reject>,
     last_schema: &'a [u8],
     csv_fields: Vec<(Cow<'a, str>, bool)>,
+    /// Holds the JSON of Avro messages.
+    arena: &'a Bump,
+    usual_avro: Option<UsualAvro<'a>>,
 }
 
 impl<'a> BatchDecoder<'a> {
     /// Starts a pass over `batch`.
-    pub fn new(decoder: &'a MessageDecoder, batch: &'a Batch) -> Self {
+    pub fn new(decoder: &'a MessageDecoder, batch: &'a Batch, arena: &'a Bump) -> Self {
         let slot = |name| TableDecoder::new(decoder, batch, FoundTable { name, ..FoundTable::default() });
         let slots = match &decoder.reading.routing {
             Routing::Fixed(name) | Routing::One(name) => vec![slot(name.clone())],
             Routing::Many(_) if decoder.reading.format.has_changes() => Vec::new(),
             Routing::Many(_) => vec![slot(batch.name.replace('.', "_"))],
         };
-        let (by_name, strays, csv_fields) = Default::default();
-        Self { decoder, batch, slots, by_name, known_tables: None, current: None, strays, last_schema: &[], csv_fields }
+        let (by_name, known_tables, current, strays, csv_fields, usual_avro) = Default::default();
+        Self {
+            decoder,
+            batch,
+            slots,
+            by_name,
+            known_tables,
+            current,
+            strays,
+            last_schema: &[],
+            csv_fields,
+            arena,
+            usual_avro,
+        }
     }
 
     fn has_one_table(&self) -> bool {
@@ -56,14 +85,72 @@ impl<'a> BatchDecoder<'a> {
     /// Decodes the next message. A bad one becomes a reject, unless its table is not selected.
     #[inline]
     pub fn take(&mut self, message: &Message<'a>) {
-        let (origin, batch) = (&message.origin, self.batch);
-        let text = &batch.text[origin.span.start as usize..origin.span.end as usize];
+        let (span, batch) = (&message.origin.span, self.batch);
+        let text = &batch.text[span.start as usize..span.end as usize];
+        match &batch.schemas {
+            Some(_) if self.take_usual_avro(message, text).is_some() => {}
+            Some(schemas) => self.take_avro(message, text, schemas),
+            None => self.take_text(message, text),
+        }
+    }
+
+    #[inline]
+    fn take_usual_avro(&mut self, message: &Message<'a>, bytes: &'a [u8]) -> Option<()> {
+        let is_alike = |usual: &&mut UsualAvro| {
+            matches!(message.body, MessageBody::Value)
+                && !message.key.starts_with(b"{")
+                && usual.ids == schema_ids(bytes, message.key)
+        };
+        let usual = self.usual_avro.as_mut().filter(is_alike)?;
+        let rows = self.slots[usual.slot].rows.as_mut()?;
+        rows.take_avro(&mut usual.layout, framed(bytes)?.1)?;
+        rows.keep(&message.origin, false);
+        Some(())
+    }
+
+    /// By way of JSON. A key that is not Avro is taken as it is.
+    fn take_avro(&mut self, message: &Message<'a>, bytes: &'a [u8], schemas: &'a RegisteredSchemas) {
+        let arena = self.arena;
+        let json_of = |bytes| schemas.json_of(bytes).map(|(json, schema)| (&*arena.alloc_slice_copy(&json), schema));
+        let (key, key_schema) = json_of(message.key).map_or((message.key, None), |(key, schema)| (key, Some(schema)));
+        let as_json = Message { origin: message.origin.clone(), body: message.body, schema: None, key, key_schema };
+        let (json, schema) = match (message.body, json_of(bytes)) {
+            (MessageBody::Value, Ok(converted)) => converted,
+            (MessageBody::Value, Err(reason)) => {
+                self.current = self.has_one_table().then_some(0);
+                return self.end_message(&message.origin, bytes, Err(reason.into()));
+            }
+            (MessageBody::Tombstone { .. }, _) => {
+                return self.take_text(&as_json, key);
+            }
+        };
+        let ids = schema_ids(bytes, message.key);
+        self.take_text(&Message { schema: Some(schema), ..as_json }, json);
+        if self.usual_avro.as_ref().is_some_and(|usual| usual.ids == ids && Some(usual.slot) == self.current) {
+            return;
+        }
+        // A table has learnt all that a message of this kind can show only if it has taken one.
+        let has_taken = self.rows().is_some_and(|rows| rows.has_kept(&message.origin));
+        let slot = self.current.filter(|_| has_taken);
+        self.usual_avro = slot.and_then(|slot| {
+            let layout = self.slots[slot].rows.as_ref()?.avro_layout(schema, framed(bytes)?.1)?;
+            Some(UsualAvro { ids, slot, layout })
+        });
+    }
+
+    #[inline]
+    fn take_text(&mut self, message: &Message<'a>, text: &'a [u8]) {
         self.current = self.has_one_table().then_some(0);
         let taken = match message.body {
             MessageBody::Value => self.take_value(message, text),
             MessageBody::Tombstone { is_alone } => self.take_tombstone(message, is_alone),
-            MessageBody::Bad(reason) => Err(reason.to_owned().into()),
         };
+        self.end_message(&message.origin, text, taken);
+    }
+
+    /// Keeps the rows of a message, or else takes them back and rejects it.
+    #[inline]
+    fn end_message(&mut self, origin: &Origin, text: &[u8], taken: Result<(), JsonError>) {
         let slot = self.current.map(|slot| &mut self.slots[slot]);
         let reject =
             |error: JsonError| Reject { origin: origin.clone(), reason: error.describe(text), raw: escaped(text) };
@@ -241,6 +328,8 @@ impl<'a> BatchDecoder<'a> {
         let (schema, key) = debezium::unwrap(message.key, &[]).unwrap_or((&[], message.key));
         let own =
             if schema.is_empty() { MessageSchema::Unknown } else { MessageSchema::Connect { schema, is_mysql: false } };
+        // Its columns are now read as the key has them.
+        self.usual_avro = None;
         slot.expect_key(message.key_schema.map_or(own, MessageSchema::Avro))?;
         self.rows().map_or(Ok(()), |rows| rows.delete_key(key))
     }

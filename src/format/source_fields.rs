@@ -163,12 +163,9 @@ impl Decoded {
 
     /// For each row. It is empty unless the row is from a change message.
     fn envelopes(&self) -> impl Iterator<Item = Envelope> {
-        self.origins.rows.iter().map(|Origin { span, .. }| match (&self.origins.provenance, &self.origins.text) {
-            (Provenance::Messages(format), Some(text)) => {
-                Envelope::read(*format, &text[span.start as usize..span.end as usize]).unwrap_or_default()
-            }
-            _ => Envelope::default(),
-        })
+        let format = if let Provenance::Messages(format) = self.origins.provenance { Some(format) } else { None };
+        let read = move |origin: &Origin| Envelope::read(format?, &self.origins.record(origin)?);
+        self.origins.rows.iter().map(move |origin| read(origin).unwrap_or_default())
     }
 
     /// For each row of a database, its span.

@@ -34,23 +34,32 @@ impl<'a> AvroInput<'a> {
     /// Reads what [`put_varint`] has written.
     #[inline]
     pub fn varint(&mut self) -> AvroResult<u64> {
-        let last = self.0.iter().take(10).position(|byte| *byte < 0x80);
-        let bytes = self.take(last.ok_or(if self.0.len() < 10 { CUT_SHORT } else { "a number is too long" })? + 1)?;
-        Ok(bytes.iter().rev().fold(0u64, |number, byte| number << 7 | u64::from(byte & 0x7F)))
+        let mut number = 0;
+        for (at, byte) in self.0.iter().take(10).enumerate() {
+            number |= u64::from(byte & 0x7F) << (7 * at);
+            if *byte < 0x80 {
+                self.0 = &self.0[at + 1..];
+                return Ok(number);
+            }
+        }
+        Err(if self.0.len() < 10 { CUT_SHORT } else { "a number is too long" })
     }
 
     /// Reads an `int` or a `long`.
+    #[inline]
     pub fn long(&mut self) -> AvroResult<i64> {
         let zigzag = self.varint()?;
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
     /// Reads the next `length` bytes, and fails if fewer are left.
+    #[inline]
     pub fn take(&mut self, length: usize) -> AvroResult<&'a [u8]> {
         self.0.split_off(..length).ok_or(CUT_SHORT)
     }
 
     /// Reads `bytes` or a `string`: the length, and then the content.
+    #[inline]
     pub fn bytes(&mut self) -> AvroResult<&'a [u8]> {
         let length = usize::try_from(self.long()?).or(Err("a length is negative"))?;
         self.take(length)

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray, StringBuilder};
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Fields, SchemaRef};
 use serde::{Deserialize, Serialize};
 
@@ -23,11 +24,12 @@ use super::scratch::scratch_path;
 use super::table::Table;
 use super::time::InstantTime;
 use super::view::{DataFile, FileSlice, FileView, GroupId, PARTITION_METADATA, folders_down_to};
+use crate::base::bytes::BLOCK;
 use crate::base::error::Result;
 use crate::storage::{NewFile, Storage, join};
 
 /// Java holds a block in one array, and so do we.
-const MAX_BLOCK_BYTES: u64 = 32 << 20;
+pub(super) const MAX_BLOCK_BYTES: u64 = 32 << 20;
 
 /// The folder that holds each instant's markers, in a folder named after the instant.
 pub const MARKERS: &str = ".hoodie/.temp";
@@ -110,6 +112,11 @@ impl DataWriter {
         Self { view, token: WriteToken { generation, ..self.token }, ..self.clone() }
     }
 
+    /// The same writer, which knows of these files alone.
+    pub fn with_view(&self, view: Arc<FileView>) -> Self {
+        Self { view, ..self.clone() }
+    }
+
     /// For a later part of a write. `view` has the files of the earlier ones.
     pub fn in_part(self, part: u32, view: Arc<FileView>) -> Self {
         Self { view, token: WriteToken { part, generation: 0 }, rows_stamped: own_numbers(), ..self }
@@ -134,16 +141,9 @@ impl DataWriter {
     /// The commit time and the sequence number of so many more rows.
     pub(super) fn stamps(&self, count: usize) -> [(&'static str, ArrayRef); 2] {
         let first = self.rows_stamped.fetch_add(count as u64, Ordering::Relaxed);
-        let mut seqnos = StringBuilder::with_capacity(count, count * 28);
-        let (mut seqno, mut digits) = (format!("{}_0_", self.instant), itoa::Buffer::new());
-        let prefix = seqno.len();
-        for number in first..first + count as u64 {
-            seqno.truncate(prefix);
-            seqno.push_str(digits.format(number));
-            seqnos.append_value(&seqno);
-        }
+        let seqnos = numbered_texts(&format!("{}_0_", self.instant), first, count);
         let times = StringArray::new_repeated(self.instant.to_string(), count);
-        [(COMMIT_TIME, Arc::new(times)), (COMMIT_SEQNO, Arc::new(seqnos.finish()))]
+        [(COMMIT_TIME, Arc::new(times)), (COMMIT_SEQNO, Arc::new(seqnos))]
     }
 
     /// Writes the base file that follows `previous`, taking batches until it has about `max_bytes`.
@@ -190,7 +190,7 @@ impl DataWriter {
     }
 
     fn merge_into(&self, previous: &FileSlice, base: Option<&DataFile>, blocks: Vec<Block>) -> Result<WriteStat> {
-        if self.table.config.layout.base_format == BaseFormat::Orc {
+        if !self.has_parquet_bases() {
             return self.write_base(previous, &mut self.reader()?.merge(base, blocks)?, u64::MAX);
         }
         let parts = self.reader()?.merge_for_rewrite(base, blocks, self.schema.parquet()?)?;
@@ -231,14 +231,31 @@ impl DataWriter {
         previous: &FileSlice,
         write: impl FnOnce(NewFile, Constants) -> Result<(usize, NewFile)>,
     ) -> Result<WriteStat> {
+        let (name, file) = self.begin_base(previous)?;
+        let (rows, file) = write(file, Constants { partition_path: &previous.group.partition, file_name: &name })?;
+        self.finish_base(previous, &name, rows, file)
+    }
+
+    /// The base file that follows `previous`, with its name.
+    pub(super) fn begin_base(&self, previous: &FileSlice) -> Result<(String, NewFile)> {
         let (group, format) = (&previous.group, self.table.config.layout.base_format);
         let name = FileName::base(&group.file_id, self.instant, self.token, format.extension());
         let file = self.create(group, &name, if previous.base.is_some() { "MERGE" } else { "CREATE" })?;
-        let (rows, file) = write(file, Constants { partition_path: &group.partition, file_name: &name })?;
+        Ok((name, file))
+    }
+
+    /// Makes a file of [`Self::begin_base`] appear, which has been given so many rows.
+    pub(super) fn finish_base(
+        &self,
+        previous: &FileSlice,
+        name: &str,
+        rows: usize,
+        file: NewFile,
+    ) -> Result<WriteStat> {
         Ok(WriteStat {
             prev_commit: Some(previous.base_instant().map_or("null".into(), String::from)),
             prev_base_file: previous.base.as_ref().map(|base| base.name().to_owned()),
-            ..WriteStat::of_file(group, &name, rows, file.finish()?)
+            ..WriteStat::of_file(&previous.group, name, rows, file.finish()?)
         })
     }
 
@@ -251,7 +268,18 @@ impl DataWriter {
         deletes: &Deletes,
         max_bytes: u64,
     ) -> Result<Vec<WriteStat>> {
-        let mut blocks = self.blocks(group, rows, deletes, max_bytes).peekable();
+        self.write_blocks(group, first_version, self.blocks(group, rows, deletes, max_bytes), max_bytes)
+    }
+
+    /// The same for blocks that are encoded, each with its count of rows.
+    pub(super) fn write_blocks(
+        &self,
+        group: &GroupId,
+        first_version: u32,
+        blocks: impl Iterator<Item = Result<(Vec<u8>, usize)>>,
+        max_bytes: u64,
+    ) -> Result<Vec<WriteStat>> {
+        let mut blocks = blocks.peekable();
         let mut stats = Vec::new();
         while blocks.peek().is_some() {
             let version = first_version + stats.len() as u32;
@@ -296,18 +324,28 @@ impl DataWriter {
         deletes: &Deletes,
         max_bytes: u64,
     ) -> impl Iterator<Item = Result<(Vec<u8>, usize)>> + 'a {
-        let ordering =
-            self.table.config.layout.ordering.first().and_then(|name| self.schema.columns().column_with_name(name));
-        let ordering = ordering.map(|(_, field)| field.data_type());
-        let deletes = delete_blocks(self.instant, &self.schema, &group.partition, deletes, ordering);
-        // Hudi 1.2 on Spark picks wrong winners by an ordering value of variable length from a Parquet block.
-        let encode =
-            if matches!(ordering, Some(DataType::Utf8 | DataType::Binary)) { avro_block } else { parquet_block };
+        let deletes = delete_blocks(self.instant, &self.schema, &group.partition, deletes, self.ordering_type());
+        let encode = if self.has_avro_blocks() { avro_block } else { parquet_block };
         let (constants, mut rows) =
             (Constants { partition_path: &group.partition, file_name: &group.file_id }, rows.fuse());
         let max_bytes = max_bytes.min(MAX_BLOCK_BYTES);
         let data = move || encode(self.instant, &self.schema, constants, &mut rows, max_bytes).transpose();
         std::iter::from_fn(data).chain((!deletes.is_empty()).then_some(Ok((deletes, 0))))
+    }
+
+    fn ordering_type(&self) -> Option<&DataType> {
+        let name = self.table.config.layout.ordering.first()?;
+        Some(self.schema.columns().column_with_name(name)?.1.data_type())
+    }
+
+    /// Hudi 1.2 on Spark picks wrong winners by an ordering value of variable length from a Parquet block.
+    pub fn has_avro_blocks(&self) -> bool {
+        matches!(self.ordering_type(), Some(DataType::Utf8 | DataType::Binary))
+    }
+
+    /// Whether its base files are Parquet, and not ORC.
+    pub fn has_parquet_bases(&self) -> bool {
+        self.table.config.layout.base_format == BaseFormat::Parquet
     }
 
     fn create_partition(&self, partition: &str) -> Result<()> {
@@ -394,6 +432,29 @@ pub fn keyed_columns(schema: &TableSchema) -> Result<SchemaRef> {
         .select(std::iter::once(RECORD_KEY).chain(schema.columns().fields().iter().map(|field| field.name().as_str())))
 }
 
+/// `prefix`, followed by each of `count` numbers from `first` on. With their digits they fit a [`BLOCK`].
+fn numbered_texts(prefix: &str, first: u64, count: usize) -> StringArray {
+    let (mut texts, mut ends) = (Vec::with_capacity(count * (prefix.len() + 8) + BLOCK), Vec::with_capacity(count + 1));
+    let (mut text, mut length) = ([0; BLOCK], prefix.len());
+    text[..length].copy_from_slice(prefix.as_bytes());
+    ends.push(0);
+    for number in first..first + count as u64 {
+        // Nine times in ten, only the last digit is another.
+        if number == first || number % 10 == 0 {
+            let mut digits = itoa::Buffer::new();
+            let digits = digits.format(number).as_bytes();
+            length = prefix.len() + digits.len();
+            text[prefix.len()..length].copy_from_slice(digits);
+        }
+        let end = texts.len() + length;
+        texts.extend(text);
+        texts.truncate(end);
+        texts[end - 1] = b'0' + (number % 10) as u8;
+        ends.push(end as i32);
+    }
+    StringArray::new(OffsetBuffer::new(ends.into()), texts.into(), None)
+}
+
 fn is_empty(rows: &RecordBatch) -> bool {
     rows.num_rows() == 0
 }
@@ -401,4 +462,17 @@ fn is_empty(rows: &RecordBatch) -> bool {
 fn all_inserted(mut stat: WriteStat) -> WriteStat {
     stat.num_inserts = stat.num_writes;
     stat
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequence_numbers_count_on_as_they_gain_digits() {
+        for first in [0, 7, 995, (1 << 61) - 3] {
+            let expected = (first..first + 120).map(|number| format!("20260101000000000_0_{number}"));
+            assert_eq!(numbered_texts("20260101000000000_0_", first, 120), StringArray::from_iter_values(expected));
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::keygen::KeyHash;
 use super::time::InstantTime;
 
 const BASE_EXTENSIONS: [&str; 3] = ["parquet", "orc", "hfile"];
@@ -73,6 +74,12 @@ impl<'a> FileName<'a> {
 /// A random id for a new file group, in Hudi's form.
 pub fn new_file_id() -> String {
     format!("{}-0", uuid::Uuid::new_v4())
+}
+
+/// An id like any other, which is the same for all who know `seed` and the partition.
+pub fn first_file_id(seed: u128, partition: &str) -> String {
+    let hash = KeyHash::of(&format!("{seed}/{partition}"));
+    format!("{}-0", uuid::Builder::from_random_bytes(hash.to_bytes()).into_uuid())
 }
 
 #[cfg(test)]

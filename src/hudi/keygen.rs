@@ -4,6 +4,7 @@
 //! would break this is refused.
 
 use std::fmt::Write;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, RecordBatch, StringArray, StringBuilder};
@@ -11,6 +12,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int64Type, Schema, TimeUnit};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::schema::conform_array;
 use crate::base::error::{Error, Result};
@@ -20,6 +22,8 @@ const EMPTY: &str = "__empty__";
 /// Stands for a null or empty value in a partition path.
 pub const DEFAULT_PARTITION: &str = "__HIVE_DEFAULT_PARTITION__";
 const MAX_FOLDER_NAME: usize = 255;
+/// What Hive encodes in a folder's name, beside control characters.
+const ENCODED: &str = "\"#%'*/:=?\\{[]^";
 
 /// The choices in which Hudi's writers differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -225,22 +229,15 @@ impl KeyGenerator {
     /// The partition path of each row. A row that can have none is added to `bad`, and its entry means nothing.
     pub fn partitions(&self, rows: &RecordBatch, bad: &mut Vec<BadRow>) -> Result<Partitions> {
         let columns = texts(rows, &self.partition_by, false)?;
-        let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.num_rows()) };
-        let mut known: hashbrown::HashMap<Vec<&str>, Result<u32, String>> = Default::default();
-        let mut values = Vec::new();
-        for row in 0..rows.num_rows() {
-            values.clear();
-            values.extend(columns.iter().map(|column| if column.is_valid(row) { column.value(row) } else { "" }));
-            let found = known.entry_ref(&values[..]).or_insert_with(|| {
-                partitions.paths.push(self.path(&values)?.into());
-                Ok(partitions.paths.len() as u32 - 1)
-            });
-            partitions.of_row.push(*found.as_ref().unwrap_or_else(|reason| {
-                bad.push((row, reason.clone()));
-                &0
-            }));
-        }
-        Ok(partitions)
+        let all = 0..rows.num_rows();
+        Ok(match &columns[..] {
+            [only] => number_rows(all.map(|row| text_or_empty(only, row)), |value| self.path(&[value]), bad),
+            _ => {
+                let values =
+                    |row| columns.iter().map(|column| text_or_empty(column, row)).collect::<SmallVec<[_; 3]>>();
+                number_rows(all.map(values), |values| self.path(values), bad)
+            }
+        })
     }
 
     /// The rows with a text that would share the default partition with null.
@@ -262,34 +259,51 @@ impl KeyGenerator {
     }
 
     fn path(&self, values: &[&str]) -> Result<String, String> {
-        let segment = |(name, value): (&String, &&str)| {
-            let mut segment = if self.spelling.hive_style { format!("{name}=") } else { String::new() };
-            for c in if value.is_empty() { DEFAULT_PARTITION } else { value }.chars() {
-                match self.spelling.url_encode && (c.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(c)) {
-                    true => drop(write!(segment, "%{:02X}", c as u32)),
-                    false => segment.push(c),
-                }
+        let mut path = String::with_capacity(64);
+        for (place, (name, value)) in self.partition_by.iter().zip(values).enumerate() {
+            if place > 0 {
+                path.push('/');
             }
-            if self.spelling.no_final_dots && self.spelling.url_encode && segment.ends_with('.') {
-                segment.replace_range(segment.len() - 1.., "%2E");
+            let start = path.len();
+            self.append_segment(name, value, &mut path);
+            if let Some(problem) = self.problem_of(&path[start..]) {
+                let value: String = value.chars().take(80).collect();
+                return Err(format!("the partition column `{name}` is {value:?}, which is {problem}"));
             }
-            let is_folder =
-                |name: &str| !matches!(name, "" | "." | "..") && !name.starts_with(".hoodie") && !name.contains('\0');
-            let problem = if segment.split('/').any(|folder| folder.len() > MAX_FOLDER_NAME) {
-                format!("too long for a folder name ({MAX_FOLDER_NAME} bytes)")
-            } else if !segment.split('/').all(is_folder) {
-                "no possible folder name".to_owned()
-            } else if self.spelling.no_final_dots && segment.split('/').any(|folder| folder.ends_with('.')) {
-                "no possible folder name on Azure, as it ends in a dot".to_owned()
-            } else {
-                return Ok(segment);
-            };
-            Err(format!(
-                "the partition column `{name}` is {:?}, which is {problem}",
-                value.chars().take(80).collect::<String>()
-            ))
-        };
-        Ok(self.partition_by.iter().zip(values).map(segment).collect::<Result<Vec<_>, _>>()?.join("/"))
+        }
+        Ok(path)
+    }
+
+    fn append_segment(&self, name: &str, value: &str, path: &mut String) {
+        if self.spelling.hive_style {
+            path.extend([name, "="]);
+        }
+        let is_encoded = |c: char| !c.is_ascii_alphanumeric() && (c.is_ascii_control() || ENCODED.contains(c));
+        for c in if value.is_empty() { DEFAULT_PARTITION } else { value }.chars() {
+            match self.spelling.url_encode && is_encoded(c) {
+                true => drop(write!(path, "%{:02X}", c as u32)),
+                false => path.push(c),
+            }
+        }
+        if self.spelling.no_final_dots && self.spelling.url_encode && path.ends_with('.') {
+            path.replace_range(path.len() - 1.., "%2E");
+        }
+    }
+
+    /// What keeps one column's part of a path from being folders.
+    fn problem_of(&self, segment: &str) -> Option<String> {
+        let folders = || segment.as_bytes().split(|byte| *byte == b'/');
+        let is_folder =
+            |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.starts_with(b".hoodie") && !name.contains(&0);
+        if segment.len() > MAX_FOLDER_NAME && folders().any(|folder| folder.len() > MAX_FOLDER_NAME) {
+            Some(format!("too long for a folder name ({MAX_FOLDER_NAME} bytes)"))
+        } else if !folders().all(is_folder) {
+            Some("no possible folder name".to_owned())
+        } else if self.spelling.no_final_dots && folders().any(|folder| folder.ends_with(b".")) {
+            Some("no possible folder name on Azure, as it ends in a dot".to_owned())
+        } else {
+            None
+        }
     }
 
     /// The values that a partition path, or its first folders, stand for. The default partition tells nothing.
@@ -335,6 +349,36 @@ pub fn folder_columns(file_name: &str) -> Vec<(String, Option<String>)> {
         columns.push((name, (value != DEFAULT_PARTITION).then(|| decoded(value))));
     }
     columns
+}
+
+#[inline]
+fn text_or_empty(column: &StringArray, row: usize) -> &str {
+    if column.is_valid(row) { column.value(row) } else { "" }
+}
+
+/// Gives rows with equal values one partition, whose path is made once.
+fn number_rows<V: Hash + Eq>(
+    rows: impl ExactSizeIterator<Item = V>,
+    path_of: impl Fn(&V) -> Result<String, String>,
+    bad: &mut Vec<BadRow>,
+) -> Partitions {
+    let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.len()) };
+    let mut numbers = foldhash::HashMap::default();
+    for (row, values) in rows.enumerate() {
+        let number = match numbers.get(&values).copied().ok_or(&values).map_err(&path_of) {
+            Ok(known) => known,
+            Err(Ok(path)) => {
+                partitions.paths.push(path.into());
+                *numbers.entry(values).or_insert(partitions.paths.len() as u32 - 1)
+            }
+            Err(Err(reason)) => {
+                bad.push((row, reason));
+                0
+            }
+        };
+        partitions.of_row.push(number);
+    }
+    partitions
 }
 
 fn spelled(value: Option<&str>) -> &str {

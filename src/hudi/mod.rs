@@ -2,6 +2,7 @@
 //!
 //! This module knows nothing of timely or YAML. Its calls block on storage.
 
+pub mod appender;
 pub mod avro_binary;
 pub mod base_file;
 pub mod base_reader;

@@ -110,6 +110,9 @@ impl FileSlice {
     }
 }
 
+/// The groups in which two views differ, as the later has them. `None` if it has no file of one.
+pub type GroupChanges = Vec<(GroupId, Option<Arc<FileGroup>>)>;
+
 /// A table's committed data files, by file group.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FileView {
@@ -304,6 +307,24 @@ impl FileView {
     pub fn with_only<'a>(&self, ids: impl IntoIterator<Item = &'a GroupId>) -> Self {
         let groups = ids.into_iter().filter_map(|id| Some((id.clone(), self.groups.get(id)?.clone())));
         Self { groups: groups.collect(), ..Self::default() }
+    }
+
+    /// Its groups that are not shared with a view that it was made from.
+    pub fn changes_since(&self, earlier: &Self) -> GroupChanges {
+        let is_shared = |id, group| earlier.groups.get(id).is_some_and(|before| Arc::ptr_eq(before, group));
+        let changed = self.groups.iter().filter(|(id, group)| !is_shared(*id, group));
+        let gone = earlier.groups.keys().filter(|id| !self.groups.contains_key(id));
+        changed.map(|(id, group)| (id.clone(), Some(group.clone()))).chain(gone.map(|id| (id.clone(), None))).collect()
+    }
+
+    /// Becomes the view whose [changes](Self::changes_since) these are.
+    pub fn apply(&mut self, changes: GroupChanges) {
+        for (id, group) in changes {
+            match group {
+                Some(group) => self.groups.insert(id, group),
+                None => self.groups.remove(&id),
+            };
+        }
     }
 
     /// Forgets every file of a partition.

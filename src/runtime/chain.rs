@@ -5,15 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use timely::dataflow::operators::{Concat, ConnectLoop, Feedback};
 use timely::worker::Worker;
 
-use super::decode::{self, SourceChunk};
+use super::dealer::{Dealer, DealtChunk};
+use super::decode::{self, Answer, RemoteChunk, SourceChunk};
 use crate::base::error::Result;
 use crate::base::signal::{EventSender, Signal};
 use crate::dataflow::cluster::Role;
 use crate::dataflow::{
-    Context, Dataflow, Flow, Fragment, Installed, Operator, OperatorReceiver, OperatorSender, Reports, Scope,
-    WorkerPool, operator_channel, wire,
+    Context, Dataflow, Flow, Fragment, Installed, Operator, OperatorReceiver, OperatorSender, Reports, WorkerPool,
+    operator_channel, wire,
 };
 use crate::state::{RunStore, StateKind};
 use crate::status::SOURCE;
@@ -136,8 +138,11 @@ impl Dataflow for WriteDataflow {
                 } else {
                     (None, None)
                 };
-                let (chunks, reports) = source(scope, context, events);
-                let filled = write::fill_unchanged(decode::decode(chunks, context), context);
+                let (answer_loop, answers) = scope.feedback(1);
+                let (own, lent, reports) = source(answers, context, events);
+                let (decoded, answers) = decode::decode_remotely(lent, context, tables.clone());
+                answers.connect_loop(answer_loop);
+                let filled = write::fill_unchanged(decode::decode(own, context).concat(decoded), context);
                 write::chain(filled, reports, context, tables, link);
                 None
             }),
@@ -145,31 +150,37 @@ impl Dataflow for WriteDataflow {
     }
 }
 
-/// Deals chunks out to the workers of this process, and turns the end of each checkpoint into a barrier.
+/// Deals chunks out to the workers of this process and of others, and turns the end of each checkpoint into a barrier.
 fn source<'scope>(
-    scope: Scope<'scope>,
+    answers: Flow<'scope, Answer>,
     context: &Context,
     events: Option<OperatorReceiver<SourceEvent>>,
-) -> (Flow<'scope, SourceChunk>, Flow<'scope, WriterEvent>) {
-    let workers = context.workers as u64;
+) -> (Flow<'scope, DealtChunk>, Flow<'scope, RemoteChunk>, Flow<'scope, WriterEvent>) {
+    let scope = answers.scope();
     let mut operator = Operator::new(SOURCE, scope, context);
-    let (mut chunks, chunk_flow) = operator.output();
+    let mut answers = operator.input(answers);
+    let (own, own_flow) = operator.output();
+    let (lent, lent_flow) = operator.output();
     let (mut reports, report_flow) = operator.output();
     if let Some(events) = &events {
         events.bind(&operator);
     }
+    let mut dealer = Dealer::new((context.workers, scope.peers()), own, lent);
     let mut checkpoint = 1;
     operator.build(move || {
+        for (_, answer) in answers.receive() {
+            dealer.hear(answer);
+        }
         let (events, is_open) = events.as_ref().map(OperatorReceiver::receive).unwrap_or_default();
         for event in events {
             match event {
-                SourceEvent::Chunk(chunk) => chunks.send(checkpoint, (chunk.sequence % workers) as usize, chunk),
+                SourceEvent::Chunk(chunk) => dealer.deal(checkpoint, chunk),
                 SourceEvent::Report(report) => reports.send(checkpoint, LEADER, report),
                 SourceEvent::Barrier => checkpoint += 1,
             }
         }
-        chunks.advance(is_open.then_some(checkpoint));
+        dealer.advance(is_open.then_some(checkpoint));
         reports.advance(is_open.then_some(checkpoint));
     });
-    (chunk_flow, report_flow)
+    (own_flow, lent_flow, report_flow)
 }

@@ -1,7 +1,7 @@
 //! Which process of a cluster leads which sources and stages.
 //!
-//! A leader reads and decodes its source, and coordinates the tables. All processes do the rest. Whatever stages tie
-//! together has one leader, as their epoch tracker is in its memory.
+//! A leader reads its source, deals the chunks out and coordinates the tables. Whatever stages tie together has one
+//! leader, as their epoch tracker is in its memory.
 
 use crate::pipeline::{Plan, StageInput};
 

@@ -3,6 +3,7 @@
 mod catalog_sync;
 mod chain;
 mod check;
+mod dealer;
 mod decode;
 mod delete;
 mod division;
@@ -98,10 +99,14 @@ impl Job {
     pub fn run_in_cluster(&self, mut plan: Plan, membership: &Membership) -> Result<()> {
         let budget = self.budget(&plan);
         plan.stores.open_for_remote_workers(|| Cluster::get().is_some_and(Cluster::is_in_touch));
+        decode::prepare(&plan, self.once);
         let Some(cluster) = Cluster::join(membership, &budget, &self.stop, join_pool)? else { return Ok(()) };
         division::divide(&mut plan, membership.process, membership.hosts.len());
         let outcome = self.run_sources_and_stages(plan, budget).inspect_err(|_| self.stop.raise());
-        cluster.finish(outcome.and_then(|()| self.status.outcome()))
+        let outcome = cluster.finish(outcome.and_then(|()| self.status.outcome()));
+        let (records, bytes) = (decode::records_decoded(), cluster.bytes_sent());
+        log::info!(event = "cluster", records, bytes; "it has decoded {records} records for the others, and sent them {bytes} bytes");
+        outcome
     }
 
     /// What stops only some tables is no error.

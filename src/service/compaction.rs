@@ -61,7 +61,11 @@ impl TableService for Compactor {
         let slices = planned_slices(table, writer.view(), instant.requested, table.read_plan(&instant)?)?;
         let transaction = writer.start(&instant)?;
         let files = writer.data_writer(&transaction);
-        let tasks = slices.into_iter().map(|slice| ServiceTask::Compact(files.clone(), slice)).collect();
+        // A task may go to another process, so it has only its own group of the view.
+        let task = |slice: FileSlice| {
+            ServiceTask::Compact(files.with_view(files.view.with_only([&slice.group]).into()), slice)
+        };
+        let tasks = slices.into_iter().map(task).collect();
         Ok(Some(ServicePlan { transaction: Some(transaction), tasks }))
     }
 

@@ -154,12 +154,8 @@ impl Reader for Changes {
         let origins = Origins::numbered(format!("{}@{cursor}", self.name).into(), self.rows_read, records);
         self.rows_read += records as u64;
         let decoder = self.decoder.clone();
-        Ok(Next::Chunk(Chunk {
-            ddl: None,
-            records,
-            bytes,
-            decode: Box::new(move || Ok(Parts::of(0, decoder.decode(changes, origins)?))),
-        }))
+        let decode = move || Ok(Parts::of(0, decoder.decode(changes, origins)?));
+        Ok(Next::Chunk(Chunk::new(records, bytes, Box::new(decode))))
     }
 
     fn position(&self) -> Result<Position> {

@@ -12,7 +12,7 @@ use super::catalog::Catalog;
 use super::database::LayoutColumns;
 use super::message_ddl::{Altering, TableDdl};
 use super::mysql::column_clauses;
-use super::{Demand, Limit, Next, Parts, Reader, SchemaChange, Source, SourceMetadata, SourceTable};
+use super::{Demand, Limit, Next, Parts, RangeReader, Reader, SchemaChange, Source, SourceMetadata, SourceTable};
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
 use crate::format::{
@@ -43,6 +43,11 @@ pub trait Carrier: Send + Sync + 'static {
     }
 
     fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>>;
+
+    /// As [`Source::range_reader`].
+    fn range_reader(&self, _demand: &Demand, _intake: Arc<Intake>) -> Option<RangeReader> {
+        None
+    }
 
     /// The table at `consumer` needs nothing before `position` again.
     fn confirm(&self, _consumer: &str, _position: Option<&Position>) -> Result<()> {
@@ -227,6 +232,11 @@ impl<C: Carrier> Messages<C> {
         })
     }
 
+    fn intake_for(&self, demand: &Demand) -> Arc<Intake> {
+        let targets = self.targets.iter().map(|target| target.needing(&demand.in_deletes, &demand.identifying));
+        self.intake(targets.collect(), false)
+    }
+
     /// Reads ahead, because each table that is found while running must catch up with the others.
     fn survey(&self) -> Result<()> {
         let (intake, seen) = (self.intake(Vec::new(), true), self.catalog.lock().seen.clone());
@@ -314,8 +324,11 @@ impl<C: Carrier> Source for Messages<C> {
     }
 
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
-        let targets = self.targets.iter().map(|target| target.needing(&demand.in_deletes, &demand.identifying));
-        self.carrier.open(position, demand, self.intake(targets.collect(), false))
+        self.carrier.open(position, demand, self.intake_for(demand))
+    }
+
+    fn range_reader(&self, demand: &Demand) -> Option<RangeReader> {
+        self.carrier.range_reader(demand, self.intake_for(demand))
     }
 
     fn register(&self, root: &str, source_table: Option<usize>, position: Option<&Position>) -> Result<()> {

@@ -29,6 +29,7 @@ pub use self::feed::{
     Absence, Checkpointing, Consumer, Delivery, Feed, FeedBarrier, Polled, Roster, SourceFeed, Standing, consumer_name,
     table_of_consumer,
 };
+pub use self::files::FileRange;
 pub use self::hudi::HudiSource;
 pub use self::lag_tracker::{LagTracker, Measure};
 pub use self::message_ddl::{ColumnDdl, GoneColumns, PassedDdl, TableDdl, can_become_text, statement_of};
@@ -149,6 +150,11 @@ pub trait Source: Send + Sync {
     /// `None` starts at the source's beginning.
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>>;
 
+    /// For the [ranges](Chunk::range) that another process deals out. `None` if its chunks have none.
+    fn range_reader(&self, _demand: &Demand) -> Option<RangeReader> {
+        None
+    }
+
     /// The table at `root`, which `source_table` feeds, is about to read from `position`.
     fn register(&self, _root: &str, _source_table: Option<usize>, _position: Option<&Position>) -> Result<()> {
         Ok(())
@@ -215,15 +221,20 @@ pub struct Chunk {
     pub decode: Decode,
     /// Set if its last record is DDL.
     pub ddl: Option<TableDdl>,
+    /// Set if any process can read the same records by itself.
+    pub range: Option<FileRange>,
 }
+
+/// Reads and decodes a range, which blocks. It fails unless it finds what was there when that was dealt out.
+pub type RangeReader = Box<dyn Fn(&FileRange) -> Result<Parts> + Send + Sync>;
 
 /// Turns a chunk's records into rows.
 pub type Decode = Box<dyn FnOnce() -> Result<Parts> + Send>;
 
 impl Chunk {
-    /// One without DDL.
+    /// One without DDL, which only this process can decode.
     pub fn new(records: usize, bytes: usize, decode: Decode) -> Self {
-        Self { records, bytes, decode, ddl: None }
+        Self { records, bytes, decode, ddl: None, range: None }
     }
 }
 

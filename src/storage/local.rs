@@ -40,10 +40,9 @@ impl Store for LocalStore {
 
     fn create(&self, path: &str, staging: &str) -> io::Result<Box<dyn Upload>> {
         let staging = self.root.join(staging);
-        create_synced_folder(&staging)?;
         let staged = staging.join(uuid::Uuid::new_v4().simple().to_string());
-        let file = BufWriter::with_capacity(256 << 10, File::create_new(&staged)?);
-        Ok(Box::new(LocalUpload { file, staged, target: self.root.join(path) }))
+        let file = BufWriter::with_capacity(256 << 10, in_folder(&staging, || File::create_new(&staged))?);
+        Ok(Box::new(LocalUpload { file, staged, target: self.root.join(path), has_landed: false }))
     }
 
     /// A second name for the same file.
@@ -196,6 +195,7 @@ struct LocalUpload {
     file: BufWriter<File>,
     staged: PathBuf,
     target: PathBuf,
+    has_landed: bool,
 }
 
 impl Write for LocalUpload {
@@ -216,17 +216,19 @@ impl Upload for LocalUpload {
             self.file.get_ref().sync_data()?;
         }
         let folder = parent(&self.target);
-        create_synced_folder(folder)?;
         delete_checksum(&self.target)?;
-        fs::rename(&self.staged, &self.target)?;
+        in_folder(folder, || fs::rename(&self.staged, &self.target))?;
+        self.has_landed = true;
         sync_folder(folder)
     }
 }
 
 impl Drop for LocalUpload {
     fn drop(&mut self) {
-        // Already gone after a finish. What cannot be removed now goes at the next start.
-        let _ = fs::remove_file(&self.staged);
+        // What cannot be removed now goes at the next start.
+        if !self.has_landed {
+            _ = fs::remove_file(&self.staged);
+        }
     }
 }
 
@@ -234,6 +236,14 @@ impl Drop for LocalUpload {
 fn delete_checksum(path: &Path) -> io::Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     unless_missing(fs::remove_file(path.with_file_name(format!(".{name}.crc")))).map(drop)
+}
+
+/// Does something that puts a file in a folder, and creates that folder if it turns out to be missing.
+fn in_folder<T>(folder: &Path, put: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    match put() {
+        Err(error) if error.kind() == ErrorKind::NotFound => create_synced_folder(folder).and_then(|()| put()),
+        other => other,
+    }
 }
 
 fn create_synced_folder(folder: &Path) -> io::Result<()> {

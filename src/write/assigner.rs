@@ -12,7 +12,7 @@ use super::WriteContext;
 use super::bootstrap::{KeyColumns, Stored};
 use super::index::{KeyState, Spot};
 use super::keyed::RowAction;
-use super::messages::{Assigned, CoordinatorEvent, Generation, GroupChange, GroupRows, Share, TableId};
+use super::messages::{Assigned, AssignedRow, CoordinatorEvent, Generation, GroupChange, Share, TableId};
 use super::partial_index::{InputKeys, Verdict, bit_of, order_change};
 use super::placement::Placement;
 use super::record_index::{IndexRuns, RecordIndex};
@@ -44,22 +44,23 @@ pub(super) struct Assigner {
     pub stale: u64,
 }
 
+/// What a share does to file groups, which go by their numbers in the placement here.
 #[derive(Default)]
 struct Routes {
-    rows: foldhash::HashMap<u32, GroupRows>,
+    rows: Vec<AssignedRow>,
+    removed: Vec<OwnedOrdering>,
     tombstones: Vec<Tombstone>,
 }
 
 impl Routes {
     #[inline]
     fn add(&mut self, group: u32, row: u32, change: GroupChange) {
-        self.rows.entry(group).or_default().rows.push((row, change));
+        self.rows.push(AssignedRow { row, group, change });
     }
 
     fn remove(&mut self, group: u32, row: u32, stored: OrderingValue) {
-        let group = self.rows.entry(group).or_default();
-        group.rows.push((row, GroupChange::Delete));
-        group.removed.push(stored.into());
+        self.add(group, row, GroupChange::Delete);
+        self.removed.push(stored.into());
     }
 }
 
@@ -221,7 +222,7 @@ impl Assigner {
         let marks = marks.map(AsArray::as_boolean);
         let partial = context.spec.input_of(&batch.rows).filter(|_| context.spec.is_partial());
         let partial = partial.map(|input| (bit_of(input), InputKeys::new(&context.spec.inputs[input])));
-        let mut routes = Routes::default();
+        let mut routes = Routes { rows: Vec::with_capacity(share.rows.len()), ..Routes::default() };
         let mut hints = Vec::new();
         let has_index = context.spec.has_key_index();
         let hashes = share.rows.iter().map(|row| batch.hashes[*row as usize]);
@@ -272,23 +273,40 @@ impl Assigner {
             }
         }
 
-        let mut routed = BTreeMap::new();
         let empty = || Assigned {
             table,
             generation,
             batch: batch.clone(),
             groups: Vec::new(),
+            rows: Vec::new(),
+            removed: Vec::new(),
             tombstones: Vec::new(),
             _held: held.clone(),
         };
-        for (group, rows) in routes.rows {
-            let group = &self.placement.groups[group as usize];
-            routed.entry(group.home).or_insert_with(empty).groups.push((group.id.clone(), rows));
+        Ok(self.by_stream_writer(routes, empty))
+    }
+
+    /// Divides the routes among the homes of their groups.
+    fn by_stream_writer(&self, routes: Routes, empty: impl Fn() -> Assigned) -> BTreeMap<usize, Assigned> {
+        let mut routed = BTreeMap::new();
+        let mut places = foldhash::HashMap::default();
+        let mut removed = routes.removed.into_iter();
+        for AssignedRow { row, group: number, change } in routes.rows {
+            let group = &self.placement.groups[number as usize];
+            let assigned = routed.entry(group.home).or_insert_with(&empty);
+            let place = *places.entry(number).or_insert(assigned.groups.len());
+            if place == assigned.groups.len() {
+                assigned.groups.push((group.stable_id, group.id.clone()));
+            }
+            assigned.rows.push(AssignedRow { row, group: place as u32, change });
+            if change == GroupChange::Delete {
+                assigned.removed.extend(removed.next());
+            }
         }
         if !routes.tombstones.is_empty() {
             routed.entry(self.worker).or_insert_with(empty).tombstones = routes.tombstones;
         }
-        Ok(routed)
+        routed
     }
 
     #[inline]

@@ -7,20 +7,21 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::interleave;
 use foldhash::HashMap;
 
-use super::WriteContext;
 use super::deduplicate::{Run, deduplicate};
-use super::flush::{Flush, GroupFiles};
+use super::flush::{Flush, FlushCause, GroupFiles};
+use super::gather::{Place, gather};
 use super::keyed::KeyedBatch;
-use super::messages::{Assigned, GroupChange, GroupRows};
+use super::messages::{Assigned, AssignedRow, GroupChange};
+use super::placement::{StableId, stable_id};
 use super::unchanged_values::UnchangedValues;
+use super::{Operation, WriteContext};
 use crate::base::error::Result;
+use crate::hudi::appender::PAGE_ROWS;
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::ordering::OwnedOrdering;
 use crate::hudi::tombstones::Tombstone;
-use crate::hudi::view::GroupId;
 
 /// What an Arrow array takes beside its values.
 const ARRAY_OVERHEAD: usize = 200;
@@ -29,6 +30,11 @@ const KEYING_BYTES: usize = 40;
 
 /// A source with many tables gives each only a few rows at a time.
 const MAX_STAGED_BATCHES: usize = 64;
+/// Few groups are gathered while their rows are still in the processor's cache. Many would get too short runs.
+const STAGED_BYTES_A_GROUP: usize = 256 << 10;
+const LEAST_STAGED_BYTES: usize = 4 << 20;
+/// So many bytes of wide rows count as a page.
+const PAGE_BYTES: usize = 8 << 20;
 /// With many file groups, runs are so short that their arrays take more than their rows. So many of them are joined.
 const JOINED_RUNS: usize = 6;
 const SHORT_RUN_ROWS: usize = 512;
@@ -36,7 +42,7 @@ const SHORT_RUN_BYTES: usize = 1 << 20;
 
 struct GroupBuffer {
     /// Rows of the staged batches, with what a [`Run`] says of them.
-    staged: (Vec<(usize, usize)>, Vec<GroupChange>, Vec<OwnedOrdering>),
+    staged: (Vec<Place>, Vec<GroupChange>, Vec<OwnedOrdering>),
     runs: Vec<Run>,
     bytes: usize,
     rows: usize,
@@ -45,10 +51,24 @@ struct GroupBuffer {
     /// How many of those make it worth deduplicating again.
     timeout: usize,
     /// `None` while a flush has it, which keeps a group's flushes in order.
-    files: Option<GroupFiles>,
+    files: Option<Box<GroupFiles>>,
 }
 
 impl GroupBuffer {
+    fn new(files: GroupFiles) -> Self {
+        let (staged, runs) = Default::default();
+        Self { staged, runs, bytes: 0, rows: 0, repeats: 0, timeout: 0, files: Some(files.into()) }
+    }
+
+    /// What a flush would free, with its open file.
+    fn held_bytes(&self) -> usize {
+        self.bytes + self.files.as_ref().map_or(0, |files| files.open_bytes())
+    }
+
+    fn fills_page(&self) -> bool {
+        self.rows >= PAGE_ROWS || self.bytes >= PAGE_BYTES
+    }
+
     fn push(&mut self, run: Run) {
         self.bytes += bytes_of(&run);
         self.rows += run.changes.len();
@@ -104,8 +124,13 @@ pub struct Buffer {
     pub flushing: usize,
     staged: Vec<Arc<KeyedBatch>>,
     staged_bytes: usize,
-    groups: HashMap<GroupId, GroupBuffer>,
+    groups: Vec<GroupBuffer>,
+    /// The place of each of those.
+    places: HashMap<StableId, usize>,
+    /// With what their open files hold.
     gathered_bytes: usize,
+    /// Its rows are only inserted, and some group may have a page of them.
+    pub has_full_page: bool,
     tombstones: Vec<Tombstone>,
 }
 
@@ -114,20 +139,22 @@ impl Buffer {
     pub fn add(&mut self, assigned: Assigned) {
         self.tombstones.extend(assigned.tombstones);
         let row_bytes = assigned.batch.row_bytes + KEYING_BYTES;
-        for (id, GroupRows { rows, removed }) in assigned.groups {
-            let new = |id: &GroupId| GroupBuffer {
-                staged: Default::default(),
-                runs: Vec::new(),
-                bytes: 0,
-                rows: 0,
-                repeats: 0,
-                timeout: 0,
-                files: Some(GroupFiles::new(id.clone())),
-            };
-            let (places, changes, all_removed) = &mut self.groups.entry(id).or_insert_with_key(new).staged;
-            places.extend(rows.iter().map(|(row, _)| (self.staged.len(), *row as usize)));
-            changes.extend(rows.iter().map(|(_, change)| *change));
-            all_removed.extend(removed);
+        let mut places = Vec::with_capacity(assigned.groups.len());
+        for (stable_id, id) in &assigned.groups {
+            let place = *self.places.entry(*stable_id).or_insert(self.groups.len());
+            if place == self.groups.len() {
+                self.groups.push(GroupBuffer::new(GroupFiles::new((**id).clone())));
+            }
+            places.push(place);
+        }
+        let mut removed = assigned.removed.into_iter();
+        for AssignedRow { row, group, change } in assigned.rows {
+            let (own_places, changes, own_removed) = &mut self.groups[places[group as usize]].staged;
+            own_places.push((self.staged.len(), row as usize));
+            changes.push(change);
+            if change == GroupChange::Delete {
+                own_removed.extend(removed.next());
+            }
         }
         // All of the batch stays in memory, however few of its rows are ours.
         let rows = &assigned.batch.rows;
@@ -137,7 +164,8 @@ impl Buffer {
 
     /// Whether the staged batches are too large, or too many.
     pub fn should_gather(&self, max_staged_bytes: usize) -> bool {
-        self.staged_bytes > max_staged_bytes || self.staged.len() >= MAX_STAGED_BATCHES
+        let enough = (self.groups.len() * STAGED_BYTES_A_GROUP).max(LEAST_STAGED_BYTES);
+        self.staged_bytes > enough.min(max_staged_bytes) || self.staged.len() >= MAX_STAGED_BATCHES
     }
 
     /// The memory that it holds, without what running flushes have taken out.
@@ -155,16 +183,18 @@ impl Buffer {
             return Ok(());
         }
         let has_unchanged_values = self.staged.iter().any(|batch| !batch.unchanged_values.is_empty());
-        let with_rows = self.groups.values_mut().filter(|group| !group.staged.0.is_empty());
-        let mut groups: Vec<_> = with_rows.map(|group| (group, Vec::new())).collect();
+        let only_appends = context.spec.operation == Operation::Insert && context.table.config.is_merge_on_read();
+        let groups: Vec<_> = self.groups.iter_mut().filter(|group| !group.staged.0.is_empty()).collect();
+        let places: Vec<_> = groups.iter().map(|group| &group.staged.0[..]).collect();
+        let mut all_columns = vec![Vec::new(); groups.len()];
         // Column by column, so that the groups after the first find it in the cache.
         for column in 0..context.keyed_columns.fields().len() {
             let arrays: Vec<_> = self.staged.iter().map(|batch| batch.rows.column(column).as_ref()).collect();
-            for (group, columns) in &mut groups {
-                columns.push(interleave(&arrays, &group.staged.0)?);
+            for (columns, values) in all_columns.iter_mut().zip(gather(&arrays, &places)?) {
+                columns.push(values);
             }
         }
-        for (group, columns) in groups {
+        for (group, columns) in groups.into_iter().zip(all_columns) {
             let (places, changes, removed) = std::mem::take(&mut group.staged);
             let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
             group.repeats += changes.iter().filter(|change| **change != GroupChange::Insert).count();
@@ -189,6 +219,7 @@ impl Buffer {
                 group.deduplicate(context)?;
             }
             self.gathered_bytes += group.bytes;
+            self.has_full_page |= only_appends && group.fills_page();
         }
         self.staged.clear();
         self.staged_bytes = 0;
@@ -197,29 +228,39 @@ impl Buffer {
 
     /// Takes out the largest gathered part that no flush is working on, with its size. At the barrier
     /// that includes groups which only have spills left to merge.
-    pub fn take_largest(&mut self, is_final: bool) -> Option<(Flush, usize)> {
-        let has_work = |group: &&mut GroupBuffer| {
-            group.files.as_ref().is_some_and(|files| group.bytes > 0 || (is_final && files.has_spills()))
+    pub fn take_largest(&mut self, cause: FlushCause) -> Option<(Flush, usize)> {
+        let has_work = |group: &GroupBuffer| match (&group.files, cause) {
+            (None, _) => false,
+            (Some(files), FlushCause::FullPage) => {
+                group.fills_page() && self.writer.as_ref().is_some_and(|writer| files.can_append(writer))
+            }
+            (Some(_), FlushCause::Memory) => group.held_bytes() > 0,
+            (Some(files), FlushCause::Barrier) => group.held_bytes() > 0 || files.has_spills(),
         };
         let tombstone_bytes = self.tombstone_bytes();
-        let taken = match self.groups.values_mut().filter(has_work).max_by_key(|group| group.bytes) {
-            Some(group) if group.bytes >= tombstone_bytes => {
-                let bytes = group.bytes;
+        let taken = match self.groups.iter_mut().filter(|group| has_work(group)).max_by_key(|group| group.held_bytes())
+        {
+            Some(group) if group.held_bytes() >= tombstone_bytes => {
+                let bytes = group.held_bytes();
                 self.gathered_bytes -= bytes;
                 (group.repeats, group.timeout) = (0, 0);
-                (Flush::Group { files: group.files.take()?, runs: group.take_runs(0), is_final }, bytes)
+                (Flush::Group { files: group.files.take()?, runs: group.take_runs(0), cause }, bytes)
             }
             _ if tombstone_bytes > 0 => (Flush::Tombstones(std::mem::take(&mut self.tombstones)), tombstone_bytes),
-            _ => return None,
+            _ => {
+                self.has_full_page = false;
+                return None;
+            }
         };
         self.flushing += 1;
         Some(taken)
     }
 
     /// Takes a group's files back from a flush, so that the group can be flushed again.
-    pub fn give_back(&mut self, files: GroupFiles) {
-        if let Some(group) = self.groups.get_mut(files.group()) {
-            group.files = Some(files);
+    pub fn give_back(&mut self, files: Box<GroupFiles>) {
+        if let Some(&place) = self.places.get(&stable_id(files.group())) {
+            self.gathered_bytes += files.open_bytes();
+            self.groups[place].files = Some(files);
         }
     }
 
@@ -232,6 +273,6 @@ impl Buffer {
     pub fn is_done(&self) -> bool {
         self.flushing == 0
             && self.bytes() == 0
-            && self.groups.values().all(|group| group.files.as_ref().is_none_or(|files| !files.has_spills()))
+            && self.groups.iter().all(|group| group.files.as_ref().is_none_or(|files| !files.has_spills()))
     }
 }

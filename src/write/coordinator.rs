@@ -2,6 +2,7 @@
 //! tasks to the workers. It does its work on the leader.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,10 +10,11 @@ use super::OpenTable;
 use super::index_snapshots::IndexPart;
 use super::messages::{CoordinatorEvent, TableId, WriterEvent};
 use super::table_coordinator::{Outbox, TableCoordinator};
+use super::view_changes::KnownViews;
 use crate::base::error::{Error, Result};
 use crate::base::signal::EventSender;
 use crate::dataflow::{
-    Checkpoint, Context, Flow, Frontier, Operator, OperatorReceiver, Scope, TaskPool, Tasks, earliest,
+    Checkpoint, Context, Flow, Frontier, Operator, OperatorOutput, OperatorReceiver, Scope, TaskPool, Tasks, earliest,
 };
 use crate::hudi::table::Table;
 use crate::service::{ServiceKind, ServiceTask, TaskOutput};
@@ -94,6 +96,7 @@ pub fn coordinator<'scope>(
     }
     let (all_workers, context) = (scope.peers(), context.clone());
     let mut tables = BTreeMap::<TableId, TableCoordinator>::new();
+    let mut sent_views = KnownViews::default();
     let (mut tasks_sent, mut committed, mut alarm) = (0, 0, None::<Instant>);
     operator.build(move || {
         let Some(CoordinatorLink { commands, events: driver, is_load }) = &link else {
@@ -156,11 +159,12 @@ pub fn coordinator<'scope>(
         }
         for (id, table) in tables.extract_if(.., |_, table| table.has_detached(frontier)) {
             drop(table);
+            sent_views.retain(|other| other != id);
             outbox.chain_events.push(ChainEvent::Detached(id));
         }
 
         for event in outbox.events {
-            events.broadcast(0, event);
+            announce(event, &mut events, context.workers..all_workers, &mut sent_views);
         }
         for (id, task) in outbox.tasks {
             tasks_sent += 1;
@@ -181,6 +185,27 @@ pub fn coordinator<'scope>(
         }
     });
     (announced, task_flows)
+}
+
+/// Sends an event to all workers. The `remote` ones, which come last, get the changes of a file view in its place.
+fn announce(
+    event: CoordinatorEvent,
+    events: &mut OperatorOutput<CoordinatorEvent>,
+    remote: Range<usize>,
+    sent_views: &mut KnownViews,
+) {
+    let (CoordinatorEvent::Opened(table, checkpoint, writer), false) = (&event, remote.is_empty()) else {
+        return events.broadcast(0, event);
+    };
+    let changes = sent_views.advance(*table, &writer.view);
+    let without_view = writer.with_view(Arc::default());
+    for worker in 0..remote.start {
+        events.send(0, worker, event.clone());
+    }
+    for worker in remote {
+        let event = CoordinatorEvent::OpenedWithChanges(*table, *checkpoint, without_view.clone(), changes.clone());
+        events.send(0, worker, event);
+    }
 }
 
 /// Bad records are committed first: a crash then repeats them, and their table drops repeats. So the other tables stop

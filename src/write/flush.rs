@@ -5,6 +5,8 @@
 //! | merge-on-read | a base file for a new group, else logs | the same |
 //! | copy-on-write | a spill | one merge of base file, spills and buffer |
 //! | bulk insert | a sorted spill | one merge into full-size files |
+//!
+//! Rows that are only inserted need not wait for either. Each page of them is encoded into a file that stays open.
 
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -12,6 +14,7 @@ use arrow::compute::filter_record_batch;
 use super::deduplicate::{Deduplicated, Run};
 use super::{WriteContext, bulk, partial_rows, previous_rows};
 use crate::base::error::Result;
+use crate::hudi::appender::Appender;
 use crate::hudi::base_file::BATCH_ROWS;
 use crate::hudi::data_writer::{Counts, DataWriter};
 use crate::hudi::log::Block;
@@ -22,19 +25,38 @@ use crate::hudi::time::InstantTime;
 use crate::hudi::tombstones::{self, Tombstone};
 use crate::hudi::view::{DataFile, FileSlice, GroupId};
 
+/// Why a group is flushed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FlushCause {
+    /// Its inserts fill a page.
+    FullPage,
+    Memory,
+    Barrier,
+}
+
 /// What a task writes for a stream writer: the changes of one file group, or tombstones.
 pub enum Flush {
-    Group { files: GroupFiles, runs: Vec<Run>, is_final: bool },
+    Group { files: Box<GroupFiles>, runs: Vec<Run>, cause: FlushCause },
     Tombstones(Vec<Tombstone>),
 }
 
+/// The group's files for its next flush, and the stats to commit.
+pub type Flushed = (Option<Box<GroupFiles>>, Vec<WriteStat>);
+
 impl Flush {
-    /// Writes the files, which blocks. Returns the group's files for its next flush, and the stats to commit.
-    pub fn run(self, context: &WriteContext, writer: &DataWriter) -> Result<(Option<GroupFiles>, Vec<WriteStat>)> {
+    /// Writes the files, which blocks.
+    pub fn run(self, context: &WriteContext, writer: &DataWriter) -> Result<Flushed> {
         match self {
             Self::Tombstones(all) => tombstones::write(writer, all).map(|()| (None, Vec::new())),
-            Self::Group { mut files, mut runs, is_final } => {
-                let group = files.group.clone();
+            Self::Group { mut files, mut runs, cause } => {
+                if cause == FlushCause::FullPage && files.appender.is_none() {
+                    files.appender = Some(files.open_appender(writer)?);
+                }
+                if let Some(appender) = files.appender.take() {
+                    let stats = files.append_to(appender, context, writer, runs, cause)?;
+                    return Ok((Some(files), stats));
+                }
+                let (group, is_final) = (files.group.clone(), cause == FlushCause::Barrier);
                 if runs.iter().any(|run| run.needs_previous_rows(context)) {
                     let complete =
                         if context.spec.is_partial() { partial_rows::complete } else { previous_rows::complete };
@@ -72,18 +94,68 @@ pub struct GroupFiles {
     spilled_counts: Counts,
     /// The spills of a bulk insert.
     sorted_runs: Vec<ScratchFile>,
+    appender: Option<Appender>,
 }
 
 impl GroupFiles {
     /// Of a group that the instant has written nothing for.
     pub fn new(group: GroupId) -> Self {
         let (base, logs, spills, spilled_counts, sorted_runs) = Default::default();
-        Self { group, base, logs, spills, spilled_counts, sorted_runs }
+        Self { group, base, logs, spills, spilled_counts, sorted_runs, appender: None }
     }
 
     /// The file group that they belong to.
     pub fn group(&self) -> &GroupId {
         &self.group
+    }
+
+    /// What its open file holds in memory. It is 0 only if there is none.
+    pub fn open_bytes(&self) -> usize {
+        self.appender.as_ref().map_or(0, Appender::bytes)
+    }
+
+    /// Whether its inserts can be encoded a page at a time.
+    pub fn can_append(&self, writer: &DataWriter) -> bool {
+        // With copy-on-write no file could follow one that has had to end early.
+        writer.table.config.is_merge_on_read()
+            && if self.is_new(writer) { writer.has_parquet_bases() } else { !writer.has_avro_blocks() }
+    }
+
+    fn is_new(&self, writer: &DataWriter) -> bool {
+        self.base.is_none() && writer.view.group(&self.group).is_none()
+    }
+
+    fn open_appender(&self, writer: &DataWriter) -> Result<Appender> {
+        match self.is_new(writer) {
+            true => Appender::base(writer, &self.group),
+            false => Appender::log(writer, &self.group, self.next_log_version(writer)),
+        }
+    }
+
+    fn next_log_version(&self, writer: &DataWriter) -> u32 {
+        writer.next_log_version(&self.group) + self.logs.len() as u32
+    }
+
+    fn append_to(
+        &mut self,
+        mut appender: Appender,
+        context: &WriteContext,
+        writer: &DataWriter,
+        runs: Vec<Run>,
+        cause: FlushCause,
+    ) -> Result<Vec<WriteStat>> {
+        appender.write(runs.into_iter().flat_map(|run| in_batches(run.rows)).map(|rows| writer.stamp(&rows)))?;
+        if cause == FlushCause::FullPage && !appender.is_full(context.spec.file_size.max) {
+            self.appender = Some(appender);
+            return Ok(Vec::new());
+        }
+        let stat = appender.finish(writer)?;
+        let file = DataFile::written(&stat, writer.instant);
+        match stat.log_version {
+            Some(_) => self.logs.push(file),
+            None => self.base = Some(file),
+        }
+        Ok(vec![stat])
     }
 
     /// Whether spills wait to be merged at the barrier.
@@ -101,12 +173,12 @@ impl GroupFiles {
     }
 
     fn append(&mut self, context: &WriteContext, writer: &DataWriter, changes: Deduplicated) -> Result<Vec<WriteStat>> {
-        if self.base.is_none() && writer.view.group(&self.group).is_none() {
+        if self.is_new(writer) {
             return self.begin_group(writer, changes);
         }
         let mut stats = writer.write_logs(
             &self.group,
-            writer.next_log_version(&self.group) + self.logs.len() as u32,
+            self.next_log_version(writer),
             stamped(writer, changes.rows),
             &changes.deletes,
             context.spec.file_size.max,

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, BooleanArray, RecordBatch, StringArray, StringBuilder, TimestampMicrosecondArray, UInt32Array,
-};
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray, TimestampMicrosecondArray, UInt32Array};
+use arrow::buffer::OffsetBuffer;
 use arrow::compute::{filter_record_batch, nullif, take_record_batch};
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +68,7 @@ pub struct KeyedBatch {
     #[serde(with = "crate::base::encoding::batch")]
     pub rows: RecordBatch,
     pub(super) actions: Vec<RowAction>,
-    /// Of the columns that identify a row, or else of its generated key.
+    /// Of the columns that identify a row, or else of its generated key. Empty if its table needs none.
     pub(super) hashes: Vec<KeyHash>,
     /// Null for a delete that takes the stored row's value.
     pub(super) ordering: Option<OrderingColumn>,
@@ -97,7 +96,7 @@ pub struct KeyedBatch {
 }
 
 impl KeyedBatch {
-    /// `position_key` spells the name of a row by its place in the source. Bad rows are skipped, and returned in order.
+    /// `position_key` appends the name of a row by its place in the source. Bad rows are skipped, and returned in order.
     pub fn new(
         context: &WriteContext,
         unkeyed: Unkeyed,
@@ -139,13 +138,13 @@ impl KeyedBatch {
 
         let (mut keyless, mut homeless) = (Vec::new(), Vec::new());
         let generated = || {
-            let (mut keys, mut key) = (StringBuilder::with_capacity(count, count * 48), String::new());
+            let (mut keys, mut ends) = (String::with_capacity(count * 48), Vec::with_capacity(count + 1));
+            ends.push(0);
             for row in 0..count {
-                key.clear();
-                position_key(row, &mut key);
-                keys.append_value(&key);
+                position_key(row, &mut keys);
+                ends.push(keys.len() as i32);
             }
-            keys.finish()
+            StringArray::new(OffsetBuffer::new(ends.into()), keys.into_bytes().into(), None)
         };
         let mut identities =
             if spec.key.is_empty() { generated() } else { context.generator.keys(&rows, &mut keyless)? };
@@ -225,7 +224,7 @@ impl KeyedBatch {
             actions[first..=row + usize::from(ops[*row] == Op::Before)].fill(RowAction::Skip);
         }
         unchanged_values.retain(|row, _| actions[*row] == RowAction::Upsert);
-        let hashes = KeyHash::of_all(&identities);
+        let hashes = if spec.needs_key_hashes() { KeyHash::of_all(&identities) } else { Vec::new() };
         let keys = if spec.layout.key == spec.key || spec.layout.has_history() { identities } else { generated() };
         columns.insert(0, Arc::new(keys));
         let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
@@ -260,7 +259,7 @@ impl KeyedBatch {
         Ok(Self {
             rows: take_record_batch(&self.rows, &UInt32Array::from(rows.to_vec()))?,
             actions: picked(&self.actions, rows),
-            hashes: picked(&self.hashes, rows),
+            hashes: picked(&self.hashes, if self.hashes.is_empty() { &[] } else { rows }),
             ordering: self.ordering.as_ref().map(|column| column.pick(rows)),
             partitions: Partitions {
                 paths: self.partitions.paths.clone(),

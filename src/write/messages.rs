@@ -7,6 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::KeyedBatch;
+use super::placement::StableId;
+use super::view_changes::ViewChanges;
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::credits;
 use crate::dataflow::wire::{WireMessage, encode, message};
@@ -22,7 +24,7 @@ use crate::hudi::view::GroupId;
 pub type TableId = u64;
 
 /// Stands for one input of an open table. A feed knows each as a table of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct InputId {
     pub table: TableId,
     /// Among the table's inputs.
@@ -70,12 +72,13 @@ pub enum GroupChange {
     Close,
 }
 
-/// The rows of a batch that concern one file group.
-#[derive(Default, Serialize, Deserialize)]
-pub struct GroupRows {
-    pub rows: Vec<(u32, GroupChange)>,
-    /// With the record index: for each delete, the ordering value of the row it removes.
-    pub removed: Vec<OwnedOrdering>,
+/// What one row of a batch does to one file group.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct AssignedRow {
+    pub row: u32,
+    /// Its place in [`Assigned::groups`].
+    pub group: u32,
+    pub change: GroupChange,
 }
 
 /// Rows of one batch, for the file groups of one stream writer.
@@ -84,7 +87,11 @@ pub struct Assigned {
     pub table: TableId,
     pub generation: Generation,
     pub batch: Arc<KeyedBatch>,
-    pub groups: Vec<(GroupId, GroupRows)>,
+    pub groups: Vec<(StableId, Arc<GroupId>)>,
+    /// In source order.
+    pub rows: Vec<AssignedRow>,
+    /// With the record index: for each delete, the ordering value of the row it removes.
+    pub removed: Vec<OwnedOrdering>,
     pub tombstones: Vec<Tombstone>,
     #[serde(with = "credits")]
     pub _held: Arc<Reservation>,
@@ -128,6 +135,8 @@ impl WriterEvent {
 pub enum CoordinatorEvent {
     /// Every earlier checkpoint is committed, and this one may write.
     Opened(TableId, Checkpoint, DataWriter),
+    /// The same for a worker of another process. The writer's view is empty.
+    OpenedWithChanges(TableId, Checkpoint, DataWriter, ViewChanges),
     /// The table takes nothing from this checkpoint on.
     Stopped(TableId, Checkpoint),
     BytesPerRow(TableId, f64),
@@ -175,15 +184,12 @@ impl RoutedChunk<Share> {
 
 impl Assigned {
     fn narrowed(&self) -> Result<Self> {
-        let (mut picked, mut groups) = (Vec::new(), Vec::new());
-        for (id, GroupRows { rows, removed }) in &self.groups {
-            let renumbered = (picked.len() as u32..).zip(rows).map(|(at, (_, change))| (at, *change)).collect();
-            groups.push((id.clone(), GroupRows { rows: renumbered, removed: removed.clone() }));
-            picked.extend(rows.iter().map(|(row, _)| *row));
-        }
+        let picked: Vec<_> = self.rows.iter().map(|assigned| assigned.row).collect();
         Ok(Self {
             batch: self.batch.pick(&picked)?.into(),
-            groups,
+            groups: self.groups.clone(),
+            rows: (0..).zip(&self.rows).map(|(row, assigned)| AssignedRow { row, ..*assigned }).collect(),
+            removed: self.removed.clone(),
             tombstones: self.tombstones.clone(),
             _held: self._held.clone(),
             ..*self

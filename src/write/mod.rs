@@ -23,6 +23,7 @@ mod deduplicate;
 mod expiry;
 mod fill_unchanged;
 mod flush;
+mod gather;
 pub mod history;
 mod index;
 mod index_loader;
@@ -50,6 +51,7 @@ mod stream_writer;
 mod table_coordinator;
 mod truncate;
 mod unchanged_values;
+mod view_changes;
 mod worker_tables;
 
 use timely::dataflow::operators::{ConnectLoop, Feedback};

@@ -153,6 +153,7 @@ fn write_context(
         keyed_columns: keyed_columns(&schema)?,
         generator: KeyGenerator::new(&spec.key, &spec.layout.partition_by, table.config.spelling()),
         opened_at: table.config.zone.instant(clock.now()),
+        opening_id: uuid::Uuid::new_v4().as_u128(),
         truncated_at: None,
         slices: Vec::new(),
         largest_base: (0, 0),

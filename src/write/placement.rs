@@ -1,7 +1,8 @@
 //! Which file group a new key goes to.
 //!
-//! Each group has one home worker, and only that worker's assigner fills it, so assigners need no
-//! agreement. An assigner opens a group only when none of its own in that partition is small.
+//! Each group has one home worker, whose assigner fills it, so assigners need no agreement. An assigner opens a group
+//! only when none of its own in that partition is small. Before that, it gives its first few keys of a new partition to
+//! the group that all assigners know to be that partition's first. So a small partition has one group, not one for each worker.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use foldhash::HashMap;
 
 use super::WriteContext;
 use crate::hudi::bucket::{bucket_of, bucket_of_file, file_id_of};
-use crate::hudi::file_name::new_file_id;
+use crate::hudi::file_name::{first_file_id, new_file_id};
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::view::{FileSlice, GroupId};
 use crate::state::stable_hash;
@@ -20,6 +21,11 @@ const META_BYTES: usize = 16;
 /// A merge's work and memory follow its keys, so a group of very narrow rows is full with so many.
 const MOST_ROWS: u64 = 6_000_000;
 const ROWS_BEFORE_SKEW_CHECK: u64 = 10_000;
+/// The other assigners together add no more than one part in so many to the first group of a partition.
+const SHARED_PART: u64 = 64;
+
+/// What stands for a group on any worker, and in any later job.
+pub type StableId = [u8; 8];
 
 /// Deals each partition's groups out to the workers, smallest first, so that each gets a small one.
 pub fn deal(slices: impl Iterator<Item = FileSlice>, workers: usize) -> Vec<(FileSlice, usize)> {
@@ -38,15 +44,16 @@ fn home_of(partition: &str, workers: usize) -> usize {
     KeyHash::of(partition).worker(workers)
 }
 
-fn stable_id(group: &GroupId) -> [u8; 8] {
+/// A hash of its partition and its file id.
+pub fn stable_id(group: &GroupId) -> StableId {
     stable_hash(format!("{}/{}", group.partition, group.file_id).as_bytes()).to_le_bytes()
 }
 
 /// A file group, with the worker that fills and writes it.
 pub struct PlacedGroup {
-    pub id: GroupId,
+    pub id: Arc<GroupId>,
     pub home: usize,
-    stable_id: [u8; 8],
+    pub stable_id: StableId,
     /// As far as this assigner knows.
     rows: u64,
     is_closed: bool,
@@ -58,6 +65,10 @@ struct Partition {
     /// The groups at home here.
     own: Vec<u32>,
     filling: Option<u32>,
+    /// It had groups when the table was opened.
+    is_stored: bool,
+    /// Unless it is stored, its first group.
+    first: Option<u32>,
     buckets: HashMap<u32, u32>,
 }
 
@@ -68,7 +79,7 @@ pub struct Placement {
     workers: usize,
     /// Those of [`WriteContext::slices`] first, so that their numbers are the same on every worker.
     pub groups: Vec<PlacedGroup>,
-    numbers: HashMap<[u8; 8], u32>,
+    numbers: HashMap<StableId, u32>,
     partitions: Vec<Partition>,
     partition_numbers: HashMap<Arc<str>, u32>,
     /// Which partition each group is in.
@@ -100,13 +111,14 @@ impl Placement {
             let partition = placement.partition(&slice.group.partition);
             // Full until the index bootstrap has counted its rows.
             let group = PlacedGroup {
-                id: slice.group.clone(),
+                id: slice.group.clone().into(),
                 home: *home,
                 stable_id: stable_id(&slice.group),
                 rows: u64::MAX / 2,
                 is_closed: context.is_closed(slice, context.opened_at),
             };
             let number = placement.add(partition, group);
+            placement.partitions[partition as usize].is_stored = true;
             if let Some(bucket) = context.spec.layout.buckets.and(bucket_of_file(&slice.group.file_id)) {
                 placement.partitions[partition as usize].buckets.insert(bucket, number);
             }
@@ -127,25 +139,28 @@ impl Placement {
 
     fn open(&mut self, partition: u32, file_id: &str, home: usize) -> u32 {
         let id = GroupId { partition: self.partitions[partition as usize].path.clone(), file_id: file_id.into() };
-        self.add(partition, PlacedGroup { stable_id: stable_id(&id), id, home, rows: 0, is_closed: false })
+        self.add(partition, PlacedGroup { stable_id: stable_id(&id), id: id.into(), home, rows: 0, is_closed: false })
     }
 
     /// The number that stands for a partition path.
     pub fn partition(&mut self, path: &Arc<str>) -> u32 {
-        *self.partition_numbers.entry(path.clone()).or_insert_with(|| {
-            self.partitions.push(Partition { path: path.clone(), ..Partition::default() });
-            self.partitions.len() as u32 - 1
-        })
+        if let Some(number) = self.partition_numbers.get(path) {
+            return *number;
+        }
+        let number = self.partitions.len() as u32;
+        self.partitions.push(Partition { path: path.clone(), ..Partition::default() });
+        self.partition_numbers.insert(path.clone(), number);
+        number
     }
 
-    /// What stands for a group on any worker, and in any later job.
+    /// That of the group with this number.
     #[inline]
-    pub fn stable_id(&self, group: u32) -> [u8; 8] {
+    pub fn stable_id(&self, group: u32) -> StableId {
         self.groups[group as usize].stable_id
     }
 
     /// The number of the group with this [stable id](Self::stable_id).
-    pub fn number_of(&self, stable_id: [u8; 8]) -> Option<u32> {
+    pub fn number_of(&self, stable_id: StableId) -> Option<u32> {
         self.numbers.get(&stable_id).copied()
     }
 
@@ -178,7 +193,7 @@ impl Placement {
 
     /// These groups get no new keys from now on, and all others may.
     pub fn close(&mut self, closed: &HashSet<GroupId>) {
-        self.groups.iter_mut().for_each(|group| group.is_closed = closed.contains(&group.id));
+        self.groups.iter_mut().for_each(|group| group.is_closed = closed.contains(&*group.id));
     }
 
     /// The group for a new row.
@@ -189,23 +204,41 @@ impl Placement {
             return self.bucket(partition, bucket_of(record_key, &spec.layout.key, buckets), buckets);
         }
         let state = &self.partitions[partition as usize];
-        let is_under = |group: &u32, bytes: u64| {
-            let group = &self.groups[*group as usize];
-            !group.is_closed && group.rows < MOST_ROWS && (group.rows as f64 * self.bytes_per_row) < bytes as f64
-        };
-        let group = if spec.is_bulk() {
+        let group = match state.filling {
+            Some(group) if spec.is_bulk() || self.has_room(group) => group,
             // One writer sorts the whole partition, and cuts it into files itself.
-            let (filling, home) = (state.filling, home_of(&state.path, self.workers));
-            filling.unwrap_or_else(|| self.open(partition, "", home))
-        } else {
-            let filling = state.filling.filter(|group| is_under(group, spec.file_size.max));
-            let found =
-                filling.or_else(|| state.own.iter().copied().find(|group| is_under(group, spec.file_size.small)));
-            found.unwrap_or_else(|| self.open(partition, &new_file_id(), self.worker))
+            None if spec.is_bulk() => self.open(partition, "", home_of(&state.path, self.workers)),
+            _ => self.next_group(partition),
         };
         self.partitions[partition as usize].filling = Some(group);
         self.groups[group as usize].rows += 1;
         group
+    }
+
+    #[inline]
+    fn is_under(&self, group: u32, bytes: u64) -> bool {
+        let group = &self.groups[group as usize];
+        !group.is_closed && group.rows < MOST_ROWS && (group.rows as f64 * self.bytes_per_row) < bytes as f64
+    }
+
+    /// Whether this assigner may add a row to the group that it is filling.
+    #[inline]
+    fn has_room(&self, group: u32) -> bool {
+        let max = self.context.spec.file_size.max;
+        let is_own = self.groups[group as usize].home == self.worker;
+        self.is_under(group, if is_own { max } else { max / SHARED_PART / (self.workers as u64 - 1) })
+    }
+
+    /// The group to fill when the last has no room, or there is none.
+    fn next_group(&mut self, partition: u32) -> u32 {
+        let state = &self.partitions[partition as usize];
+        if !state.is_stored && state.first.is_none() {
+            let file_id = first_file_id(self.context.opening_id, &state.path);
+            let first = self.open(partition, &file_id, home_of(&state.path, self.workers));
+            return *self.partitions[partition as usize].first.insert(first);
+        }
+        let small = state.own.iter().copied().find(|group| self.is_under(*group, self.context.spec.file_size.small));
+        small.unwrap_or_else(|| self.open(partition, &new_file_id(), self.worker))
     }
 
     /// Takes note that a row has left the group, which makes room in it.

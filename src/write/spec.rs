@@ -197,6 +197,11 @@ impl TableSpec {
         self.has_record_index() || self.drop_duplicates
     }
 
+    /// Whether anything looks its rows up by key, or needs those of one key in order.
+    pub fn needs_key_hashes(&self) -> bool {
+        self.operation == Operation::Upsert || self.has_key_index() || self.outlasts_loads()
+    }
+
     /// Whether its operation only adds rows, and never updates or deletes one.
     pub fn is_append_only(&self) -> bool {
         self.operation != Operation::Upsert
@@ -296,6 +301,8 @@ pub struct WriteContext {
     /// The table when it was opened.
     pub table: Arc<Table>,
     pub opened_at: InstantTime,
+    /// Random, and another each time that it is opened.
+    pub opening_id: u128,
     pub truncated_at: Option<InstantTime>,
     /// The stored rows do not fit `schema`, so the first commit must truncate the table.
     pub is_retyped: bool,

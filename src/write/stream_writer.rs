@@ -10,14 +10,15 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::buffer::Buffer;
-use super::flush::GroupFiles;
+use super::flush::{FlushCause, Flushed};
 use super::messages::{Assigned, CoordinatorEvent, Generation, TableId, WriterEvent};
+use super::view_changes::KnownViews;
 use super::{LEADER, WorkerTables};
 use crate::base::error::Result;
 use crate::dataflow::{
     Checkpoint, Context, Flow, Frontier, MemoryUse, Operator, OperatorOutput, TaskPool, Tasks, earliest,
 };
-use crate::hudi::metadata::WriteStat;
+use crate::hudi::data_writer::DataWriter;
 
 /// Large flushes are bound by the processor and hold memory. Small ones mostly wait for the disk.
 const LARGE_FLUSHES: usize = 2;
@@ -47,7 +48,8 @@ struct StreamWriter {
     /// For each table that has stopped and is still open, the first checkpoint that it will not commit.
     stopped_at: HashMap<TableId, Checkpoint>,
     /// Labelled with their buffer and the bytes they took from it.
-    flushes: Tasks<(BufferId, usize), (Option<GroupFiles>, Vec<WriteStat>)>,
+    flushes: Tasks<(BufferId, usize), Flushed>,
+    views: KnownViews,
     flushing_bytes: usize,
 }
 
@@ -72,6 +74,7 @@ pub fn stream_writer<'scope>(
         buffers: BTreeMap::new(),
         stopped_at: HashMap::default(),
         flushes: Tasks::new(&operator, TaskPool::Write),
+        views: KnownViews::default(),
         flushing_bytes: 0,
     };
     operator.build(move || {
@@ -99,13 +102,20 @@ pub fn stream_writer<'scope>(
 impl StreamWriter {
     fn hear(&mut self, event: CoordinatorEvent) {
         match event {
-            CoordinatorEvent::Opened(table, checkpoint, writer) => {
-                for (id, buffer) in self.buffers.range_mut(BufferId::all_generations(checkpoint, table)) {
-                    buffer.writer = Some(writer.in_generation(id.generation));
-                }
+            CoordinatorEvent::Opened(table, checkpoint, writer) => self.open(table, checkpoint, &writer),
+            CoordinatorEvent::OpenedWithChanges(table, checkpoint, mut writer, changes) => {
+                self.views.retain(|table| self.tables.context(table).is_some());
+                writer.view = self.views.apply(table, changes);
+                self.open(table, checkpoint, &writer);
             }
             CoordinatorEvent::Stopped(table, checkpoint) => self.stop(table, checkpoint),
             _ => {}
+        }
+    }
+
+    fn open(&mut self, table: TableId, checkpoint: Checkpoint, writer: &DataWriter) {
+        for (id, buffer) in self.buffers.range_mut(BufferId::all_generations(checkpoint, table)) {
+            buffer.writer = Some(writer.in_generation(id.generation));
         }
     }
 
@@ -168,18 +178,23 @@ impl StreamWriter {
         let is_complete = |id: &BufferId| frontier.is_none_or(|open| id.checkpoint < open);
         let mut excess = self.buffered_bytes().saturating_sub(threshold);
         // Complete checkpoints first and oldest first, then the largest buffers.
-        let mut ids: Vec<_> = self.buffers.keys().copied().filter(|id| is_complete(id) || excess > 0).collect();
+        let is_due = |(id, buffer): &(&BufferId, &Buffer)| is_complete(id) || excess > 0 || buffer.has_full_page;
+        let mut ids: Vec<_> = self.buffers.iter().filter(is_due).map(|(id, _)| *id).collect();
         ids.sort_by_cached_key(|id| (id.checkpoint, std::cmp::Reverse(self.buffers[id].bytes())));
         for id in ids {
-            if is_complete(&id) || excess > 0 {
-                let started = self.flush(id, is_complete(&id), &mut excess);
-                self.fail_on(id, started);
-            }
+            let cause = match is_complete(&id) {
+                true => FlushCause::Barrier,
+                false if excess > 0 => FlushCause::Memory,
+                false if self.buffers[&id].has_full_page => FlushCause::FullPage,
+                false => continue,
+            };
+            let started = self.flush(id, cause, &mut excess);
+            self.fail_on(id, started);
         }
         self.buffers.retain(|id, buffer| !(is_complete(id) && buffer.is_done()));
     }
 
-    fn flush(&mut self, id: BufferId, is_final: bool, excess: &mut usize) -> Result<()> {
+    fn flush(&mut self, id: BufferId, cause: FlushCause, excess: &mut usize) -> Result<()> {
         let Some(buffer) = self.buffers.get_mut(&id).filter(|buffer| !buffer.is_done()) else { return Ok(()) };
         let Some(table) = self.tables.context(id.table) else {
             buffer.discard();
@@ -193,14 +208,16 @@ impl StreamWriter {
             return Ok(());
         };
         let only_appends = writer.table.config.is_merge_on_read() && !table.spec.is_bulk();
-        while is_final || *excess > 0 {
+        while cause != FlushCause::Memory || *excess > 0 {
             let limit =
                 if only_appends && self.flushing_bytes < SMALL_FLUSH_BYTES { SMALL_FLUSHES } else { LARGE_FLUSHES };
             if self.flushes.running() >= limit {
                 break;
             }
-            buffer.gather(&table, usize::MAX)?;
-            let Some((flush, bytes)) = buffer.take_largest(is_final) else { break };
+            if cause != FlushCause::FullPage {
+                buffer.gather(&table, usize::MAX)?;
+            }
+            let Some((flush, bytes)) = buffer.take_largest(cause) else { break };
             self.flushing_bytes += bytes;
             *excess = excess.saturating_sub(bytes);
             let (table, writer) = (table.clone(), writer.clone());

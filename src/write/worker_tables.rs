@@ -48,7 +48,7 @@ impl WorkerTables {
     }
 
     /// `None` once the table is closed.
-    pub(super) fn context(&self, id: TableId) -> Option<Arc<WriteContext>> {
+    pub fn context(&self, id: TableId) -> Option<Arc<WriteContext>> {
         self.0.borrow().get(&id).map(|table| table.context.clone())
     }
 

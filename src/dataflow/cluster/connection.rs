@@ -6,14 +6,17 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytes::{Buf, Bytes};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use timely::communication::allocator::zero_copy::stream::Stream;
 
 use super::ControlMessage;
+use super::tls::TlsWriter;
 use crate::dataflow::wire;
 
 /// How many bytes of one channel may be on their way, or waiting for its reader.
@@ -43,7 +46,9 @@ enum Frame {
 
 /// One process's end of the connection.
 pub struct PeerConnection {
-    socket: Mutex<TcpStream>,
+    socket: Mutex<TlsWriter>,
+    /// Of all channels.
+    pub bytes_sent: AtomicU64,
     /// A channel is here until it is closed in this process and the other has ended it.
     channels: Mutex<HashMap<ChannelId, Arc<Shared>>>,
 }
@@ -56,7 +61,8 @@ struct Shared {
 
 #[derive(Default)]
 struct ChannelState {
-    received: VecDeque<u8>,
+    /// None is empty.
+    received: VecDeque<Bytes>,
     /// Read here, and not yet given back as credit.
     read_bytes: usize,
     /// Sent from here, and not yet given back.
@@ -67,14 +73,9 @@ struct ChannelState {
 }
 
 impl PeerConnection {
-    /// The handshake on `socket` must be done.
-    pub fn new(socket: TcpStream) -> Arc<Self> {
-        Arc::new(Self { socket: Mutex::new(socket), channels: Mutex::default() })
-    }
-
-    /// A second handle on the socket, for [`Self::receive`].
-    pub fn reader(&self) -> io::Result<TcpStream> {
-        self.socket.lock().try_clone()
+    /// The handshake on `socket` must be done. Its other direction is for [`Self::receive`].
+    pub fn new(socket: TlsWriter) -> Arc<Self> {
+        Arc::new(Self { socket: Mutex::new(socket), bytes_sent: AtomicU64::new(0), channels: Mutex::default() })
     }
 
     /// Blocks until the socket has taken the message.
@@ -85,19 +86,20 @@ impl PeerConnection {
     fn send_frame(&self, frame: &Frame, data: &[u8]) -> io::Result<()> {
         let mut socket = self.socket.lock();
         wire::send(&mut *socket, frame)?;
-        socket.write_all(data)
+        socket.write_all(data)?;
+        self.bytes_sent.fetch_add(data.len() as u64, Ordering::Relaxed);
+        socket.flush()
     }
 
     /// Reads up to the next control message, and hands what comes before it to its channels.
     pub(super) fn receive(&self, reader: &mut impl Read) -> io::Result<ControlMessage> {
-        let mut data = Vec::new();
         loop {
             match wire::receive(reader)? {
                 Frame::Control(message) => return Ok(message),
                 Frame::Data(id, length) => {
-                    data.resize(length, 0);
+                    let mut data = vec![0; length];
                     reader.read_exact(&mut data)?;
-                    self.shared(id).update(|state| state.received.extend(&data));
+                    self.shared(id).update(|state| state.received.push_back(data.into()));
                 }
                 Frame::Credit(id, bytes) => {
                     let open = self.channels.lock().get(&id).cloned();
@@ -169,11 +171,11 @@ impl Read for Channel {
         let OpenChannel { id, connection, shared } = &*self.0;
         let mut state = shared.state.lock();
         shared.changed.wait_while(&mut state, |state| state.received.is_empty() && !state.has_received_end);
-        let length = state.received.read(buffer)?;
+        let Some(first) = state.received.front_mut() else { return Ok(0) };
+        let length = first.len().min(buffer.len());
+        first.copy_to_slice(&mut buffer[..length]);
+        state.received.pop_front_if(|first| first.is_empty());
         state.read_bytes += length;
-        if state.received.is_empty() {
-            state.received.shrink_to(MAX_FRAME);
-        }
         if state.read_bytes >= WINDOW / 4 {
             let credit = Frame::Credit(*id, std::mem::take(&mut state.read_bytes));
             drop(state);
@@ -187,6 +189,9 @@ impl Read for Channel {
 impl Write for Channel {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         let OpenChannel { id, connection, shared } = &*self.0;
+        if data.is_empty() {
+            return Ok(0);
+        }
         let mut state = shared.state.lock();
         shared.changed.wait_while(&mut state, |state| state.sent_bytes >= WINDOW);
         let length = data.len().min(MAX_FRAME).min(WINDOW - state.sent_bytes);
@@ -217,16 +222,19 @@ impl Stream for Channel {
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
 
     use super::*;
+    use crate::dataflow::cluster::tls::Tls;
 
     fn connected() -> [Arc<PeerConnection>; 2] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        [dialled, listener.accept().unwrap().0].map(|socket| {
-            let connection = PeerConnection::new(socket);
-            let (own, mut reader) = (connection.clone(), connection.reader().unwrap());
+        let dialling = std::thread::spawn(|| Tls::new().unwrap().begin(dialled, true).unwrap());
+        let answered = Tls::new().unwrap().begin(listener.accept().unwrap().0, false).unwrap();
+        [dialling.join().unwrap(), answered].map(|stream| {
+            let connection = PeerConnection::new(stream.writer);
+            let (own, mut reader) = (connection.clone(), stream.reader);
             std::thread::spawn(move || own.receive(&mut reader).is_ok());
             connection
         })

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::Membership;
 use super::handshake::{Credentials, Failure};
+use super::tls::TlsStream;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 
@@ -21,11 +22,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MOST_CALLERS: usize = 256;
 
 /// The calls that have been answered, by the caller's process.
-type Calls = Arc<Mutex<HashMap<usize, TcpStream>>>;
+type Calls = Arc<Mutex<HashMap<usize, TlsStream>>>;
 
 /// A socket for each process but this one. `None` if `stop` is raised first.
-pub fn gather(membership: &Membership, stop: &Flag) -> Result<Option<Vec<Option<TcpStream>>>> {
-    let credentials = Arc::new(Credentials::new(membership));
+pub fn gather(membership: &Membership, stop: &Flag) -> Result<Option<Vec<Option<TlsStream>>>> {
+    let credentials = Arc::new(Credentials::new(membership)?);
     let calls = listen(&membership.hosts[membership.process], credentials.clone())?;
     log::info!("process {} of {}: waiting for the others", membership.process, membership.hosts.len());
     let began = Instant::now();
@@ -76,15 +77,15 @@ fn listen(host: &str, credentials: Arc<Credentials>) -> Result<Calls> {
 
 fn answer(socket: TcpStream, credentials: &Credentials, calls: &Calls) {
     let address = socket.peer_addr().map_or("a caller".into(), |address| address.to_string());
-    match credentials.greet(&socket, false) {
-        Ok(process) => drop(calls.lock().insert(process, socket)),
+    match credentials.greet(socket, false) {
+        Ok((process, stream)) => drop(calls.lock().insert(process, stream)),
         Err(Failure::Refused(why)) => log::warn!("{address} was turned away, as it {why}"),
         // A port scan, or a check of whether the port is open.
         Err(Failure::Broken(_)) => {}
     }
 }
 
-fn dial(host: &str, process: usize, credentials: &Credentials) -> Result<TcpStream, Failure> {
+fn dial(host: &str, process: usize, credentials: &Credentials) -> Result<TlsStream, Failure> {
     let mut connected = Err(io::Error::other("its name has no address"));
     for address in host.to_socket_addrs()? {
         connected = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
@@ -92,9 +93,8 @@ fn dial(host: &str, process: usize, credentials: &Credentials) -> Result<TcpStre
             break;
         }
     }
-    let socket = connected?;
-    match credentials.greet(&socket, true)? {
-        answered if answered == process => Ok(socket),
-        answered => Err(Failure::Refused(format!("was started with --process {answered}"))),
+    match credentials.greet(connected?, true)? {
+        (answered, stream) if answered == process => Ok(stream),
+        (answered, _) => Err(Failure::Refused(format!("was started with --process {answered}"))),
     }
 }

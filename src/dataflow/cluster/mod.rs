@@ -8,9 +8,11 @@ mod connection;
 pub mod credits;
 mod gathering;
 mod handshake;
+mod tls;
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader};
+use std::io;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
@@ -22,6 +24,7 @@ use self::connection::PeerConnection;
 pub use self::connection::{Channel, ChannelId};
 use self::credits::Credits;
 use self::gathering::{JOIN_TIMEOUT, gather};
+use self::tls::TlsReader;
 use super::Budget;
 use crate::base::error::{self, Error, ErrorKind, Result};
 use crate::base::signal::Flag;
@@ -142,9 +145,11 @@ impl Cluster {
         let Some(sockets) = gather(membership, stop)? else { return Ok(None) };
         error::name_this_process(membership.name(membership.process));
         let (repayments, repaid) = channel();
+        let halves = sockets.into_iter().map(|stream| stream.map(|stream| (stream.reader, stream.writer)).unzip());
+        let (readers, writers): (Vec<_>, Vec<_>) = halves.unzip();
         let cluster = CLUSTER.get_or_init(|| Self {
             membership: membership.clone(),
-            connections: sockets.into_iter().map(|socket| socket.map(PeerConnection::new)).collect(),
+            connections: writers.into_iter().map(|socket| socket.map(PeerConnection::new)).collect(),
             budget: budget.clone(),
             stop: stop.clone(),
             awake_at: Mutex::new(Some(Instant::now())),
@@ -155,9 +160,9 @@ impl Cluster {
             ailments: Mutex::new(vec![Vec::new(); membership.hosts.len()]),
         });
         let (ready, all_ready) = channel();
-        for other in cluster.others() {
+        for (other, reader) in cluster.others().zip(readers.into_iter().flatten()) {
             let ready = ready.clone();
-            std::thread::spawn(move || cluster.listen_to(other, ready, work));
+            std::thread::spawn(move || cluster.listen_to(other, reader, ready, work));
             std::thread::spawn(move || cluster.beat(other));
         }
         std::thread::spawn(move || {
@@ -180,6 +185,11 @@ impl Cluster {
     /// How many there are, this one included.
     pub fn processes(&self) -> usize {
         self.connections.len()
+    }
+
+    /// What its worker pools have sent to the others so far.
+    pub fn bytes_sent(&self) -> u64 {
+        self.connections.iter().flatten().map(|connection| connection.bytes_sent.load(Ordering::Relaxed)).sum()
     }
 
     fn others(&self) -> impl Iterator<Item = usize> {
@@ -214,13 +224,12 @@ impl Cluster {
         break_up(format!("the others have heard nothing from here for {} s", SILENCE.as_secs()))
     }
 
-    fn listen_to(&'static self, process: usize, ready: Sender<()>, work: RemoteWork) {
+    fn listen_to(&'static self, process: usize, mut reader: TlsReader, ready: Sender<()>, work: RemoteWork) {
         let Some(connection) = &self.connections[process] else { return };
-        let listen = || -> io::Result<()> {
-            let mut reader = BufReader::new(connection.reader()?);
-            reader.get_ref().set_read_timeout(Some(JOIN_TIMEOUT))?;
+        let mut listen = || -> io::Result<()> {
+            reader.socket.set_read_timeout(Some(JOIN_TIMEOUT))?;
             self.hear(process, connection.receive(&mut reader)?, work);
-            reader.get_ref().set_read_timeout(Some(SILENCE))?;
+            reader.socket.set_read_timeout(Some(SILENCE))?;
             _ = ready.send(());
             loop {
                 self.hear(process, connection.receive(&mut reader)?, work);

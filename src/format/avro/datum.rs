@@ -15,13 +15,17 @@ const GROWTH: usize = 8;
 /// Of all data in one text, whose spans have 32 bits.
 const MAX_JSON_BYTES: usize = 1 << 30;
 
+const NOT_UTF8: &str = "a string is not UTF-8";
+
 /// Where the JSON of a datum of at most `input_bytes` must end, if it begins at `start`.
 pub fn greatest_end(start: usize, input_bytes: usize) -> usize {
     (start + SPARE_JSON_BYTES + GROWTH * input_bytes).min(MAX_JSON_BYTES)
 }
 
-impl AvroInput<'_> {
-    fn choose<'b, T>(&mut self, choices: &'b [T]) -> AvroResult<&'b T> {
+impl<'a> AvroInput<'a> {
+    /// Reads which of a union's branches or an enum's symbols follows.
+    #[inline]
+    pub(in crate::format) fn choose<'b, T>(&mut self, choices: &'b [T]) -> AvroResult<&'b T> {
         usize::try_from(self.long()?)
             .ok()
             .and_then(|index| choices.get(index))
@@ -29,12 +33,47 @@ impl AvroInput<'_> {
     }
 
     fn write_string(&mut self, json: &mut Vec<u8>) -> AvroResult<()> {
-        let text = simdutf8::basic::from_utf8(self.bytes()?).or(Err("a string is not UTF-8"))?;
+        let text = simdutf8::basic::from_utf8(self.bytes()?).or(Err(NOT_UTF8))?;
         serde_json::to_writer(json, text).or(Err("a string cannot be written"))
     }
 
+    /// Passes over one value of the type `node`. It fails on all that [`Self::write_json`] would, but for its size.
+    #[inline]
+    pub(in crate::format) fn skip(&mut self, mut node: &Node) -> AvroResult<()> {
+        while let Node::Union(branches) = node {
+            node = self.choose(branches)?;
+        }
+        match node {
+            Node::Null | Node::Union(_) => Ok(()),
+            Node::Integer => self.varint().map(drop),
+            Node::String => self.text().map(drop),
+            Node::Bytes => self.bytes().map(drop),
+            Node::Boolean => self.take(1).map(drop),
+            Node::Float => self.take(4).map(drop),
+            Node::Double => self.take(8).map(drop),
+            Node::Fixed(size) => self.take(*size).map(drop),
+            Node::Enum(symbols) => self.choose(symbols).map(drop),
+            Node::Array(_) | Node::Map(_) | Node::Record(_) => self.skip_nested(node),
+        }
+    }
+
+    fn skip_nested(&mut self, node: &Node) -> AvroResult<()> {
+        match node {
+            Node::Record(fields) => fields.iter().try_for_each(|(_, field)| self.skip(field)),
+            // Items of no bytes can be any number, which only the size of their JSON bounds.
+            _ => self.write_json(node, &mut Vec::new(), greatest_end(0, self.0.len())),
+        }
+    }
+
+    /// Reads a `string`.
+    #[inline]
+    pub(in crate::format) fn text(&mut self) -> AvroResult<&'a [u8]> {
+        let bytes = self.bytes()?;
+        if bytes.is_ascii() || simdutf8::basic::from_utf8(bytes).is_ok() { Ok(bytes) } else { Err(NOT_UTF8) }
+    }
+
     /// Takes one value of the type `node`, and appends it as JSON. Fails if a nested value takes `json` beyond `end`.
-    pub(super) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>, end: usize) -> AvroResult<()> {
+    pub(in crate::format) fn write_json(&mut self, node: &Node, json: &mut Vec<u8>, end: usize) -> AvroResult<()> {
         match node {
             Node::Null => json.extend_from_slice(b"null"),
             Node::Boolean => json.extend_from_slice(if self.array()? == [0] { b"false" } else { b"true" }),

@@ -1,14 +1,17 @@
-//! Avro. A datum is written out as JSON in Kafka Connect's style, so both share every conversion, and a bad record
-//! can be read by people.
+//! Avro. The usual messages of a topic go straight into columns. Any other datum is written out as JSON in Kafka
+//! Connect's style, so both share every conversion, and a bad record can be read by people.
 
 mod datum;
 mod default;
+mod framed;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
 
+pub(super) use self::datum::greatest_end;
+pub use self::framed::{Lookup, RegisteredSchemas, framed};
 use super::encoding::Encoding;
 use super::event::connect::{list, logical};
 use super::shape::{FieldSchemas, ValueSchema};
@@ -20,7 +23,7 @@ const MAX_PARTS: usize = 100_000;
 
 /// A parsed Avro schema, by which data are written out as JSON.
 pub struct Schema {
-    root: Arc<Node>,
+    pub(super) root: Arc<Node>,
     /// Those of the record. There are none if the datum is a single value.
     fields: Arc<FieldSchemas>,
 }
@@ -32,7 +35,8 @@ impl PartialEq for Schema {
     }
 }
 
-enum Node {
+/// A type of Avro's, without its logical type.
+pub(super) enum Node {
     Null,
     Boolean,
     Integer,

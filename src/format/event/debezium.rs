@@ -54,7 +54,7 @@ pub fn unwrap<'a>(text: &'a [u8], last_schema: &'a [u8]) -> Result<(&'a [u8], &'
 }
 
 /// What a member of an event is.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum EventMember {
     Before,
     After,

@@ -2,6 +2,7 @@
 //!
 //! Of an old image, only the columns that a delete needs are decoded, and only if the row went away.
 
+mod avro;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use jiter::Jiter;
 
+pub use self::avro::AvroLayout;
 use self::scan::Habits;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
@@ -50,6 +52,8 @@ pub struct RowsBuilder<'a> {
     /// All of the batch.
     text: &'a [u8],
     habits: Habits<'a>,
+    /// Only a test leaves all to the full parser.
+    uses_scanner: bool,
 }
 
 impl<'a> RowsBuilder<'a> {
@@ -93,6 +97,7 @@ impl<'a> RowsBuilder<'a> {
             identity: vec![&[]; target.columns.len()],
             text: &batch.text,
             habits: Habits::default(),
+            uses_scanner: true,
             target,
             reading,
             record,
@@ -187,7 +192,7 @@ impl<'a> RowsBuilder<'a> {
 
     fn read_whole(&mut self, image: &'a [u8]) -> Result<(), JsonError> {
         self.lacks_columns = false;
-        if self.scan_image(image).is_some() {
+        if self.uses_scanner && self.scan_image(image).is_some() {
             return Ok(());
         }
         let mut jiter = parser(image);
@@ -369,6 +374,11 @@ impl<'a> RowsBuilder<'a> {
         }
     }
 
+    /// Whether its last row is of this message.
+    pub fn has_kept(&self, origin: &Origin) -> bool {
+        self.origins.last().is_some_and(|last| (last.part, last.id) == (origin.part, origin.id))
+    }
+
     pub fn finish(self, batch: &Batch) -> Result<Decoded> {
         let rows = RecordBatch::try_new(arrow_schema(&self.target.columns), self.record.finish()?)?;
         let other_fields = match batch.csv {
@@ -381,6 +391,7 @@ impl<'a> RowsBuilder<'a> {
         let format = self.reading.format;
         let origins = Origins {
             text: Some(batch.text.clone()),
+            schemas: batch.schemas.clone(),
             other_fields,
             provenance: if format.has_changes() { Provenance::Messages(format) } else { Provenance::Records },
             ..Origins::new(batch.name.clone(), self.origins, batch.wording)

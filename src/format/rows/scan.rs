@@ -37,7 +37,7 @@ pub struct Habits<'a> {
 impl<'a> RowsBuilder<'a> {
     /// Decodes the next row from a part of the batch's text.
     pub(super) fn scan_image(&mut self, image: &'a [u8]) -> Option<()> {
-        let text = self.text_from(image)?;
+        let text = self.text_from(image);
         let end = dispatch!(Level::new(), simd => {
             let mut scanner = Scanner::new(simd, text);
             self.image(&mut scanner).map(|()| scanner.at)
@@ -47,18 +47,21 @@ impl<'a> RowsBuilder<'a> {
 
     /// Reads a bare Debezium event, and decodes its after-image as the next row.
     pub fn scan_debezium(&mut self, message: &'a [u8]) -> Option<Change<'a>> {
-        let text = self.text_from(message)?;
+        let text = self.text_from(message);
         let change = dispatch!(Level::new(), simd => self.event(&mut Scanner::new(simd, text), message));
         self.unless_cut_short(change)
     }
 
+    /// With the batch's text after it, if it is a part of that.
     #[inline]
-    fn text_from(&self, part: &[u8]) -> Option<&'a [u8]> {
-        self.text.get(part.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?..)
+    fn text_from(&self, part: &'a [u8]) -> &'a [u8] {
+        let start = part.as_ptr().addr().checked_sub(self.text.as_ptr().addr());
+        start.and_then(|start| self.text.get(start..)).filter(|rest| rest.len() >= part.len()).unwrap_or(part)
     }
 
+    /// Takes back the row that was being read, unless it was read to its end.
     #[inline]
-    fn unless_cut_short<T>(&mut self, scanned: Option<T>) -> Option<T> {
+    pub(super) fn unless_cut_short<T>(&mut self, scanned: Option<T>) -> Option<T> {
         if scanned.is_none() {
             self.take_back(self.ops.len());
         }
@@ -206,7 +209,7 @@ impl ColumnBuilder {
 
     /// Takes the value that `text` begins with, and gives its length.
     #[inline(never)]
-    fn push_leading(&mut self, text: &[u8], conventions: &Conventions) -> Option<usize> {
+    pub(super) fn push_leading(&mut self, text: &[u8], conventions: &Conventions) -> Option<usize> {
         let mut jiter = parser(text);
         let peek = jiter.peek().ok()?;
         // A value inside another may be counted as special, which must not happen twice.

@@ -90,10 +90,9 @@ fn what_the_scanner_takes_the_parser_reads_alike() {
         // Nothing stands between them, as in a batch from Kafka.
         let messages: Vec<_> = (0..2000).map(|_| message(space, &mut rng)).collect();
         let (name, text) = ("test".into(), messages.concat().into());
-        let batch =
-            Batch { name, wording: Origins::LINE, text, csv: None, records: 0, is_topic: false, is_partitioned: false };
+        let batch = Batch::of_file(name, Origins::LINE, text, 0);
         let [mut scanning, mut parsing] = [(); 2].map(|()| RowsBuilder::new(&target, &reading, &batch, 0));
-        parsing.text = &[];
+        parsing.uses_scanner = false;
         let (mut rest, mut scanned) = (&batch.text[..], 0);
         for (number, length) in messages.iter().map(Vec::len).enumerate() {
             let text = rest.split_off(..length).unwrap();

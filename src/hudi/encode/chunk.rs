@@ -1,6 +1,7 @@
 //! One column of integers, decimals, strings or bytes in one row group.
 
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use arrow::array::{Array, ArrayData, ArrayRef};
 use arrow::datatypes::{ArrowNativeType, DataType};
@@ -14,6 +15,7 @@ use parquet::schema::types::ColumnDescPtr;
 use super::bounds::Bounds;
 use super::hybrid;
 use super::page::{Pages, Scratch};
+use crate::base::bytes::{BLOCK, copy_text};
 use crate::base::error::{Error, Result};
 use crate::hudi::base_file::EncodedChunk;
 
@@ -128,6 +130,9 @@ impl ColumnChunk {
         if let Some(dictionary) = &dictionary {
             hybrid::write_numbers(&scratch.numbers, dictionary.entries.len(), &mut scratch.page);
         }
+        if dictionary.is_none() && self.page_counts[1] == 0 {
+            self.pages.forget_effort();
+        }
         self.rows += rows;
         self.page_counts[usize::from(dictionary.is_none())] += 1;
         self.pages.add_data(
@@ -215,28 +220,88 @@ impl Values<'_> {
     /// Gives their length in all.
     fn add_texts(&mut self, data: &ArrayData) -> usize {
         let (offsets, bytes) = (&data.buffer::<i32>(0)[..=data.len()], data.buffers()[1].as_slice());
-        let text = |row: usize| &bytes[offsets[row] as usize..offsets[row + 1] as usize];
-        match data.nulls() {
-            Some(nulls) => self.add_each(nulls.valid_indices().map(text)),
-            None => self.add_each((0..data.len()).map(text)),
+        let range = |row: usize| offsets[row] as usize..offsets[row + 1] as usize;
+        let length = (offsets[data.len()] - offsets[0]) as usize;
+        match (data.nulls(), self.dictionary.is_some()) {
+            (None, true) if is_constant(offsets, bytes) => {
+                self.add_numbered(bytes, std::iter::once(range(0)));
+                let numbers = &mut self.scratch.numbers;
+                numbers.resize(numbers.len() + data.len() - 1, numbers[numbers.len() - 1]);
+            }
+            (None, true) => self.add_numbered(bytes, (0..data.len()).map(range)),
+            (Some(nulls), true) => self.add_numbered(bytes, nulls.valid_indices().map(range)),
+            (None, false) => self.add_plain(bytes, (0..data.len()).map(range), length + 4 * data.len()),
+            (Some(nulls), false) => self.add_plain(bytes, nulls.valid_indices().map(range), length + 4 * data.len()),
         }
-        (offsets[data.len()] - offsets[0]) as usize
+        length
     }
 
     #[inline(always)]
-    fn add_each<'t>(&mut self, texts: impl Iterator<Item = &'t [u8]>) {
-        let mut add = |text: &[u8], page: &mut Vec<u8>| {
-            if let Some(bounds) = &mut self.bounds {
-                bounds.add_text(text);
-            }
-            write_text(text, page);
-        };
-        let Scratch { page, numbers, .. } = self.scratch;
-        match &mut self.dictionary {
-            Some(dictionary) => numbers.extend(texts.map(|text| dictionary.number(text, |page| add(text, page)))),
-            None => texts.for_each(|text| add(text, page)),
+    fn add_numbered(&mut self, bytes: &[u8], ranges: impl Iterator<Item = Range<usize>>) {
+        let Some(dictionary) = &mut self.dictionary else { return };
+        for text in ranges.map(|range| &bytes[range]) {
+            let add = |page: &mut Vec<u8>| {
+                if let Some(bounds) = &mut self.bounds {
+                    bounds.add_text(text);
+                }
+                write_text(text, page);
+            };
+            self.scratch.numbers.push(dictionary.number(text, add));
         }
     }
+
+    /// They take no more than `room` with their lengths.
+    #[inline(always)]
+    fn add_plain(&mut self, bytes: &[u8], ranges: impl Iterator<Item = Range<usize>>, room: usize) {
+        let page = &mut self.scratch.page;
+        let mut end = page.len();
+        page.resize(end + room + BLOCK, 0);
+        let mut extremes = None;
+        for range in ranges {
+            if self.bounds.is_some() {
+                extremes = Some(widened(extremes, &bytes[range.clone()]));
+            }
+            page[end..end + 4].copy_from_slice(&(range.len() as u32).to_le_bytes());
+            copy_text(bytes, range.clone(), page, end + 4);
+            end += 4 + range.len();
+        }
+        page.truncate(end);
+        if let Some((bounds, (least, greatest))) = self.bounds.as_mut().zip(extremes) {
+            bounds.add_text(least);
+            bounds.add_text(greatest);
+        }
+    }
+}
+
+/// Whether there are texts, and all are the same.
+fn is_constant(offsets: &[i32], bytes: &[u8]) -> bool {
+    let [first, second, ..] = *offsets else { return false };
+    let (all, width) = (&bytes[first as usize..offsets[offsets.len() - 1] as usize], (second - first) as usize);
+    all[width..] == all[..all.len() - width] && offsets.windows(2).all(|ends| ends[1] - ends[0] == second - first)
+}
+
+/// The least and the greatest of `extremes` and one more text.
+#[inline(always)]
+fn widened<'t>(extremes: Option<(&'t [u8], &'t [u8])>, text: &'t [u8]) -> (&'t [u8], &'t [u8]) {
+    match extremes {
+        None => (text, text),
+        Some((least, greatest)) if is_less(greatest, text) => (least, text),
+        Some((least, greatest)) if is_less(text, least) => (text, greatest),
+        Some(same) => same,
+    }
+}
+
+/// Compares eight bytes at a time, as most texts are too short for a call to pay.
+#[inline(always)]
+fn is_less(mut one: &[u8], mut other: &[u8]) -> bool {
+    while let (Some((own, own_rest)), Some((theirs, their_rest))) = (one.split_first_chunk(), other.split_first_chunk())
+    {
+        if own != theirs {
+            return u64::from_be_bytes(*own) < u64::from_be_bytes(*theirs);
+        }
+        (one, other) = (own_rest, their_rest);
+    }
+    one.iter().lt(other)
 }
 
 #[inline(always)]

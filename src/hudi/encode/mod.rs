@@ -5,6 +5,7 @@
 
 mod bounds;
 mod chunk;
+mod compression;
 mod floats;
 mod hybrid;
 mod page;
@@ -34,7 +35,7 @@ use super::schema::{COMMIT_SEQNO, FILE_NAME, PARTITION_PATH, TableSchema};
 use crate::base::error::{Error, Result};
 
 /// Rows wait until they make a page of about this many, or take so much memory.
-const PAGE_ROWS: usize = 16 << 10;
+pub const PAGE_ROWS: usize = 16 << 10;
 const PENDING_BYTES: usize = 8 << 20;
 /// A writer holds one encoded row group in memory. The smaller they are, the more of them a rewrite leaves untouched.
 const ROW_GROUP_ROWS: usize = 128 << 10;
@@ -78,8 +79,8 @@ impl<'a> Constants<'a> {
 }
 
 /// One column of the open row group.
-enum Column<'a> {
-    Constant(&'a str),
+enum Column {
+    Constant(String),
     Flat(Box<ColumnChunk>),
     /// One for each leaf.
     Other(Vec<ArrowColumnWriter>),
@@ -87,17 +88,19 @@ enum Column<'a> {
     Copied(Vec<EncodedChunk>),
 }
 
-pub struct ParquetWriter<'a, W: Write + Send> {
+/// One Parquet file, which it writes a row group at a time.
+pub struct ParquetWriter<W: Write + Send> {
     file: SerializedFileWriter<TypeOrderSink<W>>,
     factory: ArrowRowGroupWriterFactory,
     stored: SchemaRef,
-    constants: Constants<'a>,
+    partition_path: String,
+    file_name: String,
     scratch: Scratch,
     pending: Vec<RecordBatch>,
     pending_rows: usize,
     pending_bytes: usize,
     /// Empty between row groups.
-    columns: Vec<Column<'a>>,
+    columns: Vec<Column>,
     /// By name, the columns of the next row group that rows come without.
     copied: BTreeMap<String, Vec<EncodedChunk>>,
     group_rows: usize,
@@ -106,8 +109,8 @@ pub struct ParquetWriter<'a, W: Write + Send> {
     pub rows: usize,
 }
 
-impl<'a, W: Write + Send> ParquetWriter<'a, W> {
-    pub fn new(sink: W, schema: &TableSchema, constants: Constants<'a>) -> Result<Self> {
+impl<W: Write + Send> ParquetWriter<W> {
+    pub fn new(sink: W, schema: &TableSchema, constants: Constants) -> Result<Self> {
         let mut properties =
             writer_properties(schema.stored_avro()).set_dictionary_page_size_limit(SMALL_DICTIONARY_BYTES).build();
         if let Some(hint) = schema.time_hint() {
@@ -124,7 +127,8 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
             file,
             factory,
             stored,
-            constants,
+            partition_path: constants.partition_path.to_owned(),
+            file_name: constants.file_name.to_owned(),
             scratch: Scratch::new()?,
             pending: Vec::new(),
             pending_rows: 0,
@@ -179,6 +183,16 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         (self.file.bytes_written() + self.group_bytes() + self.pending_bytes) as u64
     }
 
+    /// About what it holds in memory, without what its sink does.
+    pub fn held_bytes(&self) -> usize {
+        self.group_bytes() + self.pending_bytes + self.scratch.page.capacity()
+    }
+
+    /// Encodes the rows that wait for a page to fill.
+    pub fn end_page(&mut self) -> Result<()> {
+        self.encode_pending()
+    }
+
     /// Whether the file has about `bytes`. It compresses as much as it takes to tell.
     fn has_reached(&mut self, bytes: u64) -> Result<bool> {
         if self.most_bytes() < bytes {
@@ -195,9 +209,10 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
     fn carry(&mut self, from: &ParquetFile, row_group: usize) -> Result<()> {
         self.end_row_group()?;
         let (columns, rows) = (self.file.schema_descr().columns().to_vec(), from.rows_in(row_group));
+        let constants = Constants { partition_path: &self.partition_path, file_name: &self.file_name };
         let mut group = self.file.next_row_group()?;
         for (leaf, column) in columns.into_iter().enumerate() {
-            let (bytes, mut chunk) = match self.constants.get(&column.path().string()) {
+            let (bytes, mut chunk) = match constants.get(&column.path().string()) {
                 Some(value) => ColumnChunk::constant(column, value, rows, &mut self.scratch)?,
                 None => from.encoded_chunk(row_group, leaf, column)?,
             };
@@ -266,14 +281,15 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
                 self.factory.create_column_writers(self.file.flushed_row_groups().len())?.into_iter().map(Some),
             );
         }
+        let constants = Constants { partition_path: &self.partition_path, file_name: &self.file_name };
         let mut given = sample.schema_ref().fields().iter().zip(sample.columns());
         for (field, leaves) in self.stored.fields().iter().zip(leaves_of(self.file.schema_descr())) {
             if let Some(chunks) = self.copied.remove(field.name()) {
                 self.columns.push(Column::Copied(chunks));
                 continue;
             }
-            let column = match self.constants.get(field.name()) {
-                Some(value) => Column::Constant(value),
+            let column = match constants.get(field.name()) {
+                Some(value) => Column::Constant(value.to_owned()),
                 None => match given.next().filter(|(own, _)| own.name() == field.name()) {
                     Some((_, values)) if ColumnChunk::takes(field.data_type()) => {
                         let (column, has_bounds) =
@@ -329,7 +345,7 @@ impl<'a, W: Write + Send> ParquetWriter<'a, W> {
         for (column, leaves) in self.columns.drain(..).zip(leaves) {
             let (bytes, chunk) = match column {
                 Column::Constant(value) => {
-                    ColumnChunk::constant(descriptors[leaves.start].clone(), value, rows, &mut self.scratch)?
+                    ColumnChunk::constant(descriptors[leaves.start].clone(), &value, rows, &mut self.scratch)?
                 }
                 Column::Flat(chunk) => chunk.finish(&mut self.scratch)?,
                 Column::Other(writers) => {

@@ -4,25 +4,21 @@ use bytes::Bytes;
 use parquet::basic::Encoding;
 use parquet::column::page::{CompressedPage, Page, PageWriter};
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
-use zstd::bulk::Compressor;
-use zstd::zstd_safe::CParameter;
 
-use crate::base::error::{Error, Result};
+use super::compression::{Effort, PageCompressor};
+use crate::base::error::Result;
 
 /// What every page of a file is built in.
 pub struct Scratch {
     pub page: Vec<u8>,
     pub numbers: Vec<u32>,
-    compressor: Compressor<'static>,
+    compressor: PageCompressor,
 }
 
 impl Scratch {
-    /// Empty buffers, and a Zstandard compressor at level 1 that writes checksums.
+    /// With empty buffers.
     pub fn new() -> Result<Self> {
-        let mut compressor = Compressor::new(1).map_err(Error::internal)?;
-        // A page that is carried over is not decoded, so this is what shows damage to it.
-        compressor.set_parameter(CParameter::ChecksumFlag(true)).map_err(Error::internal)?;
-        Ok(Self { page: Vec::new(), numbers: Vec::new(), compressor })
+        Ok(Self { page: Vec::new(), numbers: Vec::new(), compressor: PageCompressor::new()? })
     }
 }
 
@@ -31,6 +27,8 @@ impl Scratch {
 pub struct Pages {
     pub bytes: Vec<u8>,
     pub uncompressed: usize,
+    /// Set by the first page that is large enough to tell.
+    effort: Option<Effort>,
 }
 
 impl Pages {
@@ -52,8 +50,16 @@ impl Pages {
         self.add(scratch, |buf| Page::DictionaryPage { buf, num_values, encoding, is_sorted: false })
     }
 
+    /// The next pages are of another kind, so their compression is chosen anew.
+    pub fn forget_effort(&mut self) {
+        self.effort = None;
+    }
+
     fn add(&mut self, scratch: &mut Scratch, page: impl FnOnce(Bytes) -> Page) -> Result<()> {
-        let compressed = scratch.compressor.compress(&scratch.page).map_err(Error::internal)?;
+        if self.effort.is_none() {
+            self.effort = scratch.compressor.choose(&scratch.page)?;
+        }
+        let compressed = scratch.compressor.compress(&scratch.page, self.effort.unwrap_or(Effort::Usual))?;
         let page = CompressedPage::new(page(compressed.into()), scratch.page.len());
         scratch.page.clear();
         let mut sink = TrackedWrite::new(&mut self.bytes);

@@ -11,7 +11,7 @@ pub use self::delete::Deletes;
 pub(super) use self::delete::branch;
 pub use self::read::read_logs;
 pub use self::sorted::{SortedBlock, hfile_block, sorted_blocks, sorted_delete_block};
-pub use self::write::{avro_block, delete_blocks, parquet_block};
+pub use self::write::{avro_block, delete_blocks, framed_parquet_block, parquet_block};
 use super::base_file::ParquetFile;
 
 const MAGIC: &[u8; 6] = b"#HUDI#";

@@ -1,4 +1,4 @@
-//! Encodes log blocks. `docs/performance.md` compares the two kinds of data block.
+//! Encodes log blocks. `docs/architecture.md` says which kind of data block is used when.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -32,8 +32,17 @@ pub fn parquet_block(
             break;
         }
     }
-    let count = writer.rows;
-    Ok(Some((frame(block_type::PARQUET, instant, schema.stored_avro(), &writer.finish()?), count)))
+    framed_parquet_block(instant, schema, writer).map(Some)
+}
+
+/// The block of all that `content` has been given, with its row count.
+pub fn framed_parquet_block(
+    instant: InstantTime,
+    schema: &TableSchema,
+    content: ParquetWriter<Vec<u8>>,
+) -> Result<(Vec<u8>, usize)> {
+    let count = content.rows;
+    Ok((frame(block_type::PARQUET, instant, schema.stored_avro(), &content.finish()?), count))
 }
 
 /// Like [`parquet_block`].

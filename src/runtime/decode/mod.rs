@@ -2,6 +2,7 @@
 
 mod redaction;
 mod rejected;
+mod remote;
 mod route;
 
 use std::collections::VecDeque;
@@ -12,7 +13,9 @@ use foldhash::HashMap;
 
 pub use self::redaction::Redaction;
 use self::rejected::Rejected;
+pub use self::remote::{Answer, Loan, RemoteChunk, decode_remotely, prepare, records_decoded};
 pub use self::route::{InputOptions, Route, RouteOptions};
+use super::dealer::DealtChunk;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::base::signal::EventSender;
@@ -35,13 +38,15 @@ pub struct SourceChunk {
     /// As [`DecodedChunk::fill_sequence`].
     pub fill_sequence: Option<u64>,
     pub decode: Box<dyn FnOnce() -> Batches + Send>,
-    pub held: Reservation,
+    /// Set if another process could decode it.
+    pub loan: Option<Loan>,
+    pub held: Arc<Reservation>,
 }
 
-impl WireMessage for SourceChunk {}
+impl WireMessage for DealtChunk {}
 
 /// Builds the operator.
-pub fn decode<'scope>(chunks: Flow<'scope, SourceChunk>, context: &Context) -> Flow<'scope, DecodedChunk> {
+pub fn decode<'scope>(chunks: Flow<'scope, DealtChunk>, context: &Context) -> Flow<'scope, DecodedChunk> {
     let own_worker = chunks.scope().index();
     let mut operator = Operator::new("Decode", chunks.scope(), context);
     let mut input = operator.input(chunks);
@@ -51,13 +56,15 @@ pub fn decode<'scope>(chunks: Flow<'scope, SourceChunk>, context: &Context) -> F
     operator.build(move || {
         queue.extend(input.receive());
         // One chunk at a time, so that its rows are still in the cache for the operators that follow.
-        if let Some((checkpoint, SourceChunk { sequence, fill_sequence, decode, held })) = queue.pop_front() {
-            let chunk = RoutedChunk { sequence, tables: decode(), held: Arc::new(held) };
+        if let Some((checkpoint, DealtChunk(chunk, _token))) = queue.pop_front() {
+            let SourceChunk { sequence, fill_sequence, decode, held, .. } = chunk;
+            let chunk = RoutedChunk { sequence, tables: decode(), held };
             let worker = if fill_sequence.is_some() { LEADER } else { own_worker };
             output.send(checkpoint, worker, DecodedChunk { fill_sequence, chunk });
             activator.activate();
         }
-        output.advance(earliest([input.frontier(), queue.front().map(|(checkpoint, _)| *checkpoint)]));
+        // A chunk that was declined comes late.
+        output.advance(earliest([input.frontier(), queue.iter().map(|(checkpoint, _)| *checkpoint).min()]));
     });
     decoded
 }
@@ -70,10 +77,23 @@ pub struct ChunkDecoder {
     pub rejects: Option<Arc<Route>>,
     pub redaction: Arc<Redaction>,
     pub is_load: bool,
-    pub events: EventSender<ChainEvent>,
+    /// `None` in a process that does not lead the source.
+    pub events: Option<EventSender<ChainEvent>>,
 }
 
 impl ChunkDecoder {
+    /// For a source's stream, without tables or a place for bad records.
+    pub fn new(source: String) -> Self {
+        Self {
+            source,
+            routes: HashMap::default(),
+            rejects: None,
+            redaction: Arc::default(),
+            is_load: false,
+            events: None,
+        }
+    }
+
     /// Decodes a chunk, and keys its rows for the tables that it is delivered to and for the rejects table.
     pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted, .. }: Delivery) -> Batches {
         let Parts { tables, schema_changes, missing } = match (chunk.decode)() {
@@ -90,7 +110,9 @@ impl ChunkDecoder {
             for route in routes.filter(|route| wanted.contains(&route.id)) {
                 batches.push((route.id.table, Err(Error::Changed(what.clone()))));
             }
-            self.events.send(ChainEvent::SchemaChanged(what));
+            if let Some(events) = &self.events {
+                events.send(ChainEvent::SchemaChanged(what));
+            }
         }
         batches
     }
@@ -143,9 +165,10 @@ impl ChunkDecoder {
         }
         unkeyed.bad.extend(part.made_up_keys(&route.identifying));
         unkeyed.bad.extend(route.rows_with_removed_values(&part.changes));
+        let name = self.key_name(&part.origins);
         let (mut batch, mut bad) = KeyedBatch::new(&route.context, unkeyed, |row, key| match is_stage {
             true => key.push_str(ONLY_KEY),
-            false => self.position_key(&part.origins, &part.origins.rows[row], key),
+            false => position_key(&name, &part.origins.rows[row], key),
         })?;
         // A load has one input at a time, so the order of its chunks does not matter.
         if let Some(key_owners) = route.key_owners.as_ref().filter(|_| self.is_load) {
@@ -166,9 +189,9 @@ impl ChunkDecoder {
 
     /// For deletes of stored rows, which have the table's columns.
     fn key_missing(&self, route: &Route, part: &Decoded) -> Result<KeyedBatch> {
-        let position_key =
-            |row: usize, key: &mut String| self.position_key(&part.origins, &part.origins.rows[row], key);
-        let (mut batch, bad) = KeyedBatch::new(&route.context, route.transform.apply_to_stored(part)?, position_key)?;
+        let name = self.key_name(&part.origins);
+        let key_of = |row: usize, key: &mut String| position_key(&name, &part.origins.rows[row], key);
+        let (mut batch, bad) = KeyedBatch::new(&route.context, route.transform.apply_to_stored(part)?, key_of)?;
         if let Some(key_owners) = &route.key_owners {
             key_owners.reject_foreign_keys(&mut batch)?;
         }
@@ -265,14 +288,9 @@ impl ChunkDecoder {
         })
     }
 
-    /// `source/name#id`, or `source/name#part.id`.
-    fn position_key(&self, origins: &Origins, origin: &Origin, key: &mut String) {
-        let mut digits = itoa::Buffer::new();
-        key.extend([&self.source, "/", &origins.name, "#"]);
-        if origin.part != 0 {
-            key.extend([digits.format(origin.part), "."]);
-        }
-        key.push_str(digits.format(origin.id));
+    /// What the [`position_key`] of each of these records begins with.
+    fn key_name(&self, origins: &Origins) -> String {
+        format!("{}/{}#", self.source, origins.name)
     }
 
     /// One row for each record, however many tables refused it, and none for one that is stored already.
@@ -291,7 +309,7 @@ impl ChunkDecoder {
             let mut key = String::new();
             records.retain(|record| {
                 key.clear();
-                self.position_key(record.origins, &record.origin, &mut key);
+                position_key(&self.key_name(record.origins), &record.origin, &mut key);
                 rejected.insert(&key)
             });
             rejected.account();
@@ -304,10 +322,21 @@ impl ChunkDecoder {
         let rows = RecordBatch::try_from_iter(columns.map(|(name, column)| (name, Arc::new(column) as ArrayRef)))?;
         let unkeyed = ChangeBatch::uniform(Op::Upsert, rows).into();
         let (batch, _) = KeyedBatch::new(&rejects.context, unkeyed, |row, key| {
-            self.position_key(records[row].origins, &records[row].origin, key)
+            position_key(&self.key_name(records[row].origins), &records[row].origin, key)
         })?;
         Ok(batch)
     }
+}
+
+/// Appends `source/name#id`, or `source/name#part.id`.
+#[inline]
+fn position_key(name: &str, origin: &Origin, key: &mut String) {
+    let mut digits = itoa::Buffer::new();
+    key.push_str(name);
+    if origin.part != 0 {
+        key.extend([digits.format(origin.part), "."]);
+    }
+    key.push_str(digits.format(origin.id));
 }
 
 /// A [`Reject`] as it may be stored or shown.

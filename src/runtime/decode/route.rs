@@ -10,7 +10,7 @@ use crate::base::error::Result;
 use crate::base::signal::Flag;
 use crate::dataflow::Budget;
 use crate::hudi::keygen::BadRow;
-use crate::pipeline::{InputPlan, TablePlan};
+use crate::pipeline::{Definition, InputPlan, TablePlan};
 use crate::sql::Transform;
 use crate::status::SharedSummary;
 use crate::write::{Filling, InputId, KeyOwners, OpenTable, Operation, StoredRows, WriteContext};
@@ -20,6 +20,8 @@ pub struct Route {
     pub id: InputId,
     pub context: Arc<WriteContext>,
     pub summary: SharedSummary,
+    /// That of its table's plan, if it has one.
+    pub(super) definition: Option<Definition>,
     pub(super) transform: Arc<Transform>,
     pub(super) in_deletes: Vec<String>,
     /// The source's columns that tell which stored row a change is about.
@@ -83,36 +85,38 @@ impl Route {
             let stored_rows =
                 || Arc::new(StoredRows::new(table, among_several, input.follows_deletes, own.is_new, budget));
             routes.push(Self {
-                id: InputId { table: table.id, place },
-                context: context.clone(),
                 summary: table.summary.clone(),
-                transform: input.transform.clone(),
-                in_deletes: plan.in_deletes(),
-                identifying: input.transform.inputs_of(&spec.identifying()),
                 stored_rows: (merges_loads && own.is_database).then(stored_rows),
                 needs_filling: needs_filling.clone(),
                 filling: filling.clone(),
                 key_owners: key_owners.clone(),
                 can_be_loaded: own.is_database && spec.operation == Operation::Upsert,
                 dropped: own.dropped,
-                removed: input.removed.iter().map(|name| (name.clone(), has_returned(input, name))).collect(),
-                rejected: None,
+                ..Self::of_input(InputId { table: table.id, place }, context.clone(), plan)
             });
         }
         Ok(routes)
     }
 
-    /// For a stage or a rejects table, whose rows have its columns already. It has so many `inputs`.
-    pub fn unchanged(table: &OpenTable, inputs: usize, budget: &Arc<Budget>) -> Result<Vec<Self>> {
-        let context = &table.context;
-        let transform = Arc::new(Transform::identity(context.schema.columns()));
-        let rejected = context.spec.holds_rejects.then(|| Rejected::load(context, budget));
-        let rejected = rejected.transpose()?.map(|rejected| Arc::new(Mutex::new(rejected)));
-        let route = |place| Self {
-            id: InputId { table: table.id, place },
-            context: context.clone(),
-            summary: table.summary.clone(),
-            transform: transform.clone(),
+    /// With only what its plan tells, and a summary of its own.
+    pub(super) fn of_input(id: InputId, context: Arc<WriteContext>, plan: &TablePlan) -> Self {
+        let input = &plan.inputs[id.place];
+        Self {
+            definition: Some(plan.definition),
+            in_deletes: plan.in_deletes(),
+            identifying: input.transform.inputs_of(&plan.spec.identifying()),
+            removed: input.removed.iter().map(|name| (name.clone(), has_returned(input, name))).collect(),
+            ..Self::bare(id, context, input.transform.clone())
+        }
+    }
+
+    fn bare(id: InputId, context: Arc<WriteContext>, transform: Arc<Transform>) -> Self {
+        Self {
+            id,
+            context,
+            summary: SharedSummary::default(),
+            definition: None,
+            transform,
             in_deletes: Vec::new(),
             identifying: Vec::new(),
             dropped: Vec::new(),
@@ -122,7 +126,20 @@ impl Route {
             filling: None,
             key_owners: None,
             can_be_loaded: false,
+            rejected: None,
+        }
+    }
+
+    /// For a stage or a rejects table, whose rows have its columns already. It has so many `inputs`.
+    pub fn unchanged(table: &OpenTable, inputs: usize, budget: &Arc<Budget>) -> Result<Vec<Self>> {
+        let context = &table.context;
+        let transform = Arc::new(Transform::identity(context.schema.columns()));
+        let rejected = context.spec.holds_rejects.then(|| Rejected::load(context, budget));
+        let rejected = rejected.transpose()?.map(|rejected| Arc::new(Mutex::new(rejected)));
+        let route = |place| Self {
+            summary: table.summary.clone(),
             rejected: rejected.clone(),
+            ..Self::bare(InputId { table: table.id, place }, context.clone(), transform.clone())
         };
         Ok((0..inputs).map(route).collect())
     }
@@ -143,6 +160,11 @@ impl Route {
     /// Whether it leads to a rejects table.
     pub fn holds_rejects(&self) -> bool {
         self.rejected.is_some()
+    }
+
+    /// Whether one [of its plan alone](Self::of_input) would give the same rows.
+    pub(super) fn can_be_remote(&self) -> bool {
+        !self.needs_source_order() && self.stored_rows.is_none() && self.dropped.is_empty()
     }
 
     /// Whether the FillUnchanged operator must see its changes.

@@ -355,7 +355,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             return;
         }
         match event {
-            RejectsEvent::Rows(_, batch, held) => self.send_chunk(Box::new(move || vec![(id, *batch)]), false, held),
+            RejectsEvent::Rows(_, batch, held) => {
+                self.send_chunk(Box::new(move || vec![(id, *batch)]), None, false, held)
+            }
             RejectsEvent::Commit(_, done) => {
                 self.waiting_loads.push((self.open.number, id, done));
                 self.open.hasten();

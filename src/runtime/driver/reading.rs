@@ -9,10 +9,11 @@ use foldhash::HashSet;
 
 use super::{AttachedTable, DriverEvent, DriverRole, Membership, OpenCheckpoint, SourceDriver};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::dataflow::cluster::Cluster;
 use crate::dataflow::{MemoryUse, Reservation};
 use crate::hudi::progress::Positions;
 use crate::runtime::chain::SourceEvent;
-use crate::runtime::decode::{Batches, ChunkDecoder, SourceChunk};
+use crate::runtime::decode::{Batches, ChunkDecoder, Loan, SourceChunk};
 use crate::source::{Checkpointing, Delivery, Feed, FeedBarrier, Limit, Polled, Standing};
 use crate::stage::Alignment;
 use crate::write::{TableId, WriterEvent};
@@ -134,12 +135,9 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
 
     fn decoder(&self, source: usize) -> ChunkDecoder {
         let mut decoder = ChunkDecoder {
-            source: self.sources[source].clone(),
-            routes: Default::default(),
-            rejects: None,
             redaction: self.redaction.clone(),
-            is_load: false,
-            events: self.chain.event_sender.clone(),
+            events: Some(self.chain.event_sender.clone()),
+            ..ChunkDecoder::new(self.sources[source].clone())
         };
         if let DriverRole::Load(rejects) = &self.role {
             decoder.is_load = true;
@@ -159,7 +157,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         decoder
     }
 
-    fn deliver(&mut self, delivery: Delivery) {
+    fn deliver(&mut self, mut delivery: Delivery) {
         let (records, decoder) = (delivery.chunk.records, self.decoders[delivery.source].clone());
         self.open.records += records;
         self.status.reading.lock().records += records as u64;
@@ -173,6 +171,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         let least_bytes = records * if decoder.rejects.is_some() { REJECT_BYTES } else { KEYED_BYTES };
         let held = self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(least_bytes));
         let load_rejects = if let DriverRole::Load(rejects) = &self.role { rejects.clone() } else { None };
+        let loan = Cluster::get().and_then(|_| Loan::of(&mut delivery, &decoder));
         let decode = move || {
             let mut batches = decoder.decode(delivery);
             if let Some(load_rejects) = load_rejects {
@@ -180,20 +179,22 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             }
             batches
         };
-        self.send_chunk(Box::new(decode), fills_unchanged, held);
+        self.send_chunk(Box::new(decode), loan, fills_unchanged, held);
     }
 
     /// Numbers a chunk, and sends it into the open checkpoint. `decode` runs on the worker that gets it.
     pub(super) fn send_chunk(
         &mut self,
         decode: Box<dyn FnOnce() -> Batches + Send>,
+        loan: Option<Loan>,
         fills_unchanged: bool,
         held: Reservation,
     ) {
         let (sequence, filled) = self.sequences;
         self.sequences = (sequence + 1, filled + u64::from(fills_unchanged));
         self.open.has_moved = true;
-        let chunk = SourceChunk { sequence, fill_sequence: fills_unchanged.then_some(filled), decode, held };
+        let chunk =
+            SourceChunk { sequence, fill_sequence: fills_unchanged.then_some(filled), decode, loan, held: held.into() };
         self.chain.source.send(SourceEvent::Chunk(chunk));
     }
 

@@ -245,7 +245,7 @@ fn decode(shared: &Shared, name: Arc<str>, header: &Header, before: u64, blocks:
         }
     }
     let (text, records) = (json.into(), origins.len());
-    let batch = Batch { name, wording: Origins::ROW, text, csv: None, records, is_topic: false, is_partitioned: false };
+    let batch = Batch::of_file(name, Origins::ROW, text, records);
     let schema = header.folders.as_ref().map_or(&header.schema, |folders| &folders.schema);
     shared.intake.decode(&batch, origins.into_iter().map(|origin| Message::new(origin, Some(schema))))
 }

@@ -146,6 +146,20 @@ impl Location {
         Ok(found)
     }
 
+    /// The file that a listing has shown under this name. Its stamp is not known.
+    pub fn find(&self, name: &str) -> Found {
+        let is_alone = match &self.root {
+            Place::Local(path) => !path.is_dir(),
+            Place::Remote(_, key) => self.glob.is_none() && key.rsplit('/').next() == Some(name),
+        };
+        let (label, place) = match &self.root {
+            _ if is_alone => (self.written.clone(), self.root.clone()),
+            Place::Local(folder) => (join(&self.prefix, name), Place::Local(folder.join(name))),
+            Place::Remote(bucket, key) => (join(&self.prefix, name), Place::Remote(bucket.clone(), join(key, name))),
+        };
+        Found { name: name.to_owned(), label: label.into(), place, stamp: Stamp { size: 0, modified_ns: 0 } }
+    }
+
     fn wants(&self, name: &str) -> bool {
         self.glob.as_ref().is_none_or(|glob| glob.is_match(name))
     }

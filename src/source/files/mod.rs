@@ -11,6 +11,7 @@ mod listing;
 mod offsets;
 mod orc;
 mod parquet;
+mod range;
 mod reader;
 mod sample;
 mod text;
@@ -27,14 +28,15 @@ use parking_lot::Mutex;
 use self::found_columns::FoundColumns;
 use self::listing::{Found, Location};
 use self::offsets::{FileOffset, Segments};
+pub use self::range::FileRange;
 use self::reader::FileReader;
 pub use self::sample::{all_json_records, sample};
 use super::messages::{Carrier, Intake};
-use super::{Demand, Reader, SourceMetadata};
+use super::{Demand, RangeReader, Reader, SourceMetadata};
 use crate::base::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
-use crate::format::{ArrowDecoder, DecodeOptions, Format, SourceField};
+use crate::format::{ArrowDecoder, DecodeOptions, Format, Routing, SourceField};
 use crate::hudi::progress::Position;
 use crate::storage::Stores;
 
@@ -86,6 +88,21 @@ impl FileSource {
         self.found_columns = Some(Arc::new(found));
         Ok(columns)
     }
+
+    fn shared(&self, demand: &Demand, intake: Arc<Intake>) -> Shared {
+        let columns = intake.decoder.targets.first().map(|target| target.columns.clone()).unwrap_or_default();
+        let DecodeOptions { format, conventions, .. } = intake.decoder.reading;
+        Shared {
+            options: self.options.clone(),
+            typed: ArrowDecoder::new(columns.clone(), conventions),
+            once: demand.once,
+            found_columns: self.found_columns.clone(),
+            warned_of: Mutex::default(),
+            format,
+            columns,
+            intake,
+        }
+    }
 }
 
 impl Carrier for FileSource {
@@ -103,19 +120,12 @@ impl Carrier for FileSource {
     }
 
     fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>> {
-        let columns = intake.decoder.targets.first().map(|target| target.columns.clone()).unwrap_or_default();
-        let DecodeOptions { format, conventions, .. } = intake.decoder.reading;
-        let shared = Shared {
-            options: self.options.clone(),
-            typed: ArrowDecoder::new(columns.clone(), conventions),
-            once: demand.once,
-            found_columns: self.found_columns.clone(),
-            warned_of: Mutex::default(),
-            format,
-            columns,
-            intake,
-        };
-        Ok(Box::new(FileReader::open_at(self, position, shared)?))
+        Ok(Box::new(FileReader::open_at(self, position, self.shared(demand, intake))?))
+    }
+
+    fn range_reader(&self, demand: &Demand, intake: Arc<Intake>) -> Option<RangeReader> {
+        let shared = self.shared(demand, intake);
+        shared.has_fixed_table().then(|| range::reader(self.location.clone(), shared))
     }
 }
 
@@ -135,6 +145,11 @@ struct Shared {
 }
 
 impl Shared {
+    /// Whether the pipeline says all about its one table, so that every process decodes alike.
+    fn has_fixed_table(&self) -> bool {
+        matches!(self.intake.decoder.reading.routing, Routing::Fixed(_))
+    }
+
     fn warn_once(&self, column: &str, warning: impl FnOnce() -> String) {
         let mut warned_of = self.warned_of.lock();
         if warned_of.len() < MAX_WARNINGS && warned_of.insert(column.to_owned()) {

@@ -11,12 +11,12 @@ use super::offsets::{FileOffset, FileOffsets, Segments};
 use super::orc::OrcRows;
 use super::parquet::ParquetRows;
 use super::text::{Bookmark, TextFile};
-use super::{FileOptions, FileSource, Shared};
+use super::{FileOptions, FileRange, FileSource, Shared};
 use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::hudi::keygen::folder_columns;
 use crate::hudi::progress::Position;
-use crate::source::{Approach, Chunk, Limit, Next, Reader, to_position};
+use crate::source::{Approach, Chunk, Limit, Next, Parts, Reader, to_position};
 use crate::status::{Backlog, Unit};
 
 /// Of the removed files with its size and time, a new file is compared with so many.
@@ -282,21 +282,26 @@ impl FileReader {
     }
 }
 
-/// Marks where each record was with its file's generation.
+/// Has a chunk's records marked with their file's generation.
 fn of_generation(chunk: Chunk, generation: u64) -> Chunk {
     if generation == 0 {
         return chunk;
     }
-    let Chunk { records, bytes, decode, ddl } = chunk;
+    let Chunk { decode, range, .. } = chunk;
     let decode = move || {
         let mut parts = decode()?;
-        for (_, decoded) in &mut parts.tables {
-            let of_rejects = decoded.rejects.iter_mut().map(|reject| &mut reject.origin);
-            for origin in decoded.origins.rows.iter_mut().chain(of_rejects) {
-                origin.part = generation;
-            }
-        }
+        mark_generation(&mut parts, generation);
         Ok(parts)
     };
-    Chunk { records, bytes, decode: Box::new(decode), ddl }
+    Chunk { decode: Box::new(decode), range: range.map(|range| FileRange { generation, ..range }), ..chunk }
+}
+
+/// Marks where each record was with its file's generation.
+pub(super) fn mark_generation(parts: &mut Parts, generation: u64) {
+    for (_, decoded) in &mut parts.tables {
+        let of_rejects = decoded.rejects.iter_mut().map(|reject| &mut reject.origin);
+        for origin in decoded.origins.rows.iter_mut().chain(of_rejects) {
+            origin.part = generation;
+        }
+    }
 }

@@ -9,14 +9,14 @@ use bytes::{Buf, Bytes};
 use super::folders::{FolderValues, folder_texts};
 use super::listing::Found;
 use super::unpack::{check_unpacked, decoded};
-use super::{FileOffset, Shared, changed_after_reading};
+use super::{FileOffset, FileRange, Shared, changed_after_reading};
 use crate::base::error::{Error, Result};
 use crate::format::csv::CsvLayout;
 use crate::format::framing::Framing;
 use crate::format::guess::is_orc;
 use crate::format::{Batch, Format, Origins, Syntax, continues_key_change};
 use crate::source::messages::DdlOrder;
-use crate::source::{Chunk, Limit, TableDdl};
+use crate::source::{Chunk, Limit, Parts, TableDdl};
 
 /// Enough to hold a title and a header.
 const HEAD_BYTES: usize = 256 << 10;
@@ -24,6 +24,8 @@ const UTF8_BOM: &[u8] = b"\xEF\xBB\xBF";
 /// A file that keeps growing past this size is checked only by the last bytes that were read of it.
 const FULL_CHECK_BYTES: u64 = 16 << 20;
 const BOOKMARK_BYTES: usize = 1024;
+/// For each record that a chunk may have, no more is searched for line ends at once.
+const USUAL_LINE_BYTES: usize = 1024;
 
 /// Lets a reader go on in a large plain file without reading its start again.
 #[derive(Clone)]
@@ -32,10 +34,32 @@ pub struct Bookmark {
     last_bytes: Vec<u8>,
 }
 
+/// Decodes any stretch of one file.
+pub struct TextDecoder {
+    shared: Arc<Shared>,
+    label: Arc<str>,
+    pub syntax: Arc<Syntax>,
+    folders: FolderValues,
+}
+
+impl TextDecoder {
+    /// `text` has so many whole records, and starts after so many lines and bytes of the file.
+    pub fn decode(&self, text: Bytes, records: usize, lines_before: u64, start: u64) -> Result<Parts> {
+        let batch =
+            Batch { csv: self.syntax.csv(), ..Batch::of_file(self.label.clone(), Origins::LINE, text, records) };
+        let mut parts = self.shared.intake.decode(&batch, self.syntax.split(&batch.text, lines_before, start))?;
+        for (_, decoded) in &mut parts.tables {
+            self.folders.fill(&mut decoded.changes.rows)?;
+        }
+        Ok(parts)
+    }
+}
+
 /// An open text file, and how far it has been read.
 pub struct TextFile {
     pub offset: FileOffset,
     shared: Arc<Shared>,
+    name: Arc<str>,
     label: Arc<str>,
     stream: Box<dyn Read + Send>,
     is_plain: bool,
@@ -45,7 +69,7 @@ pub struct TextFile {
     at_end: bool,
     syntax: Arc<Syntax>,
     last_bytes: Vec<u8>,
-    folders: Arc<FolderValues>,
+    folders: FolderValues,
 }
 
 impl TextFile {
@@ -65,6 +89,7 @@ impl TextFile {
         let mut text = Self {
             offset: FileOffset::default(),
             shared: shared.clone(),
+            name: found.name.as_str().into(),
             label: found.label.clone(),
             stream,
             is_plain,
@@ -73,7 +98,7 @@ impl TextFile {
             at_end: false,
             syntax: Arc::new(Syntax::Json(Framing::Lines)),
             last_bytes: Vec::new(),
-            folders: Arc::default(),
+            folders: FolderValues::default(),
         };
         text.fill(HEAD_BYTES)?;
         let is_unchanged = match bookmark {
@@ -98,7 +123,7 @@ impl TextFile {
     fn with_folders(mut self, found: &Found) -> Result<Self> {
         if !self.shared.format.has_changes() {
             let is_in_file = |column| self.syntax.csv().is_some_and(|layout| layout.has_column(column));
-            self.folders = Arc::new(FolderValues::new(&self.shared, found, is_in_file)?);
+            self.folders = FolderValues::new(&self.shared, found, is_in_file)?;
         }
         Ok(self)
     }
@@ -185,10 +210,14 @@ impl TextFile {
     /// Whole records, until the limit is reached. `None` if none is left, or the last is unfinished.
     pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let (framing, max_record) = (self.syntax.framing(), self.shared.options.max_record_bytes);
-        let (mut length, mut records, mut is_unterminated) = (0, 0, false);
+        if framing.record_end(&self.buffer).is_none() && self.buffer.len() <= max_record && !self.at_end {
+            self.fill(limit.bytes.max(self.buffer.len()))?;
+        }
+        let (mut length, mut records) = self.whole_lines(limit);
         // Where the last record that is no tombstone starts.
-        let mut last = 0;
-        let mut ddl = None;
+        let mut starts = memchr::memrchr_iter(b'\n', &self.buffer[..length.saturating_sub(1)]).map(|end| end + 1);
+        let mut last = starts.find(|start| !self.buffer[*start..].starts_with(b"null")).unwrap_or(0);
+        let (mut ddl, mut is_unterminated) = (None, false);
         while records < limit.records && length < limit.bytes && ddl.is_none() {
             let rest = &self.buffer[length..];
             let end = framing.record_end(rest);
@@ -225,7 +254,7 @@ impl TextFile {
         if self.shared.format == Format::DebeziumJson && !is_unterminated {
             (length, records) = self.with_key_change(last, length).map(|(end, more)| (end, records + more))?;
         }
-        let FileOffset { read, lines, .. } = self.offset;
+        let FileOffset { read, lines, crc32, .. } = self.offset;
         let text = self.take(length);
         self.offset.lines += if framing == Framing::Lines {
             (records - usize::from(is_unterminated)) as u64
@@ -233,25 +262,36 @@ impl TextFile {
             framing.lines(&text)
         };
         self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
-        let (shared, label, syntax) = (self.shared.clone(), self.label.clone(), self.syntax.clone());
-        let folders = self.folders.clone();
-        let decode = move || {
-            let batch = Batch {
-                name: label,
-                wording: Origins::LINE,
-                text,
-                csv: syntax.csv(),
-                records,
-                is_topic: false,
-                is_partitioned: false,
-            };
-            let mut parts = shared.intake.decode(&batch, syntax.split(&batch.text, lines, read))?;
-            for (_, decoded) in &mut parts.tables {
-                folders.fill(&mut decoded.changes.rows)?;
-            }
-            Ok(parts)
-        };
-        Ok(Some(Chunk { records, bytes: length, decode: Box::new(decode), ddl }))
+        let range = (self.is_plain && self.shared.has_fixed_table()).then(|| FileRange {
+            name: self.name.clone(),
+            generation: 0,
+            framing,
+            bytes: read..self.offset.read,
+            lines_before: lines,
+            records,
+            crc32s: [crc32, self.offset.crc32],
+        });
+        let decoder = self.decoder();
+        let decode = Box::new(move || decoder.decode(text, records, lines, read));
+        Ok(Some(Chunk { records, bytes: length, decode, ddl, range }))
+    }
+
+    /// For its records, wherever they are read.
+    pub fn decoder(&self) -> TextDecoder {
+        let (shared, label) = (self.shared.clone(), self.label.clone());
+        TextDecoder { shared, label, syntax: self.syntax.clone(), folders: self.folders.clone() }
+    }
+
+    /// The length and the number of the buffer's first lines, as far as those are records that need no look at each.
+    fn whole_lines(&self, limit: Limit) -> (usize, usize) {
+        if self.syntax.framing() != Framing::Lines || self.shared.intake.follows_ddl {
+            return (0, 0);
+        }
+        let most = self.buffer.len().min(limit.bytes).min(self.shared.options.max_record_bytes);
+        let most = most.min(limit.records.saturating_mul(USUAL_LINE_BYTES));
+        let length = memchr::memrchr(b'\n', &self.buffer[..most]).map_or(0, |end| end + 1);
+        let lines = memchr::memchr_iter(b'\n', &self.buffer[..length]).count();
+        if lines <= limit.records { (length, lines) } else { (0, 0) }
     }
 
     fn ddl_in(&self, record: &[u8]) -> Option<TableDdl> {

@@ -1,6 +1,6 @@
 //! Messages of one topic as they were fetched, and their way to the decoder.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ use rdkafka::message::{BorrowedMessage, Headers, Message as _};
 use serde::Deserialize;
 
 use super::KafkaOptions;
-use super::registry::{Lookup, Registry};
+use super::registry::Registry;
 use crate::base::error::Result;
-use crate::format::avro::{AvroInput, Schema};
+use crate::format::avro::{RegisteredSchemas, framed};
 use crate::format::types::Type;
 use crate::format::{Batch, Decoded, Format, Message, MessageBody, Origin, SourceField, Wording, escaped};
 use crate::hudi::schema::{UTC, conform_array};
@@ -28,6 +28,7 @@ const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset 
 const CANAL_ROWS: u64 = 1_000_000;
 /// What a message takes beside its key and value.
 const OVERHEAD_BYTES: usize = 64;
+const MOST_RESERVED_BYTES: usize = 1 << 20;
 
 /// What a column can hold of a message, beside its value.
 #[derive(Clone, Copy, Deserialize, schemars::JsonSchema)]
@@ -86,16 +87,18 @@ pub fn checksum(time: Option<i64>, key: Option<&[u8]>, value: Option<&[u8]>) -> 
     checksum.finalize()
 }
 
-/// The schema's id and the datum, in Confluent's wire format.
-fn framed(bytes: &[u8]) -> Option<(u32, &[u8])> {
-    let (id, datum) = bytes.strip_prefix(&[0])?.split_first_chunk()?;
-    Some((u32::from_be_bytes(*id), datum))
-}
-
 impl Fetched {
     /// Without messages.
     pub fn new(source_fields: Arc<[SourceField]>) -> Self {
         Self { source_fields, bytes: Vec::new(), entries: Vec::new(), awaits_insert: false }
+    }
+
+    /// Takes its messages out, and leaves it room for as many.
+    pub fn take(&mut self) -> Self {
+        let (bytes, entries) = (self.bytes.len().min(MOST_RESERVED_BYTES), self.entries.len());
+        let room = (Vec::with_capacity(bytes + bytes / 8), Vec::with_capacity(entries + entries / 8));
+        let next = Self { bytes: room.0, entries: room.1, ..Self::new(self.source_fields.clone()) };
+        std::mem::replace(self, next)
     }
 
     /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
@@ -112,7 +115,7 @@ impl Fetched {
         }
         let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
         let mut headers = BTreeMap::new();
-        if let Some(all) = message.headers().filter(|_| self.source_fields.contains(&SourceField::Headers)) {
+        if let Some(all) = self.source_fields.contains(&SourceField::Headers).then(|| message.headers()).flatten() {
             let readable = (0..all.count()).filter_map(|at| all.try_get(at));
             headers.extend(readable.map(|header| (header.key.to_owned(), header.value.map(escaped))));
         }
@@ -146,12 +149,13 @@ impl Fetched {
     }
 
     /// Asks the registry here, since workers do not wait for servers.
-    pub fn schemas(&self, registry: Option<&Registry>) -> Result<HashMap<u32, Lookup>> {
-        let Some(registry) = registry else { return Ok(HashMap::new()) };
-        let id = |part| self.part(part).and_then(framed).map(|(id, _)| id);
-        let of_values = self.entries.iter().filter_map(|entry| id(&entry.value)).collect();
-        let of_keys = self.entries.iter().filter_map(|entry| id(&entry.key)).collect();
-        registry.schemas(&of_values, &of_keys)
+    pub fn schemas(&self, registry: &Registry) -> Result<RegisteredSchemas> {
+        let (mut of_values, mut of_keys) = (BTreeSet::new(), BTreeSet::new());
+        for entry in &self.entries {
+            of_values.extend(self.part(&entry.value).and_then(framed).map(|(id, _)| id));
+            of_keys.extend(self.part(&entry.key).and_then(framed).map(|(id, _)| id));
+        }
+        registry.schemas(&of_values, &of_keys).map(RegisteredSchemas)
     }
 
     /// Decodes the messages into each table's records, with the metadata columns. It runs on a worker.
@@ -162,29 +166,17 @@ impl Fetched {
         topic: Arc<str>,
         generation: u32,
         is_partitioned: bool,
-        schemas: &HashMap<u32, Lookup>,
+        schemas: Option<Arc<RegisteredSchemas>>,
     ) -> Result<Parts> {
-        let (format, mut text) = (intake.decoder.reading.format, std::mem::take(&mut self.bytes));
-        // The JSON of Avro goes behind the bytes that were fetched.
-        let fetched = if format.is_avro() { text.clone() } else { Vec::new() };
-        let mut as_text = |part: &Option<Range<usize>>| {
-            let range = part.clone()?;
-            Some(if format.is_avro() { to_json(&fetched[range], schemas, &mut text) } else { Ok((range, None)) })
-        };
-        let texts: Vec<_> = self.entries.iter().map(|entry| (as_text(&entry.key), as_text(&entry.value))).collect();
-        let text = Bytes::from(text);
-        let mut messages = Vec::with_capacity(texts.len());
-        for (entry, (key, value)) in self.entries.iter().zip(&texts) {
-            // A key that is not Avro is taken as it is.
-            let (key, key_schema) =
-                key.clone().and_then(Result::ok).unwrap_or((entry.key.clone().unwrap_or(0..0), None));
-            let (span, schema, body) = match value {
-                Some(Ok((span, schema))) => (trimmed(&text, span, format), *schema, MessageBody::Value),
-                Some(Err(reason)) => (entry.value.clone().unwrap_or(0..0), None, MessageBody::Bad(reason)),
+        let (format, text) = (intake.decoder.reading.format, Bytes::from(std::mem::take(&mut self.bytes)));
+        let message = |entry: &FetchedMessage| {
+            let key = entry.key.clone().unwrap_or(0..0);
+            let (span, body) = match &entry.value {
+                Some(value) => (trimmed(&text, value, format), MessageBody::Value),
                 None if options.applies_tombstones => {
-                    (key.clone(), None, MessageBody::Tombstone { is_alone: entry.is_alone })
+                    (key.clone(), MessageBody::Tombstone { is_alone: entry.is_alone })
                 }
-                None => continue,
+                None => return None,
             };
             let origin = Origin {
                 part: u64::from(generation) << 32 | entry.partition as u64,
@@ -192,20 +184,25 @@ impl Fetched {
                 id: (entry.offset as u64).wrapping_mul(if format == Format::CanalJson { CANAL_ROWS } else { 1 }),
                 span: span.start as u32..span.end as u32,
             };
-            messages.push(Message { origin, body, schema, key: &text[key], key_schema });
-        }
-        let (csv, records) = (options.csv.as_ref(), messages.len());
-        let batch =
-            Batch { name: topic, wording: WORDING, text: text.clone(), csv, records, is_topic: true, is_partitioned };
-        let mut parts = intake.decode(&batch, messages.into_iter())?;
+            Some(Message { origin, body, schema: None, key: &text[key], key_schema: None })
+        };
+        let batch = Batch {
+            name: topic,
+            wording: WORDING,
+            text: text.clone(),
+            csv: options.csv.as_ref(),
+            schemas: schemas.clone(),
+            records: self.entries.len(),
+            is_topic: true,
+            is_partitioned,
+        };
+        let mut parts = intake.decode(&batch, self.entries.iter().filter_map(message))?;
         if !options.metadata.is_empty() || !self.source_fields.is_empty() {
-            let key_text = |(entry, (key, _)): (&FetchedMessage, &(Option<Text>, _))| match key {
-                Some(Ok((json, Some(_)))) => {
-                    Some(serde_json::from_slice(&text[json.clone()]).unwrap_or_else(|_| escaped(&text[json.clone()])))
-                }
-                _ => entry.key.clone().map(|key| escaped(&text[key])),
+            let key_text = |key: &[u8]| match schemas.as_ref().and_then(|schemas| schemas.json_of(key).ok()) {
+                Some((json, _)) => serde_json::from_slice(&json).unwrap_or_else(|_| escaped(&json)),
+                None => escaped(key),
             };
-            let keys: Vec<_> = self.entries.iter().zip(&texts).map(key_text).collect();
+            let keys: Vec<_> = self.entries.iter().map(|entry| Some(key_text(&text[entry.key.clone()?]))).collect();
             let places =
                 self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u32, one.offset as u64), at));
             let places = places.collect();
@@ -279,21 +276,11 @@ fn headers_of<'a>(messages: impl Iterator<Item = &'a FetchedMessage>) -> Result<
     Ok(Arc::new(maps.finish()))
 }
 
-/// Where a key or a value is as text, and its schema if it was Avro; or else why it is bad.
-type Text<'a> = Result<(Range<usize>, Option<&'a Schema>), String>;
-
-fn to_json<'a>(bytes: &[u8], schemas: &'a HashMap<u32, Lookup>, json: &mut Vec<u8>) -> Text<'a> {
-    let known = framed(bytes).and_then(|(id, datum)| Some((schemas.get(&id)?, datum)));
-    let (lookup, datum) =
-        known.ok_or("the message does not begin with a zero byte and a schema's id; check `format`")?;
-    let (schema, start, mut input) = (lookup.as_ref().as_ref()?, json.len(), AvroInput(datum));
-    schema.write_json(&mut input, json)?;
-    if input.0.is_empty() { Ok((start..json.len(), Some(schema))) } else { Err("bytes follow the Avro datum".into()) }
-}
-
 /// Without the line end or the spaces that a producer left around it.
 fn trimmed(text: &[u8], span: &Range<usize>, format: Format) -> Range<usize> {
-    let content = if format == Format::Csv {
+    let content = if format.is_avro() {
+        0..span.len()
+    } else if format == Format::Csv {
         0..text[span.clone()].iter().rposition(|byte| !b"\r\n".contains(byte)).map_or(0, |last| last + 1)
     } else {
         crate::format::framing::Framing::Lines.content(&text[span.clone()])

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use url::Url;
 
 use crate::base::error::{Error, Result};
-use crate::format::avro::Schema;
+use crate::format::avro::{Lookup, Schema};
 use crate::source::Network;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,9 +26,6 @@ const MISSING_PAUSE: Duration = Duration::from_millis(250);
 const MAX_MISSING_IDS: usize = 100_000;
 /// No registry gives out others.
 const IDS: std::ops::RangeInclusive<u32> = 1..=i32::MAX as u32;
-
-/// The schema with an id, or why messages with that id are bad records.
-pub type Lookup = Arc<Result<Schema, String>>;
 
 /// A client that remembers the schemas that it has fetched.
 pub struct Registry {

@@ -291,11 +291,11 @@ impl KafkaReader {
             !fetched.entries.is_empty() && !awaits_barrier && (is_over || !fetched.awaits_insert)
         };
         let Some((name, topic)) = self.topics.iter_mut().find(|(_, topic)| is_ready(topic)) else { return Ok(None) };
-        let schemas = topic.fetched.schemas(self.options.registry.as_ref())?;
+        let schemas = self.options.registry.as_ref().map(|registry| topic.fetched.schemas(registry)).transpose()?;
         if std::mem::take(&mut topic.must_sort) {
             topic.fetched.sort_by_time();
         }
-        let fetched = std::mem::replace(&mut topic.fetched, Fetched::new(self.source_fields.clone()));
+        let fetched = topic.fetched.take();
         let all = self.offsets.topics.entry(name.clone()).or_default();
         for entry in fetched.entries.iter().rev() {
             if let Some(progress) = all.get_mut(entry.partition).filter(|progress| progress.next <= entry.offset) {
@@ -306,8 +306,8 @@ impl KafkaReader {
         let generation = self.offsets.generations.get(name).copied().unwrap_or(0);
         let (options, intake, name) = (self.options.clone(), self.intake.clone(), name.as_str().into());
         let (records, bytes, is_partitioned) = (fetched.entries.len(), fetched.size(), topic.taken.len() > 1);
-        let decode = move || fetched.decode(&options, &intake, name, generation, is_partitioned, &schemas);
-        Ok(Some(Chunk { records, bytes, decode: Box::new(decode), ddl: topic.ddl.take() }))
+        let decode = move || fetched.decode(&options, &intake, name, generation, is_partitioned, schemas.map(Arc::new));
+        Ok(Some(Chunk { ddl: topic.ddl.take(), ..Chunk::new(records, bytes, Box::new(decode)) }))
     }
 
     /// Moves the position over offsets that held no message.

@@ -1,0 +1,86 @@
+//! Chooses the worker that decodes each chunk: the one that has the fewest yet to decode.
+//!
+//! Invariant: a chunk that is lent to another process is kept here, and holds its checkpoint open, until that has
+//! answered. If it declines, the chunk is decoded here. So only this process ever judges a record to be bad.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::decode::{Answer, RemoteChunk, SourceChunk};
+use crate::dataflow::{Checkpoint, Frontier, OperatorOutput};
+
+/// A process that declines is passed over for so many chunks, and for twice as many each time that it does again.
+const LEAST_REST: u64 = 16;
+const MOST_REST: u64 = 4096;
+
+/// A chunk with a token that counts it among those of its worker, until it is dropped.
+pub struct DealtChunk(pub SourceChunk, pub Arc<()>);
+
+#[derive(Default)]
+struct DecodingWorker {
+    tokens: Arc<()>,
+    /// It gets no chunk before the one with this number.
+    rests_until: u64,
+    rest: u64,
+}
+
+/// The state of one source operator.
+pub struct Dealer {
+    /// Those of this process come first.
+    workers: Vec<DecodingWorker>,
+    own_workers: usize,
+    /// By their numbers, with their checkpoints and their workers.
+    lent: BTreeMap<u64, (Checkpoint, usize, DealtChunk)>,
+    own: OperatorOutput<DealtChunk>,
+    remote: OperatorOutput<RemoteChunk>,
+}
+
+impl Dealer {
+    /// For so many workers in this process, and in all.
+    pub fn new(
+        (own_workers, all_workers): (usize, usize),
+        own: OperatorOutput<DealtChunk>,
+        remote: OperatorOutput<RemoteChunk>,
+    ) -> Self {
+        let workers = (0..all_workers).map(|_| DecodingWorker::default()).collect();
+        Self { workers, own_workers, lent: BTreeMap::new(), own, remote }
+    }
+
+    /// Workers with equally few take turns.
+    pub fn deal(&mut self, checkpoint: Checkpoint, mut chunk: SourceChunk) {
+        let count = if chunk.loan.is_some() { self.workers.len() } else { self.own_workers };
+        let in_turn = (0..count).map(|step| (chunk.sequence as usize + step) % count);
+        let ready = in_turn.filter(|worker| self.workers[*worker].rests_until <= chunk.sequence);
+        let worker = ready.min_by_key(|worker| Arc::strong_count(&self.workers[*worker].tokens)).unwrap_or(0);
+        let token = self.workers[worker].tokens.clone();
+        match chunk.loan.as_mut().filter(|_| worker >= self.own_workers) {
+            Some(loan) => {
+                self.remote.send(checkpoint, worker, loan.remote_chunk(chunk.sequence, chunk.held.clone()));
+                self.lent.insert(chunk.sequence, (checkpoint, worker, DealtChunk(chunk, token)));
+            }
+            None => self.own.send(checkpoint, worker, DealtChunk(chunk, token)),
+        }
+    }
+
+    /// Takes in what another process has made of a chunk.
+    pub fn hear(&mut self, Answer { sequence, counts }: Answer) {
+        let Some((checkpoint, worker, DealtChunk(mut chunk, _))) = self.lent.remove(&sequence) else { return };
+        let (worker, loan) = (&mut self.workers[worker], chunk.loan.take());
+        if let Some((loan, counts)) = loan.zip(counts) {
+            worker.rest = 0;
+            return loan.count(&counts);
+        }
+        if sequence >= worker.rests_until {
+            worker.rest = (worker.rest * 2).clamp(LEAST_REST, MOST_REST);
+            worker.rests_until =
+                self.lent.keys().next_back().map_or(sequence, |last| sequence.max(*last)) + worker.rest;
+        }
+        self.deal(checkpoint, chunk);
+    }
+
+    /// No more chunks come before `frontier`.
+    pub fn advance(&mut self, frontier: Frontier) {
+        self.remote.advance(frontier);
+        self.own.advance(self.lent.values().next().map(|(checkpoint, ..)| *checkpoint).or(frontier));
+    }
+}

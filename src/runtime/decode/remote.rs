@@ -1,0 +1,194 @@
+//! Reads and decodes ranges of the files of a source that another process leads.
+//!
+//! Every process has planned the whole pipeline, so a chunk names only its range and its tables. Whatever is amiss, be it
+//! a bad record or a file that this machine lacks, the chunk is declined, and its leader decodes it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Batches, ChunkDecoder, Route};
+use crate::base::error::{Error, Result};
+use crate::dataflow::cluster::credits;
+use crate::dataflow::wire::message;
+use crate::dataflow::{Context, Flow, Operator, Reservation, TaskPool, Tasks, earliest};
+use crate::pipeline::{Definition, Plan, SourceInput, TablePlan};
+use crate::source::{Delivery, FileRange, RangeReader};
+use crate::write::{DecodedChunk, InputId, LEADER, RoutedChunk, WorkerTables};
+
+/// One is read while another is decoded.
+const CHUNKS_AT_ONCE: usize = 2;
+
+/// A process runs one job.
+static SOURCES: OnceLock<HashMap<String, RemoteSource>> = OnceLock::new();
+static RECORDS: AtomicU64 = AtomicU64::new(0);
+
+struct RemoteSource {
+    read: RangeReader,
+    tables: Vec<TablePlan>,
+}
+
+/// Makes this process ready to decode for the others. `plan` has all their sources.
+pub fn prepare(plan: &Plan, once: bool) {
+    let mut sources = HashMap::new();
+    for together in &plan.sources {
+        for (place, source) in together.sources.iter().enumerate() {
+            if let Some(SourceInput::Records(records)) = &source.input
+                && let Some(read) = records.range_reader(&together.demand(place, once))
+            {
+                sources.insert(source.name.clone(), RemoteSource { read, tables: together.tables.clone() });
+            }
+        }
+    }
+    SOURCES.get_or_init(|| sources);
+}
+
+/// How many records this process has decoded for the others.
+pub fn records_decoded() -> u64 {
+    RECORDS.load(Ordering::Relaxed)
+}
+
+/// What lets the leader lend a chunk to another process.
+pub struct Loan {
+    source: String,
+    range: FileRange,
+    routes: Vec<Arc<Route>>,
+}
+
+impl Loan {
+    /// `None` unless the chunk has a range, and is for every table of its source, of which none needs this process.
+    pub fn of(delivery: &mut Delivery, decoder: &ChunkDecoder) -> Option<Self> {
+        let (range, routes) = (delivery.chunk.range.take()?, decoder.routes.get(&0)?);
+        let can_lend = routes.iter().all(|route| delivery.tables.contains(&route.id) && route.can_be_remote());
+        can_lend.then(|| Self { source: decoder.source.clone(), range, routes: routes.clone() })
+    }
+
+    /// The message for the other process.
+    pub fn remote_chunk(&self, sequence: u64, held: Arc<Reservation>) -> RemoteChunk {
+        let inputs = self.routes.iter().map(|route| (route.id, route.definition)).collect();
+        RemoteChunk { sequence, source: self.source.clone(), range: self.range.clone(), inputs, held }
+    }
+
+    /// Adds what the other process has counted to the tables' summaries.
+    pub fn count(&self, counts: &[RowCounts]) {
+        for (route, counts) in self.routes.iter().zip(counts) {
+            let mut summary = route.summary.lock();
+            summary.rows_in += counts.rows_in;
+            summary.expired += counts.expired;
+        }
+    }
+}
+
+/// A chunk that is lent.
+#[derive(Serialize, Deserialize)]
+pub struct RemoteChunk {
+    sequence: u64,
+    source: String,
+    range: FileRange,
+    inputs: Vec<(InputId, Option<Definition>)>,
+    #[serde(with = "credits")]
+    held: Arc<Reservation>,
+}
+
+/// What became of it.
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    pub sequence: u64,
+    /// For each input. `None` if it is declined.
+    pub counts: Option<Vec<RowCounts>>,
+}
+
+/// What a chunk has had for one input.
+#[derive(Serialize, Deserialize)]
+pub struct RowCounts {
+    rows_in: u64,
+    expired: u64,
+}
+
+message!(RemoteChunk);
+message!(Answer);
+
+/// Builds the operator. Returns the chunks that it has decoded, and its answers.
+pub fn decode_remotely<'scope>(
+    chunks: Flow<'scope, RemoteChunk>,
+    context: &Context,
+    tables: WorkerTables,
+) -> (Flow<'scope, DecodedChunk>, Flow<'scope, Answer>) {
+    let own_worker = chunks.scope().index();
+    let mut operator = Operator::new("Decode", chunks.scope(), context);
+    let mut input = operator.input(chunks);
+    let (mut output, decoded) = operator.output();
+    let (mut answers, answered) = operator.output();
+    let mut tasks = Tasks::<u64, (Batches, Vec<RowCounts>)>::new(&operator, TaskPool::Decode);
+    let (mut waiting, mut running) = (BTreeMap::new(), BTreeMap::new());
+    operator.build(move || {
+        waiting.extend(input.receive().into_iter().map(|(checkpoint, chunk)| (chunk.sequence, (checkpoint, chunk))));
+        for (sequence, result) in tasks.results() {
+            let Some((checkpoint, held)) = running.remove(&sequence) else { continue };
+            let (tables, counts) = result.inspect_err(|why| log::debug!("a chunk is declined: {why}")).ok().unzip();
+            if let Some(tables) = tables {
+                let chunk = RoutedChunk { sequence, tables, held };
+                output.send(checkpoint, own_worker, DecodedChunk { fill_sequence: None, chunk });
+            }
+            answers.send(0, LEADER, Answer { sequence, counts });
+        }
+        while running.len() < CHUNKS_AT_ONCE
+            && let Some((sequence, (checkpoint, chunk))) = waiting.pop_first()
+        {
+            let routes = routes_of(&chunk, &tables);
+            running.insert(sequence, (checkpoint, chunk.held));
+            tasks.spawn(sequence, move || decode(chunk.source, &chunk.range, routes?));
+        }
+        let oldest = running.values().map(|(checkpoint, _)| *checkpoint).next();
+        let frontier = earliest([input.frontier(), oldest]);
+        output.advance(frontier);
+        if frontier.is_none() {
+            answers.advance(None);
+        }
+    });
+    (decoded, answered)
+}
+
+fn source_named(name: &str) -> Result<&'static RemoteSource> {
+    SOURCES
+        .get()
+        .and_then(|sources| sources.get(name))
+        .ok_or_else(|| Error::Changed("its source is another here".into()))
+}
+
+fn routes_of(chunk: &RemoteChunk, tables: &WorkerTables) -> Result<Vec<Arc<Route>>> {
+    let plans = &source_named(&chunk.source)?.tables;
+    let route = |(id, definition): &(InputId, Option<Definition>)| {
+        let context = tables.context(id.table)?;
+        let plan =
+            plans.iter().find(|plan| Some(plan.definition) == *definition && plan.spec.name == context.spec.name)?;
+        Some(Arc::new(Route::of_input(*id, context, plan)))
+    };
+    chunk
+        .inputs
+        .iter()
+        .map(route)
+        .collect::<Option<_>>()
+        .ok_or_else(|| Error::Changed("a table is another here".into()))
+}
+
+fn decode(source: String, range: &FileRange, routes: Vec<Arc<Route>>) -> Result<(Batches, Vec<RowCounts>)> {
+    let parts = (source_named(&source)?.read)(range)?;
+    if !parts.schema_changes.is_empty() {
+        return Err(Error::Changed("its source has changed".into()));
+    }
+    let wanted: Vec<_> = routes.iter().map(|route| route.id).collect();
+    let decoder = ChunkDecoder { routes: [(0, routes.clone())].into_iter().collect(), ..ChunkDecoder::new(source) };
+    let batches = Arc::new(decoder).route(&parts.tables.into(), &wanted);
+    if let Some((_, Err(error))) = batches.iter().find(|(_, batch)| batch.is_err()) {
+        return Err(error.clone());
+    }
+    RECORDS.fetch_add(range.records() as u64, Ordering::Relaxed);
+    let counts = |route: &Arc<Route>| {
+        let summary = route.summary.lock();
+        RowCounts { rows_in: summary.rows_in, expired: summary.expired }
+    };
+    Ok((batches, routes.iter().map(counts).collect()))
+}
