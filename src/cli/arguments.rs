@@ -64,7 +64,7 @@ pub enum Command {
         /// Only this table
         #[arg(long, value_name = "NAME")]
         table: Option<String>,
-        /// Mend each table that differs, or whose changes the server no longer has
+        /// Repair each table that differs, or whose changes the server no longer has
         #[arg(long)]
         repair: bool,
     },
@@ -76,6 +76,27 @@ pub enum Command {
         /// A table whose entry has changed; give it once for each
         #[arg(long, value_name = "NAME", required = true)]
         table: Vec<String>,
+    },
+    /// Try the records of the dead-letter tables again, without undoing a later change
+    #[command(after_help = examples(&["replay shop.yaml --source orders"]))]
+    Replay {
+        #[command(flatten)]
+        pipeline: PipelineArguments,
+        /// Only the records of this source
+        #[arg(long, value_name = "NAME")]
+        source: Option<String>,
+    },
+    /// Remove rows, and all that was made of them, from every file of a pipeline; exits 1 if copies may remain
+    #[command(after_help = examples(&[r#"erase shop.yaml --table ods_customers --where "id = 42""#]))]
+    Erase {
+        #[command(flatten)]
+        pipeline: PipelineArguments,
+        /// The table that a source feeds with the rows
+        #[arg(long, value_name = "NAME")]
+        table: String,
+        /// A SQL condition
+        #[arg(long, value_name = "EXPR")]
+        r#where: String,
     },
     /// Print a table's rows, or its changes
     #[command(after_help = examples(&[r#"read lake/ods_orders --where "amount > 400" --limit 10"#, "read lake/ods_orders --since earliest --format jsonl"]))]
@@ -241,6 +262,9 @@ pub struct RunArguments {
     /// Apply the pipeline file whenever it is edited, as SIGHUP does
     #[arg(long, conflicts_with_all = ["once", "hosts"])]
     pub watch: bool,
+    /// Wait while another job holds the tables, and take over when it ends
+    #[arg(long, conflicts_with = "hosts")]
+    pub standby: bool,
     /// Worker threads, in place of runtime.workers
     #[arg(long, value_name = "N")]
     pub workers: Option<usize>,

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod cluster;
+mod erase;
 mod graph;
 mod init;
 mod inspect;
@@ -10,6 +11,7 @@ mod output;
 mod progress;
 mod read;
 mod rebuild;
+mod replay;
 mod run;
 mod signals;
 mod table;
@@ -86,6 +88,8 @@ fn execute(command: Command, shows_progress: bool) -> Result<()> {
         Command::Validate { pipeline, connect } => run::validate(&pipeline, connect),
         Command::Rebuild { pipeline, table } => rebuild::rebuild(&pipeline, &table),
         Command::Verify { pipeline, table, repair } => verify::verify(&pipeline, table.as_deref(), repair),
+        Command::Replay { pipeline, source } => replay::replay(&pipeline, source.as_deref()),
+        Command::Erase { pipeline, table, r#where } => erase::erase(&pipeline, &table, &r#where),
         Command::Read(arguments) => read::read(arguments),
         Command::Sql { query, warehouse, as_of, meta, memory, output } => {
             let warehouse = Warehouse::open(Stores::for_command(&warehouse)?, as_of, meta)?;

@@ -8,6 +8,7 @@ use super::signals::{hangups, stop_flag};
 use crate::base::error::{Error, Result};
 use crate::monitor::{self, Monitor};
 use crate::pipeline::{self, Environment, Overrides, Plan, StageInput};
+use crate::runtime::verify::is_running;
 use crate::runtime::{self, Job, Reloader};
 use crate::sql::Program;
 use crate::status::Summary;
@@ -21,7 +22,7 @@ pub fn load(pipeline: &PipelineArguments, workers: Option<usize>, environment: &
 
 /// Runs `run`: starts the job, and the dashboard if it is asked for, and returns when the job ends.
 pub fn run(
-    RunArguments { pipeline, once, watch, workers, http, hosts, process }: RunArguments,
+    RunArguments { pipeline, once, watch, standby, workers, http, hosts, process }: RunArguments,
     shows_progress: bool,
 ) -> Result<()> {
     let environment = Environment { connects: true, is_job: true, stop: stop_flag()?, ..Environment::default() };
@@ -34,15 +35,30 @@ pub fn run(
         let bound = monitor::serve(&address, monitor.clone())?;
         log::info!("the dashboard is at http://{bound}/");
     }
-    let plan = load(&pipeline, workers, &environment)?;
-    let membership = process.map(|process| plan.membership(hosts, process, once)).transpose()?;
-    execute(&job, plan, &environment, |job, plan| {
-        let work = || match &membership {
-            Some(membership) => job.run_in_cluster(plan, membership),
-            None => job.run(plan),
-        };
-        if shows_progress { progress::beside(&monitor, work) } else { work() }
-    })
+    let attempt = || {
+        let plan = load(&pipeline, workers, &environment)?;
+        let membership = process.map(|process| plan.membership(hosts.clone(), process, once)).transpose()?;
+        execute(&job, plan, &environment, |job, plan| {
+            let work = || match &membership {
+                Some(membership) => job.run_in_cluster(plan, membership),
+                None => job.run(plan),
+            };
+            if shows_progress { progress::beside(&monitor, work) } else { work() }
+        })
+    };
+    if !standby {
+        return attempt();
+    }
+    // Until it has the tables, it must change nothing on a server.
+    let plan = load(&pipeline, workers, &Environment { is_job: false, ..environment.clone() })?;
+    while job.stand_by(&plan)? {
+        match attempt() {
+            // Another standby was quicker.
+            Err(_) if !job.status.has_begun.is_raised() && is_running(&plan)? => {}
+            outcome => return outcome,
+        }
+    }
+    Ok(())
 }
 
 fn reloader(

@@ -105,6 +105,16 @@ pub struct Decoded {
     pub unchanged: Vec<(usize, usize)>,
     /// The old images whose key may be made up, in the order of rows.
     pub partial_images: Vec<made_up::PartialImage>,
+    /// Set if its records are read a second time.
+    pub replayed: Option<Replayed>,
+}
+
+/// What becomes of records that `replay` reads a second time.
+pub struct Replayed {
+    /// By a table's name, the rows that it takes, in order. It has had all others.
+    pub rows: std::collections::HashMap<String, Vec<usize>>,
+    /// Is told of each that a table refuses again, with the reason.
+    pub on_refusal: Box<dyn Fn(&Origin, &str) + Send + Sync>,
 }
 
 /// A record that cannot be stored exactly.
@@ -129,6 +139,7 @@ impl Decoded {
             emptied: Vec::new(),
             unchanged: Vec::new(),
             partial_images: Vec::new(),
+            replayed: None,
         }
     }
 

@@ -279,6 +279,9 @@ pub struct Overrides {
     pub workers: Option<usize>,
 }
 
+/// See [`Environment::substitute`].
+pub type Substitute = Arc<dyn Fn(&str, Arc<dyn Source>) -> Arc<dyn Source> + Send + Sync>;
+
 /// What the sources of a pipeline share with the command that runs it.
 #[derive(Clone, Default)]
 pub struct Environment {
@@ -291,6 +294,8 @@ pub struct Environment {
     pub schedule: LoadSchedule,
     /// Those of the job that the plan is for, if that is running.
     pub stores: Option<Stores>,
+    /// Given the name of a source of records and that source, returns what is read in its place.
+    pub substitute: Option<Substitute>,
     /// Stands in for the pipeline's.
     #[cfg(test)]
     pub warehouse: Option<crate::storage::Storage>,
@@ -400,9 +405,25 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, is_flinks: bool, environme
     })
 }
 
+/// Words of other engines, each with the key that does the same here, and that is not spelled like it.
+const OTHER_WORDS: [(&str, &str); 7] = [
+    ("ttl", "expire"),
+    ("precombine", "ordering"),
+    ("watermark", "event_time"),
+    ("primary", "key"),
+    ("filter", "where"),
+    ("query", "sql"),
+    ("dlq", "on_error"),
+];
+
 /// Ends a message about an unknown name with the nearest known one, or else with all of them.
 fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
+    let is_meant =
+        |(word, ours): &&(&str, &str)| unknown.split(['_', '.', '-']).any(|own| own == *word) && known.contains(ours);
+    if let Some((_, ours)) = OTHER_WORDS.iter().find(is_meant) {
+        return format!("did you mean `{ours}`?");
+    }
     let closeness = |name: &str| strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase());
     match known.iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b))) {
         Some(nearest) if closeness(nearest) > 0.8 => format!("did you mean `{nearest}`?"),

@@ -10,7 +10,7 @@ use super::matching::{Match, Matching};
 use super::sources::{self, PlannedSource, SourceContext};
 use super::tables::{TableEntry, check_name};
 use super::union::Union;
-use super::{Environment, FollowedSource, Misfit, Renewal, SourcePlan, StagePlan, TablePlan, suggestion};
+use super::{Environment, FollowedSource, Misfit, Renewal, SourceInput, SourcePlan, StagePlan, TablePlan, suggestion};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
@@ -141,7 +141,17 @@ impl Planner {
         let mut sources = Vec::<PlannedSource>::new();
         for (place, name) in names.iter().enumerate() {
             let database = renewal.and_then(|renewal| renewal.databases.get(place));
-            let source = self.check_source(name, database.map(|database| &**database))?;
+            let mut source = self.check_source(name, database.map(|database| &**database))?;
+            match (&mut source.input, &self.environment.substitute) {
+                (Some(SourceInput::Records(records)), Some(substitute)) => *records = substitute(name, records.clone()),
+                (Some(SourceInput::Database(database)), _) if renewal.is_none() => {
+                    for pattern in database.unmatched_patterns() {
+                        let what = format!("no table that this user can see matches `{pattern}`");
+                        log::warn!("{}", self.root.at(&["sources", name, "tables"]).mistake(what));
+                    }
+                }
+                _ => {}
+            }
             if sources.first().is_some_and(|first| first.on_error != source.on_error) {
                 let why = format!("{name} shares a table with {}, so give both the same `on_error`", names[0]);
                 return Err(self.root.at(&["sources", name, "on_error"]).mistake(why));

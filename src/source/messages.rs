@@ -12,11 +12,13 @@ use super::catalog::Catalog;
 use super::database::LayoutColumns;
 use super::message_ddl::{Altering, TableDdl};
 use super::mysql::column_clauses;
-use super::{Demand, Limit, Next, Parts, RangeReader, Reader, SchemaChange, Source, SourceMetadata, SourceTable};
+use super::{
+    Demand, Limit, Next, Parts, RangeReader, Reader, Rewind, Rewound, SchemaChange, Source, SourceMetadata, SourceTable,
+};
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
 use crate::format::{
-    Batch, DdlMessage, DecodeOptions, FoundTable, Message, MessageDecoder, PlannedTable, Routing, SourceField,
+    Batch, DdlMessage, DecodeOptions, Format, FoundTable, Message, MessageDecoder, PlannedTable, Routing, SourceField,
 };
 use crate::hudi::progress::Position;
 
@@ -48,6 +50,9 @@ pub trait Carrier: Send + Sync + 'static {
     fn range_reader(&self, _demand: &Demand, _intake: Arc<Intake>) -> Option<RangeReader> {
         None
     }
+
+    /// As [`Source::rewind`], for messages of this format.
+    fn rewind(&self, rewind: Rewind, format: Format) -> Result<Rewound>;
 
     /// The table at `consumer` needs nothing before `position` again.
     fn confirm(&self, _consumer: &str, _position: Option<&Position>) -> Result<()> {
@@ -329,6 +334,10 @@ impl<C: Carrier> Source for Messages<C> {
 
     fn range_reader(&self, demand: &Demand) -> Option<RangeReader> {
         self.carrier.range_reader(demand, self.intake_for(demand))
+    }
+
+    fn rewind(&self, rewind: Rewind) -> Result<Option<Rewound>> {
+        self.carrier.rewind(rewind, self.declared.reading.format).map(Some)
     }
 
     fn register(&self, root: &str, source_table: Option<usize>, position: Option<&Position>) -> Result<()> {

@@ -15,6 +15,7 @@ mod metadata;
 pub mod mysql;
 mod network;
 pub mod postgres;
+mod rewind;
 mod selection;
 mod source_feeds;
 
@@ -36,6 +37,7 @@ pub use self::message_ddl::{ColumnDdl, GoneColumns, PassedDdl, TableDdl, can_bec
 pub use self::messages::{Declared, Messages};
 pub use self::metadata::SourceMetadata;
 pub use self::network::Network;
+pub use self::rewind::{Place, Rewind, Rewound};
 pub use self::selection::{Selection, is_wild, matches_name, matches_table, wildcard_regex};
 pub use self::source_feeds::SourceFeeds;
 use crate::base::error::{Error, Result};
@@ -153,6 +155,11 @@ pub trait Source: Send + Sync {
     /// For the [ranges](Chunk::range) that another process deals out. `None` if its chunks have none.
     fn range_reader(&self, _demand: &Demand) -> Option<RangeReader> {
         None
+    }
+
+    /// `None` if it cannot find a record by its place.
+    fn rewind(&self, _: Rewind) -> Result<Option<Rewound>> {
+        Ok(None)
     }
 
     /// The table at `root`, which `source_table` feeds, is about to read from `position`.

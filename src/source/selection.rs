@@ -77,11 +77,9 @@ impl Selection {
         self.tables.iter().any(|pattern| pattern.written.ends_with(table) && pattern.matches(schema, table))
     }
 
-    /// The tables that are named in full, and are not among these.
+    /// The names and patterns of `tables` that match none of these.
     pub fn missing<'a>(&self, found: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> Vec<&str> {
-        let is_missing = |pattern: &&Pattern| {
-            !is_wild(&pattern.written) && !found.clone().any(|(schema, table)| pattern.matches(schema, table))
-        };
+        let is_missing = |pattern: &&Pattern| !found.clone().any(|(schema, table)| pattern.matches(schema, table));
         self.tables.iter().filter(is_missing).map(|pattern| pattern.written.as_str()).collect()
     }
 }

@@ -29,6 +29,8 @@ pub struct Status {
     pub planned: OnceLock<(String, Arc<Budget>)>,
     /// Raised when the sources and stages have been started.
     pub has_begun: Flag,
+    /// It waits for another job to end.
+    pub is_standing_by: std::sync::atomic::AtomicBool,
     /// A stage comes after what it reads.
     source_statuses: Mutex<Vec<Arc<SourceStatus>>>,
 }
@@ -39,6 +41,7 @@ impl Default for Status {
             started: Instant::now(),
             planned: OnceLock::new(),
             has_begun: Flag::default(),
+            is_standing_by: false.into(),
             source_statuses: Mutex::default(),
         }
     }

@@ -70,7 +70,12 @@ impl TableWriter {
             // First, as a rollback needs room.
             self.storage().delete_folder(SCRATCH)?;
         }
+        let unfinished = self.pending(is_failed_write);
         self.roll_back_failed_writes()?;
+        for write in unfinished.iter().filter(|_| self.precommit.is_none()) {
+            let (name, action) = (&self.table.config.name, write.action.name());
+            log::info!("{name}: rolled back the {action} {}, which its last writer left unfinished", write.requested);
+        }
         for abandoned in self.pending(|action| matches!(action, Action::Savepoint | Action::Indexing)) {
             self.remove_pending(&abandoned)?;
         }
@@ -96,7 +101,6 @@ impl TableWriter {
         if self.precommit.is_some() {
             return Ok(());
         }
-        let is_failed_write = |action: Action| action.is_commit() && action != Action::Compaction;
         if self.pending(|action| is_failed_write(action) || action == Action::Rollback).is_empty() {
             return Ok(());
         }
@@ -126,12 +130,7 @@ impl TableWriter {
                 requested => requested?,
             };
             self.finish_rollback(&rollback)?;
-            log::info!(
-                "{}: rolled back the unfinished {} {}",
-                self.table.config.name,
-                failed.action.name(),
-                failed.requested
-            );
+            log::debug!("{}: rolled back the {} {}", self.table.config.name, failed.action.name(), failed.requested);
         }
         Ok(())
     }
@@ -199,4 +198,9 @@ impl TableWriter {
         }
         paths
     }
+}
+
+/// A pending compaction is taken up again instead.
+fn is_failed_write(action: Action) -> bool {
+    action.is_commit() && action != Action::Compaction
 }

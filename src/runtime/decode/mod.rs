@@ -13,6 +13,7 @@ use foldhash::HashMap;
 
 pub use self::redaction::Redaction;
 use self::rejected::Rejected;
+pub use self::rejected::parse_key;
 pub use self::remote::{Answer, Loan, RemoteChunk, decode_remotely, prepare, records_decoded};
 pub use self::route::{InputOptions, Route, RouteOptions};
 use super::dealer::DealtChunk;
@@ -159,6 +160,11 @@ impl ChunkDecoder {
             unkeyed.passed_over.extend(part.unchanged.iter().map(|(row, _)| *row));
             unkeyed.passed_over.sort_unstable();
         }
+        if let Some(replayed) = &part.replayed {
+            let taken = replayed.rows.get(&route.context.spec.name).map_or(&[][..], Vec::as_slice);
+            unkeyed.passed_over.extend((0..part.changes.ops.len()).filter(|row| taken.binary_search(row).is_err()));
+            unkeyed.passed_over.sort_unstable();
+        }
         // Any other table is loaded after such DDL.
         for row in part.emptied.iter().filter(|_| !route.context.spec.outlasts_loads()) {
             unkeyed.matches.get_or_insert_with(|| vec![true; part.changes.ops.len()])[*row] = false;
@@ -263,6 +269,9 @@ impl ChunkDecoder {
     /// A row that a table cannot take. A line of CSV can be redacted only as the row that it gave.
     fn reject(&self, part: &Decoded, row: usize, reason: String) -> Result<Reject> {
         let reject = part.reject(row, reason)?;
+        if let Some(replayed) = &part.replayed {
+            (replayed.on_refusal)(&reject.origin, &self.redaction.reason(reject.reason.clone(), false));
+        }
         let is_json = reject.raw.trim_start().starts_with('{');
         if is_json || self.redaction.may_show_whole(&reject.raw, part.origins.other_fields) {
             return Ok(reject);
@@ -354,7 +363,7 @@ impl BadRecord<'_> {
 
     fn into_error(self) -> Error {
         Error::Input(format!(
-            "{}: {}. Mend the record, or set `on_error: dead_letter` in the source to set such records aside",
+            "{}: {}. Fix the record, or set `on_error: dead_letter` in the source to set such records aside",
             self.origins.place(&self.origin),
             self.reason
         ))

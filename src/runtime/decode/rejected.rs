@@ -28,8 +28,8 @@ pub struct Rejected {
     held: Reservation,
 }
 
-/// The name, part and id in `name#id` or `name#part.id`.
-fn parse(key: &str) -> Option<(&str, u64, u64)> {
+/// The name, part and id in a record key of the form `name#id` or `name#part.id`.
+pub fn parse_key(key: &str) -> Option<(&str, u64, u64)> {
     let (name, numbers) = key.rsplit_once('#')?;
     let (part, id) = numbers.split_once('.').unwrap_or(("0", numbers));
     Some((name, part.parse().ok()?, id.parse().ok()?))
@@ -41,7 +41,7 @@ impl Rejected {
         let mut rejected = Self { names: HashMap::default(), bytes: 0, held: budget.reserve(MemoryUse::Merge, 0) };
         let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select([RECORD_KEY])?)?;
         for rows in context.slices.iter().flat_map(|(slice, _)| reader.read(slice.clone())) {
-            for (name, part, id) in rows?[RECORD_KEY].as_string::<i32>().iter().flatten().filter_map(parse) {
+            for (name, part, id) in rows?[RECORD_KEY].as_string::<i32>().iter().flatten().filter_map(parse_key) {
                 rejected.block(name, part, id).push(id as u16);
                 rejected.bytes += size_of::<u16>();
             }
@@ -56,7 +56,7 @@ impl Rejected {
 
     /// Says whether the key is new.
     pub fn insert(&mut self, key: &str) -> bool {
-        let Some((name, part, id)) = parse(key) else { return true };
+        let Some((name, part, id)) = parse_key(key) else { return true };
         let block = self.block(name, part, id);
         let Err(place) = block.binary_search(&(id as u16)) else { return false };
         let capacity = block.capacity();

@@ -89,7 +89,7 @@ pub fn wait_for_job(table: &Storage, stop: &Flag, is_requested: impl Fn() -> Res
 
 /// Waits for `span`. Fails as soon as `stop` is raised.
 pub fn pause(stop: &Flag, span: Duration) -> Result<()> {
-    if stop.is_raised_within(span) { Err(Error::Refused("the comparison was stopped".into())) } else { Ok(()) }
+    if stop.is_raised_within(span) { Err(Error::Refused("the command was stopped".into())) } else { Ok(()) }
 }
 
 /// Compares the rows that a table has of one input with its database.

@@ -7,6 +7,7 @@ use super::{Comparison, pause};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::WorkerPool;
+use crate::hudi::changes::latest_cursor;
 use crate::hudi::progress::Progress;
 use crate::hudi::table::Table;
 use crate::pipeline::{Plan, StageInput, StagePlan};
@@ -29,8 +30,7 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
     let (position, mut inputs, mut until) = (StagePosition::parse(&position)?, Vec::new(), Vec::new());
     for origin in &stage.inputs {
         let Some(snapshot) = latest(plan, origin)? else { return not_computed() };
-        let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(QueryInput::filled_columns);
-        let input = InputReader::new(origin.clone(), snapshot, filled.cloned())?;
+        let input = reader(plan, origin, snapshot)?;
         match input.cursor_in(&position)? {
             Some(cursor) => until.push(cursor),
             None => return Ok(Err(format!("not computed from any commit that {} has", origin.name()))),
@@ -73,6 +73,23 @@ pub fn compare(plan: &Plan, stage: &StagePlan, stop: &Flag) -> Result<Result<Com
         Err(Error::Changed(why) | Error::Input(why)) => Err(why),
         Err(error) => return Err(error),
     })
+}
+
+/// Whether the stage has results that it can no longer compute, because their input has expired.
+pub fn has_frozen_rows(plan: &Plan, stage: &StagePlan) -> Result<bool> {
+    let (mut inputs, mut cursors) = (Vec::new(), Vec::new());
+    for origin in &stage.inputs {
+        let Some(snapshot) = latest(plan, origin)? else { return Ok(false) };
+        cursors.push(latest_cursor(&snapshot.table));
+        inputs.push(reader(plan, origin, snapshot)?);
+    }
+    let program = stage.plan(&inputs.iter().map(InputReader::input).collect::<Vec<_>>())?.program;
+    Ok(Horizon::new(&program, &inputs, &cursors)?.has_frozen_rows())
+}
+
+fn reader(plan: &Plan, origin: &StageInput, snapshot: TableSnapshot) -> Result<InputReader> {
+    let filled = plan.specs().find(|spec| spec.name == origin.name()).and_then(QueryInput::filled_columns);
+    InputReader::new(origin.clone(), snapshot, filled.cloned())
 }
 
 fn latest(plan: &Plan, origin: &StageInput) -> Result<Option<TableSnapshot>> {

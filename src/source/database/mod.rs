@@ -40,6 +40,7 @@ use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
 use self::server::{Captured, Database, DatabaseSnapshot, Offset, ScanPart, ScanRequest};
 pub use self::start::DatabaseStart;
+use super::is_wild;
 use super::{
     Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, table_of_consumer, to_position,
 };
@@ -64,6 +65,9 @@ pub trait Replica: Any + Send + Sync {
 
     /// Whether `tables` and `exclude` take this table, be it there or not.
     fn selects(&self, table: &SourceTable) -> bool;
+
+    /// The patterns of `tables` that match no table so far.
+    fn unmatched_patterns(&self) -> Vec<&str>;
 
     /// What `_source` says of a table.
     fn table_name(&self, source_table: usize) -> TableName;
@@ -206,7 +210,19 @@ fn refuse(problems: Vec<String>) -> Result<()> {
     }
 }
 
+impl<D: Database> Replication<D> {
+    /// The names and patterns of `tables` that match no table.
+    fn unmatched(&self) -> Vec<&str> {
+        let found = self.tables.iter().map(|table| (table.schema.as_deref().unwrap_or_default(), &*table.name));
+        self.database.settings().selection.missing(found)
+    }
+}
+
 impl<D: Database> Replica for Replication<D> {
+    fn unmatched_patterns(&self) -> Vec<&str> {
+        self.unmatched().into_iter().filter(|name| is_wild(name)).collect()
+    }
+
     fn tables(&self) -> &[SourceTable] {
         &self.tables
     }
@@ -228,10 +244,10 @@ impl<D: Database> Replica for Replication<D> {
     }
 
     fn check(&self, consumers: &[Consumer]) -> Result<()> {
-        let found = self.tables.iter().map(|table| (table.schema.as_deref().unwrap_or_default(), &*table.name));
-        let missing = self.database.settings().selection.missing(found).into_iter();
+        let missing = self.unmatched().into_iter().filter(|name| !is_wild(name));
         let mut problems = self.database.problems()?;
-        problems.extend(missing.map(|name| format!("there is no table {name} that this user can see; mend `tables`")));
+        problems
+            .extend(missing.map(|name| format!("there is no table {name} that this user can see; correct `tables`")));
         for consumer in consumers {
             let found = self.database.table_problems(&self.planned[consumer.source_table], &consumer.identifying)?;
             let new: Vec<_> = found.into_iter().filter(|problem| !problems.contains(problem)).collect();

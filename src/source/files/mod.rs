@@ -32,7 +32,7 @@ pub use self::range::FileRange;
 use self::reader::FileReader;
 pub use self::sample::{all_json_records, sample};
 use super::messages::{Carrier, Intake};
-use super::{Demand, RangeReader, Reader, SourceMetadata};
+use super::{Demand, RangeReader, Reader, Rewind, Rewound, SourceMetadata, to_position};
 use crate::base::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
@@ -126,6 +126,29 @@ impl Carrier for FileSource {
     fn range_reader(&self, demand: &Demand, intake: Arc<Intake>) -> Option<RangeReader> {
         let shared = self.shared(demand, intake);
         shared.has_fixed_table().then(|| range::reader(self.location.clone(), shared))
+    }
+
+    /// Each such file is read from its beginning.
+    fn rewind(&self, Rewind { position, places, with_later }: Rewind, _: Format) -> Result<Rewound> {
+        let (mut offsets, listed) = (self.segments.offsets(Some(position))?, self.location.list()?);
+        let labels: HashSet<_> = places.iter().map(|place| &place.name).collect();
+        let wanted: Vec<_> = listed.iter().filter(|found| labels.contains(&found.label)).collect();
+        let first = wanted.first().zip(wanted.iter().map(|found| found.stamp.modified_ns).min());
+        let mut lost = None;
+        for (name, offset) in &mut offsets.files {
+            let found = listed.binary_search_by(|found| found.name.cmp(name)).ok().map(|at| &listed[at]);
+            let modified = found.map(|found| found.stamp).or(offset.finished).map_or(u64::MAX, |at| at.modified_ns);
+            let may_be_later = with_later && first.is_some_and(|(first, time)| *name > first.name || modified > time);
+            match found {
+                Some(found) if may_be_later || labels.contains(&found.label) => {
+                    *offset = FileOffset { generation: offset.generation, ..FileOffset::default() };
+                }
+                None if may_be_later => lost = Some(name.clone()),
+                _ => {}
+            }
+        }
+        let modified = listed.into_iter().map(|found| (found.label, found.stamp.modified_ns)).collect();
+        Ok(Rewound { position: to_position(&offsets)?, modified, lost })
     }
 }
 

@@ -26,6 +26,15 @@ use crate::source::messages::Intake;
 const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset {}", origin.part as u32, origin.number);
 /// Leaves each row of a Canal message an id of its own.
 const CANAL_ROWS: u64 = 1_000_000;
+
+fn ids_per_message(format: Format) -> u64 {
+    if format == Format::CanalJson { CANAL_ROWS } else { 1 }
+}
+
+/// The generation of the topic, the partition and the offset of the message that has a record.
+pub(super) fn message_at(place: &crate::source::Place, format: Format) -> (u32, usize, i64) {
+    ((place.part >> 32) as u32, place.part as u32 as usize, (place.id / ids_per_message(format)) as i64)
+}
 /// What a message takes beside its key and value.
 const OVERHEAD_BYTES: usize = 64;
 const MOST_RESERVED_BYTES: usize = 1 << 20;
@@ -181,7 +190,7 @@ impl Fetched {
             let origin = Origin {
                 part: u64::from(generation) << 32 | entry.partition as u64,
                 number: entry.offset as u64,
-                id: (entry.offset as u64).wrapping_mul(if format == Format::CanalJson { CANAL_ROWS } else { 1 }),
+                id: (entry.offset as u64).wrapping_mul(ids_per_message(format)),
                 span: span.start as u32..span.end as u32,
             };
             Some(Message { origin, body, schema: None, key: &text[key], key_schema: None })

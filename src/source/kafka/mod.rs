@@ -28,8 +28,9 @@ pub use self::registry::Registry;
 use self::rendezvous::Rendezvous;
 pub use self::sample::sample;
 use super::messages::{Carrier, Intake};
-use super::{Demand, Reader, SourceMetadata, parse_position};
+use super::{Demand, Reader, Rewind, Rewound, SourceMetadata, parse_position, to_position};
 use crate::base::error::Result;
+use crate::format::Format;
 use crate::format::csv::CsvLayout;
 use crate::format::types::Columns;
 use crate::format::{SourceField, Tally};
@@ -124,6 +125,24 @@ impl Carrier for Kafka {
         let rendezvous = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&rendezvous);
         Ok(Box::new(KafkaReader::open(self, intake, demand, offsets, is_new, rendezvous)?))
+    }
+
+    /// A partition goes back to the first such message that the brokers still have.
+    fn rewind(&self, Rewind { position, places, .. }: Rewind, format: Format) -> Result<Rewound> {
+        let mut offsets: KafkaOffsets = parse_position(Some(position), "kafka")?.unwrap_or_default();
+        let client = KafkaClient::new(&self.options.cluster)?;
+        let beginnings = client.offsets(&client.partitions()?, rdkafka::Offset::Beginning)?;
+        for place in places {
+            let (topic, (generation, partition, offset)) = (&*place.name, batch::message_at(place, format));
+            let beginning = beginnings.get(topic).and_then(|beginnings| beginnings.get(partition));
+            let is_kept = beginning.is_some_and(|beginning| *beginning <= offset)
+                && offsets.generations.get(topic).copied().unwrap_or_default() == generation;
+            let progress = offsets.topics.get_mut(topic).and_then(|partitions| partitions.get_mut(partition));
+            if let Some(progress) = progress.filter(|progress| is_kept && offset < progress.next) {
+                *progress = offsets::PartitionOffset::at(offset);
+            }
+        }
+        Ok(Rewound { position: to_position(&offsets)?, modified: Default::default(), lost: None })
     }
 
     fn confirm(&self, consumer: &str, position: Option<&Position>) -> Result<()> {

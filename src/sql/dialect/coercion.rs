@@ -113,11 +113,12 @@ fn meet_in_values(Values { schema, values: mut rows }: Values) -> Result<Logical
 pub fn coerce_expr(expr: Expr, schema: &DFSchema, outer: &[&DFSchema]) -> Result<Expr> {
     let expr = expr.resolve_lambda_variables(schema)?.data;
     let mut rewriter = TypeCoercionRewriter::new(schema);
-    let coerced = expr.transform_up(|expr| {
+    let coerced = expr.clone().transform_up(|expr| {
         numeric_text::check_expr(&expr, schema)?;
         let expr = add_casts(expr, schema, outer)?;
         Ok(Transformed::yes(rewriter.f_up(expr)?.data))
-    })?;
+    });
+    let coerced = coerced.map_err(|error| super::type_errors::in_expression(error, &expr, schema))?;
     let checked = coerced.data.transform_up(|expr| arithmetic::checked(expr, schema))?;
     let framed = checked.data.transform_up(|expr| sliding::by_frame_alone(expr, schema))?;
     let by_value = framed.data.transform_up(|expr| floats::compare_by_value(expr, schema))?;

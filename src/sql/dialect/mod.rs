@@ -22,6 +22,7 @@ mod spellings;
 pub mod syntax;
 mod time;
 pub mod tokens;
+mod type_errors;
 mod unnest;
 mod using;
 mod window_bounds;
@@ -80,8 +81,11 @@ pub fn session(config: SessionConfig) -> SessionContext {
 
 /// The plan of a statement as it was written, which has yet to go through [`coerce_plan`].
 pub async fn plan_statement(state: &SessionState, mut statement: Statement) -> Result<LogicalPlan> {
-    syntax::adapt(syntax::body(&mut statement)?)?;
-    let written = state.statement_to_plan(statement).await.map_err(planning_error)?;
+    let body = syntax::body(&mut statement)?;
+    let typed = body.clone();
+    syntax::adapt(body)?;
+    let written = state.statement_to_plan(statement).await;
+    let written = written.map_err(|error| type_errors::in_syntax(planning_error(error), &typed))?;
     let correct = |node| {
         unnest::unnest_in_place(node)?
             .transform_data(set_operations::count_copies)?
@@ -93,8 +97,10 @@ pub async fn plan_statement(state: &SessionState, mut statement: Statement) -> R
 /// An expression as it was written, which has yet to go through [`prepare_expr`].
 pub fn plan_expr(session: &SessionContext, sql: &str, schema: &DFSchema) -> Result<Expr> {
     let mut parsed = syntax::parse_expr(sql)?;
+    let typed = parsed.expr.clone();
     syntax::adapt(&mut parsed.expr)?;
-    session.state().create_logical_expr_from_sql_expr(parsed, schema).map_err(planning_error)
+    let planned = session.state().create_logical_expr_from_sql_expr(parsed, schema);
+    planned.map_err(|error| type_errors::in_syntax(planning_error(error), &typed))
 }
 
 /// Gives an expression its casts, and computes what is constant in it, such as `now()`.

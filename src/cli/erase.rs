@@ -1,0 +1,38 @@
+//! `erase`.
+
+use super::arguments::PipelineArguments;
+use super::run::{execute, load};
+use super::signals::stop_flag;
+use crate::base::error::{Error, Result};
+use crate::pipeline::Environment;
+use crate::runtime::Job;
+use crate::runtime::erase::Erasure;
+use crate::runtime::verify::is_running;
+
+/// Runs `erase`: removes the rows of a table that match a condition, and all that the pipeline has made of them.
+pub fn erase(pipeline: &PipelineArguments, table: &str, condition: &str) -> Result<()> {
+    let environment = Environment { connects: true, stop: stop_flag()?, ..Environment::default() };
+    let (plan, stop) = (load(pipeline, None, &environment)?, &environment.stop);
+    let mut erasure = Erasure::new(&plan, table, condition, stop)?;
+    let is_running = is_running(&plan)?;
+    let run_once = || {
+        execute(&Job::new(true, stop.clone()), load(pipeline, None, &environment)?, &environment, Job::run)?;
+        if stop.is_raised() { Err(Error::Refused("the erasure was stopped; run it again".into())) } else { Ok(()) }
+    };
+    // Changes that wait in the source would bring the rows back.
+    if !is_running {
+        run_once()?;
+    }
+    erasure.delete_rows()?;
+    if is_running {
+        erasure.wait_for_stages()?;
+    } else if !erasure.stages().is_empty() {
+        run_once()?;
+    }
+    erasure.purge()?;
+    if !erasure.remains.is_empty() {
+        return Err(Error::Refused(format!("copies may remain:\n  - {}", erasure.remains.join("\n  - "))));
+    }
+    log::info!("the rows are in no file of the pipeline");
+    Ok(())
+}

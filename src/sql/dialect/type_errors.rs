@@ -1,0 +1,73 @@
+//! Rewords DataFusion's errors about types and functions, which name no column and list every signature.
+
+use std::ops::ControlFlow;
+use std::sync::LazyLock;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{DFSchema, DataFusionError};
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::sql::sqlparser::ast::{self, Visit};
+use regex::Regex;
+
+use crate::base::error::Error;
+use crate::sql::describe;
+
+/// The function, and the types that it was given if they are told.
+static CALL: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"argument types '(\w+)\((.*?)\)'\.|^Function '(\w+)' (?:expects|requires)").expect("it is valid")
+});
+/// The types of two operands, and their operator.
+static OPERATION: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^Cannot (?:coerce|infer|get result type for).*? (?:expression|operation) (.+?) ([-+*/%<>=!|]+) (.+?)(?: to valid types|:.*)?$")
+        .expect("it is valid")
+});
+
+const MOST_SHOWN: usize = 3;
+
+fn reworded(message: &str) -> Option<(String, String)> {
+    if let Some(found) = CALL.captures(message) {
+        let function = found.get(1).or(found.get(3))?.as_str();
+        let why = match found.get(2) {
+            Some(types) => format!("{function}() does not take ({}); cast the arguments", types.as_str()),
+            None => message.lines().next()?.to_owned(),
+        };
+        return Some((function.to_owned(), why));
+    }
+    let (_, [left, operator, right]) = OPERATION.captures(message)?.extract();
+    Some((operator.to_owned(), format!("{operator} does not take {left} and {right}; cast one of them")))
+}
+
+/// Gives an error from planning `sql` the expressions that it may be about.
+pub fn in_syntax(error: Error, sql: &impl Visit) -> Error {
+    let Error::Usage(message) = &error else { return error };
+    let Some((name, why)) = reworded(message) else { return error };
+    let mut suspects = Vec::new();
+    _ = ast::visit_expressions(sql, |expr| {
+        let is_suspect = match expr {
+            ast::Expr::Function(call) => call.name.to_string().eq_ignore_ascii_case(&name),
+            ast::Expr::BinaryOp { op, .. } => op.to_string().replace("<>", "!=") == name,
+            _ => false,
+        };
+        suspects.extend(is_suspect.then(|| format!("`{expr}`")));
+        ControlFlow::<()>::Continue(())
+    });
+    suspects.dedup();
+    Error::Usage(match suspects.len() {
+        1..=MOST_SHOWN => format!("in {}: {why}", suspects.join(" or ")),
+        _ => why,
+    })
+}
+
+/// Gives an error from adding casts to `expr` its innermost part that has no type.
+pub fn in_expression(error: DataFusionError, expr: &Expr, schema: &DFSchema) -> DataFusionError {
+    let Some((_, why)) = reworded(&describe(&error)) else { return error };
+    let mut innermost = expr;
+    _ = expr.apply(|part| match part.get_type(schema) {
+        Ok(_) => Ok(if std::ptr::eq(part, expr) { TreeNodeRecursion::Continue } else { TreeNodeRecursion::Jump }),
+        Err(_) => {
+            innermost = part;
+            Ok(TreeNodeRecursion::Continue)
+        }
+    });
+    DataFusionError::Plan(format!("in `{}`: {why}", innermost.human_display()))
+}
