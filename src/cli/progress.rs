@@ -73,7 +73,7 @@ fn panel(report: &JobReport, rows: usize, columns: usize) -> Vec<String> {
     }
     let held: usize = report.memory.iter().map(|(_, bytes)| bytes).sum();
     let more = if all > tables.len() { format!("{} more tables, ", all - tables.len()) } else { String::new() };
-    let rate = count(report.tables().map(|table| table.rows_in.rate).sum());
+    let rate = count(report.source_rate());
     let (budget, time) = (report.memory_budget >> 20, span(report.uptime_seconds));
     let footer = format!("{more}{rate} rows/s in all, {} of {budget} MiB, for {time}", held >> 20);
     lines.push(style(footer).for_stderr().dim().to_string());

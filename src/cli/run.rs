@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::arguments::{PipelineArguments, RunArguments};
+use super::logging::without_secrets;
 use super::progress;
 use super::signals::{hangups, stop_flag};
 use crate::base::error::{Error, Result};
-use crate::monitor::{self, Monitor};
+use crate::monitor::{Monitor, Server};
 use crate::pipeline::{self, Environment, Overrides, Plan, StageInput};
 use crate::runtime::verify::is_running;
 use crate::runtime::{self, Job, Reloader};
@@ -31,9 +32,9 @@ pub fn run(
         job.reloader = Some(reloader(pipeline.clone(), workers, environment.clone(), watch)?);
     }
     let monitor = Monitor::new(job.status.clone(), job.stop.clone());
-    if let Some(address) = http {
-        let bound = monitor::serve(&address, monitor.clone())?;
-        log::info!("the dashboard is at http://{bound}/");
+    let server = http.map(|address| Server::start(&address, monitor.clone())).transpose()?;
+    if let Some(server) = &server {
+        log::info!("the dashboard is at http://{}/", server.address);
     }
     let attempt = || {
         let plan = load(&pipeline, workers, &environment)?;
@@ -46,15 +47,24 @@ pub fn run(
             if shows_progress { progress::beside(&monitor, work) } else { work() }
         })
     };
-    if !standby {
-        return attempt();
+    let outcome = match standby {
+        // Until it has the tables, it must change nothing on a server.
+        true => load(&pipeline, workers, &Environment { is_job: false, ..environment.clone() })
+            .and_then(|plan| take_over(&job, &plan, attempt)),
+        false => attempt(),
+    };
+    if let Some(server) = server {
+        server.close(outcome.as_ref().err().map(|error| without_secrets(&error.to_string()).to_string()));
     }
-    // Until it has the tables, it must change nothing on a server.
-    let plan = load(&pipeline, workers, &Environment { is_job: false, ..environment.clone() })?;
-    while job.stand_by(&plan)? {
+    outcome
+}
+
+/// Makes its `attempt` once no other job holds the tables of the plan.
+fn take_over(job: &Job, plan: &Plan, attempt: impl Fn() -> Result<()>) -> Result<()> {
+    while job.stand_by(plan)? {
         match attempt() {
             // Another standby was quicker.
-            Err(_) if !job.status.has_begun.is_raised() && is_running(&plan)? => {}
+            Err(_) if !job.status.has_begun.is_raised() && is_running(plan)? => {}
             outcome => return outcome,
         }
     }

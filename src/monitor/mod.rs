@@ -5,6 +5,7 @@ pub mod journal;
 mod metrics;
 mod rates;
 pub mod report;
+mod timelines;
 
-pub use self::http::serve;
+pub use self::http::Server;
 pub use self::report::Monitor;

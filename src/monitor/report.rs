@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::rates::Rates;
+use super::timelines::{InstantReport, Timelines};
 use crate::base::clock::Clock;
 use crate::base::signal::Flag;
 use crate::dataflow::cluster::Cluster;
@@ -25,6 +26,7 @@ pub struct Monitor {
     status: Arc<Status>,
     stop: Flag,
     rates: Mutex<Rates>,
+    timelines: Mutex<Timelines>,
 }
 
 /// The whole job at one moment. Memory is in bytes.
@@ -109,19 +111,8 @@ pub struct TargetReport {
     pub error: Option<String>,
 }
 
-/// One instant of a table's active timeline, for the dashboard.
-#[derive(Serialize)]
-pub struct InstantReport {
-    instant: String,
-    action: &'static str,
-    state: &'static str,
-    age_seconds: f64,
-    seconds: Option<f64>,
-    /// Known for the commits of this run.
-    counts: Option<Counts>,
-}
-
-fn age(table: &Table, time: InstantTime) -> f64 {
+/// In seconds, of a time on the table's timeline.
+pub(super) fn age(table: &Table, time: InstantTime) -> f64 {
     table.config.zone.instant(Clock::system().now()).since(time).as_secs_f64()
 }
 
@@ -136,6 +127,11 @@ fn state(phase: &Phase) -> (&'static str, Option<String>) {
 }
 
 impl JobReport {
+    /// The records that its sources read in a second.
+    pub fn source_rate(&self) -> f64 {
+        self.dataflows.iter().filter(|dataflow| dataflow.r#type != STAGE).map(|source| source.records.rate).sum()
+    }
+
     /// The tables of all sources and stages.
     pub fn tables(&self) -> impl Iterator<Item = &TableReport> {
         self.dataflows.iter().flat_map(|dataflow| &dataflow.tables)
@@ -145,20 +141,26 @@ impl JobReport {
 impl Monitor {
     /// A monitor of the job that has this status and this stop flag.
     pub fn new(status: Arc<Status>, stop: Flag) -> Arc<Self> {
-        Arc::new(Self { rates: Mutex::new(Rates::new(status.started)), status, stop })
+        Arc::new(Self { rates: Mutex::new(Rates::new(status.started)), timelines: Mutex::default(), status, stop })
     }
 
     /// What has stopped or waits, in any process of the job.
     pub fn ailments(&self) -> Vec<String> {
         let mut ailments = self.status.ailments();
-        ailments.extend(Cluster::get().into_iter().flat_map(Cluster::ailments_of_others));
+        ailments.extend(Self::ailments_elsewhere());
         ailments
+    }
+
+    /// Those of the other processes of a cluster.
+    pub fn ailments_elsewhere() -> Vec<String> {
+        Cluster::get().into_iter().flat_map(Cluster::ailments_of_others).collect()
     }
 
     /// Why the job is not reading all its sources.
     pub fn hindrances(&self) -> Vec<String> {
         match (self.stop.is_raised(), self.status.has_begun.is_raised()) {
             (true, _) => return vec!["the job is stopping".into()],
+            _ if self.is_standing_by() => return vec!["the job is standing by".into()],
             (_, false) => return vec!["the job is starting".into()],
             _ => {}
         }
@@ -201,22 +203,29 @@ impl Monitor {
         }
     }
 
-    /// The active timeline, newest first. `None` if the job has no such table.
+    /// Whether its sources and stages have been started. A process of a cluster may lead none.
+    pub fn has_begun(&self) -> bool {
+        self.status.has_begun.is_raised()
+    }
+
+    /// Whether it waits for another job to end.
+    pub fn is_standing_by(&self) -> bool {
+        self.status.is_standing_by.load(Relaxed)
+    }
+
+    /// Takes note of counters and timelines, so that the first to ask gets recent rates and a long timeline.
+    pub fn sample(&self) {
+        self.report();
+        for summary in self.status.summaries() {
+            self.timelines.lock().note(&summary);
+        }
+    }
+
+    /// A table's recent instants, the newest first. `None` if the job has no such table.
     pub fn timeline(&self, name: &str) -> Option<Vec<InstantReport>> {
         let tables = self.status.source_statuses().into_iter().flat_map(|source_status| source_status.tables());
         let summary = tables.into_iter().find(|table| table.lock().name == name)?.lock().clone();
-        let Some(table) = &summary.table else { return Some(Vec::new()) };
-        let instants = table.timeline.instants().rev().map(|instant| InstantReport {
-            instant: instant.requested.to_string(),
-            action: instant.action.name(),
-            state: instant.state.name(),
-            age_seconds: age(table, instant.requested),
-            seconds: instant.completed().map(|at| at.since(instant.requested).as_secs_f64()),
-            counts: (summary.recent.iter())
-                .find(|(time, _)| *time == instant.requested && instant.action.is_write())
-                .map(|(_, counts)| *counts),
-        });
-        Some(instants.collect())
+        Some(self.timelines.lock().report(&summary))
     }
 }
 

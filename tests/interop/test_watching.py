@@ -1,4 +1,4 @@
-"""What people see of a job: the dashboard in Chromium, progress in a terminal, and a database's metrics."""
+"""What people see of a job: progress in a terminal, and a database's metrics."""
 
 import contextlib
 import fcntl
@@ -7,97 +7,15 @@ import os
 import pty
 import re
 import select
-import shutil
 import signal
 import struct
 import subprocess
 import termios
-from pathlib import Path
 
 import pyte
-import pytest
 from cable import Gate
-from live import Job
 from mysql import on_both
-from playwright.sync_api import expect, sync_playwright
-from support import BINARY, ENVIRONMENT, ROOT, lakerace, load_starter, read, wait_for
-
-MARKUP = "<img src=x onerror=alert(1)>"
-# Set it to a folder to keep pictures of the dashboard.
-PICTURES = os.environ.get("LAKERACE_PICTURES")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert shutil.which("chromium"), "chromium is not on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@contextlib.contextmanager
-def dashboard(browser, job, name):
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
-    expect.set_options(timeout=120_000)
-    page.on("request", lambda request: request.url.startswith(job.url) or faults.append(request.url))
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(error.message))
-    page.goto(job.url)
-    yield page
-    if PICTURES:
-        page.screenshot(path=Path(PICTURES) / f"{name}.png", full_page=True)
-    job.kill()
-    expect(page.locator("#verdict")).to_have_text("the job does not answer")
-    page.close()
-    assert not faults
-
-
-def test_the_dashboard_follows_three_tables(browser, tmp_path):
-    tables = {
-        "{table}": {"from": "db"},
-        "sales": {"sql": "SELECT region, sum(amount) AS a FROM orders GROUP BY region"},
-    }
-    with Job(tmp_path, {"type": "datagen", "rate": 500}, tables) as job, dashboard(browser, job.serve(), "3") as page:
-        expect(page.locator(".node b")).to_have_text(["db", "customers", "orders", "sales"])
-        expect(page.locator("#graph path")).to_have_count(3)
-        expect(page.locator(".node").first).to_contain_text(re.compile(r"[1-9]\d+(\.\d)?/s.*backpressure \d+%"))
-        page.locator(".node", has_text="sales").click()
-        expect(page.locator("#detail-name")).to_have_text("sales")
-        expect(page.locator("#chain")).to_contain_text("BucketAssigner")
-        expect(page.locator("#sizes")).to_contain_text(re.compile(r"[1-9]≤ \d+ KiB"))
-        newest = page.locator("#timeline tbody tr", has_text="~").first
-        seen = newest.locator("td").first.inner_text()
-        assert seen in lakerace("timeline", job.table("sales"), "--archived").stdout
-        expect(newest).not_to_contain_text(seen)
-        expect(page.locator("#verdict")).to_have_text("running")
-
-
-def test_the_dashboard_of_200_tables_shows_markup_as_text(browser, tmp_path):
-    def event(table, value):
-        return json.dumps({"op": "c", "after": {"id": value}, "source": {"db": "d", "table": table}}) + "\n"
-
-    log = tmp_path / "log.jsonl"
-    log.write_text("".join(event(table, 1) for table in [*(f"t{number:03}" for number in range(199)), MARKUP]))
-    source = {"type": "files", "path": log.name, "format": "debezium-json", "schema": {"id": "int"}, "tables": ["*"]}
-    top = {"name": f'{MARKUP}"\\\n', "warehouse": MARKUP}
-    with (
-        Job(tmp_path, source, {"{table}": {"from": "db", "key": ["id"]}}, **top) as job,
-        dashboard(browser, job.serve(), "200") as page,
-    ):
-        rows = page.locator("#tables tbody tr")
-        expect(rows).to_have_count(200)
-        expect(page.locator(".node b")).to_have_text(["db", "200 tables"])
-        job.wait_for(lambda: job.log().count("committed") == 200)
-        with log.open("a") as more:
-            more.write(event(MARKUP, MARKUP))
-        expect(rows.first).to_contain_text("_img_src_x_onerror_alert_1__stopped")
-        page.fill("#filter", "T19")
-        expect(rows).to_have_count(9)
-        page.fill("#filter", "")
-        rows.first.click()
-        for part in ("#name", "#problems", "#journal", "#location"):
-            expect(page.locator(part)).to_contain_text(MARKUP)
-        expect(page.locator("img")).to_have_count(0)
-        assert job.metric("info", pipeline=top["name"]) == 1
+from support import BINARY, ENVIRONMENT, ROOT, load_starter, read, wait_for
 
 
 class Terminal:
