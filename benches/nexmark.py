@@ -14,30 +14,17 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import flink
 from harness import HERE, Figures, in_turn, lakerace, main, measure, warm
 
 sys.path.append(str(HERE.parent / "tests/interop"))
 import auctions  # noqa: E402
-import engines  # noqa: E402
 
 EVENTS = int(os.environ.get("EVENTS", 5_000_000))
 QUERIES = os.environ.get("QUERIES", ",".join(auctions.QUERIES)).split(",")
 CORES = len(os.sched_getaffinity(0))
-MODULES = ["clients", "connector-files", "json", "table-api-java-bridge", "table-planner-loader", "table-runtime"]
-PACKAGES = [f"org.apache.flink:flink-{module}:1.20.3" for module in MODULES]
-PACKAGES += ["org.apache.paimon:paimon-flink-1.20:1.3.1", "org.apache.hadoop:hadoop-client-runtime:3.3.6"]
-JAVA = ["java", "-Xmx12g", "-XX:+UseParallelGC"]
-JAVA += [f"--add-opens=java.base/java.{package}=ALL-UNNAMED" for package in ("util", "nio", "lang")]
-# Beside the addresses, these are the settings of Nexmark's own runs.
-FLINK_SETTINGS = {
-    "parallelism.default": CORES,
-    "rest.bind-address": "127.0.0.1",
-    "jobmanager.bind-host": "127.0.0.1",
-    "taskmanager.bind-host": "127.0.0.1",
-    "restart-strategy.type": "none",
-    "pipeline.object-reuse": "true",
-    "execution.checkpointing.interval": "5s",
-    "table.exec.sink.upsert-materialize": "NONE",
+# Those of Nexmark's own runs.
+FLINK_SETTINGS = flink.STREAMING | {
     "table.exec.mini-batch.enabled": "true",
     "table.exec.mini-batch.allow-latency": "2s",
     "table.exec.mini-batch.size": 50_000,
@@ -77,17 +64,11 @@ def with_lakerace(events: Path, home: Path, name: str) -> Figures:
 
 
 def with_flink(events: Path, home: Path, name: str) -> Figures:
-    jars, query = home.with_name("flink-jars"), auctions.QUERIES[name]
-    if not jars.exists():
-        engines.maven(jars, PACKAGES)
+    query = auctions.QUERIES[name]
     catalog = f"CREATE CATALOG lake WITH ('type' = 'paimon', 'warehouse' = '{home}/lake'); USE CATALOG lake;"
     sink = auctions.sink(name, {"bucket": str(CORES) if query.key else "-1"})
     insert = f"USE CATALOG default_catalog; {auctions.sources(events)} INSERT INTO lake.`default`.{name} {query.sql}"
-    (home / "job.sql").write_text(catalog + sink + insert)
-    settings = FLINK_SETTINGS | {"execution.checkpointing.dir": (home / "checkpoints").as_uri()}
-    flags = [f"{key}={value}" for key, value in settings.items()]
-    seconds, figures = measure(*JAVA, "-cp", f"{jars}/*", HERE / "FlinkSql.java", home / "job.sql", *flags)
-    return figures | {"seconds": float(seconds)}
+    return flink.run(catalog + sink + insert, home, home.with_name("flink-jars"), "12g", FLINK_SETTINGS)
 
 
 if __name__ == "__main__":

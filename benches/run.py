@@ -4,14 +4,21 @@
     run.py [BENCHMARK...] [--runs 5] [--folder target/bench]
 
 orders     the `orders` log: as it is, on one core, as one file, and into copy-on-write; its scan and its size on disk
+sustained  40 million such events with 5 s checkpoints, which takes 25 GB of disk
+jvm        `orders` with Flink into Paimon and with Spark into Hudi, once each; it needs Java 17 and Maven
 wide       100 string columns
 uuid       random keys over 1,000 partitions
 append     rows that are only inserted
-kafka      `orders` from a broker, beside files and a bare consumer; what an idle job takes
+backfill   those rows from Parquet, appended and into a table with a key
+kafka      `orders` from a broker as JSON and as Avro, beside files and a bare consumer; what an idle job takes
+postgres   a first load, beside the server's own COPY
+cluster    `orders` on 2, 4 and 8 processes
 freshness  how long a change takes to be readable at 100,000 changes/s; what an idle job takes
+stages     how long it takes to reach a second stage
+standby    how long a standby takes to take over, on a folder and on S3
 bootstrap  loading the index of 20 million keys, without its snapshot
 
-Each prints one JSON line of medians. It needs `cargo build --release --bins --examples`, and 20 GB of disk. The peers'
+Each prints one JSON line of medians. It needs `cargo build --release --bins --examples`, and 45 GB of disk. The peers'
 best batch sizes are searched once, and kept in `peers.json` in each workload's folder.
 """
 
@@ -24,9 +31,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from cluster import cluster
 from harness import BINARY, HERE, Figures, check_table, duckdb_rows, in_turn, lakerace, main, measure, quoted, warm
-from running_job import bootstrap, freshness
-from shapes import APPEND, ORDERS, UUID, WIDE, Shape
+from running_job import bootstrap, freshness, standby
+from shapes import APPEND, ORDERS, SUSTAINED, SUSTAINED_BATCH, UUID, WIDE, Shape
 from topic import kafka
 
 PEER_MIB = 1024
@@ -37,15 +45,15 @@ def ours(shape: Shape, source: Path, *settings: str, log: str = "changes", prefi
     warm(source / log)
     flags = (f"--set={setting}" for setting in [f"sources.changes.path={log}", *settings])
     _, figures = measure(*prefix, BINARY, "--quiet", "run", source / "pipeline.yaml", "--once", *flags)
-    scan_seconds = lakerace("sql", shape.scan(shape.name), "--warehouse", source / "lake")[1]["seconds"]
-    check_table(source / "lake" / shape.name, source / "expected.parquet")
+    table = ORDERS.name if shape is SUSTAINED else shape.name
+    scan_seconds = lakerace("sql", shape.scan(table), "--warehouse", source / "lake")[1]["seconds"]
+    check_table(source / "lake" / table, source / "expected.parquet")
     return figures | {"scan_seconds": scan_seconds, "events_per_s": shape.events / figures["seconds"]}
 
 
-def peer(name: str, shape: Shape, source: Path, batch: int) -> Figures:
-    figures = json.loads(
-        measure(sys.executable, HERE / "batch_peers.py", name, shape.name, source, f"--batch={batch}")[0]
-    )
+def peer(name: str, shape: Shape, source: Path, batch: int, *flags: str) -> Figures:
+    script = HERE / "batch_peers.py"
+    figures = json.loads(measure(sys.executable, script, name, shape.name, source, f"--batch={batch}", *flags)[0])
     return figures | {"events_per_s": shape.events / figures["seconds"], "batch": batch}
 
 
@@ -132,6 +140,55 @@ def orders(folder: Path, runs: int) -> dict[str, object]:
     return {**results, "ratios": ratios, "on disk": size_on_disk(source)}
 
 
+def sustained(folder: Path, runs: int) -> dict[str, object]:
+    """DuckLake has the batch that is best for `orders`, as a search would need the log twice on the disk."""
+    source = SUSTAINED.made_in(folder)
+    theirs = partial(peer, "ducklake", SUSTAINED, source, SUSTAINED_BATCH)
+    results = in_turn(runs, {"lakerace": partial(ours, SUSTAINED, source), "ducklake": theirs})
+    return {**results, "ratio": ratio(results, "lakerace", "ducklake")}
+
+
+def jvm(folder: Path, _runs: int) -> dict[str, object]:
+    source = ORDERS.made_in(folder)
+    results = {"lakerace": ours(ORDERS, source)}
+    for name in ("flink-paimon", "spark-hudi"):
+        figures = json.loads(measure(sys.executable, HERE / "jvm_peers.py", name, source)[0].splitlines()[-1])
+        results[name] = figures | {"events_per_s": ORDERS.events / figures["seconds"]}
+        results[name]["ratio"] = ratio(results, "lakerace", name)
+    return {**results}
+
+
+def backfill(folder: Path, runs: int) -> dict[str, object]:
+    source = APPEND.made_in(folder)
+    load = partial(ours, APPEND, source, "sources.changes.format=parquet", log="expected.parquet")
+    contenders: dict[str, Callable[[], Figures]] = {
+        "lakerace": load,
+        "with a key": partial(load, "tables.append.operation=upsert", "tables.append.key=click_id"),
+        **{name: partial(peer, name, APPEND, source, APPEND.events, "--backfill") for name in ("ducklake", "delta-rs")},
+    }
+    results = in_turn(runs, contenders)
+    return {**results, "ratio": min(ratio(results, "lakerace", name) for name in ("ducklake", "delta-rs"))}
+
+
+def of_script(script: str, name: str, folder: Path, runs: int) -> dict[str, object]:
+    """In a process of its own, as a child's peak memory starts at its parent's."""
+    figures = json.loads(measure(sys.executable, HERE / script, name, f"--runs={runs}", f"--folder={folder}")[0])
+    return {key: value for key, value in figures.items() if key != "benchmark"}
+
+
 if __name__ == "__main__":
-    shapes = {shape.name: partial(beside_fastest_peer, shape) for shape in (WIDE, UUID, APPEND)}
-    main({"orders": orders, **shapes, "kafka": kafka, "freshness": freshness, "bootstrap": bootstrap}, __doc__, runs=5)
+    benchmarks: dict[str, Callable[[Path, int], dict[str, object]]] = {
+        "orders": orders,
+        "sustained": sustained,
+        "jvm": jvm,
+        **{shape.name: partial(beside_fastest_peer, shape) for shape in (WIDE, UUID, APPEND)},
+        "backfill": backfill,
+        "kafka": kafka,
+        "postgres": partial(of_script, "postgres.py", "load"),
+        "cluster": cluster,
+        "freshness": freshness,
+        "stages": partial(of_script, "stages.py", "freshness"),
+        "standby": standby,
+        "bootstrap": bootstrap,
+    }
+    main(benchmarks, __doc__, runs=5)

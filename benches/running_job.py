@@ -1,16 +1,29 @@
-"""The benchmarks of run.py that are about a job that keeps running: its freshness, its idling and its start."""
+"""The benchmarks of run.py about a job that keeps running: its freshness, idling, start and standby."""
 
 import json
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import BinaryIO
 
-from harness import Figures, Job, check_table, commits, in_turn, lakerace, pause_until, running, visible_at, warm
+from harness import (
+    SERVERS,
+    Figures,
+    Job,
+    check_table,
+    commits,
+    in_turn,
+    lakerace,
+    pause_until,
+    running,
+    visible_at,
+    warm,
+)
 from shapes import ORDERS
 
 RATE = 100_000
@@ -108,3 +121,35 @@ def bootstrap(folder: Path, runs: int) -> dict[str, object]:
     many, few = results.values()
     bytes_a_key = (many["peak_mib"] - few["peak_mib"]) * 2**20 / KEYS
     return {**results, "keys_per_s": round(KEYS / many["seconds"]), "peak_bytes_a_key": round(bytes_a_key, 1)}
+
+
+def standby(folder: Path, runs: int) -> dict[str, object]:
+    home = Path(tempfile.mkdtemp(dir=folder))
+    store = json.loads(subprocess.check_output([*SERVERS, "start", "s3", home / "s3"]))
+    tables = {
+        "{table}": {"from": "shop"},
+        "sums": {"sql": "SELECT region, sum(amount) AS a FROM orders GROUP BY 1"},
+    }
+    top = {"checkpoint": {"interval": "1s"}, "sources": {"shop": {"type": "datagen", "rate": 10_000}}, "tables": tables}
+
+    def take_over(place: dict[str, object]) -> Figures:
+        """From SIGTERM until the standby has the tables, and until it has committed a checkpoint of one second."""
+        (pipeline := home / "pipeline.yaml").write_text(json.dumps(top | place))
+        with running(pipeline) as first:
+            first.wait_for("sums: committed", 2)
+            with running(pipeline, "--standby") as second:
+                second.wait_for("standing by")
+                first.wait_for("sums: committed", first.count("sums: committed") + 2)
+                start = time.time()
+                first.process.terminate()
+                second.wait_for("taking over")
+                figures = {"takeover_seconds": time.time() - start}
+                second.wait_for("orders: committed")
+                return figures | {"first_commit_seconds": time.time() - start}
+
+    on_s3 = {"warehouse": store["url"], "storage": store["storage"]}
+    try:
+        return {**in_turn(runs, {"folder": lambda: take_over({"warehouse": "lake"}), "s3": lambda: take_over(on_s3)})}
+    finally:
+        subprocess.run([*SERVERS, "stop", home / "s3"], check=True)
+        shutil.rmtree(home)

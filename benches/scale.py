@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
 """Measure how lakerace behaves as tables grow.
 
-    scale.py [requests] [tenfold] [history] [--runs 3] [--folder target/bench]
+    scale.py [requests] [history] [--runs 3] [--folder target/bench]
 
 requests  the S3 requests of one commit, on a new table and on one with many files and a long history
-tenfold   the `orders` workload with 4 and with 40 million events, which takes 25 GB of disk
 history   what a commit of 1,000 updates costs on 1 and on 10 million rows, with and without `history`
 
 It needs a release build. Each benchmark prints one JSON line.
@@ -21,15 +20,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import workload
-from harness import HERE, SERVERS, Figures, check_table, in_turn, lakerace, main, running
-from shapes import ORDERS
+from harness import HERE, SERVERS, Figures, in_turn, lakerace, main, running
 
 INTEROP = HERE.parent / "tests/interop"
 sys.path.append(str(INTEROP))
 from relay import Relay  # noqa: E402
-
-MEMORY = "--set=runtime.memory=2GiB"
 
 
 def requests(folder: Path, runs: int) -> dict[str, object]:
@@ -76,25 +71,6 @@ def requests(folder: Path, runs: int) -> dict[str, object]:
         subprocess.run([*SERVERS, "stop", home / "s3"], check=True)
 
 
-def tenfold(folder: Path, runs: int) -> dict[str, object]:
-    large = folder / "orders-tenfold"
-    if not (large / "pipeline.yaml").exists():
-        shutil.rmtree(large, ignore_errors=True)
-        subprocess.run([sys.executable, workload.__file__, large, "--events=40000000", "--keys=15000000"], check=True)
-
-    def load(source: Path, events: int) -> Figures:
-        shutil.rmtree(source / "lake", ignore_errors=True)
-        _, figures = lakerace("run", source / "pipeline.yaml", "--once", MEMORY)
-        check_table(source / "lake/orders", source / "expected.parquet")
-        return figures | {"events_per_s": events / figures["seconds"]}
-
-    results = in_turn(
-        runs,
-        {"4M": lambda: load(ORDERS.made_in(folder), ORDERS.events), "40M": lambda: load(large, 10 * ORDERS.events)},
-    )
-    return {**results, "ratio": round(results["40M"]["events_per_s"] / results["4M"]["events_per_s"], 2)}
-
-
 def history(folder: Path, runs: int) -> dict[str, object]:
     home, commits, updates = folder / "history", 20, 1000
 
@@ -133,4 +109,4 @@ def history(folder: Path, runs: int) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    main({"requests": requests, "tenfold": tenfold, "history": history}, __doc__)
+    main({"requests": requests, "history": history}, __doc__)

@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Write a workload of one shape, laid out as workload.py lays out `orders`.
 
-    shapes.py {orders,wide,uuid,append} OUT [--scale 1]
+    shapes.py {orders,sustained,wide,uuid,append} OUT [--scale 1]
 
-orders  workload.py's log
-wide    Debezium events of 100 string columns, with five changes to each key, in no partitions
-uuid    Debezium events with random UUID keys over 1,000 partitions, with updates and deletes
-append  plain JSON rows that are only inserted, in 8 partitions
+orders     workload.py's log
+sustained  ten times that, in files of a million events
+wide       Debezium events of 100 string columns, with five changes to each key, in no partitions
+uuid       Debezium events with random UUID keys over 1,000 partitions, with updates and deletes
+append     plain JSON rows that are only inserted, in 8 partitions
 """
 
 import argparse
@@ -14,10 +15,11 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 LANES = 4
+SUSTAINED_BATCH = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ ORDERS = Shape(
     key="order_id",
     partition="region",
 )
+SUSTAINED = replace(ORDERS, name="sustained", events=40_000_000, keys=15_000_000)
 WIDE = Shape(
     "wide",
     events=400_000,
@@ -116,7 +119,7 @@ APPEND = Shape(
         site := 'site' || draw(id, 0, 'site') % 8""",
     id_of="seq",
 )
-SHAPES = {shape.name: shape for shape in (ORDERS, WIDE, UUID, APPEND)}
+SHAPES = {shape.name: shape for shape in (ORDERS, SUSTAINED, WIDE, UUID, APPEND)}
 
 EVENTS = """
 CREATE TABLE events AS
@@ -133,8 +136,8 @@ def write(shape: Shape, out: Path, scale: float) -> None:
     import workload
 
     events, keys = int(shape.events * scale), int(shape.keys * scale)
-    if shape is ORDERS:
-        return workload.write(out, events, keys, LANES, seed=1)
+    if shape in (ORDERS, SUSTAINED):
+        return workload.write(out, events, keys, LANES, seed=1, batch=SUSTAINED_BATCH * (shape is SUSTAINED))
     (out / "changes").mkdir(parents=True)
     db = duckdb.connect(config={"autoinstall_known_extensions": False})
     db.execute(f"SET enable_progress_bar = false; SET VARIABLE seed = 1; {workload.MACROS}")
@@ -144,6 +147,7 @@ def write(shape: Shape, out: Path, scale: float) -> None:
     rows = "SELECT unnest(row_of(id, v, at_ms)) FROM events WHERE id % $lanes = $lane"
     for lane in range(LANES):
         values = {"lanes": LANES, "lane": lane, "target": str(out / f"changes/lane-{lane}.jsonl")}
+        values |= {"first": 0, "last": events} if shape.key else {}
         db.execute(f"COPY ({workload.LANE if shape.key else rows}) TO $target (FORMAT json)", values)
     last = "SELECT id, max(v) AS v, max(at_ms) AS at_ms FROM events GROUP BY id"
     expected = db.sql(f"SELECT unnest(row_of(id, v, at_ms)) FROM ({last}) WHERE NOT is_delete(id, v)")

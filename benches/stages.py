@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Measure SQL stages, and check every result with DuckDB.
 
-    stages.py [rate] [scale] [latency] [--runs 3] [--folder target/bench]
+    stages.py [rate] [freshness] [scale] [latency] [--runs 3] [--folder target/bench]
 
-rate     the `orders` workload through a join (DWD) and an aggregate (DWS), flat out and at 200,000 changes/s
-scale    what 1,000 changes cost on 1 and on 10 million rows, with the state's size and the restart time
-latency  how long a change takes to reach DWS, at 10,000 changes/s with checkpoints of one second
+rate       the `orders` workload through a join (DWD) and an aggregate (DWS), flat out and at 200,000 changes/s
+freshness  the same at 100,000 changes/s
+scale      what 1,000 changes cost on 1 and on 10 million rows, with the state's size and the restart time
+latency    how long a change takes to reach DWS, at 10,000 changes/s with checkpoints of one second
 
 It needs a release build. Each benchmark prints one JSON line.
 """
@@ -19,6 +20,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,6 @@ FROM orders o LEFT JOIN customers c ON o.customer_id = c.id"""
 DWS = "SELECT region, segment, sum(amount) AS revenue, count(*) AS orders FROM dwd GROUP BY ALL"
 CUSTOMERS = "SELECT range AS id, ['consumer', 'business', 'public'][1 + range % 3] AS segment FROM range(200000)"
 COLUMNS = {"order_id": "bigint", "customer_id": "bigint", "amount": "decimal(12,2)", "region": "string"}
-PACED_RATE = 200_000
 PIECE_LINES = 20_000
 
 
@@ -89,7 +90,7 @@ def delays(lake: Path, written: list[tuple[float, int]]) -> list[float]:
     return [next(at for at, has in arrived if has >= lines) - since for since, lines in written]
 
 
-def rate(folder: Path, runs: int) -> dict[str, object]:
+def rate(folder: Path, runs: int, paced_rate: int = 200_000, is_paced_only: bool = False) -> dict[str, object]:
     source, home = ORDERS.made_in(folder), folder / "stages-rate"
     more = {"product_id": "int", "quantity": "int", "status": "string", "tracking": "string", "note": "string"}
     changes = {"format": "debezium-json", "schema": COLUMNS | more | {"updated_at": "bigint"}}
@@ -112,15 +113,16 @@ def rate(folder: Path, runs: int) -> dict[str, object]:
             job.wait_for("dws: computed")
             start, written = time.time(), []
             for number, piece in enumerate(pieces, 1):
-                pause_until(start + number * PIECE_LINES / PACED_RATE)
+                pause_until(start + number * PIECE_LINES / paced_rate)
                 (home / "rows" / piece.name).hardlink_to(piece)
                 written.append((time.time(), min(number * PIECE_LINES, ORDERS.events)))
             waited = delays(home / "lake", written)
             figures = {"cpu_seconds": job.cpu_seconds(), "peak_mib": job.mib("VmHWM")}
         check(home, source / "expected.parquet")
-        return figures | {"median_delay": statistics.median(waited), "last_delay": waited[-1], "most": max(waited)}
+        p99 = statistics.quantiles(waited, n=100, method="inclusive")[98]
+        return figures | {"median_delay": statistics.median(waited), "p99": p99, "most": max(waited)}
 
-    return {**in_turn(runs, {"flat out": flat_out, "paced": paced})}
+    return {**in_turn(runs, {"paced": paced} if is_paced_only else {"flat out": flat_out, "paced": paced})}
 
 
 def order(rng: random.Random, keys: int) -> str:
@@ -186,4 +188,5 @@ def latency(folder: Path, runs: int) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    main({"rate": rate, "scale": scale, "latency": latency}, __doc__)
+    freshness = partial(rate, paced_rate=100_000, is_paced_only=True)
+    main({"rate": rate, "freshness": freshness, "scale": scale, "latency": latency}, __doc__)
