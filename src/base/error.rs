@@ -13,9 +13,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// What must happen before the work can succeed. [`super::retry`] maps it to what a job does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ErrorKind {
-    /// The pipeline or the command line must be mended.
+    /// The pipeline or the command line must be fixed.
     Config,
-    /// A record, a table or a server's settings must be mended.
+    /// A record, a table or a server's settings must be fixed.
     Data,
     /// A server must answer again.
     Transient,
@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Stale,
     /// Nothing: another process has taken this one's place.
     Fenced,
-    /// lakerace must be mended.
+    /// lakerace must be fixed.
     Internal,
 }
 

@@ -6,7 +6,7 @@ use super::error::{Error, ErrorKind};
 
 /// For a server that is away.
 const PASSING: Backoff = Backoff { first: Duration::from_millis(250), last: Duration::from_secs(15) };
-/// For what somebody must mend.
+/// For what somebody must fix.
 const LASTING: Backoff = Backoff { first: Duration::from_secs(1), last: Duration::from_secs(30) };
 /// Tries that are costly take no more than this share of the time, but come at least this often.
 const TRIES_SHARE: u32 = 10;
@@ -66,7 +66,7 @@ pub struct Tries {
 }
 
 impl Tries {
-    /// A run with `once` does not wait for anything to be mended.
+    /// A run with `once` does not wait for anything to be fixed.
     pub fn new(once: bool) -> Self {
         Self { once, began: None, failures: 0, was_changed: false }
     }

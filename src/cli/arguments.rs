@@ -78,7 +78,7 @@ pub enum Command {
         table: Vec<String>,
     },
     /// Try the records of the dead-letter tables again, without undoing a later change
-    #[command(after_help = examples(&["replay shop.yaml --source orders"]))]
+    #[command(after_help = examples(&["replay pipelines/csv-export.yaml"]))]
     Replay {
         #[command(flatten)]
         pipeline: PipelineArguments,

@@ -24,9 +24,8 @@ pub fn erase(pipeline: &PipelineArguments, table: &str, condition: &str) -> Resu
         run_once()?;
     }
     erasure.delete_rows()?;
-    if is_running {
-        erasure.wait_for_stages()?;
-    } else if !erasure.stages().is_empty() {
+    erasure.renew_stages(is_running)?;
+    if !is_running && !erasure.stages().is_empty() {
         run_once()?;
     }
     erasure.purge()?;

@@ -60,7 +60,7 @@ pub fn verify(pipeline: &PipelineArguments, only: Option<&str>, repair: bool) ->
     }
     let names = faulty.iter().map(Subject::name).collect::<Vec<_>>().join(", ");
     let (standard, remedy, done) = match faulty.iter().any(|subject| matches!(subject, Subject::Stage(..))) {
-        true => ("their query or database", "mends them", "mended"),
+        true => ("their query or database", "corrects them", "repaired"),
         false => ("the database", "loads them again", "loaded again"),
     };
     match (faulty.is_empty(), repair) {

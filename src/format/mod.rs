@@ -39,6 +39,7 @@ pub mod types;
 mod widen;
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -112,10 +113,12 @@ pub struct Decoded {
 /// What becomes of records that `replay` reads a second time.
 pub struct Replayed {
     /// By a table's name, the rows that it takes, in order. It has had all others.
-    pub rows: std::collections::HashMap<String, Vec<usize>>,
-    /// Is told of each that a table refuses again, with the reason.
-    pub on_refusal: Box<dyn Fn(&Origin, &str) + Send + Sync>,
+    pub rows: HashMap<String, Vec<usize>>,
+    pub on_refusal: OnRefusal,
 }
+
+/// Is told of each record that a table refuses again, with the reason.
+pub type OnRefusal = Box<dyn Fn(&Origin, &str) + Send + Sync>;
 
 /// A record that cannot be stored exactly.
 #[derive(Clone)]

@@ -30,7 +30,7 @@ pub enum SpecialValues {
     Reject,
 }
 
-/// Which kind of value has no form in a table.
+/// Which kind of value does not fit its column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Special {
     /// Only that of a date or a timestamp has a nearest value.
@@ -103,10 +103,10 @@ impl ColumnSpecials {
         let Some(substitute) = self.substitute(&column.ty, special) else {
             return Err(match self.is_key {
                 true => format!(
-                    "the value {value} has no form in a table, and nothing can stand for it in a key; \
+                    "the value {value} does not fit its column, and nothing can stand for it in a key; \
                      change it in the database, or choose another `key`"
                 ),
-                false => format!("the value {value} has no form in a table; `special_values: set_null` stores null"),
+                false => format!("the value {value} does not fit its column; `special_values: set_null` stores null"),
             });
         };
         let stored = match substitute {
@@ -116,7 +116,7 @@ impl ColumnSpecials {
         let name = &self.full_name;
         if self.specials.tally.count(format!("{name}: special values stored as {stored}")) {
             log::warn!(
-                "{name}: the value {value} has no form in a table, so it and its like are stored as {stored} and \
+                "{name}: the value {value} does not fit its column, so it and its like are stored as {stored} and \
                  counted; `special_values: reject` makes them bad records"
             );
         }
@@ -125,7 +125,7 @@ impl ColumnSpecials {
     }
 
     /// The same for the old image of an update or a delete. That is not stored, so it is not counted, and it must not
-    /// hold up the change that mends it: what would make a bad record is null.
+    /// hold up the change that fixes it: what would make a bad record is null.
     #[cold]
     pub fn push_old(&self, column: &mut ColumnBuilder, special: Special) {
         self.substitute(&column.ty, special).unwrap_or(Substitute::Null).push(column);

@@ -287,7 +287,7 @@ pub type Substitute = Arc<dyn Fn(&str, Arc<dyn Source>) -> Arc<dyn Source> + Sen
 pub struct Environment {
     /// Whether planning may ask servers for their tables.
     pub connects: bool,
-    /// Whether the plan is for a job, which may mend what it has set up on a server before it checks anything.
+    /// Whether the plan is for a job, which may fix what it has set up on a server before it checks anything.
     pub is_job: bool,
     pub stop: Flag,
     pub tally: Tally,

@@ -36,7 +36,7 @@ pub enum TableState {
 /// Why the last try has ended.
 pub struct Failure {
     pub error: Error,
-    /// Somebody must mend something first.
+    /// Somebody must fix something first.
     pub has_stopped: bool,
     /// `None` if there is no further try.
     retry_at: Option<Instant>,
@@ -77,7 +77,7 @@ impl Lifecycle {
         retry_at.map_or(Duration::MAX, |at| at.saturating_duration_since(now))
     }
 
-    /// Whether the last try has failed for something that somebody must mend.
+    /// Whether the last try has failed for something that somebody must fix.
     pub fn has_stopped(&self) -> bool {
         self.failure.as_ref().is_some_and(|failure| failure.has_stopped)
     }
@@ -108,7 +108,7 @@ impl Lifecycle {
         self.tries.succeed();
     }
 
-    /// What stopped it may have been mended, so the next try comes at once.
+    /// What stopped it may have been fixed, so the next try comes at once.
     pub fn retry_now(&mut self, now: Instant) {
         self.tries.succeed();
         if let Some(failure) = &mut self.failure {

@@ -120,7 +120,7 @@ impl AlteredInput<'_> {
             return Ok(None);
         }
         let text: ArrayRef = Arc::new(StringArray::from(vec![constant]));
-        // A zero date has no form in a table.
+        // A zero date does not fit its column.
         Ok(Some(conform_array(&text, field.data_type()).unwrap_or_else(|_| new_null_array(field.data_type(), 1))))
     }
 

@@ -255,7 +255,7 @@ impl Feed for Cursors {
         for cursor in self.all.drain(..) {
             let position = cursor.reader.position()?;
             let is_alike = |(other, first): &&mut (Position, Cursor)| {
-                *other == position && first.ask_at.is_some() == cursor.ask_at.is_some()
+                *other == position && !cursor.reader.reads_again() && first.ask_at.is_some() == cursor.ask_at.is_some()
             };
             match merged.iter_mut().find(is_alike) {
                 Some((_, first)) => first.tables = [&first.tables[..], &cursor.tables].concat().into(),
@@ -265,7 +265,9 @@ impl Feed for Cursors {
         let mut positions = Vec::new();
         for (position, mut cursor) in merged {
             positions.extend(cursor.tables.iter().map(|table| (*table, position.clone())));
-            cursor.start = cursor.start.or(Some(Some(position)));
+            if !cursor.reader.reads_again() {
+                cursor.start = cursor.start.or(Some(Some(position)));
+            }
             self.all.push(cursor);
         }
         self.uncommitted.push_back((checkpoint, positions.clone()));
@@ -278,7 +280,8 @@ impl Feed for Cursors {
 
     fn measure(&self) -> Measure {
         let all: Option<Vec<_>> = self.all.iter().map(|cursor| cursor.reader.backlog()).collect();
-        all.into_iter().flatten().max_by_key(|backlog| backlog.left).into()
+        let outage = self.all.iter().find_map(|cursor| cursor.reader.outage());
+        Measure { outage, ..all.into_iter().flatten().max_by_key(|backlog| backlog.left).into() }
     }
 
     fn standing(&self) -> Standing {

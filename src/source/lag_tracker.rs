@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::base::error::Error;
 use crate::dataflow::Checkpoint;
-use crate::status::{Backlog, LoadProgress, SharedSummary, SourceStatus, Unit};
+use crate::status::{Backlog, LoadProgress, Phase, SharedSummary, SourceStatus, Unit};
 use crate::write::{InputId, TableId};
 
 const PERIOD: Duration = Duration::from_millis(250);
@@ -24,6 +25,8 @@ pub struct Measure {
     /// The tables that are further behind than the backlog says.
     pub behind: Vec<InputId>,
     pub retained_bytes: Option<u64>,
+    /// Why it waits for its server, if it does so without failing.
+    pub outage: Option<String>,
 }
 
 impl From<Option<Backlog>> for Measure {
@@ -49,13 +52,14 @@ pub struct LagTracker {
     barriers: VecDeque<(Checkpoint, Option<Instant>)>,
     committed_to: Option<Instant>,
     bar: Bar,
+    has_outage: bool,
 }
 
 impl LagTracker {
     /// A tracker without tables. `is_load` if its feed is a database's load.
     pub fn new(source_status: Arc<SourceStatus>, is_load: bool) -> Self {
         let (tables, measured_at, chase, barriers, committed_to, bar) = Default::default();
-        Self { source_status, is_load, tables, measured_at, chase, barriers, committed_to, bar }
+        Self { source_status, is_load, tables, measured_at, chase, barriers, committed_to, bar, has_outage: false }
     }
 
     /// Reports a table's lag to `summary` from now on.
@@ -88,7 +92,8 @@ impl LagTracker {
     /// `holds_rows` if the open checkpoint has any. Returns the tables that have caught up since they were attached.
     pub fn take(&mut self, measure: Measure, committed: Checkpoint, holds_rows: bool) -> Vec<TableId> {
         let now = *self.measured_at.insert(Instant::now());
-        let Measure { backlog, loading, behind, retained_bytes } = measure;
+        let Measure { backlog, loading, behind, retained_bytes, outage } = measure;
+        self.show_outage(outage);
         self.chase.follow(backlog.filter(|_| loading.is_none()), now);
         while let Some((_, read_to)) = self.barriers.pop_front_if(|(checkpoint, _)| *checkpoint < committed) {
             self.committed_to = read_to;
@@ -112,6 +117,15 @@ impl LagTracker {
         }
         self.show(backlog, retained_bytes);
         current
+    }
+
+    fn show_outage(&mut self, outage: Option<String>) {
+        let had_outage = std::mem::replace(&mut self.has_outage, outage.is_some());
+        match outage {
+            Some(why) => self.source_status.retry(&Error::Unavailable(why)),
+            None if had_outage => self.source_status.enter(Phase::Running),
+            None => {}
+        }
     }
 
     fn show(&self, backlog: Option<Backlog>, retained_bytes: Option<u64>) {

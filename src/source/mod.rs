@@ -183,9 +183,19 @@ pub trait Reader: Send {
     /// `None` while it is not known. It is asked several times a second, so it asks no server.
     fn backlog(&self) -> Option<Backlog>;
 
+    /// Why it waits for its server, if it does so without failing.
+    fn outage(&self) -> Option<String> {
+        None
+    }
+
     /// Reads toward another reader's position, and no further.
     fn approach(&mut self, _goal: &Position, _: Limit) -> Result<Approach> {
         Ok(Approach::Unknown)
+    }
+
+    /// Whether it gives records from before its position, so that no table can join it once it has begun.
+    fn reads_again(&self) -> bool {
+        false
     }
 
     /// False in the middle of changes that must be committed together.

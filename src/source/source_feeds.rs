@@ -72,6 +72,7 @@ impl Feed for SourceFeeds {
         let both = |one: Measure, other: Measure| Measure {
             backlog: one.backlog.zip(other.backlog).map(sum).or(one.backlog).or(other.backlog),
             loading: None,
+            outage: one.outage.or(other.outage),
             behind: [one.behind, other.behind].concat(),
             retained_bytes: one.retained_bytes.max(other.retained_bytes),
         };

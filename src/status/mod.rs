@@ -3,6 +3,7 @@
 mod table;
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -30,7 +31,7 @@ pub struct Status {
     /// Raised when the sources and stages have been started.
     pub has_begun: Flag,
     /// It waits for another job to end.
-    pub is_standing_by: std::sync::atomic::AtomicBool,
+    pub is_standing_by: AtomicBool,
     /// A stage comes after what it reads.
     source_statuses: Mutex<Vec<Arc<SourceStatus>>>,
 }

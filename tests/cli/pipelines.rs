@@ -29,6 +29,7 @@ fn a_database_pipeline_is_checked_without_its_server_and_keeps_its_password() {
 fn a_mistake_in_a_table_has_its_line_and_what_to_do() {
     for (table, saying) in [
         ("key: [id], partiton_by: [p]", "unknown key `partiton_by`; did you mean `partition_by`?"),
+        ("key: [id], partition_ttl: 3d", "unknown key `partition_ttl`; did you mean `expire`?"),
         ("key: [id], type: merge-on-read", "did you mean `merge_on_read`?"),
         ("key: [Id]", "did you mean `id`?"),
         ("key: [x]", "cannot use `x`, which is double"),

@@ -32,7 +32,7 @@ fn stages_open_with_their_positions_and_their_null_and_absent_keys() {
 }
 
 #[test]
-fn rows_with_an_empty_partition_value_stay_and_can_be_mended_but_no_more_are_taken() {
+fn rows_with_an_empty_partition_value_stay_and_can_be_fixed_but_no_more_are_taken() {
     let sandbox = copy_of("empty-partitions-1");
     let texts = |table: &str| sandbox.rows(&["read", &format!("lake/{table}"), "--where=g IS NOT NULL"]).len();
     sandbox.append("in/a.json", "{\"id\": 1, \"g\": \"\", \"gone\": true}\n");
@@ -42,8 +42,8 @@ fn rows_with_an_empty_partition_value_stay_and_can_be_mended_but_no_more_are_tak
     sandbox.append("in/a.json", "{\"id\": 6, \"g\": \"\"}\n");
     assert!(sandbox.exits(1, RUN).1.contains("NULLIF(g, '')"));
     let null = "nullif(nullif(g, ''), '__HIVE_DEFAULT_PARTITION__')";
-    let mended = sandbox.text("p.yaml").replace("gone: null", &format!("gone: null, g: \"{null}\""));
-    sandbox.write("p.yaml", mended.replace("g FROM t", &format!("{null} AS g FROM t")));
+    let fixed = sandbox.text("p.yaml").replace("gone: null", &format!("gone: null, g: \"{null}\""));
+    sandbox.write("p.yaml", fixed.replace("g FROM t", &format!("{null} AS g FROM t")));
     sandbox.ok(&[RUN, &["--workers=3", "--set=tables.t.keep_unmasked=[g]"]].concat());
     assert_eq!(["t", "placed", "later"].map(texts), [3, 0, 0]);
     assert_eq!(sandbox.ok(&["verify", "p.yaml"]), "placed: equal, 6 rows\nlater: equal, 6 rows\n");

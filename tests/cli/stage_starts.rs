@@ -109,7 +109,7 @@ fn a_stage_that_is_too_late_for_its_input_computes_its_query_anew() {
 }
 
 #[test]
-fn verify_finds_a_difference_and_repair_mends_it_with_or_without_a_job() {
+fn verify_finds_a_difference_and_repair_fixes_it_with_or_without_a_job() {
     let sandbox = loaded(STAGES);
     let right = [sandbox.read("sums"), sandbox.read("rows")];
     for is_running in [false, true] {

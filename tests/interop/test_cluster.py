@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import resource
 import signal
 import socket
@@ -11,7 +12,7 @@ import time
 import pytest
 from cable import Cable, address, connect, listener
 from live import Job, Server
-from support import read
+from support import ordered, read
 
 SECRET = "a secret of the tests"
 SHOP = {"type": "datagen", "events": 30000}
@@ -108,7 +109,7 @@ def test_strangers_and_misfits_are_turned_away_and_a_signal_to_one_stops_all(tmp
         for data in [
             b"GET / HTTP/1.1\r\nHost: x\r\n\r\n",
             rng.randbytes(9999),
-            b"lakerace link 1\n" + rng.randbytes(99),
+            b"lakerace link 2\n" + rng.randbytes(99),
         ]:
             with connect(three.hosts[0]) as stranger, contextlib.suppress(ConnectionError):
                 stranger.sendall(data)
@@ -153,6 +154,47 @@ def small_cluster(folder, size, **top):
         job.pipeline["sources"] = {"db": {"type": "files", "path": "../in", "format": "json", "schema": {"id": "int"}}}
         job.pipeline["tables"] = {"t": {"from": "db", "key": ["id"]}}
     return cluster
+
+
+class Tap(Cable):
+    """Keeps what passes to the server."""
+
+    def __init__(self, to):
+        self.seen = bytearray()
+        super().__init__(to)
+
+    def admit_request(self, data):
+        self.seen += data
+
+
+@pytest.mark.parametrize("lacks_files", [False, True])
+def test_both_processes_decode_files_and_the_link_shows_no_row(tmp_path, hudi_rs, lacks_files):
+    rng, lines, last = random.Random(5), [], {}
+    for number in range(120_000):
+        row = {"id": rng.randrange(5000), "v": f"plain text {number}"}
+        is_bad = number % 40_000 == 39_000
+        lines.append(json.dumps(row | {"id": "bad"} if is_bad else row))
+        last |= {} if is_bad else {row["id"]: row}
+    with small_cluster(tmp_path, 2) as two:
+        tap = Tap(two.hosts[0])
+        for at, job in enumerate(two.jobs):
+            (job.folder / "rows").write_text("" if at and lacks_files else "\n".join(lines) + "\n")
+            job.pipeline["sources"]["db"] |= {"path": "rows", "on_error": "dead_letter"}
+            job.pipeline["sources"]["db"]["schema"]["v"] = "string"
+            job.pipeline["tables"]["log"] = {"from": "db", "operation": "insert"}
+            job.pipeline["runtime"]["memory"] = "32MiB"
+            two.start(at, "--once", hosts=[tap.address, two.hosts[1]] if at else None)
+        two.assert_all_end(0)
+        decoded = int(re.search(r"it has decoded (\d+) records", two.jobs[1].log())[1])
+    assert (decoded == 0) == lacks_files
+    assert tap.seen and b"plain text" not in tap.seen
+    assert hudi_rs.read(tmp_path / "lake/t") == ordered(last.values())
+    assert len({row["v"] for row in hudi_rs.read(tmp_path / "lake/log")}) == len(read(tmp_path / "lake/log")) == 119_997
+    assert [row["position"] for row in read(tmp_path / "lake/db_rejects")] == [
+        "rows:119001",
+        "rows:39001",
+        "rows:79001",
+    ]
 
 
 def test_the_health_of_each_process_tells_of_the_whole_job(tmp_path):

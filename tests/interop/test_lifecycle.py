@@ -73,7 +73,7 @@ def test_a_new_table_waits_alone_for_an_open_transaction_and_says_so(db, job):
     job.stop()
 
 
-def test_a_table_that_cannot_start_leaves_the_others_and_catches_up_once_it_is_mended(db, job):
+def test_a_table_that_cannot_start_leaves_the_others_and_catches_up_once_it_is_fixed(db, job):
     create(db, "sound", "broken")
     job.tables["counted"] = {"sql": "SELECT count(*) AS n FROM broken"}
     job.once()
@@ -139,7 +139,7 @@ def test_a_store_that_does_not_answer_is_not_up(tmp_path, s3, relay):
     assert len(s3.read("t")) == 2
 
 
-def test_stages_wait_behind_a_stopped_one_and_all_go_on_once_the_row_is_mended(tmp_path):
+def test_stages_wait_behind_a_stopped_one_and_all_go_on_once_the_row_is_fixed(tmp_path):
     stages = {"q": {"sql": "SELECT id, 10 / v AS r FROM t"}, "n": {"sql": "SELECT count(*) AS n FROM q"}}
     with Job(tmp_path, FILES, {"t": KEYED} | stages) as job:
         append(job, {"id": 1, "v": 1})

@@ -1,5 +1,7 @@
 """Every example of the manual, the help and `pipelines/`: checked, and run unless it needs a server or a build."""
 
+import contextlib
+import hashlib
 import json
 import re
 import shutil
@@ -8,7 +10,9 @@ import subprocess
 import pytest
 import yaml
 from jsonschema import Draft7Validator
-from support import BINARY, ENVIRONMENT, ROOT, lakerace, timeline
+from support import BINARY, ENVIRONMENT, ROOT, lakerace, read, timeline
+from topics import Broker
+from views import database
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "".join(page.read_text() for page in PAGES)
@@ -25,6 +29,7 @@ lakerace() {
   else "$BINARY" "$@"; fi
 }
 """
+BLOCK = r"^```(\w*)\n(.*?)^```"
 PRINTED = {
     "quick-start.md": ["21.00", "7.50"],
     "defining.md": ["pending"],
@@ -58,13 +63,13 @@ def folder(shop, tmp_path):
     return shutil.copytree(shop, tmp_path / "shop")
 
 
-def run(script, folder):
-    check_only = bool(NEEDS_MORE.search(script))
+def run(script, folder, servers=None):
+    check_only = not servers and bool(NEEDS_MORE.search(script))
     if check_only:
         subprocess.run(["bash", "-n", "-c", script], check=True)
         ours = re.findall(r"(?:^|\s)lakerace ((?:run|init) .*)|cargo run .*?-- (.*?)(?: &&)?$", script, re.M)
         script = "\n".join(f"lakerace {''.join(command).split('#')[0]}" for command in ours)
-    environment = ENVIRONMENT | VARIABLES | {"BINARY": BINARY, "CHECK_ONLY": "1" * check_only}
+    environment = ENVIRONMENT | VARIABLES | (servers or {}) | {"BINARY": BINARY, "CHECK_ONLY": "1" * check_only}
     done = subprocess.run(["bash", "-c", SHELL + script], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, f"{script}\n{done.stderr}"
     return done.stdout
@@ -85,12 +90,12 @@ def whole(text):
     return json.dumps(pipeline(source=keys) if "properties" in keys else pipeline(table=keys))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "recipes.md"], ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, schema, folder):
     if page.name == "quick-start.md":
         shutil.rmtree(folder / "lake")
     printed = ""
-    for language, text in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S):
+    for language, text in re.findall(BLOCK, page.read_text(), re.M | re.S):
         if language == "yaml":
             file = folder / (re.findall(r"^# (\w+\.yaml)", text) or ["example.yaml"])[0]
             file.write_text(whole(text))
@@ -103,6 +108,38 @@ def test_the_examples_of_a_page(page, schema, folder):
         else:
             assert language in ("", "sql")
     assert [words for words in PRINTED.get(page.name, []) if words not in printed] == []
+
+
+def test_the_recipes_from_top_to_bottom(db, schema, tmp_path):
+    said = []
+    with Broker() as broker, contextlib.chdir(tmp_path):
+        changes = [{"id": 1, "plan": "outdated", "version": 4}, {"id": 2, "plan": "business", "version": 6}]
+        broker.send(broker.create("accounts"), *changes)
+        variables = {"DATABASE_URL": db.url, "KAFKA_BROKERS": broker.facts["brokers"]}
+        for language, text in re.findall(BLOCK, (ROOT / "docs/recipes.md").read_text(), re.M | re.S):
+            if language == "yaml":
+                file, keys = tmp_path / re.match(r"# ([\w.]+)", text)[1], yaml.safe_load(text)
+                if "under `tables`" in text:
+                    earlier = yaml.safe_load(file.read_text())
+                    keys = earlier | {"tables": earlier["tables"] | keys}
+                schema.validate(keys)
+                file.write_text(json.dumps(keys))
+            elif language == "sh":
+                said.append(run(text, tmp_path, variables))
+            elif text.startswith("-- in Postgres"):
+                db.sql(text)
+            else:
+                said.append(str(sorted(database().execute(text.replace("INSTALL iceberg;", "")).fetchall())))
+    printed = re.sub(r" +", " ", "".join(said))
+    expected = ["customers: equal, 2 rows", "[(1, 'gold'), (2, 'free')]", "| gold | 19.99 |", "db.public.events_2"]
+    expected += [
+        hashlib.md5(b"one@example.com").hexdigest(),
+        "| 1 | team | 5 |",
+        "| 2 | business | 6 |",
+        "| b | 250c | 250 |",
+    ]
+    assert [words for words in expected if words not in printed] == []
+    assert [row["id"] for row in read(tmp_path / "lake/customer_history")] == [1, 1]
 
 
 def test_the_examples_of_each_command(folder):

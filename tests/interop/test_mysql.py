@@ -244,9 +244,9 @@ def test_validate_names_each_missing_setting_and_grant(mysql):
     mysql.run("SET GLOBAL binlog_format = MIXED, GLOBAL binlog_row_image = MINIMAL")
     try:
         said = job.command("validate", "--connect", status=1)
-        mends = re.findall(r"; ((?:GRANT|SET|ALTER) [^;]*);", said)
-        assert len(mends) == (6 if mysql.is_mariadb else 7) and "hunter2" not in said, said
-        mysql.run(*(mend.replace("PERSIST", "GLOBAL") for mend in mends))
+        fixes = re.findall(r"; ((?:GRANT|SET|ALTER) [^;]*);", said)
+        assert len(fixes) == (6 if mysql.is_mariadb else 7) and "hunter2" not in said, said
+        mysql.run(*(fix.replace("PERSIST", "GLOBAL") for fix in fixes))
         job.command("validate", "--connect")
         job.once()
     finally:

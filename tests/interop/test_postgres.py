@@ -164,7 +164,7 @@ def test_bad_records_are_set_aside_once(db, job):
     assert raws == [{"id": "1", "p": "NaN"}, {"id": "4", "p": "NaN"}]
 
 
-def test_validate_names_statements_that_mend_everything(tmp_path):
+def test_validate_names_statements_that_fix_everything(tmp_path):
     with Server("postgres") as server:
         db = Database(server)
         db.sql("CREATE ROLE reader LOGIN PASSWORD 'p@ss/word'", "CREATE SCHEMA shop", "CREATE TABLE shop.log (v int)")
@@ -220,3 +220,9 @@ def test_the_example_runs(db, tmp_path):
     example, environment = ROOT / "pipelines/postgres.yaml", ENVIRONMENT | {"POSTGRES_URL": db.url}
     lakerace("run", example, "--once", f"--set=warehouse={tmp_path}", environment=environment)
     assert read(tmp_path / "ods_items") == db.rows("items") and not (tmp_path / "ods_tmp_items").exists()
+
+
+def test_a_pattern_that_matches_no_table_is_blamed(db, job):
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    job.source["tables"] = ["t", "sale.*"]
+    assert "no table that this user can see matches `sale.*`" in job.command("validate", "--connect")

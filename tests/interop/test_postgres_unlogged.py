@@ -20,9 +20,9 @@ PARTITIONS = {
     "kept_created": [NEW, FILL],
     "kept_attached_empty": [f"{LIKE}; {ATTACH}"],
     "kept_nested": [f"{NEW} PARTITION BY LIST (id)", "CREATE TABLE @_leaf PARTITION OF @_new DEFAULT", FILL],
-    "mended": [
+    "fixed": [
         "ALTER TABLE @ DETACH PARTITION @_old",
-        "UPDATE @_old SET v = 'mended'",
+        "UPDATE @_old SET v = 'fixed'",
         "ALTER TABLE @ ATTACH PARTITION @_old FOR VALUES FROM (0) TO (10)",
     ],
     "dropped": [NEW, FILL, "DROP TABLE @_new"],

@@ -6,6 +6,7 @@ import decimal
 import http.server
 import io
 import json
+import random
 import ssl
 import threading
 import urllib.request
@@ -198,3 +199,38 @@ def test_binary_keys_that_begin_with_a_zero(broker, registry, tmp_path):
     job = Job(tmp_path, source, APPEND)
     job.once()
     assert job.rows("t") == [{"id": number, "k": key} for number, key in enumerate(keys)]
+
+
+def test_a_long_run_of_debezium_s_avro_gives_a_models_rows(broker, registry, tmp_path, hudi_rs):
+    """Most of such a run goes straight into columns, and the unusual messages between them by way of JSON."""
+    price = {"type": "bytes", "logicalType": "decimal", "precision": 12, "scale": 2}
+    day = {"type": "int", "logicalType": "date"}
+    values = {
+        "n": ("long", [0, -1, 2**63 - 1, -(2**63)]),
+        "x": ("double", [0.5, -1e300, 5e-324]),
+        "ok": ("boolean", [True, False]),
+        "note": ("string", ["", 'é"\\\n', "__deb", "x" * 200]),
+        "raw": ("bytes", [b"", b"\0\xff"]),
+        "price": (price, [decimal.Decimal(text) for text in ("0.00", "-1.28", "9999999999.99")]),
+        "day": (day, [datetime.date(1, 1, 1), datetime.date(2026, 2, 28)]),
+    }
+    row = record("Row", id="int", **{name: ["null", kind] for name, (kind, _) in values.items()})
+    source = record("Source", connector="string", db="string", table="string")
+    event = record("Event", before=["null", row], after=["null", "Row"], source=source, op="string")
+    topic, rng, model, messages = broker.create(), random.Random(1), {"a": {}, "b": {}}, []
+    write = registry.writer(f"{topic}-value", event)
+    for _ in range(4000):
+        table, key = rng.choices("ab", [30, 1])[0], rng.randrange(300)
+        before = model[table].pop(key, None)
+        after = {name: rng.choice([None, *choices]) for name, (_, choices) in values.items()}
+        after["id"] = key + 1000 if rng.random() < 0.05 else key
+        op = rng.choices("ud", [9, 1])[0] if before else "c"
+        model[table] |= {} if op == "d" else {after["id"]: after}
+        origin = {"connector": "mysql", "db": "shop", "table": table}
+        messages.append(write({"before": before, "after": None if op == "d" else after, "source": origin, "op": op}))
+    broker.send(topic, *messages)
+    source = broker.source(topic, format="debezium-avro", schema_registry=registry.facts["url"], tables=["*"])
+    job = Job(tmp_path, source, {"{table}": {"from": "db", "key": ["id"]}})
+    job.once()
+    for table, rows in model.items():
+        assert job.rows(table) == hudi_rs.read(job.table(table)) == ordered(rows.values())

@@ -266,7 +266,7 @@ def test_filters_do_not_gather_wide_rows(tmp_path):
     assert int(re.search(r"FilterExec.*?output_batches=(\d+)", plan)[1]) >= 3, plan
 
 
-def test_a_released_lake_keeps_its_types_and_gets_its_wrong_rows_mended(tmp_path):
+def test_a_released_lake_keeps_its_types_and_gets_its_wrong_rows_fixed(tmp_path):
     shutil.copytree(ROOT / "tests/cli/released/sql", tmp_path, dirs_exist_ok=True)
     lakerace("run", tmp_path / "pipeline.yaml", "--once")
     assert read(tmp_path / "lake/dear") == [{"id": 1}, {"id": 2}]

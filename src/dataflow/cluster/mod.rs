@@ -91,7 +91,7 @@ enum ControlMessage {
 struct Failure {
     process: usize,
     reason: String,
-    /// Starting again would not mend it.
+    /// Starting again would not fix it.
     is_usage: bool,
 }
 

@@ -56,7 +56,7 @@ impl Field {
         let column = &mut changes.record.columns[place];
         let outcome = match value.map_err(Refusal::Bad).and_then(|value| value.push(column)) {
             Ok(()) => return Ok(()),
-            // An old image is not stored, and must not hold up the change that mends it.
+            // An old image is not stored, and must not hold up the change that fixes it.
             Err(_) if op != Op::Upsert => return Ok(()),
             Err(Refusal::Special(special, text)) => self.specials.push(column, special, &text),
             Err(Refusal::Bad(reason)) => Err(reason),

@@ -48,7 +48,7 @@ pub struct MysqlTime {
 
 /// Why a column did not take a value.
 pub enum Refusal {
-    /// This value has no form in a table.
+    /// This value does not fit its column.
     Special(Special, String),
     Bad(String),
 }

@@ -151,7 +151,7 @@ impl TupleLayout {
         pushed.map_err(|why| format!("column `{}`: {why}", changes.record.names[field.column]))
     }
 
-    /// What an old image holds was counted or refused when it was new. It must not hold up the change that mends it,
+    /// What an old image holds was counted or refused when it was new. It must not hold up the change that fixes it,
     /// so a value that does not fit is null.
     fn push_old_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8]) {
         let special = |column: &mut ColumnBuilder, special: Special, _: &str| {

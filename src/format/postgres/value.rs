@@ -47,7 +47,7 @@ pub enum PostgresType {
 
 /// Why a value was not pushed.
 pub enum ValueError {
-    /// It has no form in a table.
+    /// It does not fit its column.
     Special,
     /// A [`PostgresType::Numeric`] has no room for it.
     TooLong,
@@ -59,7 +59,7 @@ use ValueError::{Malformed, Special, TooLong};
 const NO_ROOM: &str = "needs more than 38 digits, together with the column's other values; list the column in the \
                        source's `numeric_as_text` to store it as text";
 
-/// Pushes what stands for a value that has no form in a table, or says why its record is a bad one.
+/// Pushes what stands for a value that does not fit its column, or says why its record is a bad one.
 pub trait PushSpecial: Fn(&mut ColumnBuilder, special::Special, &str) -> Result<(), String> {}
 
 impl<F: Fn(&mut ColumnBuilder, special::Special, &str) -> Result<(), String> + ?Sized> PushSpecial for F {}
@@ -137,7 +137,7 @@ impl PostgresType {
         }
     }
 
-    /// `special` is given a value, or an array's element, that has no form in a table.
+    /// `special` is given a value, or an array's element, that does not fit its column.
     #[inline]
     pub fn push(&self, column: &mut ColumnBuilder, text: &[u8], special: &impl PushSpecial) -> Result<(), String> {
         let converted = match (self, &mut column.values) {
@@ -168,7 +168,7 @@ impl PostgresType {
             (Self::Boolean, Values::Boolean(values)) => values.push(matches!(text, b"t" | b"1")),
             (Self::Float, Values::Float(values)) => values.push(utf8()?.parse().or(Err(Malformed))?),
             (Self::Double, Values::Double(values)) => values.push(utf8()?.parse().or(Err(Malformed))?),
-            (Self::Char, Values::Bytes(_, bytes)) => bytes.extend_from_slice(utf8()?.trim_end_matches(' ').as_bytes()),
+            (Self::Char, Values::Bytes(_, bytes)) => bytes.extend_from_slice(unpadded(utf8()?.as_bytes())),
             (Self::Decimal(..) | Self::Numeric(_), _) if matches!(text, b"NaN" | b"Infinity" | b"-Infinity") => {
                 return Err(Special);
             }
@@ -241,6 +241,17 @@ impl PostgresType {
         }
         Ok(())
     }
+}
+
+/// Padding is often most of a `char(n)`, so it goes eight spaces at a time.
+fn unpadded(mut text: &[u8]) -> &[u8] {
+    while let Some(rest) = text.strip_suffix(b"        ") {
+        text = rest;
+    }
+    while let Some(rest) = text.strip_suffix(b" ") {
+        text = rest;
+    }
+    text
 }
 
 fn special_of(text: &[u8]) -> special::Special {

@@ -322,6 +322,11 @@ impl ChunkDecoder {
                 rejected.insert(&key)
             });
             rejected.account();
+            // A reason may quote a value, which `erase` could not take out of a log.
+            if let Some(first) = records.first().filter(|_| rejected.take_warning()) {
+                let (name, place) = (&rejects.context.spec.name, first.origins.place(&first.origin));
+                log::warn!("{name}: it has new rejected records, beginning with {place}; its `error` column says why");
+            }
         }
         let positions =
             StringArray::from_iter_values(records.iter().map(|record| record.origins.place(&record.origin)));

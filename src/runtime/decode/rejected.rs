@@ -4,6 +4,7 @@
 //! index would take 40.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrow::array::AsArray;
 use foldhash::HashMap;
@@ -16,6 +17,7 @@ use crate::write::WriteContext;
 
 /// What a file's name or a block takes beside its content.
 const ENTRY_BYTES: usize = 80;
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// By a record's part and the high bits of its id, the low bits of the ids in order.
 type Blocks = HashMap<(u64, u64), Vec<u16>>;
@@ -26,6 +28,7 @@ pub struct Rejected {
     names: HashMap<String, Blocks>,
     bytes: usize,
     held: Reservation,
+    warned_at: Option<Instant>,
 }
 
 /// The name, part and id in a record key of the form `name#id` or `name#part.id`.
@@ -38,7 +41,8 @@ pub fn parse_key(key: &str) -> Option<(&str, u64, u64)> {
 impl Rejected {
     /// Before the table attaches, when its services could take the files away.
     pub fn load(context: &WriteContext, budget: &Arc<Budget>) -> Result<Self> {
-        let mut rejected = Self { names: HashMap::default(), bytes: 0, held: budget.reserve(MemoryUse::Merge, 0) };
+        let mut rejected =
+            Self { names: HashMap::default(), bytes: 0, held: budget.reserve(MemoryUse::Merge, 0), warned_at: None };
         let reader = SliceReader::new(context.table.clone(), &context.schema, context.schema.select([RECORD_KEY])?)?;
         for rows in context.slices.iter().flat_map(|(slice, _)| reader.read(slice.clone())) {
             for (name, part, id) in rows?[RECORD_KEY].as_string::<i32>().iter().flatten().filter_map(parse_key) {
@@ -63,6 +67,15 @@ impl Rejected {
         block.insert(place, id as u16);
         self.bytes += (block.capacity() - capacity) * size_of::<u16>();
         true
+    }
+
+    /// Whether it is time for a warning of new records, which then counts as given.
+    pub fn take_warning(&mut self) -> bool {
+        let is_due = self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL);
+        if is_due {
+            self.warned_at = Some(Instant::now());
+        }
+        is_due
     }
 
     /// Tells the budget what it holds.

@@ -21,7 +21,7 @@ use crate::write::{TableId, WriterEvent};
 /// The longest wait for memory or for a commit before it looks again at whether to stop.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
-/// Stages wait this long for what came while no job ran, which may mend the very row that stopped one.
+/// Stages wait this long for what came while no job ran, which may fix the very row that stopped one.
 const FIRST_LOOK: Duration = Duration::from_secs(2);
 /// How many checkpoints may have ended and not yet be committed.
 const MAX_UNCOMMITTED: u64 = 2;

@@ -71,16 +71,22 @@ impl<'a> Erasure<'a> {
         stages
     }
 
-    /// Has the running job compute each stage anew, and waits for that.
-    pub fn wait_for_stages(&mut self) -> Result<()> {
-        for StagePlan { name, storage, refresh, .. } in self.stages() {
+    /// Has each stage compute its query anew: by the running job, which it waits for, or else by the next.
+    pub fn renew_stages(&mut self, is_running: bool) -> Result<()> {
+        for StagePlan { name, storage, refresh, rejects, .. } in self.stages() {
+            // Its rejected rows show too little to tell whose they are. It rejects again those that it still cannot take.
+            if let Some(rejects) = rejects.as_ref()
+                && Table::open_if_exists(&rejects.storage)?.is_some()
+            {
+                delete(&rejects.storage, "true", false)?;
+            }
             if refresh.is_some() {
-                self.remains
-                    .push(format!("{name} keeps its result until its next refresh; stop the job and erase again"));
+                let why = format!("{name} keeps its result until its next refresh; stop the job, and erase again");
+                self.remains.extend(is_running.then_some(why));
                 continue;
             }
             repair::request(storage)?;
-            if !wait_for_job(storage, self.stop, || repair::is_requested(storage))? {
+            if is_running && !wait_for_job(storage, self.stop, || repair::is_requested(storage))? {
                 return Err(Error::Refused(format!("the running job has not computed {name} anew; its log says why")));
             }
         }
@@ -91,12 +97,12 @@ impl<'a> Erasure<'a> {
     pub fn purge(&mut self) -> Result<()> {
         self.purge_table(&self.table.spec.name, &self.table.spec.storage)?;
         if let Some(rejects) = &self.source.rejects {
-            self.purge_rejects(rejects, true)?;
+            self.purge_rejects(rejects)?;
         }
         for stage in self.stages() {
             self.purge_table(&stage.name, &stage.storage)?;
             if let Some(rejects) = &stage.rejects {
-                self.purge_rejects(rejects, false)?;
+                self.purge_table(&rejects.name, &rejects.storage)?;
             }
             if verify::stage::has_frozen_rows(self.plan, stage)? {
                 self.remains.push(format!(
@@ -140,12 +146,12 @@ impl<'a> Erasure<'a> {
         Ok(())
     }
 
-    fn purge_rejects(&mut self, rejects: &TableSpec, is_of_source: bool) -> Result<()> {
+    fn purge_rejects(&mut self, rejects: &TableSpec) -> Result<()> {
         let (mut copies, mut unsure) = (Vec::new(), Vec::new());
         rejects::for_each(rejects, |record| {
             let Some(raw) = record.raw else { return Ok(()) };
             let mut likenesses = Vec::new();
-            for input in self.table.inputs.iter().filter(|input| !is_of_source || self.may_be_of(&record, input)) {
+            for input in self.table.inputs.iter().filter(|input| self.may_be_of(&record, input)) {
                 likenesses.push(CopyFinder { condition: &self.condition, input }.likeness(raw)?);
             }
             if likenesses.contains(&Likeness::Copy) {

@@ -33,6 +33,8 @@ struct Verdicts {
     /// Why a record stays.
     kept: Mutex<BTreeMap<Place, String>>,
     superseded: usize,
+    /// By the folder of each table without a key, how many of its inputs have yet to attach.
+    keyless: Mutex<HashMap<String, isize>>,
 }
 
 /// The replay of one source's rejected records.

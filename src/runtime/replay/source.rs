@@ -45,9 +45,24 @@ impl Source for ReplaySource {
         self.inner.converted_columns(source_table)
     }
 
+    fn register(&self, root: &str, _: Option<usize>, _: Option<&Position>) -> Result<()> {
+        if let Some(awaited) = self.verdicts.keyless.lock().get_mut(root) {
+            *awaited -= 1;
+        }
+        Ok(())
+    }
+
+    fn confirm(&self, _: &str, _: Option<usize>, _: &Position) -> Result<()> {
+        Ok(())
+    }
+
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>> {
         let has_changed = || Error::Refused("its source has got another table during the replay; run it again".into());
         let position = position.ok_or_else(has_changed)?;
+        // Only a new survey tells whether it has committed them.
+        if self.verdicts.keyless.lock().values().any(|awaited| *awaited < 0) {
+            return Err(Error::Refused("a table without a key was interrupted during the replay; run it again".into()));
+        }
         let places: Vec<_> = self.verdicts.wanted.keys().cloned().collect();
         let rewound = self.inner.rewind(Rewind { position, places: &places, with_later: false })?;
         let inner = self.inner.open(Some(&rewound.ok_or_else(has_changed)?.position), demand)?;
@@ -55,7 +70,7 @@ impl Source for ReplaySource {
             inner,
             position: position.clone(),
             verdicts: self.verdicts.clone(),
-            has_ended: false,
+            is_reading: false,
         }))
     }
 }
@@ -64,13 +79,13 @@ struct ReplayReader {
     inner: Box<dyn Reader>,
     position: Position,
     verdicts: Arc<Verdicts>,
-    has_ended: bool,
+    is_reading: bool,
 }
 
 impl Reader for ReplayReader {
     fn next(&mut self, limit: Limit) -> Result<Next> {
         let next = self.inner.next(limit)?;
-        self.has_ended = matches!(next, Next::End);
+        self.is_reading = !matches!(next, Next::End);
         let Next::Chunk(Chunk { records, bytes, decode, .. }) = next else { return Ok(next) };
         let verdicts = self.verdicts.clone();
         let decode = move || {
@@ -92,7 +107,11 @@ impl Reader for ReplayReader {
 
     /// Two records of one row must not be applied again, the earlier alone, after a kill.
     fn can_checkpoint(&self) -> bool {
-        self.has_ended
+        !self.is_reading
+    }
+
+    fn reads_again(&self) -> bool {
+        true
     }
 }
 

@@ -190,6 +190,7 @@ impl<'a> Survey<'a> {
         }
         for target in targets.iter_mut().filter(|target| !target.is_keyed()) {
             target.drop_stored(verdicts)?;
+            *verdicts.keyless.get_mut().entry(target.table.spec.storage.root().to_owned()).or_default() += 1;
         }
         conclude(&targets, &rewound, verdicts);
         Ok(())

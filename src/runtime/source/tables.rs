@@ -241,7 +241,7 @@ impl SourceRun {
         self.is_roster_stale |= self.tables.get(name).is_none_or(|table| table.lifecycle.state != before);
     }
 
-    /// A try after a failure goes by a new plan, which shows what has been mended. That would interrupt the other
+    /// A try after a failure goes by a new plan, which shows what has been fixed. That would interrupt the other
     /// tables of a source that is no database, so there it is made only for a change.
     fn order_plan(&mut self, name: &str, now: Instant) {
         let table = &self.tables[name];

@@ -410,6 +410,7 @@ impl<D: Database> Feed for LogFeed<D> {
         let mut behind = self.readers.behind();
         behind.extend(self.followers.iter().filter(|(_, follower)| follower.needs_load()).map(|(table, _)| *table));
         Measure {
+            outage: None,
             backlog: self.readers.main().and_then(|main| self.backlog.at(&main.log.offset())),
             loading: None,
             behind,

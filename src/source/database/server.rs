@@ -1,6 +1,6 @@
 //! What replication needs of a database server.
 //!
-//! A failure that trying again may mend is [`Error::Unavailable`].
+//! A failure that trying again may fix is [`Error::Unavailable`].
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -86,7 +86,7 @@ pub trait Database: Send + Sync + Sized + 'static {
         Vec::new()
     }
 
-    /// Each missing setting or grant of the server as a whole, with the statement that mends it. Writes nothing.
+    /// Each missing setting or grant of the server as a whole, with the statement that fixes it. Writes nothing.
     fn problems(&self) -> Result<Vec<String>>;
 
     /// The same for one table, whose updates and deletes must bring the old values of `identifying`.

@@ -1,4 +1,4 @@
-//! What the server and its tables lack, with the statement that mends each.
+//! What the server and its tables lack, with the statement that fixes each.
 
 use mysql_async::{Conn, Error as Failure};
 
@@ -106,8 +106,8 @@ pub fn table_problems(server: &MysqlServer, table: &Captured<MysqlShape>) -> Res
                     quoted(column)
                 ));
             } else if !kind.doubtful_labels().is_empty() && facts.get("binlog_row_metadata") != "FULL" {
-                let mend = setting(facts, "binlog_row_metadata", "FULL");
-                problems.push(format!("a label of `{column}` has a `?`, as the catalog shows any emoji; {mend}"));
+                let fix = setting(facts, "binlog_row_metadata", "FULL");
+                problems.push(format!("a label of `{column}` has a `?`, as the catalog shows any emoji; {fix}"));
             }
         }
         Ok(problems)

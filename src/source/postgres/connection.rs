@@ -41,7 +41,7 @@ const LATER_SETTINGS: &str = "
     SET lc_monetary = 'C'";
 const PARAMETERS: &str =
     "sslmode, sslrootcert, sslcert, sslkey, host, port, user, password, dbname and application_name";
-/// The classes and codes of SQLSTATE that trying again may mend: connections, resources, shutdowns and locks.
+/// The classes and codes of SQLSTATE that trying again may fix: connections, resources, shutdowns and locks.
 const PASSING: [&str; 6] = ["08", "40", "53", "57", "55006", "55P03"];
 
 /// A server's host or socket, with the login and the TLS settings of its URL.

@@ -51,6 +51,7 @@ pub use self::numeric_text::keep_mark;
 pub use self::set_operations::{columns_of, row_number};
 pub use self::single_row::with_single_rows;
 pub use self::spellings::SPELLED_FUNCTIONS;
+pub use self::type_errors::unknown_function;
 pub use self::window_bounds::{CUMULATE_ENDS, HOP_STARTS};
 use super::planning_error;
 use crate::base::error::Result;

@@ -22,6 +22,13 @@ static OPERATION: LazyLock<Regex> = LazyLock::new(|| {
         .expect("it is valid")
 });
 
+/// The name, and the nearest that DataFusion knows, however far that is.
+static UNKNOWN: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^Invalid function '(.*)'\.\sDid you mean '(.*)'").expect("it is valid"));
+
+/// Words of a message, with the keyword of the expressions that it is about.
+const OF_KEYWORDS: [(&str, &str); 3] =
+    [("in CASE WHEN expression", "CASE"), ("LIKE expression", "LIKE"), ("compatible types to compare", "IN")];
 const MOST_SHOWN: usize = 3;
 
 fn reworded(message: &str) -> Option<(String, String)> {
@@ -29,9 +36,12 @@ fn reworded(message: &str) -> Option<(String, String)> {
         let function = found.get(1).or(found.get(3))?.as_str();
         let why = match found.get(2) {
             Some(types) => format!("{function}() does not take ({}); cast the arguments", types.as_str()),
-            None => message.lines().next()?.to_owned(),
+            None => message.lines().next()?.split(". No function matches").next()?.to_owned(),
         };
         return Some((function.to_owned(), why));
+    }
+    if let Some((_, keyword)) = OF_KEYWORDS.iter().find(|(words, _)| message.contains(words)) {
+        return Some(((*keyword).to_owned(), message.to_owned()));
     }
     let (_, [left, operator, right]) = OPERATION.captures(message)?.extract();
     Some((operator.to_owned(), format!("{operator} does not take {left} and {right}; cast one of them")))
@@ -40,12 +50,18 @@ fn reworded(message: &str) -> Option<(String, String)> {
 /// Gives an error from planning `sql` the expressions that it may be about.
 pub fn in_syntax(error: Error, sql: &impl Visit) -> Error {
     let Error::Usage(message) = &error else { return error };
+    if let Some(found) = UNKNOWN.captures(message) {
+        return unknown_function(&found[1], [&found[2]]);
+    }
     let Some((name, why)) = reworded(message) else { return error };
     let mut suspects = Vec::new();
     _ = ast::visit_expressions(sql, |expr| {
         let is_suspect = match expr {
             ast::Expr::Function(call) => call.name.to_string().eq_ignore_ascii_case(&name),
             ast::Expr::BinaryOp { op, .. } => op.to_string().replace("<>", "!=") == name,
+            ast::Expr::Case { .. } => name == "CASE",
+            ast::Expr::Like { .. } | ast::Expr::ILike { .. } => name == "LIKE",
+            ast::Expr::InList { .. } => name == "IN",
             _ => false,
         };
         suspects.extend(is_suspect.then(|| format!("`{expr}`")));
@@ -70,4 +86,14 @@ pub fn in_expression(error: DataFusionError, expr: &Expr, schema: &DFSchema) -> 
         }
     });
     DataFusionError::Plan(format!("in `{}`: {why}", innermost.human_display()))
+}
+
+/// It suggests one of the `known` functions only if `name` looks like a slip of the hand for that.
+pub fn unknown_function<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    let nearest = known.into_iter().map(|known| (strsim::osa_distance(known, name), known)).min();
+    let advice = match nearest.filter(|(distance, _)| *distance <= name.len() / 4) {
+        Some((_, nearest)) => format!("did you mean {nearest}()?"),
+        None => "`SELECT * FROM functions()` lists them in `lakerace sql`".to_owned(),
+    };
+    Error::Usage(format!("there is no function {name}(); {advice}"))
 }

@@ -3,7 +3,6 @@
 use std::ops::ControlFlow;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::parser::Statement;
@@ -78,21 +77,14 @@ pub fn check_functions(mut statement: Statement, is_refreshed: bool) -> Result<(
             {
                 Ok(())
             }
-            None => Err(unknown_function(&name, &state)),
+            None => {
+                let known = state.scalar_functions().keys().chain(state.aggregate_functions().keys());
+                Err(dialect::unknown_function(&name, known.map(String::as_str)))
+            }
         };
         checked.map_or_else(ControlFlow::Break, ControlFlow::Continue)
     };
     ast::visit_expressions(&*query, check).break_value().map_or(Ok(()), Err)
-}
-
-fn unknown_function(name: &str, state: &SessionState) -> Error {
-    let known = state.scalar_functions().keys().chain(state.aggregate_functions().keys());
-    let nearest = known.min_by_key(|known| (strsim::levenshtein(known, name), *known));
-    let advice = match nearest.filter(|nearest| strsim::levenshtein(nearest, name) <= 2) {
-        Some(nearest) => format!("did you mean {nearest}()?"),
-        None => "`SELECT * FROM functions()` lists them in `lakerace sql`".to_owned(),
-    };
-    Error::Usage(format!("there is no function {name}(); {advice}"))
 }
 
 fn check_body(body: &SetExpr) -> ControlFlow<Error> {

@@ -79,7 +79,8 @@ pub struct KafkaReader {
     stalled_since: Option<Instant>,
     looked_at: Instant,
     must_settle: bool,
-    is_cut_off: bool,
+    /// Why the brokers did not answer at the last look.
+    outage: Option<String>,
 }
 
 impl KafkaReader {
@@ -131,7 +132,7 @@ impl KafkaReader {
             stalled_since: None,
             looked_at: Instant::now(),
             must_settle: true,
-            is_cut_off: false,
+            outage: None,
             intake,
             offsets,
             once,
@@ -259,7 +260,7 @@ impl KafkaReader {
         let is_due = self.looked_at.elapsed() >= self.options.check_interval;
         let is_stale = self.are_ends_spent() && self.looked_at.elapsed() >= MEETING;
         self.must_settle |= !self.once && (is_stale || self.rendezvous.ends() != self.ends);
-        let looked = if self.must_settle && (is_due || !self.is_cut_off) {
+        let looked = if self.must_settle && (is_due || self.outage.is_none()) {
             self.settle()
         } else if is_due {
             self.pass_markers();
@@ -273,13 +274,17 @@ impl KafkaReader {
             return Ok(());
         };
         self.looked_at = Instant::now();
-        match (looked, self.is_cut_off) {
-            (Err(Error::Unavailable(why)), false) => log::warn!("{why}. Waiting for it"),
-            (Ok(()), true) => log::info!("Kafka answers again"),
-            (Err(Error::Unavailable(_)), true) | (Ok(()), false) => return Ok(()),
-            (Err(error), _) => return Err(error),
+        let outage = match looked {
+            Ok(()) => None,
+            Err(Error::Unavailable(why)) => Some(why),
+            Err(error) => return Err(error),
+        };
+        match (&self.outage, &outage) {
+            (None, Some(why)) => log::warn!("{why}. Waiting for it"),
+            (Some(_), None) => log::info!("Kafka answers again"),
+            _ => {}
         }
-        self.is_cut_off = !self.is_cut_off;
+        self.outage = outage;
         Ok(())
     }
 
@@ -364,7 +369,11 @@ impl Reader for KafkaReader {
                 backlog.left += (high - taken).max(0) as u64;
             }
         }
-        (!self.is_cut_off && !self.must_settle).then_some(backlog)
+        (self.outage.is_none() && !self.must_settle).then_some(backlog)
+    }
+
+    fn outage(&self) -> Option<String> {
+        self.outage.clone()
     }
 
     fn position(&self) -> Result<Position> {
