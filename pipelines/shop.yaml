@@ -1,5 +1,5 @@
-# A generated shop whose orders are placed, updated, moved between regions and cancelled, kept as it is (ODS),
-# joined (DWD) and summed up (DWS).
+# A generated shop whose orders are placed, updated, moved between regions and cancelled, kept as it is (the
+# operational data store, ODS), joined (the warehouse's detail, DWD) and summed up (its summary, DWS).
 name: shop
 warehouse: lake
 checkpoint: {interval: 1s, max_records: 10000}
