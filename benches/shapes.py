@@ -56,7 +56,8 @@ class Shape:
 
     def scan(self, table: str) -> str:
         """A query that must decode every value."""
-        values = [f"length({name})" if kind == "string" else name for name, kind in self.columns.items()]
+        small = {"string": "length({})", "bigint": "{} % 1000"}
+        values = [small.get(kind, "{}").format(name) for name, kind in self.columns.items()]
         return "SELECT " + ", ".join(f"sum({value})" for value in values) + f" FROM {table}"
 
 

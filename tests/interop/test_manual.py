@@ -118,12 +118,9 @@ def test_the_recipes_from_top_to_bottom(db, schema, tmp_path):
         variables = {"DATABASE_URL": db.url, "KAFKA_BROKERS": broker.facts["brokers"]}
         for language, text in re.findall(BLOCK, (ROOT / "docs/recipes.md").read_text(), re.M | re.S):
             if language == "yaml":
-                file, keys = tmp_path / re.match(r"# ([\w.]+)", text)[1], yaml.safe_load(text)
-                if "under `tables`" in text:
-                    earlier = yaml.safe_load(file.read_text())
-                    keys = earlier | {"tables": earlier["tables"] | keys}
-                schema.validate(keys)
-                file.write_text(json.dumps(keys))
+                file = tmp_path / re.match(r"# ([\w.]+)", text)[1]
+                file.write_text(file.read_text() + text if "at its end" in text else text)
+                schema.validate(yaml.safe_load(file.read_text()))
             elif language == "sh":
                 said.append(run(text, tmp_path, variables))
             elif text.startswith("-- in Postgres"):

@@ -1,9 +1,11 @@
 """Spark's other queries agree with ours on our tables, also after table upkeep."""
 
+import json
 import random
 
 import pytest
-from support import TYPES, Pipeline, lakerace, read, writes
+from live import Job
+from support import TYPES, Pipeline, lakerace, ordered, read, timeline, writes
 
 SCHEMA = {"id": "bigint", "p": "string", "ts": "bigint", "v": "int"}
 
@@ -64,3 +66,26 @@ def test_delete_purge_savepoint_and_restore(history, all_read):
     all_read(table, then)
     history.run()
     all_read(table, now)
+
+
+def test_inserts_that_fill_pages_survive_a_kill_and_a_small_budget(tmp_path, spark, hudi_rs):
+    """Such rows are encoded as they come, into files that are open until the checkpoint ends."""
+    rows = [{"id": id, "p": f"p{id % 3}", "note": f"{id * 7919:x}" * (id % 4) or None} for id in range(150_000)]
+    schema = {"id": "int", "p": "string", "note": "string"}
+    table = {"from": "db", "operation": "insert", "partition_by": ["p"]}
+    source = {"type": "files", "path": "in", "format": "json", "schema": schema}
+
+    def append(some):
+        with (tmp_path / "in").open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in some)
+
+    with Job(tmp_path, source, {"t": table}, runtime={"memory": "32MiB"}, checkpoint={"interval": "1h"}) as job:
+        append(rows[:60_000])
+        job.once()
+        append(rows[60_000:])
+        job.start().wait_for(lambda: any(not one["completed"] for one in timeline(job.table("t"))))
+        job.kill()
+        assert len(job.rows("t")) == 60_000
+        job.once()
+    assert job.rows("t") == hudi_rs.read(job.table("t")) == spark.read(job.table("t")) == ordered(rows)
+    assert len({row["_hoodie_commit_seqno"] for row in read(job.table("t"), "--meta")}) == len(rows)
