@@ -27,7 +27,7 @@ fn what_cannot_be_kept_current_is_refused_by_name() {
         ("SELECT id, bear_in(v) AS y FROM t", "there is no function bear_in(); `SELECT * FROM functions()`"),
         ("SELECT sum(g) AS s FROM t", "in `sum(g)`: sum() does not take (Utf8); cast the arguments\n"),
         ("SELECT id, g * 2 AS twice FROM t", "in `g * 2`: * does not take Utf8 and Int64; cast one of them\n"),
-        ("SELECT id FROM t WHERE v > 0 AND g LIKE id", "in `t.g LIKE t.id`: "),
+        ("SELECT id FROM t WHERE v > 0 AND g LIKE id", "in `t.v > 0 AND t.g LIKE t.id`: "),
         ("SELECT id FROM tt", "no table or source `tt`; did you mean `t`?"),
         ("SELECT id FROM s", "t leaves out or masks some"),
         ("SELECT a.id FROM t a JOIN t FOR SYSTEM_TIME AS OF a.v AS b ON a.id = b.id", "t has no versions"),
