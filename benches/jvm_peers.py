@@ -72,7 +72,7 @@ def spark_hudi(workload: Path, scratch: Path, heap: str) -> Figures:
         flink.maven(jars, [HUDI])
     batches, os.environ["SPARK_LOCAL_IP"] = cut(workload, 500_000), "127.0.0.1"
     settings: dict[str, str | int | float | bool | None] = {
-        "spark.driver.extraClassPath": str(next(jars.glob("hudi-spark*"))),
+        "spark.driver.extraClassPath": str(next(jars.glob("*hudi-spark*"))),
         "spark.driver.memory": heap,
         "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
         "spark.log.level": "ERROR",

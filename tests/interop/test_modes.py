@@ -70,7 +70,7 @@ def test_delete_purge_savepoint_and_restore(history, all_read):
 
 def test_inserts_that_fill_pages_survive_a_kill_and_a_small_budget(tmp_path, spark, hudi_rs):
     """Such rows are encoded as they come, into files that are open until the checkpoint ends."""
-    rows = [{"id": id, "p": f"p{id % 3}", "note": f"{id * 7919:x}" * (id % 4) or None} for id in range(150_000)]
+    rows = [{"id": id, "p": f"p{id % 3}", "note": f"{id * 7919:x}" * (id % 4 * 25) or None} for id in range(150_000)]
     schema = {"id": "int", "p": "string", "note": "string"}
     table = {"from": "db", "operation": "insert", "partition_by": ["p"]}
     source = {"type": "files", "path": "in", "format": "json", "schema": schema}

@@ -16,6 +16,11 @@ use crate::sql::describe;
 static CALL: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"argument types '(\w+)\((.*?)\)'\.|^Function '(\w+)' (?:expects|requires)").expect("it is valid")
 });
+/// A function that checks its arguments itself, and what it says of them.
+static OWN_ADVICE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"Function '(\w+)' user-defined coercion failed with: (?:[\w ]+: )?(.*?)\. No function matches")
+        .expect("it is valid")
+});
 /// The types of two operands, and their operator.
 static OPERATION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^Cannot (?:coerce|infer|get result type for).*? (?:expression|operation) (.+?) ([-+*/%<>=!|]+) (.+?)(?: to valid types|:.*)?$")
@@ -32,6 +37,9 @@ const OF_KEYWORDS: [(&str, &str); 3] =
 const MOST_SHOWN: usize = 3;
 
 fn reworded(message: &str) -> Option<(String, String)> {
+    if let Some((_, [function, advice])) = OWN_ADVICE.captures(message).map(|found| found.extract()) {
+        return Some((function.to_owned(), advice.to_owned()));
+    }
     if let Some(found) = CALL.captures(message) {
         let function = found.get(1).or(found.get(3))?.as_str();
         let why = match found.get(2) {
