@@ -14,8 +14,8 @@ use crate::hudi::table::Table;
 use crate::source::{Place, SourceTable};
 use crate::write::TableSpec;
 
-/// Each delete reads the table's keys, and its condition is parsed.
-const KEYS_PER_DELETE: usize = 50_000;
+/// Each delete reads the table's keys, so there are few. But a condition must keep within SQL's limits of size.
+const MAX_CONDITION_BYTES: usize = 256 << 10;
 
 /// One row of a rejects table.
 pub struct RejectedRecord<'a> {
@@ -63,16 +63,23 @@ pub fn for_each(rejects: &TableSpec, mut visit: impl FnMut(RejectedRecord) -> Re
     Ok(())
 }
 
-/// The condition that matches the records with these keys.
-fn having_keys(keys: &[String]) -> String {
-    let quoted: Vec<_> = keys.iter().map(|key| format!("'{}'", key.replace('\'', "''"))).collect();
-    format!("{RECORD_KEY} IN ({})", quoted.join(", "))
+/// Conditions that together match the records with these keys.
+fn having_keys(keys: &[String]) -> Vec<String> {
+    let mut lists = Vec::<String>::new();
+    for key in keys {
+        let quoted = format!("'{}'", key.replace('\'', "''"));
+        match lists.last_mut() {
+            Some(list) if list.len() + quoted.len() < MAX_CONDITION_BYTES => list.extend([", ", &quoted]),
+            _ => lists.push(quoted),
+        }
+    }
+    lists.iter().map(|list| format!("{RECORD_KEY} IN ({list})")).collect()
 }
 
 /// Deletes the records with these keys, beside a running job too.
 pub fn delete(rejects: &TableSpec, keys: &[String]) -> Result<()> {
-    for keys in keys.chunks(KEYS_PER_DELETE) {
-        let request = UpkeepRequest::Delete { condition: having_keys(keys), purge: false, force: false, soft: false };
+    for condition in having_keys(keys) {
+        let request = UpkeepRequest::Delete { condition, purge: false, force: false, soft: false };
         upkeep::request(&Table::open(&rejects.storage)?, request, &Clock::system())?;
     }
     Ok(())

@@ -88,6 +88,17 @@ def test_a_replay_that_ends_before_it_removes_its_records_is_repeated(tmp_path, 
     assert_as_if_never_rejected(job, given, hudi_rs)
 
 
+def test_more_records_than_one_condition_can_name(tmp_path, hudi_rs):
+    given = [{"id": number % 60, "v": f"${number}", "at": number + 1, "gone": False} for number in range(30_000)]
+    given[0]["v"] = "0"
+    job = files_job(tmp_path, given)
+    job.once()
+    make_lenient(job)
+    job.once()
+    job.command("replay")
+    assert_as_if_never_rejected(job, given, hudi_rs)
+
+
 def test_a_record_stays_unless_it_is_known_to_be_the_last_of_its_row(tmp_path):
     def row(key, value):
         return {"id": key, "v": value, "at": 1, "gone": False}
