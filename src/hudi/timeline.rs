@@ -239,6 +239,11 @@ impl Timeline {
         self.commits().filter(|instant| instant.action.is_write())
     }
 
+    /// Whether nothing has begun since a write was rolled back.
+    pub fn ends_with_rollback(&self) -> bool {
+        self.instants().next_back().is_some_and(|last| last.action == Action::Rollback)
+    }
+
     /// Oldest first, pending ones included.
     pub fn savepoints(&self) -> impl Iterator<Item = &Instant> {
         self.instants().filter(|instant| instant.action == Action::Savepoint)

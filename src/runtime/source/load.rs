@@ -51,12 +51,13 @@ impl SourceRun {
             let consumer = is_wanted.then(|| table.consumer(place, None))??;
             let (summary, is_retyped) = (ready.table.summary.clone(), ready.table.context.is_retyped);
             let is_due = self.plan.schedule().allows(&consumer.name, self.resources.once);
-            is_due.then_some(LoadedTable {
+            is_due.then(|| LoadedTable {
                 id: input.route.id,
                 consumer,
                 summary,
                 is_retyped,
                 precommit: ready.precommit.clone(),
+                was_rolled_back: ready.table.snapshot().timeline.ends_with_rollback(),
             })
         };
         ready.inputs.iter().enumerate().filter_map(loaded).collect()

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::record;
 use super::server::Database;
-use super::table_scan::{LoadPosition, TableScan};
+use super::table_scan::{LoadPosition, NAP, TableScan};
 use super::{LoadSchedule, Replication};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
@@ -31,6 +31,8 @@ pub struct LoadedTable {
     pub is_retyped: bool,
     /// The parts of its load so far.
     pub precommit: Option<Arc<Precommit>>,
+    /// Its last write was lost, as a load is that is interrupted before its first part.
+    pub was_rolled_back: bool,
 }
 
 /// It ends when all its tables have left.
@@ -45,6 +47,8 @@ pub struct LoadFeed<D: Database> {
     snapshot: Option<(D::Snapshot, Instant)>,
     scan: Option<TableScan<D>>,
     next_barrier: FeedBarrier,
+    /// The checkpoint of the last part, until that is durable.
+    pending_part: Option<Checkpoint>,
     /// The tables whose loads have ended, each with its checkpoint once that has too.
     uncommitted: VecDeque<(Option<Checkpoint>, LoadedTable)>,
 }
@@ -66,6 +70,7 @@ impl<D: Database> LoadFeed<D> {
             snapshot: None,
             scan: None,
             next_barrier: FeedBarrier::default(),
+            pending_part: None,
             uncommitted: VecDeque::new(),
         })
     }
@@ -148,7 +153,8 @@ impl<D: Database> LoadFeed<D> {
             }
         }
         if scan.should_end_part() {
-            return Ok(Polled::Barrier);
+            // Reading on would put ever more rows at stake.
+            return Ok(if self.pending_part.is_some() { Polled::Idle(NAP) } else { Polled::Barrier });
         }
         if let Some(polled) = scan.next(snapshot, limit)? {
             return Ok(polled);
@@ -222,6 +228,9 @@ impl<D: Database> Feed for LoadFeed<D> {
             ends_with.get_or_insert(checkpoint);
         }
         let parts = self.scan.as_mut().map(TableScan::end_part).transpose()?.unwrap_or_default();
+        if !parts.is_empty() {
+            self.pending_part = Some(checkpoint);
+        }
         Ok(FeedBarrier { parts, ..std::mem::take(&mut self.next_barrier) })
     }
 
@@ -245,6 +254,7 @@ impl<D: Database> Feed for LoadFeed<D> {
     }
 
     fn committed(&mut self, before: Checkpoint) -> Result<()> {
+        self.pending_part = self.pending_part.filter(|part| *part >= before);
         while let Some((_, table)) =
             self.uncommitted.pop_front_if(|(ends_with, _)| ends_with.is_some_and(|own| own < before))
         {

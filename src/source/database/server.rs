@@ -317,6 +317,8 @@ pub struct ScanRequest {
     pub bytes: usize,
     /// Leaves out the ranges before this [`ScanPart::Reached`] of an earlier scan of the same shape.
     pub from: Option<String>,
+    /// It may be again, so it should reach its bounds often.
+    pub was_interrupted: bool,
     /// The rows of these keys come first, wherever they are.
     pub keys: Vec<RawKey>,
 }

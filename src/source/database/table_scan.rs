@@ -22,7 +22,8 @@ use crate::status::{Backlog, Unit};
 use crate::write::{InputId, StoredRows};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const NAP: Duration = Duration::from_millis(2);
+/// How long a load waits for its chain before it looks again.
+pub const NAP: Duration = Duration::from_millis(2);
 /// A load has about so many parts at most, since each costs a file in every group that it touches.
 const MAX_PARTS: u64 = 200;
 /// A load that has been interrupted may be again. It ends a part once that has this share of what it has read since.
@@ -82,6 +83,7 @@ pub struct TableScan<D: Database> {
     stored_rows: Vec<(InputId, Arc<StoredRows>)>,
     pub began: Instant,
     can_resume: bool,
+    was_interrupted: bool,
     /// Where it goes on from, with the log since then.
     resumed: Option<(LoadPosition<D>, Option<LoadLog<D>>)>,
     reading: Option<Reading<D>>,
@@ -129,6 +131,7 @@ impl<D: Database> TableScan<D> {
             stored_rows,
             began: Instant::now(),
             can_resume,
+            was_interrupted: resumed.is_some() || tables.iter().any(|table| table.was_rolled_back),
             phase: if resumed.is_some() { Phase::CatchingUp } else { Phase::Beginning },
             resumed,
             reading: None,
@@ -184,7 +187,7 @@ impl<D: Database> TableScan<D> {
     fn begin(&mut self, snapshot: &mut D::Snapshot, limit: Limit) -> Result<Arc<LoadDecoder>> {
         let planned = &self.source.planned[self.source_table];
         let bytes = self.source.options.load_rate.chunk_bytes(limit.bytes);
-        let mut request = ScanRequest { bytes, ..ScanRequest::default() };
+        let mut request = ScanRequest { bytes, was_interrupted: self.was_interrupted, ..ScanRequest::default() };
         if let Some((position, Some(log))) = &mut self.resumed {
             request.from = Some(position.bound.clone());
             request.keys = std::mem::take(&mut log.incomplete).into_iter().collect();
@@ -327,7 +330,7 @@ impl<D: Database> TableScan<D> {
     /// Whether a part should end now, without waiting for the checkpoint's interval.
     pub fn should_end_part(&self) -> bool {
         let at_stake = self.rows_read - self.rows_in_parts;
-        self.is_resumed() && self.can_end_part() && at_stake >= (self.rows_read - self.rows_before) / RESUMED_PART_SHARE
+        self.was_interrupted && self.can_end_part() && at_stake >= (self.rows_read - self.rows_before) / RESUMED_PART_SHARE
     }
 
     /// For each table, from where it goes on after the part that ends here.

@@ -23,7 +23,7 @@ use super::watchdog::News;
 use crate::base::error::{Error, Result};
 use crate::format::ChangeBuilder;
 use crate::format::postgres::TupleLayout;
-use crate::source::database::server::{Captured, RawKey, RawRows, ScanPart};
+use crate::source::database::server::{Captured, RawKey, RawRows, ScanPart, ScanRequest};
 
 /// A smaller table is one range.
 const LEAST_DIVIDED_PAGES: u64 = 512;
@@ -62,13 +62,14 @@ struct RangeProgress {
 }
 
 impl PageRanges {
-    /// The largest leaf has so many `pages`. `from` is a bound that an earlier scan has reached.
-    pub fn new(pages: u64, all_pages: u64, from: Option<&str>) -> Result<Self> {
-        let resumed_at = from.map(str::parse).transpose().map_err(Error::internal)?;
+    /// The largest leaf has so many `pages`.
+    pub fn new(pages: u64, all_pages: u64, request: &ScanRequest) -> Result<Self> {
+        let first = request.from.as_deref().map_or(Ok(0), str::parse).map_err(Error::internal)?;
+        let resumed_at = request.was_interrupted.then_some(first);
         let of_all = (all_pages / RANGES).clamp(*RANGE_PAGES.start(), *RANGE_PAGES.end());
         let step =
             if all_pages < LEAST_DIVIDED_PAGES { LEAST_DIVIDED_PAGES } else { (of_all * pages).div_ceil(all_pages) };
-        let progress = RangeProgress { next: resumed_at.or(Some(0)), step, open: BTreeSet::new() };
+        let progress = RangeProgress { next: Some(first), step, open: BTreeSet::new() };
         Ok(Self { end: pages, least_step: step, resumed_at, progress: Mutex::new(progress) })
     }
 

@@ -91,7 +91,7 @@ impl ExportedSnapshot {
         let shape = self.steady_shape(planned).await?;
         let leaves: Vec<_> = shape.files.keys().copied().collect();
         let Size { pages, all_pages, expected_rows } = self.readers[0].row(SIZE, &[(&leaves, Type::OID_ARRAY)]).await?;
-        let ranges = PageRanges::new(pages, all_pages, request.from.as_deref())?;
+        let ranges = PageRanges::new(pages, all_pages, &request)?;
         let table = Captured { table: planned.table.clone(), shape: shape.clone() };
         let reader = RangeReader { postgres: self.postgres.clone(), table, begin, ranges, bytes: request.bytes };
         let parts = reader.start(&self.readers, request.keys, self.watchdog.news());
