@@ -1,11 +1,10 @@
 //! `erase`.
 
 use super::arguments::PipelineArguments;
-use super::run::{execute, load};
+use super::run::{load, run_once};
 use super::signals::stop_flag;
 use crate::base::error::{Error, Result};
 use crate::pipeline::Environment;
-use crate::runtime::Job;
 use crate::runtime::erase::Erasure;
 use crate::runtime::verify::is_running;
 
@@ -15,18 +14,15 @@ pub fn erase(pipeline: &PipelineArguments, table: &str, condition: &str) -> Resu
     let (plan, stop) = (load(pipeline, None, &environment)?, &environment.stop);
     let mut erasure = Erasure::new(&plan, table, condition, stop)?;
     let is_running = is_running(&plan)?;
-    let run_once = || {
-        execute(&Job::new(true, stop.clone()), load(pipeline, None, &environment)?, &environment, Job::run)?;
-        if stop.is_raised() { Err(Error::Refused("the erasure was stopped; run it again".into())) } else { Ok(()) }
-    };
+    let catch_up = || run_once(load(pipeline, None, &environment)?, &environment, "erasure");
     // Changes that wait in the source would bring the rows back.
     if !is_running {
-        run_once()?;
+        catch_up()?;
     }
     erasure.delete_rows()?;
     erasure.renew_stages(is_running)?;
     if !is_running && !erasure.stages().is_empty() {
-        run_once()?;
+        catch_up()?;
     }
     erasure.purge()?;
     if !erasure.remains.is_empty() {

@@ -1,11 +1,10 @@
 //! `replay`.
 
 use super::arguments::PipelineArguments;
-use super::run::{execute, load};
+use super::run::{load, run_once};
 use super::signals::stop_flag;
 use crate::base::error::{Error, Result};
 use crate::pipeline::{Environment, Plan, SourcePlan};
-use crate::runtime::Job;
 use crate::runtime::replay::Replay;
 use crate::runtime::verify::is_running;
 
@@ -23,13 +22,6 @@ pub fn replay(pipeline: &PipelineArguments, only: Option<&str>) -> Result<()> {
         }
         Ok(plan)
     };
-    let run_once = |plan| {
-        execute(&Job::new(true, environment.stop.clone()), plan, &environment, Job::run)?;
-        match environment.stop.is_raised() {
-            true => Err(Error::Refused("the replay was stopped; run it again".into())),
-            false => Ok(()),
-        }
-    };
     let plan = load_plan(&environment)?;
     if !plan.sources.iter().any(is_wanted) {
         let named = only.map_or(String::new(), |name| format!(" named {name}"));
@@ -39,7 +31,7 @@ pub fn replay(pipeline: &PipelineArguments, only: Option<&str>) -> Result<()> {
         return Err(Error::Refused("a job holds the tables that a replay writes to; stop it first".into()));
     }
     // A table that has yet to reach a record would get it twice.
-    run_once(plan)?;
+    run_once(plan, &environment, "replay")?;
 
     let mut replays = Vec::new();
     for plan in &load_plan(&environment)?.sources {
@@ -48,6 +40,7 @@ pub fn replay(pipeline: &PipelineArguments, only: Option<&str>) -> Result<()> {
             replays.push(Replay::prepare(plan, place, rejects, &environment.stop)?);
         }
     }
-    run_once(load_plan(&Environment { substitute: Some(Replay::substitute(&replays)), ..environment.clone() })?)?;
+    let replaying = Environment { substitute: Some(Replay::substitute(&replays)), ..environment.clone() };
+    run_once(load_plan(&replaying)?, &environment, "replay")?;
     replays.into_iter().try_for_each(Replay::finish)
 }

@@ -83,6 +83,15 @@ fn reloader(
     Ok(Reloader::new(hangups()?, watched, Arc::new(load)))
 }
 
+/// Runs a plan to the end of its sources, as one step of a command. `what` names that command's work.
+pub fn run_once(plan: Plan, environment: &Environment, what: &str) -> Result<()> {
+    execute(&Job::new(true, environment.stop.clone()), plan, environment, Job::run)?;
+    match environment.stop.is_raised() {
+        true => Err(Error::Refused(format!("the {what} was stopped; run it again"))),
+        false => Ok(()),
+    }
+}
+
 /// Does `work` between an opening line and the closing summary.
 pub fn execute(
     job: &Job,

@@ -11,7 +11,6 @@ use crate::runtime::Job;
 use crate::runtime::verify::{self, Comparison, Verifier, is_running, wait_for_job};
 use crate::stage::repair;
 use crate::storage::Storage;
-use crate::write::Operation;
 
 /// A table that has something to be compared with.
 enum Subject<'a> {
@@ -146,7 +145,7 @@ impl Subject<'_> {
                     Err(Error::Refused(why) | Error::Input(why)) => return Ok((false, why)),
                     other => other?,
                 }
-                if verifier.table.spec.operation != Operation::Upsert && !verifier.input.is_keyless {
+                if !verifier.table.mirrors(verifier.input) {
                     return Ok((true, "not compared, because it keeps every version of a row".into()));
                 }
                 if verifier.input.transform.passes_changes_over() {

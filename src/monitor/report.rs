@@ -216,9 +216,8 @@ impl Monitor {
     /// Takes note of counters and timelines, so that the first to ask gets recent rates and a long timeline.
     pub fn sample(&self) {
         self.report();
-        for summary in self.status.summaries() {
-            self.timelines.lock().note(&summary);
-        }
+        let summaries = self.status.summaries();
+        self.timelines.lock().note_all(&summaries);
     }
 
     /// A table's recent instants, the newest first. `None` if the job has no such table.

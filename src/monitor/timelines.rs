@@ -1,6 +1,6 @@
 //! The recent instants of each table. They reach further back than its active timeline, which the archiver keeps short.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde::Serialize;
 
@@ -37,8 +37,14 @@ pub struct InstantReport {
 pub struct Timelines(HashMap<String, BTreeMap<(InstantTime, &'static str), Entry>>);
 
 impl Timelines {
-    /// Takes in a table's active timeline.
-    pub fn note(&mut self, summary: &Summary) {
+    /// Takes in the active timeline of each of the job's tables, and forgets any other table.
+    pub fn note_all(&mut self, summaries: &[Summary]) {
+        let names: HashSet<_> = summaries.iter().map(|summary| &summary.name).collect();
+        self.0.retain(|name, _| names.contains(name));
+        summaries.iter().for_each(|summary| self.note(summary));
+    }
+
+    fn note(&mut self, summary: &Summary) {
         let Some(timeline) = summary.table.as_ref().map(|table| &table.timeline) else { return };
         let entries = self.0.entry(summary.name.clone()).or_default();
         // Any other instant that has gone was rolled back, or undone by a restore.

@@ -30,7 +30,7 @@ impl de::Error for Problem {
         // A missing space or an unquoted comma makes a value part of a key.
         let is_name = key.chars().all(|c| c.is_alphanumeric() || "_-. ".contains(c));
         let shown = if is_name { format!(" `{key}`") } else { String::new() };
-        Self::Unplaced(format!("unknown key{shown}; {}", suggestion(key, known.iter().copied())))
+        Self::Unplaced(format!("unknown key{shown}; {}", key_suggestion(key, known)))
     }
 
     fn unknown_variant(value: &str, known: &'static [&'static str]) -> Self {
@@ -217,5 +217,25 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Ordered<T> {
             }
         }
         deserializer.deserialize_map(Collect(PhantomData))
+    }
+}
+
+/// Words of other engines, each with the key that does the same here, and that is not spelled like it.
+const OTHER_WORDS: [(&str, &str); 7] = [
+    ("ttl", "expire"),
+    ("precombine", "ordering"),
+    ("watermark", "event_time"),
+    ("primary", "key"),
+    ("filter", "where"),
+    ("query", "sql"),
+    ("dlq", "on_error"),
+];
+
+fn key_suggestion(unknown: &str, known: &[&str]) -> String {
+    let is_meant =
+        |(word, ours): &&(&str, &str)| unknown.split(['_', '.', '-']).any(|own| own == *word) && known.contains(ours);
+    match OTHER_WORDS.iter().find(is_meant) {
+        Some((_, ours)) => format!("did you mean `{ours}`?"),
+        None => suggestion(unknown, known.iter().copied()),
     }
 }

@@ -405,25 +405,9 @@ fn plan(root: YamlNode, base: &Path, file_stem: &str, is_flinks: bool, environme
     })
 }
 
-/// Words of other engines, each with the key that does the same here, and that is not spelled like it.
-const OTHER_WORDS: [(&str, &str); 7] = [
-    ("ttl", "expire"),
-    ("precombine", "ordering"),
-    ("watermark", "event_time"),
-    ("primary", "key"),
-    ("filter", "where"),
-    ("query", "sql"),
-    ("dlq", "on_error"),
-];
-
 /// Ends a message about an unknown name with the nearest known one, or else with all of them.
 fn suggestion<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
-    let is_meant =
-        |(word, ours): &&(&str, &str)| unknown.split(['_', '.', '-']).any(|own| own == *word) && known.contains(ours);
-    if let Some((_, ours)) = OTHER_WORDS.iter().find(is_meant) {
-        return format!("did you mean `{ours}`?");
-    }
     let closeness = |name: &str| strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase());
     match known.iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b))) {
         Some(nearest) if closeness(nearest) > 0.8 => format!("did you mean `{nearest}`?"),

@@ -73,6 +73,11 @@ impl TablePlan {
         }
     }
 
+    /// Whether the table has each row of a database's table once, and not every version of it.
+    pub fn mirrors(&self, input: &InputPlan) -> bool {
+        self.spec.operation == Operation::Upsert || input.is_keyless
+    }
+
     /// The input's name, if it is one of several.
     pub fn among_several<'a>(&self, input: &'a InputPlan) -> Option<&'a str> {
         self.spec.has_several_inputs().then_some(&input.name)

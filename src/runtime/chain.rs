@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use timely::dataflow::operators::{Concat, ConnectLoop, Feedback};
 use timely::worker::Worker;
 
-use super::dealer::{Dealer, DealtChunk};
 use super::decode::{self, Answer, RemoteChunk, SourceChunk};
+use super::rebalancer::{QueuedChunk, Rebalancer};
 use crate::base::error::Result;
 use crate::base::signal::{EventSender, Signal};
 use crate::dataflow::cluster::Role;
@@ -139,8 +139,8 @@ impl Dataflow for WriteDataflow {
                     (None, None)
                 };
                 let (answer_loop, answers) = scope.feedback(1);
-                let (own, lent, reports) = source(answers, context, events);
-                let (decoded, answers) = decode::decode_remotely(lent, context, tables.clone());
+                let (own, remote, reports) = source(answers, context, events);
+                let (decoded, answers) = decode::decode_remotely(remote, context, tables.clone());
                 answers.connect_loop(answer_loop);
                 let filled = write::fill_unchanged(decode::decode(own, context).concat(decoded), context);
                 write::chain(filled, reports, context, tables, link);
@@ -155,32 +155,32 @@ fn source<'scope>(
     answers: Flow<'scope, Answer>,
     context: &Context,
     events: Option<OperatorReceiver<SourceEvent>>,
-) -> (Flow<'scope, DealtChunk>, Flow<'scope, RemoteChunk>, Flow<'scope, WriterEvent>) {
+) -> (Flow<'scope, QueuedChunk>, Flow<'scope, RemoteChunk>, Flow<'scope, WriterEvent>) {
     let scope = answers.scope();
     let mut operator = Operator::new(SOURCE, scope, context);
     let mut answers = operator.input(answers);
     let (own, own_flow) = operator.output();
-    let (lent, lent_flow) = operator.output();
+    let (remote, remote_flow) = operator.output();
     let (mut reports, report_flow) = operator.output();
     if let Some(events) = &events {
         events.bind(&operator);
     }
-    let mut dealer = Dealer::new((context.workers, scope.peers()), own, lent);
+    let mut rebalancer = Rebalancer::new((context.workers, scope.peers()), own, remote);
     let mut checkpoint = 1;
     operator.build(move || {
         for (_, answer) in answers.receive() {
-            dealer.hear(answer);
+            rebalancer.hear(answer);
         }
         let (events, is_open) = events.as_ref().map(OperatorReceiver::receive).unwrap_or_default();
         for event in events {
             match event {
-                SourceEvent::Chunk(chunk) => dealer.deal(checkpoint, chunk),
+                SourceEvent::Chunk(chunk) => rebalancer.send(checkpoint, chunk),
                 SourceEvent::Report(report) => reports.send(checkpoint, LEADER, report),
                 SourceEvent::Barrier => checkpoint += 1,
             }
         }
-        dealer.advance(is_open.then_some(checkpoint));
+        rebalancer.advance(is_open.then_some(checkpoint));
         reports.advance(is_open.then_some(checkpoint));
     });
-    (own_flow, lent_flow, report_flow)
+    (own_flow, remote_flow, report_flow)
 }

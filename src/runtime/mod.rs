@@ -3,7 +3,6 @@
 mod catalog_sync;
 mod chain;
 mod check;
-mod dealer;
 mod decode;
 mod delete;
 mod division;
@@ -16,6 +15,7 @@ mod message_migration;
 mod migration;
 mod open;
 mod pacing;
+mod rebalancer;
 mod rebuild;
 mod rejects;
 mod reload;

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray};
 
 use super::decode::parse_key;
-use super::upkeep::{self, UpkeepRequest};
-use crate::base::clock::Clock;
+use super::upkeep::delete_where;
 use crate::base::error::Result;
 use crate::hudi::scan::{Pruning, Snapshot};
 use crate::hudi::schema::RECORD_KEY;
@@ -79,8 +78,7 @@ fn having_keys(keys: &[String]) -> Vec<String> {
 /// Deletes the records with these keys, beside a running job too.
 pub fn delete(rejects: &TableSpec, keys: &[String]) -> Result<()> {
     for condition in having_keys(keys) {
-        let request = UpkeepRequest::Delete { condition, purge: false, force: false, soft: false };
-        upkeep::request(&Table::open(&rejects.storage)?, request, &Clock::system())?;
+        delete_where(&rejects.storage, &condition, false)?;
     }
     Ok(())
 }

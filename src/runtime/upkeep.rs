@@ -9,7 +9,7 @@ use crate::hudi::time::InstantTime;
 pub use crate::service::UpkeepRequest;
 use crate::service::mailbox::{self, RequestOutcome};
 use crate::service::{Command, Keep, Services, empty_due_files, soft_mode};
-use crate::storage::is_disk_full;
+use crate::storage::{Storage, is_disk_full};
 use crate::table::{TableWriter, try_lock};
 
 /// Says what was done.
@@ -27,6 +27,12 @@ pub fn request(table: &Table, request: UpkeepRequest, clock: &Clock) -> Result<S
         }
         (outcome, _) => outcome,
     }
+}
+
+/// Requests that the rows which match a condition be removed, and perhaps purged from older files.
+pub fn delete_where(storage: &Storage, condition: &str, purge: bool) -> Result<String> {
+    let delete = UpkeepRequest::Delete { condition: condition.to_owned(), purge, force: false, soft: false };
+    request(&Table::open(storage)?, delete, &Clock::system())
 }
 
 /// Carries a request out, or has the job do so that holds the table.

@@ -13,7 +13,7 @@ use super::bootstrap::{KeyColumns, Stored};
 use super::index::{KeyState, Spot};
 use super::keyed::RowAction;
 use super::messages::{Assigned, AssignedRow, CoordinatorEvent, Generation, GroupChange, Share, TableId};
-use super::partial_index::{InputKeys, Verdict, bit_of, order_change};
+use super::partial_index::{ChangeOrder, InputKeys, bit_of, order_change};
 use super::placement::Placement;
 use super::record_index::{IndexRuns, RecordIndex};
 use crate::base::error::{Error, Result};
@@ -246,12 +246,12 @@ impl Assigner {
                 let ordering = batch.ordering.as_ref().and_then(|column| column.get(at));
                 let deleted_in = is_delete.then_some(checkpoint);
                 match order_change(&mut self.input_orderings.memory, input_keys.of(key.0), ordering, deleted_in) {
-                    Verdict::Stale => self.stale += 1,
-                    Verdict::Counts(tombstone) if is_delete => {
+                    ChangeOrder::Stale => self.stale += 1,
+                    ChangeOrder::Counts(tombstone) if is_delete => {
                         routes.tombstones.extend(tombstone);
                         self.clear(&mut routes, row, key, bit);
                     }
-                    Verdict::Counts(_) => self.fill(&mut routes, row, key, bit, partition()),
+                    ChangeOrder::Counts(_) => self.fill(&mut routes, row, key, bit, partition()),
                 }
             } else if let Some(key) = key.filter(|_| context.spec.has_record_index()) {
                 match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {

@@ -93,13 +93,13 @@ impl GroupBuffer {
     }
 
     fn deduplicate(&mut self, context: &WriteContext) -> Result<()> {
-        let verdicts = deduplicate(context, &self.runs)?;
-        let replaced = verdicts.iter().flatten().filter(|verdict| verdict.is_none()).count();
+        let kept_changes = deduplicate(context, &self.runs)?;
+        let replaced = kept_changes.iter().flatten().filter(|kept| kept.is_none()).count();
         // Updates of stored rows replace nothing here, so after those it waits longer.
         let pays = replaced * 8 >= self.rows;
         if pays {
-            for (run, verdicts) in self.take_runs(0).into_iter().zip(verdicts) {
-                let run = run.deduplicated(&verdicts)?;
+            for (run, kept_changes) in self.take_runs(0).into_iter().zip(kept_changes) {
+                let run = run.deduplicated(&kept_changes)?;
                 if !run.changes.is_empty() {
                     self.push(run);
                 }

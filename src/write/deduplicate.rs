@@ -25,15 +25,15 @@ pub struct Run {
 }
 
 /// For each row of a run, what it does to the group in place of all changes of its key, or else nothing.
-pub type Verdicts = Vec<Option<GroupChange>>;
+pub type KeptChanges = Vec<Option<GroupChange>>;
 
 /// With the record index the assigner has already compared ordering values.
 fn ordering_of(context: &WriteContext) -> &[String] {
     if context.spec.has_record_index() { &[] } else { &context.spec.layout.ordering }
 }
 
-/// The verdicts for each of a group's runs, which must be in source order.
-pub fn deduplicate(context: &WriteContext, runs: &[Run]) -> Result<Vec<Verdicts>> {
+/// The kept changes of each of a group's runs, which must be in source order.
+pub fn deduplicate(context: &WriteContext, runs: &[Run]) -> Result<Vec<KeptChanges>> {
     let mut changes: Vec<_> = runs.iter().map(|run| run.changes.clone()).collect();
     // As in a load: the record index lets a key be new to a group again only after a delete.
     let are_distinct =
@@ -50,24 +50,29 @@ pub fn deduplicate(context: &WriteContext, runs: &[Run]) -> Result<Vec<Verdicts>
             changes[new.run as usize][new.row as usize] = changes[old.run as usize][old.row as usize];
         });
     }
-    let verdict = |((last, first), wins): ((&GroupChange, GroupChange), bool)| match (wins, first, last) {
+    let kept = |((last, first), wins): ((&GroupChange, GroupChange), bool)| match (wins, first, last) {
         (false, ..) | (_, GroupChange::Insert, GroupChange::Delete) => None,
         (_, GroupChange::Insert, _) => Some(GroupChange::Insert),
         (_, _, GroupChange::Delete) => Some(GroupChange::Delete),
         _ => Some(GroupChange::Update),
     };
     let runs = runs.iter().zip(changes).zip(fold.wins);
-    Ok(runs.map(|((run, first), wins)| run.changes.iter().zip(first).zip(wins).map(verdict).collect()).collect())
+    Ok(runs.map(|((run, first), wins)| run.changes.iter().zip(first).zip(wins).map(kept).collect()).collect())
 }
 
-fn mask(verdicts: &Verdicts, is_wanted: impl Fn(GroupChange) -> bool) -> BooleanArray {
-    arrow::buffer::BooleanBuffer::collect_bool(verdicts.len(), |row| verdicts[row].is_some_and(&is_wanted)).into()
+fn mask(kept_changes: &KeptChanges, is_wanted: impl Fn(GroupChange) -> bool) -> BooleanArray {
+    arrow::buffer::BooleanBuffer::collect_bool(kept_changes.len(), |row| kept_changes[row].is_some_and(&is_wanted))
+        .into()
 }
 
 /// Those of `removed` whose deletes count.
-fn still_removed(changes: &[GroupChange], removed: Vec<OwnedOrdering>, verdicts: &Verdicts) -> Vec<OwnedOrdering> {
-    let deletes = changes.iter().zip(verdicts).filter(|(change, _)| **change == GroupChange::Delete);
-    removed.into_iter().zip(deletes).filter(|(_, (_, verdict))| verdict.is_some()).map(|(value, _)| value).collect()
+fn still_removed(
+    changes: &[GroupChange],
+    removed: Vec<OwnedOrdering>,
+    kept_changes: &KeptChanges,
+) -> Vec<OwnedOrdering> {
+    let deletes = changes.iter().zip(kept_changes).filter(|(change, _)| **change == GroupChange::Delete);
+    removed.into_iter().zip(deletes).filter(|(_, (_, kept))| kept.is_some()).map(|(value, _)| value).collect()
 }
 
 impl Run {
@@ -78,18 +83,18 @@ impl Run {
     }
 
     /// Only the rows that count. That holds only if all runs of the group are treated alike.
-    pub fn deduplicated(self, verdicts: &Verdicts) -> Result<Self> {
+    pub fn deduplicated(self, kept_changes: &KeptChanges) -> Result<Self> {
         let (mut unchanged_values, mut passed, mut kept) = (UnchangedValues::new(), 0, 0);
         for (row, unchanged_value) in self.unchanged_values {
-            (kept, passed) = (kept + verdicts[passed..row].iter().flatten().count(), row);
-            unchanged_values.extend(verdicts[row].map(|_| (kept, unchanged_value)));
+            (kept, passed) = (kept + kept_changes[passed..row].iter().flatten().count(), row);
+            unchanged_values.extend(kept_changes[row].map(|_| (kept, unchanged_value)));
         }
-        let changes: Vec<_> = verdicts.iter().flatten().copied().collect();
-        let rows = match changes.len() == verdicts.len() {
+        let changes: Vec<_> = kept_changes.iter().flatten().copied().collect();
+        let rows = match changes.len() == kept_changes.len() {
             true => self.rows,
-            false => filter_record_batch(&self.rows, &mask(verdicts, |_| true))?,
+            false => filter_record_batch(&self.rows, &mask(kept_changes, |_| true))?,
         };
-        let removed = still_removed(&self.changes, self.removed, verdicts);
+        let removed = still_removed(&self.changes, self.removed, kept_changes);
         Ok(Self { rows, changes, removed, unchanged_values, closed_keys: Vec::new() })
     }
 
@@ -124,17 +129,24 @@ impl Deduplicated {
     /// Deduplicates a group's runs, and fills their unchanged values from the table, which may read it.
     pub fn of(context: &WriteContext, writer: &DataWriter, group: &GroupId, runs: Vec<Run>) -> Result<Self> {
         let (mut rows, mut deleted, mut removed, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Counts::default());
-        for (verdicts, run) in deduplicate(context, &runs)?.into_iter().zip(runs) {
-            let count = |wanted| verdicts.iter().filter(|verdict| **verdict == Some(wanted)).count() as u64;
+        for (kept_changes, run) in deduplicate(context, &runs)?.into_iter().zip(runs) {
+            let count = |wanted| kept_changes.iter().filter(|kept| **kept == Some(wanted)).count() as u64;
             let [inserts, updates, deletes] =
                 [GroupChange::Insert, GroupChange::Update, GroupChange::Delete].map(count);
             counts.add(Counts { inserts, updates, deletes });
             if deletes > 0 {
-                deleted.push(filter_record_batch(&run.rows, &mask(&verdicts, |change| change == GroupChange::Delete))?);
-                removed.extend(still_removed(&run.changes, run.removed, &verdicts));
+                deleted.push(filter_record_batch(
+                    &run.rows,
+                    &mask(&kept_changes, |change| change == GroupChange::Delete),
+                )?);
+                removed.extend(still_removed(&run.changes, run.removed, &kept_changes));
             }
             if inserts + updates > 0 {
-                rows.push((run.rows, mask(&verdicts, |change| change != GroupChange::Delete), run.unchanged_values));
+                rows.push((
+                    run.rows,
+                    mask(&kept_changes, |change| change != GroupChange::Delete),
+                    run.unchanged_values,
+                ));
             }
         }
         let rows = unchanged_values::fill_from_table(context, writer, group, rows)?;

@@ -46,7 +46,7 @@ impl InputKeys {
 }
 
 /// Whether a change counts, by its own input's order.
-pub enum Verdict {
+pub enum ChangeOrder {
     Stale,
     /// With what is to be remembered of a delete.
     Counts(Option<Tombstone>),
@@ -58,13 +58,13 @@ pub fn order_change(
     key: KeyHash,
     ordering: Option<OrderingValue>,
     deleted_in: Option<Checkpoint>,
-) -> Verdict {
+) -> ChangeOrder {
     let spot = orderings.spot(key);
     let ordering: OwnedOrdering = match (orderings.get(spot), ordering) {
-        (Some((_, known)), Some(ordering)) if ordering < known => return Verdict::Stale,
+        (Some((_, known)), Some(ordering)) if ordering < known => return ChangeOrder::Stale,
         (_, Some(ordering)) | (Some((KeyState::Stored(_), ordering)), None) => ordering.into(),
-        (_, None) => return Verdict::Counts(None),
+        (_, None) => return ChangeOrder::Counts(None),
     };
     orderings.put(spot, deleted_in.map_or(KeyState::Stored(0), KeyState::recent), ordering.value());
-    Verdict::Counts(deleted_in.map(|_| Tombstone { key, ordering }))
+    ChangeOrder::Counts(deleted_in.map(|_| Tombstone { key, ordering }))
 }

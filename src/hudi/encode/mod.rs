@@ -173,7 +173,7 @@ impl<W: Write + Send> ParquetWriter<W> {
         self.pending_bytes += super::batch_bytes(&rows);
         self.pending.push(rows);
         if self.pending_rows >= PAGE_ROWS || self.pending_bytes >= PENDING_BYTES {
-            self.encode_pending()?;
+            self.end_page()?;
         }
         Ok(())
     }
@@ -188,17 +188,12 @@ impl<W: Write + Send> ParquetWriter<W> {
         self.group_bytes() + self.pending_bytes + self.scratch.page.capacity()
     }
 
-    /// Encodes the rows that wait for a page to fill.
-    pub fn end_page(&mut self) -> Result<()> {
-        self.encode_pending()
-    }
-
     /// Whether the file has about `bytes`. It compresses as much as it takes to tell.
     fn has_reached(&mut self, bytes: u64) -> Result<bool> {
         if self.most_bytes() < bytes {
             return Ok(false);
         }
-        self.encode_pending()?;
+        self.end_page()?;
         if self.most_bytes() >= bytes {
             self.end_row_group()?;
         }
@@ -305,7 +300,8 @@ impl<W: Write + Send> ParquetWriter<W> {
         Ok(())
     }
 
-    fn encode_pending(&mut self) -> Result<()> {
+    /// Encodes the rows that wait for a page to fill.
+    pub fn end_page(&mut self) -> Result<()> {
         let (batches, rows) = (std::mem::take(&mut self.pending), std::mem::take(&mut self.pending_rows));
         self.group_decoded_bytes += std::mem::take(&mut self.pending_bytes);
         let Some(largest) = batches.iter().max_by_key(|batch| batch.num_rows()).filter(|_| rows > 0) else {
@@ -334,7 +330,7 @@ impl<W: Write + Send> ParquetWriter<W> {
     }
 
     fn end_row_group(&mut self) -> Result<()> {
-        self.encode_pending()?;
+        self.end_page()?;
         let rows = std::mem::take(&mut self.group_rows);
         self.group_decoded_bytes = 0;
         if rows == 0 {

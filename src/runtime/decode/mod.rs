@@ -11,12 +11,12 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use foldhash::HashMap;
 
-pub use self::redaction::Redaction;
+pub use self::redaction::{IMAGES, Redaction};
 use self::rejected::Rejected;
 pub use self::rejected::parse_key;
-pub use self::remote::{Answer, Loan, RemoteChunk, decode_remotely, prepare, records_decoded};
+pub use self::remote::{Answer, RemoteChunk, RemoteSplit, decode_remotely, prepare, records_decoded};
 pub use self::route::{InputOptions, Route, RouteOptions};
-use super::dealer::DealtChunk;
+use super::rebalancer::QueuedChunk;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::base::signal::EventSender;
@@ -40,14 +40,14 @@ pub struct SourceChunk {
     pub fill_sequence: Option<u64>,
     pub decode: Box<dyn FnOnce() -> Batches + Send>,
     /// Set if another process could decode it.
-    pub loan: Option<Loan>,
+    pub split: Option<RemoteSplit>,
     pub held: Arc<Reservation>,
 }
 
-impl WireMessage for DealtChunk {}
+impl WireMessage for QueuedChunk {}
 
 /// Builds the operator.
-pub fn decode<'scope>(chunks: Flow<'scope, DealtChunk>, context: &Context) -> Flow<'scope, DecodedChunk> {
+pub fn decode<'scope>(chunks: Flow<'scope, QueuedChunk>, context: &Context) -> Flow<'scope, DecodedChunk> {
     let own_worker = chunks.scope().index();
     let mut operator = Operator::new("Decode", chunks.scope(), context);
     let mut input = operator.input(chunks);
@@ -57,7 +57,7 @@ pub fn decode<'scope>(chunks: Flow<'scope, DealtChunk>, context: &Context) -> Fl
     operator.build(move || {
         queue.extend(input.receive());
         // One chunk at a time, so that its rows are still in the cache for the operators that follow.
-        if let Some((checkpoint, DealtChunk(chunk, _token))) = queue.pop_front() {
+        if let Some((checkpoint, QueuedChunk(chunk, _token))) = queue.pop_front() {
             let SourceChunk { sequence, fill_sequence, decode, held, .. } = chunk;
             let chunk = RoutedChunk { sequence, tables: decode(), held };
             let worker = if fill_sequence.is_some() { LEADER } else { own_worker };

@@ -17,7 +17,7 @@ use crate::write::unfillable;
 /// The members of a change message that hold rows, or say where they are from.
 const ENVELOPES: [&str; 6] = ["payload", "before", "after", "data", "old", "source"];
 /// Those of them that hold rows.
-const IMAGES: [&str; 4] = ["before", "after", "data", "old"];
+pub const IMAGES: [&str; 4] = ["before", "after", "data", "old"];
 /// Those that say what happened, and to which table.
 const LABELS: [&str; 8] = ["op", "type", "table", "schema", "db", "database", "ts", "tsms"];
 /// Those that may hold the statement, with its values.

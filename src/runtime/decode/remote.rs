@@ -50,19 +50,19 @@ pub fn records_decoded() -> u64 {
     RECORDS.load(Ordering::Relaxed)
 }
 
-/// What lets the leader lend a chunk to another process.
-pub struct Loan {
+/// Where another process can read a chunk, and the inputs that it is for.
+pub struct RemoteSplit {
     source: String,
     range: FileRange,
     routes: Vec<Arc<Route>>,
 }
 
-impl Loan {
+impl RemoteSplit {
     /// `None` unless the chunk has a range, and is for every table of its source, of which none needs this process.
     pub fn of(delivery: &mut Delivery, decoder: &ChunkDecoder) -> Option<Self> {
         let (range, routes) = (delivery.chunk.range.take()?, decoder.routes.get(&0)?);
-        let can_lend = routes.iter().all(|route| delivery.tables.contains(&route.id) && route.can_be_remote());
-        can_lend.then(|| Self { source: decoder.source.clone(), range, routes: routes.clone() })
+        let can_be_remote = routes.iter().all(|route| delivery.tables.contains(&route.id) && route.can_be_remote());
+        can_be_remote.then(|| Self { source: decoder.source.clone(), range, routes: routes.clone() })
     }
 
     /// The message for the other process.
@@ -81,7 +81,7 @@ impl Loan {
     }
 }
 
-/// A chunk that is lent.
+/// Asks another process to decode a chunk.
 #[derive(Serialize, Deserialize)]
 pub struct RemoteChunk {
     sequence: u64,

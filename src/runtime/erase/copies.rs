@@ -11,10 +11,9 @@ use serde_json::Value;
 
 use crate::base::error::Result;
 use crate::pipeline::InputPlan;
+use crate::runtime::decode::IMAGES;
 use crate::sql::Condition;
 
-/// The members of a change message that hold rows.
-const IMAGES: [&str; 5] = ["payload", "before", "after", "data", "old"];
 /// A member with a plain value, in JSON that does not parse. The text may end within the value.
 static MEMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#""([^"]*)"\s*:\s*(?:"([^"]*)|([^\s,\[\]{}]+))"#).expect("it is a valid pattern"));
@@ -107,7 +106,7 @@ fn rows_within(value: &Value) -> Vec<Row> {
             let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             let own = members.iter().filter(|(_, value)| !value.is_null());
             let own = own.map(|(name, value)| (name.to_lowercase(), text(value))).collect();
-            let images = IMAGES.iter().filter_map(|name| members.get(*name));
+            let images = IMAGES.into_iter().chain(["payload"]).filter_map(|name| members.get(name));
             std::iter::once(own).chain(images.flat_map(rows_within)).collect()
         }
         _ => Vec::new(),

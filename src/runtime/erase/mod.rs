@@ -7,9 +7,8 @@ use std::ops::ControlFlow;
 use self::copies::{CopyFinder, Likeness, named_table};
 use super::rejects::{self, RejectedRecord, is_of_table};
 use super::scan_source::scan_source;
-use super::upkeep::{self, UpkeepRequest};
+use super::upkeep::delete_where;
 use super::verify::{self, Verifier, wait_for_job};
-use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::hudi::table::Table;
@@ -18,7 +17,7 @@ use crate::source::Source;
 use crate::sql::Condition;
 use crate::stage::repair;
 use crate::storage::Storage;
-use crate::write::{Operation, TableSpec};
+use crate::write::TableSpec;
 
 /// The erasure of the rows that match a condition.
 pub struct Erasure<'a> {
@@ -30,11 +29,6 @@ pub struct Erasure<'a> {
     stop: &'a Flag,
     /// Each place that may still have a copy, with what to do about it.
     pub remains: Vec<String>,
-}
-
-fn delete(storage: &Storage, condition: &str, purge: bool) -> Result<String> {
-    let request = UpkeepRequest::Delete { condition: condition.to_owned(), purge, force: false, soft: false };
-    upkeep::request(&Table::open(storage)?, request, &Clock::system())
 }
 
 impl<'a> Erasure<'a> {
@@ -53,10 +47,10 @@ impl<'a> Erasure<'a> {
 
     /// Deletes the rows, and notes whether their sources still have them.
     pub fn delete_rows(&mut self) -> Result<()> {
-        log::info!("{}: {}", self.table.spec.name, delete(&self.table.spec.storage, self.sql, false)?);
+        log::info!("{}: {}", self.table.spec.name, delete_where(&self.table.spec.storage, self.sql, false)?);
         self.table.inputs.iter().try_for_each(|input| self.search_source(input))?;
         // A running job may have been behind, and has caught up now.
-        delete(&self.table.spec.storage, self.sql, false).map(drop)
+        delete_where(&self.table.spec.storage, self.sql, false).map(drop)
     }
 
     /// The stages that read the table, or one of these, each after those that it reads.
@@ -78,7 +72,7 @@ impl<'a> Erasure<'a> {
             if let Some(rejects) = rejects.as_ref()
                 && Table::open_if_exists(&rejects.storage)?.is_some()
             {
-                delete(&rejects.storage, "true", false)?;
+                delete_where(&rejects.storage, "true", false)?;
             }
             if refresh.is_some() {
                 let why = format!("{name} keeps its result until its next refresh; stop the job, and erase again");
@@ -127,7 +121,7 @@ impl<'a> Erasure<'a> {
         if Table::open_if_exists(storage)?.is_none() {
             return Ok(());
         }
-        delete(storage, "false", true)?;
+        delete_where(storage, "false", true)?;
         log::info!("{name}: purged");
         let table = Table::open(storage)?;
         for savepoint in table.timeline.savepoints() {
@@ -199,8 +193,7 @@ impl<'a> Erasure<'a> {
                 let (interval, budget) = (self.plan.checkpointing(false).interval, self.plan.budget());
                 let verifier =
                     Verifier { database: &**database, table: self.table, input, interval, stop: self.stop, budget };
-                let is_mirror = self.table.spec.operation == Operation::Upsert || input.is_keyless;
-                let is_comparable = is_mirror && !input.transform.passes_changes_over();
+                let is_comparable = self.table.mirrors(input) && !input.transform.passes_changes_over();
                 match is_comparable.then(|| verifier.compare()).transpose()?.flatten() {
                     Some(comparison) if comparison.missing == 0 => {}
                     Some(comparison) => self.remains.push(format!(

@@ -21,11 +21,11 @@ use crate::base::signal::Flag;
 use crate::pipeline::{SourceInput, SourcePlan, Substitute};
 use crate::source::database::Replica;
 use crate::source::{Place, Source};
-use crate::write::{Operation, TableSpec};
+use crate::write::TableSpec;
 
 /// What is found out about the rejected records of one source.
 #[derive(Default)]
-struct Verdicts {
+struct ReplayPlan {
     /// The record key of each.
     keys: BTreeMap<Place, String>,
     /// By a record, each table that lacks it and whether that is of its old image.
@@ -41,7 +41,7 @@ struct Verdicts {
 pub struct Replay {
     source: String,
     rejects: TableSpec,
-    verdicts: Arc<Verdicts>,
+    replay: Arc<ReplayPlan>,
     /// Its records have left the rejects table, to which the load returns those that are still bad.
     is_load: bool,
 }
@@ -50,18 +50,18 @@ impl Replay {
     /// Decides what each table is to get, or asks a database for the loads. Every table must be up to date.
     pub fn prepare(plan: &SourcePlan, place: usize, rejects: &TableSpec, stop: &Flag) -> Result<Self> {
         let source = &plan.sources[place];
-        let mut verdicts = Verdicts::default();
+        let mut replay = ReplayPlan::default();
         rejects::for_each(rejects, |record| {
-            verdicts.keys.extend(record.place_in(&source.name).map(|place| (place, record.key.to_owned())));
+            replay.keys.extend(record.place_in(&source.name).map(|place| (place, record.key.to_owned())));
             Ok(())
         })?;
         match source.connected()? {
-            _ if verdicts.keys.is_empty() => {}
-            SourceInput::Database(database) => request_loads(plan, place, &**database, &verdicts)?,
-            SourceInput::Records(records) => Survey::new(plan, place, &**records, stop).run(&mut verdicts)?,
+            _ if replay.keys.is_empty() => {}
+            SourceInput::Database(database) => request_loads(plan, place, &**database, &replay)?,
+            SourceInput::Records(records) => Survey::new(plan, place, &**records, stop).run(&mut replay)?,
         }
         let is_load = source.database().is_some();
-        let replay = Self { source: source.name.clone(), rejects: rejects.clone(), verdicts: verdicts.into(), is_load };
+        let replay = Self { source: source.name.clone(), rejects: rejects.clone(), replay: replay.into(), is_load };
         if is_load {
             replay.remove_records()?;
         }
@@ -70,10 +70,10 @@ impl Replay {
 
     /// What has a job read these records in the place of their sources.
     pub fn substitute(replays: &[Self]) -> Substitute {
-        let wanting = replays.iter().filter(|replay| !replay.verdicts.wanted.is_empty());
-        let verdicts: HashMap<_, _> = wanting.map(|replay| (replay.source.clone(), replay.verdicts.clone())).collect();
-        Arc::new(move |name: &str, source: Arc<dyn Source>| match verdicts.get(name) {
-            Some(verdicts) => Arc::new(ReplaySource { inner: source, verdicts: verdicts.clone() }) as Arc<dyn Source>,
+        let wanting = replays.iter().filter(|replay| !replay.replay.wanted.is_empty());
+        let replay: HashMap<_, _> = wanting.map(|replay| (replay.source.clone(), replay.replay.clone())).collect();
+        Arc::new(move |name: &str, source: Arc<dyn Source>| match replay.get(name) {
+            Some(replay) => Arc::new(ReplaySource { inner: source, replay: replay.clone() }) as Arc<dyn Source>,
             None => source,
         })
     }
@@ -85,7 +85,7 @@ impl Replay {
         }
         let (source, mut left) = (&self.source, 0);
         let mut by_reason = BTreeMap::<_, (usize, String)>::new();
-        let kept = self.verdicts.kept.lock();
+        let kept = self.replay.kept.lock();
         rejects::for_each(&self.rejects, |record| {
             if let Some(place) = record.place_in(source) {
                 let why = kept.get(&place).map_or(record.error, String::as_str);
@@ -94,7 +94,7 @@ impl Replay {
             }
             Ok(())
         })?;
-        let (tried, superseded) = (self.verdicts.keys.len(), self.verdicts.superseded);
+        let (tried, superseded) = (self.replay.keys.len(), self.replay.superseded);
         let replayed = tried.saturating_sub(left + superseded);
         log::info!(
             event = "replay", source = &**source, replayed, superseded, left;
@@ -109,8 +109,8 @@ impl Replay {
     }
 
     fn remove_records(&self) -> Result<()> {
-        let kept = self.verdicts.kept.lock();
-        let done = self.verdicts.keys.iter().filter(|(place, _)| !kept.contains_key(place));
+        let kept = self.replay.kept.lock();
+        let done = self.replay.keys.iter().filter(|(place, _)| !kept.contains_key(place));
         rejects::delete(&self.rejects, &done.map(|(_, key)| key.clone()).collect::<Vec<_>>())
     }
 }
@@ -118,18 +118,18 @@ impl Replay {
 const REASONS_SHOWN: usize = 10;
 
 /// A load brings each row as it is now, and writes only the differences.
-fn request_loads(plan: &SourcePlan, place: usize, database: &dyn Replica, verdicts: &Verdicts) -> Result<()> {
-    let mut kept = verdicts.kept.lock();
+fn request_loads(plan: &SourcePlan, place: usize, database: &dyn Replica, replay: &ReplayPlan) -> Result<()> {
+    let mut kept = replay.kept.lock();
     let is_fed = |record: &&Place| plan.inputs_from(place).any(|(_, input)| is_of_table(record, &input.table));
-    for record in verdicts.keys.keys().filter(|record| !is_fed(record)) {
+    for record in replay.keys.keys().filter(|record| !is_fed(record)) {
         kept.insert(record.clone(), "its table is no longer replicated".into());
     }
     for (table, input) in plan.inputs_from(place) {
-        let mut records = verdicts.keys.keys().filter(|record| is_of_table(record, &input.table)).peekable();
+        let mut records = replay.keys.keys().filter(|record| is_of_table(record, &input.table)).peekable();
         if records.peek().is_none() {
             continue;
         }
-        let is_mirror = table.spec.operation == Operation::Upsert || input.is_keyless;
+        let is_mirror = table.mirrors(input);
         if table.spec.is_reloadable && is_mirror {
             database.request_load(&table.consumer_name(input))?;
         }

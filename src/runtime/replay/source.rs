@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Verdicts;
+use super::ReplayPlan;
 use crate::base::change::Op;
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, Origin, Replayed, SourceField};
@@ -17,7 +17,7 @@ pub(super) const UNREAD: &str = "it has left its source during the replay";
 /// It has the tables of `inner`.
 pub(super) struct ReplaySource {
     pub inner: Arc<dyn Source>,
-    pub verdicts: Arc<Verdicts>,
+    pub replay: Arc<ReplayPlan>,
 }
 
 impl Source for ReplaySource {
@@ -46,7 +46,7 @@ impl Source for ReplaySource {
     }
 
     fn register(&self, root: &str, _: Option<usize>, _: Option<&Position>) -> Result<()> {
-        if let Some(awaited) = self.verdicts.keyless.lock().get_mut(root) {
+        if let Some(awaited) = self.replay.keyless.lock().get_mut(root) {
             *awaited -= 1;
         }
         Ok(())
@@ -60,25 +60,20 @@ impl Source for ReplaySource {
         let has_changed = || Error::Refused("its source has got another table during the replay; run it again".into());
         let position = position.ok_or_else(has_changed)?;
         // Only a new survey tells whether it has committed them.
-        if self.verdicts.keyless.lock().values().any(|awaited| *awaited < 0) {
+        if self.replay.keyless.lock().values().any(|awaited| *awaited < 0) {
             return Err(Error::Refused("a table without a key was interrupted during the replay; run it again".into()));
         }
-        let places: Vec<_> = self.verdicts.wanted.keys().cloned().collect();
+        let places: Vec<_> = self.replay.wanted.keys().cloned().collect();
         let rewound = self.inner.rewind(Rewind { position, places: &places, with_later: false })?;
         let inner = self.inner.open(Some(&rewound.ok_or_else(has_changed)?.position), demand)?;
-        Ok(Box::new(ReplayReader {
-            inner,
-            position: position.clone(),
-            verdicts: self.verdicts.clone(),
-            is_reading: false,
-        }))
+        Ok(Box::new(ReplayReader { inner, position: position.clone(), replay: self.replay.clone(), is_reading: false }))
     }
 }
 
 struct ReplayReader {
     inner: Box<dyn Reader>,
     position: Position,
-    verdicts: Arc<Verdicts>,
+    replay: Arc<ReplayPlan>,
     is_reading: bool,
 }
 
@@ -87,11 +82,11 @@ impl Reader for ReplayReader {
         let next = self.inner.next(limit)?;
         self.is_reading = !matches!(next, Next::End);
         let Next::Chunk(Chunk { records, bytes, decode, .. }) = next else { return Ok(next) };
-        let verdicts = self.verdicts.clone();
+        let replay = self.replay.clone();
         let decode = move || {
             let mut parts = decode()?;
             parts.schema_changes.clear();
-            parts.tables.iter_mut().for_each(|(_, part)| select(part, &verdicts));
+            parts.tables.iter_mut().for_each(|(_, part)| select(part, &replay));
             Ok(parts)
         };
         Ok(Next::Chunk(Chunk::new(records, bytes, Box::new(decode))))
@@ -116,22 +111,22 @@ impl Reader for ReplayReader {
 }
 
 /// Leaves of a part what tables want.
-fn select(part: &mut Decoded, verdicts: &Arc<Verdicts>) {
+fn select(part: &mut Decoded, replay: &Arc<ReplayPlan>) {
     let mut rows = HashMap::<_, Vec<_>>::new();
     for (row, origin) in part.origins.rows.iter().enumerate() {
         let place = Place::of(&part.origins, origin);
-        let Some(wanting) = verdicts.wanted.get(&place) else { continue };
+        let Some(wanting) = replay.wanted.get(&place) else { continue };
         for (table, _) in wanting.iter().filter(|(_, is_old)| *is_old == (part.changes.ops[row] == Op::Before)) {
             rows.entry(table.clone()).or_default().push(row);
         }
-        let mut kept = verdicts.kept.lock();
+        let mut kept = replay.kept.lock();
         if kept.get(&place).is_some_and(|why| why == UNREAD) {
             kept.remove(&place);
         }
     }
-    let (name, verdicts) = (part.origins.name.clone(), verdicts.clone());
+    let (name, replay) = (part.origins.name.clone(), replay.clone());
     let on_refusal = Box::new(move |origin: &Origin, why: &str| {
-        verdicts.kept.lock().insert(Place { name: name.clone(), part: origin.part, id: origin.id }, why.to_owned());
+        replay.kept.lock().insert(Place { name: name.clone(), part: origin.part, id: origin.id }, why.to_owned());
     });
     part.rejects.clear();
     part.truncates = false;

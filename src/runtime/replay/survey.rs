@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::array::{Array, AsArray};
 use arrow::row::{OwnedRow, RowConverter, Rows, SortField};
 
-use super::Verdicts;
+use super::ReplayPlan;
 use crate::base::change::Op;
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
@@ -101,7 +101,7 @@ impl<'a> Target<'a> {
     }
 
     /// Compares the candidates with the changes that the table has taken.
-    fn compare(&mut self, part: &Decoded, rewound: &Rewound, verdicts: &Verdicts) -> Result<()> {
+    fn compare(&mut self, part: &Decoded, rewound: &Rewound, replay: &ReplayPlan) -> Result<()> {
         let unkeyed = self.transform(part)?;
         let Some(identities) = self.identity.rows(&unkeyed)? else { return Ok(()) };
         let orderings = self.ordering.rows(&unkeyed)?;
@@ -110,7 +110,7 @@ impl<'a> Target<'a> {
             let ordering = orderings.as_ref().filter(|_| self.has_ordering(&unkeyed, row)).map(|rows| rows.row(row));
             let Some(candidates) = self.candidates.get_mut(identities.row(row).as_ref()) else { continue };
             let place = Place::of(&part.origins, &part.origins.rows[row]);
-            if verdicts.keys.contains_key(&place) {
+            if replay.keys.contains_key(&place) {
                 continue;
             }
             let is_whole = !skips_nulls && unkeyed.unchanged.iter().all(|(other, _)| *other != row);
@@ -130,23 +130,23 @@ impl<'a> Target<'a> {
                     Some(true) => format!("{other} has changed some columns of its row since"),
                     None => format!("{other} changes the same row, and it is not known which of the two came first"),
                 };
-                verdicts.kept.lock().insert(candidate.place.clone(), why);
+                replay.kept.lock().insert(candidate.place.clone(), why);
             }
         }
         Ok(())
     }
 
     /// Drops the candidates that a table without a key has. Their record keys there are those of the rejects table.
-    fn drop_stored(&mut self, verdicts: &Verdicts) -> Result<()> {
+    fn drop_stored(&mut self, replay: &ReplayPlan) -> Result<()> {
         let Some(candidates) = self.candidates.values_mut().next() else { return Ok(()) };
-        let mut absent: HashSet<_> = candidates.iter().map(|one| verdicts.keys[&one.place].as_str()).collect();
+        let mut absent: HashSet<_> = candidates.iter().map(|one| replay.keys[&one.place].as_str()).collect();
         let snapshot = Snapshot::new(Arc::new(Table::open(&self.table.spec.storage)?), None)?;
         for rows in snapshot.scan(snapshot.schema.select([RECORD_KEY])?, &Pruning::default())?.into_iter().flatten() {
             for key in rows?[RECORD_KEY].as_string::<i32>().iter().flatten() {
                 absent.remove(key);
             }
         }
-        candidates.retain(|one| absent.contains(verdicts.keys[&one.place].as_str()));
+        candidates.retain(|one| absent.contains(replay.keys[&one.place].as_str()));
         Ok(())
     }
 }
@@ -165,12 +165,12 @@ impl<'a> Survey<'a> {
         Self { plan, place, source, stop }
     }
 
-    /// Says which tables want each of the records in `verdicts`, or why it stays.
-    pub fn run(&self, verdicts: &mut Verdicts) -> Result<()> {
+    /// Says which tables want each of the records of the plan, or why it stays.
+    pub fn run(&self, replay: &mut ReplayPlan) -> Result<()> {
         let inputs = self.plan.inputs_from(self.place);
         let mut targets = inputs.map(|(table, input)| Target::new(table, input)).collect::<Result<Vec<_>>>()?;
-        let places: Vec<_> = verdicts.keys.keys().cloned().collect();
-        let keep_all = |why: &str| verdicts.kept.lock().extend(places.iter().map(|one| (one.clone(), why.to_owned())));
+        let places: Vec<_> = replay.keys.keys().cloned().collect();
+        let keep_all = |why: &str| replay.kept.lock().extend(places.iter().map(|one| (one.clone(), why.to_owned())));
         let with_later = targets.iter().any(Target::is_keyed);
         let rewind = |position| self.source.rewind(Rewind { position: &position, places: &places, with_later });
         let Some(rewound) = self.position(&targets)?.map(rewind).transpose()?.flatten() else {
@@ -178,21 +178,21 @@ impl<'a> Survey<'a> {
             return Ok(());
         };
         keep_all("its source no longer has it, or it is of no table of the pipeline");
-        self.find(&rewound, &mut targets, verdicts)?;
+        self.find(&rewound, &mut targets, replay)?;
         if targets.iter().any(|target| target.is_keyed() && !target.candidates.is_empty()) {
             self.scan(&rewound, |parts| {
                 for (number, part) in &parts.tables {
                     let mut own = targets.iter_mut().filter(|target| target.input.source_table == *number);
-                    own.try_for_each(|target| target.compare(part, &rewound, verdicts))?;
+                    own.try_for_each(|target| target.compare(part, &rewound, replay))?;
                 }
                 Ok(())
             })?;
         }
         for target in targets.iter_mut().filter(|target| !target.is_keyed()) {
-            target.drop_stored(verdicts)?;
-            *verdicts.keyless.get_mut().entry(target.table.spec.storage.root().to_owned()).or_default() += 1;
+            target.drop_stored(replay)?;
+            *replay.keyless.get_mut().entry(target.table.spec.storage.root().to_owned()).or_default() += 1;
         }
-        conclude(&targets, &rewound, verdicts);
+        conclude(&targets, &rewound, replay);
         Ok(())
     }
 
@@ -216,13 +216,13 @@ impl<'a> Survey<'a> {
         })
     }
 
-    fn find(&self, rewound: &Rewound, targets: &mut [Target], verdicts: &Verdicts) -> Result<()> {
+    fn find(&self, rewound: &Rewound, targets: &mut [Target], replay: &ReplayPlan) -> Result<()> {
         let redaction = Redaction::new(self.plan);
         self.scan(rewound, |parts| {
             for (number, part) in &parts.tables {
-                let mut kept = verdicts.kept.lock();
+                let mut kept = replay.kept.lock();
                 let places = part.origins.rows.iter().map(|origin| Place::of(&part.origins, origin));
-                let rows: Vec<_> = places.enumerate().filter(|(_, place)| verdicts.keys.contains_key(place)).collect();
+                let rows: Vec<_> = places.enumerate().filter(|(_, place)| replay.keys.contains_key(place)).collect();
                 for target in targets.iter_mut().filter(|target| target.input.source_table == *number) {
                     if part.truncates {
                         target.candidates.values_mut().flatten().for_each(|one| one.is_superseded = true);
@@ -234,7 +234,7 @@ impl<'a> Survey<'a> {
                 }
                 for reject in &part.rejects {
                     let place = Place::of(&part.origins, &reject.origin);
-                    if verdicts.keys.contains_key(&place) {
+                    if replay.keys.contains_key(&place) {
                         kept.insert(place, redaction.reason(reject.reason.clone(), false));
                     }
                 }
@@ -245,8 +245,8 @@ impl<'a> Survey<'a> {
 }
 
 /// A record that stays is given to no table.
-fn conclude(targets: &[Target], rewound: &Rewound, verdicts: &mut Verdicts) {
-    let kept = verdicts.kept.get_mut();
+fn conclude(targets: &[Target], rewound: &Rewound, replay: &mut ReplayPlan) {
+    let kept = replay.kept.get_mut();
     let mut superseded = HashSet::new();
     for target in targets {
         let spec = &target.table.spec;
@@ -261,13 +261,13 @@ fn conclude(targets: &[Target], rewound: &Rewound, verdicts: &mut Verdicts) {
             match &obstacle {
                 Some(why) => drop(kept.insert(place, why.clone())),
                 None if candidate.is_superseded => drop(superseded.insert(place)),
-                None => verdicts.wanted.entry(place).or_default().push((spec.name.clone(), candidate.is_old_image)),
+                None => replay.wanted.entry(place).or_default().push((spec.name.clone(), candidate.is_old_image)),
             }
         }
     }
-    verdicts.wanted.retain(|place, _| !kept.contains_key(place));
-    superseded.retain(|place| !kept.contains_key(place) && !verdicts.wanted.contains_key(place));
-    verdicts.superseded = superseded.len();
+    replay.wanted.retain(|place, _| !kept.contains_key(place));
+    superseded.retain(|place| !kept.contains_key(place) && !replay.wanted.contains_key(place));
+    replay.superseded = superseded.len();
     // Until a job has given them to their tables.
-    kept.extend(verdicts.wanted.keys().map(|place| (place.clone(), super::source::UNREAD.to_owned())));
+    kept.extend(replay.wanted.keys().map(|place| (place.clone(), super::source::UNREAD.to_owned())));
 }

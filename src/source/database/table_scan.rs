@@ -330,7 +330,9 @@ impl<D: Database> TableScan<D> {
     /// Whether a part should end now, without waiting for the checkpoint's interval.
     pub fn should_end_part(&self) -> bool {
         let at_stake = self.rows_read - self.rows_in_parts;
-        self.was_interrupted && self.can_end_part() && at_stake >= (self.rows_read - self.rows_before) / RESUMED_PART_SHARE
+        self.was_interrupted
+            && self.can_end_part()
+            && at_stake >= (self.rows_read - self.rows_before) / RESUMED_PART_SHARE
     }
 
     /// For each table, from where it goes on after the part that ends here.

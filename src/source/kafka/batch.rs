@@ -26,6 +26,9 @@ use crate::source::messages::Intake;
 const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset {}", origin.part as u32, origin.number);
 /// Leaves each row of a Canal message an id of its own.
 const CANAL_ROWS: u64 = 1_000_000;
+/// What a message takes beside its key and value.
+const OVERHEAD_BYTES: usize = 64;
+const MOST_RESERVED_BYTES: usize = 1 << 20;
 
 fn ids_per_message(format: Format) -> u64 {
     if format == Format::CanalJson { CANAL_ROWS } else { 1 }
@@ -35,9 +38,6 @@ fn ids_per_message(format: Format) -> u64 {
 pub(super) fn message_at(place: &crate::source::Place, format: Format) -> (u32, usize, i64) {
     ((place.part >> 32) as u32, place.part as u32 as usize, (place.id / ids_per_message(format)) as i64)
 }
-/// What a message takes beside its key and value.
-const OVERHEAD_BYTES: usize = 64;
-const MOST_RESERVED_BYTES: usize = 1 << 20;
 
 /// What a column can hold of a message, beside its value.
 #[derive(Clone, Copy, Deserialize, schemars::JsonSchema)]

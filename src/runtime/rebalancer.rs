@@ -1,6 +1,6 @@
 //! Chooses the worker that decodes each chunk: the one that has the fewest yet to decode.
 //!
-//! Invariant: a chunk that is lent to another process is kept here, and holds its checkpoint open, until that has
+//! Invariant: a chunk that is sent to another process is kept here, and holds its checkpoint open, until that has
 //! answered. If it declines, the chunk is decoded here. So only this process ever judges a record to be bad.
 
 use std::collections::BTreeMap;
@@ -14,7 +14,7 @@ const LEAST_REST: u64 = 16;
 const MOST_REST: u64 = 4096;
 
 /// A chunk with a token that counts it among those of its worker, until it is dropped.
-pub struct DealtChunk(pub SourceChunk, pub Arc<()>);
+pub struct QueuedChunk(pub SourceChunk, pub Arc<()>);
 
 #[derive(Default)]
 struct DecodingWorker {
@@ -25,62 +25,62 @@ struct DecodingWorker {
 }
 
 /// The state of one source operator.
-pub struct Dealer {
+pub struct Rebalancer {
     /// Those of this process come first.
     workers: Vec<DecodingWorker>,
     own_workers: usize,
     /// By their numbers, with their checkpoints and their workers.
-    lent: BTreeMap<u64, (Checkpoint, usize, DealtChunk)>,
-    own: OperatorOutput<DealtChunk>,
+    unanswered: BTreeMap<u64, (Checkpoint, usize, QueuedChunk)>,
+    own: OperatorOutput<QueuedChunk>,
     remote: OperatorOutput<RemoteChunk>,
 }
 
-impl Dealer {
+impl Rebalancer {
     /// For so many workers in this process, and in all.
     pub fn new(
         (own_workers, all_workers): (usize, usize),
-        own: OperatorOutput<DealtChunk>,
+        own: OperatorOutput<QueuedChunk>,
         remote: OperatorOutput<RemoteChunk>,
     ) -> Self {
         let workers = (0..all_workers).map(|_| DecodingWorker::default()).collect();
-        Self { workers, own_workers, lent: BTreeMap::new(), own, remote }
+        Self { workers, own_workers, unanswered: BTreeMap::new(), own, remote }
     }
 
     /// Workers with equally few take turns.
-    pub fn deal(&mut self, checkpoint: Checkpoint, mut chunk: SourceChunk) {
-        let count = if chunk.loan.is_some() { self.workers.len() } else { self.own_workers };
+    pub fn send(&mut self, checkpoint: Checkpoint, mut chunk: SourceChunk) {
+        let count = if chunk.split.is_some() { self.workers.len() } else { self.own_workers };
         let in_turn = (0..count).map(|step| (chunk.sequence as usize + step) % count);
         let ready = in_turn.filter(|worker| self.workers[*worker].rests_until <= chunk.sequence);
         let worker = ready.min_by_key(|worker| Arc::strong_count(&self.workers[*worker].tokens)).unwrap_or(0);
         let token = self.workers[worker].tokens.clone();
-        match chunk.loan.as_mut().filter(|_| worker >= self.own_workers) {
-            Some(loan) => {
-                self.remote.send(checkpoint, worker, loan.remote_chunk(chunk.sequence, chunk.held.clone()));
-                self.lent.insert(chunk.sequence, (checkpoint, worker, DealtChunk(chunk, token)));
+        match chunk.split.as_mut().filter(|_| worker >= self.own_workers) {
+            Some(split) => {
+                self.remote.send(checkpoint, worker, split.remote_chunk(chunk.sequence, chunk.held.clone()));
+                self.unanswered.insert(chunk.sequence, (checkpoint, worker, QueuedChunk(chunk, token)));
             }
-            None => self.own.send(checkpoint, worker, DealtChunk(chunk, token)),
+            None => self.own.send(checkpoint, worker, QueuedChunk(chunk, token)),
         }
     }
 
     /// Takes in what another process has made of a chunk.
     pub fn hear(&mut self, Answer { sequence, counts }: Answer) {
-        let Some((checkpoint, worker, DealtChunk(mut chunk, _))) = self.lent.remove(&sequence) else { return };
-        let (worker, loan) = (&mut self.workers[worker], chunk.loan.take());
-        if let Some((loan, counts)) = loan.zip(counts) {
+        let Some((checkpoint, worker, QueuedChunk(mut chunk, _))) = self.unanswered.remove(&sequence) else { return };
+        let (worker, split) = (&mut self.workers[worker], chunk.split.take());
+        if let Some((split, counts)) = split.zip(counts) {
             worker.rest = 0;
-            return loan.count(&counts);
+            return split.count(&counts);
         }
         if sequence >= worker.rests_until {
             worker.rest = (worker.rest * 2).clamp(LEAST_REST, MOST_REST);
             worker.rests_until =
-                self.lent.keys().next_back().map_or(sequence, |last| sequence.max(*last)) + worker.rest;
+                self.unanswered.keys().next_back().map_or(sequence, |last| sequence.max(*last)) + worker.rest;
         }
-        self.deal(checkpoint, chunk);
+        self.send(checkpoint, chunk);
     }
 
     /// No more chunks come before `frontier`.
     pub fn advance(&mut self, frontier: Frontier) {
         self.remote.advance(frontier);
-        self.own.advance(self.lent.values().next().map(|(checkpoint, ..)| *checkpoint).or(frontier));
+        self.own.advance(self.unanswered.values().next().map(|(checkpoint, ..)| *checkpoint).or(frontier));
     }
 }
