@@ -121,7 +121,11 @@ impl TableCoordinator {
             }
             WriterEvent::Stale(_, changes) => self.table.summary.lock().stale += changes,
             WriterEvent::Written(_, generation, stats) => open.written.add(generation, stats),
-            WriterEvent::Truncated(_, generation) => open.written.add(generation, Vec::new()),
+            WriterEvent::Truncated(_, generation) => {
+                open.written.add(generation, Vec::new());
+                // So a load has its instant from the start, whose rollback tells the next that it was interrupted.
+                open.is_wanted = true;
+            }
             WriterEvent::Failed(_, error) => self.fail(checkpoint, error, outbox),
             WriterEvent::Wants(id) => {
                 open.is_wanted = true;

@@ -97,6 +97,22 @@ def test_postgres_goes_on_with_a_first_load_and_with_a_repeated_one(db, tmp_path
         assert writes(job.table("mirror"))[-1]["updates"] < 200
 
 
+def test_a_load_that_was_killed_before_its_first_checkpoint_does_not_wait_for_the_next(db, tmp_path):
+    server = OnPostgres(db)
+    flags = ["--set=sources.db.load_rate=2000", "--set=checkpoint.interval=1h"]
+    with server.connect() as session, Job(tmp_path, server.source, {"mirror": TABLES["mirror"]}) as job:
+        application = Application(server, session)
+        fill_postgres(db)
+        job.start(*flags).wait_for(lambda: any(job.table("mirror").glob(".hoodie/timeline/*.inflight")))
+        job.kill()
+        assert loaded_rows(job, "mirror") == 0
+        job.start(*flags).wait_for(lambda: loaded_rows(job, "mirror"))
+        job.kill()
+        application.change()
+        assert "going on after" in job.once()
+        assert job.rows("mirror") == db.rows("t")
+
+
 def test_spark_reads_a_load_only_once_all_its_parts_are_there(db, tmp_path, spark):
     server = OnPostgres(db)
     with server.connect() as session, Job(tmp_path, server.source, {"mirror": TABLES["mirror"]}) as job:
