@@ -46,8 +46,42 @@ pub fn plain<'a>(text: &'a str, conventions: &Conventions, is_whole: bool) -> Re
     Ok(format!("{sign}{}.{fraction}{exponent}", groups.concat()).into())
 }
 
+/// Each that a decimal can hold.
+pub const POWERS_OF_TEN: [i128; 39] = {
+    let (mut powers, mut at) = ([1; 39], 1);
+    while at < powers.len() {
+        powers[at] = powers[at - 1] * 10;
+        at += 1;
+    }
+    powers
+};
+
 /// The number times 10^`scale`.
 pub fn scaled(text: &str, scale: u8) -> Result<i128, Reason> {
+    short_scaled(text.as_bytes(), scale).map_or_else(|| any_scaled(text, scale), Ok)
+}
+
+/// As [`scaled`], for the usual number: a short one without an exponent. `None` says nothing of any other text.
+#[inline]
+pub fn short_scaled(text: &[u8], scale: u8) -> Option<i128> {
+    let unsigned = text.strip_prefix(b"-").unwrap_or(text);
+    if unsigned.len() > 18 || !unsigned.first()?.is_ascii_digit() {
+        return None;
+    }
+    let (mut digits, mut places) = (0, None);
+    for (at, byte) in unsigned.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => digits = digits * 10 + i64::from(byte - b'0'),
+            b'.' if places.is_none() => places = Some(unsigned.len() - at - 1),
+            _ => return None,
+        }
+    }
+    let shift = usize::from(scale).checked_sub(places.unwrap_or(0))?;
+    let value = times_ten(digits.into(), shift as u32)?;
+    Some(if unsigned.len() < text.len() { -value } else { value })
+}
+
+fn any_scaled(text: &str, scale: u8) -> Result<i128, Reason> {
     const TOO_LARGE: Reason = Cow::Borrowed("is too large");
     let (negative, bytes) = match text.as_bytes() {
         [b'-', rest @ ..] => (true, rest),
@@ -97,7 +131,7 @@ pub fn significant_digits(text: &str) -> String {
 #[inline]
 fn times_ten(value: i128, times: u32) -> Option<i128> {
     match (value, times) {
-        (..1_000_000_000_000_000_000, 0..=18) => Some(value * i128::from(10i64.pow(times))),
+        (..1_000_000_000_000_000_000, 0..=18) => Some(value * POWERS_OF_TEN[times as usize]),
         _ => value.checked_mul(10i128.checked_pow(times)?),
     }
 }
@@ -134,6 +168,21 @@ mod tests {
         }
         assert_eq!(cents("−1.234.567", Conventions::default()), Ok(-123_456_700));
         assert_eq!(cents(&format!("0.1{}", "0".repeat(60)), Conventions::default()), Ok(10));
+    }
+
+    #[test]
+    fn a_short_number_is_read_as_any_other_is() {
+        let (mut rng, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let text: String =
+                (0..rng.usize(..21)).filter_map(|_| rng.choice(*b"00123456789999.-e")).map(char::from).collect();
+            let scale = rng.u8(..=38);
+            if let Some(value) = short_scaled(text.as_bytes(), scale) {
+                assert_eq!(any_scaled(&text, scale), Ok(value), "{text} at {scale}");
+                taken += 1;
+            }
+        }
+        assert!(taken > 2000, "{taken}");
     }
 
     #[test]

@@ -231,6 +231,7 @@ impl KeyGenerator {
         let columns = texts(rows, &self.partition_by, false)?;
         let all = 0..rows.num_rows();
         Ok(match &columns[..] {
+            [] if !all.is_empty() => Partitions { paths: vec!["".into()], of_row: vec![0; all.len()] },
             [only] => number_rows(all.map(|row| text_or_empty(only, row)), |value| self.path(&[value]), bad),
             _ => {
                 let values =
@@ -365,18 +366,21 @@ fn number_rows<V: Hash + Eq>(
     let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.len()) };
     let mut numbers = foldhash::HashMap::default();
     for (row, values) in rows.enumerate() {
-        let number = match numbers.get(&values).copied().ok_or(&values).map_err(&path_of) {
-            Ok(known) => known,
-            Err(Ok(path)) => {
+        if let Some(known) = numbers.get(&values) {
+            partitions.of_row.push(*known);
+            continue;
+        }
+        match path_of(&values) {
+            Ok(path) => {
+                numbers.insert(values, partitions.paths.len() as u32);
+                partitions.of_row.push(partitions.paths.len() as u32);
                 partitions.paths.push(path.into());
-                *numbers.entry(values).or_insert(partitions.paths.len() as u32 - 1)
             }
-            Err(Err(reason)) => {
+            Err(reason) => {
                 bad.push((row, reason));
-                0
+                partitions.of_row.push(0);
             }
-        };
-        partitions.of_row.push(number);
+        }
     }
     partitions
 }

@@ -141,8 +141,16 @@ impl TupleLayout {
         changes.push(|changes| self.push_tuple(changes, std::iter::empty(), Op::Upsert), String::new);
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8]) -> Result<(), String> {
+        match field.kind.push_usual(&mut changes.record.columns[field.column], text) {
+            Some(()) => Ok(()),
+            None => self.push_unusual_value(changes, field, text),
+        }
+    }
+
+    #[inline(never)]
+    fn push_unusual_value(&self, changes: &mut ChangeBuilder, field: &Field, text: &[u8]) -> Result<(), String> {
         if let Some(count) = &field.as_text {
             count.fetch_add(1, Ordering::Relaxed);
         }
@@ -234,7 +242,7 @@ impl TupleLayout {
                 let mut rest = Some(line);
                 for field in self.fields.iter().flatten() {
                     let tail = rest.ok_or(MALFORMED)?;
-                    let tab = memchr::memchr(b'\t', tail);
+                    let tab = next_tab(tail);
                     rest = tab.map(|tab| &tail[tab + 1..]);
                     match &tail[..tab.unwrap_or(tail.len())] {
                         b"\\N" => {}
@@ -266,6 +274,22 @@ impl TupleLayout {
     }
 }
 
+/// Most values are too short for a call to `memchr` to pay, so the first bytes are searched a word at a time.
+#[inline(always)]
+fn next_tab(text: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let mut passed = 0;
+    for word in text.as_chunks().0.iter().take(5) {
+        let zeroed = u64::from_le_bytes(*word) ^ (ONES * u64::from(b'\t'));
+        let tabs = zeroed.wrapping_sub(ONES) & !zeroed & (ONES << 7);
+        if tabs != 0 {
+            return Some(passed + tabs.trailing_zeros() as usize / 8);
+        }
+        passed += 8;
+    }
+    memchr::memchr(b'\t', &text[passed..]).map(|at| passed + at)
+}
+
 fn unescape<'a>(mut text: &[u8], plain: &'a mut Vec<u8>) -> &'a [u8] {
     plain.clear();
     while let Some(at) = memchr::memchr(b'\\', text).filter(|at| at + 1 < text.len()) {
@@ -276,4 +300,19 @@ fn unescape<'a>(mut text: &[u8], plain: &'a mut Vec<u8>) -> &'a [u8] {
     }
     plain.extend_from_slice(text);
     plain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_tab_is_found_among_any_bytes() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let byte = |rng: &mut fastrand::Rng| if rng.bool() { rng.u8(..24) } else { rng.u8(..) };
+            let text: Vec<_> = (0..rng.usize(..70)).map(|_| byte(&mut rng)).collect();
+            assert_eq!(next_tab(&text), text.iter().position(|byte| *byte == b'\t'), "{text:?}");
+        }
+    }
 }

@@ -137,8 +137,32 @@ impl PostgresType {
         }
     }
 
+    /// Takes a value if it is of the commonest kinds, and else leaves the column as it was for [`Self::push`].
+    #[inline(always)]
+    pub fn push_usual(&self, column: &mut ColumnBuilder, text: &[u8]) -> Option<()> {
+        match (self, &mut column.values) {
+            (Self::Text | Self::Char, Values::Bytes(offsets, bytes)) => {
+                let text = if matches!(self, Self::Char) { unpadded(text) } else { text };
+                if !text.is_ascii() {
+                    return None;
+                }
+                bytes.extend_from_slice(text);
+                offsets.push(bytes.len() as i32);
+            }
+            (Self::Int, Values::Int(values)) => values.push(integer(text).ok()?.try_into().ok()?),
+            (Self::Bigint, Values::Long(values)) => values.push(integer(text).ok()?),
+            (Self::Boolean, Values::Boolean(values)) => values.push(boolean(text)),
+            (&Self::Decimal(precision, scale), Values::Decimal(values)) => {
+                values.push(number::short_scaled(text, scale).filter(|value| fits(*value, precision))?)
+            }
+            (&Self::Timestamp { digits, .. }, Values::Long(values)) => values.push(timestamp(text, digits).ok()?),
+            _ => return None,
+        }
+        column.valid.push(true);
+        Some(())
+    }
+
     /// `special` is given a value, or an array's element, that does not fit its column.
-    #[inline]
     pub fn push(&self, column: &mut ColumnBuilder, text: &[u8], special: &impl PushSpecial) -> Result<(), String> {
         let converted = match (self, &mut column.values) {
             (Self::Array(element, between), Values::List(_, items)) if matches!(text, [b'{', next, ..] if *next != b'{') => {
@@ -165,7 +189,7 @@ impl PostgresType {
             (Self::Text | Self::Digits, Values::Bytes(_, bytes)) => bytes.extend_from_slice(utf8()?.as_bytes()),
             (Self::Int, Values::Int(values)) => values.push(integer(text)?.try_into().or(Err(Malformed))?),
             (Self::Bigint, Values::Long(values)) => values.push(integer(text)?),
-            (Self::Boolean, Values::Boolean(values)) => values.push(matches!(text, b"t" | b"1")),
+            (Self::Boolean, Values::Boolean(values)) => values.push(boolean(text)),
             (Self::Float, Values::Float(values)) => values.push(utf8()?.parse().or(Err(Malformed))?),
             (Self::Double, Values::Double(values)) => values.push(utf8()?.parse().or(Err(Malformed))?),
             (Self::Char, Values::Bytes(_, bytes)) => bytes.extend_from_slice(unpadded(utf8()?.as_bytes())),
@@ -189,11 +213,7 @@ impl PostgresType {
             }
             (Self::Date, Values::Int(values)) => values.push(days(text)?),
             (Self::Time, Values::Long(values)) => values.push(micros_of_day(text)?),
-            (Self::Timestamp { digits, .. }, Values::Long(values)) => {
-                let (day, time) = text.strip_suffix(b"+00").unwrap_or(text).split_at_checked(11).ok_or(Special)?;
-                let micros = i64::from(days(&day[..10])?) * DAY_MICROS + micros_of_day(time)?;
-                values.push(if *digits <= 3 { micros.div_euclid(1000) } else { micros });
-            }
+            (&Self::Timestamp { digits, .. }, Values::Long(values)) => values.push(timestamp(text, digits)?),
             (Self::Point, Values::Struct(record)) => {
                 let (x, y) = utf8()?.trim_matches(['(', ')']).split_once(',').ok_or(Malformed)?;
                 for (column, text) in record.columns.iter_mut().zip([x, y]) {
@@ -262,39 +282,63 @@ fn special_of(text: &[u8]) -> special::Special {
     }
 }
 
-#[inline]
 fn decimal(text: &str, precision: u8, scale: u8) -> Option<i128> {
-    number::scaled(text, scale).ok().filter(|value| value.unsigned_abs() < 10u128.pow(precision.into()))
+    number::scaled(text, scale).ok().filter(|value| fits(*value, precision))
 }
 
 #[inline]
+fn fits(value: i128, precision: u8) -> bool {
+    value.abs() < number::POWERS_OF_TEN[usize::from(precision)]
+}
+
+#[inline]
+fn boolean(text: &[u8]) -> bool {
+    matches!(text, b"t" | b"1")
+}
+
+#[inline(always)]
 fn integer(text: &[u8]) -> Result<i64, ValueError> {
     let digits = text.strip_prefix(b"-").unwrap_or(text);
-    // Counted below zero, where there is room for the least value.
-    let add = |sum: i64, byte: &u8| sum.checked_mul(10)?.checked_sub(char::from(*byte).to_digit(10)?.into());
-    let negative = digits.iter().try_fold(0, add).filter(|_| !digits.is_empty());
-    if digits.len() < text.len() { negative } else { negative.and_then(i64::checked_neg) }.ok_or(Malformed)
+    // So few cannot overflow.
+    if !(1..=18).contains(&digits.len()) {
+        return str::from_utf8(text).ok().and_then(|text| text.parse().ok()).ok_or(Malformed);
+    }
+    let mut size = 0;
+    for byte in digits {
+        if !byte.is_ascii_digit() {
+            return Err(Malformed);
+        }
+        size = size * 10 + i64::from(byte - b'0');
+    }
+    Ok(if digits.len() < text.len() { -size } else { size })
+}
+
+/// In milliseconds if it has up to three `digits` after the point, and else in microseconds.
+#[inline]
+fn timestamp(text: &[u8], digits: u8) -> Result<i64, ValueError> {
+    let (day, time) = text.strip_suffix(b"+00").unwrap_or(text).split_at_checked(11).ok_or(Special)?;
+    let micros = i64::from(days(&day[..10])?) * DAY_MICROS + micros_of_day(time)?;
+    Ok(if digits <= 3 { micros.div_euclid(1000) } else { micros })
 }
 
 /// Infinity, and the years before 1 and after 9999, are special.
+#[inline]
 fn days(text: &[u8]) -> Result<i32, ValueError> {
-    let [year @ .., b'-', m1, m2, b'-', d1, d2] = text else { return Err(Special) };
-    if year.len() != 4 {
-        return Err(Special);
-    }
-    let date =
-        NaiveDate::from_ymd_opt(integer(year)? as i32, integer(&[*m1, *m2])? as u32, integer(&[*d1, *d2])? as u32);
+    let [y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2] = *text else { return Err(Special) };
+    let (year, month, day) = (integer(&[y1, y2, y3, y4])?, integer(&[m1, m2])?, integer(&[d1, d2])?);
+    let date = NaiveDate::from_ymd_opt(year as i32, month as u32, day as u32);
     Ok(date.ok_or(Malformed)?.num_days_from_ce() - 719_163)
 }
 
 /// 24:00:00, and a time that ends in `BC`, are special.
+#[inline]
 fn micros_of_day(text: &[u8]) -> Result<i64, ValueError> {
     let [h1, h2, b':', m1, m2, b':', s1, s2, rest @ ..] = text else { return Err(Malformed) };
     let seconds = integer(&[*h1, *h2])? * 3600 + integer(&[*m1, *m2])? * 60 + integer(&[*s1, *s2])?;
     let fraction = match rest {
         _ if seconds >= 86_400 || rest.ends_with(b"BC") => return Err(Special),
         [] => 0,
-        [b'.', digits @ ..] if digits.len() <= 6 => integer(digits)? * 10i64.pow(6 - digits.len() as u32),
+        [b'.', digits @ ..] if digits.len() <= 6 => integer(digits)? * number::POWERS_OF_TEN[6 - digits.len()] as i64,
         _ => return Err(Malformed),
     };
     Ok(seconds * 1_000_000 + fraction)

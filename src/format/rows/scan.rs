@@ -8,18 +8,10 @@ use crate::format::encoding::Encoding;
 use crate::format::event::debezium::{self, EventMember, is_placeholder};
 use crate::format::event::{Change, RowChange};
 use crate::format::json::parser;
+use crate::format::number::POWERS_OF_TEN;
 use crate::format::scanner::{Members, Scanner, Whole};
 use crate::format::types::Type;
 use crate::format::{Conventions, DecimalMark};
-
-const POWERS_OF_TEN: [i128; 39] = {
-    let (mut powers, mut at) = ([1; 39], 1);
-    while at < powers.len() {
-        powers[at] = powers[at - 1] * 10;
-        at += 1;
-    }
-    powers
-};
 
 /// What the messages of a batch have looked like so far.
 #[derive(Default)]
