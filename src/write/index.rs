@@ -145,13 +145,22 @@ impl Entries {
     #[inline]
     fn push(&mut self, entry: Entry) {
         match self.0.last_mut() {
-            Some(page) if page.len() < PAGE_ENTRIES => page.push(entry),
-            last => {
-                let mut page = Vec::with_capacity(if last.is_some() { PAGE_ENTRIES } else { 16 });
-                page.push(entry);
-                self.0.push(page);
-            }
+            Some(page) if page.len() < page.capacity().min(PAGE_ENTRIES) => page.push(entry),
+            _ => self.page_with_room().push(entry),
         }
+    }
+
+    /// The first page grows by little at a time, as a job may have hundreds of small tables.
+    #[cold]
+    fn page_with_room(&mut self) -> &mut Vec<Entry> {
+        if self.0.last().is_none_or(|page| page.len() == PAGE_ENTRIES) {
+            self.0.push(Vec::new());
+        }
+        let last = self.0.len() - 1;
+        let page = &mut self.0[last];
+        let wanted = if last == 0 { page.len() + page.len() / 4 + 16 } else { PAGE_ENTRIES };
+        page.reserve_exact(wanted.min(PAGE_ENTRIES) - page.len());
+        page
     }
 
     fn pop(&mut self) -> Option<Entry> {

@@ -161,9 +161,10 @@ impl RecordIndex {
         let (mut value, mut newest_checkpoint) = (Vec::new(), None::<Checkpoint>);
         let run = self.runs.store.write(self.runs.hashes, false, &mut |writer| {
             for words in changes.chunks(HINTED_KEYS) {
-                for spot in words.iter().map(|word| self.memory.spot_of(*word)).collect::<Vec<_>>() {
+                let spots = words.iter().map(|word| self.memory.spot_of(*word));
+                for (spot, entry) in spots.map(|spot| (spot, self.memory.get(spot))).collect::<Vec<_>>() {
                     value.clear();
-                    if let Some((state, ordering)) = self.memory.get(spot) {
+                    if let Some((state, ordering)) = entry {
                         let state = match (state, groups) {
                             (KeyState::Stored(group), Some(groups)) => RunState::Stored(groups.stable_id(group)),
                             (KeyState::Stored(number), None) => RunState::Number(number),
