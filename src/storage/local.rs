@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{ListedFile, Lock, Object, OpenFile, Store, Upload, WRITER_LOCK};
+use super::{ListedFile, Lock, Object, OpenFile, SCRATCH, Store, Upload, WRITER_LOCK, copy_bytes};
 use crate::base::error::{Error, Result};
 
 /// The [`Store`] of a folder in a file system.
@@ -45,13 +45,15 @@ impl Store for LocalStore {
         Ok(Box::new(LocalUpload { file, staged, target: self.root.join(path), has_landed: false }))
     }
 
-    /// A second name for the same file.
+    /// A second name for the same file, where the file system has hard links.
     fn copy(&self, from: &str, to: &str) -> io::Result<()> {
         let target = self.root.join(to);
         create_synced_folder(parent(&target))?;
         unless_missing(fs::remove_file(&target))?;
-        fs::hard_link(self.root.join(from), &target)?;
-        File::open(parent(&target))?.sync_all()
+        match fs::hard_link(self.root.join(from), &target) {
+            Ok(()) => sync_folder(parent(&target)),
+            Err(_) => copy_bytes(&*self.open(from)?, self.create(to, SCRATCH)?),
+        }
     }
 
     fn touch(&self, path: &str) -> io::Result<()> {
@@ -275,5 +277,19 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_cannot_be_linked_is_copied() {
+        let (root, other_device) = (tempfile::tempdir().unwrap(), tempfile::tempdir_in("/dev/shm").unwrap());
+        std::os::unix::fs::symlink(other_device.path(), root.path().join("old")).unwrap();
+        fs::write(other_device.path().join("file"), "rows").unwrap();
+        LocalStore::new(root.path()).copy("old/file", "new/file").unwrap();
+        assert_eq!(fs::read_to_string(root.path().join("new/file")).unwrap(), "rows");
     }
 }

@@ -81,12 +81,7 @@ pub trait Store: Send + Sync {
 
     /// Gives `to` the content of `from`, durably.
     fn copy(&self, from: &str, to: &str) -> io::Result<()> {
-        const STEP: u64 = 8 << 20;
-        let (file, mut upload) = (self.open(from)?, self.create(to, SCRATCH)?);
-        for start in (0..file.size()).step_by(STEP as usize) {
-            upload.write_all(&file.read(start..file.size().min(start + STEP))?)?;
-        }
-        upload.finish()
+        copy_bytes(&*self.open(from)?, self.create(to, SCRATCH)?)
     }
 
     /// Every file, with its path as its name. `None` unless that takes fewer requests than a listing of each folder.
@@ -155,6 +150,14 @@ pub trait Object: Send + Sync {
 /// A file that is being written to a store, and appears only when it is finished.
 pub trait Upload: Write + Send {
     fn finish(self: Box<Self>) -> io::Result<()>;
+}
+
+fn copy_bytes(file: &dyn Object, mut upload: Box<dyn Upload>) -> io::Result<()> {
+    const STEP: u64 = 8 << 20;
+    for start in (0..file.size()).step_by(STEP as usize) {
+        upload.write_all(&file.read(start..file.size().min(start + STEP))?)?;
+    }
+    upload.finish()
 }
 
 /// Released when dropped. It dies with its process, or else expires.
