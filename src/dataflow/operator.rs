@@ -34,25 +34,32 @@ pub fn earliest(frontiers: impl IntoIterator<Item = Frontier>) -> Frontier {
     frontiers.into_iter().flatten().min()
 }
 
-/// One message, with the worker it is for.
+/// One message, with the worker it is for. It is boxed, as every channel of every table keeps room for dozens.
 #[derive(Clone)]
-pub struct Envelope<M>(Option<(usize, M)>, OnceCell<Vec<u8>>);
+pub struct Envelope<M>(Option<Box<Contents<M>>>);
+
+#[derive(Clone)]
+struct Contents<M> {
+    worker: usize,
+    message: M,
+    encoded: OnceCell<Vec<u8>>,
+}
 
 impl<M> Envelope<M> {
     /// For an operator that is not an [`Operator`]. Its receiver's pact is [`by_address`].
     pub fn new(worker: usize, message: M) -> Self {
-        Self(Some((worker, message)), OnceCell::new())
+        Self(Some(Box::new(Contents { worker, message, encoded: OnceCell::new() })))
     }
 
     /// Takes the message out.
     pub fn open(&mut self) -> Option<M> {
-        self.0.take().map(|(_, message)| message)
+        self.0.take().map(|contents| contents.message)
     }
 }
 
 impl<M> Default for Envelope<M> {
     fn default() -> Self {
-        Self(None, OnceCell::new())
+        Self(None)
     }
 }
 
@@ -65,12 +72,9 @@ impl<M> Accountable for Envelope<M> {
 impl<M: WireMessage> Envelope<M> {
     /// Timely asks for the length first, and wants a multiple of 8.
     fn encoded(&self) -> &[u8] {
-        self.1.get_or_init(|| {
-            let mut bytes = self
-                .0
-                .as_ref()
-                .map_or(Ok(Vec::new()), |(_, message)| message.encode())
-                .unwrap_or_else(|error| break_up(error));
+        let Some(contents) = &self.0 else { return &[] };
+        contents.encoded.get_or_init(|| {
+            let mut bytes = contents.message.encode().unwrap_or_else(|error| break_up(error));
             bytes.resize(bytes.len().next_multiple_of(8), 0);
             bytes
         })
@@ -80,7 +84,7 @@ impl<M: WireMessage> Envelope<M> {
 impl<M: WireMessage> ContainerBytes for Envelope<M> {
     fn from_bytes(bytes: timely::bytes::arc::Bytes) -> Self {
         let message = (!bytes.is_empty()).then(|| M::decode(&bytes).unwrap_or_else(|error| break_up(error)));
-        Self(message.map(|message| (0, message)), OnceCell::new())
+        message.map_or_else(Self::default, |message| Self::new(0, message))
     }
 
     fn length_in_bytes(&self) -> usize {
@@ -106,7 +110,7 @@ impl<M> Distributor<Envelope<M>> for ByAddress {
         stamp: &Stamp<T>,
         pushers: &mut [P],
     ) {
-        if let Some((worker, _)) = envelope.0 {
+        if let Some(worker) = envelope.0.as_ref().map(|contents| contents.worker) {
             Message::push_at(envelope, stamp.clone(), &mut pushers[worker]);
         }
     }

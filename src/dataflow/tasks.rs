@@ -192,6 +192,11 @@ impl<K: Clone + Send + 'static, T: Send + 'static> Tasks<K, T> {
         Self { pool, waker: operator.waker(), stopwatch: operator.stopwatch.clone(), sender, receiver, running: 0 }
     }
 
+    /// Has its tasks count towards another time than their operator's.
+    pub fn timed_by(self, stopwatch: Stopwatch) -> Self {
+        Self { stopwatch, ..self }
+    }
+
     /// Runs work that has one result. A panic is an error.
     pub fn spawn(&mut self, label: K, work: impl FnOnce() -> Result<T> + Send + 'static) {
         self.spawn_stream(label, |emit| work().map(emit));

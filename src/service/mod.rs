@@ -21,12 +21,14 @@ mod task;
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::cleaner::{Keep, empty_due_files};
 pub use self::clustering::{ClusteringPolicy, ClusteringTrigger, check_sort_columns};
 pub use self::command::{Command, CommandStep, DeleteRows, UpkeepRequest, soft_mode};
 pub use self::compaction::CompactionPolicy;
 pub use self::delete::{RowFilter, delete_rows};
-pub use self::operator::service;
+pub use self::operator::{ServiceResult, table_services};
 pub use self::partitions::{drop_partitions, drop_partitions_noting};
 pub use self::rewrite::{REWRITE_OPERATION, rewrite};
 pub use self::scheduler::Services;
@@ -46,8 +48,8 @@ pub struct Policy {
     pub delete_retention: Option<Duration>,
 }
 
-/// Names a service, and its operator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Names a service, also in the metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ServiceKind {
     Clusterer,
     Compactor,

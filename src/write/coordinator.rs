@@ -17,7 +17,7 @@ use crate::dataflow::{
     Checkpoint, Context, Flow, Frontier, Operator, OperatorOutput, OperatorReceiver, Scope, TaskPool, Tasks, earliest,
 };
 use crate::hudi::table::Table;
-use crate::service::{ServiceKind, ServiceTask, TaskOutput};
+use crate::service::{ServiceKind, ServiceResult, ServiceTask};
 
 /// Tables whose services come due within this time are planned together.
 const TICK: Duration = Duration::from_millis(100);
@@ -72,23 +72,21 @@ impl Drop for CoordinatorLink {
     }
 }
 
-type Results<'scope> = Flow<'scope, (TableId, Result<TaskOutput>)>;
-
-/// Returns the events for the workers, and the tasks of each service. Both `results` and those are by [`ServiceKind`].
+/// Returns the events for the workers, and the tasks of the services.
 pub fn coordinator<'scope>(
     scope: Scope<'scope>,
     reports: [Flow<'scope, WriterEvent>; 3],
     index_parts: Flow<'scope, (TableId, Result<IndexPart>)>,
-    results: Vec<Results<'scope>>,
+    results: Flow<'scope, ServiceResult>,
     context: &Context,
     mut link: Option<CoordinatorLink>,
-) -> (Flow<'scope, CoordinatorEvent>, Vec<Flow<'scope, (TableId, ServiceTask)>>) {
+) -> (Flow<'scope, CoordinatorEvent>, Flow<'scope, (TableId, ServiceTask)>) {
     let mut operator = Operator::new("Coordinator", scope, context);
     let mut reports = reports.map(|flow| operator.input(flow));
     let mut index_parts = operator.input(index_parts);
-    let mut results: Vec<_> = results.into_iter().map(|flow| operator.input(flow)).collect();
+    let mut results = operator.input(results);
     let (mut events, announced) = operator.output();
-    let (mut tasks, task_flows): (Vec<_>, Vec<_>) = results.iter().map(|_| operator.output()).unzip();
+    let (mut tasks, planned) = operator.output();
     let mut steps = Tasks::<TableId, _>::new(&operator, TaskPool::Write);
     let activator = operator.activator();
     if let Some(link) = &link {
@@ -101,7 +99,7 @@ pub fn coordinator<'scope>(
     operator.build(move || {
         let Some(CoordinatorLink { commands, events: driver, is_load }) = &link else {
             events.advance(None);
-            return tasks.iter_mut().for_each(|tasks| tasks.advance(None));
+            return tasks.advance(None);
         };
         let mut outbox = Outbox::default();
         let (commands, is_open) = commands.receive();
@@ -120,11 +118,9 @@ pub fn coordinator<'scope>(
                 table.hear(checkpoint, report, &mut outbox);
             }
         }
-        for (kind, input) in ServiceKind::ALL.into_iter().zip(&mut results) {
-            for (_, (id, result)) in input.receive() {
-                if let Some(table) = tables.get_mut(&id) {
-                    table.hear_result(kind, result);
-                }
+        for (_, (id, kind, result)) in results.receive() {
+            if let Some(table) = tables.get_mut(&id) {
+                table.hear_result(kind, result);
             }
         }
         for (_, (id, part)) in index_parts.receive() {
@@ -169,7 +165,7 @@ pub fn coordinator<'scope>(
         for (id, task) in outbox.tasks {
             tasks_sent += 1;
             let workers = if task.service() == ServiceKind::Compactor { all_workers } else { context.workers };
-            tasks[task.service() as usize].send(0, tasks_sent % workers, (id, task));
+            tasks.send(0, tasks_sent % workers, (id, task));
         }
         for event in outbox.chain_events {
             driver.send(event);
@@ -184,7 +180,7 @@ pub fn coordinator<'scope>(
             activator.activate();
         }
     });
-    (announced, task_flows)
+    (announced, planned)
 }
 
 /// Sends an event to all workers. The `remote` ones, which come last, get the changes of a file view in its place.

@@ -76,7 +76,7 @@ pub use self::stored_rows::StoredRows;
 pub use self::unchanged_values::unfillable;
 pub use self::worker_tables::{Registered, WorkerTables};
 use crate::dataflow::{Context, Flow};
-use crate::service::{ServiceKind, service};
+use crate::service::table_services;
 
 /// The worker that gets what a source reads, and coordinates its tables.
 pub const LEADER: usize = 0;
@@ -96,11 +96,9 @@ pub fn chain<'scope>(
         bucket_assigner::bucket_assigner(shuffled, events.clone(), context, tables.clone());
     let written = stream_writer::stream_writer(assigned, events, context, tables.clone());
 
-    let (result_loops, results): (Vec<_>, Vec<_>) = ServiceKind::ALL.iter().map(|_| scope.feedback(1)).unzip();
+    let (result_loop, results) = scope.feedback(1);
     let (announced, tasks) =
         coordinator::coordinator(scope, [barriers, reports, written], snapshots, results, context, link);
     announced.connect_loop(event_loop);
-    for ((kind, tasks), result_loop) in ServiceKind::ALL.into_iter().zip(tasks).zip(result_loops) {
-        service(kind, tasks, context, LEADER).connect_loop(result_loop);
-    }
+    table_services(tasks, context, LEADER).connect_loop(result_loop);
 }
