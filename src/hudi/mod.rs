@@ -32,6 +32,7 @@ pub mod net_changes;
 pub mod orc;
 pub mod ordering;
 mod partial;
+pub mod position;
 pub mod progress;
 pub mod properties;
 mod protobuf;

@@ -4,7 +4,6 @@
 //! counts only while the commit it names is our last.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -13,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::AUX;
 use super::clustering::Clustering;
 use super::kept_rows::DeleteMode;
+use super::position::Position;
 use super::table::Table;
 use super::time::InstantTime;
 use super::timeline::Instant;
@@ -23,9 +23,6 @@ use crate::storage::Storage;
 pub(super) const KEY: &str = "lakerace.progress";
 /// Set in a commit if each of its log rows wins against what was stored, and keys are unique in the table.
 pub const RESOLVED_KEY: &str = "lakerace.resolved";
-
-/// Only its source knows what it means.
-pub type Position = Arc<serde_json::Value>;
 
 /// By the name of each input of a table. That of a table's only input is its source's.
 pub type Positions = BTreeMap<String, Position>;

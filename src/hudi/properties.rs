@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// The keys and values of a properties file.
+/// The keys and values of a properties file. Clones share them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Properties(BTreeMap<String, String>);
+pub struct Properties(Arc<BTreeMap<String, String>>);
 
 impl Properties {
     /// Never fails. Of two lines with one key, the later counts.
@@ -54,12 +55,12 @@ impl Properties {
 
     /// Replaces any earlier value of the key.
     pub fn set(&mut self, key: &str, value: impl ToString) {
-        self.0.insert(key.to_owned(), value.to_string());
+        Arc::make_mut(&mut self.0).insert(key.to_owned(), value.to_string());
     }
 
     /// A missing key is no error.
     pub fn remove(&mut self, key: &str) {
-        self.0.remove(key);
+        Arc::make_mut(&mut self.0).remove(key);
     }
 
     /// The file's content: ASCII, with one line for each key, in key order.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::hudi::kept_rows::DeleteMode;
 use crate::hudi::keygen::KeyHash;
-use crate::hudi::progress::{Lineage, Position};
+use crate::hudi::position::Position;
+use crate::hudi::progress::Lineage;
 use crate::source::{Consumer, GoneColumns, SourceTable, consumer_name, statement_of};
 use crate::sql::Transform;
 use crate::write::{Operation, TableSpec};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::verify::pause;
 use crate::base::error::Result;
 use crate::base::signal::Flag;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Demand, Limit, Next, Parts, Source};
 
 const STEP: Limit = Limit { bytes: 1 << 20, records: 1 << 16 };

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::SourceMetadata;
 use crate::base::error::Result;
 use crate::format::{FoundTable, PlannedTable, Widening};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 
 const TABLES: &str = "tables.json";
 const SEEN: &str = "seen.json";

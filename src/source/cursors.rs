@@ -13,7 +13,7 @@ use super::{
 };
 use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::status::Unit;
 use crate::write::InputId;
 

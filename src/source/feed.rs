@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::{Chunk, Limit, Measure};
 use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::write::{InputId, StoredRows};
 
 /// When a checkpoint ends.

@@ -12,7 +12,7 @@ use crate::format::types::columns_of;
 use crate::format::{ArrowDecoder, Conventions, Origins};
 use crate::hudi::changes::latest_cursor;
 use crate::hudi::follow::{CommitChanges, StartOffset, StreamingReader};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::hudi::readers;
 use crate::hudi::schema::TableSchema;
 use crate::hudi::table::Table;

@@ -5,7 +5,6 @@
 //! its stored rows follow that statement when it is next opened.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +14,7 @@ use crate::base::error::Result;
 use crate::format::FoundTable;
 use crate::format::mysql::MysqlType;
 use crate::format::types::{MAX_COLUMNS, Type, lake_names};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 
 /// By name, the columns that DDL has taken away, each with the name that it was given instead, if any.
 pub type GoneColumns = BTreeMap<String, Option<String>>;
@@ -65,8 +64,7 @@ pub fn statement_of(table: &str, column: &str, new_name: Option<&str>) -> String
 impl PassedDdl {
     /// Takes a table's position apart into that of its source's reader, and its DDL.
     pub fn split(position: Option<Position>) -> (Option<Position>, Self) {
-        let has_ddl = |position: &&Position| position.get("ddl").is_some() && position.get("messages").is_some();
-        match position.as_ref().filter(has_ddl).map(|position| PositionWithDdl::deserialize(&**position)) {
+        match position.as_ref().map(Position::parse) {
             Some(Ok(PositionWithDdl { messages, ddl })) => (Some(messages), ddl),
             _ => (position, Self::default()),
         }
@@ -75,7 +73,7 @@ impl PassedDdl {
     /// The position of a table whose source's reader is at `messages`.
     pub fn at(&self, messages: &Position) -> Result<Position> {
         if *self == Self::default() {
-            return Ok(Arc::clone(messages));
+            return Ok(messages.clone());
         }
         to_position(&PositionWithDdl { messages: messages.clone(), ddl: self.clone() })
     }

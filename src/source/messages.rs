@@ -20,7 +20,7 @@ use crate::format::types::Columns;
 use crate::format::{
     Batch, DdlMessage, DecodeOptions, Format, FoundTable, Message, MessageDecoder, PlannedTable, Routing, SourceField,
 };
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 
 /// Planning reads ahead until so many bytes, or so long a time, have shown nothing new.
 const SURVEY_BYTES: usize = 8 << 20;

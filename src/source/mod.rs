@@ -43,7 +43,7 @@ pub use self::source_feeds::SourceFeeds;
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
 use crate::format::{Decoded, SourceField};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::status::Backlog;
 
 /// A table as its source has it.
@@ -281,7 +281,7 @@ pub struct SchemaChange {
 
 fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) -> Result<Option<T>> {
     let parse = |position: &Position| {
-        T::deserialize(&**position).map_err(|_| {
+        position.parse().map_err(|_| {
             Error::Usage(format!(
                 "the position stored under this source's name is not that of this {kind} source; \
                  give a new source a new name"

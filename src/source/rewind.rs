@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::format::{Origin, Origins};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 
 /// Where in its source a record is. It is the same on every reading.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -16,7 +16,7 @@ use super::snapshots::{QuerySnapshots, fingerprint};
 use super::start::{OpenQuery, QueryFeed};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::hudi::time::InstantTime;
 use crate::source::{Feed, FeedBarrier, Limit, Measure, Polled, Standing, to_position};
 use crate::sql::{Mapping, ResultLayout, View, ViewOutput};

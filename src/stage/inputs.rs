@@ -13,7 +13,8 @@ use crate::hudi::Stream;
 use crate::hudi::changes::{ChangeReader, has_write, latest_cursor, writes_between};
 use crate::hudi::follow::StreamingReader;
 use crate::hudi::metadata::{CommitMetadata, OVERWRITE_OPERATION};
-use crate::hudi::progress::{Expired, GoneColumn, Position, Progress};
+use crate::hudi::position::Position;
+use crate::hudi::progress::{Expired, GoneColumn, Progress};
 use crate::hudi::scan::{Pruning, Snapshot};
 use crate::hudi::schema::{PARTITION_PATH, RECORD_KEY, TableSchema, extended};
 use crate::hudi::table::Table;
@@ -72,8 +73,7 @@ impl StagePosition {
 
     /// Fails if the stored position is not that of a stage.
     pub fn parse(position: &Position) -> Result<Self> {
-        Self::deserialize(&**position)
-            .map_err(|error| Error::Refused(format!("its stored position cannot be read: {error}")))
+        position.parse().map_err(|error| Error::Refused(format!("its stored position cannot be read: {error}")))
     }
 }
 

@@ -15,7 +15,7 @@ use super::start::{OpenQuery, QueryFeed};
 use crate::base::error::{Error, Result};
 use crate::dataflow::{Checkpoint, MemoryUse, panicked};
 use crate::hudi::Batches;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::hudi::table::Table;
 use crate::source::{Feed, FeedBarrier, Limit, Measure, Polled, Standing, to_position};
 use crate::sql::{View, ViewOutput, Warehouse};

@@ -16,7 +16,7 @@ use super::load_rejects::{LoadRejects, RejectsEvent};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Signal;
 use crate::dataflow::{Checkpoint, Context, panicked};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Feed, LagTracker};
 use crate::stage::EpochPublisher;
 use crate::status::SourceStatus;

@@ -7,7 +7,7 @@ use super::ReplayPlan;
 use crate::base::change::Op;
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, Origin, Replayed, SourceField};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Chunk, Demand, Limit, Next, Place, Reader, Rewind, Source, SourceTable};
 use crate::status::Backlog;
 

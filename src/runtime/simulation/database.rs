@@ -236,7 +236,7 @@ impl Simulation {
             };
             let position = Progress::load(&table).unwrap().1.positions.remove("db");
             let rows = stored_rows(table);
-            match position.and_then(|position| position["at"].as_u64()) {
+            match position.and_then(|position| position.parse::<serde_json::Value>().unwrap()["at"].as_u64()) {
                 Some(at) => assert_eq!(rows, expected(name, &history[at as usize]), "{name} at {at}"),
                 None if STAGES.contains(&name) => {
                     assert!(history.iter().any(|then| expected(name, then) == rows), "{name}: {rows:?}")

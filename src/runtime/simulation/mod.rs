@@ -147,7 +147,8 @@ impl World {
     fn expected_at(&self, commit: &Instant) -> ModelRows {
         let metadata: CommitMetadata = self.table().read(commit).unwrap();
         let progress: Progress = serde_json::from_str(metadata.extra("lakerace.progress").unwrap()).unwrap();
-        self.expected_after(progress.positions["log"]["files"]["log.jsonl"]["lines"].as_u64().unwrap() as usize)
+        let position: serde_json::Value = progress.positions["log"].parse().unwrap();
+        self.expected_after(position["files"]["log.jsonl"]["lines"].as_u64().unwrap() as usize)
     }
 }
 

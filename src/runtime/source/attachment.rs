@@ -6,7 +6,7 @@ use super::SourceRun;
 use super::tables::{Planned, SourcedTable};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::runtime::driver::AttachedInput;
 use crate::runtime::lifecycle::TableState;
 use crate::source::{Absence, Consumer, Feed, Roster};

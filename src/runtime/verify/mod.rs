@@ -18,7 +18,7 @@ use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::Budget;
 use crate::hudi::keygen::KeyHash;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::hudi::scan::{Pruning, Snapshot, in_parallel};
 use crate::hudi::schema::{RECORD_KEY, conform};
 use crate::hudi::table::Table;

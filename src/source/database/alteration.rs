@@ -15,7 +15,7 @@ use crate::base::error::Result;
 use crate::base::partition_bound::{EmptiedPartitions, PartitionBound};
 use crate::format::types::{Columns, Type, arrow_schema};
 use crate::format::{ChangeBuilder, Origins, SpecialValues};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Consumer, OnTruncate, SourceTable, to_position};
 
 /// DDL that the lake has followed, and that the log has yet to reach. All names are those of the lake.

@@ -16,7 +16,7 @@ use super::{LoadSchedule, Replication, catalog_watch, gap_in_history};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{
     Absence, Consumer, Feed, FeedBarrier, Limit, Measure, Polled, Roster, SourceFeed, SourceTable, Standing,
     to_position,

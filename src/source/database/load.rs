@@ -13,7 +13,7 @@ use super::table_scan::{LoadPosition, NAP, TableScan};
 use super::{LoadSchedule, Replication};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::dataflow::Checkpoint;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Consumer, Feed, FeedBarrier, Limit, Measure, Polled, Standing};
 use crate::status::SharedSummary;
 use crate::table::Precommit;

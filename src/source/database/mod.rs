@@ -46,7 +46,7 @@ use super::{
 };
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, TableName};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 
 const SCAN_BYTES: usize = 1 << 20;
 

@@ -11,7 +11,7 @@ use super::PendingDdl;
 use super::server::{Database, Offset};
 use crate::base::error::Result;
 use crate::hudi::keygen::KeyHash;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Consumer, SourceMetadata, parse_position};
 use crate::storage::Inbox;
 

@@ -6,7 +6,7 @@ use super::Replication;
 use super::record::{SourceOffsets, TablePosition};
 use super::server::Database;
 use crate::base::error::Result;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::to_position;
 
 /// Has the full names of the source tables that are yet to start without a load.

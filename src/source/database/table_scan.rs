@@ -16,7 +16,7 @@ use super::{LoadDecoder, LoadedTable, Replication};
 use crate::base::error::{Error, Result};
 use crate::format::Decoded;
 use crate::hudi::Batches;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Chunk, Delivery, Limit, Parts, Polled, parse_position, to_position};
 use crate::status::{Backlog, Unit};
 use crate::write::{InputId, StoredRows};

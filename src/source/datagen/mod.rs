@@ -13,7 +13,7 @@ use super::{Approach, Chunk, Demand, Limit, Next, Parts, Reader, Source, SourceT
 use crate::base::change::ChangeBatch;
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, Origin, Origins};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::status::{Backlog, Unit};
 
 const EVENT_BYTES: usize = 100;

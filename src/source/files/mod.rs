@@ -37,7 +37,7 @@ use crate::base::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
 use crate::format::{ArrowDecoder, DecodeOptions, Format, Routing, SourceField};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::storage::Stores;
 
 const MAX_WARNINGS: usize = 20;

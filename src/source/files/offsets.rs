@@ -11,7 +11,8 @@ use siphasher::sip128::SipHasher13;
 
 use super::listing::{Found, Stamp};
 use crate::base::error::{Error, Result};
-use crate::hudi::progress::{Position, to_json};
+use crate::hudi::position::Position;
+use crate::hudi::progress::to_json;
 use crate::source::{SourceMetadata, parse_position, to_position};
 
 /// A file that is back within this many days, as after a lost mount, is not read again.

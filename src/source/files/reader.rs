@@ -15,7 +15,7 @@ use super::{FileOptions, FileRange, FileSource, Shared};
 use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::hudi::keygen::folder_columns;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::{Approach, Chunk, Limit, Next, Parts, Reader, to_position};
 use crate::status::{Backlog, Unit};
 

@@ -34,7 +34,7 @@ use crate::format::Format;
 use crate::format::csv::CsvLayout;
 use crate::format::types::Columns;
 use crate::format::{SourceField, Tally};
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 
 const START: &str = "start.json";
 

@@ -20,7 +20,7 @@ use super::rendezvous::Rendezvous;
 use super::{Kafka, KafkaOptions};
 use crate::base::error::{Error, Result};
 use crate::format::SourceField;
-use crate::hudi::progress::Position;
+use crate::hudi::position::Position;
 use crate::source::messages::Intake;
 use crate::source::{Chunk, Demand, Limit, Next, Reader, TableDdl, to_position};
 use crate::status::{Backlog, Unit};
