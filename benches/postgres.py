@@ -10,7 +10,7 @@ tables       200 tables: their first load, and changes to all of them
 ddl          DDL on 10M rows that take 1,000 updates a second: the time until the table is current, and the rows read
 ddl-by-id    the same with `schema_evolution: by_id`
 partition    the same for a partition of 1M rows that is dropped, and one that is truncated
-kills        the rows that a load of 10M reads if it is killed ten times, at 100,000 rows a second and without a limit
+kills        the rows that a load reads if it is killed ten times: 10M at 100,000 a second, and 10M and 50M unlimited
 
 It needs a release build. Each benchmark prints one JSON line of medians.
 """
@@ -254,26 +254,31 @@ def partition(bench: Bench, _runs: int) -> dict[str, object]:
     return under_load(bench, ["DROP TABLE orders_0", "TRUNCATE orders_1"])
 
 
-def kills(bench: Bench, _runs: int) -> dict[str, object]:
-    rows, rng = 2 * ROWS, random.Random(1)
+def killed_load(bench: Bench, rows: int, rate: int, *flags: str) -> dict[str, object]:
+    """The ten kills are spread over the time that `rows` take at `rate`."""
+    rng = random.Random(1)
+    bench = bench.again()
     bench.sql(f"CREATE TABLE orders {COLUMNS}", insert("orders", rows), "VACUUM FREEZE", "CHECKPOINT")
-    results: dict[str, object] = {}
-    for name, rate, limit in (("limited", 100_000, ["--set=sources.db.load_rate=100000"]), ("unlimited", 10**6, [])):
-        shutil.rmtree(bench.lake, ignore_errors=True)
-        bench.drop_slots()
-        bench.sql("SELECT pg_stat_reset()")
-        flags = ["--set=checkpoint.interval=1s", *limit]
-        for _ in range(10):
-            with running(bench.file, *flags) as job:
-                job.wait_for("loading")
-                time.sleep(rows / rate / 11 * rng.uniform(0.5, 1.5))
-                job.process.kill()
-            if job.count("orders: committed"):
-                sys.exit("the load has ended before its last kill")
-        bench.run()
-        results[name] = {"times_the_table": round(rows_scanned(bench) / rows, 3)}
-        bench.verify()
-    return results
+    bench.sql("SELECT pg_stat_reset()")
+    for _ in range(10):
+        with running(bench.file, "--set=checkpoint.interval=1s", *flags) as job:
+            job.wait_for("loading")
+            time.sleep(rows / rate / 11 * rng.uniform(0.5, 1.5))
+            job.process.kill()
+        if job.count("orders: committed"):
+            sys.exit("the load has ended before its last kill")
+    bench.run()
+    times_the_table = round(rows_scanned(bench) / rows, 3)
+    bench.verify()
+    return {"times_the_table": times_the_table}
+
+
+def kills(bench: Bench, _runs: int) -> dict[str, object]:
+    return {
+        "10M, limited": killed_load(bench, 2 * ROWS, 100_000, "--set=sources.db.load_rate=100000"),
+        "10M": killed_load(bench, 2 * ROWS, 10**6),
+        "50M": killed_load(bench, 10 * ROWS, 10**6),
+    }
 
 
 def main(benchmarks: dict[str, Callable[[Bench, int], dict[str, object]]], manual: str) -> None:
