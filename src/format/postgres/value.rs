@@ -2,6 +2,7 @@
 //!
 //! The session has ISO dates, UTC, hex bytes and the C locale's money.
 
+use chrono::NaiveDate;
 use serde::{Deserialize, Serialize};
 
 use super::digits::MAX_DIGITS;
@@ -325,13 +326,8 @@ fn timestamp(text: &[u8], digits: u8) -> Result<i64, ValueError> {
 fn days(text: &[u8]) -> Result<i32, ValueError> {
     let [y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2] = *text else { return Err(Special) };
     let (year, month, day) = (integer(&[y1, y2, y3, y4])?, integer(&[m1, m2])?, integer(&[d1, d2])?);
-    if !(1..=12).contains(&month) || !(1..=31).contains(&day) {
-        return Err(Malformed);
-    }
-    // In years that begin in March, a leap day comes last. The server sends only days that exist.
-    let (year, month) = if month < 3 { (year - 1, month + 9) } else { (year, month - 3) };
-    let leap_days = year / 4 - year / 100 + year / 400;
-    Ok((year * 365 + leap_days + (month * 153 + 2) / 5 + day - 719_469) as i32)
+    let date = NaiveDate::from_ymd_opt(year as i32, month as u32, day as u32);
+    Ok(date.ok_or(Malformed)?.to_epoch_days())
 }
 
 /// 24:00:00, and a time that ends in `BC`, are special.
@@ -350,15 +346,12 @@ fn micros_of_day(text: &[u8]) -> Result<i64, ValueError> {
 
 #[cfg(test)]
 mod tests {
-    use chrono::NaiveDate;
-
     use super::*;
 
     #[test]
-    fn days_are_counted_as_the_calendar_has_them() {
-        let (first, epoch) = (NaiveDate::from_ymd_opt(1, 1, 1).unwrap(), NaiveDate::default());
-        for date in first.iter_days().take(3_652_059).step_by(13) {
-            assert_eq!(days(date.to_string().as_bytes()).ok(), Some((date - epoch).num_days() as i32), "{date}");
-        }
+    fn only_days_that_the_calendar_has_are_taken() {
+        assert_eq!(days(b"1969-12-31").ok(), Some(-1));
+        assert_eq!(days(b"2024-02-29").ok(), Some(19_782));
+        assert!(matches!(days(b"2023-02-29"), Err(Malformed)));
     }
 }
