@@ -3,6 +3,7 @@
 //! Commits name their files, but the archived ones are too many to read. So the writer saves the names of the latest
 //! snapshot's files every few commits, and only the commits since then are read.
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
@@ -63,8 +64,12 @@ impl FileList {
     }
 }
 
+fn partition_and_name(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or(("", path))
+}
+
 fn group_of(path: &str) -> Option<GroupId> {
-    let (partition, name) = path.rsplit_once('/').unwrap_or(("", path));
+    let (partition, name) = partition_and_name(path);
     FileName::parse(name).map(|name| GroupId::new(partition, name.file_id))
 }
 
@@ -82,9 +87,9 @@ pub fn check_files_exist(
     let list = FileList::load(table)?;
     // An earlier snapshot has files that the list does not.
     let covered = list.as_ref().filter(|list| list.requested <= as_of).map(|list| list.completed);
-    let mut named = list.map(|list| list.files).unwrap_or_default();
-    let groups_of_list: HashSet<_> = named.iter().filter_map(|(path, _)| group_of(path)).collect();
-    let mut replaced = Vec::new();
+    let saved = list.map(|list| list.files).unwrap_or_default();
+    let groups_of_list = LazyCell::new(|| saved.iter().filter_map(|(path, _)| group_of(path)).collect::<HashSet<_>>());
+    let (mut written, mut replaced) = (Vec::new(), Vec::new());
     for commit in table.timeline.commits().filter(|commit| commit.requested <= as_of && commit.completed() > covered) {
         let metadata: CommitMetadata = table.read(commit)?;
         // A group that such a compaction has and the list lacks was replaced meanwhile, and may have been cleaned since.
@@ -96,7 +101,7 @@ pub fn check_files_exist(
             }
             let is_placed_by_completion = name.log_version.is_some() && table.config.version > 6;
             let placed_at = commit.completed().filter(|_| is_placed_by_completion).unwrap_or(name.instant);
-            named.push((join(stat.partition(), stat.file_name()), placed_at));
+            written.push((join(stat.partition(), stat.file_name()), placed_at));
         }
         replaced.extend(metadata.replaced().map(|(partition, id)| (GroupId::new(partition, id), commit.requested)));
     }
@@ -104,8 +109,8 @@ pub fn check_files_exist(
     let listed: HashSet<&str> = view.files().map(|(_, file)| &*file.path).collect();
     let mut whole = view.clone();
     let mut is_wanted: HashMap<&str, bool> = HashMap::new();
-    for (path, placed_at) in named.iter().filter(|(path, _)| !listed.contains(path.as_str())) {
-        let (partition, name) = path.rsplit_once('/').unwrap_or(("", path));
+    for (path, placed_at) in saved.iter().chain(&written).filter(|(path, _)| !listed.contains(path.as_str())) {
+        let (partition, name) = partition_and_name(path);
         let was_listed = || partition.is_empty() || folders_down_to(partition).all(wanted);
         // The list may have been saved after a compaction that is still pending in this timeline.
         let Some(name) = FileName::parse(name).filter(|name| table.timeline.is_committed(name.instant)) else {
