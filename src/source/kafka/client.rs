@@ -227,10 +227,11 @@ impl KafkaClient {
         false
     }
 
-    /// Fails if a named topic is missing, or a topic may not be read. It changes what is assigned.
-    pub fn check(&self) -> Result<()> {
-        let (found, brokers) = (self.partitions()?, self.cluster.get("bootstrap.servers"));
-        let missing = self.cluster.topics.names.iter().filter(|name| !found.contains_key(*name)).map(|name| {
+    /// Fails if a named topic is missing, or a topic may not be read.
+    pub fn check(cluster: &KafkaCluster) -> Result<()> {
+        let client = Self::new(&cluster.without_fetch_wait())?;
+        let (found, brokers) = (client.partitions()?, cluster.get("bootstrap.servers"));
+        let missing = cluster.topics.names.iter().filter(|name| !found.contains_key(*name)).map(|name| {
             format!(
                 "there is no topic {name}; check `topic`, or create it with \
                  `kafka-topics.sh --bootstrap-server {brokers} --create --topic {name}`"
@@ -239,8 +240,8 @@ impl KafkaClient {
         match missing.collect::<Vec<_>>().join("\n") {
             missing if !missing.is_empty() => return Err(Error::Refused(missing)),
             _ if found.is_empty() => log::warn!("no topic that may be read matches `topic` yet"),
-            _ => self.assign(found.keys().map(|topic| (topic.as_str(), 0, Offset::End)))?,
+            _ => client.assign(found.keys().map(|topic| (topic.as_str(), 0, Offset::End)))?,
         }
-        if self.is_fetch_denied(found.len()) { Err(self.denied_fetch(found.keys())?) } else { Ok(()) }
+        if client.is_fetch_denied(found.len()) { Err(client.denied_fetch(found.keys())?) } else { Ok(()) }
     }
 }

@@ -107,7 +107,7 @@ impl Carrier for Kafka {
     }
 
     fn check(&self) -> Result<()> {
-        KafkaClient::new(&self.options.cluster.without_fetch_wait())?.check()?;
+        KafkaClient::check(&self.options.cluster)?;
         self.options.registry.as_ref().map_or(Ok(()), Registry::check)
     }
 

@@ -15,7 +15,7 @@ const SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Guesses the format from the topics' oldest messages. Fails if they cannot be read, or give no sample.
 pub fn sample(cluster: &KafkaCluster) -> Result<Guess> {
-    KafkaClient::new(cluster)?.check()?;
+    KafkaClient::check(cluster)?;
     let client = KafkaClient::new(cluster)?;
     let partitions = client.partitions()?;
     let starts =
