@@ -12,7 +12,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Int64Type, Schema, TimeUnit};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
-use siphasher::sip128::{Hash128, SipHasher13};
+use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
 use super::schema::conform_array;
@@ -50,8 +50,7 @@ pub struct KeyHash(pub [u32; 4]);
 impl KeyHash {
     /// The 128-bit SipHash-1-3 of a record key, with a hash key of zero.
     pub fn of(key: &str) -> Self {
-        let Hash128 { h1, h2 } = SipHasher13::new().hash(key.as_bytes());
-        Self([h1 as u32, (h1 >> 32) as u32, h2 as u32, (h2 >> 32) as u32])
+        Self::from_bytes(SipHasher13::new().hash(key.as_bytes()).as_bytes())
     }
 
     /// The hash of each record key, in order.

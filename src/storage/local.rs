@@ -57,7 +57,9 @@ impl Store for LocalStore {
     }
 
     fn touch(&self, path: &str) -> io::Result<()> {
-        self.write_unsynced(path, WriteAt::End, &[])
+        let path = self.root.join(path);
+        fs::create_dir_all(parent(&path))?;
+        File::create(path).map(drop)
     }
 
     fn write_unsynced(&self, path: &str, at: WriteAt, content: &[u8]) -> io::Result<()> {
