@@ -80,6 +80,22 @@ pub mod schema {
     }
 }
 
+/// In one piece, where serde would take each byte by itself.
+pub mod bytes {
+    use bytes::Bytes;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    /// Writes the bytes after their length.
+    pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytes)
+    }
+
+    /// Copies the bytes out. The format must lend them.
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(Bytes::copy_from_slice)
+    }
+}
+
 /// For types that leave fields out, or that need a format which describes itself.
 pub mod json {
     use serde::de::DeserializeOwned;

@@ -179,8 +179,7 @@ impl<D: Dataflow> Started<D> {
         let mut started = Self { others: Vec::new(), own, reports: Arc::default(), next_id: 0 };
         let Some((cluster, instance)) = Cluster::get().zip(started.own.threads.instance) else { return Ok(started) };
         for rank in 1..cluster.processes() {
-            let stream =
-                cluster.channel((cluster.process() + rank) % cluster.processes(), ChannelId::Orders(instance))?;
+            let stream = cluster.channel(cluster.process_at(rank), ChannelId::Orders(instance))?;
             started.others.push(wire::sender(stream.clone()));
             let reports = started.reports.clone();
             std::thread::spawn(move || {

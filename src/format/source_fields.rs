@@ -14,7 +14,7 @@ use crate::hudi::schema::UTC;
 pub const SOURCE: &str = "_source";
 
 /// A field of `_source`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum SourceField {
     Op,
     Time,

@@ -103,6 +103,7 @@ pub fn plan(context: &SourceContext) -> Result<Option<Arc<dyn Source>>> {
         _ => return Err(mistake("start", "`start` is `earliest`, `latest` or a time such as 2026-01-31T12:00:00Z")),
     };
     let options = KafkaOptions {
+        source_name: name.to_owned(),
         cluster: cluster(context, &kafka)?,
         registry: kafka.schema_registry.map(|_| registry(context, node.at(&["schema_registry"]))).transpose()?,
         csv: csv.transpose()?.flatten(),

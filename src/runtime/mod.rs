@@ -46,7 +46,7 @@ use self::watcher::Watcher;
 use crate::base::clock::Clock;
 use crate::base::error::Result;
 use crate::base::signal::Flag;
-use crate::dataflow::cluster::{Cluster, Invitation, Membership, Role};
+use crate::dataflow::cluster::{Cluster, Invitation, Membership, RemoteWork, Role};
 use crate::dataflow::{Budget, Context, TaskPool, WorkerPool};
 use crate::pipeline::Plan;
 use crate::publish::Targets;
@@ -105,10 +105,12 @@ impl Job {
         let budget = self.budget(&plan);
         plan.stores.open_for_remote_workers(|| Cluster::get().is_some_and(Cluster::is_in_touch));
         decode::prepare(&plan, self.once);
-        let Some(cluster) = Cluster::join(membership, &budget, &self.stop, join_pool)? else { return Ok(()) };
+        let work = RemoteWork { join_pool, fetch: decode::fetch_for };
+        let Some(cluster) = Cluster::join(membership, &budget, &self.stop, work)? else { return Ok(()) };
         division::divide(&mut plan, membership.process, membership.hosts.len());
         let outcome = self.run_sources_and_stages(plan, budget).inspect_err(|_| self.stop.raise());
         let outcome = cluster.finish(outcome.and_then(|()| self.status.outcome()));
+        decode::close_readers();
         let (records, bytes) = (decode::records_decoded(), cluster.bytes_sent());
         log::info!(event = "cluster", records, bytes; "it has decoded {records} records for the others, and sent them {bytes} bytes");
         outcome

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::decode::{Answer, RemoteChunk, SourceChunk};
+use super::decode::{Answer, RemoteChunk, RemoteSplit, SourceChunk};
 use crate::dataflow::{Checkpoint, Frontier, OperatorOutput};
 
 /// A process that declines is passed over for so many chunks, and for twice as many each time that it does again.
@@ -48,9 +48,14 @@ impl Rebalancer {
 
     /// Workers with equally few take turns.
     pub fn send(&mut self, checkpoint: Checkpoint, mut chunk: SourceChunk) {
-        let count = if chunk.split.is_some() { self.workers.len() } else { self.own_workers };
-        let in_turn = (0..count).map(|step| (chunk.sequence as usize + step) % count);
-        let ready = in_turn.filter(|worker| self.workers[*worker].rests_until <= chunk.sequence);
+        let holder = chunk.split.as_ref().and_then(RemoteSplit::holder);
+        let (first, count) = match holder {
+            Some(rank) => (rank * self.own_workers, self.own_workers),
+            None if chunk.split.is_some() => (0, self.workers.len()),
+            None => (0, self.own_workers),
+        };
+        let in_turn = (0..count).map(|step| first + (chunk.sequence as usize + step) % count);
+        let ready = in_turn.filter(|worker| holder.is_some() || self.workers[*worker].rests_until <= chunk.sequence);
         let worker = ready.min_by_key(|worker| Arc::strong_count(&self.workers[*worker].tokens)).unwrap_or(0);
         let token = self.workers[worker].tokens.clone();
         match chunk.split.as_mut().filter(|_| worker >= self.own_workers) {

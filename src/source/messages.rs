@@ -13,7 +13,7 @@ use super::database::LayoutColumns;
 use super::message_ddl::{Altering, TableDdl};
 use super::mysql::column_clauses;
 use super::{
-    Demand, Limit, Next, Parts, RangeReader, Reader, Rewind, Rewound, SchemaChange, Source, SourceMetadata, SourceTable,
+    Demand, Limit, Next, Parts, Reader, Rewind, Rewound, SchemaChange, Source, SourceMetadata, SourceTable, SplitReader,
 };
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
@@ -46,10 +46,8 @@ pub trait Carrier: Send + Sync + 'static {
 
     fn open(&self, position: Option<&Position>, demand: &Demand, intake: Arc<Intake>) -> Result<Box<dyn Reader>>;
 
-    /// As [`Source::range_reader`].
-    fn range_reader(&self, _demand: &Demand, _intake: Arc<Intake>) -> Option<RangeReader> {
-        None
-    }
+    /// As [`Source::split_reader`], for an intake with a fixed table.
+    fn split_reader(&self, demand: &Demand, intake: Arc<Intake>) -> Box<dyn SplitReader>;
 
     /// As [`Source::rewind`], for messages of this format.
     fn rewind(&self, rewind: Rewind, format: Format) -> Result<Rewound>;
@@ -115,6 +113,11 @@ pub struct Intake {
 }
 
 impl Intake {
+    /// Whether the pipeline says all about its one table, so that every process decodes alike.
+    pub fn has_fixed_table(&self) -> bool {
+        matches!(self.decoder.reading.routing, Routing::Fixed(_))
+    }
+
     /// Asked of each message as it is read. If that alters a table, the catalog learns of it, and the chunk must end.
     pub fn take_ddl(&self, message: &[u8], order: DdlOrder) -> Option<TableDdl> {
         let message = self.follows_ddl.then(|| DdlMessage::read(self.decoder.reading.format, message))??;
@@ -332,8 +335,9 @@ impl<C: Carrier> Source for Messages<C> {
         self.carrier.open(position, demand, self.intake_for(demand))
     }
 
-    fn range_reader(&self, demand: &Demand) -> Option<RangeReader> {
-        self.carrier.range_reader(demand, self.intake_for(demand))
+    fn split_reader(&self, demand: &Demand) -> Option<Box<dyn SplitReader>> {
+        let intake = self.intake_for(demand);
+        intake.has_fixed_table().then(|| self.carrier.split_reader(demand, intake))
     }
 
     fn rewind(&self, rewind: Rewind) -> Result<Option<Rewound>> {

@@ -18,11 +18,12 @@ pub mod postgres;
 mod rewind;
 mod selection;
 mod source_feeds;
+mod split;
 
 use std::time::Duration;
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 pub use self::cursors::Cursors;
 pub use self::datagen::{Datagen, GeneratedField, Values};
@@ -30,7 +31,6 @@ pub use self::feed::{
     Absence, Checkpointing, Consumer, Delivery, Feed, FeedBarrier, Polled, Roster, SourceFeed, Standing, consumer_name,
     table_of_consumer,
 };
-pub use self::files::FileRange;
 pub use self::hudi::HudiSource;
 pub use self::lag_tracker::{LagTracker, Measure};
 pub use self::message_ddl::{ColumnDdl, GoneColumns, PassedDdl, TableDdl, can_become_text, statement_of};
@@ -40,6 +40,7 @@ pub use self::network::Network;
 pub use self::rewind::{Place, Rewind, Rewound};
 pub use self::selection::{Selection, is_wild, matches_name, matches_table, wildcard_regex};
 pub use self::source_feeds::SourceFeeds;
+pub use self::split::{Split, SplitReader, other_source};
 use crate::base::error::{Error, Result};
 use crate::format::types::Columns;
 use crate::format::{Decoded, SourceField};
@@ -152,8 +153,8 @@ pub trait Source: Send + Sync {
     /// `None` starts at the source's beginning.
     fn open(&self, position: Option<&Position>, demand: &Demand) -> Result<Box<dyn Reader>>;
 
-    /// For the [ranges](Chunk::range) that another process deals out. `None` if its chunks have none.
-    fn range_reader(&self, _demand: &Demand) -> Option<RangeReader> {
+    /// For the [splits](Chunk::split) that another process deals out. `None` if its chunks have none.
+    fn split_reader(&self, _demand: &Demand) -> Option<Box<dyn SplitReader>> {
         None
     }
 
@@ -205,7 +206,7 @@ pub trait Reader: Send {
 }
 
 /// A chunk has one record at least, whatever its size.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Limit {
     pub bytes: usize,
     pub records: usize,
@@ -238,12 +239,9 @@ pub struct Chunk {
     pub decode: Decode,
     /// Set if its last record is DDL.
     pub ddl: Option<TableDdl>,
-    /// Set if any process can read the same records by itself.
-    pub range: Option<FileRange>,
+    /// Set if another process can get the same records by itself.
+    pub split: Option<Split>,
 }
-
-/// Reads and decodes a range, which blocks. It fails unless it finds what was there when that was dealt out.
-pub type RangeReader = Box<dyn Fn(&FileRange) -> Result<Parts> + Send + Sync>;
 
 /// Turns a chunk's records into rows.
 pub type Decode = Box<dyn FnOnce() -> Result<Parts> + Send>;
@@ -251,7 +249,7 @@ pub type Decode = Box<dyn FnOnce() -> Result<Parts> + Send>;
 impl Chunk {
     /// One without DDL, which only this process can decode.
     pub fn new(records: usize, bytes: usize, decode: Decode) -> Self {
-        Self { records, bytes, decode, ddl: None, range: None }
+        Self { records, bytes, decode, ddl: None, split: None }
     }
 }
 
@@ -292,6 +290,6 @@ fn parse_position<T: DeserializeOwned>(position: Option<&Position>, kind: &str) 
 }
 
 /// A source's own form of a position, as the JSON that a commit stores.
-pub fn to_position(position: &impl serde::Serialize) -> Result<Position> {
+pub fn to_position(position: &impl Serialize) -> Result<Position> {
     Ok(serde_json::to_value(position).map_err(Error::internal)?.into())
 }

@@ -3,18 +3,17 @@
 import contextlib
 import json
 import random
-import re
 import resource
 import signal
 import socket
 import time
 
 import pytest
-from cable import Cable, address, connect, listener
+from cable import Cable, connect
+from clusters import SECRET, Cluster
 from live import Job, Server
 from support import ordered, read
 
-SECRET = "a secret of the tests"
 SHOP = {"type": "datagen", "events": 30000}
 TABLES = {
     "{table}": {"from": "db"},
@@ -31,7 +30,6 @@ NAMES = ["customers", "orders", "joined", "sums", "copied", "log", "versions", "
 
 
 def pipeline(folder, **top):
-    folder.mkdir()
     job = Job(folder, SHOP, TABLES, **top)
     job.pipeline["sources"]["other"] = SHOP | {"seed": 1}
     return job
@@ -39,38 +37,13 @@ def pipeline(folder, **top):
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    job = pipeline(tmp_path_factory.mktemp("alone") / "job")
+    job = pipeline(tmp_path_factory.mktemp("alone"))
     job.once()
     return {name: read(job.table(name)) for name in NAMES}
 
 
-def free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        return [address(stack.enter_context(listener())) for _ in range(count)]
-
-
-class Cluster(contextlib.ExitStack):
-    def __init__(self, folder, size, **top):
-        super().__init__()
-        self.hosts, settings = free_addresses(size), top | {"runtime": {"lease": "2s", "workers": 2, "secret": SECRET}}
-        self.jobs = [self.enter_context(pipeline(folder / f"{size}-{at}", **settings)) for at in range(size)]
-
-    def start(self, at, *flags, hosts=None):
-        return self.jobs[at].start(f"--hosts={','.join(hosts or self.hosts)}", f"--process={at}", *flags)
-
-    def run_once(self, status):
-        for at in range(len(self.jobs)):
-            self.start(at, "--once")
-        self.assert_all_end(status)
-
-    def logs(self):
-        return "\n".join(job.log()[-1500:] for job in self.jobs)
-
-    def assert_all_end(self, status, within=120):
-        deadline = time.monotonic() + within
-        for job in self.jobs:
-            assert job.process.wait(deadline - time.monotonic()) == status, self.logs()
-            assert "panicked" not in job.log(), job.log()
+def shop_cluster(folder, size, **top):
+    return Cluster(folder, size, pipeline, **top)
 
 
 PACED = ["--set=sources.db.rate=1500", "--set=sources.other.rate=1500"]
@@ -78,7 +51,7 @@ PACED = ["--set=sources.db.rate=1500", "--set=sources.other.rate=1500"]
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "cut off"])
 def test_a_lost_process_ends_all_and_two_then_finish_the_tables(tmp_path, s3, expected, hudi_rs, fault):
-    with Cluster(tmp_path, 3, **s3.settings()) as three:
+    with shop_cluster(tmp_path, 3, **s3.settings()) as three:
         cables = [Cable(host) for host in three.hosts[:2]]
         first, second = three.start(0, *PACED), three.start(1, *PACED)
         third = three.start(2, *PACED, hosts=[cable.address for cable in cables] + three.hosts[2:])
@@ -94,7 +67,7 @@ def test_a_lost_process_ends_all_and_two_then_finish_the_tables(tmp_path, s3, ex
         three.assert_all_end(1, within=20)
         assert ("has ended" if fault == "killed" else "has been silent for 10 s") in three.logs()
 
-        with Cluster(tmp_path, 2, **s3.settings()) as two:
+        with shop_cluster(tmp_path, 2, **s3.settings()) as two:
             two.run_once(0)
         if fault == "frozen":
             third.process.send_signal(signal.SIGCONT)
@@ -116,7 +89,7 @@ def test_strangers_and_misfits_are_turned_away_and_a_signal_to_one_stops_all(tmp
                 assert len(stranger.makefile("rb").read()) <= 80
         return connect(three.hosts[0])
 
-    with Cluster(tmp_path, 3, **s3.settings()) as three:
+    with shop_cluster(tmp_path, 3, **s3.settings()) as three:
         first = three.start(0, *PACED)
         first.wait_for(lambda: "waiting for the others" in first.log())
         with pester():
@@ -149,7 +122,7 @@ def test_strangers_and_misfits_are_turned_away_and_a_signal_to_one_stops_all(tmp
 def small_cluster(folder, size, **top):
     """Its processes read one file into one folder, unless `top` or the test says otherwise."""
     (folder / "in").write_text("".join(json.dumps({"id": number}) + "\n" for number in range(200)))
-    cluster = Cluster(folder, size, **{"warehouse": str(folder / "lake")} | top)
+    cluster = shop_cluster(folder, size, **{"warehouse": str(folder / "lake")} | top)
     for job in cluster.jobs:
         job.pipeline["sources"] = {"db": {"type": "files", "path": "../in", "format": "json", "schema": {"id": "int"}}}
         job.pipeline["tables"] = {"t": {"from": "db", "key": ["id"]}}
@@ -185,7 +158,7 @@ def test_both_processes_decode_files_and_the_link_shows_no_row(tmp_path, hudi_rs
             job.pipeline["runtime"]["memory"] = "32MiB"
             two.start(at, "--once", hosts=[tap.address, two.hosts[1]] if at else None)
         two.assert_all_end(0)
-        decoded = int(re.search(r"it has decoded (\d+) records", two.jobs[1].log())[1])
+        decoded = two.decoded_by(1)
     assert (decoded == 0) == lacks_files
     assert tap.seen and b"plain text" not in tap.seen
     assert hudi_rs.read(tmp_path / "lake/t") == ordered(last.values())

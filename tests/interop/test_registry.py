@@ -13,6 +13,7 @@ import urllib.request
 
 import fastavro
 import pytest
+from clusters import Cluster
 from live import Job, Server
 from support import lakerace, load_starter, ordered, read
 from topics import Broker
@@ -72,6 +73,22 @@ def test_avro_whose_schema_evolves(broker, registry, tmp_path):
     assert job.rows("t") == ordered([{"id": 1, "price": cost, "note": None}, big])
     errors = " ".join(row["error"] for row in job.rows("db_rejects"))
     assert all(words in errors for words in ("zero byte", "has no schema 32639", "ends too early"))
+
+
+def test_another_process_decodes_avro_and_the_leader_what_is_bad(broker, registry, tmp_path):
+    topic = broker.create(partitions=2)
+    value = registry.writer(f"{topic}-value", record("V", id="int"))
+    source = broker.source(topic, format="avro", schema_registry=registry.facts["url"], schema={"id": "int"})
+    with Cluster.of(tmp_path, 2, source | {"on_error": "dead_letter"}, APPEND) as two:
+        for number in (0, 1):
+            broker.send(topic, value({"id": number}), partition=number)
+        two.run_once(0)
+        assert two.decoded_by(1) == 1
+        broker.send(topic, value({"id": 2}), partition=0)
+        broker.send(topic, value({"id": 3}), b"{}", partition=1)
+        two.run_once(0)
+    assert read(tmp_path / "lake/t") == [{"id": number} for number in range(4)]
+    assert [row["position"] for row in read(tmp_path / "lake/db_rejects")] == [f"{topic}, partition 1, offset 2"]
 
 
 def test_init_tells_debezium_from_plain_avro(broker, registry, tmp_path):

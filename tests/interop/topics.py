@@ -40,10 +40,10 @@ class Broker(Server):
         wait_for(lambda: self.partitions(name) == partitions)
         return name
 
-    def recreate(self, topic):
+    def recreate(self, topic, partitions=1):
         self.admin.delete_topics([topic])[topic].result()
         wait_for(lambda: not self.partitions(topic))
-        self.create(topic)
+        self.create(topic, partitions)
         self.producer = Producer(self.config)
 
     def grow(self, topic, partitions):
@@ -58,13 +58,13 @@ class Broker(Server):
             )
         assert self.producer.flush(60) == 0 and not any(failures), failures
 
-    def remove_before(self, topic, offset):
-        for done in self.admin.delete_records([TopicPartition(topic, 0, offset)]).values():
+    def remove_before(self, topic, offset, partition=0):
+        for done in self.admin.delete_records([TopicPartition(topic, partition, offset)]).values():
             done.result()
 
-    def offsets_in(self, topic):
+    def offsets_in(self, topic, partition=0):
         consumer = Consumer(self.config | {"group.id": "test", "enable.partition.eof": True, "fetch.wait.max.ms": 10})
-        consumer.assign([TopicPartition(topic, 0, 0)])
+        consumer.assign([TopicPartition(topic, partition, 0)])
         offsets = []
         while not (message := consumer.poll(30)).error():
             offsets.append(message.offset())

@@ -69,14 +69,22 @@ pub struct Invitation {
     pub role: Role,
 }
 
-/// Does this process's part in a pool that another leads.
-pub type RemoteWork = fn(Invitation, &Arc<Budget>) -> Result<()>;
+/// What this process does for the others, each time on a thread of its own.
+#[derive(Clone, Copy)]
+pub struct RemoteWork {
+    /// Does its part in a pool that another leads.
+    pub join_pool: fn(Invitation, &Arc<Budget>) -> Result<()>,
+    /// Fetches from the source of this name, as its leader says over the channel.
+    pub fetch: fn(&str, Channel),
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 enum ControlMessage {
     Beat,
     Stop,
     Invite(Invitation),
+    /// From the source of this name, with the id of the channel that says what.
+    Fetch(String, u128),
     Repay(u64),
     /// What has stopped or waits among the sources and stages that it leads.
     Ailments(Vec<String>),
@@ -182,6 +190,11 @@ impl Cluster {
         self.membership.process
     }
 
+    /// The place among the hosts of the process that comes `rank` after this one.
+    pub fn process_at(&self, rank: usize) -> usize {
+        (self.process() + rank) % self.processes()
+    }
+
     /// How many there are, this one included.
     pub fn processes(&self) -> usize {
         self.connections.len()
@@ -255,10 +268,15 @@ impl Cluster {
             ControlMessage::Ailments(ailments) => self.ailments.lock()[process] = ailments,
             ControlMessage::Invite(invitation) => {
                 std::thread::spawn(move || {
-                    if let Err(error) = work(invitation, &self.budget) {
+                    if let Err(error) = (work.join_pool)(invitation, &self.budget) {
                         self.fail(&error);
                     }
                 });
+            }
+            ControlMessage::Fetch(source, id) => {
+                if let Ok(leader) = self.channel(process, ChannelId::Orders(id)) {
+                    std::thread::spawn(move || (work.fetch)(&source, leader));
+                }
             }
             ControlMessage::Done(outcome) => self.note_done(process, outcome),
             ControlMessage::Abort(failure) => self.abort(failure),
@@ -327,6 +345,13 @@ impl Cluster {
         let invitation = Invitation { instance: uuid::Uuid::new_v4().as_u128(), leader: self.process(), workers, role };
         self.tell_all(&ControlMessage::Invite(invitation.clone()));
         invitation
+    }
+
+    /// Has the process of this rank fetch from a source that this one leads. Returns the channel for the orders.
+    pub fn ask_to_fetch(&self, rank: usize, source: &str) -> Result<Channel> {
+        let (process, id) = (self.process_at(rank), uuid::Uuid::new_v4().as_u128());
+        self.tell(process, ControlMessage::Fetch(source.to_owned(), id));
+        self.channel(process, ChannelId::Orders(id))
     }
 
     /// A channel to another process, which opens the same `id`.

@@ -14,7 +14,9 @@ use foldhash::HashMap;
 pub use self::redaction::{IMAGES, Redaction};
 use self::rejected::Rejected;
 pub use self::rejected::parse_key;
-pub use self::remote::{Answer, RemoteChunk, RemoteSplit, decode_remotely, prepare, records_decoded};
+pub use self::remote::{
+    Answer, RemoteChunk, RemoteSplit, close_readers, decode_remotely, fetch_for, prepare, records_decoded,
+};
 pub use self::route::{InputOptions, Route, RouteOptions};
 use super::rebalancer::QueuedChunk;
 use crate::base::change::{ChangeBatch, Op};

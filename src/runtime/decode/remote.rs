@@ -1,6 +1,6 @@
-//! Reads and decodes ranges of the files of a source that another process leads.
+//! Reads and decodes the splits of a source that another process leads.
 //!
-//! Every process has planned the whole pipeline, so a chunk names only its range and its tables. Whatever is amiss, be it
+//! Every process has planned the whole pipeline, so a chunk names only its split and its tables. Whatever is amiss, be it
 //! a bad record or a file that this machine lacks, the chunk is declined, and its leader decodes it.
 
 use std::collections::{BTreeMap, HashMap};
@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Batches, ChunkDecoder, Route};
 use crate::base::error::{Error, Result};
-use crate::dataflow::cluster::credits;
+use crate::dataflow::cluster::{Channel, credits};
 use crate::dataflow::wire::message;
 use crate::dataflow::{Context, Flow, Operator, Reservation, TaskPool, Tasks, earliest};
 use crate::pipeline::{Definition, Plan, SourceInput, TablePlan};
-use crate::source::{Delivery, FileRange, RangeReader};
+use crate::source::{Delivery, Split, SplitReader, other_source};
 use crate::write::{DecodedChunk, InputId, LEADER, RoutedChunk, WorkerTables};
 
 /// One is read while another is decoded.
@@ -26,7 +26,7 @@ static SOURCES: OnceLock<HashMap<String, RemoteSource>> = OnceLock::new();
 static RECORDS: AtomicU64 = AtomicU64::new(0);
 
 struct RemoteSource {
-    read: RangeReader,
+    reader: Box<dyn SplitReader>,
     tables: Vec<TablePlan>,
 }
 
@@ -36,13 +36,27 @@ pub fn prepare(plan: &Plan, once: bool) {
     for together in &plan.sources {
         for (place, source) in together.sources.iter().enumerate() {
             if let Some(SourceInput::Records(records)) = &source.input
-                && let Some(read) = records.range_reader(&together.demand(place, once))
+                && let Some(reader) = records.split_reader(&together.demand(place, once))
             {
-                sources.insert(source.name.clone(), RemoteSource { read, tables: together.tables.clone() });
+                sources.insert(source.name.clone(), RemoteSource { reader, tables: together.tables.clone() });
             }
         }
     }
     SOURCES.get_or_init(|| sources);
+}
+
+/// Fetches from a source for its leader, until that ends the channel.
+pub fn fetch_for(source: &str, leader: Channel) {
+    if let Ok(source) = source_named(source) {
+        source.reader.fetch_for(leader);
+    }
+}
+
+/// Closes the readers, once every leader is done.
+pub fn close_readers() {
+    for source in SOURCES.get().into_iter().flat_map(HashMap::values) {
+        source.reader.close();
+    }
 }
 
 /// How many records this process has decoded for the others.
@@ -53,22 +67,30 @@ pub fn records_decoded() -> u64 {
 /// Where another process can read a chunk, and the inputs that it is for.
 pub struct RemoteSplit {
     source: String,
-    range: FileRange,
+    split: Split,
+    records: usize,
     routes: Vec<Arc<Route>>,
 }
 
 impl RemoteSplit {
-    /// `None` unless the chunk has a range, and is for every table of its source, of which none needs this process.
+    /// `None` unless the chunk has a split, and is for every table of its source, of which none needs this process.
     pub fn of(delivery: &mut Delivery, decoder: &ChunkDecoder) -> Option<Self> {
-        let (range, routes) = (delivery.chunk.range.take()?, decoder.routes.get(&0)?);
+        let (split, routes) = (delivery.chunk.split.take()?, decoder.routes.get(&0)?);
+        let records = delivery.chunk.records;
         let can_be_remote = routes.iter().all(|route| delivery.tables.contains(&route.id) && route.can_be_remote());
-        can_be_remote.then(|| Self { source: decoder.source.clone(), range, routes: routes.clone() })
+        can_be_remote.then(|| Self { source: decoder.source.clone(), split, records, routes: routes.clone() })
+    }
+
+    /// As [`Split::holder`].
+    pub fn holder(&self) -> Option<usize> {
+        self.split.holder()
     }
 
     /// The message for the other process.
     pub fn remote_chunk(&self, sequence: u64, held: Arc<Reservation>) -> RemoteChunk {
         let inputs = self.routes.iter().map(|route| (route.id, route.definition)).collect();
-        RemoteChunk { sequence, source: self.source.clone(), range: self.range.clone(), inputs, held }
+        let (source, split) = (self.source.clone(), self.split.clone());
+        RemoteChunk { sequence, source, split, records: self.records, inputs, held }
     }
 
     /// Adds what the other process has counted to the tables' summaries.
@@ -86,7 +108,8 @@ impl RemoteSplit {
 pub struct RemoteChunk {
     sequence: u64,
     source: String,
-    range: FileRange,
+    split: Split,
+    records: usize,
     inputs: Vec<(InputId, Option<Definition>)>,
     #[serde(with = "credits")]
     held: Arc<Reservation>,
@@ -139,7 +162,7 @@ pub fn decode_remotely<'scope>(
         {
             let routes = routes_of(&chunk, &tables);
             running.insert(sequence, (checkpoint, chunk.held));
-            tasks.spawn(sequence, move || decode(chunk.source, &chunk.range, routes?));
+            tasks.spawn(sequence, move || decode(chunk.source, &chunk.split, chunk.records, routes?));
         }
         let oldest = running.values().map(|(checkpoint, _)| *checkpoint).next();
         let frontier = earliest([input.frontier(), oldest]);
@@ -152,10 +175,7 @@ pub fn decode_remotely<'scope>(
 }
 
 fn source_named(name: &str) -> Result<&'static RemoteSource> {
-    SOURCES
-        .get()
-        .and_then(|sources| sources.get(name))
-        .ok_or_else(|| Error::Changed("its source is another here".into()))
+    SOURCES.get().and_then(|sources| sources.get(name)).ok_or_else(other_source)
 }
 
 fn routes_of(chunk: &RemoteChunk, tables: &WorkerTables) -> Result<Vec<Arc<Route>>> {
@@ -174,8 +194,8 @@ fn routes_of(chunk: &RemoteChunk, tables: &WorkerTables) -> Result<Vec<Arc<Route
         .ok_or_else(|| Error::Changed("a table is another here".into()))
 }
 
-fn decode(source: String, range: &FileRange, routes: Vec<Arc<Route>>) -> Result<(Batches, Vec<RowCounts>)> {
-    let parts = (source_named(&source)?.read)(range)?;
+fn decode(source: String, split: &Split, records: usize, routes: Vec<Arc<Route>>) -> Result<(Batches, Vec<RowCounts>)> {
+    let parts = source_named(&source)?.reader.read(split)?;
     if !parts.schema_changes.is_empty() {
         return Err(Error::Changed("its source has changed".into()));
     }
@@ -185,7 +205,7 @@ fn decode(source: String, range: &FileRange, routes: Vec<Arc<Route>>) -> Result<
     if let Some((_, Err(error))) = batches.iter().find(|(_, batch)| batch.is_err()) {
         return Err(error.clone());
     }
-    RECORDS.fetch_add(range.records() as u64, Ordering::Relaxed);
+    RECORDS.fetch_add(records as u64, Ordering::Relaxed);
     let counts = |route: &Arc<Route>| {
         let summary = route.summary.lock();
         RowCounts { rows_in: summary.rows_in, expired: summary.expired }

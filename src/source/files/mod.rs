@@ -29,14 +29,15 @@ use self::found_columns::FoundColumns;
 use self::listing::{Found, Location};
 use self::offsets::{FileOffset, Segments};
 pub use self::range::FileRange;
+use self::range::RangeReader;
 use self::reader::FileReader;
 pub use self::sample::{all_json_records, sample};
 use super::messages::{Carrier, Intake};
-use super::{Demand, RangeReader, Reader, Rewind, Rewound, SourceMetadata, to_position};
+use super::{Demand, Reader, Rewind, Rewound, SourceMetadata, SplitReader, to_position};
 use crate::base::error::{Error, Result};
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
-use crate::format::{ArrowDecoder, DecodeOptions, Format, Routing, SourceField};
+use crate::format::{ArrowDecoder, DecodeOptions, Format, SourceField};
 use crate::hudi::position::Position;
 use crate::storage::Stores;
 
@@ -123,9 +124,8 @@ impl Carrier for FileSource {
         Ok(Box::new(FileReader::open_at(self, position, self.shared(demand, intake))?))
     }
 
-    fn range_reader(&self, demand: &Demand, intake: Arc<Intake>) -> Option<RangeReader> {
-        let shared = self.shared(demand, intake);
-        shared.has_fixed_table().then(|| range::reader(self.location.clone(), shared))
+    fn split_reader(&self, demand: &Demand, intake: Arc<Intake>) -> Box<dyn SplitReader> {
+        Box::new(RangeReader::new(self.location.clone(), self.shared(demand, intake)))
     }
 
     /// Each such file is read from its beginning.
@@ -168,11 +168,6 @@ struct Shared {
 }
 
 impl Shared {
-    /// Whether the pipeline says all about its one table, so that every process decodes alike.
-    fn has_fixed_table(&self) -> bool {
-        matches!(self.intake.decoder.reading.routing, Routing::Fixed(_))
-    }
-
     fn warn_once(&self, column: &str, warning: impl FnOnce() -> String) {
         let mut warned_of = self.warned_of.lock();
         if warned_of.len() < MAX_WARNINGS && warned_of.insert(column.to_owned()) {

@@ -12,7 +12,7 @@ use super::text::{TextDecoder, TextFile};
 use super::{FileOffset, Shared};
 use crate::base::error::{Error, Result};
 use crate::format::framing::Framing;
-use crate::source::RangeReader;
+use crate::source::{Parts, Split, SplitReader, other_source};
 use crate::storage::OpenFile;
 
 /// Whole records of a file.
@@ -27,13 +27,6 @@ pub struct FileRange {
     pub(super) records: usize,
     /// The checksum of the file up to its start, and up to its end.
     pub(super) crc32s: [u32; 2],
-}
-
-impl FileRange {
-    /// How many it has.
-    pub fn records(&self) -> usize {
-        self.records
-    }
 }
 
 /// The file that the last range was of.
@@ -63,13 +56,26 @@ fn differs(range: &FileRange) -> Error {
     Error::Input(format!("{} is another file here", range.name))
 }
 
-/// For the files at `location`.
-pub(super) fn reader(location: Arc<Location>, shared: Shared) -> RangeReader {
-    let (shared, last) = (Arc::new(shared), Mutex::new(None::<Arc<LastFile>>));
-    Box::new(move |range| {
-        let known = last.lock().clone().filter(|last| last.has(range));
-        let open = known.map_or_else(|| LastFile::open(&location, &shared, range).map(Arc::new), Ok)?;
-        *last.lock() = Some(open.clone());
+/// Reads ranges of the files of a source that another process leads.
+pub(super) struct RangeReader {
+    location: Arc<Location>,
+    shared: Arc<Shared>,
+    last: Mutex<Option<Arc<LastFile>>>,
+}
+
+impl RangeReader {
+    /// For the files at `location`.
+    pub fn new(location: Arc<Location>, shared: Shared) -> Self {
+        Self { location, shared: Arc::new(shared), last: Mutex::default() }
+    }
+}
+
+impl SplitReader for RangeReader {
+    fn read(&self, split: &Split) -> Result<Parts> {
+        let Split::File(range) = split else { return Err(other_source()) };
+        let known = self.last.lock().clone().filter(|last| last.has(range));
+        let open = known.map_or_else(|| LastFile::open(&self.location, &self.shared, range).map(Arc::new), Ok)?;
+        *self.last.lock() = Some(open.clone());
         let text = open.file.read_uncached(range.bytes.clone())?;
         let mut checksum = crc32fast::Hasher::new_with_initial(range.crc32s[0]);
         checksum.update(&text);
@@ -79,5 +85,5 @@ pub(super) fn reader(location: Arc<Location>, shared: Shared) -> RangeReader {
         let mut parts = open.decoder.decode(text, range.records, range.lines_before, range.bytes.start)?;
         mark_generation(&mut parts, range.generation);
         Ok(parts)
-    })
+    }
 }

@@ -11,12 +11,12 @@ use super::offsets::{FileOffset, FileOffsets, Segments};
 use super::orc::OrcRows;
 use super::parquet::ParquetRows;
 use super::text::{Bookmark, TextFile};
-use super::{FileOptions, FileRange, FileSource, Shared};
+use super::{FileOptions, FileSource, Shared};
 use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::hudi::keygen::folder_columns;
 use crate::hudi::position::Position;
-use crate::source::{Approach, Chunk, Limit, Next, Parts, Reader, to_position};
+use crate::source::{Approach, Chunk, Limit, Next, Parts, Reader, Split, to_position};
 use crate::status::{Backlog, Unit};
 
 /// Of the removed files with its size and time, a new file is compared with so many.
@@ -287,13 +287,16 @@ fn of_generation(chunk: Chunk, generation: u64) -> Chunk {
     if generation == 0 {
         return chunk;
     }
-    let Chunk { decode, range, .. } = chunk;
+    let Chunk { decode, mut split, .. } = chunk;
+    if let Some(Split::File(range)) = &mut split {
+        range.generation = generation;
+    }
     let decode = move || {
         let mut parts = decode()?;
         mark_generation(&mut parts, generation);
         Ok(parts)
     };
-    Chunk { decode: Box::new(decode), range: range.map(|range| FileRange { generation, ..range }), ..chunk }
+    Chunk { decode: Box::new(decode), split, ..chunk }
 }
 
 /// Marks where each record was with its file's generation.

@@ -16,7 +16,7 @@ use crate::format::framing::Framing;
 use crate::format::guess::is_orc;
 use crate::format::{Batch, Format, Origins, Syntax, continues_key_change};
 use crate::source::messages::DdlOrder;
-use crate::source::{Chunk, Limit, Parts, TableDdl};
+use crate::source::{Chunk, Limit, Parts, Split, TableDdl};
 
 /// Enough to hold a title and a header.
 const HEAD_BYTES: usize = 256 << 10;
@@ -262,7 +262,7 @@ impl TextFile {
             framing.lines(&text)
         };
         self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
-        let range = (self.is_plain && self.shared.has_fixed_table()).then(|| FileRange {
+        let range = (self.is_plain && self.shared.intake.has_fixed_table()).then(|| FileRange {
             name: self.name.clone(),
             generation: 0,
             framing,
@@ -273,7 +273,7 @@ impl TextFile {
         });
         let decoder = self.decoder();
         let decode = Box::new(move || decoder.decode(text, records, lines, read));
-        Ok(Some(Chunk { records, bytes: length, decode, ddl, range }))
+        Ok(Some(Chunk { records, bytes: length, decode, ddl, split: range.map(Split::File) }))
     }
 
     /// For its records, wherever they are read.

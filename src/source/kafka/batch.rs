@@ -10,7 +10,7 @@ use arrow::array::{
 };
 use bytes::Bytes;
 use rdkafka::message::{BorrowedMessage, Headers, Message as _};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::KafkaOptions;
 use super::registry::Registry;
@@ -64,10 +64,54 @@ impl Metadata {
     }
 }
 
-/// A message whose key and value lie in the bytes of a [`Fetched`].
+/// A checksum of the last key in a partition of Debezium's.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct LastKey(Option<u32>);
+
+impl LastKey {
+    /// Takes the next message's, and says whether the one before is known to have had another.
+    pub fn replace_by(&mut self, message: &BorrowedMessage) -> bool {
+        let key = crc32fast::hash(message.key().unwrap_or_default());
+        self.0.replace(key).is_some_and(|last| last != key)
+    }
+}
+
+/// The ids under which the registry has the schemas of some messages.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SchemaIds {
+    of_values: BTreeSet<u32>,
+    of_keys: BTreeSet<u32>,
+}
+
+impl SchemaIds {
+    fn of(entries: &[FetchedMessage], bytes: &[u8]) -> Self {
+        let id = |part: &Option<Range<usize>>| framed(&bytes[part.clone()?]).map(|(id, _)| id);
+        let mut ids = Self::default();
+        for entry in entries {
+            ids.of_values.extend(id(&entry.value));
+            ids.of_keys.extend(id(&entry.key));
+        }
+        ids
+    }
+
+    /// Asks the registry, so it is not for workers, which do not wait for servers.
+    pub fn look_up(&self, registry: &Registry) -> Result<Arc<RegisteredSchemas>> {
+        Ok(Arc::new(RegisteredSchemas(registry.schemas(&self.of_values, &self.of_keys)?)))
+    }
+}
+
+/// What decoding must know of a batch's topic.
+pub struct TopicFacts {
+    pub name: Arc<str>,
+    pub generation: u32,
+    pub is_partitioned: bool,
+}
+
+/// A message whose key and value lie in the bytes of its batch.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct FetchedMessage {
-    pub partition: usize,
-    pub offset: i64,
+    partition: usize,
+    offset: i64,
     time: Option<i64>,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
@@ -103,11 +147,14 @@ impl Fetched {
     }
 
     /// Takes its messages out, and leaves it room for as many.
-    pub fn take(&mut self) -> Self {
+    pub fn take(&mut self) -> MessageBatch {
         let (bytes, entries) = (self.bytes.len().min(MOST_RESERVED_BYTES), self.entries.len());
-        let room = (Vec::with_capacity(bytes + bytes / 8), Vec::with_capacity(entries + entries / 8));
-        let next = Self { bytes: room.0, entries: room.1, ..Self::new(self.source_fields.clone()) };
-        std::mem::replace(self, next)
+        self.awaits_insert = false;
+        MessageBatch {
+            source_fields: self.source_fields.clone(),
+            text: std::mem::replace(&mut self.bytes, Vec::with_capacity(bytes + bytes / 8)).into(),
+            entries: std::mem::replace(&mut self.entries, Vec::with_capacity(entries + entries / 8)).into(),
+        }
     }
 
     /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
@@ -148,40 +195,61 @@ impl Fetched {
         self.bytes.len() + self.entries.len() * OVERHEAD_BYTES
     }
 
-    fn part(&self, range: &Option<Range<usize>>) -> Option<&[u8]> {
-        range.clone().map(|range| &self.bytes[range])
+    /// Those of its messages.
+    pub fn schema_ids(&self) -> SchemaIds {
+        SchemaIds::of(&self.entries, &self.bytes)
+    }
+}
+
+/// The messages of one chunk, which are of one topic. Its clones share them.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MessageBatch {
+    source_fields: Arc<[SourceField]>,
+    #[serde(with = "crate::base::encoding::bytes")]
+    text: Bytes,
+    entries: Arc<Vec<FetchedMessage>>,
+}
+
+impl MessageBatch {
+    /// How many messages it has.
+    pub fn records(&self) -> usize {
+        self.entries.len()
     }
 
-    /// The [`checksum`] of one of its messages.
-    pub fn checksum(&self, entry: &FetchedMessage) -> u32 {
-        checksum(entry.time, self.part(&entry.key), self.part(&entry.value))
+    /// As [`Fetched::size`].
+    pub fn size(&self) -> usize {
+        self.text.len() + self.entries.len() * OVERHEAD_BYTES
     }
 
-    /// Asks the registry here, since workers do not wait for servers.
-    pub fn schemas(&self, registry: &Registry) -> Result<RegisteredSchemas> {
-        let (mut of_values, mut of_keys) = (BTreeSet::new(), BTreeSet::new());
-        for entry in &self.entries {
-            of_values.extend(self.part(&entry.value).and_then(framed).map(|(id, _)| id));
-            of_keys.extend(self.part(&entry.key).and_then(framed).map(|(id, _)| id));
+    /// Those of its messages.
+    pub fn schema_ids(&self) -> SchemaIds {
+        SchemaIds::of(&self.entries, &self.text)
+    }
+
+    /// For each partition that it has messages of, the offset and the [`checksum`] of the last.
+    pub fn last_messages(&self) -> BTreeMap<usize, (i64, u32)> {
+        let part = |range: &Option<Range<usize>>| range.clone().map(|range| &self.text[range]);
+        let mut lasts = BTreeMap::new();
+        for run in self.entries.chunk_by(|one, next| one.partition == next.partition).rev() {
+            let FetchedMessage { partition, offset, time, key, value, .. } = &run[run.len() - 1];
+            lasts.entry(*partition).or_insert_with(|| (*offset, checksum(*time, part(key), part(value))));
         }
-        registry.schemas(&of_values, &of_keys).map(RegisteredSchemas)
+        lasts
     }
 
-    /// Decodes the messages into each table's records, with the metadata columns. It runs on a worker.
+    /// Decodes the messages into each table's records, with the metadata columns.
     pub fn decode(
-        mut self,
+        &self,
         options: &KafkaOptions,
         intake: &Intake,
-        topic: Arc<str>,
-        generation: u32,
-        is_partitioned: bool,
+        TopicFacts { name, generation, is_partitioned }: TopicFacts,
         schemas: Option<Arc<RegisteredSchemas>>,
     ) -> Result<Parts> {
-        let (format, text) = (intake.decoder.reading.format, Bytes::from(std::mem::take(&mut self.bytes)));
+        let (format, text) = (intake.decoder.reading.format, &self.text);
         let message = |entry: &FetchedMessage| {
             let key = entry.key.clone().unwrap_or(0..0);
             let (span, body) = match &entry.value {
-                Some(value) => (trimmed(&text, value, format), MessageBody::Value),
+                Some(value) => (trimmed(text, value, format), MessageBody::Value),
                 None if options.applies_tombstones => {
                     (key.clone(), MessageBody::Tombstone { is_alone: entry.is_alone })
                 }
@@ -196,7 +264,7 @@ impl Fetched {
             Some(Message { origin, body, schema: None, key: &text[key], key_schema: None })
         };
         let batch = Batch {
-            name: topic,
+            name,
             wording: WORDING,
             text: text.clone(),
             csv: options.csv.as_ref(),
@@ -216,7 +284,7 @@ impl Fetched {
                 self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u32, one.offset as u64), at));
             let places = places.collect();
             for (_, part) in &mut parts.tables {
-                self.add_metadata(part, options, &text, &keys, &places)?;
+                self.add_metadata(part, options, text, &keys, &places)?;
             }
         }
         Ok(parts)

@@ -18,6 +18,9 @@ use crate::base::error::{Error, Result};
 const ATTEMPT: Duration = Duration::from_secs(3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(12);
 
+/// How long a reader waits for a message before it looks around again.
+pub const POLL: Duration = Duration::from_millis(50);
+
 /// A number for each partition of each topic.
 pub type PerPartition = BTreeMap<String, Vec<i64>>;
 
@@ -94,7 +97,9 @@ impl KafkaClient {
 
     /// Whether a topic may have been created again since the last call.
     pub fn doubts_topics(&self) -> bool {
-        self.consumer.context().has_new_topic_id.swap(false, Ordering::Relaxed)
+        // It is asked after every message, where a swap alone would wait for the message's copy.
+        let has_new_id = &self.consumer.context().has_new_topic_id;
+        has_new_id.load(Ordering::Relaxed) && has_new_id.swap(false, Ordering::Relaxed)
     }
 
     fn ask<T>(&self, question: impl Fn(Duration) -> KafkaResult<T>) -> Result<T> {

@@ -8,6 +8,7 @@ mod group;
 mod offsets;
 mod reader;
 mod registry;
+mod remote;
 mod rendezvous;
 mod sample;
 
@@ -25,10 +26,12 @@ use self::group::ConsumerGroup;
 use self::offsets::KafkaOffsets;
 use self::reader::KafkaReader;
 pub use self::registry::Registry;
+pub use self::remote::HeldBatch;
+use self::remote::KafkaSplitReader;
 use self::rendezvous::Rendezvous;
 pub use self::sample::sample;
 use super::messages::{Carrier, Intake};
-use super::{Demand, Reader, Rewind, Rewound, SourceMetadata, parse_position, to_position};
+use super::{Demand, Reader, Rewind, Rewound, SourceMetadata, SplitReader, parse_position, to_position};
 use crate::base::error::Result;
 use crate::format::Format;
 use crate::format::csv::CsvLayout;
@@ -50,6 +53,7 @@ pub enum KafkaStart {
 
 /// The checked settings of a `kafka` source.
 pub struct KafkaOptions {
+    pub source_name: String,
     pub cluster: KafkaCluster,
     pub start: KafkaStart,
     pub registry: Option<Registry>,
@@ -125,6 +129,10 @@ impl Carrier for Kafka {
         let rendezvous = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&rendezvous);
         Ok(Box::new(KafkaReader::open(self, intake, demand, offsets, is_new, rendezvous)?))
+    }
+
+    fn split_reader(&self, _: &Demand, intake: Arc<Intake>) -> Box<dyn SplitReader> {
+        Box::new(KafkaSplitReader::new(self.options.clone(), intake))
     }
 
     /// A partition goes back to the first such message that the brokers still have.

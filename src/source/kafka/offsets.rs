@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use rdkafka::Offset;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset};
 use serde::{Deserialize, Serialize};
 
 use super::KafkaStart;
+use super::batch::checksum;
 use super::client::{KafkaClient, PerPartition};
 use crate::base::error::Result;
 
@@ -35,6 +37,17 @@ impl PartitionOffset {
     /// Before the offset `next`, with no last message to check.
     pub fn at(next: i64) -> Self {
         Self { next, last: None }
+    }
+
+    /// Where fetching starts.
+    pub fn start(&self) -> Offset {
+        Offset::Offset(self.last.map_or(self.next, |(offset, _)| offset))
+    }
+
+    /// Whether another message was read at this one's offset.
+    pub fn contradicts(&self, message: &BorrowedMessage) -> bool {
+        let sum = || checksum(message.timestamp().to_millis(), message.key(), message.payload());
+        self.last.is_some_and(|last| last.0 == message.offset() && last.1 != sum())
     }
 }
 
@@ -67,6 +80,13 @@ impl KafkaOffsets {
             (topic, firsts.into_iter().zip(ends).map(progress).collect())
         };
         Ok(Self { topics: firsts.into_iter().zip(ends.into_values()).map(topic).collect(), ..Self::default() })
+    }
+
+    /// Notes how far a partition has been given out.
+    pub fn advance(&mut self, topic: &str, partition: usize, to: PartitionOffset) {
+        if let Some(offset) = self.topics.get_mut(topic).and_then(|all| all.get_mut(partition)) {
+            *offset = to;
+        }
     }
 
     /// The topic is another one now.

@@ -2,6 +2,7 @@
 
 mod barriers;
 mod poll;
+mod remote;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -12,10 +13,11 @@ use std::time::{Duration, Instant};
 use rdkafka::Offset;
 
 use self::barriers::Barrier;
-use super::batch::Fetched;
-use super::client::{KafkaClient, PerPartition};
+use super::batch::{Fetched, LastKey, TopicFacts};
+use super::client::{KafkaClient, POLL, PerPartition};
 use super::compaction::{self, TopicCompaction};
 use super::offsets::{KafkaOffsets, OffsetGap, PartitionOffset};
+use super::remote::Assignments;
 use super::rendezvous::Rendezvous;
 use super::{Kafka, KafkaOptions};
 use crate::base::error::{Error, Result};
@@ -25,7 +27,6 @@ use crate::source::messages::Intake;
 use crate::source::{Chunk, Demand, Limit, Next, Reader, TableDdl, to_position};
 use crate::status::{Backlog, Unit};
 
-const POLL: Duration = Duration::from_millis(50);
 /// The least time for which readers keep the same ends.
 const MEETING: Duration = Duration::from_millis(100);
 /// Messages before a barrier wait to be sorted only while they are smaller than this.
@@ -35,8 +36,7 @@ const MAX_SORTED_BYTES: usize = 32 << 20;
 struct Topic {
     /// For each partition, the offset after the last that was fetched.
     taken: Vec<i64>,
-    /// For each partition of Debezium's, a checksum of the last key.
-    last_keys: Vec<Option<u32>>,
+    last_keys: Vec<LastKey>,
     /// The partitions from this one on were empty. A message in one may need barriers.
     first_empty: usize,
     fetched: Fetched,
@@ -74,7 +74,9 @@ pub struct KafkaReader {
     was_cut_at_ends: Cell<bool>,
     /// The partitions being fetched. The brokers tell of a partition's end by its number alone.
     assigned: Vec<(String, usize)>,
-    /// Until something arrives for these, the client may still tell the positions of those assigned before.
+    /// Those that other processes fetch.
+    assignments: Assignments,
+    /// Until something arrives for the assigned ones, the client may still tell the positions of those assigned before.
     is_fetching: bool,
     stalled_since: Option<Instant>,
     looked_at: Instant,
@@ -129,6 +131,7 @@ impl KafkaReader {
             is_keyed,
             was_cut_at_ends: Cell::new(false),
             assigned: Vec::new(),
+            assignments: Assignments::default(),
             is_fetching: false,
             stalled_since: None,
             looked_at: Instant::now(),
@@ -181,6 +184,7 @@ impl KafkaReader {
 
     /// Compares the position with what the brokers have, and fetches from there. What was not given out is dropped.
     fn settle(&mut self) -> Result<()> {
+        self.assignments.revoke();
         let partitions = self.client.partitions()?;
         let lows = self.client.offsets(&partitions, Offset::Beginning)?;
         let ends = self.client.offsets(&partitions, Offset::End)?;
@@ -193,7 +197,7 @@ impl KafkaReader {
             let taken: Vec<_> = offsets.topics[&name].iter().map(|progress| progress.next).collect();
             let last_used = ends[&name].iter().rposition(|end| *end > 0).filter(|_| self.is_keyed);
             let first_empty = last_used.map_or(usize::MAX, |last| last + 1);
-            let last_keys = vec![None; taken.len()];
+            let last_keys = vec![LastKey::default(); taken.len()];
             let fetched = Fetched::new(self.source_fields.clone());
             (name, Topic { taken, last_keys, first_empty, fetched, must_sort: false, ddl: None })
         };
@@ -242,18 +246,23 @@ impl KafkaReader {
     fn assign_wanted(&mut self) -> Result<()> {
         let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
         let wanted: Vec<_> = if self.is_bounded() { self.unfinished().collect() } else { all.collect() };
-        self.assigned = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
+        let mut wanted: Vec<_> = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
+        self.deal(&wanted)?;
+        wanted.retain(|(name, partition)| !self.assignments.has(name, *partition));
+        self.assigned = wanted;
         self.assign()
     }
 
     fn assign(&mut self) -> Result<()> {
         (self.is_fetching, self.stalled_since) = (false, None);
-        self.client.assign(self.assigned.iter().map(|(topic, partition)| {
-            let (PartitionOffset { next, last }, taken) =
-                (self.offsets.topics[topic][*partition], self.topics[topic].taken[*partition]);
-            let start = last.filter(|_| taken == next).map_or(taken, |(offset, _)| offset);
-            (topic.as_str(), *partition, Offset::Offset(start))
-        }))
+        let start = |topic: &str, partition| self.fetch_offset(topic, partition).start();
+        self.client.assign(self.assigned.iter().map(|(topic, at)| (topic.as_str(), *at, start(topic, *at))))
+    }
+
+    /// How far a partition has been fetched.
+    fn fetch_offset(&self, topic: &str, partition: usize) -> PartitionOffset {
+        let (given, taken) = (self.offsets.topics[topic][partition], self.topics[topic].taken[partition]);
+        if taken == given.next { given } else { PartitionOffset::at(taken) }
     }
 
     /// Sees to new partitions, to offsets that hold no message, and to the other readers.
@@ -297,23 +306,27 @@ impl KafkaReader {
             !fetched.entries.is_empty() && !awaits_barrier && (is_over || !fetched.awaits_insert)
         };
         let Some((name, topic)) = self.topics.iter_mut().find(|(_, topic)| is_ready(topic)) else { return Ok(None) };
-        let schemas = self.options.registry.as_ref().map(|registry| topic.fetched.schemas(registry)).transpose()?;
+        let registry = self.options.registry.as_ref();
+        let schemas = registry.map(|registry| topic.fetched.schema_ids().look_up(registry)).transpose()?;
         if std::mem::take(&mut topic.must_sort) {
             topic.fetched.sort_by_time();
         }
-        let fetched = topic.fetched.take();
-        let all = self.offsets.topics.entry(name.clone()).or_default();
-        for entry in fetched.entries.iter().rev() {
-            if let Some(progress) = all.get_mut(entry.partition).filter(|progress| progress.next <= entry.offset) {
-                *progress =
-                    PartitionOffset { next: entry.offset + 1, last: Some((entry.offset, fetched.checksum(entry))) };
-            }
+        let (batch, ddl, name) = (topic.fetched.take(), topic.ddl.take(), name.clone());
+        for (partition, last) in batch.last_messages() {
+            self.offsets.advance(&name, partition, PartitionOffset { next: last.0 + 1, last: Some(last) });
         }
-        let generation = self.offsets.generations.get(name).copied().unwrap_or(0);
-        let (options, intake, name) = (self.options.clone(), self.intake.clone(), name.as_str().into());
-        let (records, bytes, is_partitioned) = (fetched.entries.len(), fetched.size(), topic.taken.len() > 1);
-        let decode = move || fetched.decode(&options, &intake, name, generation, is_partitioned, schemas.map(Arc::new));
-        Ok(Some(Chunk { ddl: topic.ddl.take(), ..Chunk::new(records, bytes, Box::new(decode)) }))
+        let (options, intake, facts) = (self.options.clone(), self.intake.clone(), self.facts_of(&name));
+        let (records, bytes) = (batch.records(), batch.size());
+        let decode = Box::new(move || batch.decode(&options, &intake, facts, schemas));
+        Ok(Some(Chunk { ddl, ..Chunk::new(records, bytes, decode) }))
+    }
+
+    fn facts_of(&self, topic: &str) -> TopicFacts {
+        TopicFacts {
+            name: topic.into(),
+            generation: self.offsets.generations.get(topic).copied().unwrap_or(0),
+            is_partitioned: self.topics[topic].taken.len() > 1,
+        }
     }
 
     /// Moves the position over offsets that held no message.
@@ -341,6 +354,12 @@ impl Reader for KafkaReader {
             return Ok(Next::Chunk(chunk));
         }
         self.look_around()?;
+        if !self.must_settle
+            && let Some(chunk) = self.give_remote(limit)?
+        {
+            return Ok(Next::Chunk(chunk));
+        }
+        self.must_settle |= self.assignments.should_deal();
         if !self.must_settle && !self.is_at_ends() {
             self.poll(limit)?;
         }
@@ -358,7 +377,8 @@ impl Reader for KafkaReader {
         Ok(match std::mem::take(&mut self.has_moved) {
             true => Next::Moved,
             false if is_over && self.once => Next::End,
-            false => Next::Idle(if is_over || self.must_settle { POLL } else { Duration::from_millis(1) }),
+            false if is_over || self.must_settle => Next::Idle(POLL),
+            false => Next::Idle(self.assignments.patience().min(Duration::from_millis(1))),
         })
     }
 

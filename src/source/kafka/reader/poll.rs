@@ -8,10 +8,9 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
-use super::{KafkaReader, POLL};
+use super::KafkaReader;
 use crate::base::error::{Error, Result};
 use crate::source::Limit;
-use crate::source::kafka::batch::checksum;
 use crate::source::kafka::offsets::OffsetGap;
 use crate::source::messages::DdlOrder;
 
@@ -35,7 +34,7 @@ impl KafkaReader {
 
     /// Adds messages to their topics' `fetched`, until the limit is reached. It waits only for the first.
     pub(super) fn poll(&mut self, limit: Limit) -> Result<()> {
-        let (mut records, mut bytes, mut wait) = (0, 0, POLL);
+        let (mut records, mut bytes, mut wait) = (0, 0, self.assignments.patience());
         let consumer = self.client.consumer.clone();
         while records < limit.records && bytes < limit.bytes && !self.must_settle {
             let polled = consumer.poll(std::mem::take(&mut wait));
@@ -79,10 +78,9 @@ impl KafkaReader {
             self.must_settle = true;
             return Ok(());
         }
-        let key = is_debezium.then(|| crc32fast::hash(message.key().unwrap_or_default()));
-        let last_key = std::mem::replace(&mut topic.last_keys[partition], key);
+        let follows_other_key = is_debezium && topic.last_keys[partition].replace_by(message);
         if offset >= taken {
-            let is_alone = offset > taken || last_key.is_some_and(|last| Some(last) != key);
+            let is_alone = offset > taken || follows_other_key;
             topic.fetched.push(message, is_alone, is_debezium && topic.taken.len() == 1);
             topic.taken[partition] = offset + 1;
             topic.must_sort |= sorts;
@@ -100,8 +98,7 @@ impl KafkaReader {
     /// Reading starts with the last message that was read before. If that is another now, so is the topic.
     fn check_last(&mut self, message: &BorrowedMessage) -> Result<()> {
         let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
-        let sum = checksum(message.timestamp().to_millis(), message.key(), message.payload());
-        if self.offsets.topics[name][partition].last.is_some_and(|last| last.0 == offset && last.1 != sum) {
+        if self.offsets.topics[name][partition].contradicts(message) {
             let sign = format!("offset {offset} of partition {partition} is another message than was read there");
             self.pass(&OffsetGap::recreated(name, sign))?;
             self.offsets.forget(name);
@@ -146,13 +143,14 @@ impl KafkaReader {
     /// After compaction, a partition's last offsets may hold nothing at all, so only its end tells.
     pub(super) fn ask_stalled(&mut self) -> Result<()> {
         self.pass_markers();
-        let is_waiting = self.unfinished().any(|one| self.assigned.iter().any(|(name, at)| (name, *at) == one));
-        if self.is_at_ends() || (is_waiting && self.stalled_since.is_none_or(|since| since.elapsed() < STALL)) {
+        let own: Vec<_> = self.unfinished().filter(|(name, at)| !self.assignments.has(name, *at)).collect();
+        let is_waiting = own.iter().any(|one| self.assigned.iter().any(|(name, at)| (name, *at) == *one));
+        if own.is_empty() || (is_waiting && self.stalled_since.is_none_or(|since| since.elapsed() < STALL)) {
             return Ok(());
         }
         let mut numbers = BTreeSet::new();
         let mut assigned = Vec::new();
-        for (topic, partition) in self.unfinished() {
+        for (topic, partition) in own {
             if numbers.insert(partition) {
                 assigned.push((topic.clone(), partition));
             }

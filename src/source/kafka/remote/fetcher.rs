@@ -1,0 +1,166 @@
+//! Fetches the partitions that another process has assigned to this one.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset};
+
+use super::{Assignment, PartitionProgress, PartitionSplit};
+use crate::base::error::{Error, Result};
+use crate::format::SourceField;
+use crate::source::kafka::KafkaCluster;
+use crate::source::kafka::batch::{Fetched, LastKey, MessageBatch};
+use crate::source::kafka::client::{KafkaClient, POLL};
+use crate::source::kafka::offsets::PartitionOffset;
+use crate::source::{Limit, other_source};
+
+/// After compaction, a partition's last offsets may hold nothing. So ends that are not reached are waited for so long.
+const STALL: Duration = Duration::from_secs(2);
+
+struct Partition {
+    /// What the leader has been told.
+    told: PartitionOffset,
+    /// The offset after the last that was fetched.
+    taken: i64,
+    last_key: LastKey,
+    end: i64,
+    missing: Option<Range<i64>>,
+}
+
+struct Topic {
+    partitions: BTreeMap<usize, Partition>,
+    fetched: Fetched,
+}
+
+impl Topic {
+    fn has_moved(&self) -> bool {
+        self.partitions.values().any(|partition| partition.taken > partition.told.next)
+    }
+}
+
+/// A client of its own, with how far it has come.
+pub struct Fetcher {
+    client: KafkaClient,
+    is_debezium: bool,
+    topics: BTreeMap<String, Topic>,
+    idle_since: Option<Instant>,
+}
+
+impl Fetcher {
+    /// Fails if the brokers do not answer, or may be others than the leader's.
+    pub fn open(cluster: &KafkaCluster, assignment: Assignment, is_debezium: bool) -> Result<Self> {
+        if cluster.view() != assignment.view {
+            return Err(other_source());
+        }
+        let mut client = KafkaClient::new(&cluster.with_topic_log())?;
+        client.is_reading = true;
+        // From here on it knows the topics' ids.
+        client.partitions()?;
+        let starts = assignment.partitions.iter();
+        client.assign(starts.map(|split| (split.topic.as_str(), split.partition, split.offset.start())))?;
+        let source_fields: Arc<[SourceField]> = assignment.source_fields.into();
+        let mut topics = BTreeMap::new();
+        for PartitionSplit { topic, partition, offset, last_key, end } in assignment.partitions {
+            let empty = || Topic { partitions: BTreeMap::new(), fetched: Fetched::new(source_fields.clone()) };
+            let state = Partition { told: offset, taken: offset.next, last_key, end, missing: None };
+            topics.entry(topic).or_insert_with(empty).partitions.insert(partition, state);
+        }
+        Ok(Self { client, is_debezium, topics, idle_since: None })
+    }
+
+    fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.topics.values().flat_map(|topic| topic.partitions.values())
+    }
+
+    /// Whether it has given everything up to its partitions' ends.
+    pub fn is_at_ends(&self) -> bool {
+        self.partitions().all(|partition| partition.told.next >= partition.end)
+    }
+
+    /// The next messages of one topic, with how far they bring its partitions. `None` if it has waited in vain.
+    pub fn next(&mut self, limit: Limit) -> Result<Option<(String, Vec<PartitionProgress>, MessageBatch)>> {
+        if !self.topics.values().any(Topic::has_moved) {
+            self.poll(limit)?;
+        }
+        let is_bounded = self.partitions().all(|partition| partition.end < i64::MAX);
+        let Some((name, topic)) = self.topics.iter_mut().find(|(_, topic)| topic.has_moved()) else {
+            let has_stalled = is_bounded && self.idle_since.get_or_insert_with(Instant::now).elapsed() > STALL;
+            return if has_stalled { Err(Error::Unavailable("no more messages come".into())) } else { Ok(None) };
+        };
+        self.idle_since = None;
+        let batch = topic.fetched.take();
+        let (lasts, mut moved) = (batch.last_messages(), Vec::new());
+        for (number, partition) in topic.partitions.iter_mut().filter(|(_, one)| one.taken > one.told.next) {
+            let last = lasts.get(number).copied().or(partition.told.last);
+            partition.told = PartitionOffset { next: partition.taken, last };
+            moved.push(PartitionProgress {
+                partition: *number,
+                offset: partition.told,
+                missing: partition.missing.take(),
+            });
+        }
+        Ok(Some((name.clone(), moved, batch)))
+    }
+
+    /// Until the limit is reached. It waits only for the first message.
+    fn poll(&mut self, limit: Limit) -> Result<()> {
+        let (mut records, mut bytes, mut wait) = (0, 0, POLL);
+        let consumer = self.client.consumer.clone();
+        while records < limit.records && bytes < limit.bytes {
+            let polled = consumer.poll(std::mem::take(&mut wait));
+            if self.client.doubts_topics() {
+                return Err(Error::Changed("a topic has another id".into()));
+            }
+            let message = match polled {
+                Some(Ok(message)) => message,
+                None | Some(Err(KafkaError::PartitionEOF(_))) => {
+                    self.pass_markers();
+                    break;
+                }
+                Some(Err(error)) => return Err(Error::Unavailable(error.to_string())),
+            };
+            self.take(&message)?;
+            (records, bytes) = (records + 1, bytes + message.key_len() + message.payload_len());
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, message: &BorrowedMessage) -> Result<()> {
+        let Some(topic) = self.topics.get_mut(message.topic()) else { return Ok(()) };
+        let Some(partition) = topic.partitions.get_mut(&(message.partition() as usize)) else { return Ok(()) };
+        let (offset, taken) = (message.offset(), partition.taken);
+        if offset < taken && partition.told.contradicts(message) {
+            return Err(Error::Changed(format!("offset {offset} is another message than was read there")));
+        }
+        let missing = taken..offset.min(partition.end);
+        if !missing.is_empty() {
+            partition.missing.get_or_insert(missing);
+        }
+        if offset >= partition.end.max(taken) {
+            partition.taken = partition.end.max(taken);
+            return Ok(());
+        }
+        let follows_other_key = self.is_debezium && partition.last_key.replace_by(message);
+        if offset >= taken {
+            topic.fetched.push(message, offset > taken || follows_other_key, false);
+            partition.taken = offset + 1;
+        }
+        Ok(())
+    }
+
+    /// Transactions end in markers, which take offsets.
+    fn pass_markers(&mut self) {
+        for element in self.client.consumer.position().iter().flat_map(|all| all.elements()) {
+            let topic = self.topics.get_mut(element.topic());
+            let partition = topic.and_then(|topic| topic.partitions.get_mut(&(element.partition() as usize)));
+            if let (Some(partition), Offset::Offset(next)) = (partition, element.offset()) {
+                partition.taken = next.min(partition.end).max(partition.taken);
+            }
+        }
+    }
+}

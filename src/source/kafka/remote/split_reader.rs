@@ -1,0 +1,117 @@
+//! Follows the orders of a source's leader: fetches batches, keeps them, and decodes or sends them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::fetcher::Fetcher;
+use super::{Assignment, BatchSummary, Order, Progress, Report};
+use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
+use crate::dataflow::cluster::Channel;
+use crate::dataflow::wire;
+use crate::source::kafka::KafkaOptions;
+use crate::source::kafka::batch::{MessageBatch, TopicFacts};
+use crate::source::kafka::client::POLL;
+use crate::source::messages::Intake;
+use crate::source::{Limit, Parts, Split, SplitReader, other_source};
+
+/// Reads a `kafka` source that another process leads.
+pub struct KafkaSplitReader {
+    options: Arc<KafkaOptions>,
+    intake: Arc<Intake>,
+    batches_fetched: AtomicU64,
+    /// By their numbers, until the leader releases them.
+    held: Mutex<HashMap<u64, MessageBatch>>,
+    is_closed: Flag,
+    /// Each fetcher reads it while it has a client.
+    fetching: RwLock<()>,
+}
+
+impl KafkaSplitReader {
+    /// Does not connect.
+    pub fn new(options: Arc<KafkaOptions>, intake: Arc<Intake>) -> Self {
+        Self {
+            options,
+            intake,
+            batches_fetched: AtomicU64::new(0),
+            held: Mutex::default(),
+            is_closed: Flag::default(),
+            fetching: RwLock::default(),
+        }
+    }
+
+    /// Reports once for each of `limits`, until the partitions end or `stop` is raised.
+    fn fetch(
+        &self,
+        assignment: Assignment,
+        limits: Receiver<Limit>,
+        reports: &Sender<Report>,
+        stop: &Flag,
+    ) -> Result<()> {
+        let _fetching = self.fetching.read();
+        let is_debezium = self.intake.decoder.reading.format.is_debezium();
+        let mut fetcher = Fetcher::open(&self.options.cluster, assignment, is_debezium)?;
+        let mut allowed = None;
+        while !fetcher.is_at_ends() && !stop.is_raised() {
+            let Some(limit) = allowed.take().or_else(|| limits.recv_timeout(POLL).ok()) else { continue };
+            match fetcher.next(limit)? {
+                Some((topic, partitions, batch)) => {
+                    _ = reports.send(Report::Progress(Progress { topic, partitions, batch: self.hold(batch) }));
+                }
+                None => allowed = Some(limit),
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if it has no message.
+    fn hold(&self, batch: MessageBatch) -> Option<BatchSummary> {
+        let records = Some(batch.records()).filter(|records| *records > 0)?;
+        let number = self.batches_fetched.fetch_add(1, Ordering::Relaxed);
+        let schema_ids = self.options.registry.as_ref().map(|_| batch.schema_ids()).unwrap_or_default();
+        let summary = BatchSummary { number, records, bytes: batch.size(), schema_ids };
+        self.held.lock().insert(number, batch);
+        Some(summary)
+    }
+}
+
+impl SplitReader for KafkaSplitReader {
+    fn read(&self, split: &Split) -> Result<Parts> {
+        let Split::Kafka(name) = split else { return Err(other_source()) };
+        let batch = self.held.lock().get(&name.number).cloned();
+        let batch = batch.ok_or_else(|| Error::internal("a batch was released before it was decoded"))?;
+        let schemas = self.options.registry.as_ref().map(|registry| batch.schema_ids().look_up(registry));
+        let topic = TopicFacts { name: name.topic.as_str().into(), generation: name.generation, is_partitioned: true };
+        batch.decode(&self.options, &self.intake, topic, schemas.transpose()?)
+    }
+
+    fn fetch_for(&self, mut leader: Channel) {
+        let Ok(assignment) = wire::receive(&mut leader) else { return };
+        let (reports, stop) = (wire::sender(leader.clone()), self.is_closed.inner());
+        let (allow, limits) = channel();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let outcome = self.fetch(assignment, limits, &reports, &stop);
+                _ = reports.send(Report::Ended(outcome.map_err(|error| error.to_string())));
+            });
+            for order in wire::messages(leader) {
+                match order {
+                    Order::Fetch(limit) => _ = allow.send(limit),
+                    Order::Send(number) => _ = reports.send(Report::Messages(self.held.lock().get(&number).cloned())),
+                    Order::Release(number) => drop(self.held.lock().remove(&number)),
+                    Order::StopFetching => stop.raise(),
+                }
+            }
+            stop.raise();
+        });
+    }
+
+    fn close(&self) {
+        self.is_closed.raise();
+        drop(self.fetching.write());
+    }
+}

@@ -1,0 +1,43 @@
+//! How a process of a cluster gets the records of a chunk whose source another process leads.
+
+use serde::{Deserialize, Serialize};
+
+use super::Parts;
+use super::files::FileRange;
+use super::kafka::HeldBatch;
+use crate::base::error::{Error, Result};
+use crate::dataflow::cluster::Channel;
+
+/// Where a chunk's records are.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Split {
+    File(FileRange),
+    Kafka(HeldBatch),
+}
+
+impl Split {
+    /// The one process that has the records, counted from the leader. `None` if any process can read them.
+    pub fn holder(&self) -> Option<usize> {
+        match self {
+            Self::File(_) => None,
+            Self::Kafka(batch) => Some(batch.rank),
+        }
+    }
+}
+
+/// Reads one source for its leader. Its methods block.
+pub trait SplitReader: Send + Sync {
+    /// Reads and decodes a split. It fails unless it finds what the leader has dealt out.
+    fn read(&self, split: &Split) -> Result<Parts>;
+
+    /// Fetches the partitions that the leader assigns over this channel, until that ends.
+    fn fetch_for(&self, _leader: Channel) {}
+
+    /// Ends all fetching, so that no client's thread runs while the process exits.
+    fn close(&self) {}
+}
+
+/// Why a process declines a split after the pipeline was edited.
+pub fn other_source() -> Error {
+    Error::Changed("its source is another here".into())
+}
