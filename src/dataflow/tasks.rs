@@ -42,7 +42,7 @@ pub enum TaskPool {
     Lookup,
     /// Merging, uploading, downloading and deleting the runs of state.
     State,
-    /// Reading and decoding ranges of files for another process.
+    /// Reading and decoding the splits that a source's leader has dealt out.
     Decode,
     /// Reading the inputs of stages.
     Stage,

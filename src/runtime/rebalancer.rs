@@ -48,17 +48,17 @@ impl Rebalancer {
 
     /// Workers with equally few take turns.
     pub fn send(&mut self, checkpoint: Checkpoint, mut chunk: SourceChunk) {
-        let holder = chunk.split.as_ref().and_then(RemoteSplit::holder);
+        let holder = chunk.decoding.split.as_ref().and_then(RemoteSplit::holder);
         let (first, count) = match holder {
             Some(rank) => (rank * self.own_workers, self.own_workers),
-            None if chunk.split.is_some() => (0, self.workers.len()),
+            None if chunk.decoding.split.is_some() => (0, self.workers.len()),
             None => (0, self.own_workers),
         };
         let in_turn = (0..count).map(|step| first + (chunk.sequence as usize + step) % count);
         let ready = in_turn.filter(|worker| holder.is_some() || self.workers[*worker].rests_until <= chunk.sequence);
         let worker = ready.min_by_key(|worker| Arc::strong_count(&self.workers[*worker].tokens)).unwrap_or(0);
         let token = self.workers[worker].tokens.clone();
-        match chunk.split.as_mut().filter(|_| worker >= self.own_workers) {
+        match chunk.decoding.split.as_mut().filter(|_| worker >= self.own_workers) {
             Some(split) => {
                 self.remote.send(checkpoint, worker, split.remote_chunk(chunk.sequence, chunk.held.clone()));
                 self.unanswered.insert(chunk.sequence, (checkpoint, worker, QueuedChunk(chunk, token)));
@@ -70,7 +70,7 @@ impl Rebalancer {
     /// Takes in what another process has made of a chunk.
     pub fn hear(&mut self, Answer { sequence, counts }: Answer) {
         let Some((checkpoint, worker, QueuedChunk(mut chunk, _))) = self.unanswered.remove(&sequence) else { return };
-        let (worker, split) = (&mut self.workers[worker], chunk.split.take());
+        let (worker, split) = (&mut self.workers[worker], chunk.decoding.split.take());
         if let Some((split, counts)) = split.zip(counts) {
             worker.rest = 0;
             return split.count(&counts);

@@ -16,6 +16,11 @@ pub enum Split {
 }
 
 impl Split {
+    /// Whether the leader would have to wait for storage or another process, to decode the records itself.
+    pub fn blocks_leader(&self) -> bool {
+        !matches!(self, Self::File(range) if range.has_been_read())
+    }
+
     /// The one process that has the records, counted from the leader. `None` if any process can read them.
     pub fn holder(&self) -> Option<usize> {
         match self {

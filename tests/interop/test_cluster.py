@@ -8,6 +8,8 @@ import signal
 import socket
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from cable import Cable, connect
 from clusters import SECRET, Cluster
@@ -168,6 +170,39 @@ def test_both_processes_decode_files_and_the_link_shows_no_row(tmp_path, hudi_rs
         "rows:39001",
         "rows:79001",
     ]
+
+
+@pytest.mark.parametrize("layout", ["row groups", "offset index", "one large row group", "another file"])
+def test_both_processes_read_ranges_of_parquet_files(tmp_path, hudi_rs, layout):
+    rng, count, bad = random.Random(7), 150_000, 149_000
+    rows = [
+        {"id": None if number == bad else rng.randrange(5000), "v": f"text {number}", "tags": [number] * (number % 3)}
+        for number in range(count)
+    ]
+    options = {"row_group_size": 4000 if layout == "row groups" else count, "data_page_size": 30_000}
+    options["write_page_index"] = layout in ("offset index", "another file")
+    tables = {"t": {"from": "db", "key": ["id"]}, "log": {"from": "db", "operation": "insert"}}
+    tables["log"]["columns"] = {"row": "CAST(right(_source.position, 9) AS int)"}
+    source = {"type": "files", "path": "rows", "format": "parquet", "on_error": "dead_letter"}
+    with Cluster.of(tmp_path, 2, source, tables) as two:
+        for at, job in enumerate(two.jobs):
+            own = rows[::-1] if at and layout == "another file" else rows
+            pq.write_table(pa.Table.from_pylist(own), job.folder / "rows", **options)
+        two.start_all("--once", "--set=runtime.memory=16MiB")
+        two.assert_all_end(0)
+        assert (two.decoded_by(1) > 0) == (layout in ("row groups", "offset index"))
+    last = {row["id"]: row for row in rows if row["id"] is not None}
+    assert hudi_rs.read(tmp_path / "lake/t") == ordered(last.values())
+    assert read(tmp_path / "lake/log") == ordered(row | {"row": at + 1} for at, row in enumerate(rows))
+    assert [row["position"] for row in read(tmp_path / "lake/db_rejects")] == [f"rows, row {bad + 1}"]
+
+
+def test_a_page_that_is_too_large_is_refused_when_an_offset_index_leads_to_it(tmp_path):
+    pq.write_table(pa.table({"v": ["x" * 100_000]}), tmp_path / "rows", write_page_index=True, use_dictionary=False)
+    source = {"type": "files", "path": "../rows", "format": "parquet", "max_record_size": "1KiB"}
+    with Cluster.of(tmp_path, 2, source, {"t": {"from": "db", "operation": "insert"}}) as two:
+        two.run_once(1)
+        assert "a page unpacks to" in two.logs()
 
 
 def test_the_health_of_each_process_tells_of_the_whole_job(tmp_path):

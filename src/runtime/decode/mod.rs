@@ -5,7 +5,7 @@ mod rejected;
 mod remote;
 mod route;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
@@ -22,8 +22,9 @@ use super::rebalancer::QueuedChunk;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::{Error, Result};
 use crate::base::signal::EventSender;
+use crate::dataflow::cluster::break_up;
 use crate::dataflow::wire::WireMessage;
-use crate::dataflow::{Context, Flow, Operator, Reservation, earliest};
+use crate::dataflow::{Context, Flow, Operator, Reservation, TaskPool, Tasks, earliest};
 use crate::format::render::json_text;
 use crate::format::{Decoded, Origin, Origins, Reject};
 use crate::source::{Delivery, Parts, SchemaChange};
@@ -31,6 +32,9 @@ use crate::write::{ChainEvent, DecodedChunk, InputId, KeyedBatch, LEADER, Routed
 
 /// The record key of the one row of a stage that has no key.
 const ONLY_KEY: &str = "__all__";
+
+/// Of the chunks that a worker has read as it decodes them, one is read while another is decoded.
+const CHUNKS_AT_ONCE: usize = 2;
 
 /// For each table its rows, or why it must stop.
 pub type Batches = Vec<(TableId, Result<KeyedBatch>)>;
@@ -40,10 +44,18 @@ pub struct SourceChunk {
     pub sequence: u64,
     /// As [`DecodedChunk::fill_sequence`].
     pub fill_sequence: Option<u64>,
+    pub decoding: Decoding,
+    pub held: Arc<Reservation>,
+}
+
+/// The ways in which a chunk can be decoded.
+pub struct Decoding {
+    /// In this process.
     pub decode: Box<dyn FnOnce() -> Batches + Send>,
+    /// Whether that has yet to read the records, which a worker must not wait for.
+    pub blocks: bool,
     /// Set if another process could decode it.
     pub split: Option<RemoteSplit>,
-    pub held: Arc<Reservation>,
 }
 
 impl WireMessage for QueuedChunk {}
@@ -55,19 +67,35 @@ pub fn decode<'scope>(chunks: Flow<'scope, QueuedChunk>, context: &Context) -> F
     let mut input = operator.input(chunks);
     let (mut output, decoded) = operator.output();
     let activator = operator.activator();
-    let mut queue = VecDeque::new();
+    let mut tasks = Tasks::<u64, Batches>::new(&operator, TaskPool::Decode);
+    let (mut queue, mut running) = (VecDeque::new(), BTreeMap::new());
     operator.build(move || {
         queue.extend(input.receive());
+        let mut done = tasks.results();
         // One chunk at a time, so that its rows are still in the cache for the operators that follow.
-        if let Some((checkpoint, QueuedChunk(chunk, _token))) = queue.pop_front() {
-            let SourceChunk { sequence, fill_sequence, decode, held, .. } = chunk;
-            let chunk = RoutedChunk { sequence, tables: decode(), held };
+        if running.len() < CHUNKS_AT_ONCE
+            && let Some((checkpoint, QueuedChunk(chunk, token))) = queue.pop_front()
+        {
+            let SourceChunk { sequence, fill_sequence, decoding: Decoding { decode, blocks, .. }, held } = chunk;
+            running.insert(sequence, (checkpoint, fill_sequence, held, token));
+            match blocks {
+                true => tasks.spawn(sequence, move || Ok(decode())),
+                false => done.push((sequence, Ok(decode()))),
+            }
+        }
+        for (sequence, tables) in done {
+            let Some((checkpoint, fill_sequence, held, _token)) = running.remove(&sequence) else { continue };
+            // Only a panic ends a task without its batches, and only a cluster has such tasks.
+            let chunk = RoutedChunk { sequence, tables: tables.unwrap_or_else(|error| break_up(error)), held };
             let worker = if fill_sequence.is_some() { LEADER } else { own_worker };
             output.send(checkpoint, worker, DecodedChunk { fill_sequence, chunk });
+        }
+        if !queue.is_empty() && running.len() < CHUNKS_AT_ONCE {
             activator.activate();
         }
         // A chunk that was declined comes late.
-        output.advance(earliest([input.frontier(), queue.iter().map(|(checkpoint, _)| *checkpoint).min()]));
+        let unsent = queue.iter().map(|(checkpoint, _)| checkpoint).chain(running.values().map(|chunk| &chunk.0));
+        output.advance(earliest([input.frontier(), unsent.min().copied()]));
     });
     decoded
 }

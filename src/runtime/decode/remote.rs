@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Batches, ChunkDecoder, Route};
+use super::{Batches, CHUNKS_AT_ONCE, ChunkDecoder, Route};
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::{Channel, credits};
 use crate::dataflow::wire::message;
@@ -17,9 +17,6 @@ use crate::dataflow::{Context, Flow, Operator, Reservation, TaskPool, Tasks, ear
 use crate::pipeline::{Definition, Plan, SourceInput, TablePlan};
 use crate::source::{Delivery, Split, SplitReader, other_source};
 use crate::write::{DecodedChunk, InputId, LEADER, RoutedChunk, WorkerTables};
-
-/// One is read while another is decoded.
-const CHUNKS_AT_ONCE: usize = 2;
 
 /// A process runs one job.
 static SOURCES: OnceLock<HashMap<String, RemoteSource>> = OnceLock::new();

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::Resources;
 use super::chain::{Chain, SourceEvent};
-use super::decode::{ChunkDecoder, Redaction, Route};
+use super::decode::{ChunkDecoder, Decoding, Redaction, Route};
 use super::load_rejects::{LoadRejects, RejectsEvent};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Signal;
@@ -356,7 +356,8 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         }
         match event {
             RejectsEvent::Rows(_, batch, held) => {
-                self.send_chunk(Box::new(move || vec![(id, *batch)]), None, false, held)
+                let decode = Box::new(move || vec![(id, *batch)]);
+                self.send_chunk(Decoding { decode, blocks: false, split: None }, false, held)
             }
             RejectsEvent::Commit(_, done) => {
                 self.waiting_loads.push((self.open.number, id, done));

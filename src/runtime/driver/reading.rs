@@ -13,8 +13,8 @@ use crate::dataflow::cluster::Cluster;
 use crate::dataflow::{MemoryUse, Reservation};
 use crate::hudi::progress::Positions;
 use crate::runtime::chain::SourceEvent;
-use crate::runtime::decode::{Batches, ChunkDecoder, RemoteSplit, SourceChunk};
-use crate::source::{Checkpointing, Delivery, Feed, FeedBarrier, Limit, Polled, Standing};
+use crate::runtime::decode::{ChunkDecoder, Decoding, RemoteSplit, SourceChunk};
+use crate::source::{Checkpointing, Delivery, Feed, FeedBarrier, Limit, Polled, Split, Standing};
 use crate::stage::Alignment;
 use crate::write::{TableId, WriterEvent};
 
@@ -171,6 +171,7 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         let least_bytes = records * if decoder.rejects.is_some() { REJECT_BYTES } else { KEYED_BYTES };
         let held = self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(least_bytes));
         let load_rejects = if let DriverRole::Load(rejects) = &self.role { rejects.clone() } else { None };
+        let blocks = delivery.chunk.split.as_ref().is_some_and(Split::blocks_leader);
         let split = Cluster::get().and_then(|_| RemoteSplit::of(&mut delivery, &decoder));
         let decode = move || {
             let mut batches = decoder.decode(delivery);
@@ -179,27 +180,16 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
             }
             batches
         };
-        self.send_chunk(Box::new(decode), split, fills_unchanged, held);
+        self.send_chunk(Decoding { decode: Box::new(decode), blocks, split }, fills_unchanged, held);
     }
 
-    /// Numbers a chunk, and sends it into the open checkpoint. `decode` runs on the worker that gets it.
-    pub(super) fn send_chunk(
-        &mut self,
-        decode: Box<dyn FnOnce() -> Batches + Send>,
-        split: Option<RemoteSplit>,
-        fills_unchanged: bool,
-        held: Reservation,
-    ) {
+    /// Numbers a chunk, and sends it into the open checkpoint.
+    pub(super) fn send_chunk(&mut self, decoding: Decoding, fills_unchanged: bool, held: Reservation) {
         let (sequence, filled) = self.sequences;
         self.sequences = (sequence + 1, filled + u64::from(fills_unchanged));
         self.open.has_moved = true;
-        let chunk = SourceChunk {
-            sequence,
-            fill_sequence: fills_unchanged.then_some(filled),
-            decode,
-            split,
-            held: held.into(),
-        };
+        let chunk =
+            SourceChunk { sequence, fill_sequence: fills_unchanged.then_some(filled), decoding, held: held.into() };
         self.chain.source.send(SourceEvent::Chunk(chunk));
     }
 

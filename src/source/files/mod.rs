@@ -35,6 +35,7 @@ pub use self::sample::{all_json_records, sample};
 use super::messages::{Carrier, Intake};
 use super::{Demand, Reader, Rewind, Rewound, SourceMetadata, SplitReader, to_position};
 use crate::base::error::{Error, Result};
+use crate::dataflow::cluster::Cluster;
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
 use crate::format::{ArrowDecoder, DecodeOptions, Format, SourceField};
@@ -168,6 +169,11 @@ struct Shared {
 }
 
 impl Shared {
+    /// Whether other processes can read parts of its files.
+    fn deals_ranges(&self) -> bool {
+        Cluster::get().is_some() && self.intake.has_fixed_table()
+    }
+
     fn warn_once(&self, column: &str, warning: impl FnOnce() -> String) {
         let mut warned_of = self.warned_of.lock();
         if warned_of.len() < MAX_WARNINGS && warned_of.insert(column.to_owned()) {

@@ -1,4 +1,4 @@
-//! A stretch of a plain text file that one process has found, and that another reads and decodes.
+//! A stretch of a file that one process has found, and that another reads and decodes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::listing::Location;
+use super::parquet::{ParquetFile, RowRange};
 use super::reader::mark_generation;
 use super::text::{TextDecoder, TextFile};
 use super::{FileOffset, Shared};
@@ -21,39 +22,96 @@ pub struct FileRange {
     /// Within the source's folder.
     pub(super) name: Arc<str>,
     pub(super) generation: u64,
-    pub(super) framing: Framing,
-    pub(super) bytes: Range<u64>,
-    pub(super) lines_before: u64,
-    pub(super) records: usize,
+    pub(super) extent: Extent,
+}
+
+/// Which records those are.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Extent {
+    Text(TextRange),
+    Rows(RowRange),
+}
+
+/// Of a plain text file.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct TextRange {
+    pub framing: Framing,
+    pub bytes: Range<u64>,
+    pub lines_before: u64,
+    pub records: usize,
     /// The checksum of the file up to its start, and up to its end.
-    pub(super) crc32s: [u32; 2],
+    pub crc32s: [u32; 2],
+}
+
+impl FileRange {
+    /// Whether the process that has found it has its records in memory.
+    pub fn has_been_read(&self) -> bool {
+        matches!(self.extent, Extent::Text(_))
+    }
+
+    fn differs(&self) -> Error {
+        Error::Input(format!("{} is another file here", self.name))
+    }
+}
+
+enum Content {
+    Text(OpenFile, TextDecoder),
+    /// With the range that it was opened for.
+    Parquet(ParquetFile, RowRange),
 }
 
 /// The file that the last range was of.
 struct LastFile {
     name: Arc<str>,
     generation: u64,
-    file: OpenFile,
-    decoder: TextDecoder,
+    content: Content,
 }
 
 impl LastFile {
-    /// Reads the file's start, which tells how its records are written.
+    /// Reads the file's start or its footer, which tell how its records are written.
     fn open(location: &Location, shared: &Arc<Shared>, range: &FileRange) -> Result<Self> {
-        let found = location.find(&range.name);
-        let text = TextFile::open(shared, &found, FileOffset::default(), None)?.ok_or_else(|| differs(range))?;
-        let decoder = text.decoder();
-        Ok(Self { name: range.name.clone(), generation: range.generation, file: found.open()?, decoder })
+        let content = match &range.extent {
+            Extent::Text(_) => {
+                let found = location.find(&range.name);
+                let text = TextFile::open(shared, &found, FileOffset::default(), None)?;
+                Content::Text(found.open()?, text.ok_or_else(|| range.differs())?.decoder())
+            }
+            Extent::Rows(rows) => {
+                let file = ParquetFile::open_for(shared, &location.find(&range.name), rows)?;
+                Content::Parquet(file.ok_or_else(|| range.differs())?, rows.clone())
+            }
+        };
+        Ok(Self { name: range.name.clone(), generation: range.generation, content })
     }
 
-    /// A file that has grown since it was opened is opened again.
+    /// A file that has changed since it was opened is opened again.
     fn has(&self, range: &FileRange) -> bool {
-        self.name == range.name && self.generation == range.generation && range.bytes.end <= self.file.size()
+        let is_unchanged = match (&self.content, &range.extent) {
+            (Content::Text(file, _), Extent::Text(text)) => text.bytes.end <= file.size(),
+            (Content::Parquet(_, first), Extent::Rows(rows)) => first.identity == rows.identity,
+            _ => false,
+        };
+        self.name == range.name && self.generation == range.generation && is_unchanged
     }
-}
 
-fn differs(range: &FileRange) -> Error {
-    Error::Input(format!("{} is another file here", range.name))
+    fn decode(&self, range: &FileRange) -> Result<Parts> {
+        match (&self.content, &range.extent) {
+            (
+                Content::Text(file, decoder),
+                Extent::Text(TextRange { framing, bytes, lines_before, records, crc32s }),
+            ) => {
+                let text = file.read_uncached(bytes.clone())?;
+                let mut checksum = crc32fast::Hasher::new_with_initial(crc32s[0]);
+                checksum.update(&text);
+                if checksum.finalize() != crc32s[1] || decoder.syntax.framing() != *framing {
+                    return Err(range.differs());
+                }
+                decoder.decode(text, *records, *lines_before, bytes.start)
+            }
+            (Content::Parquet(file, _), Extent::Rows(rows)) => file.decode_range(rows),
+            _ => Err(range.differs()),
+        }
+    }
 }
 
 /// Reads ranges of the files of a source that another process leads.
@@ -76,13 +134,7 @@ impl SplitReader for RangeReader {
         let known = self.last.lock().clone().filter(|last| last.has(range));
         let open = known.map_or_else(|| LastFile::open(&self.location, &self.shared, range).map(Arc::new), Ok)?;
         *self.last.lock() = Some(open.clone());
-        let text = open.file.read_uncached(range.bytes.clone())?;
-        let mut checksum = crc32fast::Hasher::new_with_initial(range.crc32s[0]);
-        checksum.update(&text);
-        if checksum.finalize() != range.crc32s[1] || open.decoder.syntax.framing() != range.framing {
-            return Err(differs(range));
-        }
-        let mut parts = open.decoder.decode(text, range.records, range.lines_before, range.bytes.start)?;
+        let mut parts = open.decode(range)?;
         mark_generation(&mut parts, range.generation);
         Ok(parts)
     }

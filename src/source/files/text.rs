@@ -8,6 +8,7 @@ use bytes::{Buf, Bytes};
 
 use super::folders::{FolderValues, folder_texts};
 use super::listing::Found;
+use super::range::{Extent, TextRange};
 use super::unpack::{check_unpacked, decoded};
 use super::{FileOffset, FileRange, Shared, changed_after_reading};
 use crate::base::error::{Error, Result};
@@ -262,14 +263,10 @@ impl TextFile {
             framing.lines(&text)
         };
         self.offset.unterminated = is_unterminated && matches!(framing, Framing::Csv(_)) && !text.ends_with(b"\r");
-        let range = (self.is_plain && self.shared.intake.has_fixed_table()).then(|| FileRange {
-            name: self.name.clone(),
-            generation: 0,
-            framing,
-            bytes: read..self.offset.read,
-            lines_before: lines,
-            records,
-            crc32s: [crc32, self.offset.crc32],
+        let range = (self.is_plain && self.shared.deals_ranges()).then(|| {
+            let (bytes, crc32s) = (read..self.offset.read, [crc32, self.offset.crc32]);
+            let extent = Extent::Text(TextRange { framing, bytes, lines_before: lines, records, crc32s });
+            FileRange { name: self.name.clone(), generation: 0, extent }
         });
         let decoder = self.decoder();
         let decode = Box::new(move || decoder.decode(text, records, lines, read));

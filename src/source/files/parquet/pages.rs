@@ -1,6 +1,8 @@
 //! Decodes a user's Parquet file in batches of a bounded size, whatever its pages unpack to.
 
+use std::collections::HashSet;
 use std::io::{self, Cursor, Read};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -14,7 +16,7 @@ use parquet::arrow::arrow_reader::{
 use parquet::basic::{Compression, Type as Physical};
 use parquet::column::page::{Page, PageReader};
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
+use parquet::file::metadata::{ColumnChunkMetaData, PageIndexPolicy, ParquetMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 
@@ -45,8 +47,8 @@ pub struct ParquetInput {
 }
 
 impl ParquetInput {
-    /// `None` if the file has no footer yet.
-    pub fn open(found: &Found, file: OpenFile, max_record_bytes: usize) -> Result<Option<Self>> {
+    /// `None` if the file has no footer yet. If it `seeks` within row groups, it reads their offset indexes too.
+    pub fn open(found: &Found, file: OpenFile, max_record_bytes: usize, seeks: bool) -> Result<Option<Self>> {
         let size = file.size();
         let head = file.read(0..size.min(16))?;
         if !MAGIC.starts_with(&head[..head.len().min(MAGIC.len())]) {
@@ -56,8 +58,10 @@ impl ParquetInput {
             return Ok(None);
         }
         // The footer is no page.
-        let footer = Pages { file, label: found.label.clone(), max_bytes: usize::MAX, failure: Arc::default() };
-        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        let (label, starts) = (found.label.clone(), Arc::default());
+        let footer = Pages { file, label, max_bytes: usize::MAX, starts, failure: Arc::default() };
+        let offset_indexes = if seeks { PageIndexPolicy::Optional } else { PageIndexPolicy::Skip };
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true).with_offset_index_policy(offset_indexes);
         let in_nanos = footer.decode(|| ArrowReaderMetadata::load(&footer, options))?;
         let in_micros = match with_int96_in_micros(in_nanos.schema(), in_nanos.parquet_schema())? {
             None => in_nanos.clone(),
@@ -66,7 +70,8 @@ impl ParquetInput {
                 footer.decode(|| ArrowReaderMetadata::try_new(in_nanos.metadata().clone(), options))?
             }
         };
-        let pages = Pages { max_bytes: max_record_bytes.saturating_mul(RECORDS_IN_PAGE), ..footer };
+        let starts = page_starts(in_nanos.metadata()).into();
+        let pages = Pages { max_bytes: max_record_bytes.saturating_mul(RECORDS_IN_PAGE), starts, ..footer };
         Ok(Some(Self { pages, in_micros, in_nanos }))
     }
 
@@ -80,21 +85,35 @@ impl ParquetInput {
         self.in_micros.schema()
     }
 
-    /// Reads the `columns` of a row group after its first `skip` rows, and those in `with_nanos` a second time.
-    pub fn read(&self, row_group: usize, skip: usize, columns: &[usize], with_nanos: &[usize]) -> Result<RowGroup> {
-        let batch_rows = self.batch_rows(row_group, columns)?;
+    /// Whether a part of a row group can be read without the pages before it.
+    pub fn can_seek(&self) -> bool {
+        !self.pages.starts.is_empty()
+    }
+
+    /// Reads the `columns` of these rows of a row group, and those in `with_nanos` a second time.
+    pub fn read(
+        &self,
+        row_group: usize,
+        rows: Range<usize>,
+        columns: &[usize],
+        with_nanos: &[usize],
+    ) -> Result<RowGroup> {
+        let batch_rows = (BATCH_BYTES / self.row_bytes(row_group, columns)?).clamp(1, BATCH_ROWS);
+        let is_whole = rows.len() as i64 == self.metadata().row_group(row_group).num_rows();
         let open = |metadata: &ArrowReaderMetadata, columns: &[usize]| {
             let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.pages.clone(), metadata.clone())
                 .with_projection(ProjectionMask::roots(metadata.parquet_schema(), columns.iter().copied()))
                 .with_row_groups(vec![row_group])
                 .with_batch_size(batch_rows);
-            self.pages.decode(|| if skip > 0 { builder.with_offset(skip).build() } else { builder.build() })
+            let builder = if is_whole { builder } else { builder.with_offset(rows.start).with_limit(rows.len()) };
+            self.pages.decode(|| builder.build())
         };
         let nanos = if with_nanos.is_empty() { None } else { Some(open(&self.in_nanos, with_nanos)?) };
         Ok(RowGroup { pages: self.pages.clone(), rows: open(&self.in_micros, columns)?, nanos })
     }
 
-    fn batch_rows(&self, row_group: usize, columns: &[usize]) -> Result<usize> {
+    /// The most that these columns of a row group's row take on average, once they are decoded.
+    pub fn row_bytes(&self, row_group: usize, columns: &[usize]) -> Result<usize> {
         let group = self.metadata().row_group(row_group);
         let rows = group.num_rows().max(1) as usize;
         let mut row_bytes = 1usize;
@@ -110,7 +129,7 @@ impl ParquetInput {
             let repeated = values.saturating_mul(self.value_bytes(chunk, rows)?);
             row_bytes = row_bytes.saturating_add(plain.max(repeated) / rows);
         }
-        Ok((BATCH_BYTES / row_bytes).clamp(1, BATCH_ROWS))
+        Ok(row_bytes)
     }
 
     /// The most that a value can take which the file has only once. Not every footer counts its repeats.
@@ -133,6 +152,22 @@ impl ParquetInput {
         }
         Ok(longest)
     }
+}
+
+/// Where each page begins, if the offset indexes have been read. A column's first may be its dictionary.
+fn page_starts(metadata: &ParquetMetaData) -> HashSet<u64> {
+    let mut starts = HashSet::new();
+    for (number, group) in metadata.row_groups().iter().enumerate() {
+        let indexes = metadata.page_index_for_row_group(number);
+        for (column, chunk) in group.columns().iter().enumerate() {
+            if let Some(index) = indexes.offset_index(column) {
+                let pages = index.page_locations().iter().map(|page| page.offset);
+                let firsts = chunk.dictionary_page_offset().into_iter().chain([chunk.data_page_offset()]);
+                starts.extend(firsts.chain(pages).map(|start| start as u64));
+            }
+        }
+    }
+    starts
 }
 
 /// The batches of one row group.
@@ -171,6 +206,8 @@ struct Pages {
     file: OpenFile,
     label: Arc<str>,
     max_bytes: usize,
+    /// Of the pages that the decoder reads in one piece with their headers.
+    starts: Arc<HashSet<u64>>,
     /// The decoder turns an error into text, which would pass for damage.
     failure: Arc<Mutex<Option<Error>>>,
 }
@@ -182,6 +219,15 @@ impl Pages {
 
     fn refusal(&self, why: &str) -> Error {
         Error::Input(format!("{}: {why}", self.label))
+    }
+
+    /// `head` begins with a page's header.
+    fn check_size(&self, head: &[u8]) -> io::Result<()> {
+        let Some(size) = unpacked_size(head).filter(|size| *size > self.max_bytes) else { return Ok(()) };
+        Err(self.fail(self.refusal(&format!(
+            "a page unpacks to {size} bytes, more than {RECORDS_IN_PAGE} times `max_record_size`; write smaller \
+             pages, or raise the limit"
+        ))))
     }
 
     fn fail(&self, error: Error) -> io::Error {
@@ -212,18 +258,16 @@ impl ChunkReader for Pages {
         let mut header = Header { bytes: self.file.reader_at(start), pages: self.clone() };
         let mut head = Vec::new();
         header.by_ref().take(PAGE_HEAD_BYTES).read_to_end(&mut head)?;
-        if let Some(size) = unpacked_size(&head).filter(|size| *size > self.max_bytes) {
-            let why = format!(
-                "a page unpacks to {size} bytes, more than {RECORDS_IN_PAGE} times `max_record_size`; write smaller \
-                 pages, or raise the limit"
-            );
-            return Err(self.fail(self.refusal(&why)).into());
-        }
+        self.check_size(&head)?;
         Ok(Box::new(Cursor::new(head).chain(header)))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
-        self.file.read(start..start.saturating_add(length as u64)).map_err(|error| self.fail(error).into())
+        let bytes = self.file.read(start..start.saturating_add(length as u64)).map_err(|error| self.fail(error))?;
+        if self.starts.contains(&start) {
+            self.check_size(&bytes)?;
+        }
+        Ok(bytes)
     }
 }
 
