@@ -3,15 +3,21 @@
 /// As Arrow IPC.
 pub mod batch {
     use arrow::array::RecordBatch;
+    use arrow::buffer::Buffer;
     use arrow::error::ArrowError;
-    use arrow::ipc::reader::StreamReader;
+    use arrow::ipc::reader::StreamDecoder;
     use arrow::ipc::writer::StreamWriter;
     use serde::{Deserialize, Deserializer, Serializer};
+
+    /// About what a column's description, its padding and its bits for nulls add.
+    pub const COLUMN_OVERHEAD: usize = 1024;
 
     /// Writes the batch as the bytes of an IPC stream.
     pub fn serialize<S: Serializer>(rows: &RecordBatch, serializer: S) -> Result<S::Ok, S::Error> {
         let encode = || {
-            let mut writer = StreamWriter::try_new(Vec::new(), rows.schema_ref())?;
+            let sizes = rows.columns().iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0));
+            let room = sizes.map(|bytes| bytes + COLUMN_OVERHEAD).sum();
+            let mut writer = StreamWriter::try_new(Vec::with_capacity(room), rows.schema_ref())?;
             writer.write(rows)?;
             writer.into_inner()
         };
@@ -21,10 +27,10 @@ pub mod batch {
     /// Reads the first batch of an IPC stream. The format must lend its bytes.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<RecordBatch, D::Error> {
         let bytes = <&[u8]>::deserialize(deserializer)?;
-        let decode = || {
-            StreamReader::try_new(bytes, None)?.next().unwrap_or_else(|| Err(ArrowError::IpcError("no batch".into())))
-        };
-        decode().map_err(serde::de::Error::custom)
+        let batch = StreamDecoder::new().decode(&mut Buffer::from(bytes));
+        batch
+            .and_then(|batch| batch.ok_or_else(|| ArrowError::IpcError("no batch".into())))
+            .map_err(serde::de::Error::custom)
     }
 }
 

@@ -365,7 +365,7 @@ fn number_rows<V: Hash + Eq>(
     bad: &mut Vec<BadRow>,
 ) -> Partitions {
     let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.len()) };
-    let mut numbers = foldhash::HashMap::default();
+    let mut numbers = foldhash::HashMap::with_capacity_and_hasher(rows.len().min(1024), Default::default());
     for (row, values) in rows.enumerate() {
         if let Some(known) = numbers.get(&values) {
             partitions.of_row.push(*known);

@@ -5,12 +5,14 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustix::buffer::spare_capacity;
+use rustix::io::{pread, retry_on_intr};
 
 use super::{ListedFile, Lock, Object, OpenFile, SCRATCH, Store, Upload, WRITER_LOCK, WriteAt, copy_bytes};
 use crate::base::error::{Error, Result};
@@ -199,8 +201,16 @@ impl Object for LocalFile {
     }
 
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.file.read_exact_at(&mut bytes, range.start)?;
+        // Unlike the standard library, this needs no buffer of zeros. It reads as much as the buffer has room for.
+        let length = (range.end - range.start) as usize;
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let start = range.start + bytes.len() as u64;
+            if retry_on_intr(|| pread(&self.file, spare_capacity(&mut bytes), start))? == 0 {
+                return Err(io::Error::new(ErrorKind::UnexpectedEof, "it has become shorter since it was opened"));
+            }
+        }
+        bytes.truncate(length);
         Ok(bytes.into())
     }
 }

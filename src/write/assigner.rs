@@ -33,10 +33,13 @@ const HINTED_ROWS: usize = 512;
 pub(super) struct Assigner {
     context: Arc<WriteContext>,
     worker: usize,
+    workers: usize,
     index: RecordIndex,
     /// With `merge: partial`, each input's ordering values.
     input_orderings: RecordIndex,
     placement: Placement,
+    /// While a share is divided: for each group that it has rows of, its place in [`Assigned::groups`].
+    places: Vec<Option<u32>>,
     expected_keys: usize,
     /// No room is made beforehand for more keys than this.
     most_expected_keys: usize,
@@ -89,10 +92,12 @@ impl Assigner {
         Self {
             placement: Placement::new(context.clone(), worker, workers),
             most_expected_keys: store.memory.room() / 40 / workers,
+            places: Vec::new(),
             expected_keys: 0,
             stale: 0,
             context,
             worker,
+            workers,
             index,
             input_orderings,
         }
@@ -287,26 +292,29 @@ impl Assigner {
     }
 
     /// Divides the routes among the homes of their groups.
-    fn by_stream_writer(&self, routes: Routes, empty: impl Fn() -> Assigned) -> BTreeMap<usize, Assigned> {
-        let mut routed = BTreeMap::new();
-        let mut places = foldhash::HashMap::default();
+    fn by_stream_writer(&mut self, routes: Routes, empty: impl Fn() -> Assigned) -> BTreeMap<usize, Assigned> {
+        let mut routed: Vec<Option<Assigned>> = (0..self.workers).map(|_| None).collect();
         let mut removed = routes.removed.into_iter();
-        for AssignedRow { row, group: number, change } in routes.rows {
+        self.places.resize(self.placement.groups.len(), None);
+        for &AssignedRow { row, group: number, change } in &routes.rows {
             let group = &self.placement.groups[number as usize];
-            let assigned = routed.entry(group.home).or_insert_with(&empty);
-            let place = *places.entry(number).or_insert(assigned.groups.len());
-            if place == assigned.groups.len() {
+            let assigned = routed[group.home].get_or_insert_with(&empty);
+            let place = *self.places[number as usize].get_or_insert_with(|| {
                 assigned.groups.push((group.stable_id, group.id.clone()));
-            }
-            assigned.rows.push(AssignedRow { row, group: place as u32, change });
+                assigned.groups.len() as u32 - 1
+            });
+            assigned.rows.push(AssignedRow { row, group: place, change });
             if change == GroupChange::Delete {
                 assigned.removed.extend(removed.next());
             }
         }
-        if !routes.tombstones.is_empty() {
-            routed.entry(self.worker).or_insert_with(empty).tombstones = routes.tombstones;
+        for assigned in &routes.rows {
+            self.places[assigned.group as usize] = None;
         }
-        routed
+        if !routes.tombstones.is_empty() {
+            routed[self.worker].get_or_insert_with(empty).tombstones = routes.tombstones;
+        }
+        routed.into_iter().enumerate().filter_map(|(worker, assigned)| Some((worker, assigned?))).collect()
     }
 
     #[inline]

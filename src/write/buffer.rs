@@ -154,7 +154,7 @@ impl Buffer {
         let mut removed = assigned.removed.into_iter();
         for AssignedRow { row, group, change } in assigned.rows {
             let (own_places, changes, own_removed) = &mut self.groups[places[group as usize]].staged;
-            own_places.push((self.staged.len(), row as usize));
+            own_places.push((self.staged.len() as u32, row));
             changes.push(change);
             if change == GroupChange::Delete {
                 own_removed.extend(removed.next());
@@ -209,8 +209,8 @@ impl Buffer {
             let (places, changes, removed) = std::mem::take(&mut group.staged);
             let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
             group.repeats += changes.iter().filter(|change| **change != GroupChange::Insert).count();
-            let unchanged_value = |(row, (batch, at)): (usize, &(usize, usize))| {
-                Some((row, self.staged[*batch].unchanged_values.get(at)?.clone()))
+            let unchanged_value = |(row, &(batch, at)): (usize, &Place)| {
+                Some((row, self.staged[batch as usize].unchanged_values.get(&(at as usize))?.clone()))
             };
             let unchanged_values = if has_unchanged_values {
                 places.iter().enumerate().filter_map(unchanged_value).collect()
@@ -218,7 +218,8 @@ impl Buffer {
                 UnchangedValues::new()
             };
             let closing = places.iter().zip(&changes).filter(|(_, change)| **change == GroupChange::Close);
-            let closed_keys = closing.map(|((batch, at), _)| self.staged[*batch].closed_keys[*at].clone()).collect();
+            let closed_keys =
+                closing.map(|(&(batch, at), _)| self.staged[batch as usize].closed_keys[at as usize].clone()).collect();
             let is_large = self.gathered_bytes >= large;
             self.gathered_bytes -= group.bytes;
             group.push(Run { rows, changes, removed, unchanged_values, closed_keys });

@@ -12,7 +12,12 @@ use crate::base::bytes::{BLOCK, copy_text};
 use crate::base::error::Result;
 
 /// The number of a batch, and of a row in it.
-pub type Place = (usize, usize);
+pub type Place = (u32, u32);
+
+#[inline(always)]
+fn widened(&(batch, row): &Place) -> (usize, usize) {
+    (batch as usize, row as usize)
+}
 
 /// For each list of places, the values there. `arrays` are one column of all batches.
 pub fn gather(arrays: &[&dyn Array], groups: &[&[Place]]) -> Result<Vec<ArrayRef>> {
@@ -22,7 +27,10 @@ pub fn gather(arrays: &[&dyn Array], groups: &[&[Place]]) -> Result<Vec<ArrayRef
         (_, Some(4)) => numbers::<i32>(arrays, groups),
         (_, Some(8)) => numbers::<i64>(arrays, groups),
         (_, Some(16)) => numbers::<i128>(arrays, groups),
-        _ => groups.iter().map(|places| Ok(interleave(arrays, places)?)).collect(),
+        _ => groups
+            .iter()
+            .map(|places| Ok(interleave(arrays, &places.iter().map(widened).collect::<Vec<_>>())?))
+            .collect(),
     }
 }
 
@@ -31,7 +39,10 @@ fn nulls_of<'a>(arrays: &[&'a dyn Array]) -> impl Fn(&[Place]) -> Option<NullBuf
     let nulls: Vec<_> = arrays.iter().map(|array| array.nulls().filter(|nulls| nulls.null_count() > 0)).collect();
     let has_any = nulls.iter().any(Option::is_some);
     move |places| {
-        let is_valid = |at: usize| nulls[places[at].0].is_none_or(|nulls| nulls.is_valid(places[at].1));
+        let is_valid = |at: usize| {
+            let (batch, row) = widened(&places[at]);
+            nulls[batch].is_none_or(|nulls| nulls.is_valid(row))
+        };
         has_any.then(|| BooleanBuffer::collect_bool(places.len(), is_valid).into())
     }
 }
@@ -41,7 +52,7 @@ fn numbers<T: ArrowNativeType>(arrays: &[&dyn Array], groups: &[&[Place]]) -> Re
     let all: Vec<_> = arrays.iter().map(|array| array.to_data()).collect();
     let (values, nulls): (Vec<_>, _) = (all.iter().map(|data| data.buffer::<T>(0)).collect(), nulls_of(arrays));
     let pick = |places: &&[Place]| {
-        let picked: Vec<T> = places.iter().map(|&(batch, row)| values[batch][row]).collect();
+        let picked: Vec<T> = places.iter().map(widened).map(|(batch, row)| values[batch][row]).collect();
         let data = ArrayData::builder(arrays[0].data_type().clone()).len(places.len());
         Ok(make_array(data.add_buffer(Buffer::from_vec(picked)).nulls(nulls(places)).build()?))
     };
@@ -53,19 +64,18 @@ fn texts(arrays: &[&dyn Array], groups: &[&[Place]]) -> Result<Vec<ArrayRef>> {
     let (offsets, bytes): (Vec<_>, Vec<_>) = all.map(|texts| (texts.value_offsets(), texts.value_data())).unzip();
     let (nulls, mut starts) = (nulls_of(arrays), Vec::new());
     let pick = |places: &&[Place]| {
-        let (mut ends, mut length) = (Vec::with_capacity(places.len() + 1), 0);
-        starts.clear();
-        ends.push(0);
-        for &(batch, row) in *places {
-            starts.push(offsets[batch][row] as usize);
-            length += (offsets[batch][row + 1] - offsets[batch][row]) as usize;
-            ends.push(length as i32);
+        let (mut ends, mut length) = (vec![0; places.len() + 1], 0);
+        starts.resize(places.len(), 0);
+        for (((batch, row), start), end) in places.iter().map(widened).zip(&mut starts).zip(&mut ends[1..]) {
+            let own = &offsets[batch][row..row + 2];
+            length += (own[1] - own[0]) as usize;
+            (*start, *end) = (own[0] as usize, length as i32);
         }
         if i32::try_from(length).is_err() {
             return Err(ArrowError::OffsetOverflowError(length).into());
         }
         let mut picked = vec![0; length + BLOCK];
-        for ((&(batch, _), &start), ends) in places.iter().zip(&starts).zip(ends.windows(2)) {
+        for (((batch, _), &start), ends) in places.iter().map(widened).zip(&starts).zip(ends.windows(2)) {
             copy_text(bytes[batch], start..start + (ends[1] - ends[0]) as usize, &mut picked, ends[0] as usize);
         }
         picked.truncate(length);
@@ -97,9 +107,10 @@ mod tests {
             };
             let arrays = [array(0), array(3), array(10)];
             let arrays = arrays.each_ref().map(AsRef::as_ref);
-            let groups =
-                [1, 5, 200].map(|rows| (0..rows).map(|_| (rng.usize(..3), rng.usize(..50))).collect::<Vec<_>>());
-            let expected = groups.each_ref().map(|places| interleave(&arrays, places).unwrap());
+            let groups = [1, 5, 200].map(|rows| (0..rows).map(|_| (rng.u32(..3), rng.u32(..50))).collect::<Vec<_>>());
+            let expected = groups
+                .each_ref()
+                .map(|places| interleave(&arrays, &places.iter().map(widened).collect::<Vec<_>>()).unwrap());
             assert_eq!(gather(&arrays, &groups.each_ref().map(Vec::as_slice)).unwrap(), expected);
         }
     }

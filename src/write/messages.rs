@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::KeyedBatch;
 use super::placement::StableId;
 use super::view_changes::ViewChanges;
+use crate::base::encoding::batch::COLUMN_OVERHEAD;
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::credits;
-use crate::dataflow::wire::{WireMessage, encode, message};
+use crate::dataflow::wire::{WireMessage, encode_large, message};
 use crate::dataflow::{Checkpoint, Reservation};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
@@ -157,10 +158,18 @@ pub struct Sweep {
 }
 
 impl WireMessage for RoutedChunk<KeyedBatch> {}
-message!(RoutedChunk<Share>, |chunk: &Self| encode(&chunk.narrowed()?));
-message!(Assigned, |assigned: &Self| encode(&assigned.narrowed()?));
+message!(RoutedChunk<Share>, |chunk: &Self| {
+    let shares = chunk.tables.iter().filter_map(|(_, share)| share.as_ref().ok());
+    encode_large(&chunk.narrowed()?, shares.map(|share| wire_bytes(&share.batch, share.rows.len())).sum())
+});
+message!(Assigned, |assigned: &Self| encode_large(&assigned.narrowed()?, wire_bytes(&assigned.batch, assigned.rows.len())));
 message!(WriterEvent);
 message!(CoordinatorEvent);
+
+/// Enough for so many rows of a batch, each with its hash, its ordering value and where it goes.
+fn wire_bytes(batch: &KeyedBatch, rows: usize) -> usize {
+    rows * (batch.row_bytes + 64) + batch.rows.num_columns() * COLUMN_OVERHEAD
+}
 
 impl RoutedChunk<Share> {
     /// Without the rows of its batches that are for other workers.

@@ -15,7 +15,7 @@ use parquet::schema::types::ColumnDescPtr;
 use super::bounds::Bounds;
 use super::hybrid;
 use super::page::{Pages, Scratch};
-use crate::base::bytes::{BLOCK, copy_text};
+use crate::base::bytes::{BLOCK, copy_text, is_same_text};
 use crate::base::error::{Error, Result};
 use crate::hudi::base_file::EncodedChunk;
 
@@ -37,7 +37,9 @@ impl Dictionary {
     fn number(&mut self, value: &[u8], add: impl FnOnce(&mut Vec<u8>)) -> u32 {
         let Self { values, entries, hasher } = self;
         let hash = hasher.hash_one(value);
-        if let Some(entry) = entries.find(hash, |entry| values[entry.0 as usize..entry.1 as usize] == *value) {
+        if let Some(entry) =
+            entries.find(hash, |entry| is_same_text(&values[entry.0 as usize..entry.1 as usize], value))
+        {
             return entry.2;
         }
         add(values);

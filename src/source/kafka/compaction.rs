@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -50,6 +51,16 @@ struct State {
     retentions: BTreeMap<String, Option<i64>>,
     /// `None` until it is loaded.
     history: Option<BTreeMap<String, Vec<Ends>>>,
+    closing: Option<ClosingClient>,
+}
+
+/// An admin client takes a tenth of a second to close, so a thread does that. Dropping this waits for it.
+struct ClosingClient(Option<JoinHandle<()>>);
+
+impl Drop for ClosingClient {
+    fn drop(&mut self) {
+        _ = self.0.take().map(JoinHandle::join);
+    }
 }
 
 /// Shared by the readers of a source.
@@ -77,10 +88,12 @@ impl TopicCompaction {
 
     /// Notes where the partitions end now, if that is due.
     pub fn record(&self, highs: &PerPartition) -> Result<()> {
-        let State { retentions, history } = &mut *self.state.lock();
+        let State { retentions, history, closing } = &mut *self.state.lock();
         let unknown: Vec<_> = highs.keys().filter(|topic| !retentions.contains_key(*topic)).collect();
         if !unknown.is_empty() {
-            let described = describe(&self.cluster, &unknown).unwrap_or_default();
+            let admin = self.cluster.config.create_with_context(Troubles::default()).ok();
+            let described = admin.as_ref().and_then(|admin| describe(admin, &unknown)).unwrap_or_default();
+            *closing = Some(ClosingClient(Some(std::thread::spawn(move || drop(admin)))));
             for topic in unknown {
                 retentions.insert(topic.clone(), described.get(topic).copied().unwrap_or(Some(USUAL_RETENTION_MS)));
             }
@@ -141,8 +154,7 @@ impl TopicCompaction {
 }
 
 /// The retention of tombstones in each topic whose settings the brokers tell, or `None` if it is not compacted.
-fn describe(cluster: &KafkaCluster, topics: &[&String]) -> Option<BTreeMap<String, Option<i64>>> {
-    let admin: AdminClient<Troubles> = cluster.config.create_with_context(Troubles::default()).ok()?;
+fn describe(admin: &AdminClient<Troubles>, topics: &[&String]) -> Option<BTreeMap<String, Option<i64>>> {
     let resources: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
     let options = AdminOptions::new().request_timeout(Some(DESCRIBE_TIMEOUT));
     let answers = futures::executor::block_on(admin.describe_configs(&resources, &options)).ok()?;
