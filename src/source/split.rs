@@ -42,7 +42,7 @@ pub trait SplitReader: Send + Sync {
     fn close(&self) {}
 }
 
-/// Why a process declines a split after the pipeline was edited.
+/// Why a process declines a split of a source that it has planned otherwise.
 pub fn other_source() -> Error {
     Error::Changed("its source is another here".into())
 }

@@ -162,7 +162,10 @@ message!(RoutedChunk<Share>, |chunk: &Self| {
     let shares = chunk.tables.iter().filter_map(|(_, share)| share.as_ref().ok());
     encode_large(&chunk.narrowed()?, shares.map(|share| wire_bytes(&share.batch, share.rows.len())).sum())
 });
-message!(Assigned, |assigned: &Self| encode_large(&assigned.narrowed()?, wire_bytes(&assigned.batch, assigned.rows.len())));
+message!(Assigned, |assigned: &Self| encode_large(
+    &assigned.narrowed()?,
+    wire_bytes(&assigned.batch, assigned.rows.len())
+));
 message!(WriterEvent);
 message!(CoordinatorEvent);
 

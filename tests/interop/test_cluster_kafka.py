@@ -206,3 +206,36 @@ def test_a_process_that_cannot_reach_the_brokers_gets_its_partitions_once_it_can
         leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1, 2))
         two.stop()
         assert two.decoded_by(1) == 1 and facts["password"] not in two.logs()
+
+
+def test_a_table_that_is_behind_catches_up_and_then_the_partitions_are_dealt_again(broker, tmp_path):
+    topic, tables = broker.create(partitions=2), dict(KEYED)
+    with Cluster.of(tmp_path, 2, broker.source(topic, **VERSIONS), tables) as two:
+        send(broker, topic, 0, 0)
+        send(broker, topic, 1, 1)
+        two.run_once(0)
+        tables["later"] = {"from": "db", "operation": "insert"}
+        send(broker, topic, 1, 2)
+        leader = two.start_all()
+        leader.wait_for(lambda: table(tmp_path, "t") == table(tmp_path, "later") == rows(0, 1, 2))
+        send(broker, topic, 1, 3)
+        leader.wait_for(lambda: table(tmp_path, "t") == table(tmp_path, "later") == rows(0, 1, 2, 3))
+        two.stop()
+        assert two.decoded_by(1) > 0
+
+
+def test_a_lost_broker_is_waited_for(broker, tmp_path):
+    topic = broker.create(partitions=2)
+    send(broker, topic, 0, 0)
+    send(broker, topic, 1, 1)
+    with Cluster.of(tmp_path, 2, broker.source(topic, **VERSIONS), {"t": {"from": "db", "operation": "insert"}}) as two:
+        leader = two.start_all()
+        leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1))
+        broker.stop(kill=True)
+        try:
+            leader.wait_for(lambda: "Waiting for it" in leader.log() and GIVES_BACK in leader.log())
+        finally:
+            broker.start()
+        send(broker, topic, 1, 2)
+        leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1, 2))
+        two.stop()

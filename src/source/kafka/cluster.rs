@@ -111,11 +111,6 @@ impl KafkaCluster {
         cluster
     }
 
-    /// The settings that decide which messages a client sees.
-    pub(super) fn view(&self) -> [String; 2] {
-        ["bootstrap.servers", "isolation.level"].map(|key| self.get(key).to_owned())
-    }
-
     /// A setting's value, which is empty if it is not set.
     pub fn get(&self, key: &str) -> &str {
         self.config.get(key).unwrap_or_default()

@@ -131,8 +131,8 @@ impl Carrier for Kafka {
         Ok(Box::new(KafkaReader::open(self, intake, demand, offsets, is_new, rendezvous)?))
     }
 
-    fn split_reader(&self, _: &Demand, intake: Arc<Intake>) -> Box<dyn SplitReader> {
-        Box::new(KafkaSplitReader::new(self.options.clone(), intake))
+    fn split_reader(&self, demand: &Demand, intake: Arc<Intake>) -> Box<dyn SplitReader> {
+        Box::new(KafkaSplitReader::new(self.options.clone(), intake, demand))
     }
 
     /// A partition goes back to the first such message that the brokers still have.

@@ -22,7 +22,7 @@ impl KafkaReader {
                 splits.push(PartitionSplit { topic: name.clone(), partition, offset, last_key, end });
             }
         }
-        self.assignments.deal(&self.options, &self.source_fields, splits)
+        self.assignments.deal(&self.options.source_name, &splits)
     }
 
     /// The next batch of another process. `None` once each has had its turn.

@@ -8,13 +8,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::{Assignment, Order, PartitionSplit, Progress, Report};
+use super::{Order, PartitionSplit, Progress, Report};
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::{Channel, Cluster};
 use crate::dataflow::wire;
-use crate::format::SourceField;
 use crate::source::Limit;
-use crate::source::kafka::KafkaOptions;
 use crate::source::kafka::batch::MessageBatch;
 use crate::source::kafka::client::POLL;
 
@@ -85,8 +83,8 @@ struct RemoteFetcher {
 }
 
 impl RemoteFetcher {
-    fn start(rank: usize, mut stream: Channel, assignment: &Assignment) -> Result<Self> {
-        wire::send(&mut stream, assignment).map_err(|error| Error::Unavailable(error.to_string()))?;
+    fn start(rank: usize, mut stream: Channel, splits: &[PartitionSplit]) -> Result<Self> {
+        wire::send(&mut stream, &splits).map_err(|error| Error::Unavailable(error.to_string()))?;
         let ((heard, reports), (answers, messages)) = (channel(), channel());
         let orders = wire::sender(stream.clone());
         let link = Arc::new(Link { rank, orders, messages: Mutex::new(messages), sent_in_a_row: AtomicUsize::new(0) });
@@ -109,7 +107,7 @@ impl RemoteFetcher {
                 }
             }
         });
-        let partitions = assignment.partitions.iter().map(|split| (split.topic.clone(), split.partition)).collect();
+        let partitions = splits.iter().map(|split| (split.topic.clone(), split.partition)).collect();
         Ok(Self { link, reports, partitions, allowed: 0 })
     }
 
@@ -166,12 +164,7 @@ impl Assignments {
     }
 
     /// Deals the partitions out in turn, beginning with this process.
-    pub fn deal(
-        &mut self,
-        options: &KafkaOptions,
-        source_fields: &[SourceField],
-        partitions: Vec<PartitionSplit>,
-    ) -> Result<()> {
+    pub fn deal(&mut self, source_name: &str, partitions: &[PartitionSplit]) -> Result<()> {
         self.revoke();
         let Some(cluster) = Cluster::get().filter(|_| partitions.len() > 1) else { return Ok(()) };
         let now = Instant::now();
@@ -180,15 +173,13 @@ impl Assignments {
         self.deal_at = self.rests.keys().filter_map(end_of_rest).min();
         let ranks: Vec<_> = (0..cluster.processes()).filter(|rank| end_of_rest(rank).is_none()).collect();
         for (turn, rank) in ranks.iter().enumerate().take(partitions.len()).skip(1) {
-            let assignment = Assignment {
-                view: options.cluster.view(),
-                source_fields: source_fields.to_vec(),
-                partitions: partitions.iter().skip(turn).step_by(ranks.len()).cloned().collect(),
-            };
-            let stream = cluster.ask_to_fetch(*rank, &options.source_name)?;
-            let (process, count) = (cluster.process_at(*rank), assignment.partitions.len());
-            log::info!("{}: process {process} fetches {count} of its partitions", options.source_name);
-            self.fetchers.push(RemoteFetcher::start(*rank, stream, &assignment)?);
+            let splits: Vec<_> = partitions.iter().skip(turn).step_by(ranks.len()).cloned().collect();
+            self.fetchers.push(RemoteFetcher::start(*rank, cluster.ask_to_fetch(*rank, source_name)?, &splits)?);
+            log::info!(
+                "{source_name}: process {} fetches {} of its partitions",
+                cluster.process_at(*rank),
+                splits.len()
+            );
         }
         Ok(())
     }

@@ -10,14 +10,14 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
 
-use super::{Assignment, PartitionProgress, PartitionSplit};
+use super::{PartitionProgress, PartitionSplit};
 use crate::base::error::{Error, Result};
 use crate::format::SourceField;
+use crate::source::Limit;
 use crate::source::kafka::KafkaCluster;
 use crate::source::kafka::batch::{Fetched, LastKey, MessageBatch};
 use crate::source::kafka::client::{KafkaClient, POLL};
 use crate::source::kafka::offsets::PartitionOffset;
-use crate::source::{Limit, other_source};
 
 /// After compaction, a partition's last offsets may hold nothing. So ends that are not reached are waited for so long.
 const STALL: Duration = Duration::from_secs(2);
@@ -52,20 +52,20 @@ pub struct Fetcher {
 }
 
 impl Fetcher {
-    /// Fails if the brokers do not answer, or may be others than the leader's.
-    pub fn open(cluster: &KafkaCluster, assignment: Assignment, is_debezium: bool) -> Result<Self> {
-        if cluster.view() != assignment.view {
-            return Err(other_source());
-        }
+    /// Fails if the brokers do not answer. `source_fields` are those that the tables need.
+    pub fn open(
+        cluster: &KafkaCluster,
+        splits: Vec<PartitionSplit>,
+        source_fields: &Arc<[SourceField]>,
+        is_debezium: bool,
+    ) -> Result<Self> {
         let mut client = KafkaClient::new(&cluster.with_topic_log())?;
         client.is_reading = true;
         // From here on it knows the topics' ids.
         client.partitions()?;
-        let starts = assignment.partitions.iter();
-        client.assign(starts.map(|split| (split.topic.as_str(), split.partition, split.offset.start())))?;
-        let source_fields: Arc<[SourceField]> = assignment.source_fields.into();
+        client.assign(splits.iter().map(|split| (split.topic.as_str(), split.partition, split.offset.start())))?;
         let mut topics = BTreeMap::new();
-        for PartitionSplit { topic, partition, offset, last_key, end } in assignment.partitions {
+        for PartitionSplit { topic, partition, offset, last_key, end } in splits {
             let empty = || Topic { partitions: BTreeMap::new(), fetched: Fetched::new(source_fields.clone()) };
             let state = Partition { told: offset, taken: offset.next, last_key, end, missing: None };
             topics.entry(topic).or_insert_with(empty).partitions.insert(partition, state);

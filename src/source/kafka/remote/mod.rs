@@ -17,7 +17,6 @@ pub(super) use self::split_reader::KafkaSplitReader;
 use super::batch::{LastKey, MessageBatch, SchemaIds};
 use super::offsets::PartitionOffset;
 use crate::base::encoding::json;
-use crate::format::SourceField;
 use crate::source::Limit;
 
 /// Names messages that another process has fetched.
@@ -30,7 +29,7 @@ pub struct HeldBatch {
     pub(super) generation: u32,
 }
 
-/// A partition, from where it is fetched and up to where.
+/// A partition, from where it is fetched and up to where. The leader's first message is a list of these.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct PartitionSplit {
     pub topic: String,
@@ -39,15 +38,6 @@ pub(super) struct PartitionSplit {
     pub offset: PartitionOffset,
     pub last_key: LastKey,
     pub end: i64,
-}
-
-/// The leader's first message.
-#[derive(Serialize, Deserialize)]
-struct Assignment {
-    /// As [`super::KafkaCluster::view`]. After an edit of the pipeline, the other process may have another.
-    view: [String; 2],
-    source_fields: Vec<SourceField>,
-    partitions: Vec<PartitionSplit>,
 }
 
 /// From the leader. A batch goes by its number.

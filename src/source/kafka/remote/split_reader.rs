@@ -8,21 +8,24 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use parking_lot::{Mutex, RwLock};
 
 use super::fetcher::Fetcher;
-use super::{Assignment, BatchSummary, Order, Progress, Report};
+use super::{BatchSummary, Order, PartitionSplit, Progress, Report};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
 use crate::dataflow::cluster::Channel;
 use crate::dataflow::wire;
+use crate::format::SourceField;
 use crate::source::kafka::KafkaOptions;
 use crate::source::kafka::batch::{MessageBatch, TopicFacts};
 use crate::source::kafka::client::POLL;
 use crate::source::messages::Intake;
-use crate::source::{Limit, Parts, Split, SplitReader, other_source};
+use crate::source::{Demand, Limit, Parts, Split, SplitReader, other_source};
 
 /// Reads a `kafka` source that another process leads.
 pub struct KafkaSplitReader {
     options: Arc<KafkaOptions>,
     intake: Arc<Intake>,
+    /// Those that the tables need.
+    source_fields: Arc<[SourceField]>,
     batches_fetched: AtomicU64,
     /// By their numbers, until the leader releases them.
     held: Mutex<HashMap<u64, MessageBatch>>,
@@ -33,10 +36,11 @@ pub struct KafkaSplitReader {
 
 impl KafkaSplitReader {
     /// Does not connect.
-    pub fn new(options: Arc<KafkaOptions>, intake: Arc<Intake>) -> Self {
+    pub fn new(options: Arc<KafkaOptions>, intake: Arc<Intake>, demand: &Demand) -> Self {
         Self {
             options,
             intake,
+            source_fields: demand.source_fields.clone().into(),
             batches_fetched: AtomicU64::new(0),
             held: Mutex::default(),
             is_closed: Flag::default(),
@@ -47,14 +51,14 @@ impl KafkaSplitReader {
     /// Reports once for each of `limits`, until the partitions end or `stop` is raised.
     fn fetch(
         &self,
-        assignment: Assignment,
+        splits: Vec<PartitionSplit>,
         limits: Receiver<Limit>,
         reports: &Sender<Report>,
         stop: &Flag,
     ) -> Result<()> {
         let _fetching = self.fetching.read();
         let is_debezium = self.intake.decoder.reading.format.is_debezium();
-        let mut fetcher = Fetcher::open(&self.options.cluster, assignment, is_debezium)?;
+        let mut fetcher = Fetcher::open(&self.options.cluster, splits, &self.source_fields, is_debezium)?;
         let mut allowed = None;
         while !fetcher.is_at_ends() && !stop.is_raised() {
             let Some(limit) = allowed.take().or_else(|| limits.recv_timeout(POLL).ok()) else { continue };
@@ -90,12 +94,12 @@ impl SplitReader for KafkaSplitReader {
     }
 
     fn fetch_for(&self, mut leader: Channel) {
-        let Ok(assignment) = wire::receive(&mut leader) else { return };
+        let Ok(splits) = wire::receive(&mut leader) else { return };
         let (reports, stop) = (wire::sender(leader.clone()), self.is_closed.inner());
         let (allow, limits) = channel();
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                let outcome = self.fetch(assignment, limits, &reports, &stop);
+                let outcome = self.fetch(splits, limits, &reports, &stop);
                 _ = reports.send(Report::Ended(outcome.map_err(|error| error.to_string())));
             });
             for order in wire::messages(leader) {
