@@ -9,8 +9,8 @@ jvm        `orders` with Flink into Paimon and with Spark into Hudi, once each; 
 wide       100 string columns
 uuid       random keys over 1,000 partitions
 append     rows that are only inserted
-backfill   those rows from Parquet, appended and into a table with a key
-kafka      `orders` from a broker as JSON and as Avro, beside files and a bare consumer; what an idle job takes
+backfill   those rows from Parquet, appended, on two processes, and into a table with a key
+kafka      `orders` from a broker as JSON, as Avro and on two processes, beside files and a bare consumer; an idle job
 postgres   a first load, beside the server's own COPY
 cluster    `orders` on 2, 4 and 8 processes
 freshness  how long a change takes to be readable at 100,000 changes/s; what an idle job takes
@@ -31,7 +31,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from cluster import cluster
+import cluster
 from harness import BINARY, HERE, Figures, check_table, duckdb_rows, in_turn, lakerace, main, measure, quoted, warm
 from running_job import bootstrap, freshness, standby
 from shapes import APPEND, ORDERS, SUSTAINED, SUSTAINED_BATCH, UUID, WIDE, Shape
@@ -43,6 +43,7 @@ PEER_MIB = 1024
 def ours(shape: Shape, source: Path, *settings: str, log: str = "changes", prefix: tuple[str, ...] = ()) -> Figures:
     shutil.rmtree(source / "lake", ignore_errors=True)
     warm(source / log)
+    shape.outwait_deletions()
     flags = (f"--set={setting}" for setting in [f"sources.changes.path={log}", *settings])
     _, figures = measure(*prefix, BINARY, "--quiet", "run", source / "pipeline.yaml", "--once", *flags)
     table = ORDERS.name if shape is SUSTAINED else shape.name
@@ -161,8 +162,18 @@ def jvm(folder: Path, _runs: int) -> dict[str, object]:
 def backfill(folder: Path, runs: int) -> dict[str, object]:
     source = APPEND.made_in(folder)
     load = partial(ours, APPEND, source, "sources.changes.format=parquet", log="expected.parquet")
+
+    def on_two_processes() -> Figures:
+        shutil.rmtree(source / "lake", ignore_errors=True)
+        warm(source / "expected.parquet")
+        flags = ["--set=sources.changes.format=parquet", "--set=sources.changes.path=expected.parquet"]
+        figures = cluster.load(source / "pipeline.yaml", 2, APPEND.events, *flags)
+        check_table(source / "lake/append", source / "expected.parquet")
+        return figures | {"events_per_s": APPEND.events / figures["seconds"]}
+
     contenders: dict[str, Callable[[], Figures]] = {
         "lakerace": load,
+        "two processes": on_two_processes,
         "with a key": partial(load, "tables.append.operation=upsert", "tables.append.key=click_id"),
         **{name: partial(peer, name, APPEND, source, APPEND.events, "--backfill") for name in ("ducklake", "delta-rs")},
     }
@@ -185,7 +196,7 @@ if __name__ == "__main__":
         "backfill": backfill,
         "kafka": kafka,
         "postgres": partial(of_script, "postgres.py", "load"),
-        "cluster": cluster,
+        "cluster": cluster.cluster,
         "freshness": freshness,
         "stages": partial(of_script, "stages.py", "freshness"),
         "standby": standby,

@@ -15,6 +15,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -43,6 +44,11 @@ class Shape:
             # In a process of its own: a child's peak memory starts at its parent's.
             subprocess.run([sys.executable, __file__, self.name, folder / self.name], check=True)
         return folder / self.name
+
+    def outwait_deletions(self) -> None:
+        """Ext4 without a journal searches past each inode freed in the last 5 s, and a run has just freed thousands."""
+        if self is UUID:
+            time.sleep(6)
 
     def pipeline(self) -> dict[str, object]:
         source = {"type": "files", "path": "changes", "format": "debezium-json" if self.key else "json"}

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+import cluster
 from avro_log import SCHEMA
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
@@ -65,11 +66,13 @@ def rated(figures: Figures) -> Figures:
     return figures | {"events_per_s": ORDERS.events / figures["seconds"]}
 
 
-def load(pipeline: Path, logs: Iterable[Path], expected: Path) -> Figures:
+def load(pipeline: Path, logs: Iterable[Path], expected: Path, processes: int = 1) -> Figures:
     shutil.rmtree(pipeline.with_name("lake"), ignore_errors=True)
     for log in logs:
         warm(log)
-    _, figures = lakerace("run", pipeline, "--once")
+    figures = (
+        cluster.load(pipeline, processes, ORDERS.events) if processes > 1 else lakerace("run", pipeline, "--once")[1]
+    )
     check_table(pipeline.with_name("lake") / "orders", expected)
     return rated(figures)
 
@@ -104,6 +107,7 @@ def kafka(folder: Path, runs: int) -> dict[str, object]:
                 "files": partial(checked, source / "pipeline.yaml", [source / "changes"]),
                 "avro": partial(checked, home / "avro.yaml", [home / "broker"]),
                 "json": partial(checked, home / "json.yaml", [home / "broker"]),
+                "json, two processes": partial(checked, home / "json.yaml", [home / "broker"], processes=2),
             },
         )
         with running(home / "json.yaml") as job:

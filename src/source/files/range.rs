@@ -57,7 +57,7 @@ impl FileRange {
 enum Content {
     Text(OpenFile, TextDecoder),
     /// With the range that it was opened for.
-    Parquet(ParquetFile, RowRange),
+    Parquet(Box<ParquetFile>, RowRange),
 }
 
 /// The file that the last range was of.
@@ -78,7 +78,7 @@ impl LastFile {
             }
             Extent::Rows(rows) => {
                 let file = ParquetFile::open_for(shared, &location.find(&range.name), rows)?;
-                Content::Parquet(file.ok_or_else(|| range.differs())?, rows.clone())
+                Content::Parquet(file.ok_or_else(|| range.differs())?.into(), rows.clone())
             }
         };
         Ok(Self { name: range.name.clone(), generation: range.generation, content })

@@ -1,6 +1,7 @@
 //! Follows the orders of a source's leader: fetches batches, keeps them, and decodes or sends them.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -99,7 +100,9 @@ impl SplitReader for KafkaSplitReader {
         let (allow, limits) = channel();
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                let outcome = self.fetch(splits, limits, &reports, &stop);
+                // Without a last report, nobody would read its partitions.
+                let fetch = AssertUnwindSafe(|| self.fetch(splits, limits, &reports, &stop));
+                let outcome = catch_unwind(fetch).unwrap_or_else(|_| Err(Error::internal("a fetcher panicked")));
                 _ = reports.send(Report::Ended(outcome.map_err(|error| error.to_string())));
             });
             for order in wire::messages(leader) {
