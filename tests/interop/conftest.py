@@ -21,6 +21,7 @@ LONG_CASES = {
     "test_a_writer_that_wakes_after_a_takeover_exits_and_harms_nothing": "at once|after archiving",
     "test_a_writer_that_is_taken_over_harms_nothing": "(request|log|deletes|plan|base)-killed",
     "test_a_lost_process_ends_all_and_two_then_finish_the_tables": "cut off",
+    "test_every_message_counts_once_and_in_order_through_kills_and_other_sizes": "[2-9]",
     "test_every_case_equals_its_query_after_each_checkpoint_and_kill": "1",
     "test_each_query_by_time_is_exact_after_late_rows_and_kills": "1",
     "test_generated_filters_give_the_models_rows_before_and_after_spark_writes": "5",

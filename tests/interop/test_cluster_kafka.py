@@ -67,7 +67,7 @@ class Application:
         return ordered(row for row in self.latest.values() if row)
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", range(1, 10))
 def test_every_message_counts_once_and_in_order_through_kills_and_other_sizes(broker, tmp_path, hudi_rs, seed):
     topic, partitions = broker.create(partitions=5), 5
     application = Application(broker, topic, seed)
