@@ -349,6 +349,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn days_are_counted_as_the_calendar_has_them() {
+        let (first, epoch) = (NaiveDate::from_ymd_opt(1, 1, 1).unwrap(), NaiveDate::default());
+        for date in first.iter_days().take(3_652_059).step_by(13) {
+            assert_eq!(days(date.to_string().as_bytes()).ok(), Some((date - epoch).num_days() as i32), "{date}");
+        }
+    }
+
+    #[test]
     fn only_days_that_the_calendar_has_are_taken() {
         assert_eq!(days(b"1969-12-31").ok(), Some(-1));
         assert_eq!(days(b"2024-02-29").ok(), Some(19_782));
