@@ -58,8 +58,8 @@ class Broker(Server):
             )
         assert self.producer.flush(60) == 0 and not any(failures), failures
 
-    def remove_before(self, topic, offset, partition=0):
-        for done in self.admin.delete_records([TopicPartition(topic, partition, offset)]).values():
+    def remove_before(self, topic, offset):
+        for done in self.admin.delete_records([TopicPartition(topic, 0, offset)]).values():
             done.result()
 
     def offsets_in(self, topic, partition=0):
