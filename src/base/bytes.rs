@@ -8,8 +8,14 @@ pub const BLOCK: usize = 48;
 /// Copies `from[range]` to `to` at `at`. It may overwrite up to [`BLOCK`] bytes after it.
 #[inline(always)]
 pub fn copy_text(from: &[u8], range: Range<usize>, to: &mut [u8], at: usize) {
-    match (from[range.start..].first_chunk::<BLOCK>(), to[at..].first_chunk_mut::<BLOCK>()) {
-        (Some(block), Some(place)) if range.len() <= BLOCK => *place = *block,
+    copy_in_block::<BLOCK>(from, range, to, at)
+}
+
+/// The same with a block of `N` bytes.
+#[inline(always)]
+pub fn copy_in_block<const N: usize>(from: &[u8], range: Range<usize>, to: &mut [u8], at: usize) {
+    match (from[range.start..].first_chunk::<N>(), to[at..].first_chunk_mut::<N>()) {
+        (Some(block), Some(place)) if range.len() <= N => *place = *block,
         _ => to[at..at + range.len()].copy_from_slice(&from[range]),
     }
 }

@@ -1,6 +1,6 @@
 //! The change batch: rows in source order, each with what it does to its key.
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use serde::{Deserialize, Serialize};
 
 /// What a row of a change batch does to its key.
@@ -26,4 +26,11 @@ impl ChangeBatch {
     pub fn uniform(op: Op, rows: RecordBatch) -> Self {
         Self { ops: vec![op; rows.num_rows()], rows }
     }
+}
+
+/// What the rows take in memory, also if they are a slice of more.
+pub fn batch_bytes(rows: &RecordBatch) -> usize {
+    let bytes =
+        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
+    rows.columns().iter().map(bytes).sum()
 }

@@ -9,14 +9,15 @@ pub mod batch {
     use arrow::ipc::writer::StreamWriter;
     use serde::{Deserialize, Deserializer, Serializer};
 
+    use crate::base::change::batch_bytes;
+
     /// About what a column's description, its padding and its bits for nulls add.
     pub const COLUMN_OVERHEAD: usize = 1024;
 
     /// Writes the batch as the bytes of an IPC stream.
     pub fn serialize<S: Serializer>(rows: &RecordBatch, serializer: S) -> Result<S::Ok, S::Error> {
         let encode = || {
-            let sizes = rows.columns().iter().map(|column| column.to_data().get_slice_memory_size().unwrap_or(0));
-            let room = sizes.map(|bytes| bytes + COLUMN_OVERHEAD).sum();
+            let room = batch_bytes(rows) + rows.num_columns() * COLUMN_OVERHEAD;
             let mut writer = StreamWriter::try_new(Vec::with_capacity(room), rows.schema_ref())?;
             writer.write(rows)?;
             writer.into_inner()

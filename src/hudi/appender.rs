@@ -11,7 +11,7 @@ use super::view::{FileSlice, GroupId};
 use crate::base::error::Result;
 use crate::storage::NewFile;
 
-/// What a compressor and a local file's buffer take, and the parts that an upload may hold.
+/// What a local file's buffer and the spare room of its column chunks take, and the parts that an upload may hold.
 const LOCAL_BYTES: usize = 2 << 20;
 const UPLOAD_BYTES: u64 = 24 << 20;
 

@@ -52,7 +52,7 @@ pub mod timeline;
 pub mod tombstones;
 pub mod view;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::RecordBatch;
 
 use crate::base::error::Result;
 
@@ -67,11 +67,4 @@ pub type Batches = Stream<RecordBatch>;
 /// A stream that does no work until it is first read.
 pub fn lazily<T: Send + 'static>(open: impl FnOnce() -> Result<Stream<T>> + Send + 'static) -> Stream<T> {
     Box::new(std::iter::once_with(open).flat_map(|opened| opened.unwrap_or_else(|e| Box::new(std::iter::once(Err(e))))))
-}
-
-/// What the rows take in memory, also if they are a slice of more.
-pub fn batch_bytes(rows: &RecordBatch) -> usize {
-    let bytes =
-        |column: &ArrayRef| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size());
-    rows.columns().iter().map(bytes).sum()
 }

@@ -17,8 +17,9 @@ use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSe
 use datafusion::physical_plan::sorts::streaming_merge::StreamingMergeBuilder;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 
+use super::Batches;
 use super::scratch::ScratchFile;
-use super::{Batches, batch_bytes};
+use crate::base::change::batch_bytes;
 use crate::base::error::{Error, Result};
 use crate::storage::Storage;
 

@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::unchanged_values::{UnchangedValue, UnchangedValues, unfillable};
 use super::{Filling, KeyOwners, Operation, TableId, WriteContext, history};
-use crate::base::change::{ChangeBatch, Op};
+use crate::base::change::{ChangeBatch, Op, batch_bytes};
 use crate::base::error::Result;
-use crate::hudi::batch_bytes;
 use crate::hudi::config::BaseFormat;
 use crate::hudi::kept_rows::{DELETED, VALID_FROM, VALID_TO};
 use crate::hudi::keygen::{BadRow, KeyHash, Partitions};

@@ -14,6 +14,7 @@ from catalogs import Glue, Trino
 from live import Job, Server
 from relay import Relay, Request
 from support import TYPES, Pipeline, Reader, lakerace, ordered, plain, read
+from test_large_files import SCHEMA, load_fixed_widths
 from test_values import COLUMNS, typed_rows
 from views import View
 
@@ -121,6 +122,15 @@ def test_trino_reads_and_filters_every_type_of_a_view_with_logs(lake, trino):
     pipeline.run(*typed_rows(0, 0))
     pipeline.run(*typed_rows(0, 1))
     assert_has_typed_rows(trino, f"iceberg.{lake.database}.t", typed_rows(1, 1))
+
+
+def test_trino_reads_pages_of_values_of_one_width_with_its_own_zstandard(lake, trino):
+    pipeline = lake.pipeline([lake.target("iceberg", "hive")], SCHEMA, index={"buckets": 1})
+    _, rows = load_fixed_widths(pipeline)
+    found = trino.sql(f"SELECT id, digest, late, price FROM iceberg.{lake.database}.t ORDER BY id")
+    assert [[*texts, Decimal(price)] for *texts, price in found] == [
+        [row[name] for name in ("id", "digest", "late", "price")] for row in rows
+    ]
 
 
 @pytest.mark.parametrize("kind", ICEBERG)

@@ -1,21 +1,48 @@
 """Files with many pages, outgrown dictionaries and row groups that were carried over, as other readers see them."""
 
 import hashlib
+import random
 from decimal import Decimal
 
 import duckdb
+import polars as pl
 import pyarrow.parquet as pq
 import pytest
 from support import TYPES, Pipeline, lakerace, ordered
 
 SCHEMA = {"id": "bigint", "digest": "string", "late": "string", "price": "decimal(12,2)", "few": "int", "none": "date"}
 ROWS = 40_000
+OWN_FRAME = bytes.fromhex("28b52ffd8438")
 
 
 def row(key, version=0):
     digest = hashlib.sha256(f"{key}/{version}".encode()).hexdigest()
     late = "é" * 40 + (digest if key > 9000 else "")
     return {"id": key, "digest": digest, "late": late, "price": Decimal(key - 500) / 100, "few": key % 7 or None}
+
+
+def load_fixed_widths(pipeline):
+    """Gives the rows that it has loaded, whose pages are in frames that lakerace has written without the library."""
+    rng, rows = random.Random(1), []
+    for key in range(ROWS):
+        texts = {"digest": f"{rng.getrandbits(128):032x}", "late": f"{'é' * 30}-{key:07}-x" if key % 9 else None}
+        rows.append({"id": key, "price": Decimal(rng.randrange(10**7)) / 100, "few": None, "none": None} | texts)
+    pipeline.run(*(one | {"price": str(one["price"])} for one in rows))
+    [file] = pipeline.table.glob("*.parquet")
+    group, content = pq.read_metadata(file).row_group(0), file.read_bytes()
+    chunks = {chunk.path_in_schema: chunk for chunk in map(group.column, range(group.num_columns))}
+    for name in ("_hoodie_commit_seqno", "digest", "late", "price"):
+        assert OWN_FRAME in content[chunks[name].data_page_offset :][: chunks[name].total_compressed_size], name
+    return file, rows
+
+
+def test_pages_of_values_of_one_width(tmp_path, all_read):
+    pipeline = Pipeline(tmp_path, SCHEMA, index={"buckets": 1})
+    file, rows = load_fixed_widths(pipeline)
+    all_read(pipeline.table, ordered(rows))
+    by_duckdb = duckdb.sql(f"SELECT * FROM '{file}'").to_arrow_table().to_pylist()
+    assert by_duckdb == pl.read_parquet(file).to_dicts() == pq.read_table(file).to_pylist()
+    assert len({row["_hoodie_commit_seqno"] for row in by_duckdb}) == ROWS
 
 
 def run(pipeline, rows):

@@ -1,5 +1,7 @@
 //! The least and the greatest value of a column chunk, by which readers skip it.
 
+use std::ops::Range;
+
 use parquet::basic::Type as Physical;
 use parquet::data_type::{ByteArray, FixedLenByteArray};
 use parquet::file::statistics::{Statistics, ValueStatistics};
@@ -33,6 +35,22 @@ impl Bounds {
         }
     }
 
+    /// The same for many texts, which lie at these places in `bytes`.
+    #[inline(always)]
+    pub fn add_texts(&mut self, bytes: &[u8], mut ranges: impl Iterator<Item = Range<usize>>) {
+        let Some(first) = ranges.next().map(|range| &bytes[range]) else { return };
+        let (mut least, mut greatest) = (first, first);
+        for text in ranges.map(|range| &bytes[range]) {
+            if is_less(greatest, text) {
+                greatest = text;
+            } else if is_less(text, least) {
+                least = text;
+            }
+        }
+        self.add_text(least);
+        self.add_text(greatest);
+    }
+
     /// The chunk's statistics for the footer. Long texts are cut to bounds that are not exact.
     pub fn statistics(self, column: &ColumnDescriptor, nulls: usize) -> Statistics {
         fn of<T>(bounds: Option<(T, T)>, nulls: usize, is_signed: bool) -> ValueStatistics<T> {
@@ -60,6 +78,22 @@ impl Bounds {
             }
         }
     }
+}
+
+/// Compares eight bytes at a time, as most texts are too short for a call to pay.
+#[inline(always)]
+fn is_less(one: &[u8], other: &[u8]) -> bool {
+    let common = one.len().min(other.len());
+    let (Some(own_last), Some(their_last)) = (one[..common].last_chunk(), other[..common].last_chunk()) else {
+        return one.iter().lt(other);
+    };
+    for (own, theirs) in one.as_chunks().0.iter().zip(other.as_chunks().0) {
+        if own != theirs {
+            return u64::from_be_bytes(*own) < u64::from_be_bytes(*theirs);
+        }
+    }
+    // These overlap the words that were equal.
+    (u64::from_be_bytes(*own_last), one.len()) < (u64::from_be_bytes(*their_last), other.len())
 }
 
 /// Cuts between two characters.

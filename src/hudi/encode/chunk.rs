@@ -13,6 +13,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, PageEncodingStats};
 use parquet::schema::types::ColumnDescPtr;
 
 use super::bounds::Bounds;
+use super::fixed_width::PlainValues;
 use super::hybrid;
 use super::page::{Pages, Scratch};
 use crate::base::bytes::{BLOCK, copy_text, is_same_text};
@@ -87,7 +88,7 @@ impl ColumnChunk {
     }
 
     /// A whole chunk whose rows all have the same text.
-    pub fn constant(column: ColumnDescPtr, value: &str, rows: usize, scratch: &mut Scratch) -> Result<EncodedChunk> {
+    pub fn constant(column: ColumnDescPtr, value: &str, rows: usize) -> Result<EncodedChunk> {
         let mut dictionary = Dictionary::default();
         dictionary.number(value.as_bytes(), |page| write_text(value.as_bytes(), page));
         let (dictionary, text_bytes) = (Some(dictionary), Some((value.len() * rows) as i64));
@@ -95,9 +96,11 @@ impl ColumnChunk {
         if let Some(bounds) = &mut chunk.bounds {
             bounds.add_text(value.as_bytes());
         }
-        hybrid::write_constant(rows, &mut scratch.page);
-        chunk.pages.add_data(rows, Encoding::RLE_DICTIONARY, scratch)?;
-        chunk.finish(scratch)
+        Scratch::lend(|scratch| {
+            hybrid::write_constant(rows, &mut scratch.page);
+            chunk.pages.add_data(rows, None, scratch)
+        })?;
+        chunk.finish()
     }
 
     /// About what it takes in the file.
@@ -106,9 +109,16 @@ impl ColumnChunk {
     }
 
     /// Encodes the arrays as one data page. It fails if one is not of `data_type`.
-    pub fn add_page(&mut self, data_type: &DataType, arrays: &[&ArrayRef], scratch: &mut Scratch) -> Result<()> {
+    pub fn add_page(&mut self, data_type: &DataType, arrays: &[&ArrayRef]) -> Result<()> {
+        Scratch::lend(|scratch| self.add_page_in(scratch, data_type, arrays))
+    }
+
+    fn add_page_in(&mut self, scratch: &mut Scratch, data_type: &DataType, arrays: &[&ArrayRef]) -> Result<()> {
         let rows = arrays.iter().map(|array| array.len()).sum();
         hybrid::write_levels(arrays, rows, &mut scratch.page);
+        let is_decimal = matches!(data_type, DataType::Decimal128(..));
+        let width = if is_decimal { Some(self.column.type_length() as usize) } else { data_type.primitive_width() };
+        let plain = PlainValues { start: scratch.page.len(), width };
         scratch.numbers.clear();
         let dictionary = self.dictionary.as_mut().filter(|dictionary| dictionary.values.len() < MAX_DICTIONARY_BYTES);
         let mut values = Values { dictionary, bounds: self.bounds.as_mut(), scratch };
@@ -126,30 +136,28 @@ impl ColumnChunk {
                 (_, Some(_)) => values.add_numbers(&data, i64::to_le_bytes, 0),
                 (_, None) => *self.text_bytes.get_or_insert(0) += values.add_texts(&data) as i64,
             }
-            self.nulls += data.null_count();
         }
         let Values { dictionary, scratch, .. } = values;
         if let Some(dictionary) = &dictionary {
             hybrid::write_numbers(&scratch.numbers, dictionary.entries.len(), &mut scratch.page);
         }
         if dictionary.is_none() && self.page_counts[1] == 0 {
-            self.pages.forget_effort();
+            self.pages.forget_compression();
         }
         self.rows += rows;
+        self.nulls += arrays.iter().map(|array| array.null_count()).sum::<usize>();
         self.page_counts[usize::from(dictionary.is_none())] += 1;
-        self.pages.add_data(
-            rows,
-            if dictionary.is_some() { Encoding::RLE_DICTIONARY } else { Encoding::PLAIN },
-            scratch,
-        )
+        self.pages.add_data(rows, dictionary.is_none().then_some(plain), scratch)
     }
 
     /// Puts the dictionary page before the data pages, and describes the chunk for the footer.
-    pub fn finish(self, scratch: &mut Scratch) -> Result<EncodedChunk> {
+    pub fn finish(self) -> Result<EncodedChunk> {
         let (mut head, has_dictionary) = (Pages::default(), self.dictionary.is_some());
         if let Some(dictionary) = self.dictionary {
-            scratch.page.extend(dictionary.values);
-            head.add_dictionary(dictionary.entries.len(), scratch)?;
+            Scratch::lend(|scratch| {
+                scratch.page.extend(dictionary.values);
+                head.add_dictionary(dictionary.entries.len(), scratch)
+            })?;
         }
         let counts = [
             (PageType::DICTIONARY_PAGE, Encoding::PLAIN, has_dictionary.into()),
@@ -233,7 +241,10 @@ impl Values<'_> {
             (None, true) => self.add_numbered(bytes, (0..data.len()).map(range)),
             (Some(nulls), true) => self.add_numbered(bytes, nulls.valid_indices().map(range)),
             (None, false) => self.add_plain(bytes, (0..data.len()).map(range), length + 4 * data.len()),
-            (Some(nulls), false) => self.add_plain(bytes, nulls.valid_indices().map(range), length + 4 * data.len()),
+            (Some(nulls), false) => {
+                let valid: Vec<_> = nulls.valid_indices().collect();
+                self.add_plain(bytes, valid.iter().copied().map(range), length + 4 * data.len())
+            }
         }
         length
     }
@@ -254,23 +265,19 @@ impl Values<'_> {
 
     /// They take no more than `room` with their lengths.
     #[inline(always)]
-    fn add_plain(&mut self, bytes: &[u8], ranges: impl Iterator<Item = Range<usize>>, room: usize) {
+    fn add_plain(&mut self, bytes: &[u8], ranges: impl Iterator<Item = Range<usize>> + Clone, room: usize) {
         let page = &mut self.scratch.page;
         let mut end = page.len();
         page.resize(end + room + BLOCK, 0);
-        let mut extremes = None;
-        for range in ranges {
-            if self.bounds.is_some() {
-                extremes = Some(widened(extremes, &bytes[range.clone()]));
-            }
-            page[end..end + 4].copy_from_slice(&(range.len() as u32).to_le_bytes());
-            copy_text(bytes, range.clone(), page, end + 4);
+        let room = &mut page[..];
+        for range in ranges.clone() {
+            room[end..end + 4].copy_from_slice(&(range.len() as u32).to_le_bytes());
+            copy_text(bytes, range.clone(), room, end + 4);
             end += 4 + range.len();
         }
         page.truncate(end);
-        if let Some((bounds, (least, greatest))) = self.bounds.as_mut().zip(extremes) {
-            bounds.add_text(least);
-            bounds.add_text(greatest);
+        if let Some(bounds) = &mut self.bounds {
+            bounds.add_texts(bytes, ranges);
         }
     }
 }
@@ -280,30 +287,6 @@ fn is_constant(offsets: &[i32], bytes: &[u8]) -> bool {
     let [first, second, ..] = *offsets else { return false };
     let (all, width) = (&bytes[first as usize..offsets[offsets.len() - 1] as usize], (second - first) as usize);
     all[width..] == all[..all.len() - width] && offsets.windows(2).all(|ends| ends[1] - ends[0] == second - first)
-}
-
-/// The least and the greatest of `extremes` and one more text.
-#[inline(always)]
-fn widened<'t>(extremes: Option<(&'t [u8], &'t [u8])>, text: &'t [u8]) -> (&'t [u8], &'t [u8]) {
-    match extremes {
-        None => (text, text),
-        Some((least, greatest)) if is_less(greatest, text) => (least, text),
-        Some((least, greatest)) if is_less(text, least) => (text, greatest),
-        Some(same) => same,
-    }
-}
-
-/// Compares eight bytes at a time, as most texts are too short for a call to pay.
-#[inline(always)]
-fn is_less(mut one: &[u8], mut other: &[u8]) -> bool {
-    while let (Some((own, own_rest)), Some((theirs, their_rest))) = (one.split_first_chunk(), other.split_first_chunk())
-    {
-        if own != theirs {
-            return u64::from_be_bytes(*own) < u64::from_be_bytes(*theirs);
-        }
-        (one, other) = (own_rest, their_rest);
-    }
-    one.iter().lt(other)
 }
 
 #[inline(always)]

@@ -3,6 +3,7 @@
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::CParameter;
 
+use super::fixed_width::{self, PlainValues};
 use crate::base::error::{Error, Result};
 
 /// So much of a column's first page is compressed in every way. A smaller page is not worth the trial.
@@ -10,10 +11,12 @@ const SAMPLE_BYTES: usize = 24 << 10;
 const LEAST_TRIED_BYTES: usize = 2 * SAMPLE_BYTES;
 /// A faster way is taken unless a slower one saves more than one part in so many.
 const SAVING_THAT_PAYS: usize = 8;
+/// The fastest of all may also take one more byte for so many values, which counts where they take next to nothing.
+const VALUES_A_SPARED_BYTE: usize = 4;
 
 /// How hard Zstandard looks for repeats. The fastest comes first.
 #[derive(Clone, Copy)]
-pub enum Effort {
+enum Effort {
     /// It passes over most bytes, and stores what does not repeat as it is.
     Skimming,
     /// It finds only what repeats the last few values.
@@ -21,7 +24,17 @@ pub enum Effort {
     Usual,
 }
 
-/// Compresses the pages of one file.
+/// What the pages of a column chunk have shown so far.
+#[derive(Default)]
+pub struct ColumnCompression {
+    /// What the usual effort made of the sample.
+    sample_bytes: Option<usize>,
+    /// Its values have had one width, but that way took too much room.
+    shuns_fixed_width: bool,
+    effort: Option<Effort>,
+}
+
+/// Compresses one page at a time.
 pub struct PageCompressor(Compressor<'static>);
 
 impl PageCompressor {
@@ -32,8 +45,37 @@ impl PageCompressor {
         Ok(Self(compressor))
     }
 
-    /// The page as one frame.
-    pub fn compress(&mut self, page: &[u8], effort: Effort) -> Result<Vec<u8>> {
+    /// The page as one frame, in the fastest way that does nearly as well as any. `values` are set if it is plain.
+    pub fn compress(
+        &mut self,
+        page: &[u8],
+        values: Option<PlainValues>,
+        column: &mut ColumnCompression,
+    ) -> Result<Vec<u8>> {
+        if page.len() < LEAST_TRIED_BYTES {
+            return self.with_effort(page, column.effort.unwrap_or(Effort::Usual));
+        }
+        let sample = &page[page.len() - SAMPLE_BYTES..];
+        let usual = match column.sample_bytes {
+            Some(bytes) => bytes,
+            None => *column.sample_bytes.insert(self.with_effort(sample, Effort::Usual)?.len()),
+        };
+        let most = usual + usual / SAVING_THAT_PAYS;
+        let values = values.filter(|_| !column.shuns_fixed_width);
+        if let Some((frame, count)) = values.and_then(|values| fixed_width::compress(page, values)) {
+            if frame.len() <= most * page.len() / SAMPLE_BYTES + count / VALUES_A_SPARED_BYTE {
+                return Ok(frame);
+            }
+            column.shuns_fixed_width = true;
+        }
+        let effort = match column.effort {
+            Some(effort) => effort,
+            None => *column.effort.insert(self.least_effort(sample, most)?),
+        };
+        self.with_effort(page, effort)
+    }
+
+    fn with_effort(&mut self, page: &[u8], effort: Effort) -> Result<Vec<u8>> {
         // A hash table of the size 0 is that of the level.
         let (level, hash_bits) = match effort {
             Effort::Skimming => (-3, 0),
@@ -45,18 +87,13 @@ impl PageCompressor {
         self.0.compress(page).map_err(Error::internal)
     }
 
-    /// The least effort that does nearly as well on the end of this page as any. `None` if the page is too small to tell.
-    pub fn choose(&mut self, page: &[u8]) -> Result<Option<Effort>> {
-        if page.len() < LEAST_TRIED_BYTES {
-            return Ok(None);
-        }
-        let sample = &page[page.len() - SAMPLE_BYTES..];
-        let usual = self.compress(sample, Effort::Usual)?.len();
+    /// The least with which the sample takes no more than `most` bytes.
+    fn least_effort(&mut self, sample: &[u8], most: usize) -> Result<Effort> {
         for effort in [Effort::Skimming, Effort::Nearby] {
-            if self.compress(sample, effort)?.len() <= usual + usual / SAVING_THAT_PAYS {
-                return Ok(Some(effort));
+            if self.with_effort(sample, effort)?.len() <= most {
+                return Ok(effort);
             }
         }
-        Ok(Some(Effort::Usual))
+        Ok(Effort::Usual)
     }
 }

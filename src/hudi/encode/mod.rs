@@ -6,6 +6,7 @@
 mod bounds;
 mod chunk;
 mod compression;
+mod fixed_width;
 mod floats;
 mod hybrid;
 mod page;
@@ -28,10 +29,10 @@ use parquet::schema::types::SchemaDescriptor;
 
 use self::chunk::ColumnChunk;
 use self::floats::{TypeOrderSink, drop_bounds_if_nan};
-use self::page::Scratch;
 use super::base_file::{EncodedChunk, ParquetFile};
 use super::merge::MergedRows;
 use super::schema::{COMMIT_SEQNO, FILE_NAME, PARTITION_PATH, TableSchema};
+use crate::base::change::batch_bytes;
 use crate::base::error::{Error, Result};
 
 /// Rows wait until they make a page of about this many, or take so much memory.
@@ -95,7 +96,6 @@ pub struct ParquetWriter<W: Write + Send> {
     stored: SchemaRef,
     partition_path: String,
     file_name: String,
-    scratch: Scratch,
     pending: Vec<RecordBatch>,
     pending_rows: usize,
     pending_bytes: usize,
@@ -129,7 +129,6 @@ impl<W: Write + Send> ParquetWriter<W> {
             stored,
             partition_path: constants.partition_path.to_owned(),
             file_name: constants.file_name.to_owned(),
-            scratch: Scratch::new()?,
             pending: Vec::new(),
             pending_rows: 0,
             pending_bytes: 0,
@@ -170,7 +169,7 @@ impl<W: Write + Send> ParquetWriter<W> {
     fn add_to_row_group(&mut self, rows: RecordBatch) -> Result<()> {
         self.rows += rows.num_rows();
         self.pending_rows += rows.num_rows();
-        self.pending_bytes += super::batch_bytes(&rows);
+        self.pending_bytes += batch_bytes(&rows);
         self.pending.push(rows);
         if self.pending_rows >= PAGE_ROWS || self.pending_bytes >= PENDING_BYTES {
             self.end_page()?;
@@ -185,7 +184,7 @@ impl<W: Write + Send> ParquetWriter<W> {
 
     /// About what it holds in memory, without what its sink does.
     pub fn held_bytes(&self) -> usize {
-        self.group_bytes() + self.pending_bytes + self.scratch.page.capacity()
+        self.group_bytes() + self.pending_bytes
     }
 
     /// Whether the file has about `bytes`. It compresses as much as it takes to tell.
@@ -208,7 +207,7 @@ impl<W: Write + Send> ParquetWriter<W> {
         let mut group = self.file.next_row_group()?;
         for (leaf, column) in columns.into_iter().enumerate() {
             let (bytes, mut chunk) = match constants.get(&column.path().string()) {
-                Some(value) => ColumnChunk::constant(column, value, rows, &mut self.scratch)?,
+                Some(value) => ColumnChunk::constant(column, value, rows)?,
                 None => from.encoded_chunk(row_group, leaf, column)?,
             };
             drop_bounds_if_nan(&mut chunk)?;
@@ -315,7 +314,7 @@ impl<W: Write + Send> ParquetWriter<W> {
         for (place, (column, field)) in given.enumerate() {
             let arrays: Vec<_> = batches.iter().map(|batch| batch.column(place)).collect();
             match column {
-                Column::Flat(chunk) => chunk.add_page(field.data_type(), &arrays, &mut self.scratch)?,
+                Column::Flat(chunk) => chunk.add_page(field.data_type(), &arrays)?,
                 Column::Other(writers) => {
                     for array in arrays {
                         let leaves = compute_leaves(field, array)?;
@@ -340,10 +339,8 @@ impl<W: Write + Send> ParquetWriter<W> {
         let mut group = self.file.next_row_group()?;
         for (column, leaves) in self.columns.drain(..).zip(leaves) {
             let (bytes, chunk) = match column {
-                Column::Constant(value) => {
-                    ColumnChunk::constant(descriptors[leaves.start].clone(), &value, rows, &mut self.scratch)?
-                }
-                Column::Flat(chunk) => chunk.finish(&mut self.scratch)?,
+                Column::Constant(value) => ColumnChunk::constant(descriptors[leaves.start].clone(), &value, rows)?,
+                Column::Flat(chunk) => chunk.finish()?,
                 Column::Other(writers) => {
                     for writer in writers {
                         let mut chunk = writer.close()?;

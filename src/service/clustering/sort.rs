@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 
 use super::z_order::ZOrder;
+use crate::base::change::batch_bytes;
 use crate::base::error::Result;
-use crate::hudi::batch_bytes;
 use crate::hudi::clustering::{Clustering, ClusteringLayout};
 use crate::hudi::data_writer::{carried_columns, write_outside_timeline};
 use crate::hudi::merge::SliceReader;

@@ -10,10 +10,11 @@ use super::listing::Found;
 use super::times::Times;
 use super::unpack::other_format;
 use super::{FileOffset, Shared};
+use crate::base::change::batch_bytes;
 use crate::base::error::{Error, Result};
 use crate::format::Origins;
+use crate::hudi::Batches;
 use crate::hudi::orc::OrcFile;
-use crate::hudi::{Batches, batch_bytes};
 use crate::source::{Chunk, Limit};
 use crate::storage::OpenFile;
 
