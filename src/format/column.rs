@@ -260,7 +260,9 @@ impl ColumnBuilder {
 
     /// The values as an array of the column's Arrow type.
     pub fn finish(self) -> Result<ArrayRef> {
-        let nulls = self.valid.contains(&false).then(|| NullBuffer::from(self.valid));
+        // Unlike a search, this looks at many at once.
+        let are_all_valid = self.valid.iter().fold(true, |all, is_valid| all & is_valid);
+        let nulls = (!are_all_valid).then(|| NullBuffer::from(self.valid));
         let data_type = self.ty.arrow();
         let typed =
             |plain: &dyn Array| Ok(make_array(plain.to_data().into_builder().data_type(data_type.clone()).build()?));

@@ -11,7 +11,7 @@ use super::decoder::{DecodedBatch, MessageDecoder, Routing};
 use super::event::{Change, ChangeEvent, MessageSchema, RowChange, canal, debezium, key_names, maxwell};
 use super::found::FoundTable;
 use super::json::{JsonError, unescaped};
-use super::rows::{AvroLayout, RowsBuilder};
+use super::rows::{AvroLayout, RowsBuilder, ScannedEvent};
 use super::slot::TableDecoder;
 use super::{Batch, Format, Message, MessageBody, Origin, Reject, escaped, excerpt, tombstone};
 use crate::base::change::Op;
@@ -90,8 +90,45 @@ impl<'a> BatchDecoder<'a> {
         match &batch.schemas {
             Some(_) if self.take_usual_avro(message, text).is_some() => {}
             Some(schemas) => self.take_avro(message, text, schemas),
+            None if self.take_usual_json(message, text).is_some() => {}
             None => self.take_text(message, text),
         }
+    }
+
+    /// A plain row or a bare Debezium event, where the one table and its types are known.
+    #[inline]
+    fn take_usual_json(&mut self, message: &Message<'a>, text: &'a [u8]) -> Option<()> {
+        let reading = &self.decoder.reading;
+        let is_usual = matches!((&reading.routing, message.body), (Routing::Fixed(_), MessageBody::Value))
+            && message.schema.is_none()
+            && self.last_schema.is_empty()
+            && !self.decoder.needs_connector;
+        let slot = self.slots.first_mut().filter(|slot| is_usual && slot.expects_no_schema())?;
+        let rows = slot.rows.as_mut()?;
+        match reading.format {
+            Format::Json => rows.scan_image(text)?,
+            Format::DebeziumJson => {
+                if let ScannedEvent::Other(row) = rows.scan_debezium(text)? {
+                    self.take_scanned(message, text, row);
+                    return Some(());
+                }
+            }
+            _ => return None,
+        }
+        rows.keep_upsert(&message.origin);
+        Some(())
+    }
+
+    /// A delete, or an update that may have changed its row's key. Its after-image has been decoded.
+    #[inline(never)]
+    fn take_scanned(&mut self, message: &Message<'a>, text: &'a [u8], row: RowChange<'a>) {
+        self.current = Some(0);
+        let is_partitioned = self.batch.is_partitioned;
+        let apply = |rows: &mut RowsBuilder<'a>| {
+            rows.apply(row, true, is_partitioned).map(|()| rows.check_zeros(text, message.key))
+        };
+        let taken = self.rows().map_or(Ok(()), apply);
+        self.end_message(&message.origin, text, taken);
     }
 
     #[inline]
@@ -138,7 +175,7 @@ impl<'a> BatchDecoder<'a> {
         });
     }
 
-    #[inline]
+    #[inline(never)]
     fn take_text(&mut self, message: &Message<'a>, text: &'a [u8]) {
         self.current = self.has_one_table().then_some(0);
         let taken = match message.body {
@@ -173,12 +210,6 @@ impl<'a> BatchDecoder<'a> {
         let (is_fixed, mut is_read) = (matches!(reading.routing, Routing::Fixed(_)), false);
         let skips_source = is_fixed && !self.decoder.needs_connector;
         let mut event = match reading.format {
-            Format::DebeziumJson | Format::DebeziumAvro
-                if skips_source && let Some(change) = self.scan(message, text) =>
-            {
-                is_read = true;
-                ChangeEvent { change, ..ChangeEvent::default() }
-            }
             Format::DebeziumJson | Format::DebeziumAvro => {
                 let (schema, payload) = debezium::unwrap(text, self.last_schema)?;
                 self.last_schema = schema;
@@ -242,14 +273,6 @@ impl<'a> BatchDecoder<'a> {
             }
         }
         Ok(())
-    }
-
-    /// A bare Debezium event of the one table, if it is of the usual kind.
-    #[inline]
-    fn scan(&mut self, message: &Message<'a>, text: &'a [u8]) -> Option<Change<'a>> {
-        let slot = self.slots.first_mut().filter(|_| self.last_schema.is_empty())?;
-        slot.expect(message.schema.map_or(MessageSchema::Unknown, MessageSchema::Avro)).ok()?;
-        slot.rows.as_mut()?.scan_debezium(text)
     }
 
     fn rows(&mut self) -> Option<&mut RowsBuilder<'a>> {

@@ -11,161 +11,137 @@ use fearless_simd::{i8x32, u8x32};
 
 use super::json::{parser, skip};
 
-const BLOCK: usize = 32;
+/// The text must go on for so many bytes after a message.
+pub const BLOCK_BYTES: usize = 32;
 /// Objects whose keys are data have no end of them.
 const MAX_MEMBERS: usize = 4096;
 
-/// A place in JSON text, which is read with the vector instructions `S`.
-pub struct Scanner<'a, S> {
-    simd: S,
-    /// It may go on past the message, which saves padding the last block.
-    pub text: &'a [u8],
-    pub at: usize,
-}
+/// What is read at once.
+pub type Block = [u8; BLOCK_BYTES];
 
-impl<'a, S: Simd> Scanner<'a, S> {
-    /// A scanner at the start of `text`.
-    #[inline(always)]
-    pub fn new(simd: S, text: &'a [u8]) -> Self {
-        Self { simd, text, at: 0 }
-    }
+/// Reads with the vector instructions `S`. A method that passes over the start of a text gives the rest of it.
+#[derive(Clone, Copy)]
+pub struct Scanner<S>(pub S);
 
+impl<S: Simd> Scanner<S> {
     #[inline(always)]
-    fn block(&self, at: usize) -> [u8; BLOCK] {
-        match self.text.get(at..).and_then(<[u8]>::first_chunk) {
-            Some(block) => *block,
-            None => padded(self.text.get(at..).unwrap_or_default()),
-        }
-    }
-
-    #[inline(always)]
-    fn vector(&self, block: &[u8; BLOCK]) -> u8x32<S> {
-        u8x32::from_slice(self.simd, block)
-    }
-
-    /// The byte at `at`, or 0 beyond the end of the text.
-    #[inline(always)]
-    pub fn byte(&self, at: usize) -> u8 {
-        self.text.get(at).copied().unwrap_or(0)
-    }
-
-    /// Passes over `null` if it comes next, and says whether it did.
-    #[inline(always)]
-    pub fn take_null(&mut self) -> bool {
-        let is_null = self.text.get(self.at..self.at + 4) == Some(b"null");
-        self.at += 4 * usize::from(is_null);
-        is_null
+    fn vector(self, block: &Block) -> u8x32<S> {
+        u8x32::from_slice(self.0, block)
     }
 
     /// Passes over a string of ASCII without escapes. `each` gets its blocks, and how much of each is in it.
     #[inline(always)]
-    pub fn take_string(&mut self, mut each: impl FnMut(&[u8; BLOCK], usize)) -> Option<()> {
-        let mut at = self.at + 1;
+    pub fn string(self, text: &[u8], mut each: impl FnMut(&Block, usize)) -> Option<&[u8]> {
+        let mut text = text.strip_prefix(b"\"")?;
         loop {
-            let block = self.block(at);
-            let bytes = self.vector(&block);
+            let block = text.first_chunk()?;
+            let bytes = self.vector(block);
             // As signed numbers, control characters and all that is not ASCII are below the space.
             let stops = bytes.simd_eq(b'"') | bytes.simd_eq(b'\\') | bytes.bitcast::<i8x32<S>>().simd_lt(0x20);
             let length = (stops.to_bitmask() as u32).trailing_zeros() as usize;
-            each(&block, length);
-            at += length;
-            if length < BLOCK {
-                return (self.byte(at) == b'"').then(|| self.at = at + 1);
+            each(block, length);
+            match block.get(length) {
+                Some(stop) => return (*stop == b'"').then(|| &text[length + 1..]),
+                None => text = &text[BLOCK_BYTES..],
             }
         }
     }
 
-    /// The value and the number of the digits at `at`, if they are between 1 and 16.
+    /// Passes over between 1 and 16 digits.
     #[inline(always)]
-    pub fn digits(&self, at: usize) -> Option<(u64, usize)> {
-        let block = self.block(at);
-        let count = ((self.vector(&block) - b'0').simd_lt(10).to_bitmask() as u32).trailing_ones() as usize;
-        if !(1..=16).contains(&count) {
-            return None;
+    pub fn digits(self, text: &[u8]) -> Option<(Digits<'_>, &[u8])> {
+        let block = text.first_chunk()?;
+        let count = ((self.vector(block) - b'0').simd_lt(10).to_bitmask() as u32).trailing_ones() as usize;
+        (1..=16).contains(&count).then(|| (Digits { block, count }, &text[count..]))
+    }
+
+    /// The same for those that a number begins with, after its sign.
+    #[inline(always)]
+    pub fn whole(self, text: &[u8]) -> Option<(Digits<'_>, &[u8])> {
+        self.digits(text).filter(|(digits, _)| (digits.block[0] != b'0') | (digits.count == 1))
+    }
+
+    /// Passes over a string, a null or an integer, if it is of the commonest kinds.
+    #[inline(always)]
+    pub fn scalar(self, text: &[u8]) -> Option<&[u8]> {
+        match text.first()? {
+            b'"' => self.string(text, |_, _| {}),
+            b'n' => text.strip_prefix(b"null"),
+            _ => self.whole(text).filter(|(digits, _)| !digits.continues_number()).map(|(_, rest)| rest),
         }
-        let aligned = u128::from_le_bytes(block.as_chunks().0[0]) << (8 * (16 - count));
-        Some((eight_digits(aligned as u64) * 100_000_000 + eight_digits((aligned >> 64) as u64), count))
     }
 
-    /// The number that begins at `at`, up to its point or exponent.
+    /// Passes over any value.
     #[inline(always)]
-    pub fn whole(&self, at: usize) -> Option<Whole> {
-        let is_negative = self.byte(at) == b'-';
-        let start = at + usize::from(is_negative);
-        let (size, digits) = self.digits(start)?;
-        (digits == 1 || self.byte(start) != b'0').then_some(Whole { is_negative, size, digits, end: start + digits })
+    pub fn value(self, text: &[u8]) -> Option<&[u8]> {
+        self.scalar(text).or_else(|| after_value(text))
     }
 
-    /// Whether a number goes on here with a fraction or an exponent.
-    #[inline(always)]
-    pub fn continues_number(&self, at: usize) -> bool {
-        matches!(self.byte(at), b'.' | b'e' | b'E')
-    }
-
-    /// Passes over any value, and gives its text.
-    #[inline(always)]
-    pub fn skip(&mut self) -> Option<&'a [u8]> {
-        let start = self.at;
-        let is_passed = match self.byte(start) {
-            b'"' => self.take_string(|_, _| {}).is_some(),
-            b'n' => self.take_null(),
-            _ => match self.whole(start) {
-                Some(Whole { end, .. }) if !self.continues_number(end) => {
-                    self.at = end;
-                    true
-                }
-                _ => false,
-            },
-        };
-        if !is_passed {
-            self.at += length_of_value(self.rest()?)?;
-        }
-        self.text.get(start..self.at)
-    }
-
-    /// Passes over the next value if it differs only in digits from the first `length` bytes of `known`.
+    /// Passes over a value that differs only in digits from the first `length` bytes of `known`.
     /// Those are a valid object without escapes, so this is one too.
     #[inline(always)]
-    pub fn take_alike(&mut self, known: &'a [u8], length: usize) -> bool {
-        let (known, mut wrong, mut follows_digit) = (Self::new(self.simd, known), 0, 0);
-        for offset in (0..length).step_by(BLOCK) {
-            let (new, old) = (self.vector(&self.block(self.at + offset)), self.vector(&known.block(offset)));
+    pub fn alike<'a>(self, text: &'a [u8], known: &[u8], length: usize) -> Option<&'a [u8]> {
+        let count = length.div_ceil(BLOCK_BYTES);
+        let (blocks, known) = (text.as_chunks().0.get(..count)?, known.as_chunks().0.get(..count)?);
+        let (mut wrong, mut last_wrong, mut follows_digit) = (0, 0, 0);
+        for (new, old) in blocks.iter().zip(known) {
+            let (new, old) = (self.vector(new), self.vector(old));
             let (was_digit, is_digit) = ((old - b'0').simd_lt(10).to_bitmask(), (new - b'0').simd_lt(10).to_bitmask());
             // A number may not come to begin with a zero.
             let may_change = was_digit & is_digit & (!new.simd_eq(b'0').to_bitmask() | was_digit << 1 | follows_digit);
-            wrong |= !(new.simd_eq(old).to_bitmask() | may_change) & ((1 << BLOCK.min(length - offset)) - 1);
-            follows_digit = was_digit >> (BLOCK - 1);
+            wrong |= std::mem::replace(&mut last_wrong, !(new.simd_eq(old).to_bitmask() | may_change) as u32);
+            follows_digit = was_digit >> (BLOCK_BYTES - 1);
         }
-        let is_alike = wrong == 0 && length > 0;
-        self.at += if is_alike { length } else { 0 };
-        is_alike
-    }
-
-    /// The text from the next value on. `None` if there are spaces before it that were not expected.
-    #[inline(always)]
-    pub fn rest(&self) -> Option<&'a [u8]> {
-        self.text.get(self.at..).filter(|_| self.byte(self.at) > b' ')
+        // The last block goes on after the value.
+        wrong |= last_wrong << (count * BLOCK_BYTES - length);
+        text.get(length..).filter(|_| wrong == 0 && length > 0)
     }
 }
 
-/// The part of a number before its point or exponent. `size` is its absolute value, and `end` the place after it.
-pub struct Whole {
-    pub is_negative: bool,
-    pub size: u64,
-    pub digits: usize,
-    pub end: usize,
+/// What has been passed over between `text` and its `rest`.
+#[inline(always)]
+pub fn passed<'a>(text: &'a [u8], rest: &[u8]) -> &'a [u8] {
+    &text[..text.len() - rest.len()]
 }
 
-#[cold]
-fn padded(rest: &[u8]) -> [u8; BLOCK] {
-    let (mut block, length) = ([0; BLOCK], rest.len().min(BLOCK));
-    block[..length].copy_from_slice(&rest[..length]);
-    block
+/// False if there are spaces before the value that were not expected.
+#[inline]
+pub fn begins_value(text: &[u8]) -> bool {
+    text.first().is_some_and(|first| *first > b' ')
 }
 
+/// The full parser's limit on nesting counts from the object around this value, so a deep one is for it to judge.
 #[inline(never)]
-fn length_of_value(text: &[u8]) -> Option<usize> {
-    skip(&mut parser(text)).ok().map(|span| span.end)
+fn after_value(text: &[u8]) -> Option<&[u8]> {
+    let length = skip(&mut parser(Some(text).filter(|text| begins_value(text))?)).ok()?.end;
+    let (value, rest) = text.split_at_checked(length)?;
+    let is_deep = matches!(value, [b'[' | b'{', ..]) && memchr::memchr2_iter(b'[', b'{', value).nth(100).is_some();
+    (!is_deep).then_some(rest)
+}
+
+/// The digits at the start of a block.
+#[derive(Clone, Copy)]
+pub struct Digits<'a> {
+    block: &'a Block,
+    pub count: usize,
+}
+
+impl Digits<'_> {
+    /// The number that they spell.
+    #[inline(always)]
+    pub fn value(self) -> u64 {
+        let word = |at: usize| self.block[at..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+        match self.count {
+            ..=8 => eight_digits(word(0) << (8 * (8 - self.count))),
+            _ => eight_digits(word(0) << (8 * (16 - self.count))) * 100_000_000 + eight_digits(word(self.count - 8)),
+        }
+    }
+
+    /// Whether a fraction or an exponent follows.
+    #[inline(always)]
+    pub fn continues_number(self) -> bool {
+        matches!(self.block[self.count], b'.' | b'e' | b'E')
+    }
 }
 
 /// Joins neighbours three times over. The first digit is in the lowest byte.
@@ -185,7 +161,7 @@ pub struct Members<R> {
 
 /// Known by its lead: all that lies between the value before it and its own, such as `, "id": `.
 struct Member<R> {
-    head: [u8; BLOCK],
+    head: Block,
     /// A bit for each byte of `head` that counts.
     mask: u64,
     tail: Box<[u8]>,
@@ -195,37 +171,92 @@ struct Member<R> {
     role: Option<R>,
 }
 
+/// How far an object has been read.
+#[derive(Clone, Copy)]
+pub struct Cursor<'a> {
+    pub rest: &'a [u8],
+    /// Its last member, and the one that is likely to follow.
+    last: usize,
+    likely: usize,
+}
+
+impl<R> Member<R> {
+    /// `None` unless the text begins with its lead.
+    #[inline(always)]
+    fn after_lead<'a, S: Simd>(&self, scanner: Scanner<S>, text: &'a [u8]) -> Option<&'a [u8]> {
+        let equal = scanner.vector(text.first_chunk()?).simd_eq(scanner.vector(&self.head)).to_bitmask();
+        match self.length {
+            _ if equal & self.mask != self.mask => None,
+            ..=BLOCK_BYTES => Some(&text[self.length..]),
+            _ => after_tail(text, &self.tail),
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn after_tail<'a>(text: &'a [u8], tail: &[u8]) -> Option<&'a [u8]> {
+    text.get(BLOCK_BYTES..)?.strip_prefix(tail)
+}
+
 impl<R> Default for Members<R> {
     fn default() -> Self {
-        let start = Member { head: [0; BLOCK], mask: u64::MAX, tail: Box::default(), length: 0, next: 0, role: None };
+        let head = [0; BLOCK_BYTES];
+        let start = Member { head, mask: u64::MAX, tail: Box::default(), length: 0, next: 0, role: None };
         Self { all: vec![start], by_lead: Default::default() }
     }
 }
 
 impl<R: Copy> Members<R> {
-    /// Moves to the next value of an object and gives its role, or else past its end. `last` begins as 0.
+    /// For the object that `text` begins with.
+    #[inline(always)]
+    pub fn begin<'a>(&self, text: &'a [u8]) -> Cursor<'a> {
+        Cursor { rest: text, last: 0, likely: self.all[0].next }
+    }
+
+    /// Has `take` pass over one value after another, while their members are the likely ones. It stops before the first
+    /// that is not, or that `take` leaves, and before the object's end.
+    ///
+    /// Nothing unusual is done here, so that this loop keeps all it needs in registers.
+    #[inline(always)]
+    pub fn take_likely<'a, S: Simd>(
+        &self,
+        scanner: Scanner<S>,
+        mut cursor: Cursor<'a>,
+        mut take: impl FnMut(&R, &'a [u8]) -> Option<&'a [u8]>,
+    ) -> Cursor<'a> {
+        let all = &self.all[..];
+        while let Some(member) = all.get(cursor.likely)
+            && let Some(value) = member.after_lead(scanner, cursor.rest)
+            && let Some(role) = &member.role
+            && let Some(rest) = take(role, value)
+        {
+            cursor = Cursor { rest, last: cursor.likely, likely: member.next };
+        }
+        cursor
+    }
+
+    /// Moves to the next value of an object and gives its role, or else past its end.
     #[inline(always)]
     pub fn next<S: Simd>(
         &mut self,
-        scanner: &mut Scanner<S>,
-        last: &mut usize,
+        scanner: Scanner<S>,
+        cursor: &mut Cursor,
         role_of: impl FnOnce(&[u8]) -> R,
     ) -> Option<Option<R>> {
-        let mut number = self.all[*last].next;
-        let (likely, at) = (&self.all[number], scanner.at);
-        let equal = scanner.vector(&scanner.block(at)).simd_eq(scanner.vector(&likely.head)).to_bitmask();
-        if equal & likely.mask != likely.mask
-            || (likely.length > BLOCK && scanner.text.get(at + BLOCK..at + likely.length) != Some(&likely.tail))
-            || (scanner.byte(at + likely.length) == b' ' && likely.role.is_some())
-        {
-            number = self.learn(scanner.text.get(at..)?, *last, role_of)?;
-        }
-        let member = &self.all[number];
-        (scanner.at, *last) = (at + member.length, number);
+        let likely = self.all.get(cursor.likely)?;
+        let number = match likely.after_lead(scanner, cursor.rest) {
+            // A lead that ends in a space begins with one that does not.
+            Some(value) if !value.starts_with(b" ") || likely.role.is_none() => cursor.likely,
+            _ => self.learn(cursor.rest, cursor.last, role_of)?,
+        };
+        let member = self.all.get(number)?;
+        *cursor = Cursor { rest: cursor.rest.get(member.length..)?, last: number, likely: member.next };
         Some(member.role)
     }
 
     #[cold]
+    #[inline(never)]
     fn learn(&mut self, text: &[u8], last: usize, role_of: impl FnOnce(&[u8]) -> R) -> Option<usize> {
         let (name, rest) = split_lead(text, last == 0)?;
         let lead = &text[..text.len() - rest.len()];
@@ -233,16 +264,11 @@ impl<R: Copy> Members<R> {
             Some(number) => *number,
             None if self.all.len() == MAX_MEMBERS => return None,
             None => {
-                let (head, tail) = lead.split_at(lead.len().min(BLOCK));
-                let (mask, role) = ((1 << head.len()) - 1, name.map(role_of));
-                self.all.push(Member {
-                    head: padded(head),
-                    mask,
-                    tail: tail.into(),
-                    length: lead.len(),
-                    next: 0,
-                    role,
-                });
+                let (start, tail) = lead.split_at(lead.len().min(BLOCK_BYTES));
+                let mut head = [0; BLOCK_BYTES];
+                head[..start.len()].copy_from_slice(start);
+                let (mask, role) = ((1 << start.len()) - 1, name.map(role_of));
+                self.all.push(Member { head, mask, tail: tail.into(), length: lead.len(), next: 0, role });
                 self.by_lead.insert(lead.into(), self.all.len() - 1);
                 self.all.len() - 1
             }

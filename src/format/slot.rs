@@ -58,6 +58,12 @@ impl<'a> TableDecoder<'a> {
         if types == self.types { Ok(()) } else { self.learn_types(types) }
     }
 
+    /// Whether it reads the next message as one that has no schema.
+    #[inline]
+    pub fn expects_no_schema(&self) -> bool {
+        matches!(self.types, MessageSchema::Unknown)
+    }
+
     fn learn_types(&mut self, types: MessageSchema<'a>) -> Result<(), String> {
         let (fields, reading) = (self.decoder.fields(types)?, &self.decoder.reading);
         if reading.finds_columns && !fields.is_empty() {

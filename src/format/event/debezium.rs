@@ -21,12 +21,18 @@ const PLACEHOLDERS: [&[u8]; 9] = [
 /// Whether `json` begins with a placeholder.
 #[inline(always)]
 pub fn is_placeholder(json: &[u8]) -> bool {
+    may_be_placeholder(json) && begins_with_placeholder(json)
+}
+
+/// False for nearly every string that is none, by its first bytes.
+#[inline(always)]
+pub fn may_be_placeholder(json: &[u8]) -> bool {
     // Whole words are compared, as a branch for each byte would be mispredicted on random text.
     let may_be = |start: &[u8; 4]| {
         let is = |word: &[u8; 4]| u32::from_le_bytes(*start) == u32::from_le_bytes(*word);
         is(br#""__d"#) | is(br#""X19"#) | is(br#""5f5"#) | is(br#""{\""#) | matches!(start[0], b'[' | b'{')
     };
-    json.first_chunk().is_some_and(may_be) && begins_with_placeholder(json)
+    json.first_chunk().is_some_and(may_be)
 }
 
 #[inline(never)]
@@ -135,6 +141,12 @@ pub fn is_mysql(connector: Option<&[u8]>) -> bool {
     matches!(connector, Some(b"\"mysql\"" | b"\"mariadb\""))
 }
 
+/// Whether an event with this `op` is a create, a snapshot's read or an update.
+#[inline(always)]
+pub fn writes_row(op: Option<&[u8]>) -> bool {
+    matches!(op, Some([b'"', letter, b'"']) if (*letter == b'c') | (*letter == b'r') | (*letter == b'u'))
+}
+
 /// What the event `text` does, by these of its members.
 #[inline]
 pub fn change<'a>(
@@ -145,12 +157,12 @@ pub fn change<'a>(
 ) -> Result<Change<'a>, JsonError> {
     Ok(match (op, before, after) {
         (Some(b"\"c\"" | b"\"r\""), None, Some(after)) => Change::Row(RowChange::Insert(after)),
-        (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), before, Some(after)) => Change::Row(RowChange::Update { before, after }),
+        (_, before, Some(after)) if writes_row(op) => Change::Row(RowChange::Update { before, after }),
         (Some(b"\"d\""), Some(before), _) => Change::Row(RowChange::Delete(before)),
         (Some(b"\"t\""), ..) => Change::Truncate,
         // A logical message carries no row.
         (Some(b"\"m\""), None, None) => Change::Nothing,
-        (Some(b"\"c\"" | b"\"r\"" | b"\"u\""), ..) => return refuse("the event writes a row, but its `after` is null"),
+        _ if writes_row(op) => return refuse("the event writes a row, but its `after` is null"),
         (Some(b"\"d\""), ..) => {
             return refuse("the delete has no `before`, so its key is unknown; give the table a replica identity");
         }

@@ -14,6 +14,7 @@ use jiter::Jiter;
 
 pub use self::avro::AvroLayout;
 use self::scan::Habits;
+pub use self::scan::ScannedEvent;
 use crate::base::change::{ChangeBatch, Op};
 use crate::base::error::Result;
 use crate::format::column::{RecordBuilder, Scalar, Values};
@@ -26,6 +27,9 @@ use crate::format::made_up::{PartialImage, is_default, is_zero};
 use crate::format::shape::FieldSchemas;
 use crate::format::types::{Type, arrow_schema};
 use crate::format::{Batch, Conventions, Decoded, Format, NOT_UTF8, Origin, Origins, OtherFields, Provenance, Reject};
+
+/// So many rows show how much text each column will have.
+const SAMPLE_ROWS: usize = 16;
 
 pub struct RowsBuilder<'a> {
     target: &'a PlannedTable,
@@ -52,15 +56,12 @@ pub struct RowsBuilder<'a> {
     /// All of the batch.
     text: &'a [u8],
     habits: Habits<'a>,
-    /// Only a test leaves all to the full parser.
-    uses_scanner: bool,
 }
 
 impl<'a> RowsBuilder<'a> {
     pub fn new(target: &'a PlannedTable, reading: &'a DecodeOptions, batch: &'a Batch, rows: usize) -> Self {
         let mut record = RecordBuilder::new(&target.columns, rows);
         (record.names, record.is_exact) = (target.written.clone(), target.grows);
-        let text_share = batch.text.len() / batch.records.max(1) * rows / (2 * target.columns.len()).max(1);
         for (alias, name) in &target.found.aliases {
             let column = record.column_named(name);
             record.spellings.insert(alias.clone().into_bytes(), column);
@@ -69,9 +70,6 @@ impl<'a> RowsBuilder<'a> {
         for (index, column) in record.columns.iter_mut().enumerate() {
             let full_name = format!("{table}.{}", target.columns[index].0);
             let specials = Arc::new(reading.specials.of_column(full_name, target.identifying[index]));
-            if let Values::Bytes(_, bytes) = &mut column.values {
-                bytes.reserve(text_share);
-            }
             column.visit(&mut |column| {
                 let counts_nanos =
                     matches!(column.ty, Type::Time { digits: 7.. } | Type::Timestamp { digits: 7.., .. });
@@ -97,7 +95,6 @@ impl<'a> RowsBuilder<'a> {
             identity: vec![&[]; target.columns.len()],
             text: &batch.text,
             habits: Habits::default(),
-            uses_scanner: true,
             target,
             reading,
             record,
@@ -124,6 +121,7 @@ impl<'a> RowsBuilder<'a> {
                 column.encoding = Encoding::Unsigned { is_packed: has_packed_decimals };
             }
         }
+        self.habits.forget_columns();
         self.key_defaults.clear();
         for (place, (name, shape)) in fields.iter().enumerate() {
             let Some(index) = self.record.column_named(name) else { continue };
@@ -192,7 +190,7 @@ impl<'a> RowsBuilder<'a> {
 
     fn read_whole(&mut self, image: &'a [u8]) -> Result<(), JsonError> {
         self.lacks_columns = false;
-        if self.uses_scanner && self.scan_image(image).is_some() {
+        if self.scan_image(image).is_some() {
             return Ok(());
         }
         let mut jiter = parser(image);
@@ -370,7 +368,33 @@ impl<'a> RowsBuilder<'a> {
     #[inline]
     pub fn keep(&mut self, origin: &Origin, has_several: bool) {
         for row in 0..(self.ops.len() - self.origins.len()) as u64 {
-            self.origins.push(Origin { id: origin.id + if has_several { row } else { 0 }, ..origin.clone() });
+            self.add_origin(Origin { id: origin.id + if has_several { row } else { 0 }, ..origin.clone() });
+        }
+    }
+
+    /// Keeps the image that was decoded last as all that its message does.
+    #[inline]
+    pub fn keep_upsert(&mut self, origin: &Origin) {
+        self.ops.push(Op::Upsert);
+        self.add_origin(origin.clone());
+    }
+
+    #[inline(always)]
+    fn add_origin(&mut self, origin: Origin) {
+        if self.origins.len() == SAMPLE_ROWS {
+            self.reserve_texts(origin.span.end as usize);
+        }
+        self.origins.push(origin);
+    }
+
+    /// Makes room for the texts of the whole batch, by those in its first `bytes`.
+    #[cold]
+    fn reserve_texts(&mut self, bytes: usize) {
+        for column in &mut self.record.columns {
+            if let Values::Bytes(_, texts) = &mut column.values {
+                let expected = (texts.len() * self.text.len()).checked_div(bytes).unwrap_or(0);
+                texts.reserve_exact(expected.min(self.text.len()) * 9 / 8);
+            }
         }
     }
 

@@ -3,13 +3,15 @@
 use fearless_simd::{Level, Simd, dispatch};
 
 use super::RowsBuilder;
-use crate::format::column::{ColumnBuilder, Values};
+use crate::base::bytes::is_same_text;
+use crate::format::column::{ColumnBuilder, RecordBuilder, Values};
+use crate::format::decoder::PlannedTable;
 use crate::format::encoding::Encoding;
-use crate::format::event::debezium::{self, EventMember, is_placeholder};
+use crate::format::event::debezium::{self, EventMember, is_placeholder, may_be_placeholder};
 use crate::format::event::{Change, RowChange};
 use crate::format::json::parser;
 use crate::format::number::POWERS_OF_TEN;
-use crate::format::scanner::{Members, Scanner, Whole};
+use crate::format::scanner::{BLOCK_BYTES, Members, Scanner, begins_value, passed};
 use crate::format::types::Type;
 use crate::format::{Conventions, DecimalMark};
 
@@ -17,8 +19,7 @@ use crate::format::{Conventions, DecimalMark};
 #[derive(Default)]
 pub struct Habits<'a> {
     envelope: Members<EventMember>,
-    /// Each with its column, if it has one.
-    image: Members<Option<usize>>,
+    image: Members<ImageMember>,
     others: Members<()>,
     /// The text from the last `source` on that was read member by member, and its length.
     source: (&'a [u8], usize),
@@ -26,29 +27,89 @@ pub struct Habits<'a> {
     old_identity: Vec<(usize, &'a [u8])>,
 }
 
+/// What a member of an image is.
+#[derive(Clone, Copy)]
+struct ImageMember {
+    /// Beyond the last column if it has none.
+    column: u32,
+    kind: ValueKind,
+    identifies: bool,
+}
+
+/// How a column's values are taken. Those of the commonest types need no parser.
+#[derive(Clone, Copy)]
+enum ValueKind {
+    Text,
+    Int,
+    Bigint,
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
+    Other,
+    /// Even a null may stand for something else.
+    Encoded,
+}
+
+impl ImageMember {
+    fn named(name: &[u8], record: &mut RecordBuilder, target: &PlannedTable, conventions: &Conventions) -> Self {
+        let Some(index) = record.column_for(name, 0) else {
+            return Self { column: u32::MAX, kind: ValueKind::Other, identifies: false };
+        };
+        let column = &record.columns[index];
+        let has_plain_point = conventions.decimal_mark != Some(DecimalMark::Comma) && !conventions.point_may_group;
+        let kind = match column.ty {
+            _ if !matches!(column.encoding, Encoding::Plain | Encoding::Debezium | Encoding::Guessed) => {
+                ValueKind::Encoded
+            }
+            Type::String => ValueKind::Text,
+            Type::Int => ValueKind::Int,
+            Type::Bigint => ValueKind::Bigint,
+            Type::Decimal { precision, scale } if has_plain_point => ValueKind::Decimal { precision, scale },
+            _ => ValueKind::Other,
+        };
+        Self { column: index as u32, kind, identifies: target.identifying[index] }
+    }
+}
+
+/// What the scanner has made of an event.
+pub enum ScannedEvent<'a> {
+    /// Its after-image is all that counts.
+    Upsert,
+    Other(RowChange<'a>),
+}
+
+impl Habits<'_> {
+    /// The columns have got other encodings.
+    pub fn forget_columns(&mut self) {
+        self.image = Members::default();
+    }
+}
+
 impl<'a> RowsBuilder<'a> {
     /// Decodes the next row from a part of the batch's text.
-    pub(super) fn scan_image(&mut self, image: &'a [u8]) -> Option<()> {
-        let text = self.text_from(image);
-        let end = dispatch!(Level::new(), simd => {
-            let mut scanner = Scanner::new(simd, text);
-            self.image(&mut scanner).map(|()| scanner.at)
-        });
-        self.unless_cut_short(end.filter(|end| *end == image.len()).map(drop))
-    }
-
-    /// Reads a bare Debezium event, and decodes its after-image as the next row.
-    pub fn scan_debezium(&mut self, message: &'a [u8]) -> Option<Change<'a>> {
-        let text = self.text_from(message);
-        let change = dispatch!(Level::new(), simd => self.event(&mut Scanner::new(simd, text), message));
-        self.unless_cut_short(change)
-    }
-
-    /// With the batch's text after it, if it is a part of that.
     #[inline]
-    fn text_from(&self, part: &'a [u8]) -> &'a [u8] {
-        let start = part.as_ptr().addr().checked_sub(self.text.as_ptr().addr());
-        start.and_then(|start| self.text.get(start..)).filter(|rest| rest.len() >= part.len()).unwrap_or(part)
+    pub fn scan_image(&mut self, image: &'a [u8]) -> Option<()> {
+        let text = self.text_from(image)?;
+        let rest = dispatch!(Level::new(), simd => self.image(Scanner(simd), text));
+        self.unless_cut_short(rest.filter(|rest| rest.len() + image.len() == text.len()).map(drop))
+    }
+
+    /// Reads a bare Debezium event that changes a row, and decodes its after-image as the next row.
+    #[inline]
+    pub fn scan_debezium(&mut self, message: &'a [u8]) -> Option<ScannedEvent<'a>> {
+        let text = self.text_from(message)?;
+        match dispatch!(Level::new(), simd => self.event(Scanner(simd), text, message)) {
+            Some(ScannedEvent::Upsert) => Some(ScannedEvent::Upsert),
+            other => self.unless_cut_short(other),
+        }
+    }
+
+    /// With the batch's text after it. `None` unless it is a part of that, which a block follows.
+    #[inline]
+    fn text_from(&self, part: &'a [u8]) -> Option<&'a [u8]> {
+        let start = part.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
+        self.text.get(start..).filter(|rest| rest.len() >= part.len() + BLOCK_BYTES)
     }
 
     /// Takes back the row that was being read, unless it was read to its end.
@@ -61,142 +122,179 @@ impl<'a> RowsBuilder<'a> {
     }
 
     #[inline(always)]
-    fn event<S: Simd>(&mut self, scanner: &mut Scanner<'a, S>, message: &'a [u8]) -> Option<Change<'a>> {
-        let (mut before, mut after, mut op, mut last) = (None, None, None, 0);
+    fn event<S: Simd>(&mut self, scanner: Scanner<S>, text: &'a [u8], message: &'a [u8]) -> Option<ScannedEvent<'a>> {
+        let (mut before, mut after, mut op) = (None, None, None);
         self.habits.old_identity.clear();
-        while let Some(part) = self.habits.envelope.next(scanner, &mut last, EventMember::named)? {
-            let start = scanner.at;
-            match part {
-                EventMember::Wrapper => return None,
-                _ if scanner.take_null() => {}
-                EventMember::Before => {
-                    self.old_image(scanner)?;
-                    before = scanner.text.get(start..scanner.at);
+        let mut cursor = self.habits.envelope.begin(text);
+        while let Some(part) = self.habits.envelope.next(scanner, &mut cursor, EventMember::named)? {
+            let value = cursor.rest;
+            match (part, value) {
+                (EventMember::Wrapper, _) => return None,
+                _ if let Some(rest) = value.strip_prefix(b"null") => cursor.rest = rest,
+                (EventMember::Before, _) => {
+                    cursor.rest = self.old_image(scanner, value)?;
+                    before = Some(passed(value, cursor.rest));
                 }
-                EventMember::After => {
-                    self.image(scanner)?;
-                    after = scanner.text.get(start..scanner.at);
+                (EventMember::After, _) => {
+                    cursor.rest = self.image(scanner, value)?;
+                    after = Some(passed(value, cursor.rest));
                 }
-                EventMember::Op => op = Some(scanner.skip()?),
-                EventMember::Source if scanner.take_alike(self.habits.source.0, self.habits.source.1) => {}
-                EventMember::Source if scanner.byte(start) == b'{' => {
-                    self.flat_object(scanner)?;
-                    let is_plain = memchr::memchr(b'\\', scanner.text.get(start..scanner.at)?).is_none();
-                    self.habits.source = (&scanner.text[start..], if is_plain { scanner.at - start } else { 0 });
+                (EventMember::Op, _) => {
+                    cursor.rest = scanner.value(value)?;
+                    op = Some(passed(value, cursor.rest));
                 }
-                EventMember::Other if scanner.byte(start) == b'{' => self.flat_object(scanner)?,
-                EventMember::Source | EventMember::Other => drop(scanner.skip()?),
+                (EventMember::Source, [b'{', ..]) => cursor.rest = self.source(scanner, value)?,
+                (EventMember::Other, [b'{', ..]) => cursor.rest = self.flat_object(scanner, value)?,
+                (EventMember::Source | EventMember::Other, _) => cursor.rest = scanner.value(value)?,
             }
         }
-        if scanner.at != message.len() {
+        if cursor.rest.len() + message.len() != text.len() {
             return None;
         }
-        let mut change = debezium::change(op, before, after, message).ok()?;
-        if let Change::Row(RowChange::Update { before, .. }) = &mut change
-            && self.habits.old_identity.iter().all(|(column, value)| self.identity[*column] == *value)
-        {
-            *before = None;
+        let is_kept = |(column, value): &(usize, &[u8])| is_same_text(self.identity[*column], value);
+        if after.is_some() && debezium::writes_row(op) && self.habits.old_identity.iter().all(is_kept) {
+            return Some(ScannedEvent::Upsert);
         }
-        Some(change)
+        match debezium::change(op, before, after, message) {
+            Ok(Change::Row(row)) => Some(ScannedEvent::Other(row)),
+            _ => None,
+        }
     }
 
     #[inline(always)]
-    fn flat_object<S: Simd>(&mut self, scanner: &mut Scanner<'a, S>) -> Option<()> {
-        let mut last = 0;
-        while self.habits.others.next(scanner, &mut last, |_| ())?.is_some() {
-            skip_scalar(scanner)?;
+    fn source<S: Simd>(&mut self, scanner: Scanner<S>, text: &'a [u8]) -> Option<&'a [u8]> {
+        if let Some(rest) = scanner.alike(text, self.habits.source.0, self.habits.source.1) {
+            return Some(rest);
         }
-        Some(())
+        let rest = self.flat_object(scanner, text)?;
+        let source = passed(text, rest);
+        self.habits.source = (text, if source.contains(&b'\\') { 0 } else { source.len() });
+        Some(rest)
     }
 
     #[inline(always)]
-    fn old_image<S: Simd>(&mut self, scanner: &mut Scanner<'a, S>) -> Option<()> {
-        let mut last = 0;
-        while let Some(column) = self.habits.image.next(scanner, &mut last, |key| self.record.column_for(key, 0))? {
-            let value = skip_scalar(scanner)?;
-            if let Some(column) = column.filter(|column| self.target.identifying[*column]) {
-                self.habits.old_identity.push((column, value));
-            }
+    fn flat_object<S: Simd>(&mut self, scanner: Scanner<S>, text: &'a [u8]) -> Option<&'a [u8]> {
+        let mut cursor = self.habits.others.begin(text);
+        while self.habits.others.next(scanner, &mut cursor, |_| ())?.is_some() {
+            cursor.rest = scanner.value(cursor.rest)?;
         }
-        Some(())
+        Some(cursor.rest)
     }
 
     #[inline(always)]
-    fn image<S: Simd>(&mut self, scanner: &mut Scanner<'a, S>) -> Option<()> {
-        let (row, mut last, mut found) = (self.ops.len(), 0, 0);
-        self.identity.fill(&[]);
-        while let Some(index) = self.habits.image.next(scanner, &mut last, |key| self.record.column_for(key, found))? {
-            let Some(index) = index else {
-                scanner.skip()?;
-                continue;
-            };
-            let (column, rest) = (&mut self.record.columns[index], scanner.rest()?);
-            if column.len() > row || is_placeholder(rest) {
-                return None;
+    fn old_image<S: Simd>(&mut self, scanner: Scanner<S>, text: &'a [u8]) -> Option<&'a [u8]> {
+        let Self { habits: Habits { image, old_identity, .. }, record, target, conventions, .. } = self;
+        let mut note = |member: &ImageMember, value: &'a [u8], rest: &'a [u8]| {
+            if member.identifies {
+                old_identity.push((member.column as usize, passed(value, rest)));
             }
-            let start = scanner.at;
-            if column.scan(scanner, &self.conventions).is_none() {
-                scanner.at = start + column.push_leading(rest, &self.conventions)?;
-            }
-            if self.target.identifying[index] {
-                self.identity[index] = scanner.text.get(start..scanner.at)?;
+            Some(rest)
+        };
+        let mut cursor = image.begin(text);
+        loop {
+            cursor = image.take_likely(
+                scanner,
+                cursor,
+                #[inline(always)]
+                |member, value| note(member, value, scanner.scalar(value)?),
+            );
+            let role_of = |name: &[u8]| ImageMember::named(name, record, target, conventions);
+            let Some(member) = image.next(scanner, &mut cursor, role_of)? else { return Some(cursor.rest) };
+            cursor.rest = note(&member, cursor.rest, scanner.value(cursor.rest)?)?;
+        }
+    }
+
+    #[inline(always)]
+    fn image<S: Simd>(&mut self, scanner: Scanner<S>, text: &'a [u8]) -> Option<&'a [u8]> {
+        let Self { habits: Habits { image, .. }, record, target, conventions, identity, ops, .. } = self;
+        let (row, mut found, mut cursor) = (ops.len(), 0, image.begin(text));
+        let mut note = |member: &ImageMember, value: &'a [u8], rest: &'a [u8]| {
+            if member.identifies {
+                identity[member.column as usize] = passed(value, rest);
             }
             found += 1;
+            Some(rest)
+        };
+        loop {
+            let columns = &mut record.columns[..];
+            cursor = image.take_likely(
+                scanner,
+                cursor,
+                #[inline(always)]
+                |member, value| {
+                    let column = columns.get_mut(member.column as usize).filter(|column| column.len() == row)?;
+                    note(member, value, column.scan(scanner, value, &member.kind)?)
+                },
+            );
+            let role_of = |name: &[u8]| ImageMember::named(name, record, target, conventions);
+            let Some(member) = image.next(scanner, &mut cursor, role_of)? else { break };
+            cursor.rest = match record.columns.get_mut(member.column as usize) {
+                Some(column) if column.len() > row => return None,
+                Some(column) => {
+                    note(&member, cursor.rest, column.push_unusual(cursor.rest, member.kind, conventions)?)?
+                }
+                None => scanner.value(cursor.rest)?,
+            };
         }
-        if found < self.record.columns.len() {
-            self.end_row(found).ok()?;
+        if found < record.columns.len() {
+            self.end_partial_image(found)?;
         }
-        (found > 0).then_some(())
+        (found > 0).then_some(cursor.rest)
     }
-}
 
-/// The full parser's limit on nesting counts from the object around this value, so that is for it to judge.
-#[inline(always)]
-fn skip_scalar<'a, S: Simd>(scanner: &mut Scanner<'a, S>) -> Option<&'a [u8]> {
-    let may_nest = matches!(scanner.byte(scanner.at), b'[' | b'{');
-    let value = scanner.skip()?;
-    (!may_nest || is_shallow(value)).then_some(value)
-}
-
-#[inline(never)]
-fn is_shallow(value: &[u8]) -> bool {
-    memchr::memchr2_iter(b'[', b'{', value).nth(100).is_none()
+    #[inline(never)]
+    fn end_partial_image(&mut self, found: usize) -> Option<()> {
+        for (column, value) in self.record.columns.iter().zip(&mut self.identity) {
+            if column.len() == self.ops.len() {
+                *value = &[];
+            }
+        }
+        self.end_row(found).ok()
+    }
 }
 
 impl ColumnBuilder {
-    /// Takes the next value if it is of the commonest kinds, and else leaves the column as it was.
+    /// Takes the value that `text` begins with if it is of the commonest kinds, and else leaves the column as it was.
     #[inline(always)]
-    fn scan<S: Simd>(&mut self, scanner: &mut Scanner<S>, conventions: &Conventions) -> Option<()> {
-        if !matches!(self.encoding, Encoding::Plain | Encoding::Debezium | Encoding::Guessed) {
-            return None;
-        }
-        let first = scanner.byte(scanner.at);
-        match (&self.ty, &mut self.values) {
-            _ if first == b'n' => return scanner.take_null().then(|| self.push_null()),
-            (Type::String, Values::Bytes(offsets, bytes)) if first == b'"' => {
-                let start = bytes.len();
-                let taken = scanner.take_string(|block, length| {
-                    let end = bytes.len() + length;
-                    bytes.extend(*block);
-                    bytes.truncate(end);
-                });
-                if taken.is_none() {
-                    bytes.truncate(start);
-                    return None;
-                }
+    fn scan<'a, S: Simd>(&mut self, scanner: Scanner<S>, text: &'a [u8], kind: &ValueKind) -> Option<&'a [u8]> {
+        let rest = match (kind, &mut self.values) {
+            (ValueKind::Text, Values::Bytes(offsets, bytes)) => {
+                let rest = string(scanner, text, bytes)?;
                 offsets.push(bytes.len() as i32);
+                rest
             }
-            (Type::Bigint, Values::Long(values)) => values.push(integer(scanner)?),
-            (Type::Int, Values::Int(values)) => values.push(integer(scanner)?.try_into().ok()?),
-            (&Type::Decimal { precision, scale }, Values::Decimal(values))
-                if conventions.decimal_mark != Some(DecimalMark::Comma) && !conventions.point_may_group =>
-            {
-                values.push(decimal(scanner, precision.into(), scale.into())?)
+            (ValueKind::Bigint, Values::Long(values)) => {
+                let (value, rest) = integer(scanner, text)?;
+                values.push(value);
+                rest
+            }
+            (ValueKind::Int, Values::Int(values)) => {
+                let (value, rest) = integer(scanner, text)?;
+                values.push(value.try_into().ok()?);
+                rest
+            }
+            (&ValueKind::Decimal { precision, scale }, Values::Decimal(values)) => {
+                let (value, rest) = decimal(scanner, text, precision.into(), scale.into())?;
+                values.push(value);
+                rest
             }
             _ => return None,
-        }
+        };
         self.valid.push(true);
-        Some(())
+        Some(rest)
+    }
+
+    /// Takes any other value.
+    #[inline(never)]
+    fn push_unusual<'a>(&mut self, text: &'a [u8], kind: ValueKind, conventions: &Conventions) -> Option<&'a [u8]> {
+        if let Some(rest) = text.strip_prefix(b"null").filter(|_| !matches!(kind, ValueKind::Encoded)) {
+            self.push_null();
+            return Some(rest);
+        }
+        if !begins_value(text) || is_placeholder(text) {
+            return None;
+        }
+        text.get(self.push_leading(text, conventions)?..)
     }
 
     /// Takes the value that `text` begins with, and gives its length.
@@ -228,25 +326,57 @@ impl ColumnBuilder {
     }
 }
 
+/// Appends a string to `bytes`.
 #[inline(always)]
-fn integer<S: Simd>(scanner: &mut Scanner<S>) -> Option<i64> {
-    let Whole { is_negative, size, end, .. } = scanner.whole(scanner.at)?;
-    scanner.at = end;
-    (!scanner.continues_number(end)).then_some(if is_negative { -(size as i64) } else { size as i64 })
+fn string<'a, S: Simd>(scanner: Scanner<S>, text: &'a [u8], bytes: &mut Vec<u8>) -> Option<&'a [u8]> {
+    let start = bytes.len();
+    let rest = scanner.string(text, |block, length| {
+        let end = bytes.len() + length;
+        bytes.extend_from_slice(block);
+        bytes.truncate(end);
+    });
+    if rest.is_none() || may_be_placeholder(text) {
+        bytes.truncate(start);
+        return None;
+    }
+    rest
+}
+
+/// Whether a number is negative, and the text from its digits on. The usual one's place does not wait for this.
+#[inline(always)]
+fn sign(text: &[u8]) -> (bool, &[u8]) {
+    match text {
+        [b'-', rest @ ..] => {
+            std::hint::cold_path();
+            (true, rest)
+        }
+        _ => (false, text),
+    }
+}
+
+#[inline(always)]
+fn integer<S: Simd>(scanner: Scanner<S>, text: &[u8]) -> Option<(i64, &[u8])> {
+    let (is_negative, text) = sign(text);
+    let (digits, rest) = scanner.whole(text).filter(|(digits, _)| !digits.continues_number())?;
+    let size = digits.value() as i64;
+    Some((if is_negative { -size } else { size }, rest))
 }
 
 /// A number, or a string that holds one.
 #[inline(always)]
-fn decimal<S: Simd>(scanner: &mut Scanner<S>, precision: usize, scale: usize) -> Option<i128> {
-    let is_quoted = scanner.byte(scanner.at) == b'"';
-    let Whole { is_negative, size, digits, end } = scanner.whole(scanner.at + usize::from(is_quoted))?;
-    let (fraction, places) = if scanner.byte(end) == b'.' { scanner.digits(end + 1)? } else { (0, 0) };
-    let end = end + places + usize::from(places > 0);
-    let is_over = if is_quoted { scanner.byte(end) == b'"' } else { !scanner.continues_number(end) };
-    if !is_over || places > scale || digits + scale > precision.min(38) {
+fn decimal<S: Simd>(scanner: Scanner<S>, text: &[u8], precision: usize, scale: usize) -> Option<(i128, &[u8])> {
+    let quoted = text.strip_prefix(b"\"");
+    let (is_negative, text) = sign(quoted.unwrap_or(text));
+    let (whole, rest) = scanner.whole(text)?;
+    let (fraction, places, (last, rest)) = match rest.strip_prefix(b".") {
+        Some(rest) => scanner.digits(rest).map(|(digits, rest)| (digits.value(), digits.count, (digits, rest)))?,
+        None => (0, 0, (whole, rest)),
+    };
+    let rest =
+        if quoted.is_some() { rest.strip_prefix(b"\"") } else { Some(rest).filter(|_| !last.continues_number()) }?;
+    if places > scale || whole.count + scale > precision.min(38) {
         return None;
     }
-    scanner.at = end + usize::from(is_quoted);
-    let value = i128::from(size) * POWERS_OF_TEN[scale] + i128::from(fraction) * POWERS_OF_TEN[scale - places];
-    Some(if is_negative { -value } else { value })
+    let value = i128::from(whole.value()) * POWERS_OF_TEN[scale] + i128::from(fraction) * POWERS_OF_TEN[scale - places];
+    Some((if is_negative { -value } else { value }, rest))
 }

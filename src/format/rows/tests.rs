@@ -89,14 +89,18 @@ fn what_the_scanner_takes_the_parser_reads_alike() {
         };
         // Nothing stands between them, as in a batch from Kafka.
         let messages: Vec<_> = (0..2000).map(|_| message(space, &mut rng)).collect();
-        let (name, text) = ("test".into(), messages.concat().into());
-        let batch = Batch::of_file(name, Origins::LINE, text, 0);
-        let [mut scanning, mut parsing] = [(); 2].map(|()| RowsBuilder::new(&target, &reading, &batch, 0));
-        parsing.uses_scanner = false;
+        // The scanner takes only what is in its builder's own batch.
+        let [batch, empty] =
+            [messages.concat(), Vec::new()].map(|text| Batch::of_file("test".into(), Origins::LINE, text.into(), 0));
+        let [mut scanning, mut parsing] = [&batch, &empty].map(|batch| RowsBuilder::new(&target, &reading, batch, 0));
         let (mut rest, mut scanned) = (&batch.text[..], 0);
         for (number, length) in messages.iter().map(Vec::len).enumerate() {
             let text = rest.split_off(..length).unwrap();
-            let Some(change) = scanning.scan_debezium(text) else { continue };
+            let change = match scanning.scan_debezium(text) {
+                Some(ScannedEvent::Upsert) => Change::Row(RowChange::Insert(text)),
+                Some(ScannedEvent::Other(row)) => Change::Row(row),
+                None => continue,
+            };
             let expected = parsed(&mut parsing, text).unwrap_or_else(|| panic!("{} is bad", text.escape_ascii()));
             for (rows, change) in [(&mut scanning, change), (&mut parsing, expected)] {
                 match change.rows().iter().try_for_each(|row| rows.apply(*row, true, false)) {
