@@ -50,7 +50,8 @@ pub struct KeyHash(pub [u32; 4]);
 impl KeyHash {
     /// The 128-bit SipHash-1-3 of a record key, with a hash key of zero.
     pub fn of(key: &str) -> Self {
-        Self::from_bytes(SipHasher13::new().hash(key.as_bytes()).as_bytes())
+        let (low, high) = SipHasher13::new().hash(key.as_bytes()).as_u64();
+        Self([low as u32, (low >> 32) as u32, high as u32, (high >> 32) as u32])
     }
 
     /// The hash of each record key, in order.
@@ -434,7 +435,7 @@ fn text(name: &str, column: &ArrayRef, flink_times: bool) -> Result<StringArray>
         DataType::Binary => {
             return Ok(column.as_binary::<i32>().iter().map(|bytes| bytes.map(hex::encode)).collect());
         }
-        temporal if temporal.is_temporal() => cast(column, &DataType::Int64)?,
+        other if other.is_temporal() || *other == DataType::Int32 => cast(column, &DataType::Int64)?,
         _ => column.clone(),
     };
     if let Some(numbers) = plain.as_primitive_opt::<Int64Type>() {

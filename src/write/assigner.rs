@@ -10,7 +10,7 @@ use arrow::array::AsArray;
 
 use super::WriteContext;
 use super::bootstrap::{KeyColumns, Stored};
-use super::index::{KeyState, Spot};
+use super::index::{KeyState, PREFETCHED_KEYS, Spot};
 use super::keyed::RowAction;
 use super::messages::{Assigned, AssignedRow, CoordinatorEvent, Generation, GroupChange, Share, TableId};
 use super::partial_index::{ChangeOrder, InputKeys, bit_of, order_change};
@@ -26,14 +26,9 @@ use crate::state::{HashRange, RunStore, Spill};
 /// Without an ordering column all values tie, and the later change wins.
 const NO_ORDERING: OrderingValue = OrderingValue::Int(0);
 
-/// So many entries of the index are fetched at once.
-const HINTED_ROWS: usize = 512;
-
 /// One table on one worker.
 pub(super) struct Assigner {
     context: Arc<WriteContext>,
-    worker: usize,
-    workers: usize,
     index: RecordIndex,
     /// With `merge: partial`, each input's ordering values.
     input_orderings: RecordIndex,
@@ -96,8 +91,6 @@ impl Assigner {
             expected_keys: 0,
             stale: 0,
             context,
-            worker,
-            workers,
             index,
             input_orderings,
         }
@@ -151,10 +144,13 @@ impl Assigner {
                 let (KeyColumns(keys, ordering), hashes) = (&**columns, rows.iter().map(|(_, key)| *key));
                 let is_checked = !is_replay && self.context.spec.has_record_index();
                 if is_checked {
-                    self.index.fetch(hashes.clone(), Some(&self.placement))?;
+                    self.index.fetch(hashes, Some(&self.placement))?;
                 }
-                for (&(row, key), hint) in rows.iter().zip(self.index.memory.hints(hashes)) {
-                    let spot = self.index.memory.spot_by(key, hint);
+                for (done, &(row, key)) in rows.iter().enumerate() {
+                    if done % PREFETCHED_KEYS == 0 {
+                        self.index.memory.prefetch(rows[done..].iter().take(PREFETCHED_KEYS).map(|(_, key)| *key));
+                    }
+                    let spot = self.index.memory.spot(key);
                     if let Some((KeyState::Stored(other), _)) = self.index.memory.get(spot).filter(|_| is_checked) {
                         return Err(Error::Refused(self.found_twice(keys.value(row as usize), [other, *group])));
                     }
@@ -228,8 +224,7 @@ impl Assigner {
         let partial = context.spec.input_of(&batch.rows).filter(|_| context.spec.is_partial());
         let partial = partial.map(|input| (bit_of(input), InputKeys::new(&context.spec.inputs[input])));
         let mut routes = Routes { rows: Vec::with_capacity(share.rows.len()), ..Routes::default() };
-        let mut hints = Vec::new();
-        let has_index = context.spec.has_key_index();
+        let (has_index, has_record_index) = (context.spec.has_key_index(), context.spec.has_record_index());
         let hashes = share.rows.iter().map(|row| batch.hashes[*row as usize]);
         if let Some((_, input_keys)) = partial {
             self.input_orderings.fetch(hashes.clone().map(|key| input_keys.of(key)), None)?;
@@ -239,15 +234,15 @@ impl Assigner {
             self.index.fetch(hashes.take(unknown), groups(&context, &self.placement))?;
         }
         for (done, &row) in share.rows.iter().enumerate() {
-            if has_index && done % HINTED_ROWS == 0 {
-                let rows = share.rows[done..].iter().take(HINTED_ROWS);
-                hints = self.index.memory.hints(rows.map(|row| batch.hashes[*row as usize]));
+            if has_index && done % PREFETCHED_KEYS == 0 {
+                let rows = share.rows[done..].iter().take(PREFETCHED_KEYS);
+                self.index.memory.prefetch(rows.map(|row| batch.hashes[*row as usize]));
             }
             let at = row as usize;
             let is_delete = batch.actions[at] == RowAction::Delete;
-            let key = has_index.then(|| self.index.memory.spot_by(batch.hashes[at], hints[done % HINTED_ROWS]));
             let partition = || partitions[batch.partitions.of_row[at] as usize];
-            if let Some((key, (bit, input_keys))) = key.zip(partial) {
+            if let Some((bit, input_keys)) = partial.filter(|_| has_index) {
+                let key = self.index.memory.spot(batch.hashes[at]);
                 let ordering = batch.ordering.as_ref().and_then(|column| column.get(at));
                 let deleted_in = is_delete.then_some(checkpoint);
                 match order_change(&mut self.input_orderings.memory, input_keys.of(key.0), ordering, deleted_in) {
@@ -258,7 +253,8 @@ impl Assigner {
                     }
                     ChangeOrder::Counts(_) => self.fill(&mut routes, row, key, bit, partition()),
                 }
-            } else if let Some(key) = key.filter(|_| context.spec.has_record_index()) {
+            } else if has_record_index {
+                let key = self.index.memory.spot(batch.hashes[at]);
                 match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {
                     (Some(ordering), false) => self.upsert(&mut routes, row, key, ordering, partition()),
                     (ordering, _) if marks.is_some_and(|marks| marks.value(at)) => {
@@ -266,7 +262,7 @@ impl Assigner {
                     }
                     (ordering, _) => self.delete(&mut routes, row, key, ordering, checkpoint),
                 }
-            } else if key.is_none_or(|key| self.is_first(key, checkpoint)) {
+            } else if !has_index || self.is_first(self.index.memory.spot(batch.hashes[at]), checkpoint) {
                 let change = match (is_delete, context.spec.operation) {
                     (true, _) => GroupChange::Delete,
                     (false, super::Operation::Upsert) => GroupChange::Update,
@@ -293,12 +289,15 @@ impl Assigner {
 
     /// Divides the routes among the homes of their groups.
     fn by_stream_writer(&mut self, routes: Routes, empty: impl Fn() -> Assigned) -> BTreeMap<usize, Assigned> {
-        let mut routed: Vec<Option<Assigned>> = (0..self.workers).map(|_| None).collect();
+        let mut routed: Vec<Option<Assigned>> = (0..self.placement.workers).map(|_| None).collect();
         let mut removed = routes.removed.into_iter();
         self.places.resize(self.placement.groups.len(), None);
         for &AssignedRow { row, group: number, change } in &routes.rows {
             let group = &self.placement.groups[number as usize];
-            let assigned = routed[group.home].get_or_insert_with(&empty);
+            // Most rows stay with their assigner's worker.
+            let room = if group.home == self.placement.worker { routes.rows.len() } else { 0 };
+            let assigned =
+                routed[group.home].get_or_insert_with(|| Assigned { rows: Vec::with_capacity(room), ..empty() });
             let place = *self.places[number as usize].get_or_insert_with(|| {
                 assigned.groups.push((group.stable_id, group.id.clone()));
                 assigned.groups.len() as u32 - 1
@@ -312,12 +311,12 @@ impl Assigner {
             self.places[assigned.group as usize] = None;
         }
         if !routes.tombstones.is_empty() {
-            routed[self.worker].get_or_insert_with(empty).tombstones = routes.tombstones;
+            routed[self.placement.worker].get_or_insert_with(empty).tombstones = routes.tombstones;
         }
         routed.into_iter().enumerate().filter_map(|(worker, assigned)| Some((worker, assigned?))).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     fn upsert(&mut self, routes: &mut Routes, row: u32, key: Spot, ordering: OrderingValue, partition: u32) {
         let stays_in = match self.index.memory.get(key) {
             Some((_, known)) if ordering < known => return self.stale += 1,

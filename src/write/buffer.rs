@@ -39,6 +39,8 @@ const PAGE_BYTES: usize = 8 << 20;
 const JOINED_RUNS: usize = 6;
 const SHORT_RUN_ROWS: usize = 512;
 const SHORT_RUN_BYTES: usize = 1 << 20;
+/// For each row that is gathered. Further groups are left for the next time, as other workers soon wait for this one.
+const MOST_DEDUPLICATED_ROWS: usize = 4;
 
 struct GroupBuffer {
     /// Rows of the staged batches, with what a [`Run`] says of them.
@@ -205,6 +207,7 @@ impl Buffer {
                 columns.push(values);
             }
         }
+        let mut rows_left = MOST_DEDUPLICATED_ROWS * places.iter().map(|places| places.len()).sum::<usize>();
         for (group, columns) in groups.into_iter().zip(all_columns) {
             let (places, changes, removed) = std::mem::take(&mut group.staged);
             let rows = RecordBatch::try_new(context.keyed_columns.clone(), columns)?;
@@ -220,15 +223,16 @@ impl Buffer {
             let closing = places.iter().zip(&changes).filter(|(_, change)| **change == GroupChange::Close);
             let closed_keys =
                 closing.map(|(&(batch, at), _)| self.staged[batch as usize].closed_keys[at as usize].clone()).collect();
-            let is_large = self.gathered_bytes >= large;
+            let is_due = rows_left > 0 && self.gathered_bytes >= large;
             self.gathered_bytes -= group.bytes;
             group.push(Run { rows, changes, removed, unchanged_values, closed_keys });
             group.join_short_runs(context)?;
-            if is_large
+            if is_due
                 && group.repeats > group.timeout.max(group.rows / 2)
                 && !group.runs.iter().any(|run| run.needs_previous_rows(context))
             {
                 group.deduplicate(context)?;
+                rows_left = rows_left.saturating_sub(group.rows);
             }
             self.gathered_bytes += group.bytes;
             self.has_full_page |= encodes_early && group.has_page_of_inserts();

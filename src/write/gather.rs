@@ -11,6 +11,8 @@ use arrow::error::ArrowError;
 use crate::base::bytes::{BLOCK, copy_text};
 use crate::base::error::Result;
 
+const CACHE_LINE_BYTES: usize = 64;
+
 /// The number of a batch, and of a row in it.
 pub type Place = (u32, u32);
 
@@ -34,6 +36,20 @@ pub fn gather(arrays: &[&dyn Array], groups: &[&[Place]]) -> Result<Vec<ArrayRef
     }
 }
 
+/// Reads a column once in order, which the processor foresees, so that picking from it seldom misses the cache.
+fn prefetch<T: Copy>(column: &[&[T]], groups: &[&[Place]]) {
+    let lines = column.iter().map(|values| size_of_val(*values)).sum::<usize>() / CACHE_LINE_BYTES;
+    // With many workers, most of it is another's.
+    if lines > 2 * groups.iter().map(|places| places.len()).sum::<usize>() {
+        return;
+    }
+    for values in column {
+        for value in values.iter().step_by(CACHE_LINE_BYTES / size_of::<T>()) {
+            std::hint::black_box(*value);
+        }
+    }
+}
+
 /// Which of the values at some places are null.
 fn nulls_of<'a>(arrays: &[&'a dyn Array]) -> impl Fn(&[Place]) -> Option<NullBuffer> + use<'a> {
     let nulls: Vec<_> = arrays.iter().map(|array| array.nulls().filter(|nulls| nulls.null_count() > 0)).collect();
@@ -51,6 +67,7 @@ fn nulls_of<'a>(arrays: &[&'a dyn Array]) -> impl Fn(&[Place]) -> Option<NullBuf
 fn numbers<T: ArrowNativeType>(arrays: &[&dyn Array], groups: &[&[Place]]) -> Result<Vec<ArrayRef>> {
     let all: Vec<_> = arrays.iter().map(|array| array.to_data()).collect();
     let (values, nulls): (Vec<_>, _) = (all.iter().map(|data| data.buffer::<T>(0)).collect(), nulls_of(arrays));
+    prefetch(&values, groups);
     let pick = |places: &&[Place]| {
         let picked: Vec<T> = places.iter().map(widened).map(|(batch, row)| values[batch][row]).collect();
         let data = ArrayData::builder(arrays[0].data_type().clone()).len(places.len());
@@ -62,6 +79,8 @@ fn numbers<T: ArrowNativeType>(arrays: &[&dyn Array], groups: &[&[Place]]) -> Re
 fn texts(arrays: &[&dyn Array], groups: &[&[Place]]) -> Result<Vec<ArrayRef>> {
     let all = arrays.iter().map(|array| array.as_string::<i32>());
     let (offsets, bytes): (Vec<_>, Vec<_>) = all.map(|texts| (texts.value_offsets(), texts.value_data())).unzip();
+    prefetch(&offsets, groups);
+    prefetch(&bytes, groups);
     let (nulls, mut starts) = (nulls_of(arrays), Vec::new());
     let pick = |places: &&[Place]| {
         let (mut ends, mut length) = (vec![0; places.len() + 1], 0);

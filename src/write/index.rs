@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use hashbrown::HashTable;
 use serde::{Deserialize, Serialize};
 
+use super::entry_numbers::{EntryNumbers, Slot};
 use crate::dataflow::Checkpoint;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::ordering::OrderingValue;
@@ -12,6 +12,8 @@ use crate::hudi::ordering::OrderingValue;
 const PAGE_ENTRIES: usize = 1 << 13;
 /// Leaves room for the keys of one more chunk among the numbers of entries.
 pub const MAX_KEYS: usize = u32::MAX as usize - (1 << 26);
+/// So many keys are brought into the processor's cache at once.
+pub const PREFETCHED_KEYS: usize = 256;
 const PAYLOAD: u32 = (1 << 30) - 1;
 /// The state of an entry that only hides what the runs have of its key.
 const REMOVED: u32 = 3 << 30;
@@ -99,7 +101,7 @@ impl Texts {
 /// without being held twice.
 #[derive(Default)]
 pub struct KeyIndex {
-    numbers: HashTable<u32>,
+    numbers: EntryNumbers,
     entries: Entries,
     texts: Texts,
     /// A bit for each entry that has changed since it was read from a run, or written to one.
@@ -108,43 +110,50 @@ pub struct KeyIndex {
     pub has_runs: bool,
 }
 
-/// A key, and the number of its entry if it has one. It holds until the index changes.
+/// A key, and its slot in the hash table. It holds until the index changes.
 #[derive(Clone, Copy)]
-pub struct Spot(pub KeyHash, Option<u32>);
+pub struct Spot(pub KeyHash, Slot);
 
 impl Spot {
     /// Whether memory tells of the key, if only that it is removed.
     pub fn is_known(self) -> bool {
-        self.1.is_some()
+        self.1.number().is_some()
     }
 }
 
-/// A number that is worth trying first for a key, however the index has changed since.
-#[derive(Clone, Copy)]
-pub struct Hint(u32);
-
 #[derive(Default)]
-struct Entries(Vec<Vec<Entry>>);
+struct Entries {
+    pages: Vec<Vec<Entry>>,
+    count: usize,
+}
 
 impl Entries {
     #[inline]
     fn get(&self, number: u32) -> Option<&Entry> {
-        self.0.get(number as usize / PAGE_ENTRIES)?.get(number as usize % PAGE_ENTRIES)
+        self.pages.get(number as usize / PAGE_ENTRIES)?.get(number as usize % PAGE_ENTRIES)
     }
 
     #[inline]
     fn at(&mut self, number: u32) -> &mut Entry {
-        &mut self.0[number as usize / PAGE_ENTRIES][number as usize % PAGE_ENTRIES]
+        &mut self.pages[number as usize / PAGE_ENTRIES][number as usize % PAGE_ENTRIES]
     }
 
     #[inline]
-    fn has(&self, number: u32, key: KeyHash) -> bool {
-        self.get(number).is_some_and(|entry| ({ entry.key }) == key)
+    fn key(&self, number: u32) -> KeyHash {
+        self.pages[number as usize / PAGE_ENTRIES][number as usize % PAGE_ENTRIES].key
+    }
+
+    /// Brings entries into the cache, with both their ends. No branch waits for one, so their misses overlap.
+    #[inline]
+    fn prefetch(&self, numbers: impl Iterator<Item = u32>) {
+        let entries = numbers.filter_map(|number| self.get(number));
+        std::hint::black_box(entries.fold(0, |all, entry| all ^ { entry.key }.0[0] ^ entry.state));
     }
 
     #[inline]
     fn push(&mut self, entry: Entry) {
-        match self.0.last_mut() {
+        self.count += 1;
+        match self.pages.last_mut() {
             Some(page) if page.len() < page.capacity().min(PAGE_ENTRIES) => page.push(entry),
             _ => self.page_with_room().push(entry),
         }
@@ -153,63 +162,56 @@ impl Entries {
     /// The first page grows by little at a time, as a job may have hundreds of small tables.
     #[cold]
     fn page_with_room(&mut self) -> &mut Vec<Entry> {
-        if self.0.last().is_none_or(|page| page.len() == PAGE_ENTRIES) {
-            self.0.push(Vec::new());
+        if self.pages.last().is_none_or(|page| page.len() == PAGE_ENTRIES) {
+            self.pages.push(Vec::new());
         }
-        let last = self.0.len() - 1;
-        let page = &mut self.0[last];
+        let last = self.pages.len() - 1;
+        let page = &mut self.pages[last];
         let wanted = if last == 0 { page.len() + page.len() / 4 + 16 } else { PAGE_ENTRIES };
         page.reserve_exact(wanted.min(PAGE_ENTRIES) - page.len());
         page
     }
 
     fn pop(&mut self) -> Option<Entry> {
-        self.0.pop_if(|page| page.is_empty());
-        self.0.last_mut()?.pop()
+        self.pages.pop_if(|page| page.is_empty());
+        self.pages.last_mut()?.pop().inspect(|_| self.count -= 1)
     }
 }
 
+/// Unpacks an entry. `None` if it only hides what the runs have.
 #[inline]
-fn hash(key: KeyHash) -> u64 {
-    u64::from(key.0[0]) << 32 | u64::from(key.0[1])
+fn contents<'a>(entry: &Entry, texts: &'a Texts) -> Option<(KeyState, OrderingValue<'a>)> {
+    let state = KeyState::unpack(entry.state)?;
+    let ordering = match texts.values.is_empty() {
+        true => OrderingValue::Int(entry.ordering),
+        false => OrderingValue::Bytes(&texts.values[entry.ordering as usize]),
+    };
+    Some((state, ordering))
 }
 
 impl KeyIndex {
-    /// Brings the entries of many keys into the cache. No branch waits for one, so their misses overlap.
-    pub fn hints(&self, keys: impl Iterator<Item = KeyHash>) -> Vec<Hint> {
-        let hints: Vec<_> =
-            keys.map(|key| Hint(self.numbers.find(hash(key), |_| true).copied().unwrap_or(0))).collect();
-        let entries = hints.iter().filter_map(|hint| self.entries.get(hint.0));
-        std::hint::black_box(entries.fold(0, |all, entry| all ^ { entry.key }.0[0] ^ entry.state));
-        hints
+    /// Brings what it has of up to [`PREFETCHED_KEYS`] keys into the processor's cache.
+    pub fn prefetch(&self, keys: impl Iterator<Item = KeyHash> + Clone) {
+        self.numbers.prefetch(keys.clone());
+        let mut numbers = [0; PREFETCHED_KEYS];
+        let count = keys.zip(&mut numbers).map(|(key, number)| *number = self.numbers.likely_number(key)).count();
+        self.entries.prefetch(numbers[..count].iter().copied());
     }
 
     /// Looks a key up.
-    #[inline]
+    #[inline(always)]
     pub fn spot(&self, key: KeyHash) -> Spot {
-        Spot(key, self.numbers.find(hash(key), |number| self.entries.has(*number, key)).copied())
-    }
-
-    /// As [`Self::spot`], but tries the hint first.
-    #[inline]
-    pub fn spot_by(&self, key: KeyHash, Hint(number): Hint) -> Spot {
-        if self.entries.has(number, key) { Spot(key, Some(number)) } else { self.spot(key) }
+        Spot(key, self.numbers.find(key, |number| self.entries.key(number) == key))
     }
 
     /// The key's state and ordering value. `None` if it has no entry.
     #[inline]
     pub fn get(&self, spot: Spot) -> Option<(KeyState, OrderingValue<'_>)> {
-        let entry = self.entries.get(spot.1?)?;
-        let state = KeyState::unpack(entry.state)?;
-        let ordering = match self.texts.values.is_empty() {
-            true => OrderingValue::Int(entry.ordering),
-            false => OrderingValue::Bytes(&self.texts.values[entry.ordering as usize]),
-        };
-        Some((state, ordering))
+        contents(self.entries.get(spot.1.number()?)?, &self.texts)
     }
 
     /// Adds the key's entry, or replaces it.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, spot: Spot, state: KeyState, ordering: OrderingValue) {
         let number = self.put_clean(spot, state, ordering);
         self.set_dirty(number, true);
@@ -228,7 +230,7 @@ impl KeyIndex {
     }
 
     /// As [`Self::put`], for an entry that a run has. Returns its number.
-    #[inline]
+    #[inline(always)]
     pub fn put_clean(&mut self, spot: Spot, state: KeyState, ordering: OrderingValue) -> u32 {
         let ordering = match ordering {
             OrderingValue::Int(number) => number,
@@ -237,22 +239,23 @@ impl KeyIndex {
         self.set(spot, state.pack(), ordering)
     }
 
-    #[inline]
-    fn set(&mut self, Spot(key, number): Spot, state: u32, ordering: i64) -> u32 {
+    #[inline(always)]
+    fn set(&mut self, Spot(key, mut slot): Spot, state: u32, ordering: i64) -> u32 {
         let entry = Entry { key, ordering, state };
-        if let Some(number) = number {
+        if let Some(number) = slot.number() {
             self.texts.release(std::mem::replace(self.entries.at(number), entry).ordering);
             return number;
         }
         let keys = self.keys();
         if keys == self.numbers.capacity() {
-            self.make_room(keys + keys / 2 + 8);
+            self.make_room(2 * keys + 8);
+            slot = self.numbers.find(key, |_| false);
         }
         if keys == self.dirty.len() * 64 {
             self.dirty.push(0);
         }
         self.entries.push(entry);
-        add_number(&mut self.numbers, &self.entries, key);
+        self.numbers.set(slot, key, keys as u32);
         keys as u32
     }
 
@@ -273,7 +276,7 @@ impl KeyIndex {
 
     /// The numbers of the entries that have changed, in the order of a run. Each is the low half of its word.
     pub fn sorted_changes(&self) -> Vec<u64> {
-        let key = |word: u64| self.spot_of(word).0;
+        let key = |word: u64| self.entries.key(word as u32);
         let mut words = Vec::with_capacity(self.dirty.iter().map(|word| word.count_ones() as usize).sum());
         words.extend(self.dirty_numbers().map(|number| u64::from(key(number.into()).0[3]) << 32 | u64::from(number)));
         words.sort_unstable();
@@ -283,10 +286,16 @@ impl KeyIndex {
         words
     }
 
-    /// The entry of one of the [`Self::sorted_changes`].
+    /// The keys of some of the [`Self::sorted_changes`], each with what [`Self::get`] says of it.
     #[inline]
-    pub fn spot_of(&self, word: u64) -> Spot {
-        Spot(self.entries.0[word as u32 as usize / PAGE_ENTRIES][word as usize % PAGE_ENTRIES].key, Some(word as u32))
+    pub fn changes(&self, words: &[u64]) -> impl Iterator<Item = (KeyHash, Option<(KeyState, OrderingValue<'_>)>)> {
+        let numbers = words.iter().map(|word| *word as u32);
+        self.entries.prefetch(numbers.clone());
+        numbers.filter_map(|number| self.entries.get(number)).map(|entry| (entry.key, contents(entry, &self.texts)))
+    }
+
+    fn spot_of(&self, number: u32) -> Spot {
+        self.spot(self.entries.key(number))
     }
 
     /// Once a run has all its changes.
@@ -294,7 +303,7 @@ impl KeyIndex {
         let is_removed = |number: &u32| self.entries.get(*number).is_some_and(|entry| entry.state == REMOVED);
         let removed: Vec<_> = self.dirty_numbers().rev().filter(is_removed).collect();
         for number in removed {
-            self.drop_entry(self.spot_of(number.into()));
+            self.drop_entry(self.spot_of(number));
         }
         self.dirty.fill(0);
         self.has_runs = true;
@@ -303,20 +312,22 @@ impl KeyIndex {
     /// Makes room for so many keys in all, which saves growing step by step.
     pub fn reserve(&mut self, keys: usize) {
         if keys > self.numbers.capacity() {
-            self.make_room(keys);
+            self.make_room(keys + keys / 4);
         }
     }
 
-    /// Goes through the entries in order. The table's own way to grow would fetch each from a random place.
+    /// Goes through the entries in order, and needs the old table no more.
     #[cold]
     fn make_room(&mut self, keys: usize) {
-        self.numbers = HashTable::new();
-        self.numbers.reserve(keys, |_| 0);
-        for entries in self.entries.0.iter().flat_map(|page| page.chunks(256)) {
-            // As for hints.
-            let found = entries.iter().filter(|entry| self.numbers.find(hash(entry.key), |_| true).is_some());
-            std::hint::black_box(found.count());
-            entries.iter().for_each(|entry| add_number(&mut self.numbers, &self.entries, entry.key));
+        self.numbers = EntryNumbers::default();
+        self.numbers = EntryNumbers::with_capacity(keys.min(u32::MAX as usize));
+        let mut number = 0;
+        for entries in self.entries.pages.iter().flat_map(|page| page.chunks(PREFETCHED_KEYS)) {
+            self.numbers.prefetch(entries.iter().map(|entry| entry.key));
+            for entry in entries {
+                self.numbers.set(self.numbers.find(entry.key, |_| false), entry.key, number);
+                number += 1;
+            }
         }
     }
 
@@ -330,18 +341,15 @@ impl KeyIndex {
     }
 
     /// The last entry takes its place.
-    fn drop_entry(&mut self, Spot(key, number): Spot) {
-        let Some(Ok(slot)) = number.map(|number| self.numbers.find_entry(hash(key), |held| *held == number)) else {
-            return;
-        };
-        let (number, _) = slot.remove();
+    fn drop_entry(&mut self, Spot(_, slot): Spot) {
+        let Some(number) = slot.number() else { return };
+        self.numbers.remove(slot, |number| self.entries.key(number));
         self.texts.release(self.entries.at(number).ordering);
-        let last_number = self.numbers.len() as u32;
+        let last_number = self.keys() as u32 - 1;
         let is_dirty = self.set_dirty(last_number, false);
-        if let Some(last) = self.entries.pop()
-            && let Some(held) = self.numbers.find_mut(hash(last.key), |held| *held == last_number)
-        {
-            (*held, *self.entries.at(number)) = (number, last);
+        if let Some(last) = self.entries.pop().filter(|_| number != last_number) {
+            self.numbers.set(self.numbers.find(last.key, |held| held == last_number), last.key, number);
+            *self.entries.at(number) = last;
             self.set_dirty(number, is_dirty);
         }
     }
@@ -356,7 +364,7 @@ impl KeyIndex {
                 Some(KeyState::Recent(checkpoint)) if u64::from(checkpoint) < committed => entry.state = expiry,
                 Some(KeyState::Until(second)) if u64::from(second) <= elapsed.as_secs() => {
                     // A clean entry expires in its run too.
-                    let spot = self.spot_of(number.into());
+                    let spot = self.spot_of(number);
                     if self.set_dirty(number, false) { self.remove(spot) } else { self.drop_entry(spot) }
                 }
                 _ => {}
@@ -366,14 +374,14 @@ impl KeyIndex {
 
     /// How many keys it has, stored or remembered.
     pub fn keys(&self) -> usize {
-        self.numbers.len()
+        self.entries.count
     }
 
     /// About how much memory it has allocated.
     pub fn bytes(&self) -> usize {
         let texts = self.texts.bytes + self.texts.values.capacity() * size_of::<Box<[u8]>>();
-        let entries = self.entries.0.first().map_or(0, Vec::capacity) * self.entries.0.len();
-        self.numbers.allocation_size() + entries * size_of::<Entry>() + texts + size_of_val(&self.dirty[..])
+        let entries = self.entries.pages.first().map_or(0, Vec::capacity) * self.entries.pages.len();
+        self.numbers.bytes() + entries * size_of::<Entry>() + texts + size_of_val(&self.dirty[..])
     }
 }
 
@@ -381,13 +389,6 @@ impl KeyIndex {
 #[inline]
 pub fn run_key(KeyHash([first, second, third, last]): KeyHash) -> (u64, [u8; 8]) {
     (u64::from(last) << 32 | u64::from(first), (u64::from(second) << 32 | u64::from(third)).to_be_bytes())
-}
-
-/// Gives `key` the next number.
-#[inline]
-fn add_number(numbers: &mut HashTable<u32>, entries: &Entries, key: KeyHash) {
-    let hash_of = |number: &u32| entries.get(*number).map_or(0, |entry| hash(entry.key));
-    numbers.insert_unique(hash(key), numbers.len() as u32, hash_of);
 }
 
 #[cfg(test)]
@@ -419,14 +420,15 @@ mod tests {
     }
 
     #[test]
-    fn it_agrees_with_a_map_while_it_grows_and_shrinks_under_old_hints() {
+    fn it_agrees_with_a_map_while_it_grows_and_shrinks() {
         let (mut index, mut model, mut rng) =
             (KeyIndex::default(), foldhash::HashMap::default(), fastrand::Rng::with_seed(1));
         for round in 0..240 {
             let range = if round % 3 == 0 { 50 } else { 3 * PAGE_ENTRIES };
             let keys: Vec<_> = (0..500).map(|_| KeyHash::of(&rng.usize(..range).to_string())).collect();
-            for (key, hint) in keys.iter().zip(index.hints(keys.iter().copied())) {
-                let (spot, value) = (index.spot_by(*key, hint), OrderingValue::Int(rng.i64(..)));
+            index.prefetch(keys.iter().copied());
+            for key in &keys {
+                let (spot, value) = (index.spot(*key), OrderingValue::Int(rng.i64(..)));
                 assert_eq!(index.get(spot).map(|(_, value)| value), model.get(key).copied());
                 if rng.u8(..10) < if round < 90 { 1 } else { 9 } {
                     index.remove(spot);

@@ -75,8 +75,9 @@ struct Partition {
 /// The file groups of one table, as one bucket assigner knows them.
 pub struct Placement {
     context: Arc<WriteContext>,
-    worker: usize,
-    workers: usize,
+    /// Its own, and how many all processes have.
+    pub worker: usize,
+    pub workers: usize,
     /// Those of [`WriteContext::slices`] first, so that their numbers are the same on every worker.
     pub groups: Vec<PlacedGroup>,
     numbers: HashMap<StableId, u32>,
@@ -84,6 +85,8 @@ pub struct Placement {
     partition_numbers: HashMap<Arc<str>, u32>,
     /// Which partition each group is in.
     partition_of: Vec<u32>,
+    /// How much it may add to another's group, and to its own.
+    most_bytes: [u64; 2],
     bytes_per_row: f64,
     is_measured: bool,
     bucket_rows: HashMap<u32, u64>,
@@ -93,7 +96,9 @@ pub struct Placement {
 impl Placement {
     /// Begins with the groups that the table was opened with. `workers` are those of all processes.
     pub fn new(context: Arc<WriteContext>, worker: usize, workers: usize) -> Self {
+        let max = context.spec.file_size.max;
         let mut placement = Self {
+            most_bytes: [max / SHARED_PART / (workers as u64 - 1).max(1), max],
             context: context.clone(),
             worker,
             workers,
@@ -197,15 +202,26 @@ impl Placement {
     }
 
     /// The group for a new row.
-    #[inline]
+    #[inline(always)]
     pub fn place(&mut self, partition: u32, record_key: &str) -> u32 {
+        match self.partitions[partition as usize].filling.filter(|group| self.has_room(*group)) {
+            Some(group) => {
+                self.groups[group as usize].rows += 1;
+                group
+            }
+            None => self.place_anew(partition, record_key),
+        }
+    }
+
+    /// A partition with buckets has no group that is being filled.
+    fn place_anew(&mut self, partition: u32, record_key: &str) -> u32 {
         let spec = &self.context.spec;
         if let Some(buckets) = spec.layout.buckets {
             return self.bucket(partition, bucket_of(record_key, &spec.layout.key, buckets), buckets);
         }
         let state = &self.partitions[partition as usize];
         let group = match state.filling {
-            Some(group) if spec.is_bulk() || self.has_room(group) => group,
+            Some(group) if spec.is_bulk() => group,
             // One writer sorts the whole partition, and cuts it into files itself.
             None if spec.is_bulk() => self.open(partition, "", home_of(&state.path, self.workers)),
             _ => self.next_group(partition),
@@ -224,9 +240,8 @@ impl Placement {
     /// Whether this assigner may add a row to the group that it is filling.
     #[inline]
     fn has_room(&self, group: u32) -> bool {
-        let max = self.context.spec.file_size.max;
         let is_own = self.groups[group as usize].home == self.worker;
-        self.is_under(group, if is_own { max } else { max / SHARED_PART / (self.workers as u64 - 1) })
+        self.is_under(group, self.most_bytes[usize::from(is_own)])
     }
 
     /// The group to fill when the last has no room, or there is none.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::index::{KeyIndex, KeyState, MAX_KEYS, run_key};
+use super::index::{KeyIndex, KeyState, MAX_KEYS, PREFETCHED_KEYS, run_key};
 use super::messages::Sweep;
 use super::placement::Placement;
 use crate::base::error::Result;
@@ -18,9 +18,6 @@ use crate::dataflow::Checkpoint;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::ordering::OrderingValue;
 use crate::state::{self, HashRange, Merge, RunPart, RunStore, Spill, StateTable};
-
-/// So many entries are brought into the processor's cache at once.
-const HINTED_KEYS: usize = 256;
 
 /// A [`KeyState`] as runs have it, which holds for any worker and in any later job.
 #[derive(Serialize, Deserialize)]
@@ -113,11 +110,9 @@ impl RecordIndex {
             return Ok(());
         }
         let mut missing = Vec::new();
-        for keys in keys.collect::<Vec<_>>().chunks(HINTED_KEYS) {
-            let hinted = keys.iter().zip(self.memory.hints(keys.iter().copied()));
-            missing.extend(
-                hinted.filter(|(key, hint)| !self.memory.spot_by(**key, *hint).is_known()).map(|(key, _)| *key),
-            );
+        for keys in keys.collect::<Vec<_>>().chunks(PREFETCHED_KEYS) {
+            self.memory.prefetch(keys.iter().copied());
+            missing.extend(keys.iter().copied().filter(|key| !self.memory.spot(*key).is_known()));
         }
         missing.sort_unstable_by_key(|key| run_key(*key));
         missing.dedup();
@@ -160,9 +155,8 @@ impl RecordIndex {
         let expiry = self.newest_expiry.unwrap_or_else(|| uuid::Uuid::new_v4().as_u128() as u32);
         let (mut value, mut newest_checkpoint) = (Vec::new(), None::<Checkpoint>);
         let run = self.runs.store.write(self.runs.hashes, false, &mut |writer| {
-            for words in changes.chunks(HINTED_KEYS) {
-                let spots = words.iter().map(|word| self.memory.spot_of(*word));
-                for (spot, entry) in spots.map(|spot| (spot, self.memory.get(spot))).collect::<Vec<_>>() {
+            for words in changes.chunks(PREFETCHED_KEYS) {
+                for (key, entry) in self.memory.changes(words) {
                     value.clear();
                     if let Some((state, ordering)) = entry {
                         let state = match (state, groups) {
@@ -180,7 +174,7 @@ impl RecordIndex {
                         };
                         state::encode(&(state, ordering), &mut value)?;
                     }
-                    let (hash, rest) = run_key(spot.0);
+                    let (hash, rest) = run_key(key);
                     writer.push(hash, &rest, &value)?;
                 }
             }
