@@ -3,7 +3,7 @@
 mod pages;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::Fields;
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,8 @@ fn no_footer(found: &Found) -> Error {
 pub struct ParquetFile {
     input: ParquetInput,
     projection: Projection,
+    /// For each row group. Finding out can take reading its dictionaries.
+    row_bytes: Vec<OnceLock<usize>>,
 }
 
 /// Rows of one row group.
@@ -60,7 +62,8 @@ impl ParquetFile {
         let Some(input) = ParquetInput::open(found, file, shared.options.max_record_bytes, seeks)? else {
             return Ok(None);
         };
-        Ok(Some(Self { projection: Projection::new(shared, found, &input)?, input }))
+        let row_bytes = vec![OnceLock::new(); input.metadata().num_row_groups()];
+        Ok(Some(Self { projection: Projection::new(shared, found, &input)?, input, row_bytes }))
     }
 
     /// `None` unless it is the file that another process has found the range in.
@@ -70,7 +73,14 @@ impl ParquetFile {
     }
 
     fn read(&self, row_group: usize, rows: Range<usize>) -> Result<RowGroup> {
-        self.input.read(row_group, rows, &self.projection.read, &self.projection.read_in_nanos)
+        let Projection { read, read_in_nanos, .. } = &self.projection;
+        self.input.read(row_group, rows, self.row_bytes(row_group)?, read, read_in_nanos)
+    }
+
+    fn row_bytes(&self, row_group: usize) -> Result<usize> {
+        let known = &self.row_bytes[row_group];
+        let bytes = known.get().copied().map_or_else(|| self.input.row_bytes(row_group, &self.projection.read), Ok)?;
+        Ok(*known.get_or_init(|| bytes))
     }
 
     fn decode(&self, rows: &DecodedRows, rows_before: u64) -> Result<Parts> {
@@ -133,8 +143,7 @@ impl ParquetRows {
     /// and are too many for that.
     fn range(&mut self, unread: usize, limit: Limit) -> Result<Option<Chunk>> {
         let Some((name, size)) = &self.shared_as else { return Ok(None) };
-        let ParquetFile { input, projection } = &*self.file;
-        let row_bytes = input.row_bytes(self.next_group, &projection.read)?;
+        let (input, row_bytes) = (&self.file.input, self.file.row_bytes(self.next_group)?);
         let chunks = if input.can_seek() { CHUNKS_IN_RANGE } else { MOST_CHUNKS_IN_ROW_GROUP };
         let records = (limit.bytes * chunks / row_bytes).min(limit.records).min(unread);
         let is_worth_seeking = input.can_seek() && (records >= LEAST_RANGE_ROWS || records * row_bytes > limit.bytes);

@@ -95,10 +95,11 @@ impl ParquetInput {
         &self,
         row_group: usize,
         rows: Range<usize>,
+        row_bytes: usize,
         columns: &[usize],
         with_nanos: &[usize],
     ) -> Result<RowGroup> {
-        let batch_rows = (BATCH_BYTES / self.row_bytes(row_group, columns)?).clamp(1, BATCH_ROWS);
+        let batch_rows = (BATCH_BYTES / row_bytes).clamp(1, BATCH_ROWS);
         let is_whole = rows.len() as i64 == self.metadata().row_group(row_group).num_rows();
         let open = |metadata: &ArrowReaderMetadata, columns: &[usize]| {
             let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.pages.clone(), metadata.clone())
