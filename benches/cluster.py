@@ -1,10 +1,8 @@
 """The benchmark of run.py that loads `orders` with several processes. They share the machine, and talk on loopback."""
 
-import contextlib
 import json
 import os
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
@@ -13,21 +11,15 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from harness import BINARY, Figures, check_table, in_turn, lakerace, warm
+from harness import BINARY, Figures, check_table, free_addresses, in_turn, lakerace, warm
 from shapes import ORDERS
 
 CORES = sorted(os.sched_getaffinity(0))
 
 
-def free_addresses(count: int) -> str:
-    with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return ",".join("{}:{}".format(*server.getsockname()) for server in servers)
-
-
 def load(pipeline: Path, size: int, events: int, *flags: str) -> Figures:
     """Each process has one worker and one core. They share cores if there are too few."""
-    hosts, secret = free_addresses(size), "--set=runtime.secret=a secret of the benchmark"
+    hosts, secret = ",".join(free_addresses(size)), "--set=runtime.secret=a secret of the benchmark"
     command = [BINARY, "run", str(pipeline), "--once", "--log-format=json", secret, f"--hosts={hosts}", *flags]
 
     def start(at: int) -> subprocess.Popen[str]:

@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 import re
+import socket
 import statistics
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -160,3 +161,10 @@ def main(benchmarks: dict[str, Callable[[Path, int], dict[str, object]]], manual
         print(
             json.dumps({"benchmark": name} | benchmarks[name](arguments.folder.resolve(), arguments.runs)), flush=True
         )
+
+
+def free_addresses(count: int) -> list[str]:
+    """On loopback, for the processes of a cluster."""
+    with ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return ["{}:{}".format(*server.getsockname()) for server in servers]

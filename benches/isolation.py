@@ -16,7 +16,6 @@ import itertools
 import json
 import os
 import signal
-import socket
 import struct
 import subprocess
 import sys
@@ -27,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
-from harness import Figures, Job, lakerace, running
+from harness import Figures, Job, free_addresses, lakerace, running
 from postgres import COLUMNS, Bench, insert, main
 from running_job import idle_percent
 
@@ -201,15 +200,11 @@ def alone(bench: Bench, names: list[str], stages: int) -> Figures:
         return figures | {"most_threads": max(starting, busy), "idle_threads": job.status("Threads")}
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def cluster_connections(bench: Bench, names: list[str], stages: int) -> int:
     """Between two processes."""
-    ports = [free_port(), free_port()]
-    flags = [f"--hosts={','.join(f'127.0.0.1:{port}' for port in ports)}", "--set=runtime.secret=of this benchmark"]
+    hosts = free_addresses(2)
+    ports = [int(host.split(":")[1]) for host in hosts]
+    flags = [f"--hosts={','.join(hosts)}", "--set=runtime.secret=of this benchmark"]
     with running(bench.file, *flags, "--process=0") as first, running(bench.file, *flags, "--process=1"):
         bench.sql(*(f"UPDATE {name} SET amount = -1 WHERE id = 1" for name in names))
         first.wait_for(": committed", len(names) + stages)
