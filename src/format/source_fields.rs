@@ -95,7 +95,7 @@ impl SourceOp {
 }
 
 /// The full name of a database's table.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct TableName {
     pub database: String,
     pub schema: String,

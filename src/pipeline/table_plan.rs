@@ -111,6 +111,7 @@ impl TablePlan {
             name: self.consumer_name(input),
             root: consumer_name(spec.storage.root(), self.among_several(input)),
             has_run: false,
+            needs_leader: false,
             source_table: input.source_table,
             identifying: if is_upsert { transform.inputs_of(&spec.identifying()) } else { Vec::new() },
             is_keyless: input.is_keyless,

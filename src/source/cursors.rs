@@ -180,13 +180,16 @@ impl Cursors {
 
 impl SourceFeed for Cursors {
     fn attach(&mut self, table: InputId, consumer: Consumer) -> Result<Option<usize>> {
-        let Consumer { name, root, source_table, position, .. } = consumer;
+        let Consumer { name, root, source_table, position, needs_leader, .. } = consumer;
         let (position, ddl) = PassedDdl::split(position);
         if ddl.due.is_some() {
             return Err(altered());
         }
         let confirmed = position.or_else(|| self.source.start_of(source_table));
         self.add(table, AttachedTable { name, root, source_table: Some(source_table), confirmed, ddl })?;
+        for cursor in self.all.iter_mut().filter(|cursor| needs_leader && cursor.tables.contains(&table)) {
+            cursor.reader.stay_with_leader();
+        }
         Ok(Some(source_table))
     }
 

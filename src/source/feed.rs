@@ -107,6 +107,8 @@ pub struct Consumer {
     pub can_resume_loads: bool,
     /// Its position may be newer than the plan: it has been loaded or fed since it was opened.
     pub has_run: bool,
+    /// In a cluster, only the source's leader can decode its changes.
+    pub needs_leader: bool,
 }
 
 /// All the tables that a source has.

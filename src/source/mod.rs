@@ -199,6 +199,9 @@ pub trait Reader: Send {
         false
     }
 
+    /// Other processes could not decode its records, so they are to fetch none.
+    fn stay_with_leader(&mut self) {}
+
     /// False in the middle of changes that must be committed together.
     fn can_checkpoint(&self) -> bool {
         true

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Parts;
+use super::database::LoadSplit;
 use super::files::FileRange;
 use super::kafka::HeldBatch;
 use crate::base::error::{Error, Result};
@@ -13,18 +14,28 @@ use crate::dataflow::cluster::Channel;
 pub enum Split {
     File(FileRange),
     Kafka(HeldBatch),
+    Load(LoadSplit),
 }
 
 impl Split {
     /// Whether the leader would have to wait for storage or another process, to decode the records itself.
     pub fn blocks_leader(&self) -> bool {
-        !matches!(self, Self::File(range) if range.has_been_read())
+        match self {
+            Self::File(range) => !range.has_been_read(),
+            Self::Kafka(_) => true,
+            Self::Load(_) => false,
+        }
+    }
+
+    /// The number of the one source table that the records are of.
+    pub fn source_table(&self) -> usize {
+        if let Self::Load(rows) = self { rows.source_table } else { 0 }
     }
 
     /// The one process that has the records, counted from the leader. `None` if any process can read them.
     pub fn holder(&self) -> Option<usize> {
         match self {
-            Self::File(_) => None,
+            Self::File(_) | Self::Load(_) => None,
             Self::Kafka(batch) => Some(batch.rank),
         }
     }

@@ -228,6 +228,12 @@ impl StoredRows {
         Ok(())
     }
 
+    /// False if [`Self::merge`] would leave the rows of a range as they are, and take no note of them.
+    pub fn must_merge(&self) -> bool {
+        let hashes = self.hashes.lock();
+        hashes.has_rows || hashes.may_lose_rows || hashes.has_logged_keys
+    }
+
     /// Whether the load may have to delete stored rows at its end.
     pub fn may_lose_rows(&self) -> bool {
         self.hashes.lock().may_lose_rows

@@ -50,6 +50,9 @@ class Cluster(contextlib.ExitStack):
         self.jobs[0].process.terminate()
         self.assert_all_end(status)
 
+    def rows(self, name):
+        return self.jobs[0].rows(name)
+
     def logs(self):
         return "\n".join(job.log()[-1500:] for job in self.jobs)
 

@@ -123,7 +123,7 @@ class Job:
             self.process.send_signal(signal.SIGCONT)
 
     def table(self, name):
-        return self.folder / "lake" / name
+        return self.folder / self.pipeline["warehouse"] / name
 
     def rows(self, name):
         return read(self.table(name)) if (self.table(name) / ".hoodie/hoodie.properties").exists() else None

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from clusters import Cluster
 from confluent_kafka import Producer
-from support import ordered, read, wait_for
+from support import ordered, wait_for
 from topics import Broker
 
 VERSIONS = {"format": "json", "schema": {"id": "int", "v": "int"}}
@@ -23,11 +23,6 @@ def broker():
 
 def rows(*numbers):
     return [{"id": number, "v": 0} for number in numbers]
-
-
-def table(folder, name):
-    path = folder / "lake" / name
-    return read(path) if (path / ".hoodie/hoodie.properties").exists() else None
 
 
 def send(broker, topic, partition, *numbers):
@@ -77,7 +72,7 @@ def test_every_message_counts_once_and_in_order_through_kills_and_other_sizes(br
         application.transact(partitions)
         with Cluster.of(tmp_path, size, source, tables) as cluster:
             leader = cluster.start_all()
-            leader.wait_for(lambda: table(tmp_path, "t") == application.rows())
+            leader.wait_for(lambda leader=leader: leader.rows("t") == application.rows())
             for _ in range(12):
                 application.transact(partitions)
             application.rng.choice(cluster.jobs).kill()
@@ -86,12 +81,12 @@ def test_every_message_counts_once_and_in_order_through_kills_and_other_sizes(br
             assert "panicked" not in cluster.logs()
     with Cluster.of(tmp_path, 3, source, tables) as three:
         leader = three.start_all()
-        leader.wait_for(lambda: table(tmp_path, "t") == application.rows())
+        leader.wait_for(lambda: leader.rows("t") == application.rows())
         broker.grow(topic, partitions := 7)
         application.producer.list_topics(topic, timeout=30)
         for _ in range(6):
             application.transact(partitions)
-        leader.wait_for(lambda: table(tmp_path, "t") == application.rows())
+        leader.wait_for(lambda: leader.rows("t") == application.rows())
         three.stop()
         for _ in range(12):
             application.transact(partitions, bad_share=0)
@@ -100,7 +95,7 @@ def test_every_message_counts_once_and_in_order_through_kills_and_other_sizes(br
     assert hudi_rs.read(tmp_path / "lake/t") == application.rows()
     logged = [row["v"] for row in hudi_rs.read(tmp_path / "lake/log") if row["v"] is not None]
     assert sorted(logged) == application.versions
-    assert len(table(tmp_path, "db_rejects")) == application.bad > 0
+    assert len(three.rows("db_rejects")) == application.bad > 0
 
 
 def test_each_process_decodes_its_partitions_with_their_metadata(broker, tmp_path):
@@ -116,7 +111,7 @@ def test_each_process_decodes_its_partitions_with_their_metadata(broker, tmp_pat
     with Cluster.of(tmp_path, 2, source, tables) as two:
         two.run_once(0)
         assert two.decoded_by(1) == 1000 and GIVES_BACK not in two.logs()
-    assert table(tmp_path, "t") == ordered(expected)
+    assert two.rows("t") == ordered(expected)
     assert broker.reported("lakerace.pipeline.db", topics[1]) == {0: 500, 1: 500}
 
 
@@ -129,7 +124,7 @@ def test_a_bad_record_of_another_process_is_named_and_loses_nothing(broker, tmp_
         assert f"{topic}, partition 1, offset 1" in two.logs()
         two.start_all("--once", "--set=sources.db.on_error=dead_letter")
         two.assert_all_end(0)
-    assert table(tmp_path, "t") == rows(0, 1, 2)
+    assert two.rows("t") == rows(0, 1, 2)
 
 
 def test_partitions_whose_messages_the_leader_must_decode_come_back_to_it(broker, tmp_path):
@@ -140,15 +135,15 @@ def test_partitions_whose_messages_the_leader_must_decode_come_back_to_it(broker
     with Cluster.of(tmp_path, 2, source, KEYED, checkpoint={"max_records": 20}) as two:
         two.run_once(0)
         assert "their messages must be decoded here" in two.jobs[0].log()
-    assert table(tmp_path, "t") == ordered(rows(*range(301)))
-    assert len(table(tmp_path, "db_rejects")) == 300
+    assert two.rows("t") == ordered(rows(*range(301)))
+    assert len(two.rows("db_rejects")) == 300
 
 
 def test_a_topic_that_was_created_again_shows_in_a_partition_of_another_process(broker, tmp_path):
     topic = broker.create(partitions=2)
     broker.send(topic, *rows(0, 1), partition=1)
     with Cluster.of(tmp_path, 2, broker.source(topic, **VERSIONS), KEYED) as two:
-        two.start_all().wait_for(lambda: table(tmp_path, "t") == rows(0, 1))
+        two.start_all().wait_for(lambda: two.rows("t") == rows(0, 1))
         two.stop()
         assert two.decoded_by(1) == 2
         broker.recreate(topic, 2)
@@ -156,7 +151,7 @@ def test_a_topic_that_was_created_again_shows_in_a_partition_of_another_process(
         two.start_all().wait_for(lambda: f"the topic {topic} was created again" in two.jobs[0].log())
         two.stop(1)
         assert GIVES_BACK in two.jobs[0].log()
-    assert table(tmp_path, "t") == rows(0, 1)
+    assert two.rows("t") == rows(0, 1)
 
 
 def test_a_tombstone_that_expired_in_a_partition_of_another_process_is_a_gap(broker, tmp_path):
@@ -185,7 +180,7 @@ def test_a_tombstone_alone_deletes_in_a_partition_of_another_process(broker, tmp
             broker.send(topic, None, key={"id": number}, partition=number)
         two.run_once(0)
         assert two.decoded_by(1) == 1
-    assert table(tmp_path, "t") == rows(2, 3, 4, 5)
+    assert two.rows("t") == rows(2, 3, 4, 5)
 
 
 def test_a_process_that_cannot_reach_the_brokers_gets_its_partitions_once_it_can(broker, tmp_path):
@@ -198,12 +193,12 @@ def test_a_process_that_cannot_reach_the_brokers_gets_its_partitions_once_it_can
     with Cluster.of(tmp_path, 2, source, KEYED) as two:
         shutil.copy(facts["ca"], two.jobs[0].folder / "ca.pem")
         leader = two.start_all()
-        leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1))
+        leader.wait_for(lambda: leader.rows("t") == rows(0, 1))
         assert GIVES_BACK in leader.log()
         shutil.copy(facts["ca"], two.jobs[1].folder / "ca.pem")
         leader.wait_for(lambda: "process 1 fetches" in leader.log().rpartition(GIVES_BACK)[2])
         send(broker, topic, 1, 2)
-        leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1, 2))
+        leader.wait_for(lambda: leader.rows("t") == rows(0, 1, 2))
         two.stop()
         assert two.decoded_by(1) == 1 and facts["password"] not in two.logs()
 
@@ -217,9 +212,9 @@ def test_a_table_that_is_behind_catches_up_and_then_the_partitions_are_dealt_aga
         tables["later"] = {"from": "db", "operation": "insert"}
         send(broker, topic, 1, 2)
         leader = two.start_all()
-        leader.wait_for(lambda: table(tmp_path, "t") == table(tmp_path, "later") == rows(0, 1, 2))
+        leader.wait_for(lambda: leader.rows("t") == leader.rows("later") == rows(0, 1, 2))
         send(broker, topic, 1, 3)
-        leader.wait_for(lambda: table(tmp_path, "t") == table(tmp_path, "later") == rows(0, 1, 2, 3))
+        leader.wait_for(lambda: leader.rows("t") == leader.rows("later") == rows(0, 1, 2, 3))
         two.stop()
         assert two.decoded_by(1) > 0
 
@@ -230,12 +225,12 @@ def test_a_lost_broker_is_waited_for(broker, tmp_path):
     send(broker, topic, 1, 1)
     with Cluster.of(tmp_path, 2, broker.source(topic, **VERSIONS), {"t": {"from": "db", "operation": "insert"}}) as two:
         leader = two.start_all()
-        leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1))
+        leader.wait_for(lambda: leader.rows("t") == rows(0, 1))
         broker.stop(kill=True)
         try:
             leader.wait_for(lambda: "Waiting for it" in leader.log() and GIVES_BACK in leader.log())
         finally:
             broker.start()
         send(broker, topic, 1, 2)
-        leader.wait_for(lambda: table(tmp_path, "t") == rows(0, 1, 2))
+        leader.wait_for(lambda: leader.rows("t") == rows(0, 1, 2))
         two.stop()

@@ -32,9 +32,11 @@ pub fn prepare(plan: &Plan, once: bool) {
     let mut sources = HashMap::new();
     for together in &plan.sources {
         for (place, source) in together.sources.iter().enumerate() {
-            if let Some(SourceInput::Records(records)) = &source.input
-                && let Some(reader) = records.split_reader(&together.demand(place, once))
-            {
+            let reader = source.input.as_ref().and_then(|input| match input {
+                SourceInput::Records(records) => records.split_reader(&together.demand(place, once)),
+                SourceInput::Database(database) => Some(database.split_reader()),
+            });
+            if let Some(reader) = reader {
                 sources.insert(source.name.clone(), RemoteSource { reader, tables: together.tables.clone() });
             }
         }
@@ -72,8 +74,8 @@ pub struct RemoteSplit {
 impl RemoteSplit {
     /// `None` unless the chunk has a split, and is for every table of its source, of which none needs this process.
     pub fn of(delivery: &mut Delivery, decoder: &ChunkDecoder) -> Option<Self> {
-        let (split, routes) = (delivery.chunk.split.take()?, decoder.routes.get(&0)?);
-        let records = delivery.chunk.records;
+        let (split, records) = (delivery.chunk.split.take()?, delivery.chunk.records);
+        let routes = decoder.routes.get(&split.source_table())?;
         let can_be_remote = routes.iter().all(|route| delivery.tables.contains(&route.id) && route.can_be_remote());
         can_be_remote.then(|| Self { source: decoder.source.clone(), split, records, routes: routes.clone() })
     }
@@ -197,7 +199,8 @@ fn decode(source: String, split: &Split, records: usize, routes: Vec<Arc<Route>>
         return Err(Error::Changed("its source has changed".into()));
     }
     let wanted: Vec<_> = routes.iter().map(|route| route.id).collect();
-    let decoder = ChunkDecoder { routes: [(0, routes.clone())].into_iter().collect(), ..ChunkDecoder::new(source) };
+    let mut decoder = ChunkDecoder { is_load: matches!(split, Split::Load(_)), ..ChunkDecoder::new(source) };
+    decoder.routes.insert(split.source_table(), routes.clone());
     let batches = Arc::new(decoder).route(&parts.tables.into(), &wanted);
     if let Some((_, Err(error))) = batches.iter().find(|(_, batch)| batch.is_err()) {
         return Err(error.clone());

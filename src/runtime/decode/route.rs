@@ -163,8 +163,9 @@ impl Route {
     }
 
     /// Whether one [of its plan alone](Self::of_input) would give the same rows.
-    pub(super) fn can_be_remote(&self) -> bool {
-        !self.needs_source_order() && self.stored_rows.is_none() && self.dropped.is_empty()
+    pub fn can_be_remote(&self) -> bool {
+        let must_merge = self.stored_rows.as_ref().is_some_and(|stored| stored.must_merge());
+        !self.needs_source_order() && !must_merge && self.dropped.is_empty()
     }
 
     /// Whether the FillUnchanged operator must see its changes.

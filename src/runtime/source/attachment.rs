@@ -22,6 +22,7 @@ impl SourcedTable {
         let ready = open.ready.inputs.get(place)?;
         let (stored_rows, stale) = (ready.route.stored_rows.clone(), ready.stale.clone());
         Some(Consumer {
+            needs_leader: !ready.route.can_be_remote(),
             stored_rows,
             stale,
             has_run: ready.has_run,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
 
 use super::server::{Database, Offset, RawRows};
 use super::table_name;
@@ -14,30 +15,40 @@ use crate::source::SourceTable;
 
 /// Of one scan.
 pub struct LoadDecoder {
+    pub scan: ScanFacts,
+    pub columns: Columns,
+}
+
+/// What the rows of a scan have in common.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ScanFacts {
     /// Tells the rows of this scan from those of any other.
     pub name: Arc<str>,
     /// The server's when the scan had begun, in microseconds since 1970.
     pub time: i64,
     mark: u64,
     table: TableName,
-    columns: Columns,
 }
 
 impl LoadDecoder {
     /// For a scan that has just begun, at the offset `at`.
     pub fn new<D: Database>(database: &D, table: &SourceTable, at: &D::Offset) -> Result<Self> {
-        Ok(Self {
+        let scan = ScanFacts {
             name: format!("{} as of {at}", table.full_name()).into(),
             time: database.now()?,
             mark: at.mark(),
             table: table_name(database, table),
-            columns: table.columns.clone(),
-        })
+        };
+        Ok(Self { scan, columns: table.columns.clone() })
     }
 
     /// What empties a table before the first row.
     pub fn truncate(&self) -> Result<Decoded> {
-        let empty = ChangeBuilder::new(&self.columns, 0).finish(self.table.clone(), self.name.clone(), Origins::ROW)?;
+        let empty = ChangeBuilder::new(&self.columns, 0).finish(
+            self.scan.table.clone(),
+            self.scan.name.clone(),
+            Origins::ROW,
+        )?;
         Ok(Decoded { truncates: true, ..empty })
     }
 
@@ -46,16 +57,17 @@ impl LoadDecoder {
         let mut changes = ChangeBuilder::new(&self.columns, rows.records());
         changes.seek(0, before);
         rows.decode(&mut changes);
-        changes.end_span(SourceOp::Load, self.time, Some(self.mark));
-        changes.finish(self.table.clone(), self.name.clone(), Origins::ROW)
+        changes.end_span(SourceOp::Load, self.scan.time, Some(self.scan.mark));
+        changes.finish(self.scan.table.clone(), self.scan.name.clone(), Origins::ROW)
     }
 
     /// Deletes of stored rows that the scan has not found. They count as following `before` rows.
     pub fn missing(&self, rows: RecordBatch, before: u64) -> Decoded {
-        let span = RowSpan { end: rows.num_rows(), op: SourceOp::Delete, time: self.time, load: Some(self.mark) };
+        let span =
+            RowSpan { end: rows.num_rows(), op: SourceOp::Delete, time: self.scan.time, load: Some(self.scan.mark) };
         let origins = Origins {
-            provenance: Provenance::Database(self.table.clone(), vec![span]),
-            ..Origins::numbered(self.name.clone(), before, rows.num_rows())
+            provenance: Provenance::Database(self.scan.table.clone(), vec![span]),
+            ..Origins::numbered(self.scan.name.clone(), before, rows.num_rows())
         };
         Decoded::new(ChangeBatch::uniform(Op::Delete, rows), origins, Vec::new())
     }

@@ -10,6 +10,7 @@ mod gathered;
 mod load;
 mod load_decoder;
 mod load_log;
+mod load_split;
 mod rate_limit;
 mod readers;
 mod record;
@@ -35,6 +36,8 @@ use self::feed::LogFeed;
 use self::load::LoadFeed;
 pub use self::load::LoadedTable;
 use self::load_decoder::LoadDecoder;
+pub use self::load_split::LoadSplit;
+use self::load_split::LoadSplitReader;
 pub use self::rate_limit::RateLimit;
 use self::record::{SourceOffsets, TablePosition};
 pub use self::schedule::LoadSchedule;
@@ -42,7 +45,8 @@ use self::server::{Captured, Database, DatabaseSnapshot, Offset, ScanPart, ScanR
 pub use self::start::DatabaseStart;
 use super::is_wild;
 use super::{
-    Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, parse_position, table_of_consumer, to_position,
+    Consumer, Feed, OnTruncate, SourceFeed, SourceMetadata, SourceTable, SplitReader, parse_position,
+    table_of_consumer, to_position,
 };
 use crate::base::error::{Error, Result};
 use crate::format::{Decoded, TableName};
@@ -103,6 +107,9 @@ pub trait Replica: Any + Send + Sync {
 
     /// The feed that loads these tables, one after another.
     fn load(self: Arc<Self>, tables: Vec<LoadedTable>, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>>;
+
+    /// For the loads of another process. It keeps no connection.
+    fn split_reader(&self) -> Box<dyn SplitReader>;
 
     /// Gives `each` a table's rows as they are now, and returns the offset at which they were.
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position>;
@@ -303,6 +310,10 @@ impl<D: Database> Replica for Replication<D> {
 
     fn load(self: Arc<Self>, tables: Vec<LoadedTable>, schedule: &LoadSchedule, once: bool) -> Result<Box<dyn Feed>> {
         Ok(Box::new(LoadFeed::new(self, tables, schedule.clone(), once)?))
+    }
+
+    fn split_reader(&self) -> Box<dyn SplitReader> {
+        Box::new(LoadSplitReader::new(self))
     }
 
     fn read(&self, source_table: usize, each: &mut dyn FnMut(Decoded) -> Result<()>) -> Result<Position> {

@@ -5,8 +5,9 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use serde::Serialize;
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::Receiver;
 
 use super::{ColumnNames, PendingDdl};
@@ -133,6 +134,11 @@ pub trait Database: Send + Sync + Sized + 'static {
 
     fn snapshot(&self) -> Result<Self::Snapshot>;
 
+    /// For the [text](RawRows::text) of another process's scans of this table. It keeps no connection.
+    fn text_decoder(&self, _planned: &Captured<Self::Shape>) -> Option<TextDecoder> {
+        None
+    }
+
     /// The log from `start` on. An event names a table by its number in `tables`.
     fn follow(&self, start: &Self::Offset, tables: FollowedTables<Self>, role: LogRole) -> Result<Self::Log>;
 }
@@ -251,8 +257,26 @@ pub trait RawRows: Send + 'static {
         None
     }
 
+    /// Set if they are a scan's, and can go to another process as they are.
+    fn text(&self) -> Option<RowsText> {
+        None
+    }
+
     fn decode(&self, changes: &mut ChangeBuilder);
 }
+
+/// Rows of a scan, in the server's own text.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RowsText {
+    /// A checksum of all that decoding them depends on.
+    pub layout: u32,
+    pub records: usize,
+    #[serde(with = "crate::base::encoding::bytes")]
+    pub text: Bytes,
+}
+
+/// Makes rows of a text again. `None` if that has another layout than was planned.
+pub type TextDecoder = Box<dyn Fn(&RowsText) -> Option<Box<dyn RawRows>> + Send + Sync>;
 
 /// What a reader finds in the log.
 pub enum LogEvent<D: Database> {

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 use super::load_log::LoadLog;
 use super::record::TablePosition;
 use super::server::{Database, DatabaseSnapshot, RawRows, Scan, ScanPart, ScanRequest};
-use super::{LoadDecoder, LoadedTable, Replication};
+use super::{LoadDecoder, LoadSplit, LoadedTable, Replication};
 use crate::base::error::{Error, Result};
 use crate::format::Decoded;
 use crate::hudi::Batches;
 use crate::hudi::position::Position;
-use crate::source::{Chunk, Delivery, Limit, Parts, Polled, parse_position, to_position};
+use crate::source::{Chunk, Delivery, Limit, Parts, Polled, Split, parse_position, to_position};
 use crate::status::{Backlog, Unit};
 use crate::write::{InputId, StoredRows};
 
@@ -178,7 +178,7 @@ impl<D: Database> TableScan<D> {
             Phase::Beginning => {
                 let decoder = self.begin(snapshot, limit)?;
                 self.phase = Phase::Reading(None);
-                Ok(Some(self.chunk(0, 0, move || decoder.truncate())))
+                Ok(Some(self.chunk(0, 0, None, move || decoder.truncate())))
             }
             Phase::CatchingUp => self.catch_up(snapshot, limit).map(Some),
             Phase::Reading(_) => self.read().map(Some),
@@ -201,8 +201,8 @@ impl<D: Database> TableScan<D> {
         let at = snapshot.offset();
         let decoder = Arc::new(LoadDecoder::new(&*self.source.database, &planned.table, &at)?);
         match self.is_resumed() {
-            true => log::info!("loading {}, going on after {} rows", decoder.name, self.rows_read),
-            false => log::info!("loading {}", decoder.name),
+            true => log::info!("loading {}, going on after {} rows", decoder.scan.name, self.rows_read),
+            false => log::info!("loading {}", decoder.scan.name),
         }
         self.reading = Some(Reading { scan, at, decoder: decoder.clone() });
         Ok(decoder)
@@ -215,7 +215,7 @@ impl<D: Database> TableScan<D> {
         if step.records > 0 {
             let (source, source_table) = (self.source.clone(), self.source_table);
             self.chunks_before_ranges = self.chunks + 1;
-            return Ok(self.chunk(step.records, step.bytes, move || {
+            return Ok(self.chunk(step.records, step.bytes, None, move || {
                 let table = &source.planned[source_table].table;
                 Ok(Decoded { catches_up: true, ..step.part.decode(&*source.database, table, &table.columns)? })
             }));
@@ -238,12 +238,13 @@ impl<D: Database> TableScan<D> {
         &mut self,
         records: usize,
         bytes: usize,
+        split: Option<Split>,
         decode: impl FnOnce() -> Result<Decoded> + Send + 'static,
     ) -> Polled {
         let source_table = self.source_table;
         let decode = Box::new(move || Ok(Parts::of(source_table, decode()?)));
         self.chunks += 1;
-        Polled::Chunk(Delivery::new(Chunk::new(records, bytes, decode), self.tables.clone()))
+        Polled::Chunk(Delivery::new(Chunk { split, ..Chunk::new(records, bytes, decode) }, self.tables.clone()))
     }
 
     /// Whether every table has merged so many chunks.
@@ -288,7 +289,13 @@ impl<D: Database> TableScan<D> {
         let (records, before) = (rows.records(), self.rows_read);
         load_rate.spend(records);
         self.rows_read += records as u64;
-        Ok(self.chunk(records, rows.bytes(), move || Ok(Decoded { catches_up, ..decoder.rows(&*rows, before)? })))
+        let split = rows.text().filter(|_| !catches_up).map(|rows| {
+            let (source_table, scan) = (self.source_table, decoder.scan.clone());
+            let table = self.source.tables[source_table].full_name();
+            Split::Load(LoadSplit { source_table, table, scan, rows_before: before, rows })
+        });
+        Ok(self
+            .chunk(records, rows.bytes(), split, move || Ok(Decoded { catches_up, ..decoder.rows(&*rows, before)? })))
     }
 
     /// Once the scan has ended.
@@ -351,7 +358,7 @@ impl<D: Database> TableScan<D> {
         self.rows_in_parts = rows;
         let position = |table: &InputId| {
             let may_lose_rows = self.stored_rows.iter().any(|(own, stored)| own == table && stored.may_lose_rows());
-            let (at, shape, time) = (reading.at.clone(), reading.scan.shape.clone(), reading.decoder.time);
+            let (at, shape, time) = (reading.at.clone(), reading.scan.shape.clone(), reading.decoder.scan.time);
             let position = LoadPosition::<D> { at, shape, time, bound: bound.clone(), rows, may_lose_rows };
             Ok((*table, to_position(&position)?))
         };
@@ -363,6 +370,6 @@ impl<D: Database> TableScan<D> {
         let Reading { scan, at, decoder } =
             self.reading.ok_or_else(|| Error::internal("a load ended before its scan"))?;
         let columns = self.source.tables[self.source_table].checksum();
-        to_position(&TablePosition::<D>::new(at, scan.shape, columns, Some(decoder.time)))
+        to_position(&TablePosition::<D>::new(at, scan.shape, columns, Some(decoder.scan.time)))
     }
 }

@@ -64,20 +64,8 @@ impl Metadata {
     }
 }
 
-/// A checksum of the last key in a partition of Debezium's.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct LastKey(Option<u32>);
-
-impl LastKey {
-    /// Takes the next message's, and says whether the one before is known to have had another.
-    pub fn replace_by(&mut self, message: &BorrowedMessage) -> bool {
-        let key = crc32fast::hash(message.key().unwrap_or_default());
-        self.0.replace(key).is_some_and(|last| last != key)
-    }
-}
-
 /// The ids under which the registry has the schemas of some messages.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SchemaIds {
     of_values: BTreeSet<u32>,
     of_keys: BTreeSet<u32>,
@@ -159,6 +147,7 @@ impl Fetched {
 
     /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
     pub fn push(&mut self, message: &BorrowedMessage, is_alone: bool, pairs_key_changes: bool) {
+        let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
         let mut add = |part: &[u8]| {
             self.bytes.extend_from_slice(part);
             self.bytes.len() - part.len()..self.bytes.len()
@@ -169,7 +158,6 @@ impl Fetched {
                 (0..headers.count()).any(|at| headers.try_get(at).is_some_and(|one| one.key == "__debezium.newkey"))
             });
         }
-        let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
         let mut headers = BTreeMap::new();
         if let Some(all) = self.source_fields.contains(&SourceField::Headers).then(|| message.headers()).flatten() {
             let readable = (0..all.count()).filter_map(|at| all.try_get(at));

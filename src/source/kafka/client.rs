@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
+use rdkafka::topic_partition_list::TopicPartitionListElem;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
 use super::cluster::{KafkaCluster, Topics};
@@ -199,6 +200,15 @@ impl KafkaClient {
         self.consumer
             .assign(&list)
             .map_err(|error| Error::Unavailable(format!("partitions cannot be assigned: {error}")))
+    }
+
+    /// Each assigned partition that has been fetched from, with the offset after the last that the client has passed.
+    pub fn positions(&self) -> Vec<(String, usize, i64)> {
+        let position = |element: TopicPartitionListElem| match element.offset() {
+            Offset::Offset(next) => Some((element.topic().to_owned(), element.partition() as usize, next)),
+            _ => None,
+        };
+        self.consumer.position().iter().flat_map(|all| all.elements()).filter_map(position).collect()
     }
 
     /// Fetches no more of this partition.

@@ -6,6 +6,7 @@ mod cluster;
 mod compaction;
 mod group;
 mod offsets;
+mod partition;
 mod reader;
 mod registry;
 mod remote;

@@ -4,6 +4,7 @@ mod catalog;
 mod choices;
 mod connection;
 mod copy_data;
+mod copy_lines;
 mod defaults;
 mod description;
 mod drift;
@@ -29,6 +30,7 @@ use tokio_postgres::types::Type;
 
 use self::choices::Choices;
 use self::connection::{NetworkTask, PostgresAddress, Session};
+use self::copy_lines::CopyLayout;
 use self::log::{SlotReader, TupleChange};
 use self::lsn::{Lsn, TimelineHistory};
 use self::partitions::LostPartitions;
@@ -38,7 +40,7 @@ use self::shape::{PostgresColumn, PostgresShape, column_id};
 use self::snapshot::ExportedSnapshot;
 use super::database::server::{
     Captured, ColumnHistory, Database, Drift, FollowedTable, FollowedTables, LogRole, LogSize, PastShape, Proof,
-    Settings,
+    Settings, TextDecoder,
 };
 use super::{Selection, SourceMetadata, SourceTable};
 use crate::base::error::{Error, Result};
@@ -376,6 +378,11 @@ impl Database for Postgres {
 
     fn snapshot(&self) -> Result<ExportedSnapshot> {
         self.settings.network.wait(ExportedSnapshot::take(self))
+    }
+
+    fn text_decoder(&self, planned: &Captured<PostgresShape>) -> Option<TextDecoder> {
+        let layout = CopyLayout::new(self, planned);
+        Some(Box::new(move |rows| layout.lines_of_leader(rows)))
     }
 
     fn follow(&self, start: &Lsn, mut tables: FollowedTables<Self>, role: LogRole) -> Result<SlotReader> {

@@ -17,12 +17,11 @@ use tokio_postgres::CopyOutStream;
 use super::Postgres;
 use super::catalog::own_rows;
 use super::connection::{Session, quoted};
+use super::copy_lines::CopyLayout;
 use super::scales::Scales;
 use super::shape::PostgresShape;
 use super::watchdog::News;
 use crate::base::error::{Error, Result};
-use crate::format::ChangeBuilder;
-use crate::format::postgres::TupleLayout;
 use crate::source::database::server::{Captured, RawKey, RawRows, ScanPart, ScanRequest};
 
 /// A smaller table is one range.
@@ -249,13 +248,13 @@ impl RangeReader {
         parts: &Parts,
     ) -> Result<()> {
         let Captured { table, shape } = &self.table;
-        let layout = self.postgres.layout(table, &shape.columns);
+        let layout = CopyLayout::new(&self.postgres, &self.table);
         let mut scales = Scales::new(&self.postgres.choices, table.full_name(), shape.columns.iter().map(Some));
         let mut lines = pin!(lines);
         let mut has_more = true;
         while has_more {
-            let mut rows = Lines { layout: layout.clone(), text: Vec::new(), count: 0 };
-            while rows.text.len() < self.bytes {
+            let mut rows = Vec::new();
+            while rows.len() < self.bytes {
                 let Some(text) = lines.try_next().await.map_err(|error| session.error(error))? else {
                     has_more = false;
                     break;
@@ -265,10 +264,13 @@ impl RangeReader {
                         scales.check(line.split(|byte| matches!(byte, b'\t' | b'\n')))?;
                     }
                 }
-                rows.add(&text, self.bytes);
+                if rows.is_empty() {
+                    rows.reserve(self.bytes + (2 * text.len()).max(USUAL_MESSAGE_BYTES));
+                }
+                rows.extend_from_slice(&text);
             }
-            if rows.count > 0 {
-                send(parts, part(Box::new(rows))).await?;
+            if !rows.is_empty() {
+                send(parts, part(layout.lines(rows))).await?;
             }
         }
         Ok(())
@@ -277,38 +279,4 @@ impl RangeReader {
 
 async fn send(parts: &Parts, part: ScanPart) -> Result<()> {
     parts.send(Ok(part)).await.map_err(|_| Error::stopped())
-}
-
-struct Lines {
-    layout: Arc<TupleLayout>,
-    text: Vec<u8>,
-    count: usize,
-}
-
-impl Lines {
-    fn add(&mut self, lines: &[u8], bytes: usize) {
-        if self.count == 0 {
-            self.text.reserve(bytes + (2 * lines.len()).max(USUAL_MESSAGE_BYTES));
-        }
-        self.text.extend_from_slice(lines);
-        self.count += memchr::memchr_iter(b'\n', lines).count();
-    }
-}
-
-impl RawRows for Lines {
-    fn records(&self) -> usize {
-        self.count
-    }
-
-    fn bytes(&self) -> usize {
-        self.text.len()
-    }
-
-    fn alters(&self) -> bool {
-        false
-    }
-
-    fn decode(&self, changes: &mut ChangeBuilder) {
-        self.layout.push_lines(changes, &self.text);
-    }
 }

@@ -37,7 +37,8 @@ impl KafkaReader {
     pub(super) fn plan_barriers(&self) -> Result<VecDeque<Barrier>> {
         let mut barriers = VecDeque::new();
         for (name, topic) in &self.topics {
-            for step in self.steps(name, &topic.taken, &self.highs[name])? {
+            let taken: Vec<_> = topic.partitions.iter().map(|partition| partition.taken).collect();
+            for step in self.steps(name, &taken, &self.highs[name])? {
                 barriers.push_back(Barrier { ends: [(name.clone(), step.ends)].into(), sorts: step.sorts });
             }
         }

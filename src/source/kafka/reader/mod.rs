@@ -13,10 +13,11 @@ use std::time::{Duration, Instant};
 use rdkafka::Offset;
 
 use self::barriers::Barrier;
-use super::batch::{Fetched, LastKey, TopicFacts};
+use super::batch::{Fetched, TopicFacts};
 use super::client::{KafkaClient, POLL, PerPartition};
 use super::compaction::{self, TopicCompaction};
 use super::offsets::{KafkaOffsets, OffsetGap, PartitionOffset};
+use super::partition::FetchedPartition;
 use super::remote::Assignments;
 use super::rendezvous::Rendezvous;
 use super::{Kafka, KafkaOptions};
@@ -34,9 +35,7 @@ const MAX_SORTED_BYTES: usize = 32 << 20;
 
 /// An assigned topic.
 struct Topic {
-    /// For each partition, the offset after the last that was fetched.
-    taken: Vec<i64>,
-    last_keys: Vec<LastKey>,
+    partitions: Vec<FetchedPartition>,
     /// The partitions from this one on were empty. A message in one may need barriers.
     first_empty: usize,
     fetched: Fetched,
@@ -76,6 +75,8 @@ pub struct KafkaReader {
     assigned: Vec<(String, usize)>,
     /// Those that other processes fetch.
     assignments: Assignments,
+    /// Some table's changes can be decoded only here.
+    stays_with_leader: bool,
     /// Until something arrives for the assigned ones, the client may still tell the positions of those assigned before.
     is_fetching: bool,
     stalled_since: Option<Instant>,
@@ -132,6 +133,7 @@ impl KafkaReader {
             was_cut_at_ends: Cell::new(false),
             assigned: Vec::new(),
             assignments: Assignments::default(),
+            stays_with_leader: false,
             is_fetching: false,
             stalled_since: None,
             looked_at: Instant::now(),
@@ -156,9 +158,11 @@ impl KafkaReader {
     }
 
     fn unfinished(&self) -> impl Iterator<Item = (&String, usize)> {
-        let all =
-            self.topics.iter().flat_map(|(name, topic)| topic.taken.iter().enumerate().map(move |one| (name, one)));
-        all.filter(|(name, (partition, taken))| **taken < self.end(name, *partition)).map(|(name, (at, _))| (name, at))
+        let all = self
+            .topics
+            .iter()
+            .flat_map(|(name, topic)| topic.partitions.iter().enumerate().map(move |one| (name, one)));
+        all.filter(|(name, (at, partition))| partition.taken < self.end(name, *at)).map(|(name, (at, _))| (name, at))
     }
 
     fn is_at_ends(&self) -> bool {
@@ -194,12 +198,11 @@ impl KafkaReader {
             log::warn!("the topic {topic} is gone");
         }
         let topic = |name: String| {
-            let taken: Vec<_> = offsets.topics[&name].iter().map(|progress| progress.next).collect();
+            let partitions = offsets.topics[&name].iter().map(|offset| FetchedPartition::at(offset.next)).collect();
             let last_used = ends[&name].iter().rposition(|end| *end > 0).filter(|_| self.is_keyed);
             let first_empty = last_used.map_or(usize::MAX, |last| last + 1);
-            let last_keys = vec![LastKey::default(); taken.len()];
             let fetched = Fetched::new(self.source_fields.clone());
-            (name, Topic { taken, last_keys, first_empty, fetched, must_sort: false, ddl: None })
+            (name, Topic { partitions, first_empty, fetched, must_sort: false, ddl: None })
         };
         self.topics = partitions.into_keys().map(topic).collect();
         self.record_ends(&ends)?;
@@ -244,7 +247,7 @@ impl KafkaReader {
 
     /// Fetches the partitions that are not where they stop.
     fn assign_wanted(&mut self) -> Result<()> {
-        let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.taken.len()).map(move |at| (name, at)));
+        let all = self.topics.iter().flat_map(|(name, topic)| (0..topic.partitions.len()).map(move |at| (name, at)));
         let wanted: Vec<_> = if self.is_bounded() { self.unfinished().collect() } else { all.collect() };
         let mut wanted: Vec<_> = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
         self.deal(&wanted)?;
@@ -261,7 +264,7 @@ impl KafkaReader {
 
     /// How far a partition has been fetched.
     fn fetch_offset(&self, topic: &str, partition: usize) -> PartitionOffset {
-        let (given, taken) = (self.offsets.topics[topic][partition], self.topics[topic].taken[partition]);
+        let (given, taken) = (self.offsets.topics[topic][partition], self.topics[topic].partitions[partition].taken);
         if taken == given.next { given } else { PartitionOffset::at(taken) }
     }
 
@@ -275,7 +278,7 @@ impl KafkaReader {
         } else if is_due {
             self.pass_markers();
             self.client.partitions().and_then(|now| {
-                let known = self.topics.iter().map(|(name, topic)| (name, topic.taken.len()));
+                let known = self.topics.iter().map(|(name, topic)| (name, topic.partitions.len()));
                 self.must_settle = !now.iter().map(|(name, count)| (name, *count)).eq(known);
                 self.highs = self.client.offsets(&now, Offset::End).unwrap_or_default();
                 self.record_ends(&self.highs)
@@ -325,14 +328,16 @@ impl KafkaReader {
         TopicFacts {
             name: topic.into(),
             generation: self.offsets.generations.get(topic).copied().unwrap_or(0),
-            is_partitioned: self.topics[topic].taken.len() > 1,
+            is_partitioned: self.topics[topic].partitions.len() > 1,
         }
     }
 
     /// Moves the position over offsets that held no message.
     fn catch_up(&mut self) {
         for (name, topic) in self.topics.iter().filter(|(_, topic)| topic.fetched.entries.is_empty()) {
-            for (progress, taken) in self.offsets.topics.get_mut(name).into_iter().flatten().zip(&topic.taken) {
+            for (progress, FetchedPartition { taken, .. }) in
+                self.offsets.topics.get_mut(name).into_iter().flatten().zip(&topic.partitions)
+            {
                 self.has_moved |= std::mem::replace(&mut progress.next, *taken) != *taken;
             }
         }
@@ -385,7 +390,7 @@ impl Reader for KafkaReader {
     fn backlog(&self) -> Option<Backlog> {
         let mut backlog = Backlog { unit: Unit::Records, done: 0, left: 0 };
         for (name, topic) in &self.topics {
-            for (taken, high) in topic.taken.iter().zip(self.highs.get(name)?) {
+            for (FetchedPartition { taken, .. }, high) in topic.partitions.iter().zip(self.highs.get(name)?) {
                 backlog.done += *taken.max(&0) as u64;
                 backlog.left += (high - taken).max(0) as u64;
             }
@@ -395,6 +400,11 @@ impl Reader for KafkaReader {
 
     fn outage(&self) -> Option<String> {
         self.outage.clone()
+    }
+
+    fn stay_with_leader(&mut self) {
+        self.stays_with_leader = true;
+        self.must_settle |= self.assignments.has_any();
     }
 
     fn position(&self) -> Result<Position> {

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::Consumer;
+use rdkafka::Message;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
-use rdkafka::{Message, Offset};
 
 use super::KafkaReader;
 use crate::base::error::{Error, Result};
@@ -20,14 +19,10 @@ const STALL: Duration = Duration::from_secs(1);
 impl KafkaReader {
     /// Transactions end in markers, which take offsets. Retention may remove those without leaving a gap.
     pub(super) fn pass_markers(&mut self) {
-        for element in
-            self.client.consumer.position().iter().filter(|_| self.is_fetching).flat_map(|all| all.elements())
-        {
-            let (name, partition) = (element.topic(), element.partition() as usize);
-            let end = self.end(name, partition);
-            let taken = self.topics.get_mut(name).and_then(|topic| topic.taken.get_mut(partition));
-            if let (Some(taken), Offset::Offset(next)) = (taken, element.offset()) {
-                *taken = next.min(end).max(*taken);
+        for (name, number, next) in if self.is_fetching { self.client.positions() } else { Vec::new() } {
+            let end = self.end(&name, number);
+            if let Some(partition) = self.topics.get_mut(&name).and_then(|topic| topic.partitions.get_mut(number)) {
+                partition.pass_to(next, end);
             }
         }
     }
@@ -59,33 +54,27 @@ impl KafkaReader {
 
     fn take(&mut self, message: &BorrowedMessage) -> Result<()> {
         let (name, partition, offset) = (message.topic(), message.partition() as usize, message.offset());
-        let Some(&taken) = self.topics.get(name).and_then(|topic| topic.taken.get(partition)) else { return Ok(()) };
+        let known = self.topics.get(name).and_then(|topic| topic.partitions.get(partition));
+        let Some(&before) = known else { return Ok(()) };
         let end = self.end(name, partition);
-        if offset < taken {
+        if offset < before.taken {
             self.check_last(message)?;
-        } else if offset > taken {
-            self.pass_missing(name, partition, taken..offset.min(end))?;
+        } else if offset > before.taken {
+            self.pass_missing(name, partition, before.missing_before(offset, end))?;
         }
         let is_debezium = self.intake.decoder.reading.format.is_debezium();
         let sorts = self.barriers.front().is_some_and(|barrier| barrier.sorts);
         let is_only_topic = self.topics.len() == 1;
         let Some(topic) = self.topics.get_mut(name) else { return Ok(()) };
-        if offset >= end.max(taken) {
-            topic.taken[partition] = end.max(taken);
-            return Ok(());
-        }
-        if partition >= topic.first_empty {
+        if partition >= topic.first_empty && !before.is_beyond(offset, end) {
             self.must_settle = true;
             return Ok(());
         }
-        let follows_other_key = is_debezium && topic.last_keys[partition].replace_by(message);
-        if offset >= taken {
-            let is_alone = offset > taken || follows_other_key;
-            topic.fetched.push(message, is_alone, is_debezium && topic.taken.len() == 1);
-            topic.taken[partition] = offset + 1;
+        if let Some(is_alone) = topic.partitions[partition].take(message, end, is_debezium) {
+            topic.fetched.push(message, is_alone, is_debezium && topic.partitions.len() == 1);
             topic.must_sort |= sorts;
             self.stalled_since = None;
-            let order = match topic.taken.len() {
+            let order = match topic.partitions.len() {
                 1 if is_only_topic => DdlOrder::Known,
                 1 => DdlOrder::Within(name),
                 _ => DdlOrder::Unknown,
@@ -117,9 +106,9 @@ impl KafkaReader {
                     let end = self.end(&name, partition).min(self.client.last_end().unwrap_or(0));
                     // The client has passed the markers of transactions, which are no sign of compaction.
                     self.pass_markers();
-                    self.pass_missing(&name, partition, self.topics[&name].taken[partition]..end)?;
+                    self.pass_missing(&name, partition, self.topics[&name].partitions[partition].taken..end)?;
                     if let Some(topic) = self.topics.get_mut(&name) {
-                        topic.taken[partition] = end.max(topic.taken[partition]);
+                        topic.partitions[partition].pass_to(end, end);
                     }
                 }
                 self.stalled_since = Some(Instant::now());
@@ -144,7 +133,7 @@ impl KafkaReader {
     pub(super) fn ask_stalled(&mut self) -> Result<()> {
         self.pass_markers();
         let own: Vec<_> = self.unfinished().filter(|(name, at)| !self.assignments.has(name, *at)).collect();
-        let is_waiting = own.iter().any(|one| self.assigned.iter().any(|(name, at)| (name, *at) == *one));
+        let is_waiting = self.assigned.iter().any(|(name, at)| own.binary_search(&(name, *at)).is_ok());
         if own.is_empty() || (is_waiting && self.stalled_since.is_none_or(|since| since.elapsed() < STALL)) {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 
 use super::KafkaReader;
 use crate::base::error::Result;
+use crate::source::kafka::partition::FetchedPartition;
 use crate::source::kafka::remote::{HeldBatch, PartitionSplit, Progress, RemoteBatch};
 use crate::source::{Chunk, Limit, Split};
 
@@ -9,17 +10,17 @@ impl KafkaReader {
     /// Leaves some of these partitions to other processes, unless it must see to their order among each other.
     pub(super) fn deal(&mut self, wanted: &[(String, usize)]) -> Result<()> {
         let is_undisturbed = self.barriers.is_empty() && (self.once || self.ends.is_none());
-        if !is_undisturbed || !self.intake.has_fixed_table() || self.intake.survey.is_some() {
+        if !is_undisturbed || self.stays_with_leader || !self.intake.has_fixed_table() || self.intake.survey.is_some() {
             return Ok(());
         }
         let mut splits = Vec::new();
         for (name, partition) in wanted.iter().map(|(name, partition)| (name, *partition)) {
             let topic = &self.topics[name];
             // The chunks of a topic with one partition keep a changed key's two messages together.
-            if topic.taken.len() > 1 && partition < topic.first_empty {
+            if topic.partitions.len() > 1 && partition < topic.first_empty {
                 let (offset, end) = (self.fetch_offset(name, partition), self.end(name, partition));
-                let last_key = topic.last_keys[partition];
-                splits.push(PartitionSplit { topic: name.clone(), partition, offset, last_key, end });
+                let fetched = topic.partitions[partition];
+                splits.push(PartitionSplit { topic: name.clone(), partition, offset, fetched, end });
             }
         }
         self.assignments.deal(&self.options.source_name, &splits)
@@ -47,7 +48,7 @@ impl KafkaReader {
         for moved in partitions {
             self.offsets.advance(&topic, moved.partition, moved.offset);
             if let Some(own) = self.topics.get_mut(&topic) {
-                own.taken[moved.partition] = moved.offset.next;
+                own.partitions[moved.partition] = FetchedPartition::at(moved.offset.next);
             }
         }
         let Some((summary, batch)) = summary.zip(batch) else {

@@ -1,6 +1,6 @@
 //! Deals a reader's partitions out to the other processes, and takes their reports in turn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
@@ -77,7 +77,8 @@ enum Heard {
 struct RemoteFetcher {
     link: Arc<Link>,
     reports: Receiver<Heard>,
-    partitions: Vec<(String, usize)>,
+    /// By their topics.
+    partitions: BTreeMap<String, BTreeSet<usize>>,
     /// The reports that it may still send, or has sent and that are not taken.
     allowed: usize,
 }
@@ -107,7 +108,10 @@ impl RemoteFetcher {
                 }
             }
         });
-        let partitions = splits.iter().map(|split| (split.topic.clone(), split.partition)).collect();
+        let mut partitions = BTreeMap::<_, BTreeSet<_>>::new();
+        for split in splits {
+            partitions.entry(split.topic.clone()).or_default().insert(split.partition);
+        }
         Ok(Self { link, reports, partitions, allowed: 0 })
     }
 
@@ -186,8 +190,12 @@ impl Assignments {
 
     /// Whether another process fetches this partition.
     pub fn has(&self, topic: &str, partition: usize) -> bool {
-        let mut all = self.fetchers.iter().flat_map(|fetcher| &fetcher.partitions);
-        all.any(|(name, number)| *number == partition && name == topic)
+        self.fetchers.iter().any(|fetcher| fetcher.partitions.get(topic).is_some_and(|own| own.contains(&partition)))
+    }
+
+    /// Whether any does.
+    pub fn has_any(&self) -> bool {
+        !self.fetchers.is_empty()
     }
 
     /// Whether a process has given its partitions back, or may get some again.

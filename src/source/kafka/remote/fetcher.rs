@@ -5,19 +5,19 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::Consumer;
+use rdkafka::Message;
 use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
-use rdkafka::{Message, Offset};
 
 use super::{PartitionProgress, PartitionSplit};
 use crate::base::error::{Error, Result};
 use crate::format::SourceField;
 use crate::source::Limit;
 use crate::source::kafka::KafkaCluster;
-use crate::source::kafka::batch::{Fetched, LastKey, MessageBatch};
+use crate::source::kafka::batch::{Fetched, MessageBatch};
 use crate::source::kafka::client::{KafkaClient, POLL};
 use crate::source::kafka::offsets::PartitionOffset;
+use crate::source::kafka::partition::FetchedPartition;
 
 /// After compaction, a partition's last offsets may hold nothing. So ends that are not reached are waited for so long.
 const STALL: Duration = Duration::from_secs(2);
@@ -25,11 +25,15 @@ const STALL: Duration = Duration::from_secs(2);
 struct Partition {
     /// What the leader has been told.
     told: PartitionOffset,
-    /// The offset after the last that was fetched.
-    taken: i64,
-    last_key: LastKey,
+    fetched: FetchedPartition,
     end: i64,
     missing: Option<Range<i64>>,
+}
+
+impl Partition {
+    fn has_moved(&self) -> bool {
+        self.fetched.taken > self.told.next
+    }
 }
 
 struct Topic {
@@ -39,7 +43,7 @@ struct Topic {
 
 impl Topic {
     fn has_moved(&self) -> bool {
-        self.partitions.values().any(|partition| partition.taken > partition.told.next)
+        self.partitions.values().any(Partition::has_moved)
     }
 }
 
@@ -65,9 +69,9 @@ impl Fetcher {
         client.partitions()?;
         client.assign(splits.iter().map(|split| (split.topic.as_str(), split.partition, split.offset.start())))?;
         let mut topics = BTreeMap::new();
-        for PartitionSplit { topic, partition, offset, last_key, end } in splits {
+        for PartitionSplit { topic, partition, offset, fetched, end } in splits {
             let empty = || Topic { partitions: BTreeMap::new(), fetched: Fetched::new(source_fields.clone()) };
-            let state = Partition { told: offset, taken: offset.next, last_key, end, missing: None };
+            let state = Partition { told: offset, fetched, end, missing: None };
             topics.entry(topic).or_insert_with(empty).partitions.insert(partition, state);
         }
         Ok(Self { client, is_debezium, topics, idle_since: None })
@@ -95,9 +99,9 @@ impl Fetcher {
         self.idle_since = None;
         let batch = topic.fetched.take();
         let (lasts, mut moved) = (batch.last_messages(), Vec::new());
-        for (number, partition) in topic.partitions.iter_mut().filter(|(_, one)| one.taken > one.told.next) {
+        for (number, partition) in topic.partitions.iter_mut().filter(|(_, one)| one.has_moved()) {
             let last = lasts.get(number).copied().or(partition.told.last);
-            partition.told = PartitionOffset { next: partition.taken, last };
+            partition.told = PartitionOffset { next: partition.fetched.taken, last };
             moved.push(PartitionProgress {
                 partition: *number,
                 offset: partition.told,
@@ -133,33 +137,24 @@ impl Fetcher {
     fn take(&mut self, message: &BorrowedMessage) -> Result<()> {
         let Some(topic) = self.topics.get_mut(message.topic()) else { return Ok(()) };
         let Some(partition) = topic.partitions.get_mut(&(message.partition() as usize)) else { return Ok(()) };
-        let (offset, taken) = (message.offset(), partition.taken);
-        if offset < taken && partition.told.contradicts(message) {
+        let offset = message.offset();
+        if offset < partition.fetched.taken && partition.told.contradicts(message) {
             return Err(Error::Changed(format!("offset {offset} is another message than was read there")));
         }
-        let missing = taken..offset.min(partition.end);
+        let missing = partition.fetched.missing_before(offset, partition.end);
         if !missing.is_empty() {
             partition.missing.get_or_insert(missing);
         }
-        if offset >= partition.end.max(taken) {
-            partition.taken = partition.end.max(taken);
-            return Ok(());
-        }
-        let follows_other_key = self.is_debezium && partition.last_key.replace_by(message);
-        if offset >= taken {
-            topic.fetched.push(message, offset > taken || follows_other_key, false);
-            partition.taken = offset + 1;
+        if let Some(is_alone) = partition.fetched.take(message, partition.end, self.is_debezium) {
+            topic.fetched.push(message, is_alone, false);
         }
         Ok(())
     }
 
-    /// Transactions end in markers, which take offsets.
     fn pass_markers(&mut self) {
-        for element in self.client.consumer.position().iter().flat_map(|all| all.elements()) {
-            let topic = self.topics.get_mut(element.topic());
-            let partition = topic.and_then(|topic| topic.partitions.get_mut(&(element.partition() as usize)));
-            if let (Some(partition), Offset::Offset(next)) = (partition, element.offset()) {
-                partition.taken = next.min(partition.end).max(partition.taken);
+        for (name, number, next) in self.client.positions() {
+            if let Some(partition) = self.topics.get_mut(&name).and_then(|topic| topic.partitions.get_mut(&number)) {
+                partition.fetched.pass_to(next, partition.end);
             }
         }
     }

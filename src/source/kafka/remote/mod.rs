@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::assignments::{Assignments, RemoteBatch};
 pub(super) use self::split_reader::KafkaSplitReader;
-use super::batch::{LastKey, MessageBatch, SchemaIds};
+use super::batch::{MessageBatch, SchemaIds};
 use super::offsets::PartitionOffset;
+use super::partition::FetchedPartition;
 use crate::base::encoding::json;
 use crate::source::Limit;
 
@@ -36,7 +37,7 @@ pub(super) struct PartitionSplit {
     pub partition: usize,
     #[serde(with = "json")]
     pub offset: PartitionOffset,
-    pub last_key: LastKey,
+    pub fetched: FetchedPartition,
     pub end: i64,
 }
 

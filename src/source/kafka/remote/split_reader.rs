@@ -16,7 +16,7 @@ use crate::dataflow::cluster::Channel;
 use crate::dataflow::wire;
 use crate::format::SourceField;
 use crate::source::kafka::KafkaOptions;
-use crate::source::kafka::batch::{MessageBatch, TopicFacts};
+use crate::source::kafka::batch::{MessageBatch, SchemaIds, TopicFacts};
 use crate::source::kafka::client::POLL;
 use crate::source::messages::Intake;
 use crate::source::{Demand, Limit, Parts, Split, SplitReader, other_source};
@@ -29,7 +29,7 @@ pub struct KafkaSplitReader {
     source_fields: Arc<[SourceField]>,
     batches_fetched: AtomicU64,
     /// By their numbers, until the leader releases them.
-    held: Mutex<HashMap<u64, MessageBatch>>,
+    held: Mutex<HashMap<u64, (MessageBatch, SchemaIds)>>,
     is_closed: Flag,
     /// Each fetcher reads it while it has a client.
     fetching: RwLock<()>,
@@ -78,8 +78,8 @@ impl KafkaSplitReader {
         let records = Some(batch.records()).filter(|records| *records > 0)?;
         let number = self.batches_fetched.fetch_add(1, Ordering::Relaxed);
         let schema_ids = self.options.registry.as_ref().map(|_| batch.schema_ids()).unwrap_or_default();
-        let summary = BatchSummary { number, records, bytes: batch.size(), schema_ids };
-        self.held.lock().insert(number, batch);
+        let summary = BatchSummary { number, records, bytes: batch.size(), schema_ids: schema_ids.clone() };
+        self.held.lock().insert(number, (batch, schema_ids));
         Some(summary)
     }
 }
@@ -87,9 +87,9 @@ impl KafkaSplitReader {
 impl SplitReader for KafkaSplitReader {
     fn read(&self, split: &Split) -> Result<Parts> {
         let Split::Kafka(name) = split else { return Err(other_source()) };
-        let batch = self.held.lock().get(&name.number).cloned();
-        let batch = batch.ok_or_else(|| Error::internal("a batch was released before it was decoded"))?;
-        let schemas = self.options.registry.as_ref().map(|registry| batch.schema_ids().look_up(registry));
+        let held = self.held.lock().get(&name.number).cloned();
+        let (batch, schema_ids) = held.ok_or_else(|| Error::internal("a batch was released before it was decoded"))?;
+        let schemas = self.options.registry.as_ref().map(|registry| schema_ids.look_up(registry));
         let topic = TopicFacts { name: name.topic.as_str().into(), generation: name.generation, is_partitioned: true };
         batch.decode(&self.options, &self.intake, topic, schemas.transpose()?)
     }
@@ -108,7 +108,10 @@ impl SplitReader for KafkaSplitReader {
             for order in wire::messages(leader) {
                 match order {
                     Order::Fetch(limit) => _ = allow.send(limit),
-                    Order::Send(number) => _ = reports.send(Report::Messages(self.held.lock().get(&number).cloned())),
+                    Order::Send(number) => {
+                        let batch = self.held.lock().get(&number).map(|(batch, _)| batch.clone());
+                        _ = reports.send(Report::Messages(batch));
+                    }
                     Order::Release(number) => drop(self.held.lock().remove(&number)),
                     Order::StopFetching => stop.raise(),
                 }
