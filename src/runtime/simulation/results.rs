@@ -157,17 +157,14 @@ fn two_hundred_small_commits_leave_few_files_and_stop_growing() {
                 world.run(&[&format!("runtime.workers={workers}")]);
             }
             let files = world.store.files();
-            let bytes = |is_archive| {
-                files
-                    .iter()
-                    .filter(|(path, _)| path.contains("/history/") == is_archive)
-                    .map(|(_, bytes)| bytes.len())
-                    .sum::<usize>()
+            let bytes_in = |folder: &str| -> usize {
+                files.iter().filter(|(path, _)| path.contains(folder)).map(|(_, bytes)| bytes.len()).sum()
             };
-            // Most bytes are the active timeline's, and a run may end anywhere between two archivings.
+            let (all, timelines, archive) = (bytes_in(""), bytes_in("/timeline/"), bytes_in("/history/"));
+            // A run may end anywhere between two archivings, so the active timeline counts as if it had 20 commits.
             let commits = world.table().timeline.commits().count();
             assert!(commits <= 25);
-            sizes.push((bytes(false) / commits, bytes(true)));
+            sizes.push((all - timelines + (timelines - archive) * 20 / commits, archive));
         }
         assert_eq!(world.rows(), world.expected());
         let mut groups: BTreeMap<_, usize> = BTreeMap::new();
