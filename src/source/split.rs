@@ -14,7 +14,7 @@ use crate::dataflow::cluster::Channel;
 pub enum Split {
     File(FileRange),
     Kafka(HeldBatch),
-    Load(LoadSplit),
+    Load(Box<LoadSplit>),
 }
 
 impl Split {

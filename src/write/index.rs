@@ -423,6 +423,7 @@ mod tests {
     fn it_agrees_with_a_map_while_it_grows_and_shrinks() {
         let (mut index, mut model, mut rng) =
             (KeyIndex::default(), foldhash::HashMap::default(), fastrand::Rng::with_seed(1));
+        assert_eq!(index.bytes(), 0, "spilling would never end");
         for round in 0..240 {
             let range = if round % 3 == 0 { 50 } else { 3 * PAGE_ENTRIES };
             let keys: Vec<_> = (0..500).map(|_| KeyHash::of(&rng.usize(..range).to_string())).collect();

@@ -234,3 +234,20 @@ def test_a_lost_broker_is_waited_for(broker, tmp_path):
         send(broker, topic, 1, 2)
         leader.wait_for(lambda: leader.rows("t") == rows(0, 1, 2))
         two.stop()
+
+
+def test_a_table_that_fills_unchanged_values_keeps_its_partitions_with_the_leader(broker, tmp_path):
+    topic = broker.create(partitions=2)
+    source = broker.source(topic, format="debezium-json", schema={"id": "int", "v": "int", "story": "string"})
+
+    def change(op, version, story):
+        broker.send(topic, {"op": op, "after": {"id": 1, "v": version, "story": story}}, key={"id": 1}, partition=1)
+        leader.wait_for(lambda: leader.rows("t") == [{"id": 1, "v": version, "story": "long"}])
+
+    with Cluster.of(tmp_path, 2, source, KEYED) as two:
+        leader = two.start_all()
+        change("c", 0, "long")
+        for version in range(1, 12):
+            change("u", version, "__debezium_unavailable_value")
+        two.stop()
+    assert two.decoded_by(1) == 1 and GIVES_BACK not in leader.log()

@@ -292,7 +292,7 @@ impl<D: Database> TableScan<D> {
         let split = rows.text().filter(|_| !catches_up).map(|rows| {
             let (source_table, scan) = (self.source_table, decoder.scan.clone());
             let table = self.source.tables[source_table].full_name();
-            Split::Load(LoadSplit { source_table, table, scan, rows_before: before, rows })
+            Split::Load(Box::new(LoadSplit { source_table, table, scan, rows_before: before, rows }))
         });
         Ok(self
             .chunk(records, rows.bytes(), split, move || Ok(Decoded { catches_up, ..decoder.rows(&*rows, before)? })))
