@@ -244,7 +244,7 @@ def test_a_process_whose_warehouse_is_another_disk_writes_nothing(tmp_path):
                 two.start(at, "--once")
         two.assert_all_end(2)
         assert "is not the same storage" in two.jobs[0].log()
-        assert not two.jobs[1].table("t").exists() and read(two.jobs[0].table("t")) == []
+        assert not (two.jobs[1].folder / "lake/t").exists() and read(two.jobs[0].folder / "lake/t") == []
 
 
 def test_once_is_for_all_processes_or_none(tmp_path):

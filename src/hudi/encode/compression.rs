@@ -13,6 +13,8 @@ const LEAST_TRIED_BYTES: usize = 2 * SAMPLE_BYTES;
 const SAVING_THAT_PAYS: usize = 8;
 /// The fastest of all may also take one more byte for so many values, which counts where they take next to nothing.
 const VALUES_A_SPARED_BYTE: usize = 4;
+/// It is then tried no more. One page says little, as a counter's first has numbers of every width.
+const MOST_TOO_LARGE_PAGES: usize = 2;
 
 /// How hard Zstandard looks for repeats. The fastest comes first.
 #[derive(Clone, Copy)]
@@ -29,8 +31,8 @@ enum Effort {
 pub struct ColumnCompression {
     /// What the usual effort made of the sample.
     sample_bytes: Option<usize>,
-    /// Its values have had one width, but that way took too much room.
-    shuns_fixed_width: bool,
+    /// How many of its pages [`fixed_width`] has made too large.
+    too_large_pages: usize,
     effort: Option<Effort>,
 }
 
@@ -61,12 +63,12 @@ impl PageCompressor {
             None => *column.sample_bytes.insert(self.with_effort(sample, Effort::Usual)?.len()),
         };
         let most = usual + usual / SAVING_THAT_PAYS;
-        let values = values.filter(|_| !column.shuns_fixed_width);
+        let values = values.filter(|_| column.too_large_pages < MOST_TOO_LARGE_PAGES);
         if let Some((frame, count)) = values.and_then(|values| fixed_width::compress(page, values)) {
             if frame.len() <= most * page.len() / SAMPLE_BYTES + count / VALUES_A_SPARED_BYTE {
                 return Ok(frame);
             }
-            column.shuns_fixed_width = true;
+            column.too_large_pages += 1;
         }
         let effort = match column.effort {
             Some(effort) => effort,
