@@ -38,6 +38,12 @@ LONG_CASES = {
     "test_untouched_row_groups_are_carried_over": "copy_on_write",
     "test_after_archiving": "copy_on_write",
     "test_before_and_after_a_rollback": "copy_on_write",
+    "test_no_byte_is_left_of_a_person_whom_the_database_has_deleted": "False",
+    "test_each_kind_of_ddl_is_followed_or_reloads_its_table": "True-mariadb|False-mysql",
+    "test_mysql": "0-mariadb|1-mysql",
+    "test_other_engines_read_partial_rows": "copy_on_write",
+    "test_spark_follows_each_kind_of_ddl_by_id": "copy_on_write",
+    "test_as_written_and_after_compaction_and_cleaning": "copy_on_write",
     "test_a_history_load_and_then_upserts": "merge_on_read-insert|copy_on_write-bulk_insert",
 }
 
