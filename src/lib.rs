@@ -19,7 +19,7 @@
 //!
 //! `docs/architecture.md` maps the private modules.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs)]
 
 mod api;

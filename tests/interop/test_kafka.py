@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import threading
 import time
 from pathlib import Path
@@ -350,11 +351,21 @@ def test_a_table_added_under_load_catches_up_and_shares_the_reader(broker, tmp_p
     assert job.rows("t") == job.rows("later") == ordered(ids(*sent))
 
 
-def test_tls_with_sasl_and_what_validate_says(broker, tmp_path):
-    topic, facts = broker.create(), broker.facts
-    broker.send(topic, *ids(1))
+def login(broker):
+    facts = broker.facts
     properties = {"security.protocol": "SASL_SSL", "sasl.mechanism": "SCRAM-SHA-256", "ssl.ca.location": facts["ca"]}
-    properties |= {"sasl.username": facts["user"], "sasl.password": facts["password"]}
+    return properties | {"sasl.username": facts["user"], "sasl.password": facts["password"]}
+
+
+def may_only_describe(broker, topic, principal):
+    rule = (principal, "*", AclOperation.DESCRIBE, AclPermissionType.ALLOW)
+    binding = AclBinding(ResourceType.TOPIC, topic, ResourcePatternType.LITERAL, *rule)
+    broker.admin.create_acls([binding])[binding].result()
+
+
+def test_tls_with_sasl_and_what_validate_says(broker, tmp_path):
+    topic, facts, properties = broker.create(), broker.facts, login(broker)
+    broker.send(topic, *ids(1))
     job = Job(tmp_path, broker.source(topic, brokers=facts["tls_brokers"], properties=properties, **IDS), APPEND)
     job.command("validate", "--connect")
     assert not (tmp_path / "lake").exists()
@@ -371,10 +382,46 @@ def test_tls_with_sasl_and_what_validate_says(broker, tmp_path):
     assert "refused the login" in refusal(properties=properties | {"sasl.password": facts["password"] + "!"})
     assert "ssl.ca.location" in refusal(properties={k: v for k, v in properties.items() if k != "ssl.ca.location"})
     for principal in ("User:other", f"User:{facts['user']}"):
-        rule = (principal, "*", AclOperation.DESCRIBE, AclPermissionType.ALLOW)
-        binding = AclBinding(ResourceType.TOPIC, topic, ResourcePatternType.LITERAL, *rule)
-        broker.admin.create_acls([binding])[binding].result()
+        may_only_describe(broker, topic, principal)
         assert f"--allow-principal User:{facts['user']} --operation Read --topic {topic}" in refusal()
+
+
+def test_a_running_job_that_may_no_longer_read_its_topic_says_so(broker, tmp_path):
+    topic, facts = broker.create(), broker.facts
+    broker.send(topic, *ids(1))
+    source = broker.source(topic, brokers=facts["tls_brokers"], properties=login(broker), **IDS)
+    with Job(tmp_path, source, APPEND).start() as job:
+        job.wait_for(lambda: job.rows("t") == ids(1))
+        may_only_describe(broker, topic, f"User:{facts['user']}")
+        job.wait_for(lambda: f"--operation Read --topic {topic}" in job.log())
+
+
+def test_a_batch_that_is_damaged_on_the_broker_is_not_passed(broker, tmp_path):
+    topic = broker.create()
+    for numbers in (range(1000), [123_456_789], range(1000, 2000)):
+        broker.send(topic, *ids(*numbers))
+    (segment,) = Path(broker.folder).glob(f"data/{topic}-0/*.log")
+    place = segment.read_bytes().index(b"123456789")
+
+    def overwrite(digit):
+        with segment.open("r+b") as file:
+            os.pwrite(file.fileno(), digit, place)
+
+    job = Job(tmp_path, broker.source(topic, **IDS), APPEND)
+    overwrite(b"9")
+    assert "cannot be read" in job.once(status=1)
+    overwrite(b"1")
+    job.once()
+    assert job.rows("t") == ordered(ids(*range(2000), 123_456_789))
+
+
+def test_a_job_ends_although_its_client_has_unread_messages(broker, tmp_path):
+    topic = broker.create(partitions=4)
+    for partition in range(4):
+        broker.send(topic, "no JSON", *ids(*range(20_000)), partition=partition)
+    job = Job(tmp_path, broker.source(topic, **IDS), APPEND, runtime={"memory": "64MiB"})
+    for _ in range(3):
+        assert "offset 0" in job.once(status=1)
 
 
 def test_init_through_tls_with_sasl_keeps_the_password_out(broker, tmp_path):

@@ -9,10 +9,10 @@ use arrow::array::{
     TimestampMillisecondArray,
 };
 use bytes::Bytes;
-use rdkafka::message::{BorrowedMessage, Headers, Message as _};
 use serde::{Deserialize, Serialize};
 
 use super::KafkaOptions;
+use super::queues;
 use super::registry::Registry;
 use crate::base::error::Result;
 use crate::format::avro::{RegisteredSchemas, framed};
@@ -95,6 +95,9 @@ pub struct TopicFacts {
     pub is_partitioned: bool,
 }
 
+/// A message's headers by their names.
+type Headers = BTreeMap<String, Option<String>>;
+
 /// A message whose key and value lie in the bytes of its batch.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FetchedMessage {
@@ -105,8 +108,8 @@ pub struct FetchedMessage {
     value: Option<Range<usize>>,
     /// Whether the message before it may have been of another key.
     is_alone: bool,
-    /// Empty unless a table needs them.
-    headers: BTreeMap<String, Option<String>>,
+    /// `None` unless a table needs them.
+    headers: Option<Arc<Headers>>,
 }
 
 /// Messages of one topic that have been fetched, and not yet given out as a chunk.
@@ -146,24 +149,19 @@ impl Fetched {
     }
 
     /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
-    pub fn push(&mut self, message: &BorrowedMessage, is_alone: bool, pairs_key_changes: bool) {
-        let (partition, time) = (message.partition() as usize, message.timestamp().to_millis());
+    #[inline]
+    pub fn push(&mut self, message: &queues::Message, is_alone: bool, pairs_key_changes: bool) {
+        let (partition, time) = (message.partition, message.time());
         let mut add = |part: &[u8]| {
             self.bytes.extend_from_slice(part);
             self.bytes.len() - part.len()..self.bytes.len()
         };
-        let (key, value) = (message.key().map(&mut add), message.payload().map(&mut add));
+        let (key, value) = (message.key.map(&mut add), message.value.map(&mut add));
         if pairs_key_changes && value.is_some() {
-            self.awaits_insert = message.headers().is_some_and(|headers| {
-                (0..headers.count()).any(|at| headers.try_get(at).is_some_and(|one| one.key == "__debezium.newkey"))
-            });
+            self.awaits_insert = message.headers().iter().any(|(name, _)| *name == "__debezium.newkey");
         }
-        let mut headers = BTreeMap::new();
-        if let Some(all) = self.source_fields.contains(&SourceField::Headers).then(|| message.headers()).flatten() {
-            let readable = (0..all.count()).filter_map(|at| all.try_get(at));
-            headers.extend(readable.map(|header| (header.key.to_owned(), header.value.map(escaped))));
-        }
-        self.entries.push(FetchedMessage { partition, offset: message.offset(), time, key, value, is_alone, headers });
+        let headers = self.source_fields.contains(&SourceField::Headers).then(|| owned_headers(message));
+        self.entries.push(FetchedMessage { partition, offset: message.offset, time, key, value, is_alone, headers });
     }
 
     /// Puts the messages in the order of their times, but for that within each partition.
@@ -328,11 +326,16 @@ impl MessageBatch {
     }
 }
 
+#[inline(never)]
+fn owned_headers(message: &queues::Message) -> Arc<Headers> {
+    Arc::new(message.headers().into_iter().map(|(name, value)| (name.to_owned(), value.map(escaped))).collect())
+}
+
 /// A map for each message.
 fn headers_of<'a>(messages: impl Iterator<Item = &'a FetchedMessage>) -> Result<ArrayRef> {
     let mut maps = MapBuilder::new(None, StringBuilder::new(), StringBuilder::new());
     for message in messages {
-        for (name, value) in &message.headers {
+        for (name, value) in message.headers.as_deref().into_iter().flatten() {
             maps.keys().append_value(name);
             maps.values().append_option(value.as_ref());
         }

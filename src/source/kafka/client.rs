@@ -1,18 +1,17 @@
 //! A connection to the brokers, and what their refusals mean to the user.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::topic_partition_list::TopicPartitionListElem;
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use rdkafka::{Offset, TopicPartitionList};
 
 use super::cluster::{KafkaCluster, Topics};
+use super::queues::{Polled, Queues, Silent, Trouble};
 use crate::base::error::{Error, Result};
 
 /// How long one question may take. It is also how long a job that was told to stop still waits.
@@ -25,82 +24,37 @@ pub const POLL: Duration = Duration::from_millis(50);
 /// A number for each partition of each topic.
 pub type PerPartition = BTreeMap<String, Vec<i64>>;
 
-/// The consumer's context, which keeps what librdkafka tells only through its callbacks.
-#[derive(Default)]
-pub struct Troubles {
-    /// The last thing that went wrong with a connection, since calls only say that they timed out.
-    last: Mutex<Option<(Code, String)>>,
-    has_new_topic_id: AtomicBool,
-    /// Where the partition ended that last came to its end.
-    end: Mutex<Option<i64>>,
-}
-
-impl ClientContext for Troubles {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, line: &str) {
-        // A topic's first id replaces one of zeros.
-        if line.contains(" changed id from ") && !line.contains(" from AAAAAAAAAAAAAAAAAAAAAA") {
-            self.has_new_topic_id.store(true, Ordering::Relaxed);
-        }
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        match error.rdkafka_error_code() {
-            None | Some(Code::AllBrokersDown) => {}
-            Some(Code::PartitionEOF) => {
-                let offset = reason.split_once("at offset ").and_then(|(_, rest)| rest.split(' ').next());
-                *self.end.lock() = offset.and_then(|offset| offset.parse().ok());
-            }
-            Some(code) => *self.last.lock() = Some((code, reason.to_owned())),
-        }
-    }
-}
-
-impl ConsumerContext for Troubles {}
-
 /// A librdkafka consumer, with the settings that it was made from.
 pub struct KafkaClient {
-    pub consumer: Arc<BaseConsumer<Troubles>>,
+    pub consumer: Arc<BaseConsumer<Silent>>,
+    queues: Queues,
+    /// The last thing that went wrong with a connection, since calls only say that they timed out.
+    last_trouble: RefCell<Option<Trouble>>,
     pub cluster: KafkaCluster,
     /// Set once it has partitions: polling for troubles would then lose messages, and waiting is the reader's job.
     pub is_reading: bool,
 }
 
-/// The consumer's own way to close would sleep for a tenth of a second.
-impl Drop for KafkaClient {
-    fn drop(&mut self) {
-        if self.consumer.close_queue().is_ok() {
-            while !self.consumer.closed() {
-                self.consumer.poll(Duration::from_millis(1));
-            }
-        }
-    }
-}
-
 impl KafkaClient {
     /// Fails if the source's `properties` cannot be used. It does not wait for a broker.
     pub fn new(cluster: &KafkaCluster) -> Result<Self> {
-        let consumer = cluster.config.create_with_context(Troubles::default()).map_err(|error| {
+        let consumer: BaseConsumer<_> = cluster.config.create_with_context(Silent).map_err(|error| {
             let why = if let KafkaError::ClientCreation(why) = error { why } else { "one of them is bad".into() };
             Error::Usage(format!("its `properties` cannot be used: {why}"))
         })?;
-        Ok(Self { consumer: Arc::new(consumer), cluster: cluster.clone(), is_reading: false })
+        let consumer = Arc::new(consumer);
+        let queues = Queues::of(consumer.clone())
+            .ok_or_else(|| Error::Usage("its `properties` cannot be used: `group.id` is empty".into()))?;
+        Ok(Self { consumer, queues, last_trouble: RefCell::default(), cluster: cluster.clone(), is_reading: false })
     }
 
-    /// Takes the last error that the client has reported, with its reason.
-    pub fn trouble(&self) -> Option<(Code, String)> {
-        self.consumer.context().last.lock().take()
-    }
-
-    /// Takes the offset at which a partition last came to its end.
-    pub fn last_end(&self) -> Option<i64> {
-        self.consumer.context().end.lock().take()
-    }
-
-    /// Whether a topic may have been created again since the last call.
-    pub fn doubts_topics(&self) -> bool {
-        // It is asked after every message, where a swap alone would wait for the message's copy.
-        let has_new_id = &self.consumer.context().has_new_topic_id;
-        has_new_id.load(Ordering::Relaxed) && has_new_id.swap(false, Ordering::Relaxed)
+    /// Up to `most` messages, and what else the client has to tell. It waits only for the first.
+    pub fn poll(&self, most: usize, wait: Duration) -> Polled {
+        let polled = self.queues.poll(most, wait);
+        if let Some(last) = polled.troubles.iter().rfind(|(code, _)| *code != Code::AllBrokersDown) {
+            self.last_trouble.replace(Some(last.clone()));
+        }
+        polled
     }
 
     fn ask<T>(&self, question: impl Fn(Duration) -> KafkaResult<T>) -> Result<T> {
@@ -110,11 +64,10 @@ impl KafkaClient {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            let deadline = Instant::now() + Duration::from_millis(100);
-            while !self.is_reading && Instant::now() < deadline {
-                self.consumer.poll(Duration::from_millis(5));
+            if !self.is_reading {
+                self.poll(1, Duration::from_millis(100));
             }
-            let (code, why) = self.trouble().unwrap_or((Code::Unknown, error.to_string()));
+            let (code, why) = self.last_trouble.take().unwrap_or((Code::Unknown, error.to_string()));
             let advice = match code {
                 Code::Authentication if !self.is_reading => {
                     let user = self.cluster.get("sasl.username");
@@ -233,11 +186,11 @@ impl KafkaClient {
     fn is_fetch_denied(&self, mut assigned: usize) -> bool {
         let deadline = Instant::now() + ATTEMPT;
         while assigned > 0 && Instant::now() < deadline {
-            match self.consumer.poll(Duration::from_millis(20)) {
-                Some(Err(KafkaError::MessageConsumption(Code::TopicAuthorizationFailed))) => return true,
-                Some(Err(KafkaError::PartitionEOF(_))) => assigned -= 1,
-                _ => {}
+            let polled = self.poll(1, Duration::from_millis(20));
+            if polled.troubles.iter().any(|(code, _)| *code == Code::TopicAuthorizationFailed) {
+                return true;
             }
+            assigned = assigned.saturating_sub(polled.ends.len());
         }
         false
     }

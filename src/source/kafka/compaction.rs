@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, OwnedResourceSpecifier, ResourceSpecifier};
 use serde::{Deserialize, Serialize};
 
-use super::client::{PerPartition, Troubles};
+use super::client::PerPartition;
 use super::cluster::KafkaCluster;
 use super::offsets::OffsetGap;
+use super::queues::Silent;
 use crate::base::error::Result;
 use crate::source::SourceMetadata;
 
@@ -91,7 +92,7 @@ impl TopicCompaction {
         let State { retentions, history, closing } = &mut *self.state.lock();
         let unknown: Vec<_> = highs.keys().filter(|topic| !retentions.contains_key(*topic)).collect();
         if !unknown.is_empty() {
-            let admin = self.cluster.config.create_with_context(Troubles::default()).ok();
+            let admin = self.cluster.config.create_with_context(Silent).ok();
             let described = admin.as_ref().and_then(|admin| describe(admin, &unknown)).unwrap_or_default();
             *closing = Some(ClosingClient(Some(std::thread::spawn(move || drop(admin)))));
             for topic in unknown {
@@ -154,7 +155,7 @@ impl TopicCompaction {
 }
 
 /// The retention of tombstones in each topic whose settings the brokers tell, or `None` if it is not compacted.
-fn describe(admin: &AdminClient<Troubles>, topics: &[&String]) -> Option<BTreeMap<String, Option<i64>>> {
+fn describe(admin: &AdminClient<Silent>, topics: &[&String]) -> Option<BTreeMap<String, Option<i64>>> {
     let resources: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
     let options = AdminOptions::new().request_timeout(Some(DESCRIBE_TIMEOUT));
     let answers = futures::executor::block_on(admin.describe_configs(&resources, &options)).ok()?;

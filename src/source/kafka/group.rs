@@ -73,7 +73,8 @@ fn report(client: &KafkaClient, confirmations: &Receiver<Confirmation>) {
             }
             Err(error) => (wait, is_open) = (RETRY, error == mpsc::RecvTimeoutError::Timeout),
         }
-        while client.consumer.poll(Duration::ZERO).is_some() {}
+        // What the client has logged would pile up.
+        client.poll(1, Duration::ZERO);
         let least = least(&tables);
         if least.is_empty() || least == reported {
             continue;

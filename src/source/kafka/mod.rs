@@ -1,12 +1,14 @@
 //! Kafka topics as a source. Partitions are assigned, never subscribed to: the offsets that count are in the lake.
 
 mod batch;
+mod chunk_room;
 mod client;
 mod cluster;
 mod compaction;
 mod group;
 mod offsets;
 mod partition;
+mod queues;
 mod reader;
 mod registry;
 mod remote;

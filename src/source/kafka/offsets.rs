@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use rdkafka::message::BorrowedMessage;
-use rdkafka::{Message, Offset};
+use rdkafka::Offset;
 use serde::{Deserialize, Serialize};
 
 use super::KafkaStart;
 use super::batch::checksum;
 use super::client::{KafkaClient, PerPartition};
+use super::queues::Message;
 use crate::base::error::Result;
 
 /// The position of a `kafka` source: each topic's offsets, in the order of its partitions.
@@ -45,9 +45,9 @@ impl PartitionOffset {
     }
 
     /// Whether another message was read at this one's offset.
-    pub fn contradicts(&self, message: &BorrowedMessage) -> bool {
-        let sum = || checksum(message.timestamp().to_millis(), message.key(), message.payload());
-        self.last.is_some_and(|last| last.0 == message.offset() && last.1 != sum())
+    pub fn contradicts(&self, message: &Message) -> bool {
+        let sum = || checksum(message.time(), message.key, message.value);
+        self.last.is_some_and(|last| last.0 == message.offset && last.1 != sum())
     }
 }
 

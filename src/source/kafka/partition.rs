@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use rdkafka::Message;
-use rdkafka::message::BorrowedMessage;
 use serde::{Deserialize, Serialize};
+
+use super::queues::Message;
 
 /// It never goes beyond the `end` that its methods are given, and never back.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -39,13 +39,13 @@ impl FetchedPartition {
     /// Moves past a message, and says whether the one before it may have had another key. `None` if it is beyond the
     /// end, or has been fetched before.
     #[inline]
-    pub fn take(&mut self, message: &BorrowedMessage, end: i64, is_debezium: bool) -> Option<bool> {
-        let (offset, taken) = (message.offset(), self.taken);
+    pub fn take(&mut self, message: &Message, end: i64, is_debezium: bool) -> Option<bool> {
+        let (offset, taken) = (message.offset, self.taken);
         if self.is_beyond(offset, end) {
             self.pass_to(offset, end);
             return None;
         }
-        let key = is_debezium.then(|| crc32fast::hash(message.key().unwrap_or_default()));
+        let key = is_debezium.then(|| message.key.map_or(0, crc32fast::hash));
         let follows_other_key = std::mem::replace(&mut self.last_key, key).is_some_and(|last| Some(last) != key);
         self.taken = taken.max(offset + 1);
         (offset >= taken).then_some(offset > taken || follows_other_key)

@@ -2,11 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use rdkafka::error::KafkaError;
-use rdkafka::{Message, Offset};
+use rdkafka::Offset;
 
 use super::KafkaCluster;
-use super::client::KafkaClient;
+use super::client::{KafkaClient, POLL};
 use crate::base::error::{Error, Result};
 use crate::format::guess::Guess;
 
@@ -23,11 +22,9 @@ pub fn sample(cluster: &KafkaCluster) -> Result<Guess> {
     client.assign(starts)?;
     let (mut unfinished, mut values, began) = (partitions.values().sum::<usize>(), Vec::new(), Instant::now());
     while unfinished > 0 && values.len() < MESSAGES && began.elapsed() < SAMPLE_TIMEOUT {
-        match client.consumer.poll(Duration::from_millis(50)) {
-            Some(Ok(message)) => values.extend(message.payload().map(<[u8]>::to_vec)),
-            Some(Err(KafkaError::PartitionEOF(_))) => unfinished -= 1,
-            _ => {}
-        }
+        let polled = client.poll(MESSAGES - values.len(), POLL);
+        values.extend(polled.messages().filter_map(|message| message.value).map(<[u8]>::to_vec));
+        unfinished = unfinished.saturating_sub(polled.ends.len());
     }
     Guess::of_messages(&values).map_err(|why| Error::Input(format!("the topic gives no sample: {why}")))
 }

@@ -7,10 +7,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
-use rdkafka::{Message, Offset};
+use rdkafka::Offset;
+use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::KafkaReader;
+use super::poll::is_unreadable;
 use crate::base::error::{Error, Result};
 use crate::format::Format;
 use crate::source::kafka::client::{KafkaClient, PerPartition};
@@ -104,15 +105,17 @@ impl KafkaReader {
             if since.elapsed() > FIRST_MESSAGE_TIMEOUT || self.options.cluster.stop.is_raised() {
                 return Err(Error::Unavailable(format!("partition {} of {topic} sends nothing", waiting[0])));
             }
-            let (partition, time) = match client.consumer.poll(super::POLL) {
-                Some(Ok(message)) => {
-                    let time = message.timestamp().to_millis().filter(|_| hides_keys || message.key().is_some());
-                    (message.partition() as usize, time)
+            let polled = client.poll(1, super::POLL);
+            // The reader meets it too, and knows what it means.
+            if polled.troubles.iter().any(|(code, _)| is_unreadable(*code) || *code == Code::TopicAuthorizationFailed) {
+                return Ok(BTreeMap::new());
+            }
+            let (partition, time) = match (polled.messages().next(), polled.ends.first()) {
+                (Some(message), _) => {
+                    (message.partition, message.time().filter(|_| hides_keys || message.key.is_some()))
                 }
-                Some(Err(KafkaError::PartitionEOF(partition))) => (partition as usize, None),
-                // The reader meets it too, and knows what it means.
-                Some(Err(error)) if is_unreadable(&error) => return Ok(BTreeMap::new()),
-                Some(Err(_)) | None => continue,
+                (None, Some(end)) => (end.partition, None),
+                (None, None) => continue,
             };
             let Some(place) = waiting.iter().position(|other| *other == partition) else { continue };
             waiting.swap_remove(place);
@@ -131,9 +134,4 @@ impl KafkaReader {
         }
         if self.barriers.len() < before { self.assign_wanted() } else { Ok(()) }
     }
-}
-
-fn is_unreadable(error: &KafkaError) -> bool {
-    let codes = [Code::TopicAuthorizationFailed, Code::BadMessage, Code::BadCompression, Code::NotImplemented];
-    error.rdkafka_error_code().is_some_and(|code| codes.contains(&code))
 }

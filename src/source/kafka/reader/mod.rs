@@ -71,15 +71,12 @@ pub struct KafkaReader {
     once: bool,
     rendezvous: Arc<Rendezvous>,
     was_cut_at_ends: Cell<bool>,
-    /// The partitions being fetched. The brokers tell of a partition's end by its number alone.
-    assigned: Vec<(String, usize)>,
-    /// Those that other processes fetch.
+    /// The partitions that other processes fetch.
     assignments: Assignments,
     /// Some table's changes can be decoded only here.
     stays_with_leader: bool,
-    /// Until something arrives for the assigned ones, the client may still tell the positions of those assigned before.
+    /// Until something arrives for the assigned partitions, the client may still tell the positions of earlier ones.
     is_fetching: bool,
-    stalled_since: Option<Instant>,
     looked_at: Instant,
     must_settle: bool,
     /// Why the brokers did not answer at the last look.
@@ -131,11 +128,9 @@ impl KafkaReader {
             first_ends,
             is_keyed,
             was_cut_at_ends: Cell::new(false),
-            assigned: Vec::new(),
             assignments: Assignments::default(),
             stays_with_leader: false,
             is_fetching: false,
-            stalled_since: None,
             looked_at: Instant::now(),
             must_settle: true,
             outage: None,
@@ -252,14 +247,9 @@ impl KafkaReader {
         let mut wanted: Vec<_> = wanted.into_iter().map(|(name, partition)| (name.clone(), partition)).collect();
         self.deal(&wanted)?;
         wanted.retain(|(name, partition)| !self.assignments.has(name, *partition));
-        self.assigned = wanted;
-        self.assign()
-    }
-
-    fn assign(&mut self) -> Result<()> {
-        (self.is_fetching, self.stalled_since) = (false, None);
+        self.is_fetching = false;
         let start = |topic: &str, partition| self.fetch_offset(topic, partition).start();
-        self.client.assign(self.assigned.iter().map(|(topic, at)| (topic.as_str(), *at, start(topic, *at))))
+        self.client.assign(wanted.iter().map(|(topic, at)| (topic.as_str(), *at, start(topic, *at))))
     }
 
     /// How far a partition has been fetched.
@@ -374,7 +364,7 @@ impl Reader for KafkaReader {
                 return Ok(Next::Chunk(chunk));
             }
             if self.is_bounded() {
-                self.ask_stalled()?;
+                self.pass_markers();
             }
             self.catch_up();
         }

@@ -5,19 +5,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdkafka::Message;
-use rdkafka::error::KafkaError;
-use rdkafka::message::BorrowedMessage;
-
 use super::{PartitionProgress, PartitionSplit};
 use crate::base::error::{Error, Result};
 use crate::format::SourceField;
 use crate::source::Limit;
 use crate::source::kafka::KafkaCluster;
 use crate::source::kafka::batch::{Fetched, MessageBatch};
+use crate::source::kafka::chunk_room::ChunkRoom;
 use crate::source::kafka::client::{KafkaClient, POLL};
 use crate::source::kafka::offsets::PartitionOffset;
 use crate::source::kafka::partition::FetchedPartition;
+use crate::source::kafka::queues::Message;
 
 /// After compaction, a partition's last offsets may hold nothing. So ends that are not reached are waited for so long.
 const STALL: Duration = Duration::from_secs(2);
@@ -113,31 +111,29 @@ impl Fetcher {
 
     /// Until the limit is reached. It waits only for the first message.
     fn poll(&mut self, limit: Limit) -> Result<()> {
-        let (mut records, mut bytes, mut wait) = (0, 0, POLL);
-        let consumer = self.client.consumer.clone();
-        while records < limit.records && bytes < limit.bytes {
-            let polled = consumer.poll(std::mem::take(&mut wait));
-            if self.client.doubts_topics() {
+        let (mut room, mut wait) = (ChunkRoom::new(limit), POLL);
+        while let Some(most) = room.messages() {
+            let polled = self.client.poll(most, std::mem::take(&mut wait));
+            if polled.has_new_topic_id {
                 return Err(Error::Changed("a topic has another id".into()));
             }
-            let message = match polled {
-                Some(Ok(message)) => message,
-                None | Some(Err(KafkaError::PartitionEOF(_))) => {
-                    self.pass_markers();
-                    break;
-                }
-                Some(Err(error)) => return Err(Error::Unavailable(error.to_string())),
-            };
-            self.take(&message)?;
-            (records, bytes) = (records + 1, bytes + message.key_len() + message.payload_len());
+            if let Some((_, why)) = polled.troubles.first() {
+                return Err(Error::Unavailable(why.clone()));
+            }
+            polled.messages().try_for_each(|message| self.take(&message))?;
+            if polled.count() < most {
+                self.pass_markers();
+                break;
+            }
+            room.fill(polled.count(), polled.bytes);
         }
         Ok(())
     }
 
-    fn take(&mut self, message: &BorrowedMessage) -> Result<()> {
-        let Some(topic) = self.topics.get_mut(message.topic()) else { return Ok(()) };
-        let Some(partition) = topic.partitions.get_mut(&(message.partition() as usize)) else { return Ok(()) };
-        let offset = message.offset();
+    fn take(&mut self, message: &Message) -> Result<()> {
+        let Some(topic) = self.topics.get_mut(message.topic) else { return Ok(()) };
+        let Some(partition) = topic.partitions.get_mut(&message.partition) else { return Ok(()) };
+        let offset = message.offset;
         if offset < partition.fetched.taken && partition.told.contradicts(message) {
             return Err(Error::Changed(format!("offset {offset} is another message than was read there")));
         }
