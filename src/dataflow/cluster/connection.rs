@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use timely::communication::allocator::zero_copy::stream::Stream;
 
 use super::ControlMessage;
-use super::tls::TlsWriter;
+use super::tls::{TlsReader, TlsWriter};
 use crate::dataflow::wire;
 
 /// How many bytes of one channel may be on their way, or waiting for its reader.
@@ -92,13 +92,12 @@ impl PeerConnection {
     }
 
     /// Reads up to the next control message, and hands what comes before it to its channels.
-    pub(super) fn receive(&self, reader: &mut impl Read) -> io::Result<ControlMessage> {
+    pub(super) fn receive(&self, reader: &mut TlsReader) -> io::Result<ControlMessage> {
         loop {
             match wire::receive(reader)? {
                 Frame::Control(message) => return Ok(message),
                 Frame::Data(id, length) => {
-                    let mut data = vec![0; length];
-                    reader.read_exact(&mut data)?;
+                    let data = reader.read_bytes(length)?;
                     self.shared(id).update(|state| state.received.push_back(data.into()));
                 }
                 Frame::Credit(id, bytes) => {

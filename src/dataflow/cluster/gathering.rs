@@ -17,7 +17,9 @@ use crate::base::signal::Flag;
 /// How long the processes wait for each other.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Between two tries it waits for a tenth of the time so far, within these bounds.
+const LEAST_PAUSE: Duration = Duration::from_millis(2);
+const MOST_PAUSE: Duration = Duration::from_millis(100);
 /// How many callers may be proving themselves at once. The rest are hung up on, and a peer calls again.
 const MOST_CALLERS: usize = 256;
 
@@ -41,7 +43,7 @@ pub fn gather(membership: &Membership, stop: &Flag) -> Result<Option<Vec<Option<
                 None => Err(io::Error::other("it has not called").into()),
             },
         };
-        let name = membership.name(other);
+        let (name, pause) = (membership.name(other), (began.elapsed() / 10).clamp(LEAST_PAUSE, MOST_PAUSE));
         match attempt {
             Ok(socket) => sockets.push(socket),
             Err(Failure::Refused(why)) => return Err(Error::Refused(format!("{name} {why}"))),
@@ -49,7 +51,7 @@ pub fn gather(membership: &Membership, stop: &Flag) -> Result<Option<Vec<Option<
                 let seconds = JOIN_TIMEOUT.as_secs();
                 return Err(Error::Refused(format!("{name} has not joined within {seconds} s: {problem}")));
             }
-            Err(Failure::Broken(_)) if stop.is_raised_within(POLL_INTERVAL) => return Ok(None),
+            Err(Failure::Broken(_)) if stop.is_raised_within(pause) => return Ok(None),
             Err(Failure::Broken(_)) => {}
         }
     }

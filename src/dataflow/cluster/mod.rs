@@ -8,6 +8,7 @@ mod connection;
 pub mod credits;
 mod gathering;
 mod handshake;
+mod scheduling;
 mod tls;
 
 use std::collections::BTreeMap;
@@ -24,6 +25,7 @@ use self::connection::PeerConnection;
 pub use self::connection::{Channel, ChannelId};
 use self::credits::Credits;
 use self::gathering::{JOIN_TIMEOUT, gather};
+use self::scheduling::schedule_in_batches;
 use self::tls::TlsReader;
 use super::Budget;
 use crate::base::error::{self, Error, ErrorKind, Result};
@@ -150,6 +152,7 @@ impl Cluster {
         stop: &Flag,
         work: RemoteWork,
     ) -> Result<Option<&'static Self>> {
+        schedule_in_batches();
         let Some(sockets) = gather(membership, stop)? else { return Ok(None) };
         error::name_this_process(membership.name(membership.process));
         let (repayments, repaid) = channel();

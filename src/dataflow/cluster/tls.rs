@@ -4,7 +4,7 @@
 //! prove that they know the secret, by signing a value that only the two ends of this one session have. So whoever
 //! stands between them has two sessions, and can prove nothing in either.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
@@ -93,9 +93,36 @@ pub struct TlsReader {
 
 impl Read for TlsReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_with(|mut plain| plain.read(buffer))
+    }
+}
+
+impl TlsReader {
+    /// Exactly so many. Unlike `read_exact`, this needs no buffer of zeros.
+    pub fn read_bytes(&mut self, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let appended = self.read_with(|mut plain| {
+                let ready = plain.fill_buf()?;
+                let count = ready.len().min(length - bytes.len());
+                bytes.extend_from_slice(&ready[..count]);
+                plain.consume(count);
+                Ok(count)
+            });
+            match appended {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// Gives `read` what has been decrypted, and waits for more until that has taken some. 0 at the socket's end.
+    fn read_with(&mut self, mut read: impl FnMut(rustls::Reader) -> io::Result<usize>) -> io::Result<usize> {
         loop {
             let mut session = self.session.lock();
-            match session.reader().read(buffer) {
+            match read(session.reader()) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 read => return read,
             }
