@@ -13,6 +13,9 @@ use super::cluster::credits::Credit;
 use super::{TaskPool, Waker, all_workers};
 use crate::state::StateMemory;
 
+/// Enough to keep a worker busy while a reader, a broker or another process waits for its turn on a core.
+const IN_FLIGHT_BYTES_A_WORKER: usize = 20 << 20;
+
 /// What the bytes of a [`Reservation`] are held for.
 #[derive(Clone, Copy)]
 pub enum MemoryUse {
@@ -134,7 +137,7 @@ impl Budget {
 
     /// Whether a source may read another chunk. Waits up to `timeout` for that.
     pub fn wait_for_room(&self, timeout: Duration) -> bool {
-        self.wait(timeout, (self.limit / 8).min(all_workers(self.workers) * (12 << 20)))
+        self.wait(timeout, (self.limit / 8).min(all_workers(self.workers) * IN_FLIGHT_BYTES_A_WORKER))
     }
 
     /// Until the stream writers can take more. What is in flight may itself be waiting for another process.

@@ -56,7 +56,7 @@ impl Rebalancer {
         };
         let in_turn = (0..count).map(|step| first + (chunk.sequence as usize + step) % count);
         let ready = in_turn.filter(|worker| holder.is_some() || self.workers[*worker].rests_until <= chunk.sequence);
-        let worker = ready.min_by_key(|worker| Arc::strong_count(&self.workers[*worker].tokens)).unwrap_or(0);
+        let worker = ready.min_by_key(|worker| self.backlog(*worker)).unwrap_or(0);
         let token = self.workers[worker].tokens.clone();
         match chunk.decoding.split.as_mut().filter(|_| worker >= self.own_workers) {
             Some(split) => {
@@ -65,6 +65,12 @@ impl Rebalancer {
             }
             None => self.own.send(checkpoint, worker, QueuedChunk(chunk, token)),
         }
+    }
+
+    /// The chunks that a worker has yet to decode. Those of this process count a fifth more, as it also reads the source.
+    fn backlog(&self, worker: usize) -> usize {
+        let chunks = Arc::strong_count(&self.workers[worker].tokens) - 1;
+        chunks * if worker < self.own_workers { 6 } else { 5 }
     }
 
     /// Takes in what another process has made of a chunk.
