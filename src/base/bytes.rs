@@ -1,5 +1,6 @@
 //! Copies and compares short texts without a call for each.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 /// So many bytes are copied at once, whether or not they all belong to the text.
@@ -33,6 +34,24 @@ pub fn is_same_text(one: &[u8], other: &[u8]) -> bool {
             8..=16 => have_same_ends::<8>(one, other),
             _ => one == other,
         }
+}
+
+/// A key of a map, which is compared by [`is_same_text`].
+#[derive(Eq)]
+pub struct ShortText<'a>(pub &'a str);
+
+impl PartialEq for ShortText<'_> {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        is_same_text(self.0.as_bytes(), other.0.as_bytes())
+    }
+}
+
+impl Hash for ShortText<'_> {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write(self.0.as_bytes());
+    }
 }
 
 #[cfg(test)]

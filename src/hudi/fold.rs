@@ -4,15 +4,17 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 
 use arrow::array::{Array, StringArray};
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
 
 use super::ordering::{OrderingColumn, is_stale};
 use crate::base::bytes::is_same_text;
+use crate::base::entry_numbers::{EntryNumbers, Slot};
+use crate::base::prefetch::prefetch;
 
-/// So many keys are brought into the cache at once, unless there are so few winners that they are all there.
-const FETCHED_KEYS: usize = 256;
-const CACHED_WINNERS: usize = 8192;
+/// So many keys are prefetched at once, unless there are so few rows that they are all in the cache.
+const PREFETCHED_KEYS: usize = 128;
+const CACHED_ROWS: usize = 8192;
+/// The run is noted of one row in so many.
+const ROWS_A_MARK: usize = 128;
 
 /// A row of one of the runs, which are numbered in the order they were added.
 #[derive(Clone, Copy)]
@@ -24,81 +26,124 @@ pub struct At {
 struct Run {
     keys: StringArray,
     ordering: Vec<OrderingColumn>,
+    /// Among the rows of all runs.
+    numbers: Range<usize>,
 }
 
 /// The winning change of each key, among the runs that have been added.
 pub struct Fold {
     runs: Vec<Run>,
-    winners: HashTable<At>,
-    hasher: foldhash::fast::RandomState,
+    /// The run of each row whose number is a multiple of [`ROWS_A_MARK`].
+    marks: Vec<u32>,
+    /// The numbers of their rows.
+    winners: EntryNumbers,
+    hasher: foldhash::quality::RandomState,
     /// For each run, which rows have not lost.
     pub wins: Vec<Vec<bool>>,
 }
 
 impl Fold {
-    /// An empty one, with room for this many distinct keys.
-    pub fn with_capacity(keys: usize) -> Self {
-        Self { runs: Vec::new(), winners: HashTable::with_capacity(keys), hasher: Default::default(), wins: Vec::new() }
+    /// An empty one, with room for this many rows.
+    pub fn with_capacity(rows: usize) -> Self {
+        let (runs, marks, hasher, wins) = Default::default();
+        Self { runs, marks, winners: EntryNumbers::with_capacity(rows), hasher, wins }
+    }
+
+    fn rows(&self) -> usize {
+        self.runs.last().map_or(0, |run| run.numbers.end)
     }
 
     /// Adds changes that come after all so far. `replaced` hears of each winner that one of them unseats.
     pub fn add(&mut self, keys: StringArray, ordering: Vec<OrderingColumn>, mut replaced: impl FnMut(At, At)) {
-        let run = self.runs.len();
+        let (run, numbers) = (self.runs.len(), self.rows()..self.rows() + keys.len());
+        if numbers.end > self.winners.capacity() {
+            self.make_room(numbers.end + numbers.end / 2);
+        }
+        self.marks.resize(numbers.end.div_ceil(ROWS_A_MARK), run as u32);
         self.wins.push(vec![true; keys.len()]);
-        self.runs.push(Run { keys, ordering });
-        let mut hashes = Vec::new();
-        for rows in in_steps(self.runs[run].keys.len()) {
-            self.fetch(&self.runs[run].keys, rows.clone(), &mut hashes);
-            let Self { runs, winners, hasher, wins } = self;
-            for (row, hash) in rows.zip(&hashes) {
-                let new = At { run: run as u32, row: row as u32 };
-                let is_it = |at: &At| is_same_text(key_at(runs, at), key_at(runs, &new));
-                match winners.entry(*hash, is_it, |at| hasher.hash_one(key_at(runs, at))) {
-                    Entry::Vacant(vacant) => drop(vacant.insert(new)),
-                    Entry::Occupied(mut held) => {
-                        let old = *held.get();
-                        if is_stale(&runs[run].ordering, row, &runs[old.run as usize].ordering, old.row as usize) {
-                            wins[run][row] = false;
-                        } else {
-                            wins[old.run as usize][old.row as usize] = false;
-                            *held.get_mut() = new;
-                            replaced(old, new);
-                        }
+        self.runs.push(Run { keys, ordering, numbers });
+        let (own, mut hashes) = (&self.runs[run], Vec::new());
+        for rows in in_steps(own.keys.len()) {
+            self.hash_and_prefetch(&own.keys, rows.clone(), &mut hashes);
+            for (row, &hash) in rows.zip(&hashes) {
+                let slot = self.slot(own.keys.value(row).as_bytes(), hash);
+                if let Some(old) = slot.number().map(|number| self.at(number)) {
+                    if is_stale(&own.ordering, row, &self.runs[old.run as usize].ordering, old.row as usize) {
+                        self.wins[run][row] = false;
+                        continue;
                     }
+                    self.wins[old.run as usize][old.row as usize] = false;
+                    replaced(old, At { run: run as u32, row: row as u32 });
                 }
+                self.winners.set(slot, hash, (own.numbers.start + row) as u32);
             }
         }
     }
 
-    /// Hashes these keys, and brings their likely winners into the cache. No branch waits for one, so the misses overlap.
-    fn fetch(&self, keys: &StringArray, rows: Range<usize>, hashes: &mut Vec<u64>) {
+    /// Fills a larger table with the winners.
+    #[cold]
+    fn make_room(&mut self, rows: usize) {
+        self.winners = EntryNumbers::with_capacity(rows);
+        for (run, wins) in self.runs.iter().zip(&self.wins) {
+            for row in (0..wins.len()).filter(|row| wins[*row]) {
+                let hash = self.hasher.hash_one(run.keys.value(row).as_bytes());
+                self.winners.add(hash, (run.numbers.start + row) as u32);
+            }
+        }
+    }
+
+    /// The row that has this number.
+    #[inline(always)]
+    fn at(&self, number: u32) -> At {
+        let mut run = self.marks[number as usize / ROWS_A_MARK];
+        while self.runs[run as usize].numbers.end <= number as usize {
+            run += 1;
+        }
+        At { run, row: number - self.runs[run as usize].numbers.start as u32 }
+    }
+
+    /// That of a key, which has the number of its winner.
+    #[inline(always)]
+    fn slot(&self, key: &[u8], hash: u64) -> Slot {
+        self.winners.find(hash, |number| {
+            let At { run, row } = self.at(number);
+            is_same_text(self.runs[run as usize].keys.value(row as usize).as_bytes(), key)
+        })
+    }
+
+    /// Hashes these keys. It prefetches their slots, then where the keys of their likely winners lie, and then those keys.
+    fn hash_and_prefetch(&self, keys: &StringArray, rows: Range<usize>, hashes: &mut Vec<u64>) {
         hashes.clear();
-        hashes.extend(rows.map(|row| self.hasher.hash_one(keys.value(row).as_bytes())));
-        if self.winners.len() > CACHED_WINNERS {
-            let likely: Vec<_> = hashes.iter().filter_map(|hash| self.winners.find(*hash, |_| true)).collect();
-            let first_bytes = likely.into_iter().map(|at| key_at(&self.runs, at).first().copied().unwrap_or(0));
-            std::hint::black_box(first_bytes.fold(0, |all, byte| all ^ byte));
+        let hashed = rows.map(|row| self.hasher.hash_one(keys.value(row).as_bytes()));
+        hashes.extend(hashed.inspect(|hash| self.winners.prefetch(*hash)));
+        if self.rows() <= CACHED_ROWS {
+            return;
+        }
+        let mut likely = [At { run: 0, row: 0 }; PREFETCHED_KEYS];
+        for (at, hash) in likely.iter_mut().zip(hashes.iter()) {
+            *at = self.at(self.winners.likely_number(*hash));
+            prefetch(self.runs[at.run as usize].keys.value_offsets(), at.row as usize);
+        }
+        for At { run, row } in &likely[..hashes.len()] {
+            let keys = &self.runs[*run as usize].keys;
+            prefetch(keys.value_data(), keys.value_offsets()[*row as usize] as usize);
         }
     }
 
     /// Whether any run changes one of these keys.
     pub fn has_any(&self, keys: &StringArray) -> bool {
         let mut all = (0..keys.len()).map(|row| keys.value(row).as_bytes());
-        all.any(|key| self.winner(key, self.hasher.hash_one(key)).is_some())
+        all.any(|key| self.slot(key, self.hasher.hash_one(key)).number().is_some())
     }
 
-    #[inline]
-    fn winner(&self, key: &[u8], hash: u64) -> Option<At> {
-        self.winners.find(hash, |at| is_same_text(key_at(&self.runs, at), key)).copied()
-    }
-
-    /// Sets rows that came before all runs against the winners, and says which of those rows stay.
+    /// Sets rows that came before all runs against the winners, and says which of those rows stay. No run is added after it.
     pub fn meet_base(&mut self, keys: &StringArray, ordering: &[OrderingColumn]) -> Vec<bool> {
         let (mut stays, mut hashes) = (vec![true; keys.len()], Vec::new());
         for rows in in_steps(keys.len()) {
-            self.fetch(keys, rows.clone(), &mut hashes);
+            self.hash_and_prefetch(keys, rows.clone(), &mut hashes);
             for (row, hash) in rows.zip(&hashes) {
-                let Some(At { run, row: log_row }) = self.winner(keys.value(row).as_bytes(), *hash) else { continue };
+                let Some(number) = self.slot(keys.value(row).as_bytes(), *hash).number() else { continue };
+                let At { run, row: log_row } = self.at(number);
                 stays[row] = is_stale(&self.runs[run as usize].ordering, log_row as usize, ordering, row);
                 if stays[row] {
                     self.wins[run as usize][log_row as usize] = false;
@@ -109,11 +154,42 @@ impl Fold {
     }
 }
 
-#[inline(always)]
-fn key_at<'a>(runs: &'a [Run], at: &At) -> &'a [u8] {
-    runs[at.run as usize].keys.value(at.row as usize).as_bytes()
+fn in_steps(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(PREFETCHED_KEYS).map(move |start| start..rows.min(start + PREFETCHED_KEYS))
 }
 
-fn in_steps(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..rows).step_by(FETCHED_KEYS).map(move |start| start..rows.min(start + FETCHED_KEYS))
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::hudi::ordering::OrderingValue;
+
+    #[test]
+    fn it_agrees_with_a_map_whatever_the_sizes_of_its_runs_and_its_room() {
+        for (seed, capacity) in [0, 1, 5000, 100_000].into_iter().enumerate() {
+            let mut rng = fastrand::Rng::with_seed(seed as u64);
+            let (mut fold, mut model) = (Fold::with_capacity(capacity), HashMap::new());
+            for run in 0..120 {
+                let count = [0, 1, 7, ROWS_A_MARK, 700][rng.usize(..5)];
+                let changes: Vec<_> = (0..count).map(|_| (rng.u32(..6000).to_string(), rng.i64(0..3))).collect();
+                let mut expected = Vec::new();
+                for (row, (key, value)) in (0..).zip(&changes) {
+                    if model.get(key).is_none_or(|(known, _)| known <= value) {
+                        expected.extend(model.insert(key.clone(), (*value, (run, row))).map(|(_, old)| (old, row)));
+                    }
+                }
+                let keys = StringArray::from_iter_values(changes.iter().map(|(key, _)| key));
+                let values = changes.iter().map(|(_, value)| Some(OrderingValue::Int(*value)));
+                let mut replaced = Vec::new();
+                fold.add(keys, vec![OrderingColumn::from_values(values)], |old, new| {
+                    replaced.push(((old.run, old.row), new.row))
+                });
+                assert_eq!(replaced, expected);
+            }
+            assert!(fold.rows() > CACHED_ROWS);
+            assert_eq!(fold.wins.iter().flatten().filter(|wins| **wins).count(), model.len());
+            assert!(model.values().all(|(_, (run, row))| fold.wins[*run as usize][*row as usize]));
+        }
+    }
 }

@@ -16,6 +16,7 @@ use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
 
 use super::schema::conform_array;
+use crate::base::bytes::ShortText;
 use crate::base::error::{Error, Result};
 
 const NULL: &str = "__null__";
@@ -234,7 +235,9 @@ impl KeyGenerator {
         let all = 0..rows.num_rows();
         Ok(match &columns[..] {
             [] if !all.is_empty() => Partitions { paths: vec!["".into()], of_row: vec![0; all.len()] },
-            [only] => number_rows(all.map(|row| text_or_empty(only, row)), |value| self.path(&[value]), bad),
+            [only] => {
+                number_rows(all.map(|row| ShortText(text_or_empty(only, row))), |value| self.path(&[value.0]), bad)
+            }
             _ => {
                 let values =
                     |row| columns.iter().map(|column| text_or_empty(column, row)).collect::<SmallVec<[_; 3]>>();

@@ -10,7 +10,7 @@ use arrow::array::AsArray;
 
 use super::WriteContext;
 use super::bootstrap::{KeyColumns, Stored};
-use super::index::{KeyState, PREFETCHED_KEYS, Spot};
+use super::index::{KeyState, Spot};
 use super::keyed::RowAction;
 use super::messages::{Assigned, AssignedRow, CoordinatorEvent, Generation, GroupChange, Share, TableId};
 use super::partial_index::{ChangeOrder, InputKeys, bit_of, order_change};
@@ -141,16 +141,14 @@ impl Assigner {
         let is_replay = self.context.restored.is_some();
         match stored {
             Stored::Keys { group, columns, rows } => {
-                let (KeyColumns(keys, ordering), hashes) = (&**columns, rows.iter().map(|(_, key)| *key));
+                let KeyColumns(keys, ordering) = &**columns;
+                let hashes: Vec<_> = rows.iter().map(|(_, key)| *key).collect();
                 let is_checked = !is_replay && self.context.spec.has_record_index();
                 if is_checked {
-                    self.index.fetch(hashes, Some(&self.placement))?;
+                    self.index.fetch(hashes.iter().copied(), Some(&self.placement))?;
                 }
-                for (done, &(row, key)) in rows.iter().enumerate() {
-                    if done % PREFETCHED_KEYS == 0 {
-                        self.index.memory.prefetch(rows[done..].iter().take(PREFETCHED_KEYS).map(|(_, key)| *key));
-                    }
-                    let spot = self.index.memory.spot(key);
+                for (done, &(row, _)) in rows.iter().enumerate() {
+                    let spot = self.index.memory.spot_in_turn(&hashes, done);
                     if let Some((KeyState::Stored(other), _)) = self.index.memory.get(spot).filter(|_| is_checked) {
                         return Err(Error::Refused(self.found_twice(keys.value(row as usize), [other, *group])));
                     }
@@ -225,24 +223,20 @@ impl Assigner {
         let partial = partial.map(|input| (bit_of(input), InputKeys::new(&context.spec.inputs[input])));
         let mut routes = Routes { rows: Vec::with_capacity(share.rows.len()), ..Routes::default() };
         let (has_index, has_record_index) = (context.spec.has_key_index(), context.spec.has_record_index());
-        let hashes = share.rows.iter().map(|row| batch.hashes[*row as usize]);
+        let hashes: Vec<_> = share.rows.iter().filter_map(|row| batch.hashes.get(*row as usize).copied()).collect();
         if let Some((_, input_keys)) = partial {
-            self.input_orderings.fetch(hashes.clone().map(|key| input_keys.of(key)), None)?;
+            self.input_orderings.fetch(hashes.iter().map(|key| input_keys.of(*key)), None)?;
         }
         if has_index {
             let unknown = if batch.has_new_keys { 0 } else { share.rows.len() };
-            self.index.fetch(hashes.take(unknown), groups(&context, &self.placement))?;
+            self.index.fetch(hashes.iter().copied().take(unknown), groups(&context, &self.placement))?;
         }
         for (done, &row) in share.rows.iter().enumerate() {
-            if has_index && done % PREFETCHED_KEYS == 0 {
-                let rows = share.rows[done..].iter().take(PREFETCHED_KEYS);
-                self.index.memory.prefetch(rows.map(|row| batch.hashes[*row as usize]));
-            }
             let at = row as usize;
             let is_delete = batch.actions[at] == RowAction::Delete;
             let partition = || partitions[batch.partitions.of_row[at] as usize];
             if let Some((bit, input_keys)) = partial.filter(|_| has_index) {
-                let key = self.index.memory.spot(batch.hashes[at]);
+                let key = self.index.memory.spot_in_turn(&hashes, done);
                 let ordering = batch.ordering.as_ref().and_then(|column| column.get(at));
                 let deleted_in = is_delete.then_some(checkpoint);
                 match order_change(&mut self.input_orderings.memory, input_keys.of(key.0), ordering, deleted_in) {
@@ -254,7 +248,7 @@ impl Assigner {
                     ChangeOrder::Counts(_) => self.fill(&mut routes, row, key, bit, partition()),
                 }
             } else if has_record_index {
-                let key = self.index.memory.spot(batch.hashes[at]);
+                let key = self.index.memory.spot_in_turn(&hashes, done);
                 match (batch.ordering.as_ref().map_or(Some(NO_ORDERING), |column| column.get(at)), is_delete) {
                     (Some(ordering), false) => self.upsert(&mut routes, row, key, ordering, partition()),
                     (ordering, _) if marks.is_some_and(|marks| marks.value(at)) => {
@@ -262,7 +256,7 @@ impl Assigner {
                     }
                     (ordering, _) => self.delete(&mut routes, row, key, ordering, checkpoint),
                 }
-            } else if !has_index || self.is_first(self.index.memory.spot(batch.hashes[at]), checkpoint) {
+            } else if !has_index || self.is_first(self.index.memory.spot_in_turn(&hashes, done), checkpoint) {
                 let change = match (is_delete, context.spec.operation) {
                     (true, _) => GroupChange::Delete,
                     (false, super::Operation::Upsert) => GroupChange::Update,

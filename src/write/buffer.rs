@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::deduplicate::{Run, deduplicate};
 use super::flush::{Flush, FlushCause, GroupFiles};
-use super::gather::{Place, gather};
+use super::gather::{Gatherer, Place};
 use super::keyed::KeyedBatch;
 use super::messages::{Assigned, AssignedRow, GroupChange};
 use super::placement::{StableId, stable_id};
@@ -199,11 +199,11 @@ impl Buffer {
         let encodes_early = self.encodes_early(context);
         let groups: Vec<_> = self.groups.iter_mut().filter(|group| !group.staged.0.is_empty()).collect();
         let places: Vec<_> = groups.iter().map(|group| &group.staged.0[..]).collect();
-        let mut all_columns = vec![Vec::new(); groups.len()];
+        let (mut gatherer, mut all_columns) = (Gatherer::new(&places), vec![Vec::new(); groups.len()]);
         // Column by column, so that the groups after the first find it in the cache.
         for column in 0..context.keyed_columns.fields().len() {
             let arrays: Vec<_> = self.staged.iter().map(|batch| batch.rows.column(column).as_ref()).collect();
-            for (columns, values) in all_columns.iter_mut().zip(gather(&arrays, &places)?) {
+            for (columns, values) in all_columns.iter_mut().zip(gatherer.column(&arrays)?) {
                 columns.push(values);
             }
         }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::entry_numbers::{EntryNumbers, Slot};
+use crate::base::entry_numbers::{EntryNumbers, Slot};
+use crate::base::prefetch::prefetch;
 use crate::dataflow::Checkpoint;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::ordering::OrderingValue;
@@ -12,8 +13,8 @@ use crate::hudi::ordering::OrderingValue;
 const PAGE_ENTRIES: usize = 1 << 13;
 /// Leaves room for the keys of one more chunk among the numbers of entries.
 pub const MAX_KEYS: usize = u32::MAX as usize - (1 << 26);
-/// So many keys are brought into the processor's cache at once.
-pub const PREFETCHED_KEYS: usize = 256;
+/// A key's entry is prefetched so many keys before its turn, and its slot twice as many.
+const KEYS_AHEAD: usize = 16;
 const PAYLOAD: u32 = (1 << 30) - 1;
 /// The state of an entry that only hides what the runs have of its key.
 const REMOVED: u32 = 3 << 30;
@@ -143,11 +144,13 @@ impl Entries {
         self.pages[number as usize / PAGE_ENTRIES][number as usize % PAGE_ENTRIES].key
     }
 
-    /// Brings entries into the cache, with both their ends. No branch waits for one, so their misses overlap.
+    /// With the start of the next, as an entry may lie in two lines of the cache.
     #[inline]
-    fn prefetch(&self, numbers: impl Iterator<Item = u32>) {
-        let entries = numbers.filter_map(|number| self.get(number));
-        std::hint::black_box(entries.fold(0, |all, entry| all ^ { entry.key }.0[0] ^ entry.state));
+    fn prefetch(&self, number: u32) {
+        if let Some(page) = self.pages.get(number as usize / PAGE_ENTRIES) {
+            prefetch(page, number as usize % PAGE_ENTRIES);
+            prefetch(page, number as usize % PAGE_ENTRIES + 1);
+        }
     }
 
     #[inline]
@@ -190,18 +193,35 @@ fn contents<'a>(entry: &Entry, texts: &'a Texts) -> Option<(KeyState, OrderingVa
 }
 
 impl KeyIndex {
-    /// Brings what it has of up to [`PREFETCHED_KEYS`] keys into the processor's cache.
-    pub fn prefetch(&self, keys: impl Iterator<Item = KeyHash> + Clone) {
-        self.numbers.prefetch(keys.clone());
-        let mut numbers = [0; PREFETCHED_KEYS];
-        let count = keys.zip(&mut numbers).map(|(key, number)| *number = self.numbers.likely_number(key)).count();
-        self.entries.prefetch(numbers[..count].iter().copied());
+    /// Looks up `keys[at]`, for a caller that goes through `keys` in order. It prefetches what the next ones need.
+    #[inline(always)]
+    pub fn spot_in_turn(&self, keys: &[KeyHash], at: usize) -> Spot {
+        if at == 0 {
+            self.prefetch_first(keys);
+        }
+        if let Some(key) = keys.get(at + 2 * KEYS_AHEAD) {
+            self.numbers.prefetch(slot_hash(*key));
+        }
+        if let Some(key) = keys.get(at + KEYS_AHEAD) {
+            self.entries.prefetch(self.numbers.likely_number(slot_hash(*key)));
+        }
+        self.spot(keys[at])
+    }
+
+    #[inline(never)]
+    fn prefetch_first(&self, keys: &[KeyHash]) {
+        for key in keys.iter().take(2 * KEYS_AHEAD) {
+            self.numbers.prefetch(slot_hash(*key));
+        }
+        for key in keys.iter().take(KEYS_AHEAD) {
+            self.entries.prefetch(self.numbers.likely_number(slot_hash(*key)));
+        }
     }
 
     /// Looks a key up.
     #[inline(always)]
     pub fn spot(&self, key: KeyHash) -> Spot {
-        Spot(key, self.numbers.find(key, |number| self.entries.key(number) == key))
+        Spot(key, self.numbers.find(slot_hash(key), |number| self.entries.key(number) == key))
     }
 
     /// The key's state and ordering value. `None` if it has no entry.
@@ -249,13 +269,13 @@ impl KeyIndex {
         let keys = self.keys();
         if keys == self.numbers.capacity() {
             self.make_room(2 * keys + 8);
-            slot = self.numbers.find(key, |_| false);
+            slot = self.numbers.find(slot_hash(key), |_| false);
         }
         if keys == self.dirty.len() * 64 {
             self.dirty.push(0);
         }
         self.entries.push(entry);
-        self.numbers.set(slot, key, keys as u32);
+        self.numbers.set(slot, slot_hash(key), keys as u32);
         keys as u32
     }
 
@@ -286,12 +306,15 @@ impl KeyIndex {
         words
     }
 
-    /// The keys of some of the [`Self::sorted_changes`], each with what [`Self::get`] says of it.
+    /// The keys of the [`Self::sorted_changes`], each with what [`Self::get`] says of it.
     #[inline]
     pub fn changes(&self, words: &[u64]) -> impl Iterator<Item = (KeyHash, Option<(KeyState, OrderingValue<'_>)>)> {
-        let numbers = words.iter().map(|word| *word as u32);
-        self.entries.prefetch(numbers.clone());
-        numbers.filter_map(|number| self.entries.get(number)).map(|entry| (entry.key, contents(entry, &self.texts)))
+        words.iter().enumerate().filter_map(|(at, word)| {
+            if let Some(later) = words.get(at + KEYS_AHEAD) {
+                self.entries.prefetch(*later as u32);
+            }
+            self.entries.get(*word as u32).map(|entry| (entry.key, contents(entry, &self.texts)))
+        })
     }
 
     fn spot_of(&self, number: u32) -> Spot {
@@ -322,10 +345,12 @@ impl KeyIndex {
         self.numbers = EntryNumbers::default();
         self.numbers = EntryNumbers::with_capacity(keys.min(u32::MAX as usize));
         let mut number = 0;
-        for entries in self.entries.pages.iter().flat_map(|page| page.chunks(PREFETCHED_KEYS)) {
-            self.numbers.prefetch(entries.iter().map(|entry| entry.key));
-            for entry in entries {
-                self.numbers.set(self.numbers.find(entry.key, |_| false), entry.key, number);
+        for page in &self.entries.pages {
+            for (at, entry) in page.iter().enumerate() {
+                if let Some(later) = page.get(at + 2 * KEYS_AHEAD) {
+                    self.numbers.prefetch(slot_hash(later.key));
+                }
+                self.numbers.add(slot_hash(entry.key), number);
                 number += 1;
             }
         }
@@ -343,12 +368,13 @@ impl KeyIndex {
     /// The last entry takes its place.
     fn drop_entry(&mut self, Spot(_, slot): Spot) {
         let Some(number) = slot.number() else { return };
-        self.numbers.remove(slot, |number| self.entries.key(number));
+        self.numbers.remove(slot, |number| slot_hash(self.entries.key(number)));
         self.texts.release(self.entries.at(number).ordering);
         let last_number = self.keys() as u32 - 1;
         let is_dirty = self.set_dirty(last_number, false);
         if let Some(last) = self.entries.pop().filter(|_| number != last_number) {
-            self.numbers.set(self.numbers.find(last.key, |held| held == last_number), last.key, number);
+            let hash = slot_hash(last.key);
+            self.numbers.set(self.numbers.find(hash, |held| held == last_number), hash, number);
             *self.entries.at(number) = last;
             self.set_dirty(number, is_dirty);
         }
@@ -383,6 +409,12 @@ impl KeyIndex {
         let entries = self.entries.pages.first().map_or(0, Vec::capacity) * self.entries.pages.len();
         self.numbers.bytes() + entries * size_of::<Entry>() + texts + size_of_val(&self.dirty[..])
     }
+}
+
+/// What the hash table goes by. The last word is left out, as that has picked the key's worker.
+#[inline(always)]
+fn slot_hash(KeyHash([high, low, ..]): KeyHash) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
 }
 
 /// A key as runs have it. The word that picks its worker comes first.
@@ -427,9 +459,8 @@ mod tests {
         for round in 0..240 {
             let range = if round % 3 == 0 { 50 } else { 3 * PAGE_ENTRIES };
             let keys: Vec<_> = (0..500).map(|_| KeyHash::of(&rng.usize(..range).to_string())).collect();
-            index.prefetch(keys.iter().copied());
-            for key in &keys {
-                let (spot, value) = (index.spot(*key), OrderingValue::Int(rng.i64(..)));
+            for (at, key) in keys.iter().enumerate() {
+                let (spot, value) = (index.spot_in_turn(&keys, at), OrderingValue::Int(rng.i64(..)));
                 assert_eq!(index.get(spot).map(|(_, value)| value), model.get(key).copied());
                 if rng.u8(..10) < if round < 90 { 1 } else { 9 } {
                     index.remove(spot);

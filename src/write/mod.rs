@@ -20,7 +20,6 @@ mod bulk;
 mod comparer;
 mod coordinator;
 mod deduplicate;
-mod entry_numbers;
 mod expiry;
 mod fill_unchanged;
 mod flush;

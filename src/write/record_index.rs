@@ -10,7 +10,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::index::{KeyIndex, KeyState, MAX_KEYS, PREFETCHED_KEYS, run_key};
+use super::index::{KeyIndex, KeyState, MAX_KEYS, run_key};
 use super::messages::Sweep;
 use super::placement::Placement;
 use crate::base::error::Result;
@@ -109,11 +109,9 @@ impl RecordIndex {
         if self.is_all_in_memory {
             return Ok(());
         }
-        let mut missing = Vec::new();
-        for keys in keys.collect::<Vec<_>>().chunks(PREFETCHED_KEYS) {
-            self.memory.prefetch(keys.iter().copied());
-            missing.extend(keys.iter().copied().filter(|key| !self.memory.spot(*key).is_known()));
-        }
+        let keys: Vec<_> = keys.collect();
+        let spots = (0..keys.len()).map(|at| self.memory.spot_in_turn(&keys, at));
+        let mut missing: Vec<_> = spots.filter(|spot| !spot.is_known()).map(|spot| spot.0).collect();
         missing.sort_unstable_by_key(|key| run_key(*key));
         missing.dedup();
         let Self { memory, runs, expiries, opened_at, swept_at, .. } = self;
@@ -155,28 +153,26 @@ impl RecordIndex {
         let expiry = self.newest_expiry.unwrap_or_else(|| uuid::Uuid::new_v4().as_u128() as u32);
         let (mut value, mut newest_checkpoint) = (Vec::new(), None::<Checkpoint>);
         let run = self.runs.store.write(self.runs.hashes, false, &mut |writer| {
-            for words in changes.chunks(PREFETCHED_KEYS) {
-                for (key, entry) in self.memory.changes(words) {
-                    value.clear();
-                    if let Some((state, ordering)) = entry {
-                        let state = match (state, groups) {
-                            (KeyState::Stored(group), Some(groups)) => RunState::Stored(groups.stable_id(group)),
-                            (KeyState::Stored(number), None) => RunState::Number(number),
-                            (KeyState::Until(second), _) => RunState::Until(self.opened_at + u64::from(second) * 1000),
-                            (KeyState::Recent(checkpoint), _) => {
-                                newest_checkpoint = newest_checkpoint.max(Some(checkpoint.into()));
-                                RunState::Recent(expiry)
-                            }
-                        };
-                        let ordering = match ordering {
-                            OrderingValue::Int(number) => RunOrdering::Int(number),
-                            OrderingValue::Bytes(bytes) => RunOrdering::Bytes(bytes),
-                        };
-                        state::encode(&(state, ordering), &mut value)?;
-                    }
-                    let (hash, rest) = run_key(key);
-                    writer.push(hash, &rest, &value)?;
+            for (key, entry) in self.memory.changes(&changes) {
+                value.clear();
+                if let Some((state, ordering)) = entry {
+                    let state = match (state, groups) {
+                        (KeyState::Stored(group), Some(groups)) => RunState::Stored(groups.stable_id(group)),
+                        (KeyState::Stored(number), None) => RunState::Number(number),
+                        (KeyState::Until(second), _) => RunState::Until(self.opened_at + u64::from(second) * 1000),
+                        (KeyState::Recent(checkpoint), _) => {
+                            newest_checkpoint = newest_checkpoint.max(Some(checkpoint.into()));
+                            RunState::Recent(expiry)
+                        }
+                    };
+                    let ordering = match ordering {
+                        OrderingValue::Int(number) => RunOrdering::Int(number),
+                        OrderingValue::Bytes(bytes) => RunOrdering::Bytes(bytes),
+                    };
+                    state::encode(&(state, ordering), &mut value)?;
                 }
+                let (hash, rest) = run_key(key);
+                writer.push(hash, &rest, &value)?;
             }
             Ok(())
         })?;

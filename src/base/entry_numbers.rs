@@ -1,9 +1,9 @@
-//! The hash table of a [`KeyIndex`](super::index::KeyIndex), which has only the numbers of its entries.
+//! A hash table that has only the numbers of its entries. Its user keeps the entries, and hashes their keys.
 //!
-//! A large index is bound by misses of the processor's cache. `hashbrown` has two for a key, as it keeps its tags apart
+//! A large table is bound by misses of the processor's cache. `hashbrown` has two for a key, as it keeps its tags apart
 //! from its values. Here a slot has both: the bits that no number needs are of the key's hash. Probing is linear.
 
-use crate::hudi::keygen::KeyHash;
+use super::prefetch::prefetch;
 
 /// No number has all its bits set.
 const EMPTY: u32 = u32::MAX;
@@ -57,10 +57,10 @@ impl EntryNumbers {
         if self.capacity == 0 { 0 } else { size_of_val(&self.slots[..]) }
     }
 
-    /// Where the search for a key begins. The last word of its hash is left out, as that has picked its worker.
+    /// Where the search for a key begins.
     #[inline]
-    fn first_slot(&self, KeyHash([high, low, ..]): KeyHash) -> usize {
-        ((u128::from(u64::from(high) << 32 | u64::from(low)) * self.slots.len() as u128) >> 64) as usize
+    fn first_slot(&self, hash: u64) -> usize {
+        ((u128::from(hash) * self.slots.len() as u128) >> 64) as usize
     }
 
     #[inline]
@@ -69,29 +69,30 @@ impl EntryNumbers {
     }
 
     #[inline]
-    fn tag(&self, key: KeyHash) -> u32 {
-        key.0[2] & !self.number_bits
+    fn tag(&self, hash: u64) -> u32 {
+        hash as u32 & !self.number_bits
     }
 
-    /// Brings the slots of these keys into the cache. No branch waits for one, so their misses overlap.
+    /// Prefetches the slots that a key is likely to be in.
     #[inline]
-    pub fn prefetch(&self, keys: impl Iterator<Item = KeyHash>) {
-        std::hint::black_box(keys.fold(0, |all, key| all ^ self.slots[self.first_slot(key)]));
+    pub fn prefetch(&self, hash: u64) {
+        prefetch(&self.slots, self.first_slot(hash));
+        prefetch(&self.slots, self.first_slot(hash) + NEAR_SLOTS - 1);
     }
 
     /// The number that a key probably has if it has any, or else 0. It does not branch on what the slots hold.
     #[inline]
-    pub fn likely_number(&self, key: KeyHash) -> u32 {
-        let Some(near) = self.slots[self.first_slot(key)..].first_chunk::<NEAR_SLOTS>() else { return 0 };
-        // Without its tag, only a slot that had the key's is as low as a number.
-        let least = near.iter().fold(u32::MAX, |least, slot| least.min(slot ^ self.tag(key)));
-        std::hint::select_unpredictable(least <= self.number_bits, least, 0)
+    pub fn likely_number(&self, hash: u64) -> u32 {
+        let Some(near) = self.slots[self.first_slot(hash)..].first_chunk::<NEAR_SLOTS>() else { return 0 };
+        // Without its tag, only a slot that had the key's is as low as a number. An empty one never is.
+        let least = near.iter().fold(u32::MAX, |least, slot| least.min(slot ^ self.tag(hash)));
+        std::hint::select_unpredictable(least < self.number_bits, least, 0)
     }
 
     /// `is_its` says whether the entry of a number is the key's.
     #[inline]
-    pub fn find(&self, key: KeyHash, is_its: impl Fn(u32) -> bool) -> Slot {
-        let (mut at, tag) = (self.first_slot(key), self.tag(key));
+    pub fn find(&self, hash: u64, is_its: impl Fn(u32) -> bool) -> Slot {
+        let (mut at, tag) = (self.first_slot(hash), self.tag(hash));
         while self.slots[at] != EMPTY {
             let number = self.slots[at] ^ tag;
             if number <= self.number_bits && is_its(number) {
@@ -104,21 +105,41 @@ impl EntryNumbers {
 
     /// Gives a key this number, in the slot that was just found for it.
     #[inline]
-    pub fn set(&mut self, slot: Slot, key: KeyHash, number: u32) {
-        self.slots[slot.at] = self.tag(key) | number;
+    pub fn set(&mut self, slot: Slot, hash: u64, number: u32) {
+        self.slots[slot.at] = self.tag(hash) | number;
     }
 
-    /// Empties a slot, and moves up the later keys that could no longer be found. `key_of` gives a number's key.
-    pub fn remove(&mut self, slot: Slot, key_of: impl Fn(u32) -> KeyHash) {
+    /// Gives this number to a key that has none.
+    #[inline]
+    pub fn add(&mut self, hash: u64, number: u32) {
+        self.set(self.find(hash, |_| false), hash, number);
+    }
+
+    /// Empties a slot, and moves up the later keys that could no longer be found. `hash_of` hashes a number's key.
+    pub fn remove(&mut self, slot: Slot, hash_of: impl Fn(u32) -> u64) {
         let (mut gap, mut at, length) = (slot.at, self.next_slot(slot.at), self.slots.len());
         while self.slots[at] != EMPTY {
             let steps_from = |start: usize| if start <= at { at - start } else { at + length - start };
-            if steps_from(self.first_slot(key_of(self.slots[at] & self.number_bits))) >= steps_from(gap) {
+            if steps_from(self.first_slot(hash_of(self.slots[at] & self.number_bits))) >= steps_from(gap) {
                 self.slots[gap] = self.slots[at];
                 gap = at;
             }
             at = self.next_slot(at);
         }
         self.slots[gap] = EMPTY;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_slot_is_no_likely_number_whatever_the_tag() {
+        let mut numbers = EntryNumbers::with_capacity(100);
+        let hash = u64::from(EMPTY);
+        assert_eq!(numbers.likely_number(hash), 0);
+        numbers.add(hash, 99);
+        assert_eq!(numbers.likely_number(hash), 99);
     }
 }
