@@ -3,35 +3,54 @@
 /// As Arrow IPC.
 pub mod batch {
     use arrow::array::RecordBatch;
-    use arrow::buffer::Buffer;
+    use arrow::buffer::MutableBuffer;
     use arrow::error::ArrowError;
     use arrow::ipc::reader::StreamDecoder;
-    use arrow::ipc::writer::StreamWriter;
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use crate::base::change::batch_bytes;
+    use arrow::ipc::writer::StreamEncoder;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
     /// About what a column's description, its padding and its bits for nulls add.
     pub const COLUMN_OVERHEAD: usize = 1024;
 
-    /// Writes the batch as the bytes of an IPC stream.
+    /// Writes the pieces of an IPC stream, most of which are the batch's own buffers.
     pub fn serialize<S: Serializer>(rows: &RecordBatch, serializer: S) -> Result<S::Ok, S::Error> {
-        let encode = || {
-            let room = batch_bytes(rows) + rows.num_columns() * COLUMN_OVERHEAD;
-            let mut writer = StreamWriter::try_new(Vec::with_capacity(room), rows.schema_ref())?;
-            writer.write(rows)?;
-            writer.into_inner()
-        };
-        serializer.serialize_bytes(&encode().map_err(serde::ser::Error::custom)?)
+        let pieces = StreamEncoder::try_new(rows.schema_ref()).and_then(|mut encoder| encoder.encode(rows));
+        serializer.collect_seq(pieces.map_err(serde::ser::Error::custom)?.iter().map(|piece| Piece(piece)))
     }
 
-    /// Reads the first batch of an IPC stream. The format must lend its bytes.
+    #[derive(Serialize)]
+    struct Piece<'a>(#[serde(with = "super::packed")] &'a [u8]);
+
+    /// Joins the pieces, and reads the stream's first batch. The format must lend its bytes.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<RecordBatch, D::Error> {
-        let bytes = <&[u8]>::deserialize(deserializer)?;
-        let batch = StreamDecoder::new().decode(&mut Buffer::from(bytes));
+        let pieces = Vec::<&[u8]>::deserialize(deserializer)?;
+        let mut stream = MutableBuffer::with_capacity(pieces.iter().map(|piece| piece.len()).sum());
+        pieces.into_iter().for_each(|piece| stream.extend_from_slice(piece));
+        let batch = StreamDecoder::new().decode(&mut stream.into());
         batch
             .and_then(|batch| batch.ok_or_else(|| ArrowError::IpcError("no batch".into())))
             .map_err(serde::de::Error::custom)
+    }
+}
+
+/// A list of plain values as they lie in memory, where serde would take each by itself.
+pub mod packed {
+    use serde::{Deserialize, Deserializer, Serializer};
+    use zerocopy::{Immutable, IntoBytes, TryFromBytes};
+
+    /// Writes the values' bytes after their length.
+    pub fn serialize<S: Serializer, T: IntoBytes + Immutable>(values: &[T], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(values.as_bytes())
+    }
+
+    /// Copies the values out. The format must lend its bytes.
+    pub fn deserialize<'de, D: Deserializer<'de>, T: TryFromBytes>(deserializer: D) -> Result<Vec<T>, D::Error> {
+        let all = <&[u8]>::deserialize(deserializer)?.chunks_exact(size_of::<T>());
+        let mut values = Vec::with_capacity(all.len());
+        for bytes in all {
+            values.push(T::try_read_from_bytes(bytes).map_err(|_| serde::de::Error::custom("a value is invalid"))?);
+        }
+        Ok(values)
     }
 }
 

@@ -14,6 +14,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher13;
 use smallvec::SmallVec;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::schema::conform_array;
 use crate::base::bytes::ShortText;
@@ -45,7 +46,8 @@ pub struct Spelling {
 /// Stands for a record key in indexes and tombstone files, which thus hold no key's text.
 ///
 /// The function is part of the stored format. Finding two keys with one hash takes some 2^64 tries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, FromBytes, Immutable, IntoBytes)]
+#[repr(transparent)]
 pub struct KeyHash(pub [u32; 4]);
 
 impl KeyHash {
@@ -91,6 +93,7 @@ pub struct KeyGenerator {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Partitions {
     pub paths: Vec<Arc<str>>,
+    #[serde(with = "crate::base::encoding::packed")]
     pub of_row: Vec<u32>,
 }
 

@@ -99,14 +99,12 @@ impl OrderingColumn {
 
     /// The values of these rows, in the order given.
     pub fn pick(&self, rows: &[u32]) -> Self {
-        Self::from_values(rows.iter().map(|row| self.get(*row as usize))).like(self)
-    }
-
-    /// Nulls alone do not tell their form.
-    fn like(self, other: &Self) -> Self {
-        match (self, other) {
-            (Self::Int(nulls), Self::Bytes(_)) => Self::Bytes(BinaryArray::new_null(nulls.len())),
-            (own, _) => own,
+        let rows = rows.iter().map(|row| *row as usize);
+        match self {
+            Self::Int(values) => Self::Int(rows.map(|row| values.is_valid(row).then(|| values.value(row))).collect()),
+            Self::Bytes(values) => {
+                Self::Bytes(rows.map(|row| values.is_valid(row).then(|| values.value(row))).collect())
+            }
         }
     }
 

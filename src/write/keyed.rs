@@ -6,6 +6,7 @@ use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, StringArray, Time
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{filter_record_batch, nullif, take_record_batch};
 use serde::{Deserialize, Serialize};
+use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use super::unchanged_values::{UnchangedValue, UnchangedValues, unfillable};
 use super::{Filling, KeyOwners, Operation, TableId, WriteContext, history};
@@ -50,7 +51,8 @@ impl From<ChangeBatch> for Unkeyed {
 }
 
 /// What a row of a batch does to its table.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
+#[repr(u8)]
 pub enum RowAction {
     Upsert,
     Delete,
@@ -66,8 +68,10 @@ pub struct KeyedBatch {
     /// The record key, then the table's columns.
     #[serde(with = "crate::base::encoding::batch")]
     pub rows: RecordBatch,
+    #[serde(with = "crate::base::encoding::packed")]
     pub(super) actions: Vec<RowAction>,
     /// Of the columns that identify a row, or else of its generated key. Empty if its table needs none.
+    #[serde(with = "crate::base::encoding::packed")]
     pub(super) hashes: Vec<KeyHash>,
     /// Null for a delete that takes the stored row's value.
     pub(super) ordering: Option<OrderingColumn>,

@@ -56,6 +56,7 @@ pub struct RoutedChunk<Rows> {
 #[derive(Serialize, Deserialize)]
 pub struct Share {
     pub batch: Arc<KeyedBatch>,
+    #[serde(with = "crate::base::encoding::packed")]
     pub rows: Vec<u32>,
 }
 
