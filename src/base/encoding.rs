@@ -3,33 +3,36 @@
 /// As Arrow IPC.
 pub mod batch {
     use arrow::array::RecordBatch;
-    use arrow::buffer::MutableBuffer;
+    use arrow::buffer::{Buffer, MutableBuffer};
     use arrow::error::ArrowError;
     use arrow::ipc::reader::StreamDecoder;
     use arrow::ipc::writer::StreamEncoder;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-    /// About what a column's description, its padding and its bits for nulls add.
-    pub const COLUMN_OVERHEAD: usize = 1024;
+    /// The pieces of an IPC stream, most of which are the batch's own buffers.
+    pub fn to_ipc(rows: &RecordBatch) -> Result<Vec<Buffer>, ArrowError> {
+        StreamEncoder::try_new(rows.schema_ref())?.encode(rows)
+    }
 
-    /// Writes the pieces of an IPC stream, most of which are the batch's own buffers.
+    /// The first batch of an IPC stream. It keeps its values there.
+    pub fn from_ipc(mut stream: Buffer) -> Result<RecordBatch, ArrowError> {
+        StreamDecoder::new().decode(&mut stream)?.ok_or_else(|| ArrowError::IpcError("no batch".into()))
+    }
+
+    /// Writes the pieces of the batch's stream.
     pub fn serialize<S: Serializer>(rows: &RecordBatch, serializer: S) -> Result<S::Ok, S::Error> {
-        let pieces = StreamEncoder::try_new(rows.schema_ref()).and_then(|mut encoder| encoder.encode(rows));
-        serializer.collect_seq(pieces.map_err(serde::ser::Error::custom)?.iter().map(|piece| Piece(piece)))
+        serializer.collect_seq(to_ipc(rows).map_err(serde::ser::Error::custom)?.iter().map(|piece| Piece(piece)))
     }
 
     #[derive(Serialize)]
     struct Piece<'a>(#[serde(with = "super::packed")] &'a [u8]);
 
-    /// Joins the pieces, and reads the stream's first batch. The format must lend its bytes.
+    /// Joins the pieces, and reads the batch. The format must lend its bytes.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<RecordBatch, D::Error> {
         let pieces = Vec::<&[u8]>::deserialize(deserializer)?;
         let mut stream = MutableBuffer::with_capacity(pieces.iter().map(|piece| piece.len()).sum());
         pieces.into_iter().for_each(|piece| stream.extend_from_slice(piece));
-        let batch = StreamDecoder::new().decode(&mut stream.into());
-        batch
-            .and_then(|batch| batch.ok_or_else(|| ArrowError::IpcError("no batch".into())))
-            .map_err(serde::de::Error::custom)
+        from_ipc(stream.into()).map_err(serde::de::Error::custom)
     }
 }
 

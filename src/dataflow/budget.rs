@@ -9,12 +9,18 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::cluster::Cluster;
 use super::cluster::credits::Credit;
 use super::{TaskPool, Waker, all_workers};
 use crate::state::StateMemory;
 
-/// Enough to keep a worker busy while a reader, a broker or another process waits for its turn on a core.
+/// Enough to keep a worker busy while a reader or a broker waits for its turn on a core.
 const IN_FLIGHT_BYTES_A_WORKER: usize = 20 << 20;
+/// Larger chunks would leave the processor's cache.
+const CHUNK_BYTES: usize = 1 << 20;
+/// In a cluster each chunk makes messages between every two processes, and these cost much however few rows they have.
+const CLUSTER_CHUNK_BYTES: usize = 4 << 20;
+const CLUSTER_IN_FLIGHT_BYTES_A_WORKER: usize = 48 << 20;
 
 /// What the bytes of a [`Reservation`] are held for.
 #[derive(Clone, Copy)]
@@ -72,9 +78,10 @@ impl Budget {
         [("in_flight", in_flight), ("buffered", buffered), ("index", self.state.bytes()), ("merge", merge + service)]
     }
 
-    /// How much a source reads at a time. Larger chunks would leave the processor's cache.
+    /// How much a source reads at a time.
     pub fn chunk_bytes(&self) -> usize {
-        (self.limit / 64).clamp(1, 1 << 20)
+        let most = if Cluster::get().is_some() { CLUSTER_CHUNK_BYTES } else { CHUNK_BYTES };
+        (self.limit / 64).clamp(1, (self.limit / 256).clamp(CHUNK_BYTES, most))
     }
 
     /// Never waits or fails, also beyond the limit.
@@ -137,7 +144,8 @@ impl Budget {
 
     /// Whether a source may read another chunk. Waits up to `timeout` for that.
     pub fn wait_for_room(&self, timeout: Duration) -> bool {
-        self.wait(timeout, (self.limit / 8).min(all_workers(self.workers) * IN_FLIGHT_BYTES_A_WORKER))
+        let each = if Cluster::get().is_some() { CLUSTER_IN_FLIGHT_BYTES_A_WORKER } else { IN_FLIGHT_BYTES_A_WORKER };
+        self.wait(timeout, (self.limit / 8).min(all_workers(self.workers) * each))
     }
 
     /// Until the stream writers can take more. What is in flight may itself be waiting for another process.

@@ -17,7 +17,7 @@ use timely::dataflow::operators::generic::builder_rc::OperatorBuilder;
 use timely::progress::Stamp;
 use timely::scheduling::Activator;
 
-use super::cluster::break_up;
+use super::cluster::{attachment, break_up};
 use super::wire::WireMessage;
 use super::{Checkpoint, Context, Stopwatch, Waker};
 
@@ -74,6 +74,7 @@ impl<M: WireMessage> Envelope<M> {
     fn encoded(&self) -> &[u8] {
         let Some(contents) = &self.0 else { return &[] };
         contents.encoded.get_or_init(|| {
+            attachment::address_to(contents.worker);
             let mut bytes = contents.message.encode().unwrap_or_else(|error| break_up(error));
             bytes.resize(bytes.len().next_multiple_of(8), 0);
             bytes

@@ -43,13 +43,8 @@ pub(crate) use message;
 
 /// The value as bincode.
 pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    encode_large(value, 0)
-}
-
-/// The same for a value that takes up to about `room` bytes, which are then not copied as they grow.
-pub fn encode_large(value: &impl Serialize, room: usize) -> Result<Vec<u8>> {
     // `bincode::serialize` goes over the value twice.
-    let mut bytes = Vec::with_capacity(room);
+    let mut bytes = Vec::new();
     bincode::serialize_into(&mut bytes, value).map_err(Error::internal).map(|()| bytes)
 }
 

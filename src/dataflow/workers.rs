@@ -9,6 +9,7 @@ use timely::communication::allocator::{AllocatorBuilder, ProcessBuilder};
 use timely::communication::{Hooks, WorkerGuards};
 use timely::worker::Worker;
 
+use super::cluster::attachment::PoolChannels;
 use super::cluster::{ChannelId, Cluster, Invitation, Role, break_up};
 use crate::base::error::{Error, Result};
 use crate::base::signal::Flag;
@@ -57,14 +58,18 @@ impl Workers {
         let rank = (cluster.process() + processes - invitation.leader) % processes;
         let open = |other: usize| cluster.channel((other + invitation.leader) % processes, id);
         let channels = (0..processes).map(|other| (other != rank).then(|| open(other)).transpose());
-        let (hooks, sockets) = (Hooks::default(), channels.collect::<Result<_>>()?);
+        let pool = PoolChannels { channels: channels.collect::<Result<_>>()?, rank, workers: invitation.workers };
+        let (hooks, sockets) = (Hooks::default(), pool.channels.clone());
         let threads = ProcessBuilder::new_typed_vector(invitation.workers, hooks.refill.clone(), hooks.spill.clone());
         let (builders, links) = initialize_networking_from_sockets(threads, sockets, rank, invitation.workers, hooks)
             .map_err(Error::internal)?;
         Self::start(
             (builders.into_iter().map(AllocatorBuilder::Tcp).collect(), Box::new(links)),
             Some(invitation.instance),
-            work,
+            move |worker: &mut Worker, has_crashed: &Flag| {
+                pool.use_on_this_thread();
+                work(worker, has_crashed)
+            },
         )
     }
 

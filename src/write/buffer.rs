@@ -144,7 +144,7 @@ impl Buffer {
     /// Stages the rows without copying them, and keeps their tombstones.
     pub fn add(&mut self, assigned: Assigned) {
         self.tombstones.extend(assigned.tombstones);
-        let row_bytes = assigned.batch.row_bytes + KEYING_BYTES;
+        let batch = self.stage(assigned.batch);
         let mut places = Vec::with_capacity(assigned.groups.len());
         for (stable_id, id) in &assigned.groups {
             let place = *self.places.entry(*stable_id).or_insert(self.groups.len());
@@ -156,16 +156,24 @@ impl Buffer {
         let mut removed = assigned.removed.into_iter();
         for AssignedRow { row, group, change } in assigned.rows {
             let (own_places, changes, own_removed) = &mut self.groups[places[group as usize]].staged;
-            own_places.push((self.staged.len() as u32, row));
+            own_places.push((batch, row));
             changes.push(change);
             if change == GroupChange::Delete {
                 own_removed.extend(removed.next());
             }
         }
+    }
+
+    /// Returns the batch's place among the staged. Several assigners may send rows of one.
+    fn stage(&mut self, batch: Arc<KeyedBatch>) -> u32 {
+        if let Some(place) = self.staged.iter().rposition(|staged| Arc::ptr_eq(staged, &batch)) {
+            return place as u32;
+        }
         // All of the batch stays in memory, however few of its rows are ours.
-        let rows = &assigned.batch.rows;
-        self.staged_bytes += row_bytes * rows.num_rows() + rows.num_columns() * ARRAY_OVERHEAD;
-        self.staged.push(assigned.batch);
+        let row_bytes = batch.row_bytes + KEYING_BYTES;
+        self.staged_bytes += row_bytes * batch.rows.num_rows() + batch.rows.num_columns() * ARRAY_OVERHEAD;
+        self.staged.push(batch);
+        self.staged.len() as u32 - 1
     }
 
     /// Whether the staged batches are too large, or too many.

@@ -66,7 +66,7 @@ pub type SetAside = Box<dyn Fn(Vec<BadRow>) -> (TableId, Result<KeyedBatch>) + S
 #[derive(Serialize, Deserialize)]
 pub struct KeyedBatch {
     /// The record key, then the table's columns.
-    #[serde(with = "crate::base::encoding::batch")]
+    #[serde(with = "crate::dataflow::cluster::attachment")]
     pub rows: RecordBatch,
     #[serde(with = "crate::base::encoding::packed")]
     pub(super) actions: Vec<RowAction>,
@@ -260,10 +260,7 @@ impl KeyedBatch {
         fn picked<T: Copy>(all: &[T], rows: &[u32]) -> Vec<T> {
             rows.iter().map(|row| all[*row as usize]).collect()
         }
-        let unchanged_value =
-            |(at, row): (usize, &u32)| Some((at, self.unchanged_values.get(&(*row as usize))?.clone()));
         Ok(Self {
-            rows: take_record_batch(&self.rows, &UInt32Array::from(rows.to_vec()))?,
             actions: picked(&self.actions, rows),
             hashes: picked(&self.hashes, if self.hashes.is_empty() { &[] } else { rows }),
             ordering: self.ordering.as_ref().map(|column| column.pick(rows)),
@@ -271,6 +268,20 @@ impl KeyedBatch {
                 paths: self.partitions.paths.clone(),
                 of_row: picked(&self.partitions.of_row, rows),
             },
+            ..self.pick_assigned(rows)?
+        })
+    }
+
+    /// The same, without what only a bucket assigner needs.
+    pub(super) fn pick_assigned(&self, rows: &[u32]) -> Result<Self> {
+        let unchanged_value =
+            |(at, row): (usize, &u32)| Some((at, self.unchanged_values.get(&(*row as usize))?.clone()));
+        Ok(Self {
+            rows: take_record_batch(&self.rows, &UInt32Array::from(rows.to_vec()))?,
+            actions: Vec::new(),
+            hashes: Vec::new(),
+            ordering: None,
+            partitions: Partitions::default(),
             unchanged_values: rows.iter().enumerate().filter_map(unchanged_value).collect(),
             closed_keys: rows.iter().filter_map(|row| self.closed_keys.get(*row as usize)).cloned().collect(),
             set_aside: None,

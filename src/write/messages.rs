@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::KeyedBatch;
 use super::placement::StableId;
 use super::view_changes::ViewChanges;
-use crate::base::encoding::batch::COLUMN_OVERHEAD;
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::credits;
-use crate::dataflow::wire::{WireMessage, encode_large, message};
+use crate::dataflow::wire::{WireMessage, encode, message};
 use crate::dataflow::{Checkpoint, Reservation};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
@@ -159,21 +158,10 @@ pub struct Sweep {
 }
 
 impl WireMessage for RoutedChunk<KeyedBatch> {}
-message!(RoutedChunk<Share>, |chunk: &Self| {
-    let shares = chunk.tables.iter().filter_map(|(_, share)| share.as_ref().ok());
-    encode_large(&chunk.narrowed()?, shares.map(|share| wire_bytes(&share.batch, share.rows.len())).sum())
-});
-message!(Assigned, |assigned: &Self| encode_large(
-    &assigned.narrowed()?,
-    wire_bytes(&assigned.batch, assigned.rows.len())
-));
+message!(RoutedChunk<Share>, |chunk: &Self| encode(&chunk.narrowed()?));
+message!(Assigned, |assigned: &Self| encode(&assigned.narrowed()?));
 message!(WriterEvent);
 message!(CoordinatorEvent);
-
-/// Enough for so many rows of a batch, each with its hash, its ordering value and where it goes.
-fn wire_bytes(batch: &KeyedBatch, rows: usize) -> usize {
-    rows * (batch.row_bytes + 64) + batch.rows.num_columns() * COLUMN_OVERHEAD
-}
 
 impl RoutedChunk<Share> {
     /// Without the rows of its batches that are for other workers.
@@ -199,7 +187,7 @@ impl Assigned {
     fn narrowed(&self) -> Result<Self> {
         let picked: Vec<_> = self.rows.iter().map(|assigned| assigned.row).collect();
         Ok(Self {
-            batch: self.batch.pick(&picked)?.into(),
+            batch: self.batch.pick_assigned(&picked)?.into(),
             groups: self.groups.clone(),
             rows: (0..).zip(&self.rows).map(|(row, assigned)| AssignedRow { row, ..*assigned }).collect(),
             removed: self.removed.clone(),

@@ -2,7 +2,7 @@
 //!
 //! So the beats that show a process to be alive vouch for all its channels, and the number of sockets does not grow
 //! with the pipeline. Receiving never waits for a channel's reader: a sender stops by itself once [`WINDOW`] of its
-//! bytes are unread.
+//! bytes are unread. Attachments do not count for that: [credits](super::credits) limit them.
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read, Write};
@@ -10,6 +10,7 @@ use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use arrow::buffer::Buffer;
 use bytes::{Buf, Bytes};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
@@ -38,10 +39,18 @@ enum Frame {
     Control(ControlMessage),
     /// So many bytes follow.
     Data(ChannelId, usize),
+    /// So many bytes follow, which are the next of an attachment.
+    Attachment(ChannelId, AttachmentHeader, usize),
     /// So many bytes were read, and as many more may be sent.
     Credit(ChannelId, usize),
     /// No more data follows.
     End(ChannelId),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct AttachmentHeader {
+    number: u64,
+    bytes: usize,
 }
 
 /// One process's end of the connection.
@@ -67,6 +76,10 @@ struct ChannelState {
     read_bytes: usize,
     /// Sent from here, and not yet given back.
     sent_bytes: usize,
+    /// How many attachments it has been given, and the pieces of those that are yet to be sent.
+    attachments: u64,
+    unsent_attachments: Vec<(u64, Vec<Buffer>)>,
+    received_attachments: HashMap<u64, Vec<u8>>,
     has_received_end: bool,
     has_sent_end: bool,
     is_closed: bool,
@@ -83,12 +96,28 @@ impl PeerConnection {
         self.send_frame(&Frame::Control(message), &[])
     }
 
-    fn send_frame(&self, frame: &Frame, data: &[u8]) -> io::Result<()> {
+    fn send_frame(&self, frame: &Frame, data: &[&[u8]]) -> io::Result<()> {
         let mut socket = self.socket.lock();
         wire::send(&mut *socket, frame)?;
-        socket.write_all(data)?;
-        self.bytes_sent.fetch_add(data.len() as u64, Ordering::Relaxed);
+        for piece in data {
+            socket.write_all(piece)?;
+            self.bytes_sent.fetch_add(piece.len() as u64, Ordering::Relaxed);
+        }
         socket.flush()
+    }
+
+    fn send_attachment(&self, id: ChannelId, number: u64, pieces: &[Buffer]) -> io::Result<()> {
+        let header = AttachmentHeader { number, bytes: pieces.iter().map(Buffer::len).sum() };
+        let mut pieces = pieces.iter().flat_map(|piece| piece.chunks(MAX_FRAME)).peekable();
+        while pieces.peek().is_some() {
+            let (mut data, mut length) = (Vec::new(), 0);
+            while let Some(piece) = pieces.next_if(|piece| length + piece.len() <= MAX_FRAME) {
+                data.push(piece);
+                length += piece.len();
+            }
+            self.send_frame(&Frame::Attachment(id, header, length), &data)?;
+        }
+        Ok(())
     }
 
     /// Reads up to the next control message, and hands what comes before it to its channels.
@@ -97,8 +126,16 @@ impl PeerConnection {
             match wire::receive(reader)? {
                 Frame::Control(message) => return Ok(message),
                 Frame::Data(id, length) => {
-                    let data = reader.read_bytes(length)?;
+                    let mut data = Vec::with_capacity(length);
+                    reader.append_to(&mut data, length)?;
                     self.shared(id).update(|state| state.received.push_back(data.into()));
+                }
+                Frame::Attachment(id, AttachmentHeader { number, bytes }, length) => {
+                    let shared = self.shared(id);
+                    let begun = shared.state.lock().received_attachments.remove(&number);
+                    let mut attachment = begun.unwrap_or_else(|| Vec::with_capacity(bytes));
+                    reader.append_to(&mut attachment, length)?;
+                    shared.state.lock().received_attachments.insert(number, attachment);
                 }
                 Frame::Credit(id, bytes) => {
                     let open = self.channels.lock().get(&id).cloned();
@@ -150,6 +187,22 @@ struct OpenChannel {
     shared: Arc<Shared>,
 }
 
+impl Channel {
+    /// Has these bytes arrive before anything that is written from now on, which one thread must do. They are not
+    /// copied. Returns their number.
+    pub fn attach(&self, pieces: Vec<Buffer>) -> u64 {
+        let state = &mut *self.0.shared.state.lock();
+        state.attachments += 1;
+        state.unsent_attachments.push((state.attachments, pieces));
+        state.attachments
+    }
+
+    /// Takes an attachment out, in one piece. Something that was written after it must have been read.
+    pub fn detach(&self, number: u64) -> Option<Buffer> {
+        self.0.shared.state.lock().received_attachments.remove(&number).map(Buffer::from_vec)
+    }
+}
+
 impl OpenChannel {
     fn send_end(&self) -> io::Result<()> {
         let has_sent = std::mem::replace(&mut self.shared.state.lock().has_sent_end, true);
@@ -195,8 +248,12 @@ impl Write for Channel {
         shared.changed.wait_while(&mut state, |state| state.sent_bytes >= WINDOW);
         let length = data.len().min(MAX_FRAME).min(WINDOW - state.sent_bytes);
         state.sent_bytes += length;
+        let attachments = std::mem::take(&mut state.unsent_attachments);
         drop(state);
-        connection.send_frame(&Frame::Data(*id, length), &data[..length])?;
+        for (number, pieces) in attachments {
+            connection.send_attachment(*id, number, &pieces)?;
+        }
+        connection.send_frame(&Frame::Data(*id, length), &[&data[..length]])?;
         Ok(length)
     }
 
@@ -258,5 +315,27 @@ mod tests {
         });
         assert!(received == data);
         assert!(far.channels.lock().is_empty());
+    }
+
+    #[test]
+    fn attachments_have_arrived_whole_before_what_is_written_after_them() {
+        let [mut near, mut far] = connected().map(|connection| connection.open(ChannelId::Timely(1)));
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..10 {
+            let mut attach = |count: usize| {
+                let mut piece = |length| std::iter::repeat_with(|| rng.u8(..)).take(length).collect::<Vec<_>>();
+                let lengths = [9, 0, MAX_FRAME, 1, 2 * MAX_FRAME + 1, MAX_FRAME - 1];
+                let mut pieces: Vec<_> = lengths[..count].iter().map(|length| piece(*length)).collect();
+                rng.shuffle(&mut pieces);
+                (pieces.concat(), near.attach(pieces.into_iter().map(Buffer::from_vec).collect()))
+            };
+            let attached = [6, 1, 4].map(&mut attach);
+            near.write_all(b"!").unwrap();
+            far.read_exact(&mut [0]).unwrap();
+            for (bytes, number) in attached.into_iter().rev() {
+                assert!(far.detach(number).unwrap()[..] == bytes);
+                assert!(far.detach(number).is_none());
+            }
+        }
     }
 }

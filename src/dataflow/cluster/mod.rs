@@ -4,6 +4,7 @@
 //! also show that they live. A process that loses any other ends at once: that is as safe as being killed, and
 //! whatever restarts one restarts all.
 
+pub mod attachment;
 mod connection;
 pub mod credits;
 mod gathering;

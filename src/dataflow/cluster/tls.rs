@@ -98,9 +98,9 @@ impl Read for TlsReader {
 }
 
 impl TlsReader {
-    /// Exactly so many. Unlike `read_exact`, this needs no buffer of zeros.
-    pub fn read_bytes(&mut self, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(length);
+    /// Appends exactly so many bytes. Unlike `read_exact`, this needs no buffer of zeros.
+    pub fn append_to(&mut self, bytes: &mut Vec<u8>, count: usize) -> io::Result<()> {
+        let length = bytes.len() + count;
         while bytes.len() < length {
             let appended = self.read_with(|mut plain| {
                 let ready = plain.fill_buf()?;
@@ -115,7 +115,7 @@ impl TlsReader {
                 _ => {}
             }
         }
-        Ok(bytes)
+        Ok(())
     }
 
     /// Gives `read` what has been decrypted, and waits for more until that has taken some. 0 at the socket's end.

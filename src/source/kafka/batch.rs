@@ -28,7 +28,7 @@ const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset 
 const CANAL_ROWS: u64 = 1_000_000;
 /// What a message takes beside its key and value.
 const OVERHEAD_BYTES: usize = 64;
-const MOST_RESERVED_BYTES: usize = 1 << 20;
+const MOST_RESERVED_BYTES: usize = 4 << 20;
 
 fn ids_per_message(format: Format) -> u64 {
     if format == Format::CanalJson { CANAL_ROWS } else { 1 }
@@ -118,6 +118,8 @@ pub struct Fetched {
     source_fields: Arc<[SourceField]>,
     bytes: Vec<u8>,
     pub entries: Vec<FetchedMessage>,
+    /// How many bytes and messages the last chunk had. Room for as many is made with the next one's first message.
+    last_size: (usize, usize),
     /// It ends with the delete by which Debezium begins a change of key. The insert may need that row's values.
     pub awaits_insert: bool,
 }
@@ -134,23 +136,28 @@ pub fn checksum(time: Option<i64>, key: Option<&[u8]>, value: Option<&[u8]>) -> 
 impl Fetched {
     /// Without messages.
     pub fn new(source_fields: Arc<[SourceField]>) -> Self {
-        Self { source_fields, bytes: Vec::new(), entries: Vec::new(), awaits_insert: false }
+        Self { source_fields, bytes: Vec::new(), entries: Vec::new(), last_size: (0, 0), awaits_insert: false }
     }
 
-    /// Takes its messages out, and leaves it room for as many.
+    /// Takes its messages out.
     pub fn take(&mut self) -> MessageBatch {
-        let (bytes, entries) = (self.bytes.len().min(MOST_RESERVED_BYTES), self.entries.len());
+        self.last_size = (self.bytes.len().min(MOST_RESERVED_BYTES), self.entries.len());
         self.awaits_insert = false;
         MessageBatch {
             source_fields: self.source_fields.clone(),
-            text: std::mem::replace(&mut self.bytes, Vec::with_capacity(bytes + bytes / 8)).into(),
-            entries: std::mem::replace(&mut self.entries, Vec::with_capacity(entries + entries / 8)).into(),
+            text: std::mem::take(&mut self.bytes).into(),
+            entries: std::mem::take(&mut self.entries).into(),
         }
     }
 
     /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
     #[inline]
     pub fn push(&mut self, message: &queues::Message, is_alone: bool, pairs_key_changes: bool) {
+        if self.entries.is_empty() {
+            let (bytes, entries) = self.last_size;
+            self.bytes.reserve_exact(bytes + bytes / 8);
+            self.entries.reserve_exact(entries + entries / 8);
+        }
         let (partition, time) = (message.partition, message.time());
         let mut add = |part: &[u8]| {
             self.bytes.extend_from_slice(part);
