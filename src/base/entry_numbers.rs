@@ -3,7 +3,7 @@
 //! A large table is bound by misses of the processor's cache. `hashbrown` has two for a key, as it keeps its tags apart
 //! from its values. Here a slot has both: the bits that no number needs are of the key's hash. Probing is linear.
 
-use super::prefetch::prefetch;
+use prefetch_index::prefetch_index;
 
 /// No number has all its bits set.
 const EMPTY: u32 = u32::MAX;
@@ -76,8 +76,8 @@ impl EntryNumbers {
     /// Prefetches the slots that a key is likely to be in.
     #[inline]
     pub fn prefetch(&self, hash: u64) {
-        prefetch(&self.slots, self.first_slot(hash));
-        prefetch(&self.slots, self.first_slot(hash) + NEAR_SLOTS - 1);
+        prefetch_index(&self.slots, self.first_slot(hash));
+        prefetch_index(&self.slots, self.first_slot(hash) + NEAR_SLOTS - 1);
     }
 
     /// The number that a key probably has if it has any, or else 0. It does not branch on what the slots hold.

@@ -7,6 +7,5 @@ pub mod encoding;
 pub mod entry_numbers;
 pub mod error;
 pub mod partition_bound;
-pub mod prefetch;
 pub mod retry;
 pub mod signal;

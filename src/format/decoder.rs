@@ -12,12 +12,9 @@ use super::shape::{FieldSchemas, lake_columns};
 use super::types::{Columns, Type, UNSIGNED_BIGINT};
 use super::{Batch, Conventions, Decoded, Format, Message, Reject, Specials, excerpt, find_name};
 use crate::base::error::Result;
-use crate::base::prefetch::prefetch_range;
 
 const MAX_WARNINGS: usize = 20;
 const MAX_CACHED_SCHEMAS: usize = 2000;
-/// Another thread has read the text, so it is prefetched so far ahead of the message that is decoded.
-const PREFETCHED_BYTES: usize = 2048;
 
 /// How a source's messages are to be read.
 #[derive(Clone)]
@@ -187,8 +184,6 @@ impl MessageDecoder {
         let arena = bumpalo::Bump::new();
         let mut pass = BatchDecoder::new(self, batch, &arena);
         for message in messages {
-            let span = &message.origin.span;
-            prefetch_range(&batch.text, span.start as usize + PREFETCHED_BYTES..span.end as usize + PREFETCHED_BYTES);
             pass.take(&message);
         }
         pass.finish()

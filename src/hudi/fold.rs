@@ -4,11 +4,11 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 
 use arrow::array::{Array, StringArray};
+use prefetch_index::prefetch_index;
 
 use super::ordering::{OrderingColumn, is_stale};
 use crate::base::bytes::is_same_text;
 use crate::base::entry_numbers::{EntryNumbers, Slot};
-use crate::base::prefetch::prefetch;
 
 /// So many keys are prefetched at once, unless there are so few rows that they are all in the cache.
 const PREFETCHED_KEYS: usize = 128;
@@ -122,11 +122,11 @@ impl Fold {
         let mut likely = [At { run: 0, row: 0 }; PREFETCHED_KEYS];
         for (at, hash) in likely.iter_mut().zip(hashes.iter()) {
             *at = self.at(self.winners.likely_number(*hash));
-            prefetch(self.runs[at.run as usize].keys.value_offsets(), at.row as usize);
+            prefetch_index(self.runs[at.run as usize].keys.value_offsets(), at.row as usize);
         }
         for At { run, row } in &likely[..hashes.len()] {
             let keys = &self.runs[*run as usize].keys;
-            prefetch(keys.value_data(), keys.value_offsets()[*row as usize] as usize);
+            prefetch_index(keys.value_data(), keys.value_offsets()[*row as usize] as usize);
         }
     }
 

@@ -10,7 +10,6 @@ use arrow::error::ArrowError;
 
 use crate::base::bytes::{BLOCK, copy_text};
 use crate::base::error::Result;
-use crate::base::prefetch::{CACHE_LINE_BYTES, prefetch_range};
 
 /// The number of a batch, and of a row in it.
 pub type Place = (u32, u32);
@@ -51,15 +50,6 @@ impl<'a> Gatherer<'a> {
         }
     }
 
-    /// Prefetches a column in order, so that picking from it seldom misses the cache.
-    fn prefetch<T>(&self, column: &[&[T]]) {
-        let lines = column.iter().map(|values| size_of_val(*values)).sum::<usize>() / CACHE_LINE_BYTES;
-        // With many workers, most of it is another's.
-        if lines <= 2 * self.groups.iter().map(|places| places.len()).sum::<usize>() {
-            column.iter().for_each(|values| prefetch_range(values, 0..values.len()));
-        }
-    }
-
     /// Which values of each group are null.
     fn nulls(&mut self, arrays: &[&dyn Array]) -> Nulls {
         let nulls: Nulls =
@@ -82,7 +72,6 @@ impl<'a> Gatherer<'a> {
     fn numbers<T: ArrowNativeType>(&mut self, arrays: &[&dyn Array]) -> Result<Vec<ArrayRef>> {
         let all: Vec<_> = arrays.iter().map(|array| array.to_data()).collect();
         let values: Vec<_> = all.iter().map(|data| data.buffer::<T>(0)).collect();
-        self.prefetch(&values);
         let pick = |(places, nulls): (&&[Place], _)| {
             let picked: Vec<T> = places.iter().map(widened).map(|(batch, row)| values[batch][row]).collect();
             let data = ArrayData::builder(arrays[0].data_type().clone()).len(places.len());
@@ -94,8 +83,6 @@ impl<'a> Gatherer<'a> {
     fn texts(&mut self, arrays: &[&dyn Array]) -> Result<Vec<ArrayRef>> {
         let all = arrays.iter().map(|array| array.as_string::<i32>());
         let (offsets, bytes): (Vec<_>, Vec<_>) = all.map(|texts| (texts.value_offsets(), texts.value_data())).unzip();
-        self.prefetch(&offsets);
-        self.prefetch(&bytes);
         let mut starts = Vec::new();
         let pick = |(places, nulls): (&&[Place], _)| {
             let (mut ends, mut length) = (vec![0; places.len() + 1], 0);

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use prefetch_index::prefetch_index;
 use serde::{Deserialize, Serialize};
 
 use crate::base::entry_numbers::{EntryNumbers, Slot};
-use crate::base::prefetch::prefetch;
 use crate::dataflow::Checkpoint;
 use crate::hudi::keygen::KeyHash;
 use crate::hudi::ordering::OrderingValue;
@@ -148,8 +148,8 @@ impl Entries {
     #[inline]
     fn prefetch(&self, number: u32) {
         if let Some(page) = self.pages.get(number as usize / PAGE_ENTRIES) {
-            prefetch(page, number as usize % PAGE_ENTRIES);
-            prefetch(page, number as usize % PAGE_ENTRIES + 1);
+            prefetch_index(page, number as usize % PAGE_ENTRIES);
+            prefetch_index(page, number as usize % PAGE_ENTRIES + 1);
         }
     }
 

@@ -73,7 +73,7 @@ pub struct SchemaIds {
 
 impl SchemaIds {
     fn of(entries: &[FetchedMessage], bytes: &[u8]) -> Self {
-        let id = |part: &Option<Range<usize>>| framed(&bytes[part.clone()?]).map(|(id, _)| id);
+        let id = |span| framed(part_of(bytes, span)?).map(|(id, _)| id);
         let mut ids = Self::default();
         for entry in entries {
             ids.of_values.extend(id(&entry.value));
@@ -101,15 +101,26 @@ type Headers = BTreeMap<String, Option<String>>;
 /// A message whose key and value lie in the bytes of its batch.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FetchedMessage {
-    partition: usize,
+    partition: u32,
     offset: i64,
     time: Option<i64>,
-    key: Option<Range<usize>>,
-    value: Option<Range<usize>>,
+    key: Option<Range<u32>>,
+    value: Option<Range<u32>>,
     /// Whether the message before it may have been of another key.
     is_alone: bool,
     /// `None` unless a table needs them.
     headers: Option<Arc<Headers>>,
+}
+
+#[inline]
+fn widened(span: &Range<u32>) -> Range<usize> {
+    span.start as usize..span.end as usize
+}
+
+/// A message's key or value, if it has one.
+#[inline]
+fn part_of<'a>(bytes: &'a [u8], span: &Option<Range<u32>>) -> Option<&'a [u8]> {
+    span.as_ref().map(|span| &bytes[widened(span)])
 }
 
 /// Messages of one topic that have been fetched, and not yet given out as a chunk.
@@ -158,10 +169,11 @@ impl Fetched {
             self.bytes.reserve_exact(bytes + bytes / 8);
             self.entries.reserve_exact(entries + entries / 8);
         }
-        let (partition, time) = (message.partition, message.time());
+        let (partition, time) = (message.partition as u32, message.time());
         let mut add = |part: &[u8]| {
+            let start = self.bytes.len() as u32;
             self.bytes.extend_from_slice(part);
-            self.bytes.len() - part.len()..self.bytes.len()
+            start..self.bytes.len() as u32
         };
         let (key, value) = (message.key.map(&mut add), message.value.map(&mut add));
         if pairs_key_changes && value.is_some() {
@@ -221,11 +233,11 @@ impl MessageBatch {
 
     /// For each partition that it has messages of, the offset and the [`checksum`] of the last.
     pub fn last_messages(&self) -> BTreeMap<usize, (i64, u32)> {
-        let part = |range: &Option<Range<usize>>| range.clone().map(|range| &self.text[range]);
+        let part = |span| part_of(&self.text, span);
         let mut lasts = BTreeMap::new();
         for run in self.entries.chunk_by(|one, next| one.partition == next.partition).rev() {
             let FetchedMessage { partition, offset, time, key, value, .. } = &run[run.len() - 1];
-            lasts.entry(*partition).or_insert_with(|| (*offset, checksum(*time, part(key), part(value))));
+            lasts.entry(*partition as usize).or_insert_with(|| (*offset, checksum(*time, part(key), part(value))));
         }
         lasts
     }
@@ -240,16 +252,16 @@ impl MessageBatch {
     ) -> Result<Parts> {
         let (format, text) = (intake.decoder.reading.format, &self.text);
         let message = |entry: &FetchedMessage| {
-            let key = entry.key.clone().unwrap_or(0..0);
+            let key = entry.key.as_ref().map_or(0..0, widened);
             let (span, body) = match &entry.value {
-                Some(value) => (trimmed(text, value, format), MessageBody::Value),
+                Some(value) => (trimmed(text, &widened(value), format), MessageBody::Value),
                 None if options.applies_tombstones => {
                     (key.clone(), MessageBody::Tombstone { is_alone: entry.is_alone })
                 }
                 None => return None,
             };
             let origin = Origin {
-                part: u64::from(generation) << 32 | entry.partition as u64,
+                part: u64::from(generation) << 32 | u64::from(entry.partition),
                 number: entry.offset as u64,
                 id: (entry.offset as u64).wrapping_mul(ids_per_message(format)),
                 span: span.start as u32..span.end as u32,
@@ -272,9 +284,8 @@ impl MessageBatch {
                 Some((json, _)) => serde_json::from_slice(&json).unwrap_or_else(|_| escaped(&json)),
                 None => escaped(key),
             };
-            let keys: Vec<_> = self.entries.iter().map(|entry| Some(key_text(&text[entry.key.clone()?]))).collect();
-            let places =
-                self.entries.iter().enumerate().map(|(at, one)| ((one.partition as u32, one.offset as u64), at));
+            let keys: Vec<_> = self.entries.iter().map(|entry| part_of(text, &entry.key).map(key_text)).collect();
+            let places = self.entries.iter().enumerate().map(|(at, one)| ((one.partition, one.offset as u64), at));
             let places = places.collect();
             for (_, part) in &mut parts.tables {
                 self.add_metadata(part, options, text, &keys, &places)?;
@@ -297,9 +308,7 @@ impl MessageBatch {
         let column = |metadata| -> ArrayRef {
             match metadata {
                 Metadata::Key => Arc::new(StringArray::from_iter(rows.iter().map(|row| keys[*row].as_deref()))),
-                Metadata::KeyBytes => {
-                    Arc::new(BinaryArray::from_iter(entries().map(|e| e.key.clone().map(|key| &text[key]))))
-                }
+                Metadata::KeyBytes => Arc::new(BinaryArray::from_iter(entries().map(|e| part_of(text, &e.key)))),
                 Metadata::Topic => Arc::new(StringArray::from_iter_values(rows.iter().map(|_| &*part.origins.name))),
                 Metadata::Partition => Arc::new(Int32Array::from_iter_values(entries().map(|e| e.partition as i32))),
                 Metadata::Offset => Arc::new(Int64Array::from_iter_values(entries().map(|e| e.offset))),
