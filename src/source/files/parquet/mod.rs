@@ -22,6 +22,8 @@ use crate::storage::OpenFile;
 
 /// A range for another process is as large as so many chunks, since the pages at its ends are unpacked twice.
 const CHUNKS_IN_RANGE: usize = 8;
+/// For that, a chunk counts as no larger than this.
+const MOST_CHUNK_BYTES: usize = 1 << 20;
 const LEAST_RANGE_ROWS: usize = 4096;
 /// A row group without an offset index is one range, if it is no larger than so many chunks.
 const MOST_CHUNKS_IN_ROW_GROUP: usize = 32;
@@ -145,8 +147,9 @@ impl ParquetRows {
         let Some((name, size)) = &self.shared_as else { return Ok(None) };
         let (input, row_bytes) = (&self.file.input, self.file.row_bytes(self.next_group)?);
         let chunks = if input.can_seek() { CHUNKS_IN_RANGE } else { MOST_CHUNKS_IN_ROW_GROUP };
-        let records = (limit.bytes * chunks / row_bytes).min(limit.records).min(unread);
-        let is_worth_seeking = input.can_seek() && (records >= LEAST_RANGE_ROWS || records * row_bytes > limit.bytes);
+        let chunk_bytes = limit.bytes.min(MOST_CHUNK_BYTES);
+        let records = (chunk_bytes * chunks / row_bytes).min(limit.records).min(unread);
+        let is_worth_seeking = input.can_seek() && (records >= LEAST_RANGE_ROWS || records * row_bytes > chunk_bytes);
         if records < unread && !is_worth_seeking {
             return Ok(None);
         }
