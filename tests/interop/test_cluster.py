@@ -197,6 +197,22 @@ def test_both_processes_read_ranges_of_parquet_files(tmp_path, hudi_rs, layout):
     assert [row["position"] for row in read(tmp_path / "lake/db_rejects")] == [f"rows, row {bad + 1}"]
 
 
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_the_records_before_one_that_is_too_long_are_committed_and_none_is_passed_over(tmp_path, form):
+    long = 23_456
+    rows = [{"id": at, "v": "x" * 3000 if at == long else f"one line\nand another, {at}"} for at in range(90_000)]
+    lines = map(json.dumps, rows) if form == "json" else ["id,v", *(f'{row["id"]},"{row["v"]}"' for row in rows)]
+    (tmp_path / "rows").write_text("\n".join(lines) + "\n")
+    source = {"type": "files", "path": "../rows", "format": form, "schema": {"id": "int", "v": "string"}}
+    for most, status, expected in [("2KiB", 1, rows[:long]), ("4KiB", 0, rows)]:
+        tables = {"log": {"from": "db", "operation": "insert"}}
+        with Cluster.of(tmp_path, 2, source | {"max_record_size": most}, tables) as two:
+            two.start_all("--once", "--set=runtime.memory=128MiB")
+            two.assert_all_end(status)
+            assert ("is longer than `max_record_size`" in two.logs()) == bool(status)
+        assert read(tmp_path / "lake/log") == ordered(expected)
+
+
 def test_a_page_that_is_too_large_is_refused_when_an_offset_index_leads_to_it(tmp_path):
     pq.write_table(pa.table({"v": ["x" * 100_000]}), tmp_path / "rows", write_page_index=True, use_dictionary=False)
     source = {"type": "files", "path": "../rows", "format": "parquet", "max_record_size": "1KiB"}
