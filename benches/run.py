@@ -41,9 +41,8 @@ PEER_MIB = 1024
 
 
 def ours(shape: Shape, source: Path, *settings: str, log: str = "changes", prefix: tuple[str, ...] = ()) -> Figures:
-    shutil.rmtree(source / "lake", ignore_errors=True)
+    shape.discard(source / "lake")
     warm(source / log)
-    shape.outwait_deletions()
     flags = (f"--set={setting}" for setting in [f"sources.changes.path={log}", *settings])
     _, figures = measure(*prefix, BINARY, "--quiet", "run", source / "pipeline.yaml", "--once", *flags)
     table = ORDERS.name if shape is SUSTAINED else shape.name
@@ -95,6 +94,7 @@ def beside_fastest_peer(shape: Shape, folder: Path, runs: int) -> dict[str, obje
     fastest = max(tuned, key=lambda name: tuned[name]["events_per_s"])
     theirs = partial(peer, fastest, shape, source, int(tuned[fastest]["batch"]))
     results = in_turn(runs, {"lakerace": partial(ours, shape, source), fastest: theirs})
+    shutil.rmtree(source / "discarded", ignore_errors=True)
     return {**tuned, **results, "ratio": ratio(results, "lakerace", fastest)}
 
 

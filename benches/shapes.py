@@ -15,7 +15,7 @@ import json
 import shutil
 import subprocess
 import sys
-import time
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,10 +45,15 @@ class Shape:
             subprocess.run([sys.executable, __file__, self.name, folder / self.name], check=True)
         return folder / self.name
 
-    def outwait_deletions(self) -> None:
-        """Ext4 without a journal searches past each inode freed in the last 5 s, and a run has just freed thousands."""
-        if self is UUID:
-            time.sleep(6)
+    def discard(self, output: Path) -> None:
+        """Removes what a contender has written. Thousands of files are only moved to `discarded` beside it.
+
+        Ext4 without a journal searches past each inode freed in the last minute, which would slow the next run.
+        """
+        if self is UUID and output.exists():
+            output.with_name("discarded").mkdir(exist_ok=True)
+            output.rename(tempfile.mkdtemp(dir=output.with_name("discarded")))
+        shutil.rmtree(output, ignore_errors=True)
 
     def pipeline(self) -> dict[str, object]:
         source = {"type": "files", "path": "changes", "format": "debezium-json" if self.key else "json"}
