@@ -203,16 +203,27 @@ impl Object for LocalFile {
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
         // Unlike the standard library, this needs no buffer of zeros. It reads as much as the buffer has room for.
         let length = (range.end - range.start) as usize;
-        let mut bytes = Vec::with_capacity(length);
-        while bytes.len() < length {
-            let start = range.start + bytes.len() as u64;
+        let mut bytes = padded_buffer(range.start, length);
+        let padding = bytes.len();
+        while bytes.len() < padding + length {
+            let start = range.start + (bytes.len() - padding) as u64;
             if retry_on_intr(|| pread(&self.file, spare_capacity(&mut bytes), start))? == 0 {
                 return Err(io::Error::new(ErrorKind::UnexpectedEof, "it has become shorter since it was opened"));
             }
         }
-        bytes.truncate(length);
-        Ok(bytes.into())
+        Ok(Bytes::from(bytes).slice(padding..padding + length))
     }
+}
+
+/// Has room for `length` bytes of a file from `offset` on. They go after the zeros that it begins with.
+///
+/// Those put each byte at the same place in a line of the processor's cache as it has in the page cache. Otherwise
+/// the kernel's copy takes a half longer on AMD's processors, and at some distances four times as long.
+pub fn padded_buffer(offset: u64, length: usize) -> Vec<u8> {
+    const CACHE_LINE: usize = 64;
+    let mut buffer = Vec::<u8>::with_capacity(length + CACHE_LINE - 1);
+    buffer.resize((offset as usize).wrapping_sub(buffer.as_ptr().addr()) % CACHE_LINE, 0);
+    buffer
 }
 
 struct LocalUpload {
@@ -305,6 +316,18 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_range_is_read_exactly_and_is_aligned_as_in_its_file() {
+        let (mut file, content) = (tempfile::tempfile().unwrap(), Vec::from_iter(0..=255));
+        file.write_all(&content).unwrap();
+        let file = LocalFile::of(file).unwrap();
+        for (start, end) in (0..130).flat_map(|start| [start + 1, 200, 256].map(|end| (start, end))) {
+            let read = file.read(start as u64..end as u64).unwrap();
+            assert_eq!((&read[..], read.as_ptr().addr() % 64), (&content[start..end], start % 64));
+        }
+        assert_eq!(file.read(250..257).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    }
 
     #[test]
     fn a_file_that_cannot_be_linked_is_copied() {

@@ -28,7 +28,7 @@ use bytes::Bytes;
 
 pub use self::file::{NewFile, OpenFile, end_writing};
 pub use self::inbox::Inbox;
-pub use self::local::modified_ns;
+pub use self::local::{modified_ns, padded_buffer};
 pub use self::part_cache::PartCache;
 pub use self::remote::AwsAccount;
 pub use self::remote_worker::StorageProbe;

@@ -18,6 +18,7 @@ use crate::format::guess::is_orc;
 use crate::format::{Batch, Format, Origins, Syntax, continues_key_change};
 use crate::source::messages::DdlOrder;
 use crate::source::{Chunk, Limit, Parts, Split, TableDdl};
+use crate::storage::padded_buffer;
 
 /// Enough to hold a title and a header.
 const HEAD_BYTES: usize = 256 << 10;
@@ -182,7 +183,8 @@ impl TextFile {
     }
 
     fn fill(&mut self, more: usize) -> Result<()> {
-        let mut buffer = Vec::with_capacity(self.buffer.len() + more);
+        let mut buffer = padded_buffer(self.offset.read, self.buffer.len() + more);
+        let padding = buffer.len();
         buffer.extend_from_slice(&self.buffer);
         self.at_end = match Read::by_ref(&mut self.stream).take(more as u64).read_to_end(&mut buffer) {
             Ok(read) => read < more,
@@ -194,7 +196,7 @@ impl TextFile {
                 }));
             }
         };
-        self.buffer = buffer.into();
+        self.buffer = Bytes::from(buffer).slice(padding..);
         Ok(())
     }
 
