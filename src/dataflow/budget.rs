@@ -15,18 +15,21 @@ use super::{TaskPool, Waker, all_workers};
 use crate::state::StateMemory;
 
 /// Enough to keep a worker busy while a reader or a broker waits for its turn on a core.
-const IN_FLIGHT_BYTES_A_WORKER: usize = 20 << 20;
+const UNDECODED_BYTES_A_WORKER: usize = 24 << 20;
+/// With the chunks that are decoded. So a worker goes on decoding while another deduplicates a file group.
+const IN_FLIGHT_BYTES_A_WORKER: usize = 48 << 20;
 /// Larger chunks would leave the processor's cache.
 const CHUNK_BYTES: usize = 1 << 20;
 /// In a cluster each chunk makes messages between every two processes, and these cost much however few rows they have.
 const CLUSTER_CHUNK_BYTES: usize = 4 << 20;
-const CLUSTER_IN_FLIGHT_BYTES_A_WORKER: usize = 48 << 20;
 
 /// What the bytes of a [`Reservation`] are held for.
 #[derive(Clone, Copy)]
 pub enum MemoryUse {
     /// Read from a source, and not yet at a stream writer.
     InFlight,
+    /// The part of that which has yet to be decoded. It does not count a second time.
+    Undecoded,
     /// Buffered or being flushed.
     Buffered,
     /// Held for a checkpoint or a load, beside its rows.
@@ -35,13 +38,16 @@ pub enum MemoryUse {
     Service,
 }
 
+/// For each [`MemoryUse`].
+type UsedBytes = [usize; 5];
+
 /// The memory that a job may use in this process, and how much of it is reserved.
 pub struct Budget {
     /// The part for key indexes and the state of queries.
     pub state: Arc<StateMemory>,
     limit: usize,
     workers: usize,
-    used: Mutex<[usize; 4]>,
+    used: Mutex<UsedBytes>,
     released: Condvar,
     writers: Mutex<Vec<Weak<Waker>>>,
 }
@@ -74,7 +80,7 @@ impl Budget {
 
     /// The bytes held for each [`MemoryUse`] and for state, by their names.
     pub fn uses(&self) -> [(&'static str, usize); 4] {
-        let [in_flight, buffered, merge, service] = *self.used.lock();
+        let [in_flight, _, buffered, merge, service] = *self.used.lock();
         [("in_flight", in_flight), ("buffered", buffered), ("index", self.state.bytes()), ("merge", merge + service)]
     }
 
@@ -93,7 +99,7 @@ impl Budget {
 
     /// Waits until a service's task fits beside the state and the other tasks, or is the only one. State then makes room.
     pub fn reserve_for_service(self: &Arc<Self>, bytes: usize) -> Reservation {
-        let must_wait = |used: &mut [usize; 4]| {
+        let must_wait = |used: &mut UsedBytes| {
             let is_crowded = self.beside_buffers(used) + bytes > self.shared_room();
             bytes > 0 && used[MemoryUse::Service as usize] > 0 && is_crowded
         };
@@ -118,12 +124,12 @@ impl Budget {
     }
 
     /// State counts for a quarter more, which sorting and merging it take.
-    fn beside_buffers(&self, used: &[usize; 4]) -> usize {
+    fn beside_buffers(&self, used: &UsedBytes) -> usize {
         self.state.bytes() / 4 * 5 + used[MemoryUse::Merge as usize] + used[MemoryUse::Service as usize]
     }
 
     /// Half of what is left, because encoding a buffer and the allocator's slack take memory too.
-    fn buffer_room(&self, used: &[usize; 4]) -> usize {
+    fn buffer_room(&self, used: &UsedBytes) -> usize {
         (self.limit.saturating_sub(self.beside_buffers(used)) / 2).max(self.limit / 16)
     }
 
@@ -144,18 +150,22 @@ impl Budget {
 
     /// Whether a source may read another chunk. Waits up to `timeout` for that.
     pub fn wait_for_room(&self, timeout: Duration) -> bool {
-        let each = if Cluster::get().is_some() { CLUSTER_IN_FLIGHT_BYTES_A_WORKER } else { IN_FLIGHT_BYTES_A_WORKER };
-        self.wait(timeout, (self.limit / 8).min(all_workers(self.workers) * each))
+        let workers = all_workers(self.workers);
+        let in_flight_room = (self.limit / 8).min(workers * IN_FLIGHT_BYTES_A_WORKER);
+        let undecoded_room = workers * UNDECODED_BYTES_A_WORKER;
+        self.wait(timeout, |used| {
+            used[MemoryUse::InFlight as usize] > in_flight_room || used[MemoryUse::Undecoded as usize] > undecoded_room
+        })
     }
 
     /// Until the stream writers can take more. What is in flight may itself be waiting for another process.
     pub(super) fn wait_for_buffers(&self) {
-        while !self.wait(Duration::from_millis(50), usize::MAX) {}
+        while !self.wait(Duration::from_millis(50), |_| false) {}
     }
 
-    fn wait(&self, timeout: Duration, in_flight_room: usize) -> bool {
-        let buffers_fit = |used: &[usize; 4]| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
-        let is_full = |used: &mut [usize; 4]| used[MemoryUse::InFlight as usize] > in_flight_room || !buffers_fit(used);
+    fn wait(&self, timeout: Duration, is_far_ahead: impl Fn(&UsedBytes) -> bool) -> bool {
+        let buffers_fit = |used: &UsedBytes| used[MemoryUse::Buffered as usize] <= self.buffer_room(used);
+        let is_full = |used: &mut UsedBytes| is_far_ahead(used) || !buffers_fit(used);
         if !buffers_fit(&self.used.lock()) {
             // The room may have shrunk since the writers last looked.
             self.writers.lock().iter().filter_map(Weak::upgrade).for_each(|writer| writer.wake());
@@ -216,6 +226,20 @@ mod tests {
             self.0 = 0;
             Ok(())
         }
+    }
+
+    #[test]
+    fn a_source_waits_for_undecoded_chunks_before_it_does_for_decoded_ones() {
+        let budget = Budget::new(1 << 30, 1, 1 << 29, None);
+        let bytes = UNDECODED_BYTES_A_WORKER + 1;
+        let [mut in_flight, undecoded] =
+            [MemoryUse::InFlight, MemoryUse::Undecoded].map(|to| budget.reserve(to, bytes));
+        assert!(!budget.wait_for_room(Duration::ZERO));
+        assert_eq!(budget.uses().iter().map(|(_, bytes)| bytes).sum::<usize>(), bytes);
+        drop(undecoded);
+        assert!(budget.wait_for_room(Duration::ZERO));
+        in_flight.resize(IN_FLIGHT_BYTES_A_WORKER + 1);
+        assert!(!budget.wait_for_room(Duration::ZERO));
     }
 
     #[test]

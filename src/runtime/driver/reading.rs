@@ -170,11 +170,13 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
         }
         let least_bytes = records * if decoder.rejects.is_some() { REJECT_BYTES } else { KEYED_BYTES };
         let held = self.context.budget.reserve(MemoryUse::InFlight, delivery.chunk.bytes.max(least_bytes));
+        let undecoded = self.context.budget.reserve(MemoryUse::Undecoded, delivery.chunk.bytes);
         let load_rejects = if let DriverRole::Load(rejects) = &self.role { rejects.clone() } else { None };
         let blocks = delivery.chunk.split.as_ref().is_some_and(Split::blocks_leader);
         let split = Cluster::get().and_then(|_| RemoteSplit::of(&mut delivery, &decoder));
         let decode = move || {
             let mut batches = decoder.decode(delivery);
+            drop(undecoded);
             if let Some(load_rejects) = load_rejects {
                 load_rejects.forward(&mut batches);
             }
