@@ -5,7 +5,7 @@
 //! bytes are unread. Attachments do not count for that: [credits](super::credits) limit them.
 
 use std::collections::{HashMap, VecDeque};
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, Read, Write};
 use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use timely::communication::allocator::zero_copy::stream::Stream;
 
 use super::ControlMessage;
+use super::attachment_buffers::{AttachmentHeader, Attachments};
 use super::tls::{TlsReader, TlsWriter};
 use crate::dataflow::wire;
 
@@ -47,12 +48,6 @@ enum Frame {
     End(ChannelId),
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct AttachmentHeader {
-    number: u64,
-    bytes: usize,
-}
-
 /// One process's end of the connection.
 pub struct PeerConnection {
     socket: Mutex<TlsWriter>,
@@ -76,10 +71,7 @@ struct ChannelState {
     read_bytes: usize,
     /// Sent from here, and not yet given back.
     sent_bytes: usize,
-    /// How many attachments it has been given, and the pieces of those that are yet to be sent.
-    attachments: u64,
-    unsent_attachments: Vec<(u64, Vec<Buffer>)>,
-    received_attachments: HashMap<u64, Vec<u8>>,
+    attachments: Attachments,
     has_received_end: bool,
     has_sent_end: bool,
     is_closed: bool,
@@ -97,27 +89,16 @@ impl PeerConnection {
     }
 
     fn send_frame(&self, frame: &Frame, data: &[&[u8]]) -> io::Result<()> {
-        let mut socket = self.socket.lock();
-        wire::send(&mut *socket, frame)?;
-        for piece in data {
-            socket.write_all(piece)?;
-            self.bytes_sent.fetch_add(piece.len() as u64, Ordering::Relaxed);
+        let mut header = Vec::new();
+        wire::send(&mut header, frame)?;
+        let mut pieces: Vec<_> = [&header[..]].iter().chain(data).map(|piece| IoSlice::new(piece)).collect();
+        self.bytes_sent.fetch_add(data.iter().map(|piece| piece.len() as u64).sum(), Ordering::Relaxed);
+        let (mut socket, mut unwritten) = (self.socket.lock(), &mut pieces[..]);
+        while !unwritten.is_empty() {
+            let written = socket.write_vectored(unwritten)?;
+            IoSlice::advance_slices(&mut unwritten, written);
         }
         socket.flush()
-    }
-
-    fn send_attachment(&self, id: ChannelId, number: u64, pieces: &[Buffer]) -> io::Result<()> {
-        let header = AttachmentHeader { number, bytes: pieces.iter().map(Buffer::len).sum() };
-        let mut pieces = pieces.iter().flat_map(|piece| piece.chunks(MAX_FRAME)).peekable();
-        while pieces.peek().is_some() {
-            let (mut data, mut length) = (Vec::new(), 0);
-            while let Some(piece) = pieces.next_if(|piece| length + piece.len() <= MAX_FRAME) {
-                data.push(piece);
-                length += piece.len();
-            }
-            self.send_frame(&Frame::Attachment(id, header, length), &data)?;
-        }
-        Ok(())
     }
 
     /// Reads up to the next control message, and hands what comes before it to its channels.
@@ -130,12 +111,11 @@ impl PeerConnection {
                     reader.append_to(&mut data, length)?;
                     self.shared(id).update(|state| state.received.push_back(data.into()));
                 }
-                Frame::Attachment(id, AttachmentHeader { number, bytes }, length) => {
+                Frame::Attachment(id, header, length) => {
                     let shared = self.shared(id);
-                    let begun = shared.state.lock().received_attachments.remove(&number);
-                    let mut attachment = begun.unwrap_or_else(|| Vec::with_capacity(bytes));
-                    reader.append_to(&mut attachment, length)?;
-                    shared.state.lock().received_attachments.insert(number, attachment);
+                    let mut received = shared.state.lock().attachments.take_received(header);
+                    reader.append_to(&mut received, length)?;
+                    shared.state.lock().attachments.put_received(header, received);
                 }
                 Frame::Credit(id, bytes) => {
                     let open = self.channels.lock().get(&id).cloned();
@@ -191,15 +171,12 @@ impl Channel {
     /// Has these bytes arrive before anything that is written from now on, which one thread must do. They are not
     /// copied. Returns their number.
     pub fn attach(&self, pieces: Vec<Buffer>) -> u64 {
-        let state = &mut *self.0.shared.state.lock();
-        state.attachments += 1;
-        state.unsent_attachments.push((state.attachments, pieces));
-        state.attachments
+        self.0.shared.state.lock().attachments.add(pieces)
     }
 
     /// Takes an attachment out, in one piece. Something that was written after it must have been read.
     pub fn detach(&self, number: u64) -> Option<Buffer> {
-        self.0.shared.state.lock().received_attachments.remove(&number).map(Buffer::from_vec)
+        self.0.shared.state.lock().attachments.detach(number)
     }
 }
 
@@ -248,10 +225,13 @@ impl Write for Channel {
         shared.changed.wait_while(&mut state, |state| state.sent_bytes >= WINDOW);
         let length = data.len().min(MAX_FRAME).min(WINDOW - state.sent_bytes);
         state.sent_bytes += length;
-        let attachments = std::mem::take(&mut state.unsent_attachments);
+        let attachments = state.attachments.take_unsent();
         drop(state);
-        for (number, pieces) in attachments {
-            connection.send_attachment(*id, number, &pieces)?;
+        for attachment in &attachments {
+            for data in attachment.frames(MAX_FRAME) {
+                let frame = Frame::Attachment(*id, attachment.header, data.iter().map(|piece| piece.len()).sum());
+                connection.send_frame(&frame, &data)?;
+            }
         }
         connection.send_frame(&Frame::Data(*id, length), &[&data[..length]])?;
         Ok(length)
@@ -278,17 +258,11 @@ impl Stream for Channel {
 
 #[cfg(test)]
 mod tests {
-    use std::net::{TcpListener, TcpStream};
-
     use super::*;
-    use crate::dataflow::cluster::tls::Tls;
+    use crate::dataflow::cluster::tls;
 
     fn connected() -> [Arc<PeerConnection>; 2] {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let dialling = std::thread::spawn(|| Tls::new().unwrap().begin(dialled, true).unwrap());
-        let answered = Tls::new().unwrap().begin(listener.accept().unwrap().0, false).unwrap();
-        [dialling.join().unwrap(), answered].map(|stream| {
+        tls::tests::connected().map(|stream| {
             let connection = PeerConnection::new(stream.writer);
             let (own, mut reader) = (connection.clone(), stream.reader);
             std::thread::spawn(move || own.receive(&mut reader).is_ok());

@@ -5,6 +5,7 @@
 //! whatever restarts one restarts all.
 
 pub mod attachment;
+mod attachment_buffers;
 mod connection;
 pub mod credits;
 mod gathering;

@@ -4,7 +4,7 @@
 //! prove that they know the secret, by signing a value that only the two ends of this one session have. So whoever
 //! stands between them has two sessions, and can prove nothing in either.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, BufRead, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use rustls::version::TLS13;
 use rustls::{
     ClientConfig, ClientConnection, Connection, DigitallySignedStruct, ServerConfig, ServerConnection, SignatureScheme,
 };
+use socket2::SockRef;
 
 /// How much is taken from the socket at once.
 const READ_BYTES: usize = 256 << 10;
@@ -153,14 +154,40 @@ impl Write for TlsWriter {
         self.session.lock().writer().write(bytes)
     }
 
+    /// Fills its records across the pieces.
+    fn write_vectored(&mut self, pieces: &[IoSlice]) -> io::Result<usize> {
+        self.session.lock().writer().write_vectored(pieces)
+    }
+
+    /// Only what the socket does not take at once is copied, to be sent without the session.
     fn flush(&mut self) -> io::Result<()> {
         self.records.clear();
         let mut session = self.session.lock();
+        // An error other than a full buffer comes again from the write that waits.
+        while session.wants_write() && session.write_tls(&mut WithoutWaiting(&self.socket)).is_ok_and(|sent| sent > 0) {
+        }
         while session.wants_write() {
             session.write_tls(&mut self.records)?;
         }
         drop(session);
         self.socket.write_all(&self.records)
+    }
+}
+
+/// Writes only what the socket has room for. Its other direction goes on blocking.
+struct WithoutWaiting<'a>(&'a TcpStream);
+
+impl Write for WithoutWaiting<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, pieces: &[IoSlice]) -> io::Result<usize> {
+        SockRef::from(self.0).send_vectored_with_flags(pieces, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -209,5 +236,43 @@ impl ServerCertVerifier for AnyKey {
 
     fn requires_raw_public_keys(&self) -> bool {
         true
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// The two ends of a session on loopback.
+    pub fn connected() -> [TlsStream; 2] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let dialled = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let dialling = std::thread::spawn(|| Tls::new().unwrap().begin(dialled, true).unwrap());
+        let answered = Tls::new().unwrap().begin(listener.accept().unwrap().0, false).unwrap();
+        [dialling.join().unwrap(), answered]
+    }
+
+    #[test]
+    fn a_full_socket_loses_nothing_and_does_not_hold_up_the_other_direction() {
+        let [mut near, mut far] = connected();
+        SockRef::from(&near.writer.socket).set_send_buffer_size(64 << 10).unwrap();
+        SockRef::from(&far.reader.socket).set_recv_buffer_size(256 << 10).unwrap();
+        let sent: Vec<u8> = (0..4 << 20).map(|at| (at % 251) as u8).collect();
+        near.writer.write_all(&sent).unwrap();
+        let flushing = std::thread::spawn(move || near.writer.flush().unwrap());
+        // The flush has begun, and cannot end before the rest is read.
+        let (mut received, mut answer) = (Vec::new(), Vec::new());
+        far.reader.append_to(&mut received, 1).unwrap();
+
+        far.writer.write_all(b"passes").and_then(|()| far.writer.flush()).unwrap();
+        near.reader.append_to(&mut answer, 6).unwrap();
+        assert_eq!(answer, b"passes");
+        assert!(!flushing.is_finished());
+
+        far.reader.append_to(&mut received, sent.len() - 1).unwrap();
+        assert!(received == sent);
+        flushing.join().unwrap();
     }
 }
