@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::schema::conform_array;
-use crate::base::bytes::ShortText;
+use crate::base::bytes::{MOST_PACKED_BYTES, packed_text};
 use crate::base::error::{Error, Result};
 
 const NULL: &str = "__null__";
@@ -236,16 +236,18 @@ impl KeyGenerator {
     pub fn partitions(&self, rows: &RecordBatch, bad: &mut Vec<BadRow>) -> Result<Partitions> {
         let columns = texts(rows, &self.partition_by, false)?;
         let all = 0..rows.num_rows();
+        let values = |row| columns.iter().map(|column| text_or_empty(column, row)).collect::<SmallVec<[_; 3]>>();
+        let path = |row| self.path(&values(row));
         Ok(match &columns[..] {
             [] if !all.is_empty() => Partitions { paths: vec!["".into()], of_row: vec![0; all.len()] },
-            [only] => {
-                number_rows(all.map(|row| ShortText(text_or_empty(only, row))), |value| self.path(&[value.0]), bad)
+            [only] if only.offsets().lengths().fold(0, usize::max) <= MOST_PACKED_BYTES => {
+                let start = |row| only.value_offsets()[row] as usize;
+                let packed =
+                    |row| packed_text(only.value_data(), start(row)..start(row) + text_or_empty(only, row).len());
+                number_rows(all.map(packed), path, bad)
             }
-            _ => {
-                let values =
-                    |row| columns.iter().map(|column| text_or_empty(column, row)).collect::<SmallVec<[_; 3]>>();
-                number_rows(all.map(values), |values| self.path(values), bad)
-            }
+            [only] => number_rows(all.map(|row| text_or_empty(only, row)), path, bad),
+            _ => number_rows(all.map(values), path, bad),
         })
     }
 
@@ -365,10 +367,10 @@ fn text_or_empty(column: &StringArray, row: usize) -> &str {
     if column.is_valid(row) { column.value(row) } else { "" }
 }
 
-/// Gives rows with equal values one partition, whose path is made once.
+/// Gives rows with equal values one partition, whose path is made once, from the first of them.
 fn number_rows<V: Hash + Eq>(
     rows: impl ExactSizeIterator<Item = V>,
-    path_of: impl Fn(&V) -> Result<String, String>,
+    path_of: impl Fn(usize) -> Result<String, String>,
     bad: &mut Vec<BadRow>,
 ) -> Partitions {
     let mut partitions = Partitions { paths: Vec::new(), of_row: Vec::with_capacity(rows.len()) };
@@ -378,7 +380,7 @@ fn number_rows<V: Hash + Eq>(
             partitions.of_row.push(*known);
             continue;
         }
-        match path_of(&values) {
+        match path_of(row) {
             Ok(path) => {
                 numbers.insert(values, partitions.paths.len() as u32);
                 partitions.of_row.push(partitions.paths.len() as u32);
@@ -508,6 +510,22 @@ mod tests {
 
         let raw = KeyGenerator::new(&[], &["a".into()], Spelling { hive_style: false, url_encode: false, ..OURS });
         assert!(["../x", "/x", ".hoodie", "x/"].iter().all(|value| raw.path(&[value]).is_err()));
+    }
+
+    #[test]
+    fn each_row_has_the_partition_of_its_own_value_whether_that_is_short_or_long() {
+        let (generator, mut rng) = (KeyGenerator::new(&[], &["a".into()], OURS), fastrand::Rng::with_seed(1));
+        for longest in [3, MOST_PACKED_BYTES, MOST_PACKED_BYTES + 1, 40] {
+            let mut text = || "x".repeat(rng.usize(..longest)) + ["", "x", "y", "\0"][rng.usize(..4)];
+            let texts: Vec<_> = (0..400).map(|row| (row % 9 > 0).then(&mut text)).collect();
+            let values: Vec<_> = texts.iter().map(Option::as_deref).collect();
+            let found = generator.partitions(&rows(values.clone(), values.clone()).slice(5, 395), &mut Vec::new());
+            let Partitions { paths, of_row } = found.unwrap();
+            let expected: Vec<_> =
+                values[5..].iter().map(|text| generator.path(&[text.unwrap_or("")]).unwrap()).collect();
+            assert_eq!(of_row.iter().map(|at| &*paths[*at as usize]).collect::<Vec<_>>(), expected);
+            assert_eq!(paths.len(), std::collections::HashSet::<String>::from_iter(expected).len());
+        }
     }
 
     #[test]
