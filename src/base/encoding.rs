@@ -112,12 +112,9 @@ pub mod schema {
 /// In one piece, where serde would take each byte by itself.
 pub mod bytes {
     use bytes::Bytes;
-    use serde::{Deserialize, Deserializer, Serializer};
+    use serde::{Deserialize, Deserializer};
 
-    /// Writes the bytes after their length.
-    pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(bytes)
-    }
+    pub use super::packed::serialize;
 
     /// Copies the bytes out. The format must lend them.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {

@@ -90,8 +90,8 @@ impl EntryNumbers {
     }
 
     /// `is_its` says whether the entry of a number is the key's.
-    #[inline]
-    pub fn find(&self, hash: u64, is_its: impl Fn(u32) -> bool) -> Slot {
+    #[inline(always)]
+    pub fn find(&self, hash: u64, mut is_its: impl FnMut(u32) -> bool) -> Slot {
         let (mut at, tag) = (self.first_slot(hash), self.tag(hash));
         while self.slots[at] != EMPTY {
             let number = self.slots[at] ^ tag;

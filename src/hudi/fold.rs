@@ -66,8 +66,8 @@ impl Fold {
         for rows in in_steps(own.keys.len()) {
             self.hash_and_prefetch(&own.keys, rows.clone(), &mut hashes);
             for (row, &hash) in rows.zip(&hashes) {
-                let slot = self.slot(own.keys.value(row).as_bytes(), hash);
-                if let Some(old) = slot.number().map(|number| self.at(number)) {
+                let (slot, winner) = self.find(own.keys.value(row).as_bytes(), hash);
+                if let Some(old) = winner {
                     if is_stale(&own.ordering, row, &self.runs[old.run as usize].ordering, old.row as usize) {
                         self.wins[run][row] = false;
                         continue;
@@ -102,13 +102,16 @@ impl Fold {
         At { run, row: number - self.runs[run as usize].numbers.start as u32 }
     }
 
-    /// That of a key, which has the number of its winner.
+    /// The slot of a key, and its winner if it has one.
     #[inline(always)]
-    fn slot(&self, key: &[u8], hash: u64) -> Slot {
-        self.winners.find(hash, |number| {
-            let At { run, row } = self.at(number);
-            is_same_text(self.runs[run as usize].keys.value(row as usize).as_bytes(), key)
-        })
+    fn find(&self, key: &[u8], hash: u64) -> (Slot, Option<At>) {
+        let mut winner = None;
+        let slot = self.winners.find(hash, |number| {
+            let is_its = |at: &At| is_same_text(self.runs[at.run as usize].keys.value(at.row as usize).as_bytes(), key);
+            winner = Some(self.at(number)).filter(is_its);
+            winner.is_some()
+        });
+        (slot, winner)
     }
 
     /// Hashes these keys. It prefetches their slots, then where the keys of their likely winners lie, and then those keys.
@@ -133,7 +136,7 @@ impl Fold {
     /// Whether any run changes one of these keys.
     pub fn has_any(&self, keys: &StringArray) -> bool {
         let mut all = (0..keys.len()).map(|row| keys.value(row).as_bytes());
-        all.any(|key| self.slot(key, self.hasher.hash_one(key)).number().is_some())
+        all.any(|key| self.find(key, self.hasher.hash_one(key)).1.is_some())
     }
 
     /// Sets rows that came before all runs against the winners, and says which of those rows stay. No run is added after it.
@@ -142,8 +145,9 @@ impl Fold {
         for rows in in_steps(keys.len()) {
             self.hash_and_prefetch(keys, rows.clone(), &mut hashes);
             for (row, hash) in rows.zip(&hashes) {
-                let Some(number) = self.slot(keys.value(row).as_bytes(), *hash).number() else { continue };
-                let At { run, row: log_row } = self.at(number);
+                let (_, Some(At { run, row: log_row })) = self.find(keys.value(row).as_bytes(), *hash) else {
+                    continue;
+                };
                 stays[row] = is_stale(&self.runs[run as usize].ordering, log_row as usize, ordering, row);
                 if stays[row] {
                     self.wins[run as usize][log_row as usize] = false;

@@ -23,13 +23,17 @@ struct Pass {
 
 impl Pass {
     /// The rows that have its keys, with those and their ordering values.
-    fn pick(&self, keys: &StringArray, ordering: &[OrderingColumn]) -> (Vec<u32>, StringArray, Vec<OrderingColumn>) {
+    fn pick(
+        &self,
+        keys: &StringArray,
+        ordering: &[OrderingColumn],
+    ) -> Result<(Vec<u32>, StringArray, Vec<OrderingColumn>)> {
         let pass_of = |row: u32| self.hasher.hash_one(keys.value(row as usize)) as usize % self.passes;
         let is_own = |row: &u32| pass_of(*row) == self.number;
         let rows: Vec<_> = (0..keys.len() as u32).filter(is_own).collect();
         let keys = StringArray::from_iter_values(rows.iter().map(|row| keys.value(*row as usize)));
-        let ordering = ordering.iter().map(|column| column.pick(&rows)).collect();
-        (rows, keys, ordering)
+        let ordering = ordering.iter().map(|column| column.pick(&rows)).collect::<Result<_>>()?;
+        Ok((rows, keys, ordering))
     }
 }
 
@@ -67,7 +71,7 @@ impl SliceReader {
                 let mut start = 0;
                 for all in self.identities_in_batches(block)? {
                     let all = all?;
-                    let (rows, keys, ordering) = pass.pick(&all.keys, &all.ordering);
+                    let (rows, keys, ordering) = pass.pick(&all.keys, &all.ordering)?;
                     for row in rows.iter().map(|row| *row as usize) {
                         winners.blocks[at][start + row] = is_wanted(all.deleted[row]);
                     }
@@ -79,7 +83,7 @@ impl SliceReader {
             let mut start = 0;
             for batch in base.map(|file| file.read(&self.identity)).transpose()?.into_iter().flatten() {
                 let (all_keys, ordering) = self.keys_and_ordering(&batch?)?;
-                let (rows, keys, ordering) = pass.pick(&all_keys, &ordering);
+                let (rows, keys, ordering) = pass.pick(&all_keys, &ordering)?;
                 for (row, is_kept) in rows.into_iter().zip(fold.meet_base(&keys, &ordering)) {
                     winners.base[start + row as usize] = is_kept;
                 }

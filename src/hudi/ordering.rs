@@ -1,7 +1,7 @@
 //! Ordering values in two comparable forms, whatever their column's type. Tombstone files store these forms.
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch};
-use arrow::compute::cast;
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use serde::{Deserialize, Serialize};
 
@@ -98,14 +98,12 @@ impl OrderingColumn {
     }
 
     /// The values of these rows, in the order given.
-    pub fn pick(&self, rows: &[u32]) -> Self {
-        let rows = rows.iter().map(|row| *row as usize);
-        match self {
-            Self::Int(values) => Self::Int(rows.map(|row| values.is_valid(row).then(|| values.value(row))).collect()),
-            Self::Bytes(values) => {
-                Self::Bytes(rows.map(|row| values.is_valid(row).then(|| values.value(row))).collect())
-            }
-        }
+    pub fn pick(&self, rows: &[u32]) -> Result<Self> {
+        let rows = UInt32Array::from(rows.to_vec());
+        Ok(match self {
+            Self::Int(values) => Self::Int(take(values, &rows, None)?.as_primitive().clone()),
+            Self::Bytes(values) => Self::Bytes(take(values, &rows, None)?.as_binary().clone()),
+        })
     }
 
     /// A value of this column's form that no other is below.

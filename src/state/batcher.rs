@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use prefetch_index::prefetch_index;
+
 use super::entries::{Entries, EntryBounds, HashRange};
 use super::format::RunWriter;
 use super::memory::{Spill, Spillable};
@@ -15,8 +17,8 @@ use crate::base::error::Result;
 /// So many bytes of entries are sorted at a time, unless that is more than one part in so many of the memory.
 const SORTED_BYTES: usize = 16 << 20;
 const MEMORY_PARTS: usize = 16;
-/// So many entries are brought into the processor's cache at once.
-const TOUCHED_ENTRIES: usize = 64;
+/// An entry is prefetched so many before its turn.
+const ENTRIES_AHEAD: usize = 16;
 /// No more runs than this are merged at once.
 const FAN_IN: usize = 64;
 
@@ -152,19 +154,15 @@ fn sorted(parts: &[Entries]) -> Vec<(u64, Place)> {
 }
 
 fn write_merged(parts: &[Entries], order: &[(u64, Place)], merge: Merge, writer: &mut RunWriter) -> Result<()> {
-    let (mut entries, mut sum, mut done, mut touched) = (Vec::new(), Vec::new(), 0, 0);
+    let (mut entries, mut sum, mut done) = (Vec::new(), Vec::new(), 0);
     let mut write = |hash, key: &[u8], value: &[u8]| match value.is_empty() && !matches!(merge, Merge::LastWins) {
         true => Ok(()),
         false => writer.push(hash, key, value),
     };
     for tied in order.chunk_by(|one, other| one.0 == other.0) {
         done += tied.len();
-        if done > touched {
-            // No branch waits for these bytes, so their misses in the processor's cache overlap.
-            let next = &order[touched..order.len().min(done + TOUCHED_ENTRIES)];
-            let first_byte = |(_, place): &(u64, Place)| parts[place.part as usize].bytes[place.at as usize + 8];
-            std::hint::black_box(next.iter().map(first_byte).fold(0, |all, byte| all ^ byte));
-            touched += next.len();
+        for (_, later) in order.iter().skip(done - tied.len() + ENTRIES_AHEAD).take(tied.len()) {
+            prefetch_index(&parts[later.part as usize].bytes, later.at as usize);
         }
         if let [(hash, place)] = tied {
             let (key, value) = place.read(parts);

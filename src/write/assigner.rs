@@ -145,7 +145,7 @@ impl Assigner {
                 let hashes: Vec<_> = rows.iter().map(|(_, key)| *key).collect();
                 let is_checked = !is_replay && self.context.spec.has_record_index();
                 if is_checked {
-                    self.index.fetch(hashes.iter().copied(), Some(&self.placement))?;
+                    self.index.fetch(&hashes, Some(&self.placement))?;
                 }
                 for (done, &(row, _)) in rows.iter().enumerate() {
                     let spot = self.index.memory.spot_in_turn(&hashes, done);
@@ -161,7 +161,7 @@ impl Assigner {
             Stored::Remembered(keys, _) => {
                 let (index, groups) = self.ordering_index();
                 if !is_replay {
-                    index.fetch(keys.iter().map(|(key, ..)| *key), groups)?;
+                    index.fetch(&keys.iter().map(|(key, ..)| *key).collect::<Vec<_>>(), groups)?;
                 }
                 for (key, state, ordering) in keys {
                     let spot = index.memory.spot(*key);
@@ -223,13 +223,14 @@ impl Assigner {
         let partial = partial.map(|input| (bit_of(input), InputKeys::new(&context.spec.inputs[input])));
         let mut routes = Routes { rows: Vec::with_capacity(share.rows.len()), ..Routes::default() };
         let (has_index, has_record_index) = (context.spec.has_key_index(), context.spec.has_record_index());
-        let hashes: Vec<_> = share.rows.iter().filter_map(|row| batch.hashes.get(*row as usize).copied()).collect();
+        let indexed = if has_index { &share.rows[..] } else { &[] };
+        let hashes: Vec<_> = indexed.iter().map(|row| batch.hashes[*row as usize]).collect();
         if let Some((_, input_keys)) = partial {
-            self.input_orderings.fetch(hashes.iter().map(|key| input_keys.of(*key)), None)?;
+            self.input_orderings.fetch(&hashes.iter().map(|key| input_keys.of(*key)).collect::<Vec<_>>(), None)?;
         }
         if has_index {
-            let unknown = if batch.has_new_keys { 0 } else { share.rows.len() };
-            self.index.fetch(hashes.iter().copied().take(unknown), groups(&context, &self.placement))?;
+            let unknown = if batch.has_new_keys { &[] } else { &hashes[..] };
+            self.index.fetch(unknown, groups(&context, &self.placement))?;
         }
         for (done, &row) in share.rows.iter().enumerate() {
             let at = row as usize;

@@ -56,7 +56,7 @@ message!(Stored, |stored: &Self| {
     // Without the keys of other workers.
     let picked: Vec<_> = rows.iter().map(|(row, _)| *row).collect();
     let keys = StringArray::from_iter_values(picked.iter().map(|row| columns.0.value(*row as usize)));
-    let columns = Arc::new(KeyColumns(keys, columns.1.as_ref().map(|ordering| ordering.pick(&picked))));
+    let columns = Arc::new(KeyColumns(keys, columns.1.as_ref().map(|ordering| ordering.pick(&picked)).transpose()?));
     let rows = (0..).zip(rows.iter().map(|(_, key)| *key)).collect();
     encode(&Stored::Keys { group: *group, columns, rows })
 });

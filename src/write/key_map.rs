@@ -26,7 +26,7 @@ impl KeyMap {
     /// Lets `work` read these keys, and change any.
     pub fn with<R>(&self, keys: &[KeyHash], work: impl FnOnce(&mut KeyIndex) -> R) -> Result<R> {
         self.0.with(|index| {
-            index.fetch(keys.iter().copied(), None)?;
+            index.fetch(keys, None)?;
             Ok(work(&mut index.memory))
         })
     }

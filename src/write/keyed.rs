@@ -63,6 +63,8 @@ pub enum RowAction {
 pub type SetAside = Box<dyn Fn(Vec<BadRow>) -> (TableId, Result<KeyedBatch>) + Send + Sync>;
 
 /// Changes to one table, each with its record key, partition and ordering value.
+///
+/// Only a cluster's worker can serialize it, as its rows go as an [attachment](crate::dataflow::cluster::attachment).
 #[derive(Serialize, Deserialize)]
 pub struct KeyedBatch {
     /// The record key, then the table's columns.
@@ -263,7 +265,7 @@ impl KeyedBatch {
         Ok(Self {
             actions: picked(&self.actions, rows),
             hashes: picked(&self.hashes, if self.hashes.is_empty() { &[] } else { rows }),
-            ordering: self.ordering.as_ref().map(|column| column.pick(rows)),
+            ordering: self.ordering.as_ref().map(|column| column.pick(rows)).transpose()?,
             partitions: Partitions {
                 paths: self.partitions.paths.clone(),
                 of_row: picked(&self.partitions.of_row, rows),

@@ -45,8 +45,10 @@ impl LatestVersions {
     pub fn fetch(&mut self, batch: &KeyedBatch) -> Result<()> {
         let indexes = [&mut self.rows, &mut self.lacking, &mut self.filtered];
         for index in indexes.into_iter().filter(|index| index.needs_files()) {
-            index.fetch(batch.hashes.iter().copied(), None)?;
-            index.fetch(batch.unchanged_values.values().map(|unchanged| KeyHash::of(&unchanged.key)), None)?;
+            index.fetch(&batch.hashes, None)?;
+            let old_keys: Vec<_> =
+                batch.unchanged_values.values().map(|unchanged| KeyHash::of(&unchanged.key)).collect();
+            index.fetch(&old_keys, None)?;
         }
         Ok(())
     }

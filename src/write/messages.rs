@@ -11,7 +11,7 @@ use super::placement::StableId;
 use super::view_changes::ViewChanges;
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::credits;
-use crate::dataflow::wire::{WireMessage, encode, message};
+use crate::dataflow::wire::{WireMessage, decode, encode, message};
 use crate::dataflow::{Checkpoint, Reservation};
 use crate::hudi::data_writer::DataWriter;
 use crate::hudi::metadata::WriteStat;
@@ -52,10 +52,8 @@ pub struct RoutedChunk<Rows> {
 }
 
 /// The rows of a batch whose keys one worker owns.
-#[derive(Serialize, Deserialize)]
 pub struct Share {
     pub batch: Arc<KeyedBatch>,
-    #[serde(with = "crate::base::encoding::packed")]
     pub rows: Vec<u32>,
 }
 
@@ -158,28 +156,33 @@ pub struct Sweep {
 }
 
 impl WireMessage for RoutedChunk<KeyedBatch> {}
-message!(RoutedChunk<Share>, |chunk: &Self| encode(&chunk.narrowed()?));
 message!(Assigned, |assigned: &Self| encode(&assigned.narrowed()?));
 message!(WriterEvent);
 message!(CoordinatorEvent);
 
-impl RoutedChunk<Share> {
-    /// Without the rows of its batches that are for other workers.
-    fn narrowed(&self) -> Result<Self> {
-        let narrow = |Share { batch, rows }: &Share| {
-            Ok::<_, Error>(Share { batch: batch.pick(rows)?.into(), rows: (0..rows.len() as u32).collect() })
-        };
+/// A share goes as a batch of its own rows.
+impl WireMessage for RoutedChunk<Share> {
+    fn encode(&self) -> Result<Vec<u8>> {
         let mut tables = Vec::new();
         for (table, share) in &self.tables {
-            tables.push((
-                *table,
-                match share {
-                    Ok(share) => Ok(narrow(share)?),
-                    Err(error) => Err(error.clone()),
-                },
-            ));
+            let batch = match share {
+                Ok(Share { batch, rows }) => Ok(batch.pick(rows)?),
+                Err(error) => Err(error.clone()),
+            };
+            tables.push((*table, batch));
         }
-        Ok(Self { sequence: self.sequence, tables, held: self.held.clone() })
+        encode(&RoutedChunk { sequence: self.sequence, tables, held: self.held.clone() })
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let RoutedChunk { sequence, tables, held } = decode(bytes)?;
+        let whole =
+            |batch: KeyedBatch| Share { rows: (0..batch.rows.num_rows() as u32).collect(), batch: batch.into() };
+        Ok(Self {
+            sequence,
+            tables: tables.into_iter().map(|(table, batch)| (table, Result::map(batch, whole))).collect(),
+            held,
+        })
     }
 }
 

@@ -101,7 +101,7 @@ impl RecordIndex {
     }
 
     /// Brings into memory what the runs have of these keys. It holds until the index is spilled or flushed.
-    pub fn fetch(&mut self, keys: impl ExactSizeIterator<Item = KeyHash>, groups: Option<&Placement>) -> Result<()> {
+    pub fn fetch(&mut self, keys: &[KeyHash], groups: Option<&Placement>) -> Result<()> {
         self.runs.store.stats.lookups.fetch_add(keys.len() as u64, Ordering::Relaxed);
         if self.memory.keys() > MAX_KEYS {
             self.evict(groups)?;
@@ -109,8 +109,7 @@ impl RecordIndex {
         if self.is_all_in_memory {
             return Ok(());
         }
-        let keys: Vec<_> = keys.collect();
-        let spots = (0..keys.len()).map(|at| self.memory.spot_in_turn(&keys, at));
+        let spots = (0..keys.len()).map(|at| self.memory.spot_in_turn(keys, at));
         let mut missing: Vec<_> = spots.filter(|spot| !spot.is_known()).map(|spot| spot.0).collect();
         missing.sort_unstable_by_key(|key| run_key(*key));
         missing.dedup();

@@ -28,6 +28,7 @@ const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset 
 const CANAL_ROWS: u64 = 1_000_000;
 /// What a message takes beside its key and value.
 const OVERHEAD_BYTES: usize = 64;
+/// Messages that were sorted before a barrier, or one huge message, say nothing of the next chunk's size.
 const MOST_RESERVED_BYTES: usize = 4 << 20;
 
 fn ids_per_message(format: Format) -> u64 {
