@@ -44,7 +44,7 @@ class Broker(Server):
         self.admin.delete_topics([topic])[topic].result()
         wait_for(lambda: not self.partitions(topic))
         self.create(topic, partitions)
-        self.producer = Producer(self.config)
+        self.producer = Producer(self.config | {"enable.idempotence": True})
 
     def grow(self, topic, partitions):
         self.admin.create_partitions([NewPartitions(topic, partitions)])[topic].result()
