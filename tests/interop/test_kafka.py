@@ -105,7 +105,7 @@ def test_only_committed_transactions_are_read_and_once_ends(broker, tmp_path):
 
 def test_a_retention_gap_stops_until_skipping_is_chosen(broker, tmp_path):
     topic = broker.create()
-    job = Job(tmp_path, broker.source(topic, **IDS), APPEND)
+    job = Job(tmp_path, broker.source(topic, **IDS), dict(APPEND))
     broker.send(topic, *ids(0, 1))
     job.once()
     broker.send(topic, *ids(2, 3, 4))

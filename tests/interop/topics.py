@@ -27,7 +27,11 @@ class Broker(Server):
     def __init__(self, *settings):
         super().__init__("kafka", "--tls", *(f"--set={setting}" for setting in [*SETTINGS, *settings]))
         self.config = {"bootstrap.servers": self.facts["brokers"], "log_level": 0, "reconnect.backoff.max.ms": 500}
-        self.admin, self.producer = AdminClient(self.config), Producer(self.config | {"enable.idempotence": True})
+        self.admin, self.producer = AdminClient(self.config), self.new_producer()
+
+    def new_producer(self):
+        """Idempotent, so that a retry does not reorder messages."""
+        return Producer(self.config | {"enable.idempotence": True})
 
     def partitions(self, topic):
         found = self.admin.list_topics(timeout=30).topics.get(topic)
@@ -44,7 +48,7 @@ class Broker(Server):
         self.admin.delete_topics([topic])[topic].result()
         wait_for(lambda: not self.partitions(topic))
         self.create(topic, partitions)
-        self.producer = Producer(self.config | {"enable.idempotence": True})
+        self.producer = self.new_producer()
 
     def grow(self, topic, partitions):
         self.admin.create_partitions([NewPartitions(topic, partitions)])[topic].result()
