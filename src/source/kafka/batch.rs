@@ -12,6 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::KafkaOptions;
+use super::message_text::MessageText;
 use super::queues;
 use super::registry::Registry;
 use crate::base::error::Result;
@@ -19,8 +20,8 @@ use crate::format::avro::{RegisteredSchemas, framed};
 use crate::format::types::Type;
 use crate::format::{Batch, Decoded, Format, Message, MessageBody, Origin, SourceField, Wording, escaped};
 use crate::hudi::schema::{UTC, conform_array};
-use crate::source::Parts;
 use crate::source::messages::Intake;
+use crate::source::{Limit, Parts};
 
 /// An origin's part has the topic's generation above the partition.
 const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset {}", origin.part as u32, origin.number);
@@ -28,8 +29,6 @@ const WORDING: Wording = |topic, origin| format!("{topic}, partition {}, offset 
 const CANAL_ROWS: u64 = 1_000_000;
 /// What a message takes beside its key and value.
 const OVERHEAD_BYTES: usize = 64;
-/// Messages that were sorted before a barrier, or one huge message, say nothing of the next chunk's size.
-const MOST_RESERVED_BYTES: usize = 4 << 20;
 
 fn ids_per_message(format: Format) -> u64 {
     if format == Format::CanalJson { CANAL_ROWS } else { 1 }
@@ -74,13 +73,16 @@ pub struct SchemaIds {
 
 impl SchemaIds {
     fn of(entries: &[FetchedMessage], bytes: &[u8]) -> Self {
-        let id = |span| framed(part_of(bytes, span)?).map(|(id, _)| id);
-        let mut ids = Self::default();
-        for entry in entries {
-            ids.of_values.extend(id(&entry.value));
-            ids.of_keys.extend(id(&entry.key));
-        }
-        ids
+        let ids = |span_of: fn(&FetchedMessage) -> &Option<Range<u32>>| {
+            let (mut ids, mut last) = (BTreeSet::new(), None);
+            for (id, _) in entries.iter().filter_map(|entry| framed(part_of(bytes, span_of(entry))?)) {
+                if last.replace(id) != Some(id) {
+                    ids.insert(id);
+                }
+            }
+            ids
+        };
+        Self { of_values: ids(|entry| &entry.value), of_keys: ids(|entry| &entry.key) }
     }
 
     /// Asks the registry, so it is not for workers, which do not wait for servers.
@@ -128,10 +130,10 @@ fn part_of<'a>(bytes: &'a [u8], span: &Option<Range<u32>>) -> Option<&'a [u8]> {
 pub struct Fetched {
     /// Those that the tables need.
     source_fields: Arc<[SourceField]>,
-    bytes: Vec<u8>,
+    text: MessageText,
     pub entries: Vec<FetchedMessage>,
-    /// How many bytes and messages the last chunk had. Room for as many is made with the next one's first message.
-    last_size: (usize, usize),
+    /// How many messages the last chunk had. Room for as many is made with the next one's first message.
+    last_count: usize,
     /// It ends with the delete by which Debezium begins a change of key. The insert may need that row's values.
     pub awaits_insert: bool,
 }
@@ -148,35 +150,27 @@ pub fn checksum(time: Option<i64>, key: Option<&[u8]>, value: Option<&[u8]>) -> 
 impl Fetched {
     /// Without messages.
     pub fn new(source_fields: Arc<[SourceField]>) -> Self {
-        Self { source_fields, bytes: Vec::new(), entries: Vec::new(), last_size: (0, 0), awaits_insert: false }
+        Self { source_fields, text: MessageText::default(), entries: Vec::new(), last_count: 0, awaits_insert: false }
     }
 
-    /// Takes its messages out.
-    pub fn take(&mut self) -> MessageBatch {
-        self.last_size = (self.bytes.len().min(MOST_RESERVED_BYTES), self.entries.len());
+    /// Takes all its messages out. `limit` is that of the next chunk.
+    pub fn take(&mut self, limit: Limit) -> MessageBatch {
+        self.last_count = self.entries.len();
         self.awaits_insert = false;
         MessageBatch {
             source_fields: self.source_fields.clone(),
-            text: std::mem::take(&mut self.bytes).into(),
+            text: self.text.take(limit.bytes),
             entries: std::mem::take(&mut self.entries).into(),
         }
     }
 
-    /// Copies a message in. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
+    /// Adds a message. With `pairs_key_changes`, one that has a value sets or clears `awaits_insert`.
     #[inline]
     pub fn push(&mut self, message: &queues::Message, is_alone: bool, pairs_key_changes: bool) {
         if self.entries.is_empty() {
-            let (bytes, entries) = self.last_size;
-            self.bytes.reserve_exact(bytes + bytes / 8);
-            self.entries.reserve_exact(entries + entries / 8);
+            self.entries.reserve_exact(self.last_count * 9 / 8);
         }
-        let (partition, time) = (message.partition as u32, message.time());
-        let mut add = |part: &[u8]| {
-            let start = self.bytes.len() as u32;
-            self.bytes.extend_from_slice(part);
-            start..self.bytes.len() as u32
-        };
-        let (key, value) = (message.key.map(&mut add), message.value.map(&mut add));
+        let (partition, time, [key, value]) = (message.partition as u32, message.time(), self.text.push(message));
         if pairs_key_changes && value.is_some() {
             self.awaits_insert = message.headers().iter().any(|(name, _)| *name == "__debezium.newkey");
         }
@@ -198,12 +192,12 @@ impl Fetched {
 
     /// About how many bytes of memory the messages take.
     pub fn size(&self) -> usize {
-        self.bytes.len() + self.entries.len() * OVERHEAD_BYTES
+        self.text.bytes().len() + self.entries.len() * OVERHEAD_BYTES
     }
 
     /// Those of its messages.
     pub fn schema_ids(&self) -> SchemaIds {
-        SchemaIds::of(&self.entries, &self.bytes)
+        SchemaIds::of(&self.entries, self.text.bytes())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::source::Limit;
 
-/// So many messages are taken from the client at once, which stay in the processor's cache until they are copied.
+/// So many messages are taken from the client at once, which stay in the processor's cache until they are destroyed.
 const BATCH_MESSAGES: usize = 256;
 
 /// What a chunk has been given so far.

@@ -49,7 +49,7 @@ impl KafkaClient {
     }
 
     /// Up to `most` messages, and what else the client has to tell. It waits only for the first.
-    pub fn poll(&self, most: usize, wait: Duration) -> Polled {
+    pub fn poll(&self, most: usize, wait: Duration) -> Arc<Polled> {
         let polled = self.queues.poll(most, wait);
         if let Some(last) = polled.troubles.iter().rfind(|(code, _)| *code != Code::AllBrokersDown) {
             self.last_trouble.replace(Some(last.clone()));

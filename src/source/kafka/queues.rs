@@ -60,9 +60,15 @@ pub struct Polled {
     _consumer: Arc<BaseConsumer<Silent>>,
 }
 
+// SAFETY: any thread may destroy a message. Only the one that has polled looks at them: others just keep them alive.
+unsafe impl Send for Polled {}
+// SAFETY: likewise.
+unsafe impl Sync for Polled {}
+
 /// A message that lies in the client's memory.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
+    polled: &'a Arc<Polled>,
     native: *mut rd_kafka_message_t,
     pub topic: &'a str,
     pub partition: usize,
@@ -94,7 +100,7 @@ impl Queues {
     }
 
     /// Up to `most` messages. It waits only for the first.
-    pub fn poll(&self, most: usize, wait: Duration) -> Polled {
+    pub fn poll(&self, most: usize, wait: Duration) -> Arc<Polled> {
         let mut polled = self.nothing();
         let first = if wait.is_zero() { 0 } else { polled.add_messages(self.messages, 1, wait) };
         if most > first {
@@ -102,7 +108,7 @@ impl Queues {
         }
         // After the messages, since a new id is logged before anything is fetched under it.
         polled.add_events(self.main);
-        polled
+        polled.into()
     }
 }
 
@@ -177,7 +183,7 @@ impl Polled {
     }
 
     /// In the order in which they were fetched.
-    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
+    pub fn messages(self: &Arc<Self>) -> impl Iterator<Item = Message<'_>> {
         let mut last_topic = (ptr::null_mut(), "");
         self.messages.iter().map(move |&native| {
             // SAFETY: a message that is no error has a topic, and keeps that, its key and its value until it is destroyed.
@@ -187,7 +193,7 @@ impl Polled {
                     last_topic = (rkt, CStr::from_ptr(sys::rd_kafka_topic_name(rkt)).to_str().unwrap_or_default());
                 }
                 let (topic, key, value) = (last_topic.1, bytes(key, key_len), bytes(payload, len));
-                Message { native, topic, partition: partition as usize, offset, key, value }
+                Message { polled: self, native, topic, partition: partition as usize, offset, key, value }
             }
         })
     }
@@ -203,6 +209,16 @@ impl Drop for Polled {
 }
 
 impl<'a> Message<'a> {
+    /// What owns it.
+    pub fn polled(&self) -> &'a Arc<Polled> {
+        self.polled
+    }
+
+    /// librdkafka's own form of it.
+    pub fn native(&self) -> *const rd_kafka_message_t {
+        self.native
+    }
+
     /// Whether `next` has the next offset of the same partition.
     pub fn is_just_before(&self, next: &Self) -> bool {
         next.offset == self.offset + 1 && next.partition == self.partition && ptr::eq(next.topic, self.topic)

@@ -291,7 +291,7 @@ impl KafkaReader {
         Ok(())
     }
 
-    fn give(&mut self) -> Result<Option<Chunk>> {
+    fn give(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let is_over = self.is_at_ends();
         let sorts = self.barriers.front().is_some_and(|barrier| barrier.sorts);
         let is_ready = |Topic { fetched, must_sort, ddl, .. }: &Topic| {
@@ -304,7 +304,7 @@ impl KafkaReader {
         if std::mem::take(&mut topic.must_sort) {
             topic.fetched.sort_by_time();
         }
-        let (batch, ddl, name) = (topic.fetched.take(), topic.ddl.take(), name.clone());
+        let (batch, ddl, name) = (topic.fetched.take(limit), topic.ddl.take(), name.clone());
         for (partition, last) in batch.last_messages() {
             self.offsets.advance(&name, partition, PartitionOffset { next: last.0 + 1, last: Some(last) });
         }
@@ -344,7 +344,7 @@ impl Reader for KafkaReader {
             return Err(Error::stopped());
         }
         if !self.must_settle
-            && let Some(chunk) = self.give()?
+            && let Some(chunk) = self.give(limit)?
         {
             return Ok(Next::Chunk(chunk));
         }
@@ -360,7 +360,7 @@ impl Reader for KafkaReader {
         }
         if !self.must_settle {
             self.pass_barriers()?;
-            if let Some(chunk) = self.give()? {
+            if let Some(chunk) = self.give(limit)? {
                 return Ok(Next::Chunk(chunk));
             }
             if self.is_bounded() {

@@ -1,5 +1,7 @@
 //! Takes messages from the client, and finds out where each partition ends.
 
+use std::sync::Arc;
+
 use rdkafka::error::RDKafkaErrorCode as Code;
 
 use super::KafkaReader;
@@ -45,7 +47,7 @@ impl KafkaReader {
     }
 
     /// Takes no more once the reader must settle.
-    fn take_all(&mut self, polled: &Polled) -> Result<()> {
+    fn take_all(&mut self, polled: &Arc<Polled>) -> Result<()> {
         self.must_settle |= polled.has_new_topic_id;
         polled.troubles.iter().try_for_each(|trouble| self.heed(trouble))?;
         self.is_fetching |= polled.count() + polled.ends.len() > 0;

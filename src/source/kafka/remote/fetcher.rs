@@ -95,7 +95,7 @@ impl Fetcher {
             return if has_stalled { Err(Error::Unavailable("no more messages come".into())) } else { Ok(None) };
         };
         self.idle_since = None;
-        let batch = topic.fetched.take();
+        let batch = topic.fetched.take(limit);
         let (lasts, mut moved) = (batch.last_messages(), Vec::new());
         for (number, partition) in topic.partitions.iter_mut().filter(|(_, one)| one.has_moved()) {
             let last = lasts.get(number).copied().or(partition.told.last);

@@ -123,5 +123,7 @@ impl SplitReader for KafkaSplitReader {
     fn close(&self) {
         self.is_closed.raise();
         drop(self.fetching.write());
+        // A batch keeps its client alive.
+        self.held.lock().clear();
     }
 }
