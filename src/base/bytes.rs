@@ -35,31 +35,9 @@ pub fn is_same_text(one: &[u8], other: &[u8]) -> bool {
         }
 }
 
-/// No longer text fits in a number beside its length.
-pub const MOST_PACKED_BYTES: usize = 15;
-
-/// A number that only equal texts have, for `from[range]`. That has no more than [`MOST_PACKED_BYTES`].
-#[inline(always)]
-pub fn packed_text(from: &[u8], range: Range<usize>) -> u128 {
-    let mut block = [0; 16];
-    copy_in_block::<16>(from, range.clone(), &mut block, 0);
-    (u128::from_le_bytes(block) & ((1 << (8 * range.len())) - 1)) << 8 | range.len() as u128
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn packed_texts_are_equal_if_the_texts_are_whatever_follows_them() {
-        let bytes: Vec<_> = (0..60).map(|at| u8::from(at % 19 == 18)).collect();
-        let from = |start| (start..=bytes.len()).take(MOST_PACKED_BYTES + 1).map(move |end| start..end);
-        let ranges: Vec<_> = (0..=bytes.len()).flat_map(from).collect();
-        for (one, other) in ranges.iter().flat_map(|one| ranges.iter().map(|other| (one.clone(), other.clone()))) {
-            let are_equal = bytes[one.clone()] == bytes[other.clone()];
-            assert_eq!(packed_text(&bytes, one) == packed_text(&bytes, other), are_equal);
-        }
-    }
 
     #[test]
     fn texts_differ_by_any_byte_and_by_their_length() {

@@ -17,7 +17,6 @@ use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::schema::conform_array;
-use crate::base::bytes::{MOST_PACKED_BYTES, packed_text};
 use crate::base::error::{Error, Result};
 
 const NULL: &str = "__null__";
@@ -240,12 +239,6 @@ impl KeyGenerator {
         let path = |row| self.path(&values(row));
         Ok(match &columns[..] {
             [] if !all.is_empty() => Partitions { paths: vec!["".into()], of_row: vec![0; all.len()] },
-            [only] if only.offsets().lengths().fold(0, usize::max) <= MOST_PACKED_BYTES => {
-                let start = |row| only.value_offsets()[row] as usize;
-                let packed =
-                    |row| packed_text(only.value_data(), start(row)..start(row) + text_or_empty(only, row).len());
-                number_rows(all.map(packed), path, bad)
-            }
             [only] => number_rows(all.map(|row| text_or_empty(only, row)), path, bad),
             _ => number_rows(all.map(values), path, bad),
         })
@@ -515,7 +508,7 @@ mod tests {
     #[test]
     fn each_row_has_the_partition_of_its_own_value_whether_that_is_short_or_long() {
         let (generator, mut rng) = (KeyGenerator::new(&[], &["a".into()], OURS), fastrand::Rng::with_seed(1));
-        for longest in [3, MOST_PACKED_BYTES, MOST_PACKED_BYTES + 1, 40] {
+        for longest in [3, 16, 40] {
             let mut text = || "x".repeat(rng.usize(..longest)) + ["", "x", "y", "\0"][rng.usize(..4)];
             let texts: Vec<_> = (0..400).map(|row| (row % 9 > 0).then(&mut text)).collect();
             let values: Vec<_> = texts.iter().map(Option::as_deref).collect();
