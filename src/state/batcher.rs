@@ -154,14 +154,13 @@ fn sorted(parts: &[Entries]) -> Vec<(u64, Place)> {
 }
 
 fn write_merged(parts: &[Entries], order: &[(u64, Place)], merge: Merge, writer: &mut RunWriter) -> Result<()> {
-    let (mut entries, mut sum, mut done) = (Vec::new(), Vec::new(), 0);
+    let (mut entries, mut sum, mut ahead) = (Vec::new(), Vec::new(), order.iter().skip(ENTRIES_AHEAD));
     let mut write = |hash, key: &[u8], value: &[u8]| match value.is_empty() && !matches!(merge, Merge::LastWins) {
         true => Ok(()),
         false => writer.push(hash, key, value),
     };
     for tied in order.chunk_by(|one, other| one.0 == other.0) {
-        done += tied.len();
-        for (_, later) in order.iter().skip(done - tied.len() + ENTRIES_AHEAD).take(tied.len()) {
+        for (_, later) in ahead.by_ref().take(tied.len()) {
             prefetch_index(&parts[later.part as usize].bytes, later.at as usize);
         }
         if let [(hash, place)] = tied {

@@ -43,11 +43,14 @@ impl LatestVersions {
 
     /// Brings the keys of a batch into memory, and those that its updates had before.
     pub fn fetch(&mut self, batch: &KeyedBatch) -> Result<()> {
-        let indexes = [&mut self.rows, &mut self.lacking, &mut self.filtered];
-        for index in indexes.into_iter().filter(|index| index.needs_files()) {
+        let mut indexes = vec![&mut self.rows, &mut self.lacking, &mut self.filtered];
+        indexes.retain(|index| index.needs_files());
+        if indexes.is_empty() {
+            return Ok(());
+        }
+        let old_keys: Vec<_> = batch.unchanged_values.values().map(|unchanged| KeyHash::of(&unchanged.key)).collect();
+        for index in indexes {
             index.fetch(&batch.hashes, None)?;
-            let old_keys: Vec<_> =
-                batch.unchanged_values.values().map(|unchanged| KeyHash::of(&unchanged.key)).collect();
             index.fetch(&old_keys, None)?;
         }
         Ok(())
