@@ -163,8 +163,11 @@ impl Write for TlsWriter {
     fn flush(&mut self) -> io::Result<()> {
         self.records.clear();
         let mut session = self.session.lock();
-        // An error other than a full buffer comes again from the write that waits.
-        while session.wants_write() && session.write_tls(&mut WithoutWaiting(&self.socket)).is_ok_and(|sent| sent > 0) {
+        while session.wants_write() {
+            // An error other than a full buffer comes again from the write that waits.
+            if matches!(session.write_tls(&mut WithoutWaiting(&self.socket)), Ok(0) | Err(_)) {
+                break;
+            }
         }
         while session.wants_write() {
             session.write_tls(&mut self.records)?;
