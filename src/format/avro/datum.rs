@@ -24,7 +24,7 @@ pub fn greatest_end(start: usize, input_bytes: usize) -> usize {
 
 impl<'a> AvroInput<'a> {
     /// Reads which of a union's branches or an enum's symbols follows.
-    #[inline]
+    #[inline(always)]
     pub(in crate::format) fn choose<'b, T>(&mut self, choices: &'b [T]) -> AvroResult<&'b T> {
         usize::try_from(self.long()?)
             .ok()
@@ -38,7 +38,7 @@ impl<'a> AvroInput<'a> {
     }
 
     /// Passes over one value of the type `node`. It fails on all that [`Self::write_json`] would, but for its size.
-    #[inline]
+    #[inline(always)]
     pub(in crate::format) fn skip(&mut self, mut node: &Node) -> AvroResult<()> {
         while let Node::Union(branches) = node {
             node = self.choose(branches)?;
@@ -53,23 +53,34 @@ impl<'a> AvroInput<'a> {
             Node::Double => self.take(8).map(drop),
             Node::Fixed(size) => self.take(*size).map(drop),
             Node::Enum(symbols) => self.choose(symbols).map(drop),
-            Node::Array(_) | Node::Map(_) | Node::Record(_) => self.skip_nested(node),
+            Node::Array(_) | Node::Map(_) | Node::Record(_) => {
+                Self(self.0).after_nested(node).map(|rest| self.0 = rest)
+            }
         }
     }
 
-    fn skip_nested(&mut self, node: &Node) -> AvroResult<()> {
+    /// The bytes after a nested value. It takes a copy, so that the caller's input can stay in registers.
+    #[inline(never)]
+    fn after_nested(mut self, node: &Node) -> AvroResult<&'a [u8]> {
         match node {
-            Node::Record(fields) => fields.iter().try_for_each(|(_, field)| self.skip(field)),
+            Node::Record(fields) => fields.iter().try_for_each(|(_, field)| self.skip(field))?,
             // Items of no bytes can be any number, which only the size of their JSON bounds.
-            _ => self.write_json(node, &mut Vec::new(), greatest_end(0, self.0.len())),
+            _ => self.write_json(node, &mut Vec::new(), greatest_end(0, self.0.len()))?,
         }
+        Ok(self.0)
     }
 
     /// Reads a `string`.
-    #[inline]
+    #[inline(always)]
     pub(in crate::format) fn text(&mut self) -> AvroResult<&'a [u8]> {
+        let start = self.0;
         let bytes = self.bytes()?;
-        if bytes.is_ascii() || simdutf8::basic::from_utf8(bytes).is_ok() { Ok(bytes) } else { Err(NOT_UTF8) }
+        // Its length is ASCII too, if it is short.
+        if begins_with_ascii(start, start.len() - self.0.len()) || simdutf8::basic::from_utf8(bytes).is_ok() {
+            Ok(bytes)
+        } else {
+            Err(NOT_UTF8)
+        }
     }
 
     /// Takes one value of the type `node`, and appends it as JSON. Fails if a nested value takes `json` beyond `end`.
@@ -117,6 +128,19 @@ impl<'a> AvroInput<'a> {
     }
 }
 
+/// Whether the first `length` bytes are ASCII. Up to 32 are looked at in two words, if so many are there.
+#[inline(always)]
+fn begins_with_ascii(bytes: &[u8], length: usize) -> bool {
+    let before_other = |block: &[u8; 16]| {
+        (u128::from_le_bytes(*block) & u128::from_le_bytes([0x80; 16])).trailing_zeros() as usize / 8
+    };
+    match bytes.as_chunks().0 {
+        [first, ..] if length <= 16 => before_other(first) >= length,
+        [first, second, ..] if length <= 32 => before_other(first) == 16 && before_other(second) >= length - 16,
+        _ => bytes[..length].is_ascii(),
+    }
+}
+
 fn close(bracket: u8, json: &mut Vec<u8>, end: usize) -> AvroResult<()> {
     json.pop_if(|last| *last == b',');
     json.push(bracket);
@@ -137,5 +161,24 @@ fn write_float(value: impl std::fmt::Debug + Into<f64> + Copy, json: &mut Vec<u8
         f64::NEG_INFINITY => json.extend_from_slice(b"\"-Infinity\""),
         wide if wide.is_nan() => json.extend_from_slice(b"\"NaN\""),
         _ => write!(json, "{value:?}").unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::hudi::avro_binary::put_bytes;
+
+    #[test]
+    fn a_string_is_refused_for_any_bad_byte_of_its_own_and_for_none_after_it() {
+        for (length, spare) in (0..70).flat_map(|length| [0, 5, 40].map(|spare| (length, spare))) {
+            for bad in 0..=length {
+                let (text, mut datum) =
+                    (Vec::from_iter((0..length).map(|at| if at == bad { 0xFF } else { b'a' })), Vec::new());
+                put_bytes(&mut datum, &text);
+                datum.resize(datum.len() + spare, 0xFF);
+                assert_eq!(AvroInput(&datum).text(), if bad < length { Err(NOT_UTF8) } else { Ok(&text[..]) });
+            }
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! caller then writes it out as JSON, where alone errors are found.
 
 use super::RowsBuilder;
+use crate::base::bytes::is_same_text;
 use crate::base::change::Op;
 use crate::format::avro::{AvroInput, Node, Schema, greatest_end};
 use crate::format::column::{ColumnBuilder, Values};
@@ -100,7 +101,7 @@ impl<'a> RowsBuilder<'a> {
     }
 
     /// Takes an insert, or an update that keeps its key, of the same table as the layout's first message.
-    #[inline]
+    #[inline(never)]
     pub fn take_avro(&mut self, layout: &mut AvroLayout<'a>, datum: &'a [u8]) -> Option<()> {
         let mut input = AvroInput(datum);
         let read = match layout.event.is_empty() {
@@ -162,7 +163,9 @@ impl<'a> RowsBuilder<'a> {
             let start = input.0;
             let node = branch(input, node)?;
             self.record.columns[column].push_avro(input, node, &self.conventions)?;
-            if self.target.identifying[column] && old_identity.next().is_some_and(|old| *old != passed(start, input)) {
+            if self.target.identifying[column]
+                && old_identity.next().is_some_and(|old| !is_same_text(old, passed(start, input)))
+            {
                 return None;
             }
             found += 1;
@@ -184,7 +187,7 @@ impl<'a> AvroLayout<'a> {
             let start = input.0;
             input.skip(node).ok()?;
             if *is_name && self.has_names {
-                (self.names[compared] == passed(start, input)).then_some(())?;
+                is_same_text(self.names[compared], passed(start, input)).then_some(())?;
                 compared += 1;
             } else if *is_name {
                 self.names.push(passed(start, input));
@@ -234,17 +237,18 @@ impl ColumnBuilder {
                 self.push_null();
                 return Some(());
             }
-            _ => return self.push_avro_as_json(input, node, conventions),
+            _ => return self.push_avro_as_json(input.0, node, conventions).map(|rest| input.0 = rest),
         }
         self.valid.push(true);
         Some(())
     }
 
+    /// Returns the bytes after the value.
     #[inline(never)]
-    fn push_avro_as_json(&mut self, input: &mut AvroInput, node: &Node, conventions: &Conventions) -> Option<()> {
-        let mut json = Vec::with_capacity(64);
-        input.write_json(node, &mut json, greatest_end(0, input.0.len())).ok()?;
-        if is_placeholder(&json) { None } else { self.push_leading(&json, conventions).map(drop) }
+    fn push_avro_as_json<'a>(&mut self, bytes: &'a [u8], node: &Node, conventions: &Conventions) -> Option<&'a [u8]> {
+        let (mut input, mut json) = (AvroInput(bytes), Vec::with_capacity(64));
+        input.write_json(node, &mut json, greatest_end(0, bytes.len())).ok()?;
+        if is_placeholder(&json) { None } else { self.push_leading(&json, conventions).map(|_| input.0) }
     }
 }
 
