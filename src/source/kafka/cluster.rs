@@ -15,11 +15,14 @@ const FIXED: [(&str, &str); 5] = [
     ("enable.partition.eof", "true"),
     ("allow.auto.create.topics", "false"),
 ];
-const USUAL: [(&str, &str); 7] = [
+const PARTITION_FETCH_BYTES: &str = "max.partition.fetch.bytes";
+const USUAL: [(&str, &str); 8] = [
     ("client.id", "lakerace"),
     ("isolation.level", "read_committed"),
     ("check.crcs", "true"),
     ("queued.max.messages.kbytes", "16384"),
+    // Several chunks, so that few of them span two fetches.
+    (PARTITION_FETCH_BYTES, "4194304"),
     ("fetch.queue.backoff.ms", "10"),
     ("fetch.wait.max.ms", "100"),
     ("reconnect.backoff.max.ms", "2000"),
@@ -93,7 +96,8 @@ impl KafkaCluster {
         if let Err(error) = ClientConfig::new().set(key, value).create_native_config() {
             return Err(if let KafkaError::ClientConfig(_, why, ..) = error { why } else { format!("`{key}` is bad") });
         }
-        self.config.set(key, value);
+        // The client has two names for this, and would take either value.
+        self.config.set(if key == "fetch.message.max.bytes" { PARTITION_FETCH_BYTES } else { key }, value);
         Ok(())
     }
 

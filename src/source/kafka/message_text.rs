@@ -91,7 +91,7 @@ mod tests {
             producer.flush(PATIENCE).unwrap();
         }
         config.set("group.id", "g").set("max.partition.fetch.bytes", "1");
-        let consumer: Arc<BaseConsumer<_>> = config.create_with_context(Silent).unwrap().into();
+        let consumer: Arc<BaseConsumer<_>> = Arc::new(config.create_with_context(Silent).unwrap());
         let queues = Queues::of(consumer.clone()).unwrap();
         let mut partitions = TopicPartitionList::new();
         partitions.add_partition_offset("t", 0, Offset::Offset(0)).unwrap();
