@@ -166,6 +166,8 @@ pub struct Origins {
     pub schemas: Option<Arc<avro::RegisteredSchemas>>,
     pub rows: Vec<Origin>,
     pub wording: Wording,
+    /// Set if the lines of `rows` are counted from the start of `text`, and not of their file.
+    pub lines_before: Option<LinesBefore>,
     pub other_fields: OtherFields,
     pub provenance: Provenance,
     /// The fields of `_source` that only the carrier of the messages knows, with a value for each row.
@@ -186,6 +188,9 @@ pub enum OtherFields {
 
 /// Says where a record was, from the name of its [`Origins`].
 pub type Wording = fn(&str, &Origin) -> String;
+
+/// Counts the lines of a file before some text, for which it may have to read. `None` if it cannot.
+pub type LinesBefore = Arc<dyn Fn() -> Option<u64> + Send + Sync>;
 
 /// Where in its source one record was.
 #[derive(Clone, Debug)]
@@ -227,6 +232,7 @@ impl Origins {
             schemas: None,
             rows,
             wording,
+            lines_before: None,
             other_fields: OtherFields::Nowhere,
             provenance: Provenance::Records,
             carrier_fields: Vec::new(),
@@ -242,7 +248,10 @@ impl Origins {
 
     /// Where a record was, in words for a message.
     pub fn place(&self, origin: &Origin) -> String {
-        (self.wording)(&self.name, origin)
+        match self.lines_before.as_ref().map_or(Some(0), |count| count()) {
+            Some(lines) => (self.wording)(&self.name, &Origin { number: lines + origin.number, ..origin.clone() }),
+            None => format!("{}, byte {}", self.name, origin.id),
+        }
     }
 }
 

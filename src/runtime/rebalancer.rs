@@ -76,10 +76,13 @@ impl Rebalancer {
     /// Takes in what another process has made of a chunk.
     pub fn hear(&mut self, Answer { sequence, counts }: Answer) {
         let Some((checkpoint, worker, QueuedChunk(mut chunk, _))) = self.unanswered.remove(&sequence) else { return };
-        let (worker, split) = (&mut self.workers[worker], chunk.decoding.split.take());
-        if let Some((split, counts)) = split.zip(counts) {
+        if let Some(split) = chunk.decoding.split.take() {
+            split.hear(counts.as_ref());
+        }
+        let worker = &mut self.workers[worker];
+        if counts.is_some() {
             worker.rest = 0;
-            return split.count(&counts);
+            return;
         }
         if sequence >= worker.rests_until {
             worker.rest = (worker.rest * 2).clamp(LEAST_REST, MOST_REST);

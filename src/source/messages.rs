@@ -179,7 +179,7 @@ impl Intake {
         catalog.save()?;
         let mut tables = outcome.parts;
         tables.retain(|(at, _)| schema_changes.iter().all(|change| change.source_table != Some(*at)));
-        Ok(Parts { tables, schema_changes, missing: None })
+        Ok(Parts { tables, schema_changes, ..Parts::default() })
     }
 }
 

@@ -215,6 +215,13 @@ pub struct Limit {
     pub records: usize,
 }
 
+impl Limit {
+    /// False if `records` is what is left of no limit at all.
+    pub fn counts_records(&self) -> bool {
+        self.records < usize::MAX / 2
+    }
+}
+
 /// What [`Reader::next`] gives.
 pub enum Next {
     Chunk(Chunk),
@@ -237,6 +244,7 @@ pub enum Approach {
 
 /// Records that have been read. Decoding them is left to the workers.
 pub struct Chunk {
+    /// An estimate, if it is an [unread range](Split::unread).
     pub records: usize,
     pub bytes: usize,
     pub decode: Decode,
@@ -264,6 +272,8 @@ pub struct Parts {
     pub schema_changes: Vec<SchemaChange>,
     /// Deletes of stored rows that a load has not brought. They are in the columns of the chunk's one table.
     pub missing: Option<Decoded>,
+    /// That of an [unread range](Split::unread), for the leader that has dealt it out.
+    pub checksum: Option<files::Checksum>,
 }
 
 impl Parts {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Parts;
 use super::database::LoadSplit;
-use super::files::FileRange;
+use super::files::{FileRange, UnreadRange};
 use super::kafka::HeldBatch;
 use crate::base::error::{Error, Result};
 use crate::dataflow::cluster::Channel;
@@ -25,6 +25,11 @@ impl Split {
             Self::Kafka(_) => true,
             Self::Load(_) => false,
         }
+    }
+
+    /// Set if it is text of a file that the leader has not read.
+    pub fn unread(&self) -> Option<&UnreadRange> {
+        if let Self::File(range) = self { range.unread() } else { None }
     }
 
     /// The number of the one source table that the records are of.

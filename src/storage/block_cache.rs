@@ -59,6 +59,10 @@ impl<F: Object> Object for BlockCache<F> {
         self.file.size()
     }
 
+    fn version(&self) -> Option<String> {
+        self.file.version()
+    }
+
     fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
         self.file.read_scattered(ranges, each)
     }

@@ -34,6 +34,11 @@ impl OpenFile {
         self.object.size()
     }
 
+    /// Its ETag, or its size and time, when it was opened. It is the same on every machine. `None` if it is not known.
+    pub fn version(&self) -> Option<String> {
+        self.object.version()
+    }
+
     /// Reads exactly these bytes. A range past the end is reported as damage.
     pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
         self.object.read(self.within(range)?).map_err(|e| Error::storage("read", &self.path, e))

@@ -156,6 +156,7 @@ impl OpenFile {
 pub struct LocalFile {
     file: File,
     size: u64,
+    modified_ns: u64,
 }
 
 impl LocalFile {
@@ -165,13 +166,18 @@ impl LocalFile {
 
     /// Takes a file that is open for reading, at the size that it has now.
     pub fn of(file: File) -> io::Result<Arc<dyn Object>> {
-        Ok(Arc::new(Self { size: file.metadata()?.len(), file }))
+        let metadata = file.metadata()?;
+        Ok(Arc::new(Self { file, size: metadata.len(), modified_ns: modified_ns(&metadata) }))
     }
 }
 
 impl Object for LocalFile {
     fn size(&self) -> u64 {
         self.size
+    }
+
+    fn version(&self) -> Option<String> {
+        Some(format!("{} {}", self.size, self.modified_ns))
     }
 
     /// What the page cache has comes first, while the disk works on all the rest.

@@ -151,6 +151,11 @@ pub trait Object: Send + Sync {
     fn size(&self) -> u64;
     fn read(&self, range: Range<u64>) -> io::Result<Bytes>;
 
+    /// As [`OpenFile::version`].
+    fn version(&self) -> Option<String> {
+        None
+    }
+
     /// Gives `each` the place and the bytes of these sorted ranges, in any order. It reads many at once, and keeps none.
     fn read_scattered(&self, ranges: &[Range<u64>], each: &mut dyn FnMut(usize, Bytes)) -> io::Result<()> {
         for (at, range) in ranges.iter().enumerate() {

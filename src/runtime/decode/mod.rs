@@ -127,7 +127,7 @@ impl ChunkDecoder {
 
     /// Decodes a chunk, and keys its rows for the tables that it is delivered to and for the rejects table.
     pub fn decode(self: &Arc<Self>, Delivery { chunk, tables: wanted, .. }: Delivery) -> Batches {
-        let Parts { tables, schema_changes, missing } = match (chunk.decode)() {
+        let Parts { tables, schema_changes, missing, .. } = match (chunk.decode)() {
             Ok(parts) => parts,
             Err(error) => return wanted.iter().map(|input| (input.table, Err(error.clone()))).collect(),
         };

@@ -15,6 +15,7 @@ use crate::dataflow::cluster::{Channel, credits};
 use crate::dataflow::wire::message;
 use crate::dataflow::{Context, Flow, Operator, Reservation, TaskPool, Tasks, earliest};
 use crate::pipeline::{Definition, Plan, SourceInput, TablePlan};
+use crate::source::files::Checksum;
 use crate::source::{Delivery, Split, SplitReader, other_source};
 use crate::write::{DecodedChunk, InputId, LEADER, RoutedChunk, WorkerTables};
 
@@ -92,9 +93,12 @@ impl RemoteSplit {
         RemoteChunk { sequence, source, split, records: self.records, inputs, held }
     }
 
-    /// Adds what the other process has counted to the tables' summaries.
-    pub fn count(&self, counts: &[RowCounts]) {
-        for (route, counts) in self.routes.iter().zip(counts) {
+    /// Takes in what the other process has counted, unless it has declined the chunk.
+    pub fn hear(&self, counts: Option<&ChunkCounts>) {
+        if let Some(range) = self.split.unread() {
+            range.hear(counts.and_then(|counts| counts.checksum));
+        }
+        for (route, counts) in self.routes.iter().zip(counts.iter().flat_map(|counts| &counts.inputs)) {
             let mut summary = route.summary.lock();
             summary.rows_in += counts.rows_in;
             summary.expired += counts.expired;
@@ -118,13 +122,20 @@ pub struct RemoteChunk {
 #[derive(Serialize, Deserialize)]
 pub struct Answer {
     pub sequence: u64,
-    /// For each input. `None` if it is declined.
-    pub counts: Option<Vec<RowCounts>>,
+    /// `None` if it is declined.
+    pub counts: Option<ChunkCounts>,
+}
+
+/// What the leader must know of a chunk that another process has decoded.
+#[derive(Serialize, Deserialize)]
+pub struct ChunkCounts {
+    inputs: Vec<RowCounts>,
+    checksum: Option<Checksum>,
 }
 
 /// What a chunk has had for one input.
 #[derive(Serialize, Deserialize)]
-pub struct RowCounts {
+struct RowCounts {
     rows_in: u64,
     expired: u64,
 }
@@ -143,7 +154,7 @@ pub fn decode_remotely<'scope>(
     let mut input = operator.input(chunks);
     let (mut output, decoded) = operator.output();
     let (mut answers, answered) = operator.output();
-    let mut tasks = Tasks::<u64, (Batches, Vec<RowCounts>)>::new(&operator, TaskPool::Decode);
+    let mut tasks = Tasks::<u64, (Batches, ChunkCounts)>::new(&operator, TaskPool::Decode);
     let (mut waiting, mut running) = (BTreeMap::new(), BTreeMap::new());
     operator.build(move || {
         waiting.extend(input.receive().into_iter().map(|(checkpoint, chunk)| (chunk.sequence, (checkpoint, chunk))));
@@ -193,11 +204,12 @@ fn routes_of(chunk: &RemoteChunk, tables: &WorkerTables) -> Result<Vec<Arc<Route
         .ok_or_else(|| Error::Changed("a table is another here".into()))
 }
 
-fn decode(source: String, split: &Split, records: usize, routes: Vec<Arc<Route>>) -> Result<(Batches, Vec<RowCounts>)> {
+fn decode(source: String, split: &Split, records: usize, routes: Vec<Arc<Route>>) -> Result<(Batches, ChunkCounts)> {
     let parts = source_named(&source)?.reader.read(split)?;
     if !parts.schema_changes.is_empty() {
         return Err(Error::Changed("its source has changed".into()));
     }
+    let checksum = parts.checksum;
     let wanted: Vec<_> = routes.iter().map(|route| route.id).collect();
     let mut decoder = ChunkDecoder { is_load: matches!(split, Split::Load(_)), ..ChunkDecoder::new(source) };
     decoder.routes.insert(split.source_table(), routes.clone());
@@ -205,10 +217,10 @@ fn decode(source: String, split: &Split, records: usize, routes: Vec<Arc<Route>>
     if let Some((_, Err(error))) = batches.iter().find(|(_, batch)| batch.is_err()) {
         return Err(error.clone());
     }
-    RECORDS.fetch_add(records as u64, Ordering::Relaxed);
+    RECORDS.fetch_add(checksum.map_or(records as u64, |checksum| checksum.lines), Ordering::Relaxed);
     let counts = |route: &Arc<Route>| {
         let summary = route.summary.lock();
         RowCounts { rows_in: summary.rows_in, expired: summary.expired }
     };
-    Ok((batches, routes.iter().map(counts).collect()))
+    Ok((batches, ChunkCounts { inputs: routes.iter().map(counts).collect(), checksum }))
 }

@@ -160,7 +160,12 @@ impl<F: Feed + ?Sized> SourceDriver<F> {
     fn deliver(&mut self, mut delivery: Delivery) {
         let (records, decoder) = (delivery.chunk.records, self.decoders[delivery.source].clone());
         self.open.records += records;
-        self.status.reading.lock().records += records as u64;
+        let status = self.status.clone();
+        let count = move |records| status.reading.lock().records += records;
+        match delivery.chunk.split.as_ref().and_then(|split| split.unread()?.pending.as_ref()) {
+            Some(pending) => pending.on_count(count),
+            None => count(records as u64),
+        }
         let mut fills_unchanged = false;
         for id in delivery.tables.iter() {
             if let Some(table) = self.tables.get_mut(&id.table) {

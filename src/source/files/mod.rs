@@ -4,6 +4,7 @@
 //! differs from when it was last read to its end is checked against that checksum before reading goes on.
 
 mod avro;
+mod checksums;
 mod columnar;
 mod folders;
 mod found_columns;
@@ -17,6 +18,7 @@ mod sample;
 mod text;
 mod times;
 mod unpack;
+mod unread;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -25,6 +27,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+pub use self::checksums::Checksum;
 use self::found_columns::FoundColumns;
 use self::listing::{Found, Location};
 use self::offsets::{FileOffset, Segments};
@@ -32,9 +35,11 @@ pub use self::range::FileRange;
 use self::range::RangeReader;
 use self::reader::FileReader;
 pub use self::sample::{all_json_records, sample};
+pub use self::unread::UnreadRange;
 use super::messages::{Carrier, Intake};
 use super::{Demand, Reader, Rewind, Rewound, SourceMetadata, SplitReader, to_position};
 use crate::base::error::{Error, Result};
+use crate::base::signal::Flag;
 use crate::dataflow::cluster::Cluster;
 use crate::format::csv::CsvOptions;
 use crate::format::types::Columns;
@@ -100,6 +105,7 @@ impl FileSource {
             once: demand.once,
             found_columns: self.found_columns.clone(),
             warned_of: Mutex::default(),
+            declined: Flag::default(),
             format,
             columns,
             intake,
@@ -166,6 +172,8 @@ struct Shared {
     found_columns: Option<Arc<FoundColumns>>,
     /// The columns that have had their warning.
     warned_of: Mutex<HashSet<String>>,
+    /// Raised once another process has declined an [`UnreadRange`].
+    declined: Flag,
 }
 
 impl Shared {

@@ -10,6 +10,7 @@ use super::listing::Location;
 use super::parquet::{ParquetFile, RowRange};
 use super::reader::mark_generation;
 use super::text::{TextDecoder, TextFile};
+use super::unread::{UnreadRange, decode_unread};
 use super::{FileOffset, Shared};
 use crate::base::error::{Error, Result};
 use crate::format::framing::Framing;
@@ -29,10 +30,11 @@ pub struct FileRange {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Extent {
     Text(TextRange),
+    Unread(UnreadRange),
     Rows(RowRange),
 }
 
-/// Of a plain text file.
+/// Of a plain text file, which the leader has read.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct TextRange {
     pub framing: Framing,
@@ -47,6 +49,11 @@ impl FileRange {
     /// Whether the process that has found it has its records in memory.
     pub fn has_been_read(&self) -> bool {
         matches!(self.extent, Extent::Text(_))
+    }
+
+    /// Set if it is text that the leader has not read.
+    pub fn unread(&self) -> Option<&UnreadRange> {
+        if let Extent::Unread(range) = &self.extent { Some(range) } else { None }
     }
 
     fn differs(&self) -> Error {
@@ -71,7 +78,7 @@ impl LastFile {
     /// Reads the file's start or its footer, which tell how its records are written.
     fn open(location: &Location, shared: &Arc<Shared>, range: &FileRange) -> Result<Self> {
         let content = match &range.extent {
-            Extent::Text(_) => {
+            Extent::Text(_) | Extent::Unread(_) => {
                 let found = location.find(&range.name);
                 let text = TextFile::open(shared, &found, FileOffset::default(), None)?;
                 Content::Text(found.open()?, text.ok_or_else(|| range.differs())?.decoder())
@@ -88,6 +95,7 @@ impl LastFile {
     fn has(&self, range: &FileRange) -> bool {
         let is_unchanged = match (&self.content, &range.extent) {
             (Content::Text(file, _), Extent::Text(text)) => text.bytes.end <= file.size(),
+            (Content::Text(file, _), Extent::Unread(text)) => file.version().as_ref() == Some(&text.version),
             (Content::Parquet(_, first), Extent::Rows(rows)) => first.identity == rows.identity,
             _ => false,
         };
@@ -107,6 +115,16 @@ impl LastFile {
                     return Err(range.differs());
                 }
                 decoder.decode(text, *records, *lines_before, bytes.start)
+            }
+            (Content::Text(file, decoder), Extent::Unread(UnreadRange { bytes, last_bytes, .. }))
+                if self.has(range) =>
+            {
+                let text = file.read_uncached(bytes.clone())?;
+                if !text.ends_with(last_bytes) || decoder.syntax.framing() != Framing::Lines {
+                    return Err(range.differs());
+                }
+                let (parts, checksum) = decode_unread(decoder, text, bytes.start)?;
+                Ok(Parts { checksum: Some(checksum), ..parts })
             }
             (Content::Parquet(file, _), Extent::Rows(rows)) => file.decode_range(rows),
             _ => Err(range.differs()),

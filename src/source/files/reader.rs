@@ -1,10 +1,12 @@
 //! Lists a source's files, and reads each from its offset on.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::avro::AvroFile;
+use super::checksums::Checksums;
 use super::columnar::ColumnarRows;
 use super::listing::{Found, Location, Stamp};
 use super::offsets::{FileOffset, FileOffsets, Segments};
@@ -54,6 +56,8 @@ pub struct FileReader {
     shared: Arc<Shared>,
     segments: Arc<Segments>,
     offsets: FileOffsets,
+    /// By name, what the offsets lack of the files that have been dealt out unread.
+    checksums: HashMap<String, Checksums>,
     /// The last position that it was to approach, with its offsets.
     goal: Option<(Position, Arc<FileOffsets>)>,
     files_listed: usize,
@@ -90,10 +94,14 @@ impl Reader for FileReader {
     }
 
     fn position(&self) -> Result<Position> {
+        let mut offsets = Cow::Borrowed(&self.offsets);
+        for (name, checksums) in &self.checksums {
+            offsets.to_mut().files.get_mut(name).map_or(Ok(()), |offset| checksums.complete(offset))?;
+        }
         match self.shared.intake.survey {
             // Planning writes nothing.
-            Some(_) => to_position(&self.offsets),
-            None => self.segments.position(&self.offsets),
+            Some(_) => to_position(&offsets),
+            None => self.segments.position(&offsets),
         }
     }
 
@@ -165,6 +173,7 @@ impl FileReader {
             shared: Arc::new(shared),
             segments: files.segments.clone(),
             offsets: files.segments.offsets(position)?,
+            checksums: HashMap::new(),
             goal: None,
             files_listed: 0,
             missing: None,
@@ -177,6 +186,7 @@ impl FileReader {
 
     /// Fills the queue. Says whether the position has changed, because files have gone or come back.
     fn list(&mut self) -> Result<bool> {
+        self.complete_offsets(|_, _| true)?;
         let listed = self.location.list()?;
         let today = chrono::Utc::now().timestamp() / 86_400;
         let has_moved = self.offsets.forget_removed(&listed, today);
@@ -187,6 +197,15 @@ impl FileReader {
         self.missing = None;
         self.queue = Some(listed.into());
         Ok(has_moved)
+    }
+
+    /// Gives the offsets of the `wanted` files their lines and checksums.
+    fn complete_offsets(&mut self, wanted: impl Fn(&str, &Checksums) -> bool) -> Result<()> {
+        while let Some((name, checksums)) = self.checksums.iter().find(|(name, checksums)| wanted(name, checksums)) {
+            self.offsets.files.get_mut(name).map_or(Ok(()), |offset| checksums.complete(offset))?;
+            self.checksums.remove(&name.clone());
+        }
+        Ok(())
     }
 
     fn pause(&self) -> Duration {
@@ -215,6 +234,7 @@ impl FileReader {
 
     /// Leaves no current file if this one has nothing new, or too little yet to tell how to read it.
     fn open(&mut self, found: Found) -> Result<()> {
+        self.complete_offsets(|name, checksums| name == found.name || checksums.are_reported())?;
         let offset = self.offsets.files.get(&found.name).copied().unwrap_or_default();
         let visit = self.visited.get(&found.name);
         if offset.finished == Some(found.stamp) || visit.is_some_and(|(stamp, _)| *stamp == found.stamp) {
@@ -259,11 +279,17 @@ impl FileReader {
     fn read_current(&mut self, limit: Limit) -> Result<Option<Next>> {
         let Some((found, file)) = &mut self.current else { return Ok(None) };
         let (chunk, mut offset): (Option<Chunk>, _) = match file {
-            OpenFile::Text(text) => (text.next(limit)?, text.offset),
+            OpenFile::Text(text) => (text.next(found, limit)?, text.offset),
             OpenFile::Columnar(rows) => (rows.next(limit)?, rows.offset()),
             OpenFile::Avro(avro) => (avro.next(limit)?, avro.offset),
         };
         let name = found.name.clone();
+        match file {
+            OpenFile::Text(text) if let Some(own) = text.checksums() => {
+                self.checksums.insert(name.clone(), own.clone())
+            }
+            _ => self.checksums.remove(&name),
+        };
         offset.finished = None;
         offset.generation = self.offsets.files.get(&name).map_or(self.offsets.generation, |known| known.generation);
         let chunk = chunk.map(|chunk| of_generation(chunk, offset.generation));

@@ -6,10 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::{Buf, Bytes};
 
+use super::checksums::Checksums;
 use super::folders::{FolderValues, folder_texts};
 use super::listing::Found;
 use super::range::{Extent, TextRange};
 use super::unpack::{check_unpacked, decoded};
+use super::unread::UnreadRanges;
 use super::{FileOffset, FileRange, Shared, changed_after_reading};
 use crate::base::error::{Error, Result};
 use crate::format::csv::CsvLayout;
@@ -25,7 +27,8 @@ const HEAD_BYTES: usize = 256 << 10;
 const UTF8_BOM: &[u8] = b"\xEF\xBB\xBF";
 /// A file that keeps growing past this size is checked only by the last bytes that were read of it.
 const FULL_CHECK_BYTES: u64 = 16 << 20;
-const BOOKMARK_BYTES: usize = 1024;
+/// So many of the last bytes tell a file from another.
+pub const BOOKMARK_BYTES: usize = 1024;
 /// For each record that a chunk may have, no more is searched for line ends at once.
 const USUAL_LINE_BYTES: usize = 1024;
 
@@ -59,6 +62,7 @@ impl TextDecoder {
 
 /// An open text file, and how far it has been read.
 pub struct TextFile {
+    /// While it has [`Self::checksums`], those give the lines and the checksum.
     pub offset: FileOffset,
     shared: Arc<Shared>,
     name: Arc<str>,
@@ -72,6 +76,9 @@ pub struct TextFile {
     syntax: Arc<Syntax>,
     last_bytes: Vec<u8>,
     folders: FolderValues,
+    has_given_chunk: bool,
+    /// Set while its chunks are dealt out unread.
+    unread: Option<UnreadRanges>,
 }
 
 impl TextFile {
@@ -101,6 +108,8 @@ impl TextFile {
             syntax: Arc::new(Syntax::Json(Framing::Lines)),
             last_bytes: Vec::new(),
             folders: FolderValues::default(),
+            has_given_chunk: false,
+            unread: None,
         };
         text.fill(HEAD_BYTES)?;
         let is_unchanged = match bookmark {
@@ -211,7 +220,53 @@ impl TextFile {
     }
 
     /// Whole records, until the limit is reached. `None` if none is left, or the last is unfinished.
-    pub fn next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
+    pub fn next(&mut self, found: &Found, limit: Limit) -> Result<Option<Chunk>> {
+        let is_first = !std::mem::replace(&mut self.has_given_chunk, true);
+        if is_first && self.can_deal_unread(limit) && found.stamp.size >= self.offset.read + limit.bytes as u64 {
+            self.unread = match found.open() {
+                // The stream can still be read.
+                Err(error) if error.is_not_found() => None,
+                file => UnreadRanges::after(file?, self.offset, &self.last_bytes)?,
+            };
+        }
+        match self.next_unread(limit)? {
+            None => self.read_next(limit),
+            chunk => Ok(chunk),
+        }
+    }
+
+    /// Nobody may need to count the records of a range, or to look at each, before it is decoded.
+    fn can_deal_unread(&self, limit: Limit) -> bool {
+        let Shared { options, intake, declined, .. } = &*self.shared;
+        let has_plain_lines = self.is_plain && self.syntax.framing() == Framing::Lines && !intake.follows_ddl;
+        let is_limited = limit.counts_records() || !(BOOKMARK_BYTES..=options.max_record_bytes).contains(&limit.bytes);
+        self.shared.deals_ranges() && has_plain_lines && !is_limited && !declined.is_raised()
+    }
+
+    /// After the last such chunk, the rest of the file is read.
+    fn next_unread(&mut self, limit: Limit) -> Result<Option<Chunk>> {
+        let (can_deal, decoder) = (self.can_deal_unread(limit), self.unread.as_ref().map(|_| self.decoder()));
+        let Some((unread, decoder)) = self.unread.as_mut().zip(decoder) else { return Ok(None) };
+        self.buffer = Bytes::new();
+        if can_deal && let Some((range, records)) = unread.next(limit.bytes, &self.shared.declined)? {
+            (self.offset.read, self.last_bytes) = (range.bytes.end, range.last_bytes.clone());
+            return Ok(Some(unread.chunk(range, records, self.name.clone(), decoder)));
+        }
+        self.at_end = self.offset.read == unread.file().size();
+        if !self.at_end {
+            unread.checksums.complete(&mut self.offset)?;
+            self.stream = Box::new(unread.file().reader_at(self.offset.read));
+            self.unread = None;
+        }
+        Ok(None)
+    }
+
+    /// Set if its last chunks were dealt out unread.
+    pub fn checksums(&self) -> Option<&Checksums> {
+        self.unread.as_ref().map(|unread| &unread.checksums)
+    }
+
+    fn read_next(&mut self, limit: Limit) -> Result<Option<Chunk>> {
         let (framing, max_record) = (self.syntax.framing(), self.shared.options.max_record_bytes);
         if framing.record_end(&self.buffer).is_none() && self.buffer.len() <= max_record && !self.at_end {
             self.fill(limit.bytes.max(self.buffer.len()))?;

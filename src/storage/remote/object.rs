@@ -57,6 +57,10 @@ impl Object for RemoteFile {
         self.size
     }
 
+    fn version(&self) -> Option<String> {
+        self.e_tag.clone()
+    }
+
     fn read(&self, range: Range<u64>) -> io::Result<Bytes> {
         let length = range.end - range.start;
         let bytes = self.request(range)?.wait()?;
