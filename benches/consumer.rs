@@ -18,8 +18,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         .set("enable.auto.offset.store", "false")
         // By default it pauses for a second whenever its queue is full.
         .set("fetch.queue.backoff.ms", "10")
-        // As a `kafka` source does.
-        .set("max.partition.fetch.bytes", "4194304")
         .create()?;
     let mut partitions = TopicPartitionList::new();
     for partition in consumer.fetch_metadata(Some(topic), PATIENCE)?.topics().iter().flat_map(|one| one.partitions()) {
