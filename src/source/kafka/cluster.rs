@@ -115,6 +115,13 @@ impl KafkaCluster {
         cluster
     }
 
+    /// For a client that wants only the first message of each partition.
+    pub(super) fn with_small_fetches(&self) -> Self {
+        let mut cluster = self.clone();
+        cluster.config.set(PARTITION_FETCH_BYTES, "65536");
+        cluster
+    }
+
     /// A setting's value, which is empty if it is not set.
     pub fn get(&self, key: &str) -> &str {
         self.config.get(key).unwrap_or_default()

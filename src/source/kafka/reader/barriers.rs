@@ -96,7 +96,7 @@ impl KafkaReader {
     fn first_times(&self, topic: &str, partitions: &[usize]) -> Result<BTreeMap<usize, i64>> {
         // Canal goes by the row's key, and sends none.
         let hides_keys = self.intake.decoder.reading.format == Format::CanalJson;
-        let client = KafkaClient::new(&self.options.cluster)?;
+        let client = KafkaClient::new(&self.options.cluster.with_small_fetches())?;
         // A client that does not know the leaders yet would ask for the offsets only half a second later.
         client.partitions()?;
         client.assign(partitions.iter().map(|partition| (topic, *partition, Offset::Beginning)))?;
