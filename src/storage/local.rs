@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::io::{pread, retry_on_intr};
 
+use super::writeback::WrittenBack;
 use super::{ListedFile, Lock, Object, OpenFile, SCRATCH, Store, Upload, WRITER_LOCK, WriteAt, copy_bytes};
 use crate::base::error::{Error, Result};
 
@@ -43,7 +44,8 @@ impl Store for LocalStore {
     fn create(&self, path: &str, staging: &str) -> io::Result<Box<dyn Upload>> {
         let staging = self.root.join(staging);
         let staged = staging.join(uuid::Uuid::new_v4().simple().to_string());
-        let file = BufWriter::with_capacity(256 << 10, in_folder(&staging, || File::create_new(&staged))?);
+        let file = WrittenBack::new(in_folder(&staging, || File::create_new(&staged))?);
+        let file = BufWriter::with_capacity(256 << 10, file);
         Ok(Box::new(LocalUpload { file, staged, target: self.root.join(path), has_landed: false }))
     }
 
@@ -233,7 +235,7 @@ pub fn padded_buffer(offset: u64, length: usize) -> Vec<u8> {
 }
 
 struct LocalUpload {
-    file: BufWriter<File>,
+    file: BufWriter<WrittenBack>,
     staged: PathBuf,
     target: PathBuf,
     has_landed: bool,
@@ -252,9 +254,10 @@ impl Write for LocalUpload {
 impl Upload for LocalUpload {
     fn finish(mut self: Box<Self>) -> io::Result<()> {
         self.file.flush()?;
+        let WrittenBack { file, length } = self.file.get_ref();
         // An empty file is only its entry in the folder.
-        if self.file.get_ref().metadata()?.len() > 0 {
-            self.file.get_ref().sync_data()?;
+        if *length > 0 {
+            file.sync_data()?;
         }
         let folder = parent(&self.target);
         delete_checksum(&self.target)?;

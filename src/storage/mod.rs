@@ -16,6 +16,7 @@ mod runtime;
 mod scattered;
 mod spills;
 mod stores;
+mod writeback;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
