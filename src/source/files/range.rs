@@ -30,7 +30,7 @@ pub struct FileRange {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Extent {
     Text(TextRange),
-    Unread(UnreadRange),
+    Unread(Box<UnreadRange>),
     Rows(RowRange),
 }
 
@@ -116,14 +116,12 @@ impl LastFile {
                 }
                 decoder.decode(text, *records, *lines_before, bytes.start)
             }
-            (Content::Text(file, decoder), Extent::Unread(UnreadRange { bytes, last_bytes, .. }))
-                if self.has(range) =>
-            {
-                let text = file.read_uncached(bytes.clone())?;
-                if !text.ends_with(last_bytes) || decoder.syntax.framing() != Framing::Lines {
+            (Content::Text(file, decoder), Extent::Unread(unread)) if self.has(range) => {
+                let text = file.read_uncached(unread.bytes.clone())?;
+                if !text.ends_with(&unread.last_bytes) || decoder.syntax.framing() != Framing::Lines {
                     return Err(range.differs());
                 }
-                let (parts, checksum) = decode_unread(decoder, text, bytes.start)?;
+                let (parts, checksum) = decode_unread(decoder, text, unread.bytes.start)?;
                 Ok(Parts { checksum: Some(checksum), ..parts })
             }
             (Content::Parquet(file, _), Extent::Rows(rows)) => file.decode_range(rows),

@@ -28,7 +28,7 @@ const FILES_PER_INTERVAL: usize = 1000;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 enum OpenFile {
-    Text(TextFile),
+    Text(Box<TextFile>),
     Columnar(Box<dyn ColumnarRows>),
     Avro(AvroFile),
 }
@@ -45,7 +45,7 @@ impl OpenFile {
             Format::Avro | Format::DebeziumAvro => AvroFile::open(shared, found, offset)?.map(Self::Avro),
             Format::Parquet => ParquetRows::open(shared, found, offset)?.map(|rows| Self::Columnar(Box::new(rows))),
             Format::Orc => OrcRows::open(shared, found, offset)?.map(|rows| Self::Columnar(Box::new(rows))),
-            _ => TextFile::open(shared, found, offset, bookmark)?.map(Self::Text),
+            _ => TextFile::open(shared, found, offset, bookmark)?.map(|text| Self::Text(text.into())),
         })
     }
 }

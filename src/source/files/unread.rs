@@ -139,7 +139,7 @@ impl UnreadRanges {
             Ok(parts)
         });
         let bytes = (range.bytes.end - range.bytes.start) as usize;
-        let split = Split::File(FileRange { name, generation: 0, extent: Extent::Unread(range) });
+        let split = Split::File(FileRange { name, generation: 0, extent: Extent::Unread(range.into()) });
         Chunk { split: Some(split), ..Chunk::new(records, bytes, decode) }
     }
 }
