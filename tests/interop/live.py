@@ -57,7 +57,7 @@ class Job:
         self.folder, self.file, self.process = folder, folder / "pipeline.yaml", None
         self.environment = ENVIRONMENT
         self.pipeline = {"warehouse": "lake", "checkpoint": {"interval": "200ms"}} | top
-        self.pipeline |= {"sources": {"db": source}, "tables": dict(tables or {"{table}": {"from": "db"}})}
+        self.pipeline |= {"sources": {"db": source}, "tables": tables or {"{table}": {"from": "db"}}}
         self.source, self.tables = source, self.pipeline["tables"]
 
     def command(self, name, *flags, status=0):

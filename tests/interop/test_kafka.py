@@ -105,7 +105,7 @@ def test_only_committed_transactions_are_read_and_once_ends(broker, tmp_path):
 
 def test_a_retention_gap_stops_until_skipping_is_chosen(broker, tmp_path):
     topic = broker.create()
-    job = Job(tmp_path, broker.source(topic, **IDS), APPEND)
+    job = Job(tmp_path, broker.source(topic, **IDS), dict(APPEND))
     broker.send(topic, *ids(0, 1))
     job.once()
     broker.send(topic, *ids(2, 3, 4))
@@ -334,7 +334,7 @@ def test_a_table_added_under_load_catches_up_and_shares_the_reader(broker, tmp_p
         tasks = Path(f"/proc/{job.process.pid}/task").glob("*/comm")
         return sum(task.read_text() == "rdk:main\n" for task in tasks if task.exists())
 
-    job = Job(tmp_path, broker.source(topic, **IDS), APPEND)
+    job = Job(tmp_path, broker.source(topic, **IDS), dict(APPEND))
     loader = threading.Thread(target=load)
     loader.start()
     try:
